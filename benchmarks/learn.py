@@ -1,0 +1,106 @@
+"""Runs the learning rows, saves each result, and skips those already saved.
+
+A run is judged greedily over 100 episodes at every tenth of its budget. It stops at the first
+pass that 100 fresh episodes confirm. A row that takes under three minutes runs on three seeds.
+"""
+
+import argparse
+import fnmatch
+import json
+import logging
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import yaml
+
+import rollick
+from benchmarks.rows import ROWS
+
+EPISODES = 100
+SHORT_S = 180
+SEEDS = (0, 1, 2)
+
+
+def run(name, seed, overrides):
+    row, began = ROWS[name], time.monotonic()
+    tenth = row.steps // 10
+    result = {"row": name, "seed": seed, "passed": row.control, "curve": []}
+
+    def judge(metrics):
+        done = len(result["curve"])
+        if metrics["steps"] < (done + 1) * tenth or not saved(out, metrics["steps"]):
+            return False
+        score = rollick.evaluate(out, EPISODES, seed=1000 + done)["return_mean"]
+        result["curve"].append(round(score, 3))
+        if score >= row.target:
+            score = rollick.evaluate(out, EPISODES, seed=2000 + done)["return_mean"]
+        result.update(steps=metrics["steps"], score=score)
+        if score >= row.target:
+            result["passed"] = not row.control
+        return score >= row.target
+
+    settings = row.settings | {"checkpoint_every_steps": tenth} | overrides
+    with tempfile.TemporaryDirectory() as out:
+        options = {"steps": row.steps, "seed": seed, "out": out, "settings": settings}
+        rollick.train(row.algo, row.env, callback=judge, **options)
+    return result | {"seconds": round(time.monotonic() - began)}
+
+
+def saved(out, steps):
+    return Path(out, "checkpoints", f"step-{steps:016d}.msgpack").exists()
+
+
+def read(path):
+    lines = path.read_text().splitlines() if path.exists() else []
+    return {(result["row"], result["seed"]): result for result in map(json.loads, lines)}
+
+
+def table(names, results):
+    yield "| Row | Target | Budget | Return, by seed | Steps, by seed |"
+    yield "|---|---|---|---|---|"
+    for name in names:
+        row, own = ROWS[name], [results[key] for key in sorted(results) if key[0] == name]
+        scores = ", ".join(f"{r['score']:.3g}" + " (missed)" * (not r["passed"]) for r in own)
+        steps = ", ".join(f"{r['steps'] / 1000:,.0f}k" for r in own)
+        target = f"{'under ' * row.control}{row.target}"
+        yield f"| {name} | {target} | {row.steps // 1000:,}k | {scores} | {steps} |"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="*", default=["*"], help="names or patterns, as 'ppo-*'")
+    parser.add_argument("--quick", action="store_true", help="one row per algorithm, on seed 0")
+    parser.add_argument("--seeds", type=int, nargs="+", help="these seeds, however long they take")
+    parser.add_argument("--set", action="append", default=[], help="try KEY=VALUE; not saved")
+    parser.add_argument("--results", type=Path, default=Path("results/learn.jsonl"))
+    args = parser.parse_args()
+    logging.basicConfig(level=logging.ERROR)
+    overrides = {k: yaml.safe_load(v) for k, v in (pair.split("=", 1) for pair in args.set)}
+    names = [name for pattern in args.rows for name in fnmatch.filter(ROWS, pattern)]
+    names = [name for name in dict.fromkeys(names) if ROWS[name].quick or not args.quick]
+    if not names:
+        parser.error(f"no row matches; the rows are {', '.join(ROWS)}")
+    args.results.parent.mkdir(parents=True, exist_ok=True)
+
+    results = {}
+    for name in names:
+        for seed in args.seeds or SEEDS:
+            result = None if overrides else read(args.results).get((name, seed))
+            if result is None:
+                result = run(name, seed, overrides)
+                print(json.dumps(result | overrides), flush=True)
+                if not overrides:
+                    with args.results.open("a") as file:
+                        file.write(json.dumps(result) + "\n")
+            results[name, seed] = result
+            long = seed == 0 and result["seconds"] >= SHORT_S
+            if not args.seeds and (args.quick or ROWS[name].control or long):
+                break
+    print(*table(names, results), sep="\n")
+    sys.exit(not all(result["passed"] for result in results.values()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""What learns: algorithms, return maths, stores and the learner. Internal."""

@@ -1,0 +1,229 @@
+"""The actor-critic family: PPO, MAPPO, APPO, IMPALA and A3C.
+
+They differ in their targets (GAE or V-trace), in whether the ratio is clipped, and in how many
+gradient steps a batch gives.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from learner.algorithm import Descend, Stats, decayed
+from learner.inputs import flat, global_state, mean_where, policy_inputs, team_reward
+from learner.returns import gae, vtrace
+from policies.critics import StateValue
+from policies.model import Model
+from policies.policy import Inputs
+from rollout.batch import Rows, map_arrays
+
+# GAE does not correct for the acting policy, so its samples are weighted, by at most this.
+LARGEST_WEIGHT = 2.0
+
+
+@dataclass(frozen=True)
+class Config:
+    targets: Literal["gae", "vtrace"]
+    gamma: float
+    lam: float
+    epochs: int
+    minibatch: int
+    clip: float | None
+    clip_final: float
+    clip_each_part: bool
+    value_clip: float | None
+    value_weight: float
+    entropy_weight: float
+    entropy_final: float
+    normalize_advantages: bool
+    normalize_rewards: bool
+
+
+class ValueTargets(NamedTuple):
+    """`[..., streams]` on the critic's scale. `state` is given to a team's critic only."""
+
+    target: Tensor
+    before: Tensor
+    live: Tensor
+    state: dict[str, Tensor] | None = None
+
+
+class PolicyTargets(NamedTuple):
+    """`log_prob` is the policy's at the round's start. `advantage` has its importance weight."""
+
+    inputs: Inputs
+    continuous: Tensor
+    discrete: Tensor
+    log_prob: Tensor
+    advantage: Tensor
+    live: Tensor
+    value: ValueTargets | None
+
+
+class Targets(NamedTuple):
+    groups: dict[str, PolicyTargets]
+    team: ValueTargets | None
+
+
+class ActorCritic:
+    def __init__(self, model: Model, config: Config) -> None:
+        self.model, self.config = model, config
+
+    def update(self, rows: Rows, progress: float, descend: Descend) -> Stats:
+        targets = self.targets(rows, adapt=self.config.normalize_rewards)
+        for minibatch in self.minibatches(targets, *rows.live.shape):
+            loss, stats = self.loss(minibatch, progress)
+            descend(loss)
+        return stats
+
+    def whole_loss(self, rows: Rows, progress: float) -> Tensor:
+        return self.loss(map_arrays(_samples, self.targets(rows, adapt=False)), progress)[0]
+
+    @torch.no_grad()
+    def targets(self, rows: Rows, adapt: bool) -> Targets:
+        """Advantages and value targets, `[T, B, A, ...]`. With `adapt`, critics follow their scale."""
+        team, groups = None, {}
+        if (judge := self.model.team) is not None:
+            state = {name: part.unsqueeze(2) for name, part in global_state(rows).items()}
+            features = judge.encoder.forward(map_arrays(_samples, state))
+            outcome = (x.unsqueeze(2) for x in (team_reward(rows), rows.terminated, rows.live))
+            advantage, team = self._judge(judge.critic, features, *outcome, None, adapt)
+            team = team._replace(state=map_arrays(lambda part: part[:-1], state))
+
+        for group, batch in rows.groups.items():
+            policy, inputs = self.model.policies[group], policy_inputs(batch)
+            output = policy.forward(flat(inputs))
+            # The last row has no action; any will do there.
+            actions = (_samples(torch.cat([a, a[:1]])) for a in (batch.continuous, batch.discrete))
+            log_prob = policy.log_prob(output, *actions)[0].view(*batch.first.shape, -1)[:-1]
+            ratio = (log_prob - batch.log_prob).sum(3).exp()
+            value = None
+            if judge is None:
+                outcome = batch.reward, batch.terminated, batch.live
+                critic = self.model.values[group]
+                advantage, value = self._judge(critic, output.features, *outcome, ratio, adapt)
+            weight = ratio.clamp(max=1 if self.config.targets == "vtrace" else LARGEST_WEIGHT)
+            groups[group] = PolicyTargets(
+                map_arrays(lambda tensor: tensor[: len(rows.live)], inputs),
+                batch.continuous,
+                batch.discrete,
+                log_prob if self.config.clip_each_part else log_prob.sum(3, keepdim=True),
+                torch.where(batch.live, advantage * weight, 0).unsqueeze(3),
+                batch.live,
+                value,
+            )
+        return Targets(groups, team)
+
+    def _judge(
+        self,
+        critic: StateValue,
+        features: Tensor,
+        reward: Tensor,
+        terminated: Tensor,
+        live: Tensor,
+        ratio: Tensor | None,
+        adapt: bool,
+    ) -> tuple[Tensor, ValueTargets]:
+        """The advantage of each row, and the critic's targets, which have an axis of streams."""
+        config, counts = self.config, live.unsqueeze(3)
+        value = critic.in_reward_units(features).view(len(live) + 1, *live.shape[1:], -1)
+        reward = reward.unsqueeze(3)
+        discount = torch.where(terminated, 0, config.gamma).unsqueeze(3)
+        if config.targets == "vtrace" and ratio is not None:
+            ratio = ratio.unsqueeze(3)
+            target, advantage = vtrace(reward, discount, value, counts, ratio, config.lam)
+        else:
+            advantage = gae(reward, discount, value, counts, config.lam)
+            target = value[:-1] + advantage
+        if adapt:
+            critic.observe(_samples(target), live.flatten())
+
+        advantage = advantage.sum(3) * critic.returns.scale[0]
+        if config.normalize_advantages:
+            advantage = advantage - mean_where(live, advantage)
+            advantage = advantage * (mean_where(live, advantage.square()) + 1e-12).rsqrt()
+        scaled = critic.returns.forward
+        return advantage, ValueTargets(scaled(target), scaled(value[:-1]), live)
+
+    def minibatches(self, targets: Targets, length: int, envs: int) -> Iterator[Targets]:
+        """Shuffled rows, or with memory shuffled columns. The last one is filled up from the first."""
+        recurrent = self.model.design.memory != "none"
+        if not recurrent:
+            targets = map_arrays(lambda tensor: tensor.flatten(0, 1).unsqueeze(0), targets)
+        columns = envs if recurrent else envs * length
+        size = min(max(self.config.minibatch // (length if recurrent else 1), 1), columns)
+        device = next(iter(targets.groups.values())).live.device
+        for _ in range(self.config.epochs):
+            order = torch.randperm(columns)
+            order = torch.cat([order, order[: -columns % size]]).to(device)
+            for picks in order.split(size):
+                yield map_arrays(lambda t, picks=picks: _samples(_columns(t, picks)), targets)
+
+    def loss(self, targets: Targets, progress: float) -> tuple[Tensor, Stats]:
+        """On samples `[N, ...]`. With several groups, the statistics are the last one's."""
+        config, losses = self.config, []
+        stats: Stats = {}
+        entropy_weight = decayed(config.entropy_weight, config.entropy_final, progress)
+        for group, own in targets.groups.items():
+            policy = self.model.policies[group]
+            output = policy.forward(own.inputs)
+            log_prob, entropy = policy.log_prob(output, own.continuous, own.discrete)
+            if not config.clip_each_part:
+                log_prob = log_prob.sum(1, keepdim=True)
+            if config.clip is None:
+                gain = log_prob * own.advantage
+            else:
+                clip = decayed(config.clip, config.clip_final, progress)
+                gain = clipped_gain(log_prob - own.log_prob, own.advantage, clip)
+            gain, entropy = gain.sum(1), entropy.sum(1)
+            total = torch.add(gain, entropy, alpha=entropy_weight)
+            if own.value is not None:
+                error = self._value_error(self.model.values[group], output.features, own.value)
+                total = torch.sub(total, error, alpha=config.value_weight)
+                stats["value_loss"] = error, own.live
+            losses.append(-mean_where(own.live, total))
+            stats["policy_gain"], stats["entropy"] = (gain, own.live), (entropy, own.live)
+
+        if self.model.team is not None and (team := targets.team) and team.state is not None:
+            features = self.model.team.encoder.forward(team.state)
+            error = self._value_error(self.model.team.critic, features, team)
+            losses.append(config.value_weight * mean_where(team.live, error))
+            stats["value_loss"] = error, team.live
+        return sum(losses[1:], losses[0]), stats
+
+    def _value_error(self, critic: StateValue, features: Tensor, targets: ValueTargets) -> Tensor:
+        value = critic.forward(features)
+        error = torch.nn.functional.mse_loss(value, targets.target, reduction="none")
+        if (clip := self.config.value_clip) is not None:
+            near = targets.before + (value - targets.before).clamp(-clip, clip)
+            error = torch.maximum(error, (near - targets.target).square())
+        return error.sum(1)
+
+    def to_arrays(self) -> dict[str, Any]:
+        return {}
+
+    def load_arrays(self, arrays: Mapping[str, np.ndarray]) -> None:
+        """The model and the optimiser hold everything."""
+
+
+def clipped_gain(log_ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
+    """PPO's surrogate (Schulman et al. 2017), in a form that is cheap to differentiate.
+
+    min(r A, clip(r) A) is r A, capped at A + clip |A|.
+    """
+    cap = torch.add(advantage, advantage.abs(), alpha=clip)
+    return (log_ratio.clamp(max=20).exp() * advantage).clamp(max=cap)
+
+
+def _samples(tensor: Tensor) -> Tensor:
+    return tensor.flatten(0, 2)
+
+
+def _columns(tensor: Tensor, picks: Tensor) -> Tensor:
+    """`tensor[:, picks]`. With one row, selecting along the first axis is much faster."""
+    if len(tensor) == 1:
+        return tensor[0].index_select(0, picks).unsqueeze(0)
+    return tensor.index_select(1, picks)

@@ -1,0 +1,141 @@
+"""The learner: takes shipments, runs the algorithm, and hands out versioned weights."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from learner.algorithm import Algorithm, Stats, decayed
+from learner.inputs import global_state, mean_where
+from learner.optimizer import Adam
+from learner.report import Report
+from policies.design import Weights
+from policies.errors import RunError
+from policies.model import Model, acting_tensors, load_arrays, pack, to_arrays
+from rollout.batch import Rows, Shipment, join, map_arrays
+
+MOST_SKIPPED_IN_A_ROW = 100
+STATISTICS_EVERY_S = 0.5
+
+
+@dataclass(frozen=True)
+class Config:
+    steps: int
+    lr: float
+    lr_final: float
+    max_grad_norm: float
+    reward_clip: float | None
+
+
+class Learner:
+    """Public: `learn`, `weights`, `compute_gradients` and `apply_gradients`."""
+
+    def __init__(self, model: Model, algorithm: Algorithm, config: Config) -> None:
+        self.model, self.algorithm, self.config = model, algorithm, config
+        self.optimizer = Adam(model, config.max_grad_norm)
+        self.device = self.optimizer.flat.device
+        self.steps = self.updates = self.version = 0
+        self._acting = acting_tensors(model.policies.values())
+        self._stats: Stats = {}
+        self._taken = self._updates_then = 0
+        self._reported = 0.0
+
+    @property
+    def progress(self) -> float:
+        return min(self.steps / self.config.steps, 1.0)
+
+    @property
+    def lr(self) -> float:
+        return decayed(self.config.lr, self.config.lr_final, self.progress)
+
+    def weights(self) -> Weights:
+        return Weights(self.version, self.steps, pack(self._acting))
+
+    def learn(self, *shipments: Shipment) -> tuple[Weights, Report]:
+        """Learns from the shipments, joined in the order given."""
+        began = time.perf_counter()
+        lag = self.version - sum(shipment.version for shipment in shipments) / len(shipments)
+        rows = self._tensors(*shipments)
+        self._observe(rows)
+        self._stats = self.algorithm.update(rows, self.progress, self._descend) or self._stats
+        self.steps += sum(shipment.steps for shipment in shipments)
+        self.version += 1
+        weights, now, statistics = self.weights(), time.perf_counter(), {}
+        if now > self._reported + STATISTICS_EVERY_S:
+            self._reported, statistics = now, self.statistics()
+        return weights, Report(self.steps, self.updates, self.version, lag, now - began, statistics)
+
+    def compute_gradients(self, batch: Shipment) -> dict[str, np.ndarray]:
+        """The gradient of the loss on one shipment, by parameter name. Nothing is changed."""
+        loss = self.algorithm.whole_loss(self._tensors(batch), self.progress)
+        gradients = zip(self.optimizer.parameters, self.optimizer.gradients(loss), strict=True)
+        return {name: gradient.cpu().numpy().copy() for name, gradient in gradients}
+
+    def apply_gradients(self, gradients: Mapping[str, np.ndarray]) -> None:
+        """Takes one optimiser step. Gradients that are not finite are passed over."""
+        parameters = self.optimizer.parameters
+        shapes = {name: tuple(parameter.shape) for name, parameter in parameters.items()}
+        if shapes != {name: np.shape(gradient) for name, gradient in gradients.items()}:
+            raise ValueError(f"Expected what compute_gradients returns, with the shapes {shapes}.")
+        tensors = [torch.tensor(gradients[name]).to(self.optimizer.flat) for name in parameters]
+        self.optimizer.apply(tensors, self.lr)
+        self.updates += 1
+        self.version += 1
+
+    def _descend(self, loss: Tensor) -> None:
+        self.optimizer.apply(self.optimizer.gradients(loss), self.lr, loss)
+        self.updates += 1
+
+    def _tensors(self, *shipments: Shipment) -> Rows:
+        rows = map_arrays(lambda array: torch.from_numpy(array).to(self.device), join(shipments))
+        if (clip := self.config.reward_clip) is not None:
+            for batch in rows.groups.values():
+                batch.reward.clamp_(-clip, clip)
+        return rows
+
+    def _observe(self, rows: Rows) -> None:
+        """Each observation that was acted on enters the normalisers once."""
+        for group, batch in rows.groups.items():
+            obs = map_arrays(lambda part: part[:-1].flatten(0, 2), batch.obs)
+            self.model.policies[group].encoder.observe(obs, batch.live.flatten())
+        if judge := self.model.team or self.model.mixer:
+            state = map_arrays(lambda part: part[:-1].flatten(0, 1), global_state(rows))
+            judge.encoder.observe(state, rows.live.flatten())
+
+    @torch.no_grad()
+    def statistics(self) -> dict[str, float]:
+        """Of the latest gradient step. This is the one place that reads the device's numbers."""
+        tensors = {name: mean_where(live, values) for name, (values, live) in self._stats.items()}
+        state = self.optimizer.state
+        tensors |= {"grad_norm": self.optimizer.grad_norm, "skipped_updates": state["skipped"]}
+        *values, taken = torch.stack([*tensors.values(), state["step"]]).tolist()
+        if taken != self._taken or taken >= 2**24:  # where a float32 stops counting
+            self._taken, self._updates_then = taken, self.updates
+        elif self.updates - self._updates_then >= MOST_SKIPPED_IN_A_ROW:
+            raise RunError(
+                "The loss is no longer finite, so nothing is being learned. "
+                "Lower `lr`, or scale down the environment's rewards."
+            )
+        return dict(zip(tensors, values, strict=True)) | {"lr": self.lr}
+
+    def state(self) -> dict[str, Any]:
+        """All that continuing needs, as plain data and numpy copies."""
+        return {
+            "steps": self.steps,
+            "updates": self.updates,
+            "version": self.version,
+            "model": to_arrays(self.model),
+            "optimizer": self.optimizer.to_arrays(),
+            "algorithm": self.algorithm.to_arrays(),
+        }
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self.steps, self.updates, self.version = state["steps"], state["updates"], state["version"]
+        self._updates_then = self.updates
+        load_arrays(self.model, state["model"])
+        self.optimizer.load_arrays(state["optimizer"])
+        self.algorithm.load_arrays(state["algorithm"])

@@ -1,0 +1,64 @@
+"""Adam on one flat tensor."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+
+def flatten_parameters(parameters: Sequence[Tensor]) -> Tensor:
+    """Makes the parameters views of one new tensor, and returns it."""
+    flat = torch.cat([parameter.detach().flatten() for parameter in parameters])
+    for parameter, view in zip(
+        parameters, flat.split([p.numel() for p in parameters]), strict=True
+    ):
+        parameter.data = view.view_as(parameter)
+    return flat
+
+
+class Adam:
+    """Clips the gradient's norm and takes an Adam step, or none if anything is not finite.
+
+    One tensor and torch's fused kernel halve the cost of a small network's step, and decide
+    whether to skip it on the device. `torch.optim` would also add seconds of imports to a start.
+    """
+
+    def __init__(self, module: nn.Module, max_grad_norm: float, eps: float = 1e-5) -> None:
+        self.parameters = dict(module.named_parameters())
+        self._tensors: list[Tensor] = list(self.parameters.values())
+        self.flat = flatten_parameters(self._tensors)
+        self.max_grad_norm, self.eps = max_grad_norm, eps
+        self.state = {
+            "mean": torch.zeros_like(self.flat),
+            "square": torch.zeros_like(self.flat),
+            "step": self.flat.new_zeros(()),
+            "skipped": self.flat.new_zeros(()),
+        }
+        self.grad_norm = self.flat.new_zeros(())
+
+    def gradients(self, loss: Tensor) -> Sequence[Tensor]:
+        return torch.autograd.grad(loss, self._tensors, materialize_grads=True)
+
+    def apply(self, gradients: Sequence[Tensor], lr: float, loss: Tensor | None = None) -> None:
+        state = self.state
+        flat = torch.cat([gradient.reshape(-1) for gradient in gradients])
+        self.grad_norm = flat.dot(flat).sqrt_()
+        suspect = self.grad_norm if loss is None else self.grad_norm + loss.detach()
+        fine = (suspect * 0).add_(1).nan_to_num_(0)  # 1, or 0 for NaN and infinity
+        skip = 1 - fine
+        state["step"] += fine
+        state["skipped"] += skip
+        torch._fused_adam_(
+            [self.flat], [flat], [state["mean"]], [state["square"]], [], [state["step"]],
+            lr=lr, beta1=0.9, beta2=0.999, weight_decay=0.0, eps=self.eps,
+            amsgrad=False, maximize=False,
+            grad_scale=(self.grad_norm / self.max_grad_norm).clamp_(min=1), found_inf=skip,
+        )  # fmt: skip
+
+    def to_arrays(self) -> dict[str, np.ndarray]:
+        return {name: tensor.cpu().numpy().copy() for name, tensor in self.state.items()}
+
+    def load_arrays(self, arrays: Mapping[str, np.ndarray]) -> None:
+        for name, tensor in self.state.items():
+            tensor.copy_(torch.tensor(arrays[name]))

@@ -1,0 +1,17 @@
+"""What the driver hears from the learner. No torch here: the driver does without it."""
+
+from typing import NamedTuple
+
+
+class Report(NamedTuple):
+    """Where the learner stands after a call. `lag` is the mean age of the acting weights.
+
+    `statistics` are filled in about twice a second, and are empty otherwise.
+    """
+
+    steps: int
+    updates: int
+    version: int
+    lag: float
+    learning_s: float
+    statistics: dict[str, float]

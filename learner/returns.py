@@ -1,0 +1,41 @@
+"""Return estimates, as pure functions of `[T, ...]` tensors.
+
+`discount[t]` is gamma, or 0 where step `t` terminated. A row that is not `live` holds a final
+observation or padding: it can be bootstrapped from, and nothing passes through it.
+"""
+
+import torch
+from torch import Tensor
+
+
+def gae(reward: Tensor, discount: Tensor, value: Tensor, live: Tensor, lam: float) -> Tensor:
+    """Generalised advantages (Schulman et al. 2016). `value` has `T + 1` rows.
+
+    Adding `value[:-1]` gives TD(lambda) targets, and with `lam = 1` n-step returns.
+    """
+    delta = reward + discount * value[1:] - value[:-1]
+    return _trace(torch.where(live, delta, 0), torch.where(live, discount * lam, 0))
+
+
+def vtrace(
+    reward: Tensor, discount: Tensor, value: Tensor, live: Tensor, ratio: Tensor, lam: float
+) -> tuple[Tensor, Tensor]:
+    """V-trace (Espeholt et al. 2018) with both truncation levels at 1.
+
+    `ratio` is the learner's probability of each action over the actor's. Returns the value
+    targets, and the advantages before their importance weight.
+    """
+    rho = ratio.clamp(max=1)
+    delta = reward + discount * value[1:] - value[:-1]
+    error = _trace(torch.where(live, rho * delta, 0), torch.where(live, discount * lam * rho, 0))
+    onward = torch.cat([error[1:], torch.zeros_like(error[:1])])
+    return value[:-1] + error, torch.where(live, delta + discount * lam * onward, 0)
+
+
+def _trace(delta: Tensor, decay: Tensor) -> Tensor:
+    """`out[t] = delta[t] + decay[t] * out[t + 1]`"""
+    total, out = torch.zeros_like(delta[0]), []
+    for step, weight in zip(delta.unbind()[::-1], decay.unbind()[::-1], strict=True):
+        total = torch.addcmul(step, weight, total)
+        out.append(total)
+    return torch.stack(out[::-1])

@@ -1,0 +1,1 @@
+"""What acts: the spec, the networks and the choice of actions. Internal."""

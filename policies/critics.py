@@ -1,0 +1,132 @@
+"""The networks that judge. Workers never hold them."""
+
+import dataclasses
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from policies import distributions as dist
+from policies.design import Design
+from policies.encoders import Encoder
+from policies.layers import Tower
+from policies.normalizer import Normalizer
+from policies.policy import Output, Policy
+from policies.spec import Part, World
+
+# Returns that hardly vary are not blown up into noise.
+SMALLEST_RETURN_VARIANCE = 1e-4
+MIXER_SIZE = 32
+HYPERNETWORK = (64,)
+
+
+class StateValue(nn.Module):
+    """`[N, size]` features to `[N, streams]` values, in deviations from the mean return."""
+
+    def __init__(self, size: int, design: Design) -> None:
+        super().__init__()
+        self.tower = Tower(size, design.hidden, len(design.streams), design.activation, gain=1.0)
+        self.returns = Normalizer(len(design.streams), floor=SMALLEST_RETURN_VARIANCE)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.tower.forward(features)
+
+    def in_reward_units(self, features: Tensor) -> Tensor:
+        return self.returns.restore(self.forward(features))
+
+    @torch.no_grad()
+    def observe(self, returns: Tensor, counts: Tensor) -> None:
+        """Follows the scale of the returns, and keeps every prediction as it was.
+
+        This is PopArt (van Hasselt et al. 2016). It stands in for scaling the rewards.
+        """
+        last, scale = self.tower.last, self.returns.scale.clone()
+        bias = self.returns.restore(last.bias)
+        fitted = self.returns.count > 1  # before that, the predictions are not worth keeping
+        self.returns.update(returns, counts)
+        last.weight.mul_(torch.where(fitted, self.returns.scale / scale, 1).unsqueeze(1))
+        last.bias.copy_(torch.where(fitted, self.returns.forward(bias), last.bias))
+
+
+class TwinQ(nn.Module):
+    """SAC's two critics. Each takes the continuous action and scores every discrete choice."""
+
+    def __init__(self, policy: Policy, design: Design) -> None:
+        super().__init__()
+        self.branches = dist.Branches(policy.spec.branches or (1,))
+        sizes = policy.size + policy.continuous, design.hidden, max(policy.choices, 1)
+        self.first = Tower(*sizes, design.activation, gain=1.0)
+        self.second = Tower(*sizes, design.activation, gain=1.0)
+        # One temperature for the continuous part, if there is one, then one for each branch.
+        parts = bool(policy.continuous) + len(policy.spec.branches)
+        self.log_temperature = nn.Parameter(torch.zeros(parts))
+
+    def forward(self, features: Tensor, continuous: Tensor, frozen: bool = False) -> Tensor:
+        """`[2, choices, N, K]`. With no branches there is one choice in one."""
+        x = torch.cat([features, continuous], dim=1)
+        towers = self.first, self.second
+        return torch.stack([self.branches.split(tower.forward(x, frozen)) for tower in towers])
+
+    def soft_value(
+        self, output: Output, features: Tensor, log_temperature: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The lesser critic's expected Q plus the entropy bonuses, `[N]`, and the entropies.
+
+        The continuous part is drawn once; the expectation over each branch is exact. Gradients
+        reach the policy's `output`, and not the critics.
+        """
+        continuous, entropies = output.mean, []
+        if continuous.shape[1]:
+            noise = torch.randn_like(continuous)
+            continuous, log_prob = dist.squash(output.mean, output.log_std, noise)
+            entropies.append(-log_prob.sum(1, keepdim=True))
+        q = self.forward(features, continuous, frozen=True)
+        if output.scores.shape[2]:
+            log_probs = output.scores.log_softmax(0)
+            entropies.append(dist.categorical_entropy(log_probs))
+            q = q * log_probs.exp()
+        entropy = torch.cat(entropies, dim=1)
+        return q.sum((1, 3)).amin(0) + entropy @ log_temperature.detach().exp(), entropy
+
+
+class TeamValue(nn.Module):
+    """MAPPO's critic: the value of the global state."""
+
+    def __init__(self, world: World, design: Design) -> None:
+        super().__init__()
+        self.encoder = Encoder(state_parts(world), design.normalize_observations)
+        self.critic = StateValue(self.encoder.size, design)
+
+
+class Mixer(nn.Module):
+    """QMIX (Rashid et al. 2018): a team value that never falls when an agent's value rises."""
+
+    def __init__(self, world: World, design: Design) -> None:
+        super().__init__()
+        self.encoder = Encoder(state_parts(world), design.normalize_observations)
+        size, agents = self.encoder.size, len(world.agents)
+        self.first = Tower(size, HYPERNETWORK, agents * MIXER_SIZE, "relu", gain=0.3)
+        self.rest = Tower(size, HYPERNETWORK, 2 * MIXER_SIZE + 1, "relu", gain=0.1)
+
+    def forward(self, q: Tensor, state: Mapping[str, Tensor]) -> Tensor:
+        """The agents' values `[N, A]` to the team's, `[N]`."""
+        features = self.encoder.forward(state)
+        first = self.first.forward(features).abs().view(*q.shape, MIXER_SIZE)
+        bias, second, value = self.rest.forward(features).split([MIXER_SIZE, MIXER_SIZE, 1], dim=1)
+        hidden = nn.functional.elu((q.unsqueeze(2) * first).sum(1) + bias)
+        return (hidden * second.abs()).sum(1) + value.squeeze(1)
+
+
+def state_parts(world: World) -> tuple[Part, ...]:
+    """The parts of `env.state()`, or else of all the agents' observations side by side."""
+    return world.state or tuple(
+        dataclasses.replace(
+            part,
+            name=f"{group}/{part.name}",
+            shape=(len(spec.agents) * part.stored_shape[0], *part.stored_shape[1:]),
+            sizes=part.sizes * len(spec.agents),
+            channels_last=False,
+        )
+        for group, spec in world.groups.items()
+        for part in spec.parts
+    )

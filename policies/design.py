@@ -1,0 +1,42 @@
+"""The shape of the networks, and what travels from the learner to the workers. No torch here."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+Family = Literal["actor_critic", "q_learning", "sac"]
+Activation = Literal["tanh", "relu"]
+Memory = Literal["none", "gru", "lstm"]
+Team = Literal["none", "critic", "sum", "mixer"]
+
+
+@dataclass(frozen=True)
+class Design:
+    """With a World, all that is needed to build a Model. It is saved in every checkpoint.
+
+    `streams` names the rewards that a critic has a head for; the environment's comes first.
+    `team` says what judges the agents together: a critic on the global state, the sum of their
+    Q-values, or a mixer of them.
+    """
+
+    family: Family = "actor_critic"
+    hidden: tuple[int, ...] = (64, 64)
+    activation: Activation = "tanh"
+    memory: Memory = "none"
+    memory_size: int = 64
+    normalize_observations: bool = True
+    streams: tuple[str, ...] = ("env",)
+    dueling: bool = False
+    team: Team = "none"
+
+
+class Weights(NamedTuple):
+    """Every policy's parameters and normaliser as one float32 vector.
+
+    `version` counts broadcasts, and `steps` is the global step, which schedules follow.
+    """
+
+    version: int
+    steps: int
+    vector: np.ndarray

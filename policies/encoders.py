@@ -1,0 +1,122 @@
+"""Turns the parts of an observation into one row of features."""
+
+import math
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor, nn
+
+from policies.layers import initialized
+from policies.normalizer import Normalizer
+from policies.spec import Part
+
+# A normalised input is cut at this many deviations.
+CLIP = 10.0
+# More choices than this are embedded, not one-hot, so that the cost does not grow with them.
+MOST_ONE_HOT = 64
+EMBEDDING = 64
+# By the image's shorter side: (channels, kernel, stride) of each layer, and the features after.
+NATURE_SIDE, SMALL_SIDE = 36, 10
+NATURE_CNN = ((32, 8, 4), (64, 4, 2), (64, 3, 1)), 512
+SMALL_CNN = ((16, 4, 2), (32, 3, 2)), 128
+
+
+class VectorEncoder(nn.Module):
+    def __init__(self, part: Part) -> None:
+        super().__init__()
+        self.size = part.stored_shape[0]
+        self.normalizer = Normalizer(self.size)
+        self.clip = math.inf
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.normalizer.forward(x).clamp_(-self.clip, self.clip)
+
+    def observe(self, x: Tensor, counts: Tensor) -> None:
+        self.normalizer.update(x, counts)
+
+
+class ImageEncoder(nn.Module):
+    """The Nature CNN (Mnih et al. 2015), a smaller one, or for a tiny grid just its cells.
+
+    Each channel is normalised as a whole, which also suits grids whose bytes are small codes.
+    """
+
+    def __init__(self, part: Part) -> None:
+        super().__init__()
+        channels, height, width = part.stored_shape
+        self.normalizer = Normalizer(channels, 1 / 255 if part.dtype == "uint8" else 1.0)
+        self.clip = math.inf
+        self.size = channels * height * width
+        self.layers = nn.Sequential(nn.Flatten())
+        if min(height, width) >= SMALL_SIDE:
+            convolutions, self.size = NATURE_CNN if min(height, width) >= NATURE_SIDE else SMALL_CNN
+            layers: list[nn.Module] = []
+            for out, kernel, stride in convolutions:
+                layers += [initialized(nn.Conv2d(channels, out, kernel, stride)), nn.ReLU(True)]
+                channels = out
+                height, width = (height - kernel) // stride + 1, (width - kernel) // stride + 1
+            dense = initialized(nn.Linear(channels * height * width, self.size))
+            self.layers = nn.Sequential(*layers, nn.Flatten(), dense, nn.ReLU())
+
+    def forward(self, x: Tensor) -> Tensor:
+        scale, shift = self.normalizer.scale[:, None, None], self.normalizer.shift[:, None, None]
+        x = x.to(scale.dtype, copy=True).mul_(scale).add_(shift).clamp_(-self.clip, self.clip)
+        if len(self.layers) > 1:
+            x = x.contiguous(memory_format=torch.channels_last)
+        return self.layers(x)  # type: ignore[no-any-return]
+
+    def observe(self, x: Tensor, counts: Tensor) -> None:
+        means, variances = [], []
+        for chunk in x.split(max(1, 2**20 // x[0].numel())):  # bounds the float copy
+            pixels = chunk.flatten(2).float()
+            means.append(pixels.mean(2))
+            variances.append((pixels - means[-1].unsqueeze(2)).square_().mean(2))
+        self.normalizer.update(torch.cat(means), counts, torch.cat(variances))
+
+
+class CategoryEncoder(nn.Module):
+    offsets: Tensor
+
+    def __init__(self, sizes: Sequence[int]) -> None:
+        super().__init__()
+        self.register_buffer("offsets", torch.tensor([0, *accumulate(sizes)][:-1]), False)
+        self.size = sum(sizes)
+        self.table = None
+        if max(sizes) > MOST_ONE_HOT:
+            self.table = nn.Parameter(torch.randn(self.size, EMBEDDING) / len(sizes) ** 0.5)
+            self.size = EMBEDDING
+
+    def forward(self, x: Tensor) -> Tensor:
+        index = x + self.offsets
+        if self.table is not None:
+            return nn.functional.embedding(index, self.table).sum(1)
+        return torch.zeros(x.shape[0], self.size, device=x.device).scatter_(1, index, 1.0)
+
+
+class Encoder(nn.Module):
+    """`{name: [N, ...]}` to `[N, size]`. Categories are never normalised."""
+
+    def __init__(self, parts: Sequence[Part], normalize: bool) -> None:
+        super().__init__()
+        self.normalize = normalize
+        self._by_name: dict[str, VectorEncoder | ImageEncoder | CategoryEncoder] = {}
+        for part in parts:
+            if part.kind == "category":
+                self._by_name[part.name] = CategoryEncoder(part.sizes)
+            else:
+                encoder = ImageEncoder(part) if part.kind == "image" else VectorEncoder(part)
+                encoder.clip = CLIP if normalize else math.inf
+                self._by_name[part.name] = encoder
+        self.parts = nn.ModuleList(self._by_name.values())
+        self.size = sum(encoder.size for encoder in self._by_name.values())
+
+    def forward(self, obs: Mapping[str, Tensor]) -> Tensor:
+        features = [encoder.forward(obs[name]) for name, encoder in self._by_name.items()]
+        return features[0] if len(features) == 1 else torch.cat(features, dim=1)
+
+    def observe(self, obs: Mapping[str, Tensor], counts: Tensor) -> None:
+        """Adds the rows where `counts [N]` is true to the normalisers."""
+        for name, encoder in self._by_name.items():
+            if self.normalize and not isinstance(encoder, CategoryEncoder):
+                encoder.observe(obs[name], counts)

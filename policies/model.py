@@ -1,0 +1,77 @@
+"""All the networks of a run, and the flat vector in which the acting ones travel."""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from policies.critics import Mixer, StateValue, TeamValue, TwinQ
+from policies.design import Design
+from policies.normalizer import Normalizer
+from policies.policy import Output, Policy
+from policies.spec import World
+
+
+class Model(nn.Module):
+    """A policy for each group, and the critics that the design asks for."""
+
+    def __init__(self, world: World, design: Design) -> None:
+        super().__init__()
+        self.world, self.design = world, design
+        self.policies = {group: Policy(spec, design) for group, spec in world.groups.items()}
+        self.values: dict[str, StateValue] = {}
+        self.twins: dict[str, TwinQ] = {}
+        self.team = TeamValue(world, design) if design.team == "critic" else None
+        self.mixer = Mixer(world, design) if design.team == "mixer" else None
+        for group, policy in self.policies.items():
+            if design.family == "sac":
+                self.twins[group] = TwinQ(policy, design)
+            elif design.family == "actor_critic" and self.team is None:
+                self.values[group] = StateValue(policy.size, design)
+        # The plain dicts above keep their types and are quick to read; these register them.
+        self.policy = nn.ModuleDict(self.policies)
+        self.critic = nn.ModuleDict(self.values | self.twins)
+
+    def value(self, group: str, output: Output) -> Tensor:
+        """`[N, streams]` in reward units: a critic's value, SAC's soft one, or the best legal Q."""
+        if group in self.values:
+            return self.values[group].in_reward_units(output.features)
+        if group in self.twins:
+            twins = self.twins[group]
+            with torch.random.fork_rng(devices=[]):
+                torch.manual_seed(0)
+                draws = [twins.soft_value(output, output.features, twins.log_temperature)[0]]
+            return torch.stack(draws).mean(0).unsqueeze(1)
+        return output.scores.amax(0).sum(1, keepdim=True)
+
+
+def to_arrays(module: nn.Module) -> dict[str, np.ndarray]:
+    return {name: t.cpu().numpy().copy() for name, t in module.state_dict().items()}
+
+
+def load_arrays(module: nn.Module, arrays: Mapping[str, np.ndarray]) -> None:
+    module.load_state_dict({name: torch.tensor(array) for name, array in arrays.items()})
+
+
+def acting_tensors(policies: Iterable[Policy]) -> list[Tensor]:
+    """What a worker needs of the policies, in the order of the flat vector."""
+    tensors: list[Tensor] = []
+    for policy in policies:
+        tensors += policy.parameters()
+        for module in policy.modules():
+            if isinstance(module, Normalizer):
+                tensors += [module.scale, module.shift]
+    return tensors
+
+
+@torch.no_grad()
+def pack(tensors: list[Tensor]) -> np.ndarray:
+    return torch.cat([tensor.flatten() for tensor in tensors]).cpu().numpy()
+
+
+def unpack(vector: np.ndarray, tensors: list[Tensor]) -> None:
+    start = 0
+    for tensor in tensors:
+        array = tensor.detach().numpy()
+        array[...] = vector[start : (start := start + array.size)].reshape(array.shape)

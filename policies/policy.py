@@ -1,0 +1,148 @@
+"""The network that acts: encoders, then a core, then heads."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from policies import distributions as dist
+from policies.design import Design
+from policies.encoders import CategoryEncoder, Encoder
+from policies.layers import Tower
+from policies.memory import Core
+from policies.spec import Spec
+
+LOG_STD_RANGE = (-5.0, 2.0)
+
+
+class Inputs(NamedTuple):
+    """`T` rows of `N` columns, flattened time first to `[T * N, ...]`. Acting has `T = 1`.
+
+    Only a policy with memory reads the last four: where episodes begin, the action before each
+    row as executed, and `memory [N, M]` as it was before the first row.
+    """
+
+    obs: dict[str, Tensor]
+    mask: Tensor | None = None
+    first: Tensor | None = None
+    previous_continuous: Tensor | None = None
+    previous_discrete: Tensor | None = None
+    memory: Tensor | None = None
+
+
+class Output(NamedTuple):
+    """`scores [choices, T * N, K]` are logits or Q-values, masked where `legal` is false.
+
+    `mean` and `log_std` are `[T * N, C]`. `memory` is what to pass after a single row.
+    """
+
+    features: Tensor
+    scores: Tensor
+    legal: Tensor | None
+    mean: Tensor
+    log_std: Tensor
+    memory: Tensor | None
+
+
+class Policy(nn.Module):
+    """One group's network. Critics read its `features`, so images and memory are computed once.
+
+    Plain vectors need no weights to become features, and then policy and critic share none.
+    """
+
+    limits: Tensor
+    nothing: Tensor
+
+    def __init__(self, spec: Spec, design: Design) -> None:
+        super().__init__()
+        self.spec, self.design = spec, design
+        self.choices, self.continuous = sum(spec.branches), spec.continuous
+        self.squashed = design.family == "sac"
+        self.register_buffer("limits", torch.from_numpy(spec.limits.copy()), False)
+        self.register_buffer("nothing", torch.zeros(0), False)
+        self.branches = dist.Branches(spec.branches)
+        self.encoder = Encoder(spec.inputs, design.normalize_observations)
+        self.size, self.memory_size = self.encoder.size, 0
+        self.core = None
+        if design.memory != "none":
+            self.recall = CategoryEncoder(spec.branches) if spec.branches else None
+            recalled = self.continuous + (self.recall.size if self.recall else 0)
+            self.core = Core(design.memory, self.size + recalled, design.memory_size)
+            self.size += self.core.size
+            self.memory_size = self.core.memory_size
+        outputs = self.choices + self.continuous * (1 + self.squashed) + design.dueling
+        self.head = Tower(self.size, design.hidden, outputs, design.activation, gain=0.01)
+        if self.continuous and not self.squashed:
+            self.log_std = nn.Parameter(torch.zeros(self.continuous))
+
+    def forward(self, inputs: Inputs) -> Output:
+        features, memory = self.features(inputs)
+        return self.heads(features, inputs.mask, memory)
+
+    def features(self, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
+        features = self.encoder.forward(inputs.obs)
+        if (core := self.core) is None:
+            return features, None
+        _, _, first, continuous, discrete, memory = inputs
+        assert first is not None and memory is not None
+        assert continuous is not None and discrete is not None
+        previous = self.executed(continuous)
+        if self.recall is not None:
+            previous = torch.cat([previous, self.recall.forward(discrete)], dim=1)
+        previous = torch.where(first.unsqueeze(1), 0, previous)
+        remembered, memory = core.forward(torch.cat([features, previous], dim=1), first, memory)
+        # The heads see the present directly too, and need not wait for the core to relay it.
+        return torch.cat([features, remembered], dim=1), memory
+
+    def heads(self, features: Tensor, mask: Tensor | None, memory: Tensor | None = None) -> Output:
+        out = self.head.forward(features)
+        branches = self.branches
+        scores, legal = out, branches.legal(mask)
+        mean = log_std = self.nothing.expand(out.shape[0], 0)
+        if self.design.dueling:
+            scores, value = out.split([self.choices, 1], dim=1)
+            scores = self._dueling(branches.split(scores), value)
+            return Output(features, dist.masked(scores, legal), legal, mean, log_std, memory)
+        if self.continuous and self.squashed:
+            scores, mean, log_std = out.split([self.choices, self.continuous, self.continuous], 1)
+            log_std = log_std.clamp(*LOG_STD_RANGE)
+        elif self.continuous:
+            scores, mean = out.split([self.choices, self.continuous], dim=1)
+            log_std = self.log_std.expand_as(mean)
+        scores = dist.masked(branches.split(scores), legal)
+        return Output(features, scores, legal, mean, log_std, memory)
+
+    def _dueling(self, advantages: Tensor, value: Tensor) -> Tensor:
+        """Wang et al. 2016. The branches' values are summed, so each takes a share."""
+        if (real := self.branches.legal(None)) is None:
+            centre = advantages.mean(0)
+        else:
+            centre = torch.where(real, advantages, 0).sum(0) / real.sum(0)
+        return advantages + (value / self.branches.count - centre)
+
+    def executed(self, continuous: Tensor) -> Tensor:
+        """A continuous action as the environment ran it, on our scale."""
+        return continuous.clamp(self.limits[0], self.limits[1])
+
+    def log_prob(self, output: Output, continuous: Tensor, discrete: Tensor) -> tuple[Tensor, ...]:
+        """An action's log-probability, and the entropy, for each of its parts: `[N, C + K]`.
+
+        A squashed policy's entropy has no closed form, and is estimated from this one action.
+        """
+        log_probs, entropies = [], []
+        if self.continuous and self.squashed:
+            raw = continuous.clamp(-1 + 1e-6, 1 - 1e-6).atanh()
+            noise = (raw - output.mean) / output.log_std.exp()
+            log_probs.append(dist.squash(output.mean, output.log_std, noise)[1])
+            entropies.append(-log_probs[0])
+        elif self.continuous:
+            noise = (continuous - output.mean) / output.log_std.exp()
+            log_probs.append(dist.gaussian_log_prob(noise, output.log_std))
+            entropies.append(dist.gaussian_entropy(output.log_std))
+        if self.choices:
+            all_choices = output.scores.log_softmax(0)
+            log_probs.append(dist.chosen(all_choices, discrete))
+            entropies.append(dist.categorical_entropy(all_choices))
+        if len(log_probs) == 1:
+            return log_probs[0], entropies[0]
+        return torch.cat(log_probs, dim=1), torch.cat(entropies, dim=1)

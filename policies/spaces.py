@@ -1,0 +1,149 @@
+"""Reads Gymnasium spaces into a Spec."""
+
+import math
+import warnings
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import numpy as np
+from gymnasium import spaces
+
+from policies.errors import UsageError
+from policies.spec import MASK_KEY, Control, Part, Path, Spec
+
+Layout = Literal["auto", "channels_first", "channels_last"]
+
+USABLE = "Box, Discrete, MultiDiscrete, MultiBinary, or a Dict or Tuple of them"
+# Environments write "no bound" as the largest float32 as often as they write infinity.
+UNBOUNDED = 1e30
+MOST_CHOICES = 1_000_000
+SMALLEST_IMAGE = 3
+SMALLEST_GREY_IMAGE = 8
+
+
+def read_spec(
+    agents: tuple[Any, ...],
+    observation_space: spaces.Space[Any],
+    action_space: spaces.Space[Any],
+    mask: Literal["observation", "info", "method"] | None = None,
+    layout: Layout = "auto",
+) -> Spec:
+    controls: list[Control] = []
+    nesting = _read_actions(action_space, (), controls)
+    parts = read_parts(observation_space, "observation", layout)
+    discrete = any(control.sizes for control in controls)
+    return Spec(agents, parts, tuple(controls), nesting, mask if discrete else None)
+
+
+def read_parts(space: spaces.Space[Any], root: str, layout: Layout) -> tuple[Part, ...]:
+    """The usable leaves of `space`. One warning names the others."""
+    parts, left_out = [], []
+    for path, leaf in _leaves(space, ()):
+        if path[:1] == (MASK_KEY,):
+            continue
+        name = _name(root, path)
+        if part := _read_part(name, path, leaf, layout):
+            parts.append(part)
+        else:
+            left_out.append(f"{name} ({type(leaf).__name__})")
+    if not parts:
+        raise UsageError(
+            f"The {root} space has nothing that Rollick can use: {space}. "
+            f"Wrap the environment so that it gives {USABLE}."
+        )
+    if left_out:
+        warnings.warn(f"Left out, as no network can read it: {', '.join(left_out)}.", stacklevel=2)
+    return tuple(parts)
+
+
+def _name(root: str, path: Path) -> str:
+    return root + "".join(f"[{key!r}]" for key in path)
+
+
+def _children(space: spaces.Space[Any]) -> list[tuple[str | int, spaces.Space[Any]]] | None:
+    if isinstance(space, spaces.Dict):
+        return sorted(space.spaces.items(), key=lambda item: str(item[0]))
+    if isinstance(space, spaces.Tuple):
+        return list(enumerate(space.spaces))
+    return None
+
+
+def _leaves(space: spaces.Space[Any], path: Path) -> Iterator[tuple[Path, spaces.Space[Any]]]:
+    children = _children(space)
+    if children is None:
+        yield path, space
+    for key, child in children or ():
+        yield from _leaves(child, (*path, key))
+
+
+def _choices(name: str, space: spaces.Space[Any]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The sizes and first values of a discrete space's entries; empty for any other space."""
+    sizes: Any
+    start: Any
+    if isinstance(space, spaces.Discrete):
+        sizes, start = space.n, space.start
+    elif isinstance(space, spaces.MultiDiscrete):
+        sizes, start = space.nvec, space.start
+    elif isinstance(space, spaces.MultiBinary):
+        sizes, start = np.full(space.shape, 2), np.zeros(space.shape, int)
+    else:
+        return (), ()
+    return _counted(name, sizes), tuple(np.ravel(start).tolist())
+
+
+def _counted(name: str, sizes: Any) -> tuple[int, ...]:
+    if np.sum(sizes, dtype=float) > MOST_CHOICES:
+        raise UsageError(
+            f"{name} has more than {MOST_CHOICES:,} choices. "
+            "Split it into a MultiDiscrete, or make it a Box of floats."
+        )
+    return tuple(int(size) for size in np.ravel(sizes))
+
+
+def _shape(space: spaces.Space[Any]) -> tuple[int, ...]:
+    return tuple(int(size) for size in space.shape or ())
+
+
+def _read_part(name: str, path: Path, space: spaces.Space[Any], layout: Layout) -> Part | None:
+    shape = _shape(space)
+    sizes, start = _choices(name, space)
+    if sizes:
+        return Part(name, path, "category", shape, "int32", sizes, start)
+    if not isinstance(space, spaces.Box) or not math.prod(shape):
+        return None
+    is_bytes = space.dtype == np.uint8
+    last = len(shape) == 4 or (len(shape) == 3 and shape[-1] <= shape[0])
+    if len(shape) == 3 and layout != "auto":
+        last = layout == "channels_last"
+    side = min(shape[-3:-1] if last else shape[-2:], default=0)
+    grey = len(shape) == 2 and is_bytes and side >= SMALLEST_GREY_IMAGE
+    if grey or (len(shape) in (3, 4) and side >= SMALLEST_IMAGE):
+        dtype = "uint8" if is_bytes else "float32"
+        return Part(name, path, "image", shape, dtype, channels_last=last)
+    return Part(name, path, "vector", shape, "float32")
+
+
+def _read_actions(space: spaces.Space[Any], path: Path, controls: list[Control]) -> Any:
+    """Appends the leaves of `space` to `controls`, and returns how they nest."""
+    if children := _children(space):
+        nested = {key: _read_actions(child, (*path, key), controls) for key, child in children}
+        return nested if isinstance(space, spaces.Dict) else tuple(nested.values())
+    controls.append(_read_control(path, space))
+    return len(controls) - 1
+
+
+def _read_control(path: Path, space: spaces.Space[Any]) -> Control:
+    name, shape, dtype = _name("action", path), _shape(space), str(space.dtype)
+    sizes, start = _choices(name, space)
+    if sizes:
+        return Control(path, shape, dtype, sizes, start, plain=isinstance(space, spaces.Discrete))
+    if not isinstance(space, spaces.Box) or not math.prod(shape):
+        raise UsageError(
+            f"{name} is {space}, which Rollick cannot act in. "
+            f"Wrap the environment so that it takes {USABLE}."
+        )
+    low, high = space.low.astype(float).ravel(), space.high.astype(float).ravel()
+    if not np.issubdtype(dtype, np.floating):
+        return Control(path, shape, dtype, _counted(name, high - low + 1), tuple(map(int, low)))
+    low, high = np.where(low < -UNBOUNDED, -np.inf, low), np.where(high > UNBOUNDED, np.inf, high)
+    return Control(path, shape, dtype, low=tuple(low.tolist()), high=tuple(high.tolist()))

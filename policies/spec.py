@@ -1,0 +1,277 @@
+"""What an agent sees and does, as plain data, and the conversions to and from our arrays.
+
+Nothing here needs torch or the environment, so the driver stays light and a policy loads alone.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+
+MASK_KEY = "action_mask"
+AGENT_PART = "#agent"
+
+Path = tuple[str | int, ...]
+
+
+class BadValue(ValueError):
+    """One of several values does not fit its space. `index` says which."""
+
+    def __init__(self, index: int, problem: str) -> None:
+        super().__init__(problem)
+        self.index = index
+
+
+@dataclass(frozen=True)
+class Part:
+    """One leaf of an observation, with its `shape` as the environment gives it.
+
+    A vector is stored flat as float32, a category flat as int32 counted from zero, and an image
+    as `[C, H, W]` in its own `dtype`, with stacked frames folded into the channels.
+    """
+
+    name: str
+    path: Path
+    kind: Literal["vector", "image", "category"]
+    shape: tuple[int, ...]
+    dtype: str
+    sizes: tuple[int, ...] = ()
+    start: tuple[int, ...] = ()
+    channels_last: bool = False
+
+    @cached_property
+    def stored_shape(self) -> tuple[int, ...]:
+        if self.kind != "image":
+            return (math.prod(self.shape),)
+        height, width = self.shape[-3:-1] if self.channels_last else self.shape[-2:]
+        return (math.prod(self.shape) // (height * width), height, width)
+
+    def encode(self, observations: Sequence[Any]) -> np.ndarray:
+        """This part of `N` observations as a new array, `[N, *stored_shape]`."""
+        try:
+            return self._encode(observations)
+        except (ValueError, TypeError, LookupError):
+            # The fast path does not know which one was wrong.
+            for index, observation in enumerate(observations):
+                try:
+                    self._encode([observation])
+                except LookupError:
+                    raise BadValue(index, f"{self.name} is missing") from None
+                except (ValueError, TypeError) as error:
+                    raise BadValue(index, f"{self.name} {error}") from None
+            return np.concatenate([self._encode([one]) for one in observations])
+
+    def _encode(self, values: Sequence[Any]) -> np.ndarray:
+        for key in self.path:
+            values = [value[key] for value in values]
+        try:
+            array = np.array(values, dtype=np.float32 if self.kind == "vector" else None)
+        except (ValueError, TypeError):
+            raise ValueError(f"is not an array of numbers of shape {self.shape}") from None
+        single = array.size == len(values) and math.prod(self.shape) == 1
+        if array.shape[1:] != self.shape and not single:
+            raise ValueError(f"has shape {array.shape[1:]}, but its space says {self.shape}")
+        if array.dtype.kind not in "biuf":
+            raise ValueError("is not a number")
+        if array.dtype.kind == "f" and not np.isfinite(array).all():
+            raise ValueError("holds NaN or infinity")
+        if self.channels_last:
+            array = np.moveaxis(array, -1, -3)
+        array = array.reshape(len(values), *self.stored_shape)
+        if self.kind == "category":
+            start, sizes = self._range
+            array = array - start
+            if ((array < 0) | (array >= sizes)).any():
+                raise ValueError(f"is {array[0] + start}, which is outside its space")
+        return array.astype(self.dtype, copy=False)
+
+    @cached_property
+    def _range(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.array(self.start), np.array(self.sizes)
+
+
+@dataclass(frozen=True)
+class Control:
+    """One leaf of an action: discrete if it has `sizes`, else continuous from `low` to `high`.
+
+    `plain` marks a `Discrete`, which an environment receives as a Python int.
+    """
+
+    path: Path
+    shape: tuple[int, ...]
+    dtype: str
+    sizes: tuple[int, ...] = ()
+    start: tuple[int, ...] = ()
+    low: tuple[float, ...] = ()
+    high: tuple[float, ...] = ()
+    plain: bool = False
+
+    @cached_property
+    def scaling(self) -> np.ndarray:
+        """`[4, C]`: centre, half-width and the two bounds. Without two bounds the width is 1."""
+        low, high = np.array(self.low), np.array(self.high)
+        bounded = np.isfinite(low) & np.isfinite(high)
+        lower, upper = np.where(np.isfinite(low), low, 0), np.where(np.isfinite(high), high, 0)
+        centre = np.where(bounded, (lower + upper) / 2, lower + upper)
+        half = np.where(bounded & (upper > lower), (upper - lower) / 2, 1)
+        return np.stack([centre, half, low, high])
+
+    def decode(self, values: np.ndarray) -> list[Any]:
+        """Our `[N, size]` values as the `N` that the environment takes."""
+        if self.plain:
+            return list((values[:, 0] + self.start[0]).tolist())
+        if self.sizes:
+            values = values + self.start
+        else:
+            centre, half, low, high = self.scaling
+            values = np.minimum(np.maximum(centre + half * values, low), high)
+        array = values.astype(self.dtype).reshape(len(values), *self.shape)
+        return [array[index, ...] for index in range(len(array))]
+
+
+@dataclass(frozen=True)
+class Spec:
+    """The spaces of one group of like agents.
+
+    `nesting` mirrors the action space with dicts and tuples, and has at each leaf its index in
+    `controls`. `mask` says where the environment keeps its masks, if it has any.
+    """
+
+    agents: tuple[Any, ...]
+    parts: tuple[Part, ...]
+    controls: tuple[Control, ...]
+    nesting: Any
+    mask: Literal["observation", "info", "method"] | None = None
+
+    @cached_property
+    def branches(self) -> tuple[int, ...]:
+        """The number of choices in each discrete branch."""
+        return tuple(size for control in self.controls for size in control.sizes)
+
+    @cached_property
+    def limits(self) -> np.ndarray:
+        """`[2, C]`: the bounds of the continuous part on our scale, -1 and 1 where it has both."""
+        scalings = [control.scaling for control in self.controls]
+        centre, half, low, high = np.concatenate(scalings, axis=1)
+        return np.stack([(low - centre) / half, (high - centre) / half]).astype(np.float32)
+
+    @property
+    def continuous(self) -> int:
+        return int(self.limits.shape[1])
+
+    @cached_property
+    def inputs(self) -> tuple[Part, ...]:
+        """What the network sees: the parts, and which agent it is acting for."""
+        count = len(self.agents)
+        identity = Part(AGENT_PART, (), "category", (), "int32", (count,), (0,))
+        return self.parts if count == 1 else (*self.parts, identity)
+
+    def encode(self, observations: Sequence[Any]) -> dict[str, np.ndarray]:
+        """`N` observations as `[N, ...]` arrays by part."""
+        return {part.name: part.encode(observations) for part in self.parts}
+
+    def encode_masks(self, masks: Sequence[Any]) -> np.ndarray:
+        """`N` masks, each one array per branch or their concatenation, as bool `[N, M]`."""
+        width = sum(self.branches)
+        try:
+            array = np.array(masks, dtype=np.float32).reshape(len(masks), width)
+        except (ValueError, TypeError):
+            rows = [self._join_mask(index, mask) for index, mask in enumerate(masks)]
+            array = np.array(rows, dtype=np.float32)
+        legal: np.ndarray = array != 0
+        open_branches = np.logical_or.reduceat(legal, self._branch_starts, axis=1)
+        if not open_branches.all():
+            index, branch = np.argwhere(~open_branches)[0]
+            raise BadValue(
+                index, f"the action mask allows nothing in branch {branch}, where one must be legal"
+            )
+        return legal
+
+    @cached_property
+    def _branch_starts(self) -> np.ndarray:
+        return np.cumsum([0, *self.branches[:-1]])
+
+    def _join_mask(self, index: int, mask: Any) -> np.ndarray:
+        if mask is None:
+            raise BadValue(index, "the action mask is missing")
+        try:
+            if isinstance(mask, Mapping):
+                mask = [_follow(mask, control.path) for control in self.controls if control.sizes]
+            joined = _flatten(mask)
+        except (ValueError, TypeError, LookupError):
+            raise BadValue(index, "the action mask is not one array for each branch") from None
+        if len(joined) != sum(self.branches):
+            raise BadValue(
+                index,
+                f"the action mask has {len(joined)} entries, but the action space needs "
+                f"{sum(self.branches)}: one for each choice in branches of {list(self.branches)}",
+            )
+        return joined
+
+    def decode(self, continuous: np.ndarray, discrete: np.ndarray) -> list[Any]:
+        """`[N, C]` and `[N, K]` as the `N` actions that the environment takes."""
+        leaves, c, k = [], 0, 0
+        for control in self.controls:
+            if control.sizes:
+                leaves.append(control.decode(discrete[:, k : (k := k + len(control.sizes))]))
+            else:
+                leaves.append(control.decode(continuous[:, c : (c := c + len(control.low))]))
+        return _nest(self.nesting, leaves)
+
+
+@dataclass(frozen=True)
+class World:
+    """All that Rollick needs to know of an environment.
+
+    `kind` is its protocol: Gymnasium with one agent or with a tuple of them, or PettingZoo's
+    parallel or turn-based one. `state` describes `env.state()`, where there is one.
+    """
+
+    kind: Literal["single", "tuple", "parallel", "turns"]
+    groups: dict[str, Spec]
+    state: tuple[Part, ...] = ()
+
+    @property
+    def agents(self) -> list[Any]:
+        return [agent for spec in self.groups.values() for agent in spec.agents]
+
+    def to_data(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_data(cls, data: Mapping[str, Any]) -> "World":
+        groups = {
+            name: Spec(
+                agents=spec["agents"],
+                parts=tuple(Part(**part) for part in spec["parts"]),
+                controls=tuple(Control(**control) for control in spec["controls"]),
+                nesting=spec["nesting"],
+                mask=spec["mask"],
+            )
+            for name, spec in data["groups"].items()
+        }
+        return cls(data["kind"], groups, tuple(Part(**part) for part in data["state"]))
+
+
+def _follow(value: Any, path: Path) -> Any:
+    for key in path:
+        value = value[key]
+    return value
+
+
+def _flatten(mask: Any) -> np.ndarray:
+    if isinstance(mask, list | tuple):
+        return np.concatenate([_flatten(one) for one in mask if one is not None])
+    return np.asarray(mask, dtype=np.float32).ravel()
+
+
+def _nest(nesting: Any, leaves: list[list[Any]]) -> list[Any]:
+    if isinstance(nesting, int):
+        return leaves[nesting]
+    if isinstance(nesting, dict):
+        rows = zip(*(_nest(child, leaves) for child in nesting.values()), strict=True)
+        return [dict(zip(nesting, row, strict=True)) for row in rows]
+    return list(zip(*(_nest(child, leaves) for child in nesting), strict=True))

@@ -1,0 +1,45 @@
+"""Rollick: reinforcement learning on one small data path, from a laptop to a Ray cluster.
+
+The names in `__all__` are the public interface. Everything else may change.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from policies.errors import RunError, UsageError
+    from rollick.agent import Agent, load
+    from rollick.api import Result, build, make_env, resume, train
+    from rollick.evaluation import evaluate
+
+__version__ = "0.1.0"
+__all__ = [
+    "Agent",
+    "Result",
+    "RunError",
+    "UsageError",
+    "build",
+    "evaluate",
+    "load",
+    "make_env",
+    "resume",
+    "train",
+]
+
+_HOMES = {
+    "Agent": "rollick.agent",
+    "load": "rollick.agent",
+    "evaluate": "rollick.evaluation",
+    "RunError": "policies.errors",
+    "UsageError": "policies.errors",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Imports on first use, so that `rollick --help` does not wait for torch."""
+    if name not in __all__:
+        raise AttributeError(f"module 'rollick' has no attribute {name!r}")
+    from rollick.shadowing import refuse_shadows
+
+    refuse_shadows()
+    return getattr(importlib.import_module(_HOMES.get(name, "rollick.api")), name)

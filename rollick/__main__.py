@@ -1,0 +1,3 @@
+from rollick.cli import main
+
+main()

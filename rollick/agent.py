@@ -1,0 +1,241 @@
+"""A trained policy, for use in the user's own program."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from policies import selectors
+from policies.errors import UsageError
+from policies.model import Model, load_arrays
+from policies.policy import Output, Policy
+from policies.spec import AGENT_PART, MASK_KEY, BadValue
+from rollick import checkpoints, console
+from rollout.actor import Past, to_inputs
+
+
+def load(run: str | os.PathLike[str]) -> "Agent":
+    """The latest policy of a run folder, or a checkpoint file's. It needs no Ray or environment."""
+    console.speak_up()
+    return Agent(restore_model(checkpoints.latest(Path(run).expanduser())))
+
+
+def restore_model(checkpoint: checkpoints.Checkpoint) -> Model:
+    with torch.random.fork_rng(devices=[]):
+        model = Model(checkpoint.world, checkpoint.design)
+    load_arrays(model, checkpoint.learner["model"])
+    return model.requires_grad_(False)
+
+
+class _Query(NamedTuple):
+    """One agent's observation, in item `item` of a call."""
+
+    item: int
+    agent: Any
+    obs: Any
+    state: Past | None
+    mask: Any
+
+
+class Agent:
+    """Takes observations as the environment gives them, and gives actions as it takes them.
+
+    With several agents, observations, masks and results are keyed as the environment keys them,
+    and may cover only some. `state` is None at an episode's start, and afterwards what the last
+    call returned. The agent itself keeps none, so threads can share it.
+    """
+
+    def __init__(self, model: Model) -> None:
+        self._model, self._world = model, model.world
+
+    def act(
+        self, obs: Any, state: Any = None, mask: Any = None, greedy: bool = True
+    ) -> tuple[Any, Any]:
+        """The action, and the state for the next call."""
+        actions, states, _ = self._act([obs], [state], [mask], greedy, judge=False)
+        return actions[0], states[0]
+
+    def act_batch(
+        self,
+        observations: Sequence[Any],
+        states: Sequence[Any] | None = None,
+        masks: Sequence[Any] | None = None,
+        greedy: bool = True,
+    ) -> tuple[list[Any], list[Any], dict[str, Any]]:
+        """`act` for several episodes at once, with `extras`.
+
+        They are `log_prob`, `entropy`, `value` and `values` by stream, where the algorithm has
+        them: an array with one entry for each observation, or with several agents a list.
+        """
+        nothing = [None] * len(observations)
+        states, masks = nothing if states is None else states, nothing if masks is None else masks
+        if not len(observations) == len(states) == len(masks):
+            raise UsageError("Give one state and one mask for each observation, or None for all.")
+        return self._act(observations, states, masks, greedy, judge=True)
+
+    @torch.no_grad()
+    def value(self, obs: Any, state: Any = None, mask: Any = None, global_state: Any = None) -> Any:
+        """The estimated discounted return from here, in the environment's own reward units."""
+        values = {}
+        needs_mask = self._model.design.family != "actor_critic"
+        for group, queries in self._queries([obs], [state], [mask]).items():
+            if self._model.team is not None:
+                found = [self._team_value(obs, global_state)] * len(queries)
+            else:
+                output = self._forward(group, queries, needs_mask)
+                found = self._model.value(group, output)[:, 0].tolist()
+            values |= {query.agent: value for query, value in zip(queries, found, strict=True)}
+        return self._keyed(values)
+
+    @torch.no_grad()
+    def logits(self, obs: Any, state: Any = None, mask: Any = None) -> Any:
+        """Logits or Q-values, with the branches joined and illegal entries at `-inf`."""
+        logits = {}
+        for group, queries in self._queries([obs], [state], [mask]).items():
+            policy = self._model.policies[group]
+            if not policy.choices:
+                raise UsageError("This policy's actions are all continuous, so it has no logits.")
+            output = self._forward(group, queries, needs_mask=False)
+            scores = output.scores
+            if output.legal is not None:
+                scores = torch.where(output.legal, scores, -torch.inf)
+            joined = policy.branches.join(scores).numpy()
+            logits |= {query.agent: row for query, row in zip(queries, joined, strict=True)}
+        return self._keyed(logits)
+
+    @torch.no_grad()
+    def _act(
+        self,
+        observations: Sequence[Any],
+        states: Sequence[Any],
+        masks: Sequence[Any],
+        greedy: bool,
+        judge: bool,
+    ) -> tuple[list[Any], list[Any], dict[str, Any]]:
+        single = self._world.kind == "single"
+        actions: list[dict[Any, Any]] = [{} for _ in observations]
+        pasts = [{} if single else dict(state or {}) for state in states]
+        extras: dict[Any, list[dict[Any, float]]] = {}
+        for group, queries in self._queries(observations, states, masks).items():
+            policy, output = self._model.policies[group], self._forward(group, queries, True)
+            select = selectors.greedy if greedy else lambda p, o: selectors.sample(p, o, None)
+            action = select(policy, output)
+            continuous, discrete = action.continuous.numpy(), action.discrete.numpy()
+            decoded = policy.spec.decode(continuous, discrete)
+            for row, query in enumerate(queries):
+                actions[query.item][query.agent] = decoded[row]
+                pasts[query.item][query.agent] = None
+                if output.memory is not None:
+                    arrays = output.memory.numpy(), continuous, discrete
+                    pasts[query.item][query.agent] = Past(*(a[row : row + 1] for a in arrays))
+            for name, numbers in self._extras(group, output, action).items() if judge else ():
+                column = extras.setdefault(name, [{} for _ in observations])
+                for query, number in zip(queries, numbers.tolist(), strict=True):
+                    column[query.item][query.agent] = number
+        found: dict[str, Any] = {}
+        for (name, *stream), column in extras.items():
+            keyed = [self._keyed(one) for one in column]
+            place = found.setdefault(name, {}) if stream else found
+            place[stream[0] if stream else name] = np.array(keyed) if single else keyed
+        return list(map(self._keyed, actions)), [p[None] if single else p for p in pasts], found
+
+    def _extras(
+        self, group: str, output: Output, action: selectors.Action
+    ) -> dict[tuple[str, ...], torch.Tensor]:
+        model, extras = self._model, dict[tuple[str, ...], torch.Tensor]()
+        if model.design.family != "q_learning":
+            policy = model.policies[group]
+            log_prob, entropy = policy.log_prob(output, action.continuous, action.discrete)
+            extras |= {("log_prob",): log_prob.sum(1), ("entropy",): entropy.sum(1)}
+        if model.team is None:  # a team's critic needs the global state, which `value` takes
+            values = model.value(group, output)
+            extras["value",] = values[:, 0]
+            extras |= {
+                ("values", name): values[:, i] for i, name in enumerate(model.design.streams)
+            }
+        return extras
+
+    def _queries(
+        self, observations: Sequence[Any], states: Sequence[Any], masks: Sequence[Any]
+    ) -> dict[str, list[_Query]]:
+        groups = {agent: g for g, spec in self._world.groups.items() for agent in spec.agents}
+        queries: dict[str, list[_Query]] = {}
+        for item, (obs, state, mask) in enumerate(zip(observations, states, masks, strict=True)):
+            if self._world.kind == "single":
+                state = {None: state}
+            obs, mask = self._by_agent(obs), self._by_agent(mask) if mask is not None else {}
+            for agent in obs:
+                if agent not in groups:
+                    raise UsageError(f"There is no agent {agent!r}. They are: {list(groups)}.")
+                query = _Query(item, agent, obs[agent], (state or {}).get(agent), mask.get(agent))
+                queries.setdefault(groups[agent], []).append(query)
+        return queries
+
+    def _by_agent(self, value: Any) -> Mapping[Any, Any]:
+        if self._world.kind == "single":
+            return {None: value}
+        if isinstance(value, Mapping):
+            return value
+        if self._world.kind == "tuple":
+            return dict(enumerate(value))
+        raise UsageError(
+            f"Key observations and masks by agent, as {{{self._world.agents[0]!r}: x}}."
+        )
+
+    def _keyed(self, by_agent: dict[Any, Any]) -> Any:
+        if self._world.kind == "single":
+            return by_agent[None]
+        if self._world.kind == "tuple" and len(by_agent) == len(self._world.agents):
+            return tuple(by_agent[agent] for agent in sorted(by_agent))
+        return by_agent
+
+    def _forward(self, group: str, queries: list[_Query], needs_mask: bool) -> Output:
+        policy = self._model.policies[group]
+        try:
+            obs = policy.spec.encode([query.obs for query in queries])
+            mask = _masks(policy, queries, needs_mask)
+        except BadValue as error:
+            raise UsageError(f"The policy cannot take this: {error}.") from None
+        obs[AGENT_PART] = np.array([[policy.spec.agents.index(query.agent)] for query in queries])
+        blank = Past.blank(policy, 1)
+        pasts = [blank if query.state is None else query.state for query in queries]
+        if not all(isinstance(past, Past) for past in pasts):
+            raise UsageError("`state` must be None, or what the last call returned.")
+        past = Past(*map(np.concatenate, zip(*pasts, strict=True)))
+        first = np.array([query.state is None for query in queries])
+        return policy.forward(to_inputs(obs, mask, first, past))
+
+    def _team_value(self, obs: Any, global_state: Any) -> float:
+        world, team = self._world, self._model.team
+        assert team is not None
+        if world.state and global_state is None:
+            raise UsageError("This critic judges the global state: pass global_state=env.state().")
+        try:
+            state = {part.name: part.encode([global_state]) for part in world.state}
+            for group, spec in ({} if state else world.groups).items():
+                seen = self._by_agent(obs)
+                for part in spec.parts:
+                    absent = np.zeros((1, *part.stored_shape), part.dtype)
+                    rows = [part.encode([seen[a]]) if a in seen else absent for a in spec.agents]
+                    state[f"{group}/{part.name}"] = np.concatenate(rows, axis=1)
+        except BadValue as error:
+            raise UsageError(f"The critic cannot take this: {error}.") from None
+        features = team.encoder.forward({name: torch.from_numpy(a) for name, a in state.items()})
+        return float(team.critic.in_reward_units(features)[0, 0])
+
+
+def _masks(policy: Policy, queries: list[_Query], needed: bool) -> np.ndarray | None:
+    spec, masks = policy.spec, [query.mask for query in queries]
+    if spec.mask == "observation":
+        masks = [q.obs.get(MASK_KEY) if q.mask is None else q.mask for q in queries]
+    missing = [mask is None for mask in masks]
+    if needed and spec.mask and any(missing):
+        source = "env.action_masks()" if spec.mask == "method" else f"{spec.mask}[{MASK_KEY!r}]"
+        raise UsageError(f"This policy learned with action masks. Pass mask={source}.")
+    if all(missing) or not policy.choices:
+        return None
+    anything = np.ones(policy.choices, dtype=bool)
+    return spec.encode_masks([anything if mask is None else mask for mask in masks])

@@ -1,0 +1,79 @@
+"""A run folder's checkpoints: what one holds, which are kept, and which is opened."""
+
+import dataclasses
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from policies.design import Design
+from policies.errors import UsageError
+from policies.spec import World
+from rollick import storage
+
+VERSION = 1
+FOLDER = "checkpoints"
+KEPT = 3
+
+log = logging.getLogger("rollick")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """`learner` is `Learner.state()`, and `tally` the driver's counters."""
+
+    settings: dict[str, Any]
+    world: World
+    design: Design
+    learner: dict[str, Any]
+    tally: dict[str, Any]
+
+
+def listed(run: Path) -> list[Path]:
+    """Newest first."""
+    return sorted((run / FOLDER).glob("step-*.msgpack"), reverse=True)
+
+
+def save(run: Path, checkpoint: Checkpoint) -> None:
+    path = run / FOLDER / f"step-{checkpoint.learner['steps']:016d}.msgpack"
+    path.parent.mkdir(exist_ok=True)
+    described = {
+        "world": checkpoint.world.to_data(),
+        "design": dataclasses.asdict(checkpoint.design),
+    }
+    storage.save(path, "checkpoint", VERSION, vars(checkpoint) | described)
+    # A higher step than this can only be a damaged file that `resume` passed over.
+    for old in [one for one in listed(run) if one <= path][KEPT:]:
+        old.unlink()
+
+
+def read(path: Path) -> Checkpoint:
+    data = storage.load(path, "checkpoint", VERSION)
+    try:
+        described = {"world": World.from_data(data["world"]), "design": Design(**data["design"])}
+        return Checkpoint(**(data | described))
+    except (TypeError, LookupError, AttributeError):
+        raise storage.Damaged(f"{path} is damaged: parts of a checkpoint are missing.") from None
+
+
+def latest(run: Path) -> Checkpoint:
+    """The newest whole checkpoint of a run folder, or the checkpoint file given."""
+    if run.is_file():
+        return read(run)
+    if not run.is_dir():
+        raise UsageError(f"There is no folder {run}. Give the one that `rollick train` named.")
+    damaged = []
+    for path in listed(run):
+        try:
+            checkpoint = read(path)
+        except storage.Damaged as error:
+            damaged.append(error)
+            continue
+        for partial in (run / FOLDER).glob("*.partial"):
+            log.warning("%s is from a save that did not finish. Using %s.", partial, path.name)
+        for skipped in damaged:
+            log.warning("%s Using %s.", skipped, path.name)
+        return checkpoint
+    if damaged:
+        raise UsageError(f"{damaged[0]} No earlier one is whole: restore a copy, or train again.")
+    raise UsageError(f"{run} holds no checkpoint. Give the folder that `rollick train` named.")

@@ -1,0 +1,137 @@
+"""The command line. It imports nothing heavy until a command needs it."""
+
+import contextlib
+import json
+import os
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+import rollick
+from rollick.interrupts import INTERRUPTED
+from rollick.shadowing import refuse_shadows
+
+FAILED, MISTAKE = 1, 2
+
+
+def _options(*options: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def decorate(command: Any) -> Any:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+_env = click.option("--env", help="The environment, if it has moved or was made in Python.")
+_training = _options(
+    click.option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help="A setting."),
+    click.option("--steps", metavar="N", help="Environment steps in all, such as 1e6."),
+    click.option("--workers", metavar="N", help="Ray workers; 0 trains in this process."),
+)
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(rollick.__version__)
+def cli() -> None:
+    """Reinforcement learning on Ray, from a laptop to a cluster."""
+
+
+@cli.command()
+@click.argument("algo", metavar="ALGO|FILE.yaml")
+@click.argument("env", required=False)
+@click.option("--config", metavar="FILE", help="A YAML file of settings.")
+@_training
+@click.option("--seed", metavar="N", help="The random seed.")
+@click.option("--out", metavar="DIR", help="The run folder; by default a new one under runs/.")
+def train(
+    algo: str | None,
+    env: str | None,
+    config: str | None,
+    assignments: Sequence[str],
+    **options: Any,
+) -> None:
+    """Train a policy, as in: rollick train ppo CartPole-v1
+
+    ENV is a Gymnasium id, module:callable or path/to/file.py:callable.
+    Options override --set, which overrides the file.
+    """
+    files = [config] if config else []
+    if algo and algo.lower().endswith((".yaml", ".yml")):
+        files, algo = [algo, *files], None
+    settings = _settings(files, assignments)
+    from rollick import presets
+
+    # A mistyped setting is answered before anything slow is imported.
+    given = {key: value for key, value in (options | {"algo": algo}).items() if value is not None}
+    presets.check(settings | given)
+    click.echo(f"Run folder: {rollick.train(algo, env, settings=settings, **options).out}")
+
+
+@cli.command()
+@click.argument("run", metavar="DIR")
+@_training
+@_env
+def resume(run: str, assignments: Sequence[str], **options: Any) -> None:
+    """Continue a run from its last checkpoint."""
+    result = rollick.resume(run, settings=_settings([], assignments), **options)
+    click.echo(f"Run folder: {result.out}")
+
+
+@cli.command("eval")
+@click.argument("run", metavar="DIR")
+@click.option("--episodes", default=10, type=click.IntRange(1), show_default=True)
+@click.option("--seed", default=0, type=click.IntRange(0, 2**63 - 1), show_default=True)
+@click.option("--sample", is_flag=True, help="Draw actions, instead of taking the best.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@_env
+def evaluate(run: str, as_json: bool, **options: Any) -> None:
+    """Play episodes with a run's policy and print its return."""
+    with contextlib.redirect_stdout(sys.stderr):  # whatever the environment prints
+        result = rollick.evaluate(run, **options)
+    if as_json:
+        click.echo(json.dumps(result))
+        return
+    click.echo(
+        "Return {return_mean:.5g} (deviation {return_std:.3g}) and length {length_mean:.5g}, "
+        "over {episodes} episodes.".format(**result)
+    )
+    for agent, mean in result.get("return_by_agent", {}).items():
+        click.echo(f"  {agent}: {mean:.5g}")
+
+
+def _settings(files: Sequence[str], assignments: Sequence[str]) -> dict[str, Any]:
+    from rollick.settings import merge
+    from rollick.settings_file import read_assignment, read_settings
+
+    layers = [read_settings(Path(file).expanduser()) for file in files]
+    return merge(*layers, *map(read_assignment, assignments))
+
+
+def _exit(status: int, message: object) -> None:
+    click.echo(f"Error: {message}", err=True)
+    sys.exit(status)
+
+
+def main() -> None:
+    sys.path.append(os.getcwd())  # for module:callable, as under `python -m`
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    try:
+        refuse_shadows()
+    except ImportError as error:
+        _exit(MISTAKE, error)
+    try:
+        cli.main(prog_name="rollick", standalone_mode=False)
+    except click.ClickException as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except (KeyboardInterrupt, click.Abort):
+        sys.exit(INTERRUPTED)
+    except rollick.UsageError as error:
+        _exit(MISTAKE, error)
+    except rollick.RunError as error:
+        _exit(FAILED, error)

@@ -1,0 +1,148 @@
+"""The algorithms' names, and their defaults, which follow the kind of space and nothing else."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from policies.design import Design, Family, Team
+from policies.errors import UsageError, nearest
+from policies.spec import World
+from rollick.recipe import cores
+from rollick.settings import ActorCriticSettings, Settings, merge, validate
+
+MOST_DEFAULT_WORKERS = 8
+FEWEST_DEFAULT_ENVS = 4
+LARGEST_SHIPMENT = 2**24
+# Images from this side up go through the Nature CNN, whose last layer serves as the hidden one.
+LARGE_IMAGE = 36
+
+
+@dataclass(frozen=True)
+class Preset:
+    """`rounds` keeps the order of shipments fixed; otherwise they are learned as they arrive.
+
+    The dicts are layers of defaults: always, with a continuous action, with memory, and with
+    large images. `envs` in them is the number of environments over all workers.
+    """
+
+    family: Family
+    always: Mapping[str, Any]
+    continuous: Mapping[str, Any] = field(default_factory=dict)
+    memory: Mapping[str, Any] = field(default_factory=dict)
+    pixels: Mapping[str, Any] = field(default_factory=dict)
+    rounds: bool = False
+    targets: Literal["gae", "vtrace"] = "gae"
+    team: Team = "none"
+
+
+_PIXELS = {"model.hidden": (), "envs": 16, "unroll": 32, "minibatch": 256, "lr": 5e-4}
+_PPO = Preset(
+    "actor_critic",
+    always={"envs": 64, "unroll": 32, "epochs": 6, "minibatch": 256, "lr": 2e-3},
+    continuous={"envs": 32, "unroll": 64, "epochs": 10, "lr": 1e-3, "entropy_weight": 0.0},
+    memory={"epochs": 4, "minibatch": 512},
+    pixels=_PIXELS | {"epochs": 3, "clip": 0.1},
+    rounds=True,
+)
+_ONE_STEP = {"envs": 32, "unroll": 16, "clip": None, "minibatch": 2**24, "lr": 2e-3}
+
+PRESETS = {
+    "ppo": _PPO,
+    "appo": Preset(
+        "actor_critic",
+        always={"envs": 64, "unroll": 32, "epochs": 2, "minibatch": 256, "lr": 2e-3},
+        continuous={"epochs": 4, "lr": 1e-3, "entropy_weight": 0.0},
+        memory={"minibatch": 512},
+        pixels=_PIXELS | {"epochs": 1, "clip": 0.1},
+        targets="vtrace",
+    ),
+    "impala": Preset("actor_critic", always=_ONE_STEP, pixels=_PIXELS, targets="vtrace"),
+    "a3c": Preset("actor_critic", always=_ONE_STEP | {"lam": 1.0}, pixels=_PIXELS),
+}
+
+
+def check(given: Mapping[str, Any]) -> Settings:
+    """Checks what the user gave, at once. `resolve` adds the defaults later."""
+    algo = str(given.get("algo", "")).strip().lower()
+    if algo not in PRESETS:
+        said = f"There is no algorithm {given['algo']!r}" if algo else "No `algo` is given"
+        raise UsageError(
+            f"{said}. The nearest is {nearest(algo, PRESETS)!r}; all are: {', '.join(PRESETS)}."
+        )
+    return validate(PRESETS[algo].family, {**given, "algo": algo})
+
+
+def resolve(checked: Settings, world: World, atari: bool = False) -> Settings:
+    """Fills in every setting that the user left out."""
+    preset, given = PRESETS[checked.algo], checked.model_dump(exclude_unset=True)
+    specs = world.groups.values()
+    images = [part for spec in specs for part in spec.parts if part.kind == "image"]
+    defaults = merge(
+        {"workers": min(max(cores() - 1, min(cores(), 2)), MOST_DEFAULT_WORKERS)},
+        preset.always,
+        preset.continuous if any(spec.continuous for spec in specs) else {},
+        preset.memory if checked.model.memory != "none" else {},
+        preset.pixels if any(min(p.stored_shape[1:]) >= LARGE_IMAGE for p in images) else {},
+        {"reward_clip": 1.0} if atari else {},
+    )
+    envs = defaults.pop("envs")
+    values = merge(defaults, given)
+    workers = max(values["workers"], 1)
+    values.setdefault("envs_per_worker", max(envs // workers, min(envs, FEWEST_DEFAULT_ENVS)))
+    if isinstance(checked, ActorCriticSettings):
+        _fit_batch(values, given, envs * defaults["unroll"])
+    if values["envs_per_worker"] * values["unroll"] > LARGEST_SHIPMENT:
+        raise UsageError(
+            f"`envs_per_worker` x `unroll` is over {LARGEST_SHIPMENT:,} rows. Lower one of them."
+        )
+    return validate(preset.family, values)
+
+
+def _fit_batch(values: dict[str, Any], given: Mapping[str, Any], usual: int) -> None:
+    """Makes `batch` a whole number of shipments, by moving only what the user did not set."""
+    algo, workers = values["algo"], max(values["workers"], 1)
+    if batch := given.get("batch"):
+        shipments = 1 if algo == "a3c" else math.gcd(batch, workers)
+        if "unroll" not in given and "envs_per_worker" not in given:
+            values["unroll"] = _largest_divisor(batch // shipments, values["unroll"])
+        for free, other in ("envs_per_worker", "unroll"), ("unroll", "envs_per_worker"):
+            if free not in given and batch % values[other] == 0:
+                columns = batch // values[other]
+                values[free] = columns // math.gcd(columns, shipments)
+                break
+    shipment = values["envs_per_worker"] * values["unroll"]
+    if algo == "a3c":
+        fitting = shipment
+    elif batch:
+        fitting = shipment * max(round(batch / shipment), 1)
+    elif PRESETS[algo].rounds:
+        fitting = shipment * workers
+    else:
+        fitting = shipment * min(max(round(usual / shipment), 1), workers)
+    if values.setdefault("batch", fitting) != fitting:
+        raise UsageError(
+            f"`batch` is {batch}, but it must be {'one' if algo == 'a3c' else 'a whole number of'} "
+            f"shipments of `envs_per_worker` x `unroll` = {shipment} rows. The nearest is {fitting}."
+        )
+    if given.get("minibatch", 0) > fitting:
+        raise UsageError(f"`minibatch` is larger than `batch`. The most it can be is {fitting}.")
+    values["minibatch"] = min(values["minibatch"], fitting)
+
+
+def _largest_divisor(number: int, at_most: int) -> int:
+    return max(divisor for divisor in range(1, at_most + 1) if number % divisor == 0)
+
+
+def design(settings: Settings) -> Design:
+    preset, model = PRESETS[settings.algo], settings.model
+    return Design(
+        family=preset.family,
+        hidden=model.hidden,
+        activation=model.activation,
+        memory=model.memory,
+        memory_size=model.memory_size,
+        normalize_observations=settings.normalize_observations,
+        dueling=getattr(settings, "dueling", False),
+        team=preset.team,
+    )

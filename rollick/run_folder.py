@@ -1,0 +1,135 @@
+"""Writes a run's folder: its settings, its metrics and its TensorBoard events."""
+
+import contextlib
+import itertools
+import json
+import re
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import filelock
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from policies.errors import RunError, UsageError
+from rollick import checkpoints
+from rollick.settings_file import to_yaml
+from rollick.storage import write_atomically
+
+CONFIG = "config.yaml"
+METRICS = "metrics.jsonl"
+SUPERSEDED = "metrics.superseded.jsonl"
+LOCK = ".lock"
+HEADER = "# Rollick run folder, format 1\n"
+
+
+def refuse_existing(path: Path) -> None:
+    if path.exists() and not path.is_dir():
+        raise UsageError(f"{path} is a file. `out` must be a new or empty folder.")
+    if any((path / name).exists() for name in (CONFIG, METRICS, checkpoints.FOLDER)):
+        raise UsageError(
+            f"{path} already holds a run. Continue it with `rollick resume`, or choose another --out."
+        )
+
+
+def fresh_path(algo: str, env: str) -> Path:
+    """A new folder under `runs/`. Making it here keeps two runs from choosing the same."""
+    label = re.sub(r"[^\w.-]+", "-", env.rpartition(":")[2]).strip("-")
+    stem = f"{algo}-{label}-{time.strftime('%Y%m%d-%H%M%S')}"
+    for count in itertools.count(1):
+        path = Path("runs", stem if count == 1 else f"{stem}-{count}")
+        with _writing(path, UsageError), contextlib.suppress(FileExistsError):
+            path.mkdir(parents=True)
+            return path
+    raise AssertionError
+
+
+@contextlib.contextmanager
+def _writing(path: Path, error_type: type[Exception] = RunError) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise error_type(f"Cannot write to {path}: {error.strerror}.") from None
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Keeps other processes from writing the folder. One that stays empty is removed."""
+    lock = filelock.FileLock(path / LOCK, blocking=False)
+    with _writing(path, UsageError):
+        path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise UsageError(f"Another process is training in {path}. Stop it first.") from None
+    try:
+        yield
+    finally:
+        if not (path / CONFIG).exists():
+            (path / LOCK).unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                path.rmdir()
+        lock.release()
+
+
+class RunFolder:
+    """Nothing is written until there is something to report, so a false start leaves no run."""
+
+    def __init__(self, path: Path, settings: Mapping[str, Any], start: int, start_s: float) -> None:
+        self.path, self.settings = path, settings
+        self._start, self._start_s = start, start_s
+        self._events: RecordWriter | None = None
+
+    def _begin(self) -> RecordWriter:
+        write_atomically(self.path / CONFIG, (HEADER + to_yaml(self.settings)).encode())
+        self._set_aside_newer_metrics()
+        name = f"events.out.tfevents.{time.time_ns()}.rollick"
+        events = RecordWriter((self.path / name).open("wb", buffering=0))
+        # From this version on, a start event makes TensorBoard drop what a resume went back on.
+        events.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
+        if self._start:
+            restart = Event(step=self._start + 1, session_log={"status": "START"})
+            events.write(restart.SerializeToString())
+        return events
+
+    def _set_aside_newer_metrics(self) -> None:
+        path = self.path / METRICS
+        lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
+        kept = len(list(itertools.takewhile(self._is_covered, lines)))
+        if kept < len(lines):
+            with (self.path / SUPERSEDED).open("ab") as file:
+                file.writelines(line.rstrip(b"\n") + b"\n" for line in lines[kept:])
+            write_atomically(path, b"".join(lines[:kept]))
+
+    def _is_covered(self, line: bytes) -> bool:
+        try:
+            metrics = json.loads(line)
+            older = metrics["steps"] <= self._start and metrics["time_s"] <= self._start_s
+        except (ValueError, LookupError, TypeError):
+            return False
+        return bool(older) and line.endswith(b"\n")
+
+    def report(self, metrics: Mapping[str, Any]) -> None:
+        values = [
+            Summary.Value(tag=name, simple_value=value)
+            for name, value in metrics.items()
+            if value is not None and name != "steps"
+        ]
+        event = Event(wall_time=time.time(), step=metrics["steps"], summary=Summary(value=values))
+        with _writing(self.path):
+            self._events = self._events or self._begin()
+            with (self.path / METRICS).open("a") as file:
+                file.write(json.dumps(metrics) + "\n")
+            self._events.write(event.SerializeToString())
+
+    def save(self, checkpoint: checkpoints.Checkpoint) -> None:
+        with _writing(self.path):
+            self._events = self._events or self._begin()
+            checkpoints.save(self.path, checkpoint)
+
+    def close(self) -> None:
+        if self._events:
+            self._events.close()

@@ -1,0 +1,66 @@
+"""Finds the Ray to use, or starts one that nothing outside this machine can reach or hear."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from unittest import mock
+
+import ray
+from ray._private import ray_constants, services
+from ray._private.node import Node
+from ray._private.utils import read_ray_address
+
+from policies.errors import UsageError
+
+log = logging.getLogger("rollick")
+
+LOCAL_ENVIRONMENT = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # binds 127.0.0.1, on Linux too
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or `uv run` would upload the current folder
+    "RAY_USAGE_STATS_ENABLED": "0",
+}
+
+
+def running_cluster() -> str | None:
+    """The address of a cluster to join, if there is one. Starts nothing."""
+    if address := os.environ.get("RAY_ADDRESS"):
+        return address
+    address = read_ray_address()  # `ray start` writes it, and a crash leaves it behind
+    return address if address and address in services.find_gcs_addresses() else None
+
+
+@contextmanager
+def connected(address: str | None, actors: int) -> Iterator[None]:
+    if ray.is_initialized():
+        log.info("Using the Ray that this program started.")
+        yield
+        return
+    address = address or running_cluster() or "local"
+    with ExitStack() as stack:
+        if address == "local":
+            log.info("Starting Ray on this machine, on loopback only.")
+            _start_local(stack, actors)
+        else:
+            log.info("Joining the Ray cluster at %s.", address)
+            try:
+                ray.init(address=address, logging_level=logging.ERROR)
+            except (ConnectionError, ValueError) as error:
+                raise UsageError(
+                    f"Cannot join Ray at {address}: {error} Set `address` to local to train here."
+                ) from None
+            stack.callback(ray.shutdown)
+        yield
+
+
+def _start_local(stack: ExitStack, actors: int) -> None:
+    stack.enter_context(mock.patch.dict(os.environ, LOCAL_ENVIRONMENT))
+    # `import ray` has read the same variables already, so they reach only its child processes.
+    off = {"ENABLE_RAY_CLUSTER": False, "RAY_ENABLE_UV_RUN_RUNTIME_ENV": False}
+    stack.enter_context(mock.patch.multiple(ray_constants, **off))
+    stack.callback(ray.shutdown)
+    # The API server starts even without the dashboard, and asks the cloud metadata addresses where
+    # it runs. The monitor is the autoscaler. Actors need neither.
+    with mock.patch.multiple(Node, start_api_server=mock.DEFAULT, start_monitor=mock.DEFAULT):
+        # Ray starts one process ahead for each CPU, so every actor finds its own waiting.
+        ray.init("local", num_cpus=actors, include_dashboard=False, logging_level=logging.ERROR)

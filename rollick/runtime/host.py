@@ -1,0 +1,45 @@
+"""The one actor class. It builds a worker or a learner in its own process and passes calls on."""
+
+import gc
+import os
+import sys
+from typing import Any
+
+import ray
+from ray import cloudpickle
+
+from policies.errors import UsageError
+from rollick.runtime import Role
+
+WORKER_NICENESS = 5
+
+
+class Host:
+    def __init__(self, role: Role, paths: list[str]) -> None:
+        self.role = role
+        self.part: Any = None
+        sys.path += [path for path in paths if path not in sys.path]
+
+    def build(self, packed: bytes) -> None:
+        gc.disable()  # importing torch makes millions of objects and no garbage
+        import torch
+
+        gc.freeze()
+        gc.enable()
+        torch.set_num_threads(1)
+        try:
+            self.part = cloudpickle.loads(packed)()
+        except ModuleNotFoundError as error:
+            raise UsageError(
+                f"A {self.role} cannot import {error.name!r}. Install it on every node, or ship it "
+                "with `ray job submit --working-dir`."
+            ) from None
+        if self.role == "worker" and hasattr(os, "nice"):
+            os.nice(WORKER_NICENESS)  # where cores are short, the learner goes first
+
+    def call(self, method: str, *args: Any) -> Any:
+        return getattr(self.part, method)(*args)
+
+    @ray.method(num_returns=2)
+    def call_pair(self, method: str, *args: Any) -> Any:
+        return self.call(method, *args)

@@ -1,0 +1,233 @@
+"""Every setting, with its type, range and meaning. `presets` holds the defaults that vary."""
+
+import difflib
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from policies.errors import UsageError, nearest
+
+
+def _number(value: Any) -> Any:
+    """Reads `1e6` and `1_000` typed as text. `true` is no number."""
+    if isinstance(value, bool):
+        raise ValueError("it should be a number")
+    if isinstance(value, str) and not value.strip().isdigit():
+        try:
+            return float(value)
+        except ValueError:
+            raise ValueError("it should be a number") from None
+    return value
+
+
+def _nothing(value: Any) -> Any:
+    return None if isinstance(value, str) and value.lower() in ("none", "null") else value
+
+
+def _word(value: Any) -> Any:
+    return "none" if value is None else value.lower() if isinstance(value, str) else value
+
+
+T = TypeVar("T")
+Maybe = Annotated[T | None, BeforeValidator(_nothing)]
+Word = Annotated[T, BeforeValidator(_word)]
+Whole = Annotated[int, BeforeValidator(_number)]
+Real = Annotated[float, BeforeValidator(_number)]
+Positive = Annotated[Real, Field(gt=0)]
+Weight = Annotated[Real, Field(ge=0)]
+Share = Annotated[Real, Field(ge=0, le=1)]
+Steps = Annotated[Whole, Field(ge=1, le=10**15)]
+Rows = Annotated[Whole, Field(ge=1, le=2**24)]
+Width = Annotated[Whole, Field(ge=1, le=16_384)]
+
+
+class Section(BaseModel):
+    """The text under a field is its entry in the settings reference."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        defer_build=True,
+    )
+
+
+class ModelSettings(Section):
+    hidden: Annotated[tuple[Width, ...], Field(max_length=32)] = (64, 64)
+    """Layer sizes of each head, after the encoders and the memory."""
+    activation: Word[Literal["tanh", "relu"]] = "tanh"
+    """Between those layers."""
+    memory: Word[Literal["none", "gru", "lstm"]] = "none"
+    """The recurrent core. It also sees the previous action."""
+    memory_size: Width = 64
+    """Units in the core."""
+    image_layout: Word[Literal["auto", "channels_first", "channels_last"]] = "auto"
+    """Where a three-axis image has its channels. `auto` takes the shorter outer axis."""
+    share: bool = True
+    """Agents with equal spaces share one network. `false` gives each its own."""
+
+
+class Settings(Section):
+    """Every algorithm"""
+
+    algo: str
+    """The algorithm."""
+    env: str | None = None
+    """A Gymnasium id, `module:callable` or `path/to/file.py:callable`."""
+    env_args: dict[str, Any] = {}
+    """Keyword arguments for the environment, as `env_args.NAME`."""
+    steps: Steps = 1_000_000
+    """Environment steps to train for. Schedules run over these."""
+    stop_return: Maybe[Real] = None
+    """Stop when the mean return of the last 100 episodes reaches this."""
+    seed: Annotated[Whole, Field(ge=0, lt=2**63)] = 0
+    """Seeds the networks, every environment and every choice of action."""
+    out: Maybe[str] = None
+    """The run folder. By default a new one under `runs/`."""
+    workers: Annotated[Whole, Field(ge=0, le=4096)] = 0
+    """Ray workers. 0 runs in this process, without Ray."""
+    address: Maybe[str] = None
+    """The cluster to join: by default `RAY_ADDRESS`, then a live cluster on this machine, then a
+    Ray of our own. `local` forces the last."""
+    envs_per_worker: Annotated[Whole, Field(ge=1, le=65_536)] = 1
+    """Environments in each worker."""
+    unroll: Annotated[Whole, Field(ge=1, le=65_536)] = 32
+    """Rows of each environment in one shipment. Memory is learned across this many."""
+    vectorize: Word[Literal["auto", "loop"]] = "auto"
+    """Both step one Python environment after another."""
+    device: Word[Literal["auto", "cpu", "cuda"]] = "auto"
+    """Where the learner computes. `auto` takes a GPU if there is one."""
+    precision: Word[Literal["auto", "fp32"]] = "auto"
+    """Both compute in 32-bit floats."""
+    threads: Maybe[Annotated[Whole, Field(ge=1, le=1024)]] = None
+    """The learner's CPU threads. By default one for a small network, else the idle cores."""
+    model: ModelSettings = ModelSettings()
+    lr: Positive = 1e-3
+    """Adam's learning rate at the start."""
+    lr_final: Share = 0.0
+    """The share of `lr` that is left at the last step."""
+    gamma: Share = 0.99
+    """The discount."""
+    minibatch: Rows = 256
+    """Rows in one gradient step. With memory, it is rounded down to whole sequences."""
+    max_grad_norm: Positive = 0.5
+    """The gradient is scaled down to at most this norm."""
+    normalize_observations: bool = True
+    """Standardise vectors by entry and images by channel, with running statistics."""
+    reward_clip: Maybe[Positive] = None
+    """Learn from rewards cut to this size. Reported returns are never cut."""
+    checkpoint_every_s: Positive = 60.0
+    """Seconds between checkpoints."""
+    checkpoint_every_steps: Maybe[Steps] = None
+    """Also save, and report, whenever this many more steps are done."""
+
+
+class ActorCriticSettings(Settings):
+    """ppo, mappo, appo, impala and a3c"""
+
+    batch: Rows = 2048
+    """Rows in one round: a whole number of shipments."""
+    epochs: Annotated[Whole, Field(ge=1, le=1000)] = 1
+    """Passes over each batch."""
+    overlap: bool = True
+    """Gather the next batch while this one is learned."""
+    max_lag: Annotated[Whole, Field(ge=0)] = 20
+    """Except in rounds: a shipment is dropped if it is this many versions older than usual."""
+    lam: Share = 0.95
+    """Lambda of GAE or V-trace. 1 gives n-step returns."""
+    clip: Maybe[Positive] = 0.2
+    """How far the probability ratio may move in a round. `null` is the plain policy gradient."""
+    clip_final: Share = 1.0
+    """The share of `clip` that is left at the last step."""
+    clip_each_part: bool = False
+    """Clip the ratio of each branch and continuous dimension, not of the joint action."""
+    value_clip: Maybe[Positive] = None
+    """How far a value may move in a round, on the critic's scale."""
+    value_weight: Weight = 0.5
+    """Of the critic's loss."""
+    entropy_weight: Weight = 0.01
+    """Of the entropy bonus at the start."""
+    entropy_final: Share = 0.0
+    """The share of `entropy_weight` that is left at the last step."""
+    normalize_advantages: bool = True
+    """Standardise the advantages of each batch."""
+    normalize_rewards: bool = True
+    """Measure rewards and values in running deviations of the return."""
+
+
+FAMILIES: dict[str, type[Settings]] = {"actor_critic": ActorCriticSettings}
+
+
+def keys(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
+    for name, field in section.model_fields.items():
+        if isinstance(field.default, Section):
+            yield from keys(type(field.default), f"{prefix}{name}.")
+        else:
+            yield prefix + name
+
+
+def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Later layers win, key by key. `a.b` is the key `b` in the section `a`."""
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        for key, value in layer.items():
+            head, dot, rest = str(key).partition(".")
+            value = {rest: value} if dot else value
+            if isinstance(value, Mapping):
+                known = merged[head] if isinstance(merged.get(head), Mapping) else {}
+                # What is inside an environment's argument is the environment's business.
+                value = known | dict(value) if head == "env_args" else merge(known, value)
+            merged[head] = value
+    return merged
+
+
+def validate(family: str, values: Mapping[str, Any]) -> Settings:
+    try:
+        return FAMILIES[family].model_validate(values)
+    except ValidationError as invalid:
+        error = invalid.errors()[0]
+    key = ".".join(str(part) for part in error["loc"] if not isinstance(part, int))
+    if error["type"] == "extra_forbidden":
+        value = error["input"]
+        while isinstance(value, Mapping) and value:
+            inner, value = next(iter(value.items()))
+            key += f".{inner}"
+        raise UsageError(_unknown(key, family, values["algo"]))
+    problem = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    if error["type"] == "literal_error":
+        choices = error["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
+        problem += f". The nearest is {nearest(str(error['input']), choices)!r}"
+    elif error["type"] == "tuple_type":
+        problem = "it should be a list, such as [64,64]"
+    elif error["type"] in ("model_type", "dict_type"):
+        problem = f"it is a section; set its keys as {key}.NAME"
+    raise UsageError(f"The setting `{key}` cannot be {error['input']!r:.80}: {problem}.")
+
+
+# What other libraries call our settings.
+SYNONYMS = {
+    "learning_rate": "lr",
+    "n_steps": "unroll",
+    "n_epochs": "epochs",
+    "num_workers": "workers",
+    "n_envs": "envs_per_worker",
+    "total_timesteps": "steps",
+    "gae_lambda": "lam",
+    "ent_coef": "entropy_weight",
+    "vf_coef": "value_weight",
+    "learning_starts": "warmup",
+}
+
+
+def _unknown(key: str, family: str, algo: str) -> str:
+    own = list(keys(FAMILIES[family]))
+    names = {name.rpartition(".")[2]: name for name in own} | {name: name for name in own}
+    names |= {theirs: ours for theirs, ours in SYNONYMS.items() if ours in own}
+    close = names[nearest(key, names)]
+    if any(key in keys(other) for other in FAMILIES.values()):
+        return f"The setting `{key}` means nothing to {algo}. The nearest that does is `{close}`."
+    if difflib.get_close_matches(key.lower(), names):
+        return f"There is no setting `{key}`. Did you mean `{close}`?"
+    return f"There is no setting `{key}`. The nearest is `{close}`; docs/settings.md lists all."

@@ -1,0 +1,78 @@
+"""The driver's counters, and the line of metrics that they make."""
+
+import math
+import time
+from collections import Counter, deque
+from collections.abc import Mapping
+from statistics import fmean
+from typing import Any
+
+from learner.report import Report
+from rollick.checkpoints import Checkpoint
+from rollout.episodes import Receipt
+
+RECENT = 100
+
+
+class Tally:
+    """`sent` counts the steps on their way to the learner as well as those it has reported."""
+
+    def __init__(self, checkpoint: Checkpoint | None) -> None:
+        saved: Mapping[str, Any] = checkpoint.learner | checkpoint.tally if checkpoint else {}
+        self.steps = self.sent = saved.get("steps", 0)
+        self.updates, self.version = saved.get("updates", 0), saved.get("version", 0)
+        self.episodes, self.time_s = saved.get("episodes", 0), saved.get("time_s", 0.0)
+        self.returns: deque[float] = deque(saved.get("returns", ()), RECENT)
+        self.lengths: deque[int] = deque(saved.get("lengths", ()), RECENT)
+        self.statistics: dict[str, float] = {}
+        self._lags: list[float] = []
+        self._lag = 0.0
+        self._seconds: Counter[str] = Counter()
+        self._origin = time.monotonic() - self.time_s
+        self._steps_then = self.steps
+
+    def state(self) -> dict[str, Any]:
+        """As of the last line of metrics."""
+        recent = {"returns": list(self.returns), "lengths": list(self.lengths)}
+        return recent | {"episodes": self.episodes, "time_s": self.time_s}
+
+    @property
+    def since_line_s(self) -> float:
+        return float(time.monotonic() - self._origin - self.time_s)
+
+    def add_receipt(self, receipt: Receipt) -> None:
+        self.sent += receipt.steps
+        self.episodes += len(receipt.episodes)
+        self.returns.extend(episode.score for episode in receipt.episodes)
+        self.lengths.extend(episode.length for episode in receipt.episodes)
+        self._seconds.update(stepping_s=receipt.stepping_s, acting_s=receipt.acting_s)
+
+    def add_report(self, report: Report) -> None:
+        self.steps, self.updates, self.version = report.steps, report.updates, report.version
+        self.statistics |= report.statistics
+        self._lags.append(report.lag)
+        self._seconds.update(learning_s=report.learning_s)
+
+    def reached(self, target: float | None) -> bool:
+        return target is not None and len(self.returns) == RECENT and fmean(self.returns) >= target
+
+    def line(self, workers: int) -> dict[str, Any]:
+        """Rates and the seconds of each stage are since the line before."""
+        elapsed = self.since_line_s
+        self.time_s += elapsed
+        self._lag = fmean(self._lags) if self._lags else self._lag
+        metrics = {
+            "steps": self.steps,
+            "updates": self.updates,
+            "time_s": self.time_s,
+            "episodes": self.episodes,
+            "return_mean": fmean(self.returns) if self.returns else None,
+            "length_mean": fmean(self.lengths) if self.lengths else None,
+            "workers": workers,
+            "policy_lag": self._lag,
+            "steps_per_s": (self.steps - self._steps_then) / max(elapsed, 1e-9),
+            **self._seconds,
+            **{name: x if math.isfinite(x) else None for name, x in self.statistics.items()},
+        }
+        self._lags, self._seconds, self._steps_then = [], Counter(), self.steps
+        return metrics

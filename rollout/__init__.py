@@ -1,0 +1,1 @@
+"""What gathers: environment adapters, the batch and the worker. Internal."""

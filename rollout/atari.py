@@ -1,0 +1,29 @@
+"""The usual preprocessing of Atari games (Machado et al. 2018)."""
+
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec
+
+from policies.errors import UsageError
+
+FRAME_SKIP = 4
+FRAMES = 4
+
+
+def is_atari(spec: EnvSpec, env_args: dict[str, Any]) -> bool:
+    """Whether this is a game of the Arcade Learning Environment that shows its screen."""
+    screen = (spec.kwargs | env_args).get("obs_type", "rgb") != "ram"
+    return str(spec.entry_point).startswith("ale_py.") and screen
+
+
+def make_atari(spec: EnvSpec, env_args: dict[str, Any]) -> gymnasium.Env[Any, Any]:
+    """Random no-ops, every fourth frame with the maximum of two, 84 x 84 grey, four stacked."""
+    env = gymnasium.make(spec, disable_env_checker=True, **(env_args | {"frameskip": 1}))
+    skip = env_args.get("frameskip", FRAME_SKIP)
+    no_ops = 30 if isinstance(env.action_space, gymnasium.spaces.Discrete) else 0
+    try:
+        env = gymnasium.wrappers.AtariPreprocessing(env, noop_max=no_ops, frame_skip=skip)
+    except gymnasium.error.DependencyNotInstalled:
+        raise UsageError("Atari needs OpenCV: install Rollick with its `atari` extra.") from None
+    return gymnasium.wrappers.FrameStackObservation(env, FRAMES)

@@ -1,0 +1,74 @@
+"""What workers ship: fixed-shape arrays, `[T(+1), B, A, ...]` for time, environment and agent.
+
+They are numpy arrays on the way and tensors in the learner, so their type is left open.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+Array = Any
+Tree = TypeVar("Tree")
+
+
+class Batch(NamedTuple):
+    """One group's rows. Row `t` is an observation, the action chosen there, and what came of it.
+
+    `obs`, `mask` and `first` have one more row, which is the next shipment's row 0. `first` says
+    that an episode begins here, and `live` that the agent chose here, so that the row counts in a
+    loss. A final observation has a row of its own that is not live, so the observation after any
+    live row is in the next row. The last three fields have one row: what came before row 0.
+    """
+
+    obs: dict[str, Array]
+    mask: Array | None
+    first: Array
+    live: Array
+    continuous: Array
+    discrete: Array
+    log_prob: Array
+    reward: Array
+    terminated: Array
+    memory: Array
+    previous_continuous: Array
+    previous_discrete: Array
+
+
+class Rows(NamedTuple):
+    """Every group's batch, and the environment's own `state`, `live` and `terminated`, `[T, B]`."""
+
+    groups: dict[str, Batch]
+    state: dict[str, Array]
+    live: Array
+    terminated: Array
+
+
+class Shipment(NamedTuple):
+    """Rows with the `version` of the weights that chose them, and the real `steps` among them.
+
+    Shipments of one `source` continue one another, column by column.
+    """
+
+    rows: Rows
+    steps: int
+    version: int
+    source: tuple[int, ...]
+
+
+def map_arrays(function: Callable[..., Any], tree: Tree, *others: Any) -> Tree:
+    """Applies `function` to the matching arrays of named tuples and dicts of one structure."""
+    node: Any = tree
+    if isinstance(node, tuple):
+        columns = zip(node, *others, strict=True)
+        node = type(node)(*[map_arrays(function, *children) for children in columns])
+    elif isinstance(node, dict):
+        node = {k: map_arrays(function, v, *[o[k] for o in others]) for k, v in node.items()}
+    elif node is not None:
+        node = function(node, *others)
+    return node  # type: ignore[no-any-return]
+
+
+def join(shipments: Sequence[Shipment]) -> Rows:
+    """The shipments side by side, in new arrays: those from Ray must not be written to."""
+    return map_arrays(lambda *arrays: np.concatenate(arrays, axis=1), *[s.rows for s in shipments])

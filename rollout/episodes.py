@@ -1,0 +1,52 @@
+"""Adds up episodes as they are played."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from policies.spec import World
+from rollout.ticks import Tick
+
+
+class Episode(NamedTuple):
+    """`returns` has one entry for each of the World's agents, in the environment's own units."""
+
+    env: int
+    length: int
+    returns: tuple[float, ...]
+
+    @property
+    def score(self) -> float:
+        return sum(self.returns) / len(self.returns)
+
+
+class Receipt(NamedTuple):
+    """The little that the driver needs to know of a shipment."""
+
+    steps: int
+    version: int
+    episodes: list[Episode]
+    stepping_s: float
+    acting_s: float
+
+
+class Scoreboard:
+    def __init__(self, world: World, envs: int) -> None:
+        self.returns = {g: np.zeros(envs * len(spec.agents)) for g, spec in world.groups.items()}
+        self.lengths = np.zeros(envs, dtype=np.int64)
+
+    def add(self, stepped: np.ndarray, tick: Tick) -> list[Episode]:
+        """Counts a step of the environments that `stepped`, and returns the episodes it ended."""
+        self.lengths += stepped
+        for group, seen in tick.groups.items():
+            self.returns[group] += seen.reward
+        return [self.close(env) for env in (~tick.live).nonzero()[0].tolist()]
+
+    def close(self, env: int) -> Episode:
+        returns: list[float] = []
+        for totals in self.returns.values():
+            own = totals.reshape(len(self.lengths), -1)[env]
+            returns += own.tolist()
+            own[:] = 0
+        length, self.lengths[env] = int(self.lengths[env]), 0
+        return Episode(env, length, tuple(returns))

@@ -1,0 +1,97 @@
+"""What every environment adapter gives the worker, whatever the environment's protocol."""
+
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from policies.errors import RunError, UsageError
+from policies.spec import MASK_KEY, BadValue, Spec
+
+MakeEnv = Callable[[], Any]
+
+
+class Seen(NamedTuple):
+    """One group after a step. Arrays are `[N, ...]`, for `N = B * A` agents, environment first.
+
+    `reward` and `terminated` belong to each agent's latest action. `live` says who must choose
+    now. In a turn-based game only the agents that are `present` have a new observation.
+    """
+
+    obs: dict[str, np.ndarray]
+    mask: np.ndarray | None
+    first: np.ndarray
+    live: np.ndarray
+    reward: np.ndarray
+    terminated: np.ndarray
+    present: np.ndarray | None = None
+
+
+class Tick(NamedTuple):
+    """`B` environments after a step. One that is not `live` has ended, and resets at the next."""
+
+    groups: dict[str, Seen]
+    state: dict[str, np.ndarray]
+    live: np.ndarray
+    terminated: np.ndarray
+
+
+class Envs(Protocol):
+    def reset(self, seeds: Sequence[int]) -> Tick: ...
+
+    def step(self, actions: Mapping[str, list[Any]]) -> Tick:
+        """Takes `N` actions for each group. Those of agents that are not live are ignored."""
+
+
+def find_mask(spec: Spec, env: Any, obs: Any, info: Mapping[str, Any]) -> Any:
+    """A copy of the mask, from wherever this environment keeps it; None if it gave none."""
+    if spec.mask == "observation":
+        return obs.get(MASK_KEY)
+    if spec.mask == "info":
+        return info.get(MASK_KEY)
+    return env.get_wrapper_attr("action_masks")()
+
+
+def refuse_late_mask(spec: Spec, info: Mapping[str, Any]) -> None:
+    if spec.branches and MASK_KEY in info:
+        raise RunError(
+            f"The environment gives info[{MASK_KEY!r}] from step() but not from reset(). "
+            "Give it from both, so that an episode's first action is masked too."
+        )
+
+
+def finite_rewards(rewards: Sequence[Any]) -> np.ndarray:
+    try:
+        array = np.array(rewards, dtype=np.float32).reshape(len(rewards))
+    except (ValueError, TypeError):  # a mix of numbers and one-element arrays, or worse
+        array = np.array([_one_reward(*pair) for pair in enumerate(rewards)], dtype=np.float32)
+    if not np.isfinite(array).all():
+        raise BadValue(int(np.argmin(np.isfinite(array))), "the reward is NaN or infinite")
+    return array
+
+
+def _one_reward(index: int, reward: Any) -> float:
+    try:
+        return float(np.asarray(reward, dtype=np.float32).item())
+    except (ValueError, TypeError):
+        raise BadValue(index, f"the reward is {reward!r}, not one number") from None
+
+
+@contextmanager
+def blame(name: str, spec: Spec, error_type: type[Exception] = RunError) -> Iterator[None]:
+    """Says in which environment and for which agent a bad value came."""
+    try:
+        yield
+    except BadValue as error:
+        agent = spec.agents[error.index % len(spec.agents)]
+        who = "" if agent is None else f", for agent {agent!r}"
+        raise error_type(f"In {name}{who}, {error}. Fix that in the environment.") from None
+
+
+def crashed(name: str, error: Exception) -> Exception:
+    """An environment's own exception, with its traceback as text so that it can cross processes."""
+    if isinstance(error, RunError | UsageError):
+        return error
+    return RunError(f"{name} raised an exception:\n\n{''.join(traceback.format_exception(error))}")

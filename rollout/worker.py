@@ -1,0 +1,91 @@
+"""The worker: steps its environments with the latest weights and ships what happened."""
+
+import time
+from contextlib import ExitStack
+
+import numpy as np
+import torch
+
+from policies.design import Design, Weights
+from policies.model import acting_tensors, unpack
+from policies.policy import Policy
+from policies.spec import World
+from rollout.actor import Actor
+from rollout.batch import Rows, Shipment
+from rollout.envs import open_envs
+from rollout.episodes import Receipt, Scoreboard
+from rollout.exploration import Exploration
+from rollout.tape import Tape, by_environment
+from rollout.ticks import MakeEnv, Tick
+
+
+class Worker:
+    """Holds `envs` environments, of which `collect` ships `unroll` rows each.
+
+    `index` is its place among the workers. `seed` gives every environment and the choice of
+    actions a random stream of their own, and tells this worker's shipments from all others.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        make_env: MakeEnv,
+        world: World,
+        design: Design,
+        exploration: Exploration,
+        envs: int,
+        unroll: int,
+        index: int = 0,
+        seed: tuple[int, ...] = (0,),
+    ) -> None:
+        self.exploration, self.unroll, self.seed = exploration, unroll, seed
+        self.slots = index * envs + np.arange(envs)
+        self.actors = {g: Actor(Policy(spec, design), envs) for g, spec in world.groups.items()}
+        self.tensors = acting_tensors(actor.policy for actor in self.actors.values())
+        self.tapes = {group: Tape(unroll) for group in world.groups}
+        self.scoreboard = Scoreboard(world, envs)
+        own, *env_seeds = np.random.SeedSequence(seed).generate_state(envs + 1).tolist()
+        self.generator = torch.Generator().manual_seed(own)
+        with ExitStack() as stack:
+            self.envs = stack.enter_context(open_envs(name, make_env, world, envs))
+            self.tick = self.envs.reset(env_seeds)
+            self._open = stack.pop_all()
+
+    @torch.no_grad()
+    def collect(self, weights: Weights) -> tuple[Shipment, Receipt]:
+        began, stepping_s = time.perf_counter(), 0.0
+        unpack(weights.vector, self.tensors)
+        selectors = {}
+        for group, actor in self.actors.items():
+            slots = self.slots.repeat(len(actor.policy.spec.agents))
+            selectors[group] = self.exploration.selector(weights.steps, slots, self.generator)
+            self.tapes[group].start(self.tick.groups[group], actor.past)
+
+        ticks, episodes = [self.tick._replace(groups={})], []
+        while not any(tape.full for tape in self.tapes.values()):
+            before, choices, actions = self.tick, {}, {}
+            for group, actor in self.actors.items():
+                past, choice = actor.past, actor.choose(before.groups[group], selectors[group])
+                choices[group] = past, choice
+                actions[group] = actor.policy.spec.decode(choice.continuous, choice.discrete)
+            started = time.perf_counter()
+            self.tick = after = self.envs.step(actions)
+            stepping_s += time.perf_counter() - started
+            for group, tape in self.tapes.items():
+                tape.write(before.groups[group], *choices[group], after.groups[group])
+            episodes += self.scoreboard.add(before.live, after)
+            ticks.append(Tick({}, after.state, after.live, after.terminated))
+
+        steps = int(np.sum([tick.live for tick in ticks[:-1]]))
+        shipment = Shipment(self._rows(ticks), steps, weights.version, self.seed)
+        acting_s = time.perf_counter() - began - stepping_s
+        return shipment, Receipt(steps, weights.version, episodes, stepping_s, acting_s)
+
+    def _rows(self, ticks: list[Tick]) -> Rows:
+        groups = {g: by_environment(tape.batch, len(self.slots)) for g, tape in self.tapes.items()}
+        state = {name: np.stack([tick.state[name] for tick in ticks]) for name in ticks[0].state}
+        live = np.stack([tick.live for tick in ticks[:-1]])
+        return Rows(groups, state, live, np.stack([tick.terminated for tick in ticks[1:]]))
+
+    def close(self) -> None:
+        self._open.close()
