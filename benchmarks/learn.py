@@ -37,6 +37,9 @@ def run(name, seed, overrides):
         if score >= row.target:
             score = rollick.evaluate(out, EPISODES, seed=2000 + done)["return_mean"]
         result.update(steps=metrics["steps"], score=score)
+        if row.settles:
+            result["passed"] = score == row.target
+            return False
         if score >= row.target:
             result["passed"] = not row.control
         return score >= row.target

@@ -8,11 +8,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from learner.algorithm import Descend, Stats, decayed
+from learner.algorithm import Delivery, Descend, Stats, decayed
 from learner.inputs import flat, global_state, mean_where, policy_inputs, team_reward
 from learner.returns import gae, vtrace
 from policies.critics import StateValue
@@ -72,7 +71,8 @@ class ActorCritic:
     def __init__(self, model: Model, config: Config) -> None:
         self.model, self.config = model, config
 
-    def update(self, rows: Rows, progress: float, descend: Descend) -> Stats:
+    def update(self, delivery: Delivery, progress: float, descend: Descend) -> Stats:
+        rows = delivery.rows
         targets = self.targets(rows, adapt=self.config.normalize_rewards)
         for minibatch in self.minibatches(targets, *rows.live.shape):
             loss, stats = self.loss(minibatch, progress)
@@ -205,7 +205,7 @@ class ActorCritic:
     def to_arrays(self) -> dict[str, Any]:
         return {}
 
-    def load_arrays(self, arrays: Mapping[str, np.ndarray]) -> None:
+    def load_arrays(self, arrays: Mapping[str, Any]) -> None:
         """The model and the optimiser hold everything."""
 
 

@@ -1,9 +1,8 @@
 """What the learner asks of an algorithm."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple, Protocol
 
-import numpy as np
 from torch import Tensor
 
 from rollout.batch import Rows
@@ -13,10 +12,18 @@ Stats = dict[str, tuple[Tensor, Tensor]]
 Descend = Callable[[Tensor], None]
 
 
+class Delivery(NamedTuple):
+    """New rows as tensors. Each column has the name of the environment that it came from."""
+
+    rows: Rows
+    columns: list[Hashable]
+    steps: int
+
+
 class Algorithm(Protocol):
     """`progress` runs from 0 to 1 over the run's steps. Statistics stay on the device."""
 
-    def update(self, rows: Rows, progress: float, descend: Descend) -> Stats:
+    def update(self, delivery: Delivery, progress: float, descend: Descend) -> Stats:
         """Learns from new rows, calling `descend(loss)` for each gradient step."""
 
     def whole_loss(self, rows: Rows, progress: float) -> Tensor:
@@ -25,7 +32,8 @@ class Algorithm(Protocol):
     def to_arrays(self) -> dict[str, Any]:
         """What continuing needs, besides the model and the optimiser."""
 
-    def load_arrays(self, arrays: Mapping[str, np.ndarray]) -> None: ...
+    def load_arrays(self, arrays: Mapping[str, Any]) -> str | None:
+        """Returns what the user should know of it, if anything."""
 
 
 def decayed(start: float, final_share: float, progress: float) -> float:

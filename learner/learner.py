@@ -1,7 +1,7 @@
 """The learner: takes shipments, runs the algorithm, and hands out versioned weights."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from learner.algorithm import Algorithm, Stats, decayed
+from learner.algorithm import Algorithm, Delivery, Stats, decayed
 from learner.inputs import global_state, mean_where
 from learner.optimizer import Adam
 from learner.report import Report
@@ -43,6 +43,7 @@ class Learner:
         self._stats: Stats = {}
         self._taken = self._updates_then = 0
         self._reported = 0.0
+        self._notice: str | None = None
 
     @property
     def progress(self) -> float:
@@ -61,8 +62,12 @@ class Learner:
         lag = self.version - sum(shipment.version for shipment in shipments) / len(shipments)
         rows = self._tensors(*shipments)
         self._observe(rows)
-        self._stats = self.algorithm.update(rows, self.progress, self._descend) or self._stats
-        self.steps += sum(shipment.steps for shipment in shipments)
+        columns: list[Hashable] = [
+            (s.source, b) for s in shipments for b in range(s.rows.live.shape[1])
+        ]
+        delivery = Delivery(rows, columns, sum(shipment.steps for shipment in shipments))
+        self._stats = self.algorithm.update(delivery, self.progress, self._descend) or self._stats
+        self.steps += delivery.steps
         self.version += 1
         weights, now, statistics = self.weights(), time.perf_counter(), {}
         if now > self._reported + STATISTICS_EVERY_S:
@@ -138,4 +143,8 @@ class Learner:
         self._updates_then = self.updates
         load_arrays(self.model, state["model"])
         self.optimizer.load_arrays(state["optimizer"])
-        self.algorithm.load_arrays(state["algorithm"])
+        self._notice = self.algorithm.load_arrays(state["algorithm"])
+
+    def notice(self) -> str | None:
+        """What the user should know about the state that was restored."""
+        return self._notice

@@ -32,6 +32,29 @@ def vtrace(
     return value[:-1] + error, torch.where(live, delta + discount * lam * onward, 0)
 
 
+def n_step(
+    reward: Tensor, discount: Tensor, live: Tensor, n: int, length: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """From each of the first `length` rows, follows up to `n` live steps.
+
+    Returns their discounted rewards, the discount after them, and the row reached. The n-step
+    return is the first, plus the second times the value at the third.
+    """
+    if (short := length + n - 1 - len(live)) > 0:
+        reward, discount, live = (
+            torch.cat([x, x.new_zeros(short, *x.shape[1:])]) for x in (reward, discount, live)
+        )
+    going = live[:length]
+    total, onward = torch.where(going, reward[:length], 0), torch.where(going, discount[:length], 0)
+    end = going + torch.arange(length, device=live.device).view(-1, *[1] * (live.dim() - 1))
+    for k in range(1, n):
+        going = going & live[k : k + length]
+        total = torch.where(going, total + onward * reward[k : k + length], total)
+        onward = torch.where(going, onward * discount[k : k + length], onward)
+        end = end + going
+    return total, onward, end
+
+
 def _trace(delta: Tensor, decay: Tensor) -> Tensor:
     """`out[t] = delta[t] + decay[t] * out[t + 1]`"""
     total, out = torch.zeros_like(delta[0]), []

@@ -68,19 +68,18 @@ class TwinQ(nn.Module):
         return torch.stack([self.branches.split(tower.forward(x, frozen)) for tower in towers])
 
     def soft_value(
-        self, output: Output, features: Tensor, log_temperature: Tensor
+        self, output: Output, log_temperature: Tensor, noise: Tensor
     ) -> tuple[Tensor, Tensor]:
         """The lesser critic's expected Q plus the entropy bonuses, `[N]`, and the entropies.
 
-        The continuous part is drawn once; the expectation over each branch is exact. Gradients
+        The continuous part is drawn with `noise`; the expectation over each branch is exact. Gradients
         reach the policy's `output`, and not the critics.
         """
         continuous, entropies = output.mean, []
         if continuous.shape[1]:
-            noise = torch.randn_like(continuous)
             continuous, log_prob = dist.squash(output.mean, output.log_std, noise)
             entropies.append(-log_prob.sum(1, keepdim=True))
-        q = self.forward(features, continuous, frozen=True)
+        q = self.forward(output.features, continuous, frozen=True)
         if output.scores.shape[2]:
             log_probs = output.scores.log_softmax(0)
             entropies.append(dist.categorical_entropy(log_probs))

@@ -12,6 +12,8 @@ from policies.normalizer import Normalizer
 from policies.policy import Output, Policy
 from policies.spec import World
 
+VALUE_DRAWS = 16
+
 
 class Model(nn.Module):
     """A policy for each group, and the critics that the design asks for."""
@@ -39,9 +41,11 @@ class Model(nn.Module):
             return self.values[group].in_reward_units(output.features)
         if group in self.twins:
             twins = self.twins[group]
-            with torch.random.fork_rng(devices=[]):
-                torch.manual_seed(0)
-                draws = [twins.soft_value(output, output.features, twins.log_temperature)[0]]
+            # The same draws each time, and for each row, so that a value repeats.
+            generator = torch.Generator().manual_seed(0)
+            half = torch.randn(VALUE_DRAWS // 2, 1, output.mean.shape[1], generator=generator)
+            noises = torch.cat([half, -half]) if half.numel() else half[:1]
+            draws = [twins.soft_value(output, twins.log_temperature, x)[0] for x in noises]
             return torch.stack(draws).mean(0).unsqueeze(1)
         return output.scores.amax(0).sum(1, keepdim=True)
 

@@ -200,7 +200,7 @@ class Spec:
         try:
             if isinstance(mask, Mapping):
                 mask = [_follow(mask, control.path) for control in self.controls if control.sizes]
-            joined = _flatten(mask)
+            joined = flatten_mask(mask)
         except (ValueError, TypeError, LookupError):
             raise BadValue(index, "the action mask is not one array for each branch") from None
         if len(joined) != sum(self.branches):
@@ -262,9 +262,9 @@ def _follow(value: Any, path: Path) -> Any:
     return value
 
 
-def _flatten(mask: Any) -> np.ndarray:
+def flatten_mask(mask: Any) -> np.ndarray:
     if isinstance(mask, list | tuple):
-        return np.concatenate([_flatten(one) for one in mask if one is not None])
+        return np.concatenate([flatten_mask(one) for one in mask if one is not None])
     return np.asarray(mask, dtype=np.float32).ravel()
 
 

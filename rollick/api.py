@@ -15,7 +15,7 @@ from rollick.interrupts import catch_interrupts
 from rollick.plan import Plan, make_plan, refuse_other_spaces, stored_env
 from rollick.runtime import open_runtime
 from rollick.session import Listener, Session
-from rollick.settings import ActorCriticSettings, Settings, merge
+from rollick.settings import ActorCriticSettings, ReplaySettings, Settings, merge
 from rollick.settings_file import read_settings
 
 if TYPE_CHECKING:
@@ -94,6 +94,8 @@ def resume(
         if done >= checked.steps:
             log.info("The run has done %s steps already. Raise --steps to go on.", f"{done:,}")
             return Result(path, {"steps": done})
+        if isinstance(plan.settings, ReplaySettings) and plan.settings.save_replay:
+            checkpoints.add_replay(path, checkpoint)
         return _run(plan, path, checkpoint, callback)
 
 

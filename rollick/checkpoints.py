@@ -13,6 +13,7 @@ from rollick import storage
 
 VERSION = 1
 FOLDER = "checkpoints"
+REPLAY = "replay.msgpack"
 KEPT = 3
 
 log = logging.getLogger("rollick")
@@ -41,6 +42,9 @@ def save(run: Path, checkpoint: Checkpoint) -> None:
         "world": checkpoint.world.to_data(),
         "design": dataclasses.asdict(checkpoint.design),
     }
+    # A replay is large and only `resume` needs it, so there is one, in a file of its own.
+    if replay := checkpoint.learner["algorithm"].pop("replay", None):
+        storage.save(path.with_name(REPLAY), "replay", VERSION, replay)
     storage.save(path, "checkpoint", VERSION, vars(checkpoint) | described)
     # A higher step than this can only be a damaged file that `resume` passed over.
     for old in [one for one in listed(run) if one <= path][KEPT:]:
@@ -54,6 +58,15 @@ def read(path: Path) -> Checkpoint:
         return Checkpoint(**(data | described))
     except (TypeError, LookupError, AttributeError):
         raise storage.Damaged(f"{path} is damaged: parts of a checkpoint are missing.") from None
+
+
+def add_replay(run: Path, checkpoint: Checkpoint) -> None:
+    """Puts the run's saved replay, if there is a whole one, into the learner's state."""
+    if (path := run / FOLDER / REPLAY).exists():
+        try:
+            checkpoint.learner["algorithm"]["replay"] = storage.load(path, "replay", VERSION)
+        except storage.Damaged as error:
+            log.warning("%s", error)
 
 
 def latest(run: Path) -> Checkpoint:

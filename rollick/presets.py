@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
+
+import numpy as np
 
 from policies.design import Design, Family, Team
 from policies.errors import UsageError, nearest
 from policies.spec import World
 from rollick.recipe import cores
-from rollick.settings import ActorCriticSettings, Settings, merge, validate
+from rollick.settings import ActorCriticSettings, QSettings, Settings, merge, validate
 
 MOST_DEFAULT_WORKERS = 8
 FEWEST_DEFAULT_ENVS = 4
@@ -46,6 +48,21 @@ _PPO = Preset(
     rounds=True,
 )
 _ONE_STEP = {"envs": 32, "unroll": 16, "clip": None, "minibatch": 2**24, "lr": 2e-3}
+_REPLAY = {"model.activation": "relu", "max_grad_norm": 10.0, "lr_final": 0.1}
+_REPLAY_PIXELS = {"replay_size": 100_000, "minibatch": 64, "updates_per_step": 1 / 16, "lr": 2e-4}
+_SEQUENCES = {"unroll": 16, "burn_in": 4, "minibatch": 512, "updates_per_step": 1 / 64}
+_DQN = Preset(
+    "q_learning",
+    always=_REPLAY | {"envs": 16, "unroll": 16, "minibatch": 128, "model.hidden": (128, 128)},
+    memory=_SEQUENCES | {"envs": 32, "model.hidden": (64,), "target_every": 50},
+    pixels=_REPLAY_PIXELS | {"model.hidden": (), "target_every": 500, "warmup": 10_000},
+)
+_APEX = replace(_DQN, always={**_DQN.always, "prioritized": True, "exploration": "ladder"})
+_IQL = replace(
+    _DQN,
+    always={**_DQN.always, "model.memory": "gru", "replay_size": 250_000},
+    memory={**_DQN.memory, "burn_in": 0, "updates_per_step": 1 / 128},
+)
 
 PRESETS = {
     "ppo": _PPO,
@@ -59,6 +76,25 @@ PRESETS = {
     ),
     "impala": Preset("actor_critic", always=_ONE_STEP, pixels=_PIXELS, targets="vtrace"),
     "a3c": Preset("actor_critic", always=_ONE_STEP | {"lam": 1.0}, pixels=_PIXELS),
+    "dqn": _DQN,
+    "apex": _APEX,
+    "r2d2": replace(_APEX, always={**_APEX.always, "model.memory": "gru"}),
+    "sac": Preset(
+        "sac",
+        always=_REPLAY
+        | {"envs": 8, "unroll": 16, "workers": 1, "model.hidden": (128, 128), "tau": 0.02}
+        | {"replay_size": 1_000_000, "max_grad_norm": 100.0},
+        continuous={"envs": 4, "unroll": 8, "model.hidden": (256, 256), "updates_per_step": 0.5}
+        | {"tau": 0.01, "n_step": 1},
+        memory=_SEQUENCES
+        | {"envs": 8, "model.hidden": (128,), "minibatch": 256}
+        | {"updates_per_step": 1 / 16, "n_step": 3},
+        pixels=_REPLAY_PIXELS | {"model.hidden": (256,), "n_step": 3},
+    ),
+    "iql": _IQL,
+    "vdn": replace(_IQL, team="sum"),
+    "qmix": replace(_IQL, team="mixer"),
+    "mappo": replace(_PPO, team="critic"),
 }
 
 
@@ -76,13 +112,15 @@ def check(given: Mapping[str, Any]) -> Settings:
 def resolve(checked: Settings, world: World, atari: bool = False) -> Settings:
     """Fills in every setting that the user left out."""
     preset, given = PRESETS[checked.algo], checked.model_dump(exclude_unset=True)
+    _refuse_pairing(checked.algo, world)
+    memory = merge(preset.always, given).get("model", {}).get("memory", "none")
     specs = world.groups.values()
     images = [part for spec in specs for part in spec.parts if part.kind == "image"]
     defaults = merge(
         {"workers": min(max(cores() - 1, min(cores(), 2)), MOST_DEFAULT_WORKERS)},
         preset.always,
         preset.continuous if any(spec.continuous for spec in specs) else {},
-        preset.memory if checked.model.memory != "none" else {},
+        preset.memory if memory != "none" else {},
         preset.pixels if any(min(p.stored_shape[1:]) >= LARGE_IMAGE for p in images) else {},
         {"reward_clip": 1.0} if atari else {},
     )
@@ -92,6 +130,8 @@ def resolve(checked: Settings, world: World, atari: bool = False) -> Settings:
     values.setdefault("envs_per_worker", max(envs // workers, min(envs, FEWEST_DEFAULT_ENVS)))
     if isinstance(checked, ActorCriticSettings):
         _fit_batch(values, given, envs * defaults["unroll"])
+    else:
+        _fit_replay(values, given, checked, world.kind == "turns" or memory == "none")
     if values["envs_per_worker"] * values["unroll"] > LARGEST_SHIPMENT:
         raise UsageError(
             f"`envs_per_worker` x `unroll` is over {LARGEST_SHIPMENT:,} rows. Lower one of them."
@@ -128,6 +168,42 @@ def _fit_batch(values: dict[str, Any], given: Mapping[str, Any], usual: int) -> 
     if given.get("minibatch", 0) > fitting:
         raise UsageError(f"`minibatch` is larger than `batch`. The most it can be is {fitting}.")
     values["minibatch"] = min(values["minibatch"], fitting)
+
+
+def _fit_replay(
+    values: dict[str, Any], given: Mapping[str, Any], checked: Settings, no_burn_in: bool
+) -> None:
+    if no_burn_in and given.get("burn_in"):
+        raise UsageError(
+            "`burn_in` needs `model.memory`, and a game that is not turn-based. Set it to 0."
+        )
+    if no_burn_in:
+        values["burn_in"] = 0
+    if isinstance(checked, QSettings):
+        values.setdefault("epsilon_steps", max(checked.steps // 10, 1))
+
+
+def _refuse_pairing(algo: str, world: World) -> None:
+    preset = PRESETS[algo]
+    if preset.team != "none" and world.kind == "turns":
+        instead = "ppo" if preset.family == "actor_critic" else "iql"
+        raise UsageError(
+            f"{algo} needs agents that act together, and this game is turn-based. "
+            f"Use {instead}, or the game's parallel form if it has one."
+        )
+    for spec in world.groups.values():
+        whose = "this environment's" if world.kind == "single" else f"those of {list(spec.agents)}"
+        if preset.family == "q_learning" and spec.continuous:
+            instead = "sac or ppo" if preset.team == "none" else "mappo or sac"
+            raise UsageError(
+                f"{algo} needs discrete actions, and {whose} have {spec.continuous} continuous "
+                f"dimensions. Use {instead}."
+            )
+        if preset.family == "sac" and not np.isfinite(spec.limits).all():
+            raise UsageError(
+                f"sac needs bounded actions, and {whose} have an infinite bound. "
+                "Give the Box finite bounds, or use ppo."
+            )
 
 
 def _largest_divisor(number: int, at_most: int) -> int:

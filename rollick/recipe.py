@@ -32,6 +32,10 @@ class Recipe:
     world: World
     design: Design
 
+    @property
+    def all_envs(self) -> int:
+        return int(self.values["envs_per_worker"] * max(self.values["workers"], 1))
+
     def pick(self, config: type[Config], **more: Any) -> Config:
         """Hands a part the settings that its own dataclass names."""
         values = {**self.values, **more}
@@ -44,7 +48,7 @@ class Recipe:
         from rollout.worker import Worker
 
         envs, unroll = self.values["envs_per_worker"], self.values["unroll"]
-        exploration = self.pick(Exploration, all_envs=envs * max(self.values["workers"], 1))
+        exploration = self.pick(Exploration, all_envs=self.all_envs)
         seed = (self.values["seed"], index, start, 1)
         return Worker(
             name, make_env, self.world, self.design, exploration, envs, unroll, index, seed
@@ -75,9 +79,27 @@ class Recipe:
             return int(self.values["threads"])
         if sum(parameter.numel() for parameter in model.parameters()) < WORTH_THREADS:
             return 1
-        return max(cores() - int(self.values["workers"]), 1)
+        # With replay and a large network, workers spend most of their time waiting.
+        busy = self.values["workers"] // (1 if self.design.family == "actor_critic" else 2)
+        return max(cores() - int(busy), 1)
 
     def _algorithm(self, model: "Model") -> "Algorithm":
-        from learner import actor_critic
+        if self.design.family == "actor_critic":
+            from learner import actor_critic
 
-        return actor_critic.ActorCritic(model, self.pick(actor_critic.Config))
+            return actor_critic.ActorCritic(model, self.pick(actor_critic.Config))
+        import psutil
+        import torch
+
+        from learner import off_policy, q_learning, replay, sac
+
+        objective: off_policy.Objective
+        if self.design.family == "sac":
+            objective = sac.SoftActorCritic(model, self.pick(sac.Config))
+        else:
+            objective = q_learning.QLearning(model, self.pick(q_learning.Config))
+        free = psutil.virtual_memory().available
+        config = self.pick(replay.Config, all_envs=self.all_envs, free_bytes=free)
+        memory_size = next(iter(model.policies.values())).memory_size
+        ring = replay.Replay(self.world, memory_size, config, torch.initial_seed())
+        return off_policy.OffPolicy(model, objective, ring, self.pick(off_policy.Config))

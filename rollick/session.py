@@ -1,5 +1,6 @@
 """The driver's side of a run: it starts the actors, counts, reports and saves."""
 
+import logging
 import threading
 import time
 from collections import deque
@@ -19,6 +20,8 @@ POLL_S = 0.2
 
 Listener = Callable[[Mapping[str, Any]], object]
 
+log = logging.getLogger("rollick")
+
 
 class Session:
     """`listener` hears every line of metrics, and ends the run by returning True."""
@@ -36,6 +39,8 @@ class Session:
             for index in range(max(settings.workers, 1))
         ]
         runtime.await_started()
+        if state and (notice := runtime.get(runtime.call(self.learner, "notice"))):
+            log.warning("%s", notice)
         self.weights = runtime.call(self.learner, "weights")
         self.tally = Tally(checkpoint)
         self.metrics: dict[str, Any] = {}

@@ -157,7 +157,69 @@ class ActorCriticSettings(Settings):
     """Measure rewards and values in running deviations of the return."""
 
 
-FAMILIES: dict[str, type[Settings]] = {"actor_critic": ActorCriticSettings}
+class ReplaySettings(Settings):
+    """Q-learning and sac"""
+
+    updates_per_step: Annotated[Real, Field(gt=0, le=1000)] = 0.125
+    """Gradient steps for each environment step after the warm-up, whatever the workers."""
+    warmup: Annotated[Whole, Field(ge=0, le=10**15)] = 1000
+    """Steps of uniformly random actions before learning starts."""
+    replay_size: Annotated[Whole, Field(ge=1, le=10**12)] = 100_000
+    """Rows kept."""
+    save_replay: bool = False
+    """Save the replay with each checkpoint, up to 2 GB. Otherwise `resume` refills it."""
+    n_step: Annotated[Whole, Field(ge=1, le=1000)] = 3
+    """Rewards to add up before bootstrapping."""
+    burn_in: Annotated[Whole, Field(ge=0, le=65_536)] = 0
+    """With memory: rows that warm it before each sequence of `unroll` rows."""
+    prioritized: bool = False
+    """Draw rows or sequences by the size of their last error."""
+    priority_exponent: Share = 0.6
+    """0 draws uniformly, and 1 in proportion to the error."""
+    priority_correction: Share = 0.4
+    """The exponent of the importance weights at the start. It rises to 1."""
+
+
+class QSettings(ReplaySettings):
+    """dqn, apex, r2d2, iql, vdn and qmix"""
+
+    double: bool = True
+    """The online network chooses the next action, and the target network values it."""
+    dueling: bool = True
+    """Separate outputs for the state's value and the actions' advantages."""
+    lam: Maybe[Share] = None
+    """Use TD(lambda) targets: over the sequence, or without memory over `n_step` rows."""
+    target_every: Steps = 200
+    """Updates between copies to the target network."""
+    exploration: Word[Literal["epsilon", "ladder", "softmax"]] = "epsilon"
+    """Epsilon-greedy on a schedule; the same with a fixed epsilon for each environment, from 0.4
+    down to 0.4^8; or a softmax over the legal Q-values."""
+    epsilon_start: Share = 1.0
+    """Epsilon at the first step."""
+    epsilon_end: Share = 0.05
+    """Epsilon from `epsilon_steps` on."""
+    epsilon_steps: Steps = 1
+    """Steps over which epsilon falls. By default a tenth of `steps`."""
+    temperature: Positive = 1.0
+    """Of the softmax, in reward units."""
+
+
+class SacSettings(ReplaySettings):
+    """sac"""
+
+    tau: Annotated[Real, Field(gt=0, le=1)] = 0.005
+    """How far the target critics move to the online ones at each update."""
+    entropy_weight: Positive = 0.2
+    """The temperatures at the start. They are learned."""
+    entropy_share: Annotated[Real, Field(ge=0, lt=1)] = 0.3
+    """A branch's target entropy, as a share of the log of its number of legal choices."""
+
+
+FAMILIES: dict[str, type[Settings]] = {
+    "actor_critic": ActorCriticSettings,
+    "q_learning": QSettings,
+    "sac": SacSettings,
+}
 
 
 def keys(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
@@ -218,6 +280,7 @@ SYNONYMS = {
     "ent_coef": "entropy_weight",
     "vf_coef": "value_weight",
     "learning_starts": "warmup",
+    "buffer_size": "replay_size",
 }
 
 

@@ -1,16 +1,12 @@
 """Makes a set of environments and picks the adapter for their protocol."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 from policies.spec import World
 from rollout.single import SingleAgentEnvs
+from rollout.teams import TeamEnvs
 from rollout.ticks import Envs, MakeEnv, crashed
-
-ADAPTERS: dict[str, Callable[[str, World, Sequence[Any]], Envs]] = {
-    "single": SingleAgentEnvs,
-}
 
 
 @contextmanager
@@ -24,4 +20,4 @@ def open_envs(name: str, make_env: MakeEnv, world: World, count: int) -> Iterato
                 stack.callback(envs[-1].close)
         except Exception as error:
             raise crashed(name, error) from error
-        yield ADAPTERS[world.kind](name, world, envs)
+        yield (SingleAgentEnvs if world.kind == "single" else TeamEnvs)(name, world, envs)

@@ -1,17 +1,17 @@
 """Looks at one environment to learn its World, before anything heavy is started."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any
 
 import gymnasium
+import numpy as np
 from gymnasium import spaces
 
 from policies.errors import RunError, UsageError
 from policies.spaces import Layout, read_parts, read_spec
-from policies.spec import MASK_KEY, Spec, World
-from rollout.ticks import MakeEnv, blame, crashed, find_mask
-
-MaskSource = Literal["observation", "info", "method"] | None
+from policies.spec import MASK_KEY, Spec, World, flatten_mask
+from rollout.masks import find_mask, mask_source, read_mask, split_team_mask
+from rollout.ticks import MakeEnv, blame, crashed
 
 
 def probe(name: str, make_env: MakeEnv, layout: Layout = "auto", share: bool = True) -> World:
@@ -42,43 +42,28 @@ def _gymnasium(name: str, env: Any, layout: Layout, share: bool) -> World:
         raise UsageError(f"reset() of {name} must return (observation, info), as Gymnasium's does.")
     obs, info = start
     seen, done = env.observation_space, env.action_space
-    method: MaskSource = "method" if env.has_wrapper_attr("action_masks") else None
     if isinstance(seen, spaces.Tuple) and isinstance(done, spaces.Tuple) and len(seen) == len(done):
-        sources = [_source(one, info) or method for one in obs]
-        if _rewards_each_agent(env, sources, obs, info):
-            agents = {i: (seen[i], done[i], sources[i]) for i in range(len(seen))}
+        agents = {i: (seen[i], done[i], mask_source(env, obs[i], info)) for i in range(len(seen))}
+        if _rewards_each_agent(env, obs, info):
             return World("tuple", _groups(agents, layout, share))
-    spec = read_spec((None,), seen, done, _source(obs, info) or method, layout)
-    _check(name, spec, obs, find_mask(spec, env, obs, info) if spec.mask else None)
+        obs, info = env.reset(seed=0)
+    spec = read_spec((None,), seen, done, mask_source(env, obs, info), layout)
+    _check(name, spec, None, obs, find_mask(spec, env, obs, info))
     return World("single", {"group_0": spec})
 
 
-def _rewards_each_agent(env: Any, sources: list[MaskSource], obs: Any, info: Any) -> bool:
+def _rewards_each_agent(env: Any, obs: Any, info: Any) -> bool:
     """Tuples of spaces may be one agent's or a team's. Only a step's reward tells them apart."""
-    action = list(env.action_space.sample())
-    for index, source in enumerate(sources):
-        space = env.action_space[index]
-        if source and isinstance(space, spaces.Discrete):
-            holder = obs[index] if source == "observation" else info
-            mask = (
-                holder[MASK_KEY] if source != "method" else env.get_wrapper_attr("action_masks")()
-            )
-            legal = [bool(entry) for entry in _own_mask(env, index, mask, source)]
-            action[index] = int(space.start) + (legal.index(True) if True in legal else 0)
-    reward = env.step(tuple(action))[1]
-    return hasattr(reward, "__len__") and getattr(reward, "ndim", 1) > 0 and len(reward) > 1
-
-
-def _own_mask(env: Any, index: int, mask: Any, source: MaskSource) -> Any:
-    """The part of `mask` that belongs to entry `index` of a Tuple action."""
-    if source == "observation":
-        return mask
-    if hasattr(mask[0], "__len__") and len(mask) == len(env.action_space):
-        return mask[index]
-    specs = [read_spec((None,), spaces.Discrete(1), space) for space in env.action_space]
-    start = sum(sum(spec.branches) for spec in specs[:index])
-    joined = [entry for row in mask for entry in (row if hasattr(row, "__len__") else [row])]
-    return joined[start : start + sum(specs[index].branches)]
+    action = []
+    for index, space in enumerate(env.action_space):
+        spec = read_spec((None,), spaces.Discrete(1), space)
+        discrete = np.zeros((1, len(spec.branches)), dtype=np.int64)
+        if spec.branches and (source := mask_source(env, obs[index], info)):
+            mask = split_team_mask(env, index, read_mask(source, env, obs[index], info), source)
+            masks = np.split(flatten_mask(mask) != 0, np.cumsum(spec.branches)[:-1])
+            discrete[0] = [np.argmax(legal) if legal.any() else 0 for legal in masks]
+        action += spec.decode(np.zeros((1, spec.continuous)), discrete)
+    return bool(np.size(env.step(tuple(action))[1]) > 1)
 
 
 def _pettingzoo(name: str, env: Any, layout: Layout, share: bool) -> World:
@@ -93,7 +78,7 @@ def _pettingzoo(name: str, env: Any, layout: Layout, share: bool) -> World:
     agents = {}
     for agent in env.possible_agents:
         seen, known = env.observation_space(agent), agent if agent in obs else first
-        source = _source(obs[known], infos.get(known) or {})
+        source = mask_source(None, obs[known], infos.get(known) or {})
         if isinstance(seen, spaces.Dict) and MASK_KEY in seen.spaces:
             source = "observation"
         agents[agent] = (seen, env.action_space(agent), source)
@@ -101,9 +86,8 @@ def _pettingzoo(name: str, env: Any, layout: Layout, share: bool) -> World:
     groups = _groups(agents, layout, share)
     for spec in groups.values():
         for agent in set(spec.agents) & set(obs):
-            info = infos.get(agent) or {}
-            mask = find_mask(spec, env, obs[agent], info) if spec.mask else None
-            _check(name, spec, obs[agent], mask, spec.agents.index(agent))
+            mask = find_mask(spec, env, obs[agent], infos.get(agent) or {})
+            _check(name, spec, agent, obs[agent], mask)
     parts = read_parts(state, "state", layout) if isinstance(state, spaces.Space) else ()
     return World("turns" if turns else "parallel", groups, parts)
 
@@ -113,13 +97,9 @@ def _state_space(env: Any) -> Any:
         state = env.state()
     except (NotImplementedError, AttributeError):
         return None
-    return getattr(env, "state_space", None) or spaces.Box(-1e38, 1e38, (*state.shape,))
-
-
-def _source(obs: Any, info: Mapping[str, Any]) -> MaskSource:
-    if isinstance(obs, Mapping) and MASK_KEY in obs:
-        return "observation"
-    return "info" if MASK_KEY in info else None
+    if state is None:
+        return None
+    return getattr(env, "state_space", None) or spaces.Box(-np.inf, np.inf, np.shape(state))
 
 
 def _groups(agents: Mapping[Any, tuple[Any, ...]], layout: Layout, share: bool) -> dict[str, Spec]:
@@ -137,9 +117,9 @@ def _groups(agents: Mapping[Any, tuple[Any, ...]], layout: Layout, share: bool) 
     return specs
 
 
-def _check(name: str, spec: Spec, obs: Any, mask: Any, agent: int = 0) -> None:
+def _check(name: str, spec: Spec, agent: Any, obs: Any, mask: Any) -> None:
     """Refuses a first observation or mask that does not fit."""
-    with blame(name, Spec((spec.agents[agent],), (), (), 0), UsageError):
+    with blame(name, [agent], UsageError):
         spec.encode([obs])
         if spec.mask:
             spec.encode_masks([mask])

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from policies.spec import MASK_KEY, World
-from rollout.ticks import Seen, Tick, blame, crashed, find_mask, finite_rewards, refuse_late_mask
+from rollout.masks import find_mask
+from rollout.ticks import Seen, Tick, blame, crashed, finite_rewards
 
 
 class SingleAgentEnvs:
@@ -35,7 +36,7 @@ class SingleAgentEnvs:
                 if masked:
                     masks.append(self.anything if done else find_mask(spec, env, obs, info))
                 elif info and MASK_KEY in info:
-                    refuse_late_mask(spec, info)
+                    find_mask(spec, env, obs, info)  # refuses one that reset() did not give
                 observations.append(obs)
                 rewards.append(reward)
                 terminations.append(terminated)
@@ -45,7 +46,7 @@ class SingleAgentEnvs:
         first = np.array(self.ended, dtype=bool)
         self.ended = ended
         live, over = ~np.array(ended, dtype=bool), np.array(terminations, dtype=bool)
-        with blame(self.name, spec):
+        with blame(self.name, spec.agents):
             mask = spec.encode_masks(masks) if masked else None
             seen = Seen(spec.encode(observations), mask, first, live, finite_rewards(rewards), over)
         return Tick({self.group: seen}, {}, live, over)

@@ -68,3 +68,71 @@ class Tape:
     @property
     def full(self) -> bool:
         return self.row == self.unroll
+
+
+class TurnTape:
+    """For turn-based games: a column holds only its agent's own decisions.
+
+    A row is completed at that agent's next turn, or at the end. Each column's last row closes this
+    batch as its bootstrap and opens the next, with its action if one was chosen.
+    """
+
+    def __init__(self, unroll: int) -> None:
+        self.unroll = unroll
+        self.rows: np.ndarray | None = None
+
+    def start(self, seen: Seen, past: Past) -> None:
+        if self.rows is None:
+            self.batch = blank_batch(self.unroll, seen, past)
+            self.rows = np.full(len(seen.live), -1)
+            self.waiting = np.zeros(len(seen.live), dtype=bool)  # chose, and has not heard back
+            self.then = map_arrays(np.copy, past)  # what those remembered before they chose
+            self._observe(seen)
+            return
+        pairs = zip(self.then, past, strict=True)
+        before = Past(*(np.where(self.waiting[:, None], then, now) for then, now in pairs))
+        old, new = self.batch, blank_batch(self.unroll, seen, before)
+        begun, waiting = np.flatnonzero(self.rows >= 0), np.flatnonzero(self.waiting)
+        for columns, fields in (begun, _SEEN), (waiting, _CHOSEN):
+
+            def carry(to: np.ndarray, of: np.ndarray, columns: np.ndarray = columns) -> None:
+                to[0, columns] = of[self.rows[columns], columns]  # type: ignore[index]
+
+            for field in fields:
+                map_arrays(carry, getattr(new, field), getattr(old, field))
+        self.batch, self.rows = new, np.minimum(self.rows, 0)
+
+    def write(self, before: Seen, past: Past, choice: Choice, after: Seen) -> None:
+        assert self.rows is not None and after.present is not None
+        batch, chose = self.batch, np.flatnonzero(before.live)
+        for field, values in zip(_CHOSEN, choice, strict=True):
+            if values is not None:
+                getattr(batch, field)[self.rows[chose], chose] = values[chose]
+        for then, now in zip(self.then, past, strict=True):
+            then[chose] = now[chose]
+        self.waiting[chose] = True
+        heard = np.flatnonzero(after.present & self.waiting)
+        at = self.rows[heard], heard
+        batch.live[at] = True
+        batch.reward[at], batch.terminated[at] = after.reward[heard], after.terminated[heard]
+        self.waiting[heard] = False
+        self._observe(after)
+
+    def _observe(self, seen: Seen) -> None:
+        assert self.rows is not None and seen.present is not None
+        self.rows += seen.present
+        at = self.rows[seen.present], np.flatnonzero(seen.present)
+
+        def put(to: np.ndarray, of: np.ndarray) -> None:
+            to[at] = of[at[1]]
+
+        for field in _SEEN:
+            map_arrays(put, getattr(self.batch, field), getattr(seen, field))
+
+    @property
+    def full(self) -> bool:
+        return self.rows is not None and bool(self.rows.max() == self.unroll)
+
+
+_SEEN = ("obs", "mask", "first")
+_CHOSEN = ("continuous", "discrete", "log_prob")

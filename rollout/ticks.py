@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from policies.errors import RunError, UsageError
-from policies.spec import MASK_KEY, BadValue, Spec
+from policies.spec import BadValue
 
 MakeEnv = Callable[[], Any]
 
@@ -45,23 +45,6 @@ class Envs(Protocol):
         """Takes `N` actions for each group. Those of agents that are not live are ignored."""
 
 
-def find_mask(spec: Spec, env: Any, obs: Any, info: Mapping[str, Any]) -> Any:
-    """A copy of the mask, from wherever this environment keeps it; None if it gave none."""
-    if spec.mask == "observation":
-        return obs.get(MASK_KEY)
-    if spec.mask == "info":
-        return info.get(MASK_KEY)
-    return env.get_wrapper_attr("action_masks")()
-
-
-def refuse_late_mask(spec: Spec, info: Mapping[str, Any]) -> None:
-    if spec.branches and MASK_KEY in info:
-        raise RunError(
-            f"The environment gives info[{MASK_KEY!r}] from step() but not from reset(). "
-            "Give it from both, so that an episode's first action is masked too."
-        )
-
-
 def finite_rewards(rewards: Sequence[Any]) -> np.ndarray:
     try:
         array = np.array(rewards, dtype=np.float32).reshape(len(rewards))
@@ -80,12 +63,14 @@ def _one_reward(index: int, reward: Any) -> float:
 
 
 @contextmanager
-def blame(name: str, spec: Spec, error_type: type[Exception] = RunError) -> Iterator[None]:
+def blame(
+    name: str, agents: Sequence[Any], error_type: type[Exception] = RunError
+) -> Iterator[None]:
     """Says in which environment and for which agent a bad value came."""
     try:
         yield
     except BadValue as error:
-        agent = spec.agents[error.index % len(spec.agents)]
+        agent = agents[error.index % len(agents)]
         who = "" if agent is None else f", for agent {agent!r}"
         raise error_type(f"In {name}{who}, {error}. Fix that in the environment.") from None
 

@@ -15,7 +15,7 @@ from rollout.batch import Rows, Shipment
 from rollout.envs import open_envs
 from rollout.episodes import Receipt, Scoreboard
 from rollout.exploration import Exploration
-from rollout.tape import Tape, by_environment
+from rollout.tape import Tape, TurnTape, by_environment
 from rollout.ticks import MakeEnv, Tick
 
 
@@ -42,7 +42,10 @@ class Worker:
         self.slots = index * envs + np.arange(envs)
         self.actors = {g: Actor(Policy(spec, design), envs) for g, spec in world.groups.items()}
         self.tensors = acting_tensors(actor.policy for actor in self.actors.values())
-        self.tapes = {group: Tape(unroll) for group in world.groups}
+        self.turns = world.kind == "turns"
+        self.tapes: dict[str, Tape | TurnTape] = {
+            group: TurnTape(unroll) if self.turns else Tape(unroll) for group in world.groups
+        }
         self.scoreboard = Scoreboard(world, envs)
         own, *env_seeds = np.random.SeedSequence(seed).generate_state(envs + 1).tolist()
         self.generator = torch.Generator().manual_seed(own)
@@ -83,6 +86,9 @@ class Worker:
 
     def _rows(self, ticks: list[Tick]) -> Rows:
         groups = {g: by_environment(tape.batch, len(self.slots)) for g, tape in self.tapes.items()}
+        if self.turns:  # columns keep their own time, so there are no joint rows
+            live = np.any([batch.live.any(2) for batch in groups.values()], axis=0)
+            return Rows(groups, {}, live, np.zeros_like(live))
         state = {name: np.stack([tick.state[name] for tick in ticks]) for name in ticks[0].state}
         live = np.stack([tick.live for tick in ticks[:-1]])
         return Rows(groups, state, live, np.stack([tick.terminated for tick in ticks[1:]]))

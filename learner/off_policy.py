@@ -1,0 +1,188 @@
+"""What Q-learning and SAC share: replay at a set ratio, and a target network that trails."""
+
+import copy
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from learner.algorithm import Delivery, Descend, Stats
+from learner.inputs import flat
+from learner.replay import Replay
+from policies.model import Model, load_arrays, to_arrays
+from policies.policy import Inputs
+from rollout.batch import Batch, Rows, map_arrays
+
+# Targets are computed for several minibatches at once, which saves most of their cost.
+MOST_AT_ONCE = 16
+MOST_ROWS_AT_ONCE = 4096
+MOST_BYTES_AT_ONCE = 2**25
+# A sequence's priority mixes its largest error with its mean (Kapturowski et al. 2019).
+SHARE_OF_LARGEST = 0.9
+
+
+@dataclass(frozen=True)
+class Config:
+    """The target is copied every `target_every` updates, or else moves by `tau` at each."""
+
+    minibatch: int
+    updates_per_step: float
+    warmup: int
+    priority_correction: float = 0.4
+    target_every: int | None = None
+    tau: float = 1.0
+
+
+class Choices(NamedTuple):
+    """The rows that one group learns from."""
+
+    inputs: Inputs
+    continuous: Tensor
+    discrete: Tensor
+    live: Tensor
+
+
+class Goal(NamedTuple):
+    """What a group's or a team's values should be. `weight` corrects for the odds of the draw."""
+
+    target: Tensor
+    live: Tensor
+    weight: Tensor | None = None
+    state: dict[str, Tensor] | None = None
+
+
+class Targets(NamedTuple):
+    choices: dict[str, Choices]
+    goals: dict[str, Goal]
+
+
+class Objective(Protocol):
+    def targets(self, rows: Rows, length: int, target: Model) -> Targets:
+        """For the first `length` rows, as `[length, B, A, ...]`."""
+
+    def loss(self, targets: Targets) -> tuple[Tensor, dict[str, Tensor], Stats]:
+        """On samples `[N, ...]`: the loss, the error of each goal, and statistics."""
+
+
+class OffPolicy:
+    def __init__(self, model: Model, objective: Objective, replay: Replay, config: Config) -> None:
+        self.model, self.objective, self.replay, self.config = model, objective, replay, config
+        self.target = copy.deepcopy(model).requires_grad_(False)
+        self.device = next(model.parameters()).device
+        self.length = replay.window if replay.sequences else 1
+        self.items = max(config.minibatch // (replay.unroll if replay.sequences else 1), 1)
+        drawn = self.items * (replay.window + 1) * replay.nbytes / (replay.blocks * replay.unroll)
+        by_size = min(MOST_ROWS_AT_ONCE // config.minibatch, int(MOST_BYTES_AT_ONCE / drawn))
+        self.at_once = min(max(by_size, 1), MOST_AT_ONCE)
+        self.owed, self.updates = 0.0, 0
+
+    def update(self, delivery: Delivery, progress: float, descend: Descend) -> Stats:
+        config, replay = self.config, self.replay
+        replay.add(delivery.rows, delivery.columns, delivery.steps)
+        past_warmup = min(max(replay.steps - config.warmup, 0), delivery.steps)
+        self.owed += past_warmup * config.updates_per_step
+        stats: Stats = {}
+        if not replay.ready:
+            return stats
+        while self.owed >= 1:
+            count = min(int(self.owed), self.at_once)
+            if config.target_every:
+                count = min(count, config.target_every - self.updates % config.target_every)
+            if not self.updates:
+                self._trail(1.0)  # the normalisers have been fitted since it was made
+            stats = self._learn(count, progress, descend)
+            self.owed -= count
+            self.updates += count
+            if not config.target_every:
+                self._trail(1 - (1 - config.tau) ** count)
+            elif self.updates % config.target_every == 0:
+                self._trail(1.0)
+        return stats
+
+    def _learn(self, count: int, progress: float, descend: Descend) -> Stats:
+        """Draws `count` minibatches and takes a step on each."""
+        draw = self.replay.draw(count * self.items)
+        with torch.no_grad():
+            rows = map_arrays(lambda tensor: tensor.to(self.device), draw.rows)
+            targets = self.objective.targets(rows, self.length, self.target)
+        if self.replay.tree:  # Schaul et al. 2016
+            exponent = np.interp(progress, [0, 1], [self.config.priority_correction, 1])
+            odds = draw.odds.reshape(count, -1)
+            weights = (odds.min(1, keepdims=True) / odds) ** exponent
+            weight = torch.from_numpy(weights).float().view(1, -1, 1).to(self.device)
+            for name, goal in targets.goals.items():
+                targets.goals[name] = goal._replace(weight=weight.expand_as(goal.target))
+
+        def stacked(tensor: Tensor) -> Tensor:
+            return tensor.unflatten(1, (count, self.items)).transpose(0, 1).flatten(1, 3)
+
+        minibatches, errors = map_arrays(stacked, targets), []
+        for index in range(count):
+            minibatch = map_arrays(lambda tensor, index=index: tensor[index], minibatches)
+            loss, error, stats = self.objective.loss(minibatch)
+            descend(loss)
+            errors.append(error)
+        if self.replay.tree:
+            self.replay.prioritize(draw.items, self._priorities(errors, minibatches.goals))
+        return stats
+
+    @torch.no_grad()
+    def _priorities(self, errors: list[dict[str, Tensor]], goals: dict[str, Goal]) -> np.ndarray:
+        shape = len(errors), self.length, self.items, -1
+        error = torch.cat([torch.stack([e[name] for e in errors]).view(shape) for name in goals], 3)
+        live = torch.cat([goal.live.reshape(shape) for goal in goals.values()], 3)
+        error = torch.where(live, error.abs(), 0)
+        mean = error.sum((1, 3)) / live.sum((1, 3)).clamp(min=1)
+        return mean.lerp(error.amax((1, 3)), SHARE_OF_LARGEST).flatten().cpu().numpy()
+
+    @torch.no_grad()
+    def _trail(self, share: float) -> None:
+        torch._foreach_lerp_(list(self.target.parameters()), list(self.model.parameters()), share)
+        for mine, theirs in zip(self.target.buffers(), self.model.buffers(), strict=True):
+            mine.copy_(theirs)
+
+    def whole_loss(self, rows: Rows, progress: float) -> Tensor:
+        with torch.no_grad():
+            targets = self.objective.targets(rows, len(rows.live), self.target)
+        return self.objective.loss(map_arrays(lambda t: t.flatten(0, 2), targets))[0]
+
+    def to_arrays(self) -> dict[str, Any]:
+        state = {"target": to_arrays(self.target), "owed": self.owed, "updates": self.updates}
+        return state | (
+            {"replay": self.replay.to_arrays()} if self.replay.config.save_replay else {}
+        )
+
+    def load_arrays(self, arrays: Mapping[str, Any]) -> str | None:
+        load_arrays(self.target, arrays["target"])
+        self.owed, self.updates = arrays["owed"], arrays["updates"]
+        if "replay" in arrays and self.replay.load_arrays(arrays["replay"]):
+            return None
+        why = "was saved with other settings" if "replay" in arrays else "was not saved"
+        return f"The replay {why}, so it is refilled for {self.config.warmup:,} steps first."
+
+
+def choices(batch: Batch, inputs: Inputs, length: int) -> Choices:
+    whole = Choices(inputs, batch.continuous, batch.discrete, batch.live)
+    return map_arrays(lambda tensor: tensor[:length], whole)
+
+
+def pick(tensor: Tensor, rows: Tensor) -> Tensor:
+    """From each column of `tensor [T, B, A, ...]`, the `rows [R, B, A]`, as `[R * B * A, ...]`."""
+    columns = torch.arange(rows[0].numel(), device=rows.device)
+    index = torch.add(columns, rows.flatten(1), alpha=len(columns))
+    return tensor.flatten(0, 2).index_select(0, index.flatten())
+
+
+def evaluate_at(function: Callable[[Inputs], Tensor], inputs: Inputs, rows: Tensor) -> Tensor:
+    """`function` at the `rows [R, B, A]` of each column. With memory, all rows must be run."""
+    if inputs.first is None:
+        return function(map_arrays(lambda tensor: pick(tensor, rows), inputs)).view(rows.shape)
+    return function(flat(inputs)).view(inputs.first.shape).gather(0, rows)
+
+
+def weighted_mean(goal: Goal, losses: Tensor) -> Tensor:
+    losses = losses if goal.weight is None else losses * goal.weight
+    return torch.where(goal.live, losses, 0).sum() / goal.live.sum().clamp(min=1)

@@ -1,0 +1,100 @@
+"""Soft actor-critic (Haarnoja et al. 2018), for continuous, discrete and hybrid actions.
+
+The discrete part follows Christodoulou 2019, and the hybrid Delalleau et al. 2019. Encoders and
+memory are shared, and only the critics train them (Yarats et al. 2021).
+"""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from learner.algorithm import Stats
+from learner.inputs import mean_where, policy_inputs
+from learner.off_policy import Goal, Targets, choices, evaluate_at, weighted_mean
+from learner.returns import n_step
+from policies.model import Model
+from policies.policy import Inputs, Output, Policy
+from rollout.batch import Rows
+
+
+@dataclass(frozen=True)
+class Config:
+    gamma: float
+    n_step: int
+    entropy_weight: float
+    entropy_share: float
+
+
+class SoftActorCritic:
+    def __init__(self, model: Model, config: Config) -> None:
+        self.model, self.config = model, config
+        for twins in model.twins.values():
+            twins.log_temperature.data.fill_(math.log(config.entropy_weight))
+
+    def targets(self, rows: Rows, length: int, target: Model) -> Targets:
+        def soft_value(group: str, seen: Inputs) -> Tensor:
+            output = self.model.policies[group].forward(seen)
+            log_temperature = self.model.twins[group].log_temperature
+            noise = torch.randn_like(output.mean)
+            return target.twins[group].soft_value(output, log_temperature, noise)[0]
+
+        targets = Targets({}, {})
+        for group, batch in rows.groups.items():
+            inputs = policy_inputs(batch)
+            discount = torch.where(batch.terminated, 0, self.config.gamma)
+            total, onward, end = n_step(
+                batch.reward, discount, batch.live, self.config.n_step, length
+            )
+            value = evaluate_at(partial(soft_value, group), inputs, end)
+            targets.choices[group] = choices(batch, inputs, length)
+            targets.goals[group] = Goal(total + onward * value, batch.live[:length])
+        return targets
+
+    def loss(self, targets: Targets) -> tuple[Tensor, dict[str, Tensor], Stats]:
+        """The three losses reach separate weights, so one step on their sum serves all."""
+        losses, errors = [], {}
+        for group, own in targets.choices.items():
+            policy, twins, goal = (
+                self.model.policies[group],
+                self.model.twins[group],
+                targets.goals[group],
+            )
+            features, _ = policy.features(own.inputs)
+
+            q = twins.forward(features, own.continuous)
+            if policy.choices:
+                q = q.gather(1, own.discrete.expand(2, 1, -1, -1))
+            error = q.sum((1, 3)) - goal.target
+            critic_loss = 0.5 * error.square().sum(0)
+
+            output = policy.heads(features.detach(), own.inputs.mask)
+            noise = torch.randn_like(output.mean)
+            value, entropy = twins.soft_value(output, twins.log_temperature, noise)
+
+            surplus = entropy.detach() - self.target_entropy(policy, output)
+            temperature_loss = surplus @ twins.log_temperature
+
+            losses.append(weighted_mean(goal, critic_loss))
+            losses.append(mean_where(own.live, temperature_loss - value))
+            errors[group] = error.detach()[0]
+            temperature = twins.log_temperature.detach()[0].exp()
+            found = {"q_loss": critic_loss, "q_mean": value, "temperature": temperature}
+            stats = {name: (x, own.live) for name, x in found.items()}
+            stats["entropy"] = entropy.detach().sum(1), own.live
+        return sum(losses[1:], losses[0]), errors, stats
+
+    def target_entropy(self, policy: Policy, output: Output) -> Tensor:
+        """`[N, parts]`: minus the continuous size, and a share of each branch's greatest entropy.
+
+        That counts legal choices only. A fixed target could not be met under masks.
+        """
+        choices, count, branches = output.scores.shape
+        targets = [output.mean.new_full((count, int(policy.continuous > 0)), -policy.continuous)]
+        legal = (
+            output.scores.new_full((1, 1), choices) if output.legal is None else output.legal.sum(0)
+        )
+        targets.append((self.config.entropy_share * legal.log()).expand(count, branches))
+        return torch.cat(targets, dim=1)
