@@ -69,5 +69,5 @@ ROWS = {
     "vdn-two-step": Row("vdn", TWO_STEP, 7, 20_000, RANDOM_PLAY, quick=True, settles=True),
     "qmix-foraging": Row("qmix", FORAGING, 0.45, 5_000_000),
     "mappo-foraging": Row("mappo", FORAGING, 0.45, 5_000_000),
-    "mappo-spread": Row("mappo", "mpe2.simple_spread_v3:parallel_env", -20, 2_000_000, quick=True),
+    "mappo-spread": Row("mappo", "mpe2.simple_spread_v4:parallel_env", -20, 2_000_000, quick=True),
 }

@@ -12,7 +12,15 @@ import torch
 from torch import Tensor
 
 from learner.algorithm import Delivery, Descend, Stats, decayed
-from learner.inputs import flat, global_state, mean_where, policy_inputs, team_reward
+from learner.inputs import (
+    Outcome,
+    flat,
+    global_state,
+    mean_where,
+    own_outcome,
+    policy_inputs,
+    team_outcome,
+)
 from learner.returns import gae, vtrace
 from policies.critics import StateValue
 from policies.model import Model
@@ -84,13 +92,13 @@ class ActorCritic:
 
     @torch.no_grad()
     def targets(self, rows: Rows, adapt: bool) -> Targets:
-        """Advantages and value targets, `[T, B, A, ...]`. With `adapt`, critics follow their scale."""
+        """`[T, B, A, ...]`. With `adapt`, the critics follow the scale of their targets."""
         team, groups = None, {}
         if (judge := self.model.team) is not None:
-            state = {name: part.unsqueeze(2) for name, part in global_state(rows).items()}
+            state = global_state(rows)
             features = judge.encoder.forward(map_arrays(_samples, state))
-            outcome = (x.unsqueeze(2) for x in (team_reward(rows), rows.terminated, rows.live))
-            advantage, team = self._judge(judge.critic, features, *outcome, None, adapt)
+            outcome = team_outcome(rows, self.config.gamma)
+            advantage, team = self._judge(judge.critic, features, outcome, None, adapt)
             team = team._replace(state=map_arrays(lambda part: part[:-1], state))
 
         for group, batch in rows.groups.items():
@@ -102,9 +110,9 @@ class ActorCritic:
             ratio = (log_prob - batch.log_prob).sum(3).exp()
             value = None
             if judge is None:
-                outcome = batch.reward, batch.terminated, batch.live
+                outcome = own_outcome(batch, self.config.gamma)
                 critic = self.model.values[group]
-                advantage, value = self._judge(critic, output.features, *outcome, ratio, adapt)
+                advantage, value = self._judge(critic, output.features, outcome, ratio, adapt)
             weight = ratio.clamp(max=1 if self.config.targets == "vtrace" else LARGEST_WEIGHT)
             groups[group] = PolicyTargets(
                 map_arrays(lambda tensor: tensor[: len(rows.live)], inputs),
@@ -121,17 +129,14 @@ class ActorCritic:
         self,
         critic: StateValue,
         features: Tensor,
-        reward: Tensor,
-        terminated: Tensor,
-        live: Tensor,
+        outcome: Outcome,
         ratio: Tensor | None,
         adapt: bool,
     ) -> tuple[Tensor, ValueTargets]:
         """The advantage of each row, and the critic's targets, which have an axis of streams."""
-        config, counts = self.config, live.unsqueeze(3)
+        config, live = self.config, outcome.live
+        reward, discount, counts = (tensor.unsqueeze(3) for tensor in outcome)
         value = critic.in_reward_units(features).view(len(live) + 1, *live.shape[1:], -1)
-        reward = reward.unsqueeze(3)
-        discount = torch.where(terminated, 0, config.gamma).unsqueeze(3)
         if config.targets == "vtrace" and ratio is not None:
             ratio = ratio.unsqueeze(3)
             target, advantage = vtrace(reward, discount, value, counts, ratio, config.lam)
@@ -149,7 +154,7 @@ class ActorCritic:
         return advantage, ValueTargets(scaled(target), scaled(value[:-1]), live)
 
     def minibatches(self, targets: Targets, length: int, envs: int) -> Iterator[Targets]:
-        """Shuffled rows, or with memory shuffled columns. The last one is filled up from the first."""
+        """Shuffled rows, or with memory shuffled columns. The first fills up the last."""
         recurrent = self.model.design.memory != "none"
         if not recurrent:
             targets = map_arrays(lambda tensor: tensor.flatten(0, 1).unsqueeze(0), targets)

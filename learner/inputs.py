@@ -1,5 +1,7 @@
 """Views of a batch of tensors as the networks take them."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -26,17 +28,32 @@ def flat(inputs: Inputs) -> Inputs:
 
 
 def global_state(rows: Rows) -> dict[str, Tensor]:
-    """`[T + 1, B, ...]`, with the parts that `policies.critics.state_parts` names."""
-    return rows.state or {
+    """`[T + 1, B, 1, ...]`, with the parts that `policies.critics.state_parts` names."""
+    state = rows.state or {
         f"{group}/{name}": part.flatten(2, 3)
         for group, batch in rows.groups.items()
         for name, part in batch.obs.items()
     }
+    return {name: part.unsqueeze(2) for name, part in state.items()}
 
 
-def team_reward(rows: Rows) -> Tensor:
-    """`[T, B]`: the sum over all agents."""
-    return torch.stack([batch.reward.sum(2) for batch in rows.groups.values()]).sum(0)
+class Outcome(NamedTuple):
+    """What came of each row, `[T, B, A]`. A team counts as one agent."""
+
+    reward: Tensor
+    discount: Tensor
+    live: Tensor
+
+
+def own_outcome(batch: Batch, gamma: float) -> Outcome:
+    return Outcome(batch.reward, torch.where(batch.terminated, 0, gamma), batch.live)
+
+
+def team_outcome(rows: Rows, gamma: float) -> Outcome:
+    """A team's reward is the sum over its agents, and it lasts as long as the episode."""
+    reward = torch.stack([batch.reward.sum(2) for batch in rows.groups.values()]).sum(0)
+    outcome = Outcome(reward, torch.where(rows.terminated, 0, gamma), rows.live)
+    return map_arrays(lambda tensor: tensor.unsqueeze(2), outcome)
 
 
 def mean_where(live: Tensor, values: Tensor) -> Tensor:

@@ -108,7 +108,7 @@ class Learner:
             obs = map_arrays(lambda part: part[:-1].flatten(0, 2), batch.obs)
             self.model.policies[group].encoder.observe(obs, batch.live.flatten())
         if judge := self.model.team or self.model.mixer:
-            state = map_arrays(lambda part: part[:-1].flatten(0, 1), global_state(rows))
+            state = map_arrays(lambda part: part[:-1].flatten(0, 2), global_state(rows))
             judge.encoder.observe(state, rows.live.flatten())
 
     @torch.no_grad()

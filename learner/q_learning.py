@@ -10,9 +10,10 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from learner.algorithm import Stats
-from learner.inputs import global_state, policy_inputs, team_reward
+from learner.inputs import Outcome, global_state, own_outcome, policy_inputs, team_outcome
 from learner.off_policy import Goal, Targets, choices, evaluate_at, pick, weighted_mean
 from learner.returns import gae, n_step
 from policies import distributions as dist
@@ -29,6 +30,7 @@ class Config:
     n_step: int
     lam: float | None
     double: bool
+    huber: bool
 
 
 class QLearning:
@@ -62,27 +64,16 @@ class QLearning:
         goals = {}
         if self.model.design.team == "none":
             for group, batch in rows.groups.items():
-                outcome = batch.reward, batch.terminated, batch.live
-                goals[group] = self._goal(*outcome, length, partial(own_value, group))
+                outcome = own_outcome(batch, self.config.gamma)
+                goals[group] = self._goal(outcome, length, partial(own_value, group))
         else:
             state = global_state(rows) if target.mixer else {}
-            state = {name: part.unsqueeze(2) for name, part in state.items()}
-            reward, terminated, live = (
-                x.unsqueeze(2) for x in (team_reward(rows), rows.terminated, rows.live)
-            )
-            goal = self._goal(reward, terminated, live, length, team_value)
+            goal = self._goal(team_outcome(rows, self.config.gamma), length, team_value)
             goals[TEAM] = goal._replace(state=map_arrays(lambda part: part[:length], state))
         return Targets({g: choices(b, inputs[g], length) for g, b in rows.groups.items()}, goals)
 
-    def _goal(
-        self,
-        reward: Tensor,
-        terminated: Tensor,
-        live: Tensor,
-        length: int,
-        value_at: Callable[[Tensor], Tensor],
-    ) -> Goal:
-        discount = torch.where(terminated, 0, self.config.gamma)
+    def _goal(self, outcome: Outcome, length: int, value_at: Callable[[Tensor], Tensor]) -> Goal:
+        reward, discount, live = outcome
         if self.config.lam is None:
             total, onward, end = n_step(reward, discount, live, self.config.n_step, length)
             return Goal(total + onward * value_at(end), live[:length])
@@ -103,12 +94,13 @@ class QLearning:
             ]
             q = {TEAM: _mix(self.model, values, team.state or {})}
 
+        distance = functional.huber_loss if self.config.huber else functional.mse_loss
         losses, errors = [], {}
         for name, goal in targets.goals.items():
-            huber = torch.nn.functional.huber_loss(q[name], goal.target, reduction="none")
-            losses.append(weighted_mean(goal, huber))
+            each = distance(q[name], goal.target, reduction="none")
+            losses.append(weighted_mean(goal, each))
             errors[name] = q[name].detach() - goal.target
-            stats = {"q_loss": (huber, goal.live), "q_mean": (q[name], goal.live)}
+            stats = {"q_loss": (each, goal.live), "q_mean": (q[name], goal.live)}
         return sum(losses[1:], losses[0]), errors, stats
 
 

@@ -112,8 +112,8 @@ class Replay:
         if count:
             blocks = np.array(serials) % self.blocks
             rows = torch.from_numpy(self._rows_of(blocks).ravel())
-            for holder in (self.ring, *self.ring.groups.values()):
-                holder.live[rows] = False
+            for live in (self.ring.live, *(batch.live for batch in self.ring.groups.values())):
+                live[rows] = False
             self.following[blocks], self.opens[blocks] = blocks, opens
             self._mark(blocks, False)
         return serials

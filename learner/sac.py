@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from learner.algorithm import Stats
-from learner.inputs import mean_where, policy_inputs
+from learner.inputs import mean_where, own_outcome, policy_inputs
 from learner.off_policy import Goal, Targets, choices, evaluate_at, weighted_mean
 from learner.returns import n_step
 from policies.model import Model
@@ -44,10 +44,8 @@ class SoftActorCritic:
         targets = Targets({}, {})
         for group, batch in rows.groups.items():
             inputs = policy_inputs(batch)
-            discount = torch.where(batch.terminated, 0, self.config.gamma)
-            total, onward, end = n_step(
-                batch.reward, discount, batch.live, self.config.n_step, length
-            )
+            outcome = own_outcome(batch, self.config.gamma)
+            total, onward, end = n_step(*outcome, self.config.n_step, length)
             value = evaluate_at(partial(soft_value, group), inputs, end)
             targets.choices[group] = choices(batch, inputs, length)
             targets.goals[group] = Goal(total + onward * value, batch.live[:length])

@@ -72,8 +72,8 @@ class TwinQ(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """The lesser critic's expected Q plus the entropy bonuses, `[N]`, and the entropies.
 
-        The continuous part is drawn with `noise`; the expectation over each branch is exact. Gradients
-        reach the policy's `output`, and not the critics.
+        The continuous part is drawn with `noise`; the expectation over each branch is exact.
+        Gradients reach the policy's `output`, and not the critics.
         """
         continuous, entropies = output.mean, []
         if continuous.shape[1]:

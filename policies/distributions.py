@@ -63,12 +63,6 @@ def best(scores: Tensor) -> Tensor:
     return scores.max(0).indices
 
 
-def draw(logits: Tensor, generator: torch.Generator | None) -> Tensor:
-    """`[N, K]`: a draw from each branch's softmax, by the Gumbel-max trick."""
-    uniform = torch.rand(logits.shape, generator=generator, device=logits.device)
-    return best(logits - uniform.clamp_(min=1e-20).log_().neg_().log_())
-
-
 def categorical_entropy(log_probs: Tensor) -> Tensor:
     """`[N, K]`"""
     return -(log_probs.exp() * log_probs).sum(0)

@@ -64,7 +64,7 @@ class ImageEncoder(nn.Module):
         x = x.to(scale.dtype, copy=True).mul_(scale).add_(shift).clamp_(-self.clip, self.clip)
         if len(self.layers) > 1:
             x = x.contiguous(memory_format=torch.channels_last)
-        return self.layers(x)  # type: ignore[no-any-return]
+        return self.layers(x)
 
     def observe(self, x: Tensor, counts: Tensor) -> None:
         means, variances = [], []

@@ -40,7 +40,7 @@ class Tower(nn.Module):
         if not x.is_cpu or torch.compiler.is_compiling():
             return plain_tower(x, self.activation, *tensors)
         if torch.is_grad_enabled():
-            return _FusedTower.apply(x, self.activation, *tensors)  # type: ignore[no-any-return]
+            return _FusedTower.apply(x, self.activation, *tensors)
         return _run(x, self.activation, tensors)[-1]
 
 
@@ -86,7 +86,7 @@ class _FusedTower(torch.autograd.Function):
         return output
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         saved, needed = ctx.saved_tensors, ctx.needs_input_grad
         depth = len(saved) // 2
         grads: list[Tensor | None] = [None] * len(needed)

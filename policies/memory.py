@@ -105,7 +105,7 @@ class _Gru(torch.autograd.Function):
         return outputs
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         keep, before, gates, new, weight = ctx.saved_tensors
         reset, update, recalled = gates.unbind(1)
         # How a row's output moves with each gate's input, [T, N, 3, size].

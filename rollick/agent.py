@@ -79,7 +79,7 @@ class Agent:
     @torch.no_grad()
     def value(self, obs: Any, state: Any = None, mask: Any = None, global_state: Any = None) -> Any:
         """The estimated discounted return from here, in the environment's own reward units."""
-        values = {}
+        values: dict[Any, float] = {}
         needs_mask = self._model.design.family != "actor_critic"
         for group, queries in self._queries([obs], [state], [mask]).items():
             if self._model.team is not None:
@@ -93,7 +93,7 @@ class Agent:
     @torch.no_grad()
     def logits(self, obs: Any, state: Any = None, mask: Any = None) -> Any:
         """Logits or Q-values, with the branches joined and illegal entries at `-inf`."""
-        logits = {}
+        logits: dict[Any, np.ndarray] = {}
         for group, queries in self._queries([obs], [state], [mask]).items():
             policy = self._model.policies[group]
             if not policy.choices:
@@ -121,8 +121,11 @@ class Agent:
         extras: dict[Any, list[dict[Any, float]]] = {}
         for group, queries in self._queries(observations, states, masks).items():
             policy, output = self._model.policies[group], self._forward(group, queries, True)
-            select = selectors.greedy if greedy else lambda p, o: selectors.sample(p, o, None)
-            action = select(policy, output)
+            action = (
+                selectors.greedy(policy, output)
+                if greedy
+                else selectors.sample(policy, output, selectors.Noise())
+            )
             continuous, discrete = action.continuous.numpy(), action.discrete.numpy()
             decoded = policy.spec.decode(continuous, discrete)
             for row, query in enumerate(queries):

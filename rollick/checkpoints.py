@@ -54,8 +54,8 @@ def save(run: Path, checkpoint: Checkpoint) -> None:
 def read(path: Path) -> Checkpoint:
     data = storage.load(path, "checkpoint", VERSION)
     try:
-        described = {"world": World.from_data(data["world"]), "design": Design(**data["design"])}
-        return Checkpoint(**(data | described))
+        data["world"], data["design"] = World.from_data(data["world"]), Design(**data["design"])
+        return Checkpoint(**data)
     except (TypeError, LookupError, AttributeError):
         raise storage.Damaged(f"{path} is damaged: parts of a checkpoint are missing.") from None
 

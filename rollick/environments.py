@@ -50,7 +50,9 @@ class EnvSource:
         try:
             if self.atari:
                 return make_atari(self.target, self.args)
-            return gymnasium.make(self.target, **({"disable_env_checker": True} | self.args))
+            # Both wrappers check, at every step, what our own loop guarantees or checks.
+            spec = dataclasses.replace(self.target, order_enforce=False)
+            return gymnasium.make(spec, **({"disable_env_checker": True} | self.args))
         except gymnasium.error.DependencyNotInstalled as error:
             raise UsageError(f"{self.name} needs another package: {error}") from None
 
@@ -93,7 +95,7 @@ def _look_up(name: str) -> tuple[str, EnvSpec | Callable[..., Any]]:
     return name, _registered(last, module)
 
 
-def _import(name: str, importer: Callable[[Any], ModuleType], what: Any) -> ModuleType:
+def _import(name: str, importer: Callable[[Any], Any], what: Any) -> Any:
     try:
         return importer(what)
     except ModuleNotFoundError as error:
@@ -161,7 +163,8 @@ def _is_users(spec: EnvSpec) -> bool:
 def _portable(spec: EnvSpec) -> EnvSpec:
     """A worker's `__main__` is not the user's script, so what is named there goes by value."""
     if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
-        return dataclasses.replace(spec, entry_point=load_env_creator(spec.entry_point))
+        creator: Any = load_env_creator(spec.entry_point)
+        return dataclasses.replace(spec, entry_point=creator)
     return spec
 
 

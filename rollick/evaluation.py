@@ -48,8 +48,8 @@ def evaluate(
     checkpoint = checkpoints.latest(Path(run).expanduser())
     source = find_env(stored_env(checkpoint.settings, env), _lists(checkpoint.settings["env_args"]))
     refuse_other_spaces(checkpoint.world, source, checkpoint.settings)
-    generator = torch.Generator().manual_seed(seed)
-    select: Select = partial(selectors.sample, generator=generator) if sample else selectors.greedy
+    noise = selectors.Noise(seed)
+    select: Select = partial(selectors.sample, noise=noise) if sample else selectors.greedy
     played = list(_play(restore_model(checkpoint), source, episodes, seed, select))
     scores = [episode.score for episode in played]
     result: dict[str, Any] = {
@@ -75,7 +75,7 @@ def _lists(value: Any) -> Any:
 def _play(
     model: Model, source: EnvSource, episodes: int, seed: int, select: Select
 ) -> Iterator[Episode]:
-    """Each environment plays a set share. Taking the first to finish would favour short episodes."""
+    """Each environment plays a set share: the first episodes to finish are the short ones."""
     while episodes:
         count = min(episodes, MOST_ENVS)
         owed = [len(range(env, episodes, count)) for env in range(count)]
@@ -83,7 +83,7 @@ def _play(
         scoreboard = Scoreboard(model.world, count)
         seeds = np.random.SeedSequence((seed, episodes, 0, SEED_STREAM)).generate_state(count)
         with open_envs(source.name, source, model.world, count) as envs:
-            tick, cut = envs.reset(seeds.tolist()), []
+            tick, cut = envs.reset(seeds.tolist()), list[Episode]()
             while episodes and not cut:
                 actions = {}
                 for group, actor in actors.items():

@@ -60,7 +60,7 @@ _DQN = Preset(
 _APEX = replace(_DQN, always={**_DQN.always, "prioritized": True, "exploration": "ladder"})
 _IQL = replace(
     _DQN,
-    always={**_DQN.always, "model.memory": "gru", "replay_size": 250_000},
+    always={**_DQN.always, "model.memory": "gru", "replay_size": 250_000, "huber": False},
     memory={**_DQN.memory, "burn_in": 0, "updates_per_step": 1 / 128},
 )
 
@@ -163,7 +163,8 @@ def _fit_batch(values: dict[str, Any], given: Mapping[str, Any], usual: int) -> 
     if values.setdefault("batch", fitting) != fitting:
         raise UsageError(
             f"`batch` is {batch}, but it must be {'one' if algo == 'a3c' else 'a whole number of'} "
-            f"shipments of `envs_per_worker` x `unroll` = {shipment} rows. The nearest is {fitting}."
+            f"shipments of `envs_per_worker` x `unroll` = {shipment} rows. "
+            f"The nearest is {fitting}."
         )
     if given.get("minibatch", 0) > fitting:
         raise UsageError(f"`minibatch` is larger than `batch`. The most it can be is {fitting}.")

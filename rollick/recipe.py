@@ -1,4 +1,4 @@
-"""Builds the worker and the learner. torch is imported only where one is built, not in the driver."""
+"""Builds the worker and the learner. torch is imported only there, not in the driver."""
 
 import dataclasses
 import os
@@ -68,6 +68,7 @@ class Recipe:
         torch.manual_seed((self.values["seed"] + (state["steps"] if state else 0)) % 2**63)
         model = Model(self.world, self.design)
         model.to("cuda" if device != "cpu" and torch.cuda.is_available() else "cpu")
+        torch.set_flush_denormal(True)  # Adam's moments of idle units decay into these slow numbers
         torch.set_num_threads(self._threads(model))
         learner = Learner(model, self._algorithm(model), self.pick(Config))
         if state:

@@ -31,7 +31,7 @@ def refuse_existing(path: Path) -> None:
         raise UsageError(f"{path} is a file. `out` must be a new or empty folder.")
     if any((path / name).exists() for name in (CONFIG, METRICS, checkpoints.FOLDER)):
         raise UsageError(
-            f"{path} already holds a run. Continue it with `rollick resume`, or choose another --out."
+            f"{path} already holds a run. Use `rollick resume` on it, or choose another --out."
         )
 
 

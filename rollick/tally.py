@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections import Counter, deque
+from collections import defaultdict, deque
 from collections.abc import Mapping
 from statistics import fmean
 from typing import Any
@@ -27,7 +27,7 @@ class Tally:
         self.statistics: dict[str, float] = {}
         self._lags: list[float] = []
         self._lag = 0.0
-        self._seconds: Counter[str] = Counter()
+        self._seconds: dict[str, float] = defaultdict(float)
         self._origin = time.monotonic() - self.time_s
         self._steps_then = self.steps
 
@@ -45,13 +45,14 @@ class Tally:
         self.episodes += len(receipt.episodes)
         self.returns.extend(episode.score for episode in receipt.episodes)
         self.lengths.extend(episode.length for episode in receipt.episodes)
-        self._seconds.update(stepping_s=receipt.stepping_s, acting_s=receipt.acting_s)
+        self._seconds["stepping_s"] += receipt.stepping_s
+        self._seconds["acting_s"] += receipt.acting_s
 
     def add_report(self, report: Report) -> None:
         self.steps, self.updates, self.version = report.steps, report.updates, report.version
         self.statistics |= report.statistics
         self._lags.append(report.lag)
-        self._seconds.update(learning_s=report.learning_s)
+        self._seconds["learning_s"] += report.learning_s
 
     def reached(self, target: float | None) -> bool:
         return target is not None and len(self.returns) == RECENT and fmean(self.returns) >= target
@@ -74,5 +75,5 @@ class Tally:
             **self._seconds,
             **{name: x if math.isfinite(x) else None for name, x in self.statistics.items()},
         }
-        self._lags, self._seconds, self._steps_then = [], Counter(), self.steps
+        self._lags, self._seconds, self._steps_then = [], defaultdict(float), self.steps
         return metrics

@@ -66,7 +66,7 @@ def map_arrays(function: Callable[..., Any], tree: Tree, *others: Any) -> Tree:
         node = {k: map_arrays(function, v, *[o[k] for o in others]) for k, v in node.items()}
     elif node is not None:
         node = function(node, *others)
-    return node  # type: ignore[no-any-return]
+    return node
 
 
 def join(shipments: Sequence[Shipment]) -> Rows:

@@ -34,17 +34,15 @@ class Exploration:
         epsilon = np.interp(steps, [0, self.epsilon_steps], [self.epsilon_start, self.epsilon_end])
         return np.full(len(slots), epsilon)
 
-    def selector(self, steps: int, slots: np.ndarray, generator: torch.Generator) -> Select:
+    def selector(self, steps: int, slots: np.ndarray, noise: selectors.Noise) -> Select:
         """For agents that live in the environments at `slots [N]`."""
         if steps < self.warmup:
-            return lambda _, output: selectors.uniform(output, generator)
+            return lambda _, output: selectors.uniform(output, noise)
         if self.exploration == "softmax":
-            return lambda policy, output: selectors.sample(
-                policy, output, generator, self.temperature
-            )
+            return lambda policy, output: selectors.sample(policy, output, noise, self.temperature)
         epsilon = torch.from_numpy(self.epsilons(steps, slots)).float().unsqueeze(1)
 
         def select(_: Policy, output: Output) -> Action:
-            return selectors.epsilon_greedy(output, epsilon, generator)
+            return selectors.epsilon_greedy(output, epsilon, noise)
 
         return select

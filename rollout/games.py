@@ -103,7 +103,7 @@ class TurnGame(Game):
         return self._next_turn()
 
     def _next_turn(self) -> Moment:
-        env, obs, rewards, ended = self.env, {}, {}, set()
+        env, obs, rewards, ended = self.env, {}, {}, set[Any]()
         while env.agents:
             agent = env.agent_selection
             if agent in obs:

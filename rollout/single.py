@@ -45,8 +45,10 @@ class SingleAgentEnvs:
             raise crashed(self.name, error) from error
         first = np.array(self.ended, dtype=bool)
         self.ended = ended
-        live, over = ~np.array(ended, dtype=bool), np.array(terminations, dtype=bool)
+        live, finished = ~np.array(ended, dtype=bool), np.array(terminations, dtype=bool)
         with blame(self.name, spec.agents):
             mask = spec.encode_masks(masks) if masked else None
-            seen = Seen(spec.encode(observations), mask, first, live, finite_rewards(rewards), over)
-        return Tick({self.group: seen}, {}, live, over)
+            seen = Seen(
+                spec.encode(observations), mask, first, live, finite_rewards(rewards), finished
+            )
+        return Tick({self.group: seen}, {}, live, finished)

@@ -9,6 +9,7 @@ import torch
 from policies.design import Design, Weights
 from policies.model import acting_tensors, unpack
 from policies.policy import Policy
+from policies.selectors import Noise
 from policies.spec import World
 from rollout.actor import Actor
 from rollout.batch import Rows, Shipment
@@ -48,20 +49,21 @@ class Worker:
         }
         self.scoreboard = Scoreboard(world, envs)
         own, *env_seeds = np.random.SeedSequence(seed).generate_state(envs + 1).tolist()
-        self.generator = torch.Generator().manual_seed(own)
+        self.noise = Noise(own)
         with ExitStack() as stack:
             self.envs = stack.enter_context(open_envs(name, make_env, world, envs))
             self.tick = self.envs.reset(env_seeds)
             self._open = stack.pop_all()
 
     @torch.no_grad()
+    @torch.inference_mode()  # also spares each small operation its version counting
     def collect(self, weights: Weights) -> tuple[Shipment, Receipt]:
         began, stepping_s = time.perf_counter(), 0.0
         unpack(weights.vector, self.tensors)
         selectors = {}
         for group, actor in self.actors.items():
             slots = self.slots.repeat(len(actor.policy.spec.agents))
-            selectors[group] = self.exploration.selector(weights.steps, slots, self.generator)
+            selectors[group] = self.exploration.selector(weights.steps, slots, self.noise)
             self.tapes[group].start(self.tick.groups[group], actor.past)
 
         ticks, episodes = [self.tick._replace(groups={})], []

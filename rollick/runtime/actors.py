@@ -37,9 +37,12 @@ class Actors:
                 log.warning("%d workers share %d cores; fewer may be faster.", workers, cores())
         # A learner that asked for a CPU could leave the last worker waiting for ever.
         gpus = int(device != "cpu" and bool(resources.get("GPU")))
-        self._needs = {"worker": {"num_cpus": cpus}, "learner": {"num_cpus": 0, "num_gpus": gpus}}
+        self._needs: dict[str, dict[str, float]] = {
+            "worker": {"num_cpus": cpus},
+            "learner": {"num_cpus": 0, "num_gpus": gpus},
+        }
         self._asked = f"{workers * cpus:g} CPUs and {gpus} GPUs"
-        self._host = ray.remote(Host)
+        self._host = ray.remote(enable_task_events=False)(Host)  # they cost on every call
         self._actors: list[tuple[Role, Any]] = []
         self._placed: list[Any] = []
         self._built: list[Any] = []

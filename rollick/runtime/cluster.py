@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 from unittest import mock
 
 import ray
@@ -18,6 +19,7 @@ log = logging.getLogger("rollick")
 LOCAL_ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # binds 127.0.0.1, on Linux too
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or `uv run` would upload the current folder
+    "RAY_worker_niceness": "0",  # by default actors give way to every other program
     "RAY_USAGE_STATS_ENABLED": "0",
 }
 
@@ -56,7 +58,7 @@ def connected(address: str | None, actors: int) -> Iterator[None]:
 def _start_local(stack: ExitStack, actors: int) -> None:
     stack.enter_context(mock.patch.dict(os.environ, LOCAL_ENVIRONMENT))
     # `import ray` has read the same variables already, so they reach only its child processes.
-    off = {"ENABLE_RAY_CLUSTER": False, "RAY_ENABLE_UV_RUN_RUNTIME_ENV": False}
+    off: dict[str, Any] = {"ENABLE_RAY_CLUSTER": False, "RAY_ENABLE_UV_RUN_RUNTIME_ENV": False}
     stack.enter_context(mock.patch.multiple(ray_constants, **off))
     stack.callback(ray.shutdown)
     # The API server starts even without the dashboard, and asks the cloud metadata addresses where

@@ -47,4 +47,5 @@ def open_inline() -> Iterator[Inline]:
     """Leaves torch's threads and random state as the user's program had them."""
     with ExitStack() as stack, torch.random.fork_rng(devices=[]):
         stack.callback(torch.set_num_threads, torch.get_num_threads())
+        stack.callback(torch.set_flush_denormal, False)
         yield Inline(stack)

@@ -1,0 +1,53 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := -m pip install --quiet --constraint constraints.txt
+# Which rows `make learn` runs, as ROWS='ppo-* dqn-taxi', and which workloads `make bench` does.
+ROWS ?=
+WORKLOADS ?=
+
+.PHONY: install train test lint test-cluster learn learn-quick bench docs
+
+install: .venv/.all
+
+train: .venv/.base
+	$(BIN)/rollick train examples/cartpole.yaml
+
+test: lint
+	$(BIN)/pytest -m "not cluster" --numprocesses 2
+
+lint: .venv/.all
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-cluster: .venv/.all
+	.ci/isolated $(BIN)/pytest -m cluster
+
+learn: .venv/.all
+	set -f; $(BIN)/python -m benchmarks.learn $(ROWS)
+
+learn-quick: .venv/.all
+	rm -f results/quick.jsonl
+	$(BIN)/python -m benchmarks.learn --quick --results results/quick.jsonl
+
+bench: .venv/.base .venv-peers/.peers
+	$(BIN)/python -m benchmarks.speed $(WORKLOADS)
+
+docs: .venv/.base
+	$(BIN)/python -m docs.settings_reference > docs/settings.md
+
+.venv/.base: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python $(PIP) --editable .
+	touch $@
+
+.venv/.all: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python $(PIP) --editable '.[atari,envs,dev]'
+	touch .venv/.base $@
+
+.venv-peers/.peers: constraints.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/python $(PIP) stable-baselines3
+	touch $@

@@ -1,0 +1,73 @@
+"""Prints docs/settings.md from the code. `make docs` runs it, and a test compares the two."""
+
+import json
+
+from rollick import presets
+from rollick.settings import FAMILIES, ReplaySettings, Section, Settings, merge
+
+INTRODUCTION = """\
+# Settings
+
+<!-- Made by `make docs` from rollick/settings.py and rollick/presets.py. -->
+
+The same keys serve a YAML file, `--set KEY=VALUE` and `settings=` in Python. Write them dotted
+(`model.hidden`) or nested. Options override `--set`, which overrides the file. Numbers may be
+written as `3e-4`, `1e6` or `1_000_000`. A key that is unknown, given twice, out of range or
+meaningless to the algorithm is refused. A file may have up to 100 kB, and no YAML aliases.
+
+A default in the tables holds unless the [algorithm's own](#defaults-by-algorithm) replaces it.
+A run's `config.yaml` has every value that it used."""
+
+BY_ALGORITHM = """\
+## Defaults by algorithm
+
+Each later column is laid over the earlier ones, where it applies. Large images are those of 36
+pixels a side or more. `envs` is the number of environments over all workers, from which
+`envs_per_worker` follows (at least 4). Atari games also get `reward_clip: 1`.
+
+| Algorithm | Always | Continuous actions | Memory | Large images |
+|---|---|---|---|---|"""
+
+WORKED_OUT = {
+    "algo": "required",
+    "env": "required",
+    "workers": "cores - 1, from 2 to 8",
+    "envs_per_worker": "by algorithm",
+    "batch": "one shipment from each worker",
+    "epsilon_steps": "`steps` / 10",
+}
+
+
+def flat(values, prefix=""):
+    for key, value in values.items():
+        yield from flat(value, f"{key}.") if isinstance(value, dict) else [(prefix + key, value)]
+
+
+def rows(section, skip=(), prefix=""):
+    for name, field in section.model_fields.items():
+        if isinstance(field.default, Section):
+            yield from rows(type(field.default), prefix=f"{name}.")
+        elif name not in skip:
+            default = WORKED_OUT.get(name) or f"`{json.dumps(field.default)}`".replace('"', "")
+            yield f"| `{prefix}{name}` | {default} | {' '.join(field.description.split())} |"
+
+
+def page():
+    lines = [INTRODUCTION]
+    actor_critic, *replay = FAMILIES.values()
+    for section in (Settings, actor_critic, ReplaySettings, *replay):
+        lines += ["", f"## {section.__doc__}", "", "| Key | Default | Meaning |", "|---|---|---|"]
+        lines += rows(section, skip=section.__base__.model_fields)
+    lines += ["", BY_ALGORITHM]
+    for algo, preset in presets.PRESETS.items():
+        layers = preset.always, preset.continuous, preset.memory, preset.pixels
+        cells = (
+            ", ".join(f"{k} {json.dumps(v)}".replace('"', "") for k, v in flat(merge(layer)))
+            for layer in layers
+        )
+        lines.append(f"| {algo} | {' | '.join(cells)} |")
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    print(page(), end="")

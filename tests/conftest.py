@@ -1,0 +1,28 @@
+import os
+import shutil
+import tempfile
+
+import pytest
+import torch
+
+os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def private(monkeypatch, tmp_path_factory):
+    """No test meets the user's files, or a Ray that is running on this machine."""
+    short = tempfile.mkdtemp()  # Ray's socket paths have a limit
+    monkeypatch.setenv("RAY_TMPDIR", short)
+    monkeypatch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    torch.manual_seed(0)
+    yield
+    shutil.rmtree(short, ignore_errors=True)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cluster") and not os.environ.get("ROLLICK_TEST_ISOLATED"):
+        pytest.skip("`make test-cluster` runs this, in a network namespace")
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")

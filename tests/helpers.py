@@ -1,0 +1,71 @@
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import rollick
+from rollick.presets import PRESETS
+from rollout.batch import join, map_arrays
+
+ROOT = Path(__file__).parent.parent
+ENVS = f"{ROOT}/tests/envs.py"
+ROLLICK = [sys.executable, "-m", "rollick"]
+ALGORITHMS = list(PRESETS)
+ACTOR_CRITIC = [algo for algo in PRESETS if PRESETS[algo].family == "actor_critic"]
+
+
+def small(algo, **settings):
+    """Settings under which a few hundred steps take a fraction of a second and include updates."""
+    values = {"envs_per_worker": 3, "unroll": 8, "minibatch": 24, "model.hidden": [16]}
+    values["model.memory_size"] = 8
+    if algo not in ACTOR_CRITIC:
+        values |= {"warmup": 20, "updates_per_step": 0.125, "replay_size": 200}
+    return values | {key.replace("__", "."): value for key, value in settings.items()}
+
+
+def parts(algo, env, **settings):
+    return rollick.build(algo, env, small(algo, **settings))
+
+
+def rounds(worker, learner, count):
+    """Runs the plain loop, and returns its last shipment."""
+    for _ in range(count):
+        shipment, _ = worker.collect(learner.weights())
+        learner.learn(shipment)
+    return shipment
+
+
+def only(shipment):
+    (batch,) = shipment.rows.groups.values()
+    return batch
+
+
+def tensors(shipment):
+    return map_arrays(torch.from_numpy, join([shipment]))
+
+
+def assert_same(one, other):
+    map_arrays(np.testing.assert_array_equal, one, other)
+
+
+def metrics(out):
+    return [json.loads(line) for line in Path(out, "metrics.jsonl").read_text().splitlines()]
+
+
+def cli(*arguments, cwd=None, env=None):
+    command = [*ROLLICK, *map(str, arguments)]
+    environment = os.environ | (env or {})
+    return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "it did not happen in time"
+        time.sleep(0.1)
+    return found

@@ -1,0 +1,150 @@
+import copy
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+from learner.optimizer import Adam
+from rollick import RunError, storage
+from rollout.batch import map_arrays
+from tests.envs import Counter, Crowd, Strict, Turns
+from tests.helpers import ACTOR_CRITIC, ALGORITHMS, assert_same, only, parts, rounds
+
+MASKED = partial(Crowd, "branches", "info")
+
+
+def test_the_flat_adam_equals_torchs():
+    ours = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Linear(4, 1))
+    theirs = copy.deepcopy(ours)
+    adam, reference = Adam(ours, 0.5), torch.optim.Adam(theirs.parameters(), 0.01, eps=1e-5)
+    for scale in [0.01, 10] * 5:
+        x = torch.randn(8, 3)
+        adam.apply(adam.gradients(scale * ours(x).square().mean()), 0.01)
+        reference.zero_grad()
+        (scale * theirs(x).square().mean()).backward()
+        torch.nn.utils.clip_grad_norm_(theirs.parameters(), 0.5)
+        reference.step()
+    assert_close(ours.state_dict(), theirs.state_dict())
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_gradient_that_is_not_finite_changes_nothing(bad):
+    worker, learner = parts("ppo", Counter)
+    gradients = learner.compute_gradients(rounds(worker, learner, 1))
+    next(iter(gradients.values())).flat[0] = bad
+    before = learner.state()
+    learner.apply_gradients(gradients)
+    before["optimizer"]["skipped"] += 1
+    for part in ("model", "optimizer"):
+        assert_same(learner.state()[part], before[part])
+    for _ in range(100):
+        learner.apply_gradients(gradients)
+    with pytest.raises(RunError, match="no longer finite"):
+        learner.statistics()
+
+
+@pytest.mark.parametrize("algo", ALGORITHMS)
+def test_computed_gradients_are_copies_and_applying_them_moves_the_weights(algo):
+    worker, learner = parts(algo, MASKED)
+    shipment = rounds(worker, learner, 2)
+    before = learner.state()
+    gradients = learner.compute_gradients(shipment)
+    kept, weights = copy.deepcopy(gradients), learner.weights()
+    assert_same(learner.state(), before)
+    learner.apply_gradients(gradients)
+    assert learner.weights().version == weights.version + 1
+    assert not np.array_equal(learner.weights().vector, weights.vector)
+    rounds(worker, learner, 1)
+    assert_same(gradients, kept)
+
+
+@pytest.mark.parametrize("algo", ALGORITHMS)
+def test_shipments_are_never_written_to(algo):
+    worker, learner = parts(algo, MASKED, reward_clip=0.1)
+    shipment = rounds(worker, learner, 2)
+    before = copy.deepcopy(shipment.rows)
+    learner.learn(shipment)
+    assert_same(shipment.rows, before)
+
+
+@pytest.mark.parametrize("algo", ALGORITHMS)
+def test_a_restored_learner_takes_the_same_update(algo, tmp_path):
+    more = {} if algo in ACTOR_CRITIC else {"save_replay": True}
+    worker, learner = parts(algo, MASKED, model__memory="lstm", steps=500, **more)
+    shipment = rounds(worker, learner, 4)._replace(source=(9,))
+    storage.save(tmp_path / "state", "state", 1, learner.state())
+    _, restored = parts(algo, MASKED, model__memory="lstm", steps=500, seed=5, **more)
+    restored.restore(storage.load(tmp_path / "state", "state", 1))
+    assert restored.lr == learner.lr < learner.config.lr
+    updates = learner.updates
+    for one in (learner, restored):
+        torch.manual_seed(1)
+        if more:
+            one.algorithm.replay.rng = np.random.default_rng(1)
+        one.learn(shipment)
+    assert learner.updates > updates
+    assert_same(restored.state()["model"], learner.state()["model"])
+
+
+@pytest.mark.parametrize("memory", ["none", "gru", "lstm"])
+@pytest.mark.parametrize(
+    ("algo", "env"), [*((algo, MASKED) for algo in ALGORITHMS), ("ppo", Turns), ("r2d2", Turns)]
+)
+def test_junk_in_rows_that_are_not_live_changes_no_gradient(algo, env, memory):
+    worker, learner = parts(algo, env, model__memory=memory)
+    shipment = rounds(worker, learner, 3)
+    spoiled, rng = copy.deepcopy(shipment), np.random.default_rng(0)
+    team = learner.model.design.team != "none"  # its state and reward cover absent agents too
+    for batch in spoiled.rows.groups.values():
+        idle = ~batch.live
+        batch.discrete[idle] = 1 - batch.discrete[idle].clip(max=1)
+        batch.log_prob[idle], batch.terminated[idle] = -30, True
+        if not team:
+            batch.reward[idle] = 1e6
+            padding = idle & ~np.concatenate([idle[:1] & False, batch.live[:-1]])
+            for part in batch.obs.values():
+                part[:-1][padding] = rng.integers(3, size=part[:-1][padding].shape)
+    gradients = []
+    for one in (shipment, spoiled):
+        torch.manual_seed(0)
+        gradients.append(learner.compute_gradients(one))
+    map_arrays(partial(np.testing.assert_allclose, atol=1e-6), *gradients)
+
+
+@pytest.mark.parametrize("option", [{"clip_each_part": True}, {"value_clip": 0.01}, {"clip": None}])
+def test_variants_of_the_loss_change_the_update(option):
+    weights = []
+    for settings in ({}, option):
+        worker, learner = parts("ppo", partial(Strict, "hybrid"), lr=0.05, **settings)
+        rounds(worker, learner, 1)
+        weights.append(learner.weights().vector)
+    assert np.isfinite(weights[1]).all() and not np.allclose(*weights, atol=1e-3)
+
+
+def test_the_normaliser_counts_each_step_once_and_travels_with_the_weights():
+    worker, learner = parts("ppo", Counter)
+    shipments = [worker.collect(learner.weights())[0] for _ in range(3)]
+    weights, _ = learner.learn(*shipments)
+    seen = np.concatenate([only(s).obs["observation"][:-1][only(s).live] for s in shipments])
+    worker.collect(weights)
+    for policy in (learner.model.policies["group_0"], worker.actors["group_0"].policy):
+        scaled = policy.encoder({"observation": torch.from_numpy(seen)})
+        assert (scaled.mean().item(), scaled.std(correction=0).item()) == pytest.approx(
+            (0, 1), abs=1e-5
+        )
+    assert learner.model.policies["group_0"].encoder.parts[0].normalizer.count == learner.steps
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("algo", ALGORITHMS)
+def test_gradients_on_a_gpu_match_the_cpus(algo):
+    worker, cpu = parts(algo, MASKED, device="cpu", model__memory="gru")
+    _, gpu = parts(algo, MASKED, device="cuda", model__memory="gru")
+    shipment = rounds(worker, cpu, 3)
+    gpu.restore(cpu.state())
+    gradients = (learner.compute_gradients(shipment) for learner in (gpu, cpu))
+    map_arrays(partial(np.testing.assert_allclose, atol=1e-2), *gradients)
+    rounds(worker, gpu, 3)
+    assert gpu.statistics()["skipped_updates"] == 0

@@ -1,0 +1,85 @@
+import pytest
+import torch
+from torch.testing import assert_close
+
+from policies.critics import Mixer, StateValue
+from policies.design import Design
+from policies.encoders import Encoder
+from policies.layers import Tower, plain_tower
+from policies.memory import Core
+from policies.spaces import read_parts
+from policies.spec import World
+from rollout.probe import probe
+from tests.envs import NESTED, Relay
+
+
+def assert_same_values_and_gradients(fast, plain, inputs):
+    assert_close(fast, plain, atol=1e-5, rtol=1e-4)
+    direction = torch.randn_like(plain)
+    gradients = (torch.autograd.grad(out, inputs, direction) for out in (fast, plain))
+    assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("activation", ["tanh", "relu"])
+@pytest.mark.parametrize(("rows", "hidden"), [(5, []), (5, [8]), (300, [32, 16])])
+def test_the_fused_tower_equals_the_plain_one(activation, rows, hidden):
+    tower, x = Tower(6, hidden, 3, activation, 1.0), torch.randn(rows, 6, requires_grad=True)
+    for tensor in tower.parameters():
+        tensor.data += 0.1 * torch.randn_like(tensor)
+    plain = plain_tower(x, activation, *tower._tensors)
+    assert_same_values_and_gradients(tower(x), plain, [x, *tower.parameters()])
+    frozen = torch.autograd.grad(tower(x, frozen=True).sum(), tower._tensors, allow_unused=True)
+    assert set(frozen) == {None}
+
+
+@pytest.mark.parametrize("kind", ["gru", "lstm"])
+def test_a_sequence_equals_its_steps_one_by_one(kind):
+    core, rows, columns = Core(kind, 5, 7), 9, 4
+    for tensor in core.parameters():
+        tensor.data += 0.1 * torch.randn_like(tensor)
+    x, first = torch.randn(rows, columns, 5, requires_grad=True), torch.rand(rows, columns) < 0.3
+    start = memory = torch.randn(columns, core.memory_size, requires_grad=True)
+    steps = []
+    for row in range(rows):
+        output, memory = core(x[row], first[row], memory)
+        steps.append(output)
+    whole, _ = core(x.flatten(0, 1), first.flatten(), start)
+    assert_same_values_and_gradients(whole, torch.cat(steps), [x, start, *core.parameters()])
+
+
+def test_normalisers_pool_each_counted_sample_once_and_leave_categories_alone():
+    parts = read_parts(NESTED, "x", "auto")
+    encoder, shape = (
+        Encoder(parts, normalize=True),
+        {part.name: part.stored_shape for part in parts},
+    )
+    obs = {name: torch.zeros(40, *stored, dtype=torch.int32) for name, stored in shape.items()}
+    obs["x['rest'][0]"] = vectors = torch.randn(40, 4) * 3 + torch.arange(40)[:, None]
+    obs["x['picture']"] = pictures = torch.randint(200, (40, 3, 12, 12), dtype=torch.uint8)
+    counts, before = torch.rand(40) < 0.7, encoder(obs)
+    for rows in slice(0, 7), slice(7, 40):
+        encoder.observe({name: part[rows] for name, part in obs.items()}, counts[rows])
+
+    pixels = pictures[counts].transpose(0, 1).flatten(1).T
+    for name, pooled in ("x['rest'][0]", vectors[counts]), ("x['picture']", pixels):
+        normalizer = encoder._by_name[name].normalizer
+        assert_close(normalizer.mean.float(), pooled.float().mean(0))
+        assert_close(normalizer.variance.float(), pooled.float().var(0, correction=0))
+    assert_close(encoder(obs)[:, :12], before[:, :12])  # the bits, one-hot
+
+
+def test_following_the_scale_of_returns_changes_no_prediction():
+    critic, x, counts = StateValue(3, Design()), torch.randn(9, 3), torch.ones(50, dtype=torch.bool)
+    critic.observe(torch.randn(50, 1), counts)
+    before = critic.in_reward_units(x)
+    critic.observe(100 * torch.randn(50, 1) + 30, counts)
+    assert critic.returns.scale < 0.05
+    assert_close(critic.in_reward_units(x), before, atol=1e-4, rtol=1e-4)
+
+
+def test_the_mixer_never_falls_when_an_agents_value_rises():
+    world: World = probe("relay", Relay)
+    q = torch.randn(500, 3, requires_grad=True)
+    team = Mixer(world, Design())(q, {"state": 5 * torch.randn(500, 1)})
+    (slopes,) = torch.autograd.grad(team.sum(), q)
+    assert slopes.min() >= 0 and slopes.max() > 0

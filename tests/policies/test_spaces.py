@@ -1,0 +1,107 @@
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+from policies.errors import UsageError
+from policies.spaces import read_spec
+from policies.spec import BadValue
+from tests.envs import ACTIONS, NESTED, NUMBER, draw
+from tests.helpers import assert_same
+
+
+def spec_of(seen=NUMBER, done=ACTIONS["discrete"], **options):
+    return read_spec((None,), seen, done, **options)
+
+
+@pytest.mark.parametrize(
+    "space",
+    [
+        *ACTIONS.values(),
+        spaces.Dict(b=spaces.Box(0, np.inf, (2,)), a=spaces.Discrete(2)),
+        spaces.Box(-np.inf, np.inf, (2, 2)),
+        spaces.Box(np.float32([-np.inf, 0.1, 3]), np.float32([-4, 0.3, 3])),
+        spaces.Box(-2, 3, (2,), np.int16),
+    ],
+    ids=str,
+)
+def test_any_output_becomes_an_action_of_the_space(space):
+    spec, rng = spec_of(done=space), np.random.default_rng(0)
+    continuous = rng.normal(0, 5, (200, spec.continuous)).astype(np.float32)
+    discrete = rng.integers(np.array(spec.branches, int), size=(200, len(spec.branches)))
+    for action in spec.decode(continuous, discrete):
+        assert space.contains(action)
+        if isinstance(space, spaces.Box):
+            assert action.dtype == space.dtype and np.isfinite(action).all()
+
+
+def test_offsets_and_bounds_are_honoured():
+    assert spec_of().decode(np.zeros((3, 0)), np.array([[0], [1], [2]])) == [-1, 0, 1]
+    box = spec_of(done=ACTIONS["box"]).decode(np.array([[-1, 0.5], [-9, 9]]), np.zeros((2, 0)))
+    np.testing.assert_array_equal(box, [[2, 8], [2, 10]])
+    seen = spec_of(seen=spaces.Discrete(3, start=-1)).encode([-1, 1])
+    assert seen["observation"].tolist() == [[0], [2]]
+
+
+def test_dict_entries_are_matched_by_name():
+    obs = draw(NESTED, np.random.default_rng(0))
+    declared_backwards = spaces.Dict(list(reversed(NESTED.spaces.items())))
+    assert spec_of(declared_backwards) == spec_of(NESTED)
+    assert_same(
+        spec_of(NESTED).encode([obs]), spec_of(NESTED).encode([dict(reversed(obs.items()))])
+    )
+
+
+@pytest.mark.parametrize(
+    ("shape", "layout", "stored"),
+    [
+        ((7, 7, 3), "auto", (3, 7, 7)),
+        ((3, 7, 7), "auto", (3, 7, 7)),
+        ((4, 84, 84), "auto", (4, 84, 84)),
+        ((84, 84), "auto", (1, 84, 84)),
+        ((2, 12, 10, 3), "auto", (6, 12, 10)),
+        ((5, 5, 8), "channels_last", (8, 5, 5)),
+        ((8, 5, 5), "channels_first", (8, 5, 5)),
+    ],
+)
+def test_images_stay_bytes_with_channels_first(shape, layout, stored):
+    space = spaces.Box(0, 255, shape, np.uint8, seed=0)
+    picture = space.sample()
+    (encoded,) = spec_of(space, layout=layout).encode([picture]).values()
+    assert (encoded.shape, encoded.dtype) == ((1, *stored), np.uint8)
+    if shape == (7, 7, 3):
+        np.testing.assert_array_equal(encoded[0, 2], picture[:, :, 2])
+
+
+def test_unusable_parts_are_left_out_with_one_warning():
+    space = spaces.Dict(mission=spaces.Text(5), queue=spaces.Sequence(NUMBER), x=NUMBER)
+    with pytest.warns(UserWarning, match="mission.*queue") as caught:
+        assert [part.path for part in spec_of(space).parts] == [("x",)]
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"seen": spaces.Text(5)}, "nothing that Rollick can use"),
+        ({"done": spaces.Dict(say=spaces.Text(5))}, r"action\['say'\] is Text"),
+        ({"done": spaces.Discrete(10**9)}, "more than 1,000,000 choices"),
+    ],
+)
+def test_unsupported_spaces_are_refused(given, message):
+    with pytest.raises(UsageError, match=message):
+        spec_of(**given)
+
+
+def test_masks_may_be_joined_or_by_branch():
+    spec = spec_of(done=spaces.Dict(a=spaces.Discrete(2), b=spaces.Discrete(3), c=NUMBER))
+    forms = [
+        [0, 2, 1, 0, 1],
+        ([0, 1], np.array([True, False, True])),
+        {"b": [1, 0, 1], "a": [0, 1]},
+    ]
+    assert spec.encode_masks(forms).tolist() == [[False, True, True, False, True]] * 3
+    with pytest.raises(BadValue, match=r"has 4 entries, but the action space needs 5"):
+        spec.encode_masks([[1, 1, 1, 1]])
+    with pytest.raises(BadValue, match="allows nothing in branch 1") as caught:
+        spec.encode_masks([forms[0], [1, 0, 0, 0, 0]])
+    assert caught.value.index == 1

@@ -1,0 +1,128 @@
+"""Every algorithm, through the public interface, in this process."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+from pettingzoo.classic.tictactoe.tictactoe import env as tictactoe
+
+import rollick
+from examples.two_step import TwoStep
+from examples.vault import Vault
+from rollick.presets import PRESETS
+from tests.envs import ACTIONS, Counter, Crowd, Pair, Strict
+from tests.helpers import ACTOR_CRITIC, ALGORITHMS, small
+
+
+def train(tmp_path, algo, env, steps=100, **settings):
+    return rollick.train(
+        algo, env, steps=steps, workers=0, out=tmp_path, settings=small(algo, **settings)
+    )
+
+
+def play(agent, env):
+    """One episode, with sampled actions. The environments check every action."""
+    (obs, info), state = env.reset(seed=1), None
+    while True:
+        if isinstance(env, Crowd):
+            obs = {name: obs[name] for name in env.agents}
+            mask = {name: info[name].get("action_mask") for name in obs}
+        else:
+            mask = info.get("action_mask")
+        action, state = agent.act(obs, state, mask, greedy=False)
+        obs, _, ended, _, info = env.step(action)
+        if not env.agents if isinstance(env, Crowd) else ended:
+            return
+
+
+@pytest.mark.parametrize("agents", [Strict, Crowd], ids=["one", "several"])
+@pytest.mark.parametrize("memory", ["none", "gru", "lstm"])
+@pytest.mark.parametrize("action", ACTIONS)
+@pytest.mark.parametrize("algo", ALGORITHMS)
+def test_every_algorithm_with_every_action_masks_memory_and_agents(
+    algo, action, memory, agents, tmp_path
+):
+    env = partial(agents, action, "info", "nested")
+    if PRESETS[algo].family == "q_learning" and action in ("box", "hybrid"):
+        with pytest.raises(rollick.UsageError, match=r"needs discrete actions.*sac"):
+            train(tmp_path, algo, env, model__memory=memory)
+        return
+    last = train(tmp_path, algo, env, steps=45, model__memory=memory).metrics
+    assert last["updates"] > 0 and last["skipped_updates"] == 0 and last["grad_norm"] > 0
+    play(rollick.load(tmp_path), env())
+
+
+@pytest.mark.parametrize("algo", ALGORITHMS)
+def test_turn_based_games_train_or_are_refused(algo, tmp_path):
+    if PRESETS[algo].team != "none":
+        with pytest.raises(rollick.UsageError, match=r"turn-based. Use (ppo|iql)"):
+            train(tmp_path, algo, tictactoe)
+        return
+    assert train(tmp_path, algo, tictactoe).metrics["skipped_updates"] == 0
+    assert sum(rollick.evaluate(tmp_path, 4)["return_by_agent"].values()) == 0
+
+
+@pytest.mark.parametrize("algo", ALGORITHMS)
+def test_like_agents_learn_to_act_differently(algo, tmp_path):
+    train(tmp_path, algo, Pair, steps=600, lr=0.02)
+    assert rollick.evaluate(tmp_path, 2)["return_by_agent"] == {"0": 1, "1": 1}
+
+
+@pytest.mark.parametrize(
+    ("ending", "expected"), [("truncated", 10), ("terminated", 1), ("both", 1)]
+)
+@pytest.mark.parametrize("algo", ALGORITHMS)
+def test_values_bootstrap_at_truncation_only(algo, ending, expected, tmp_path):
+    settings = {"gamma": 0.9, "lr": 0.03, "model.memory": "none", "unroll": 4, "minibatch": 12}
+    if algo == "sac":
+        settings |= {"tau": 0.5, "entropy_weight": 1e-6, "updates_per_step": 0.3}
+    elif algo not in ACTOR_CRITIC:
+        settings |= {"target_every": 2, "updates_per_step": 0.3}
+    elif algo in ("ppo", "mappo"):
+        settings |= {"epochs": 2}
+    steps = 1200 if ending == "truncated" else 400
+    train(tmp_path, algo, partial(Counter, 1, ending, blind=True), steps, **settings)
+    if algo == "qmix":  # an agent's own Q has no unit once it is mixed
+        found = rollick.resume(
+            tmp_path, steps=steps + 20, env=partial(Counter, 1, ending, blind=True)
+        )
+        assert found.metrics["q_mean"] == pytest.approx(expected, rel=0.1)
+    else:
+        assert rollick.load(tmp_path).value(np.zeros(1)) == pytest.approx(expected, rel=0.1)
+
+
+def test_sac_refuses_unbounded_actions_and_ppo_takes_them(tmp_path):
+    env = partial(Strict, spaces.Box(0, np.inf, (2,)))
+    with pytest.raises(rollick.UsageError, match=r"sac needs bounded actions.*use ppo"):
+        train(tmp_path, "sac", env)
+    assert train(tmp_path, "ppo", env).metrics["skipped_updates"] == 0
+
+
+@pytest.mark.parametrize("env", ["lbforaging:Foraging-8x8-2p-2f-v3", "rware:rware-tiny-2ag-v2"])
+def test_gymnasium_teams(env, tmp_path):
+    train(tmp_path, "qmix", env)
+    made = rollick.make_env(env)
+    action, _ = rollick.load(tmp_path).act(made.reset(seed=0)[0])
+    assert made.action_space.contains(action)
+
+
+def test_a_softmax_over_q_values_explores_legally(tmp_path):
+    env = partial(Crowd, "branches", "observation")
+    assert train(tmp_path, "iql", env, exploration="softmax", temperature=0.01).metrics["updates"]
+
+
+@pytest.mark.parametrize(
+    ("algo", "env", "steps", "settings", "target"),
+    [
+        ("ppo", "CartPole-v1", 200_000, {"stop_return": 475}, 475),
+        ("ppo", Vault, 80_000, {"model.memory": "gru"}, 0.9),
+        ("r2d2", partial(Vault, pixels=False, dial=False), 30_000, {}, 0.9),
+        ("qmix", TwoStep, 20_000, {"epsilon_end": 1, "n_step": 1}, 8),
+        ("vdn", TwoStep, 20_000, {"epsilon_end": 1, "n_step": 1}, 7),
+    ],
+)
+def test_the_defaults_learn(algo, env, steps, settings, target, tmp_path):
+    rollick.train(algo, env, steps=steps, workers=0, out=tmp_path, settings=settings)
+    found = rollick.evaluate(tmp_path, 100, env=env)["return_mean"]
+    assert found == target if env is TwoStep else found >= target
