@@ -3,7 +3,15 @@
 import json
 
 from rollick import presets
-from rollick.settings import FAMILIES, ReplaySettings, Section, Settings, merge
+from rollick.reward_settings import (
+    GailSettings,
+    NoveltySettings,
+    OwnSettings,
+    SignalSettings,
+    StreamSettings,
+)
+from rollick.settings import FAMILIES, ReplaySettings, RewardedSettings, Settings
+from rollick.validation import merge, section_in
 
 INTRODUCTION = """\
 # Settings
@@ -29,7 +37,6 @@ pixels a side or more. `envs` is the number of environments over all workers, fr
 |---|---|---|---|---|"""
 
 WORKED_OUT = {
-    "algo": "required",
     "env": "required",
     "workers": "cores - 1, from 2 to 8",
     "envs_per_worker": "by algorithm",
@@ -43,21 +50,27 @@ def flat(values, prefix=""):
         yield from flat(value, f"{key}.") if isinstance(value, dict) else [(prefix + key, value)]
 
 
-def rows(section, skip=(), prefix=""):
+def rows(section, prefix=""):
+    """The fields that `section` itself declares."""
     for name, field in section.model_fields.items():
-        if isinstance(field.default, Section):
-            yield from rows(type(field.default), prefix=f"{name}.")
-        elif name not in skip:
-            default = WORKED_OUT.get(name) or f"`{json.dumps(field.default)}`".replace('"', "")
-            yield f"| `{prefix}{name}` | {default} | {' '.join(field.description.split())} |"
+        if name == "rewards" or name not in section.__annotations__:
+            continue
+        if inner := section_in(field.annotation):
+            yield from rows(inner, f"{name}.")
+            continue
+        default = "required" if field.is_required() else f"`{json.dumps(field.default)}`"
+        default = WORKED_OUT.get(prefix + name, default.replace('"', ""))
+        yield f"| `{prefix}{name}` | {default} | {' '.join(field.description.split())} |"
 
 
 def page():
     lines = [INTRODUCTION]
-    actor_critic, *replay = FAMILIES.values()
-    for section in (Settings, actor_critic, ReplaySettings, *replay):
+    actor_critic, *others = FAMILIES.values()
+    sections = [Settings, RewardedSettings, actor_critic, ReplaySettings, *others]
+    streams = [StreamSettings, SignalSettings, NoveltySettings, GailSettings, OwnSettings]
+    for section in sections + streams:
         lines += ["", f"## {section.__doc__}", "", "| Key | Default | Meaning |", "|---|---|---|"]
-        lines += rows(section, skip=section.__base__.model_fields)
+        lines += rows(section, "rewards.NAME." * (section in streams))
     lines += ["", BY_ALGORITHM]
     for algo, preset in presets.PRESETS.items():
         layers = preset.always, preset.continuous, preset.memory, preset.pixels

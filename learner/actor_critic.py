@@ -21,7 +21,8 @@ from learner.inputs import (
     policy_inputs,
     team_outcome,
 )
-from learner.returns import gae, vtrace
+from learner.returns import Lambda, across_episodes, gae, vtrace
+from learner.rewards.streams import Streams
 from policies.critics import StateValue
 from policies.model import Model
 from policies.policy import Inputs
@@ -34,7 +35,6 @@ LARGEST_WEIGHT = 2.0
 @dataclass(frozen=True)
 class Config:
     targets: Literal["gae", "vtrace"]
-    gamma: float
     lam: float
     epochs: int
     minibatch: int
@@ -76,11 +76,11 @@ class Targets(NamedTuple):
 
 
 class ActorCritic:
-    def __init__(self, model: Model, config: Config) -> None:
-        self.model, self.config = model, config
+    def __init__(self, model: Model, streams: Streams, config: Config) -> None:
+        self.model, self.streams, self.config = model, streams, config
 
     def update(self, delivery: Delivery, progress: float, descend: Descend) -> Stats:
-        rows = delivery.rows
+        rows = self.streams.apart(delivery.rows, learn=len(delivery.rows.live))
         targets = self.targets(rows, adapt=self.config.normalize_rewards)
         for minibatch in self.minibatches(targets, *rows.live.shape):
             loss, stats = self.loss(minibatch, progress)
@@ -88,17 +88,18 @@ class ActorCritic:
         return stats
 
     def whole_loss(self, rows: Rows, progress: float) -> Tensor:
-        return self.loss(map_arrays(_samples, self.targets(rows, adapt=False)), progress)[0]
+        targets = self.targets(self.streams.apart(rows, learn=0), adapt=False)
+        return self.loss(map_arrays(_samples, targets), progress)[0]
 
     @torch.no_grad()
     def targets(self, rows: Rows, adapt: bool) -> Targets:
-        """`[T, B, A, ...]`. With `adapt`, the critics follow the scale of their targets."""
+        """From rewards by stream. With `adapt`, the critics follow the scale of their targets."""
         team, groups = None, {}
         if (judge := self.model.team) is not None:
             state = global_state(rows)
             features = judge.encoder.forward(map_arrays(_samples, state))
-            outcome = team_outcome(rows, self.config.gamma)
-            advantage, team = self._judge(judge.critic, features, outcome, None, adapt)
+            outcome, finals = team_outcome(rows, 1.0), ~rows.live.unsqueeze(2)
+            advantage, team = self._judge(judge.critic, features, outcome, finals, None, adapt)
             team = team._replace(state=map_arrays(lambda part: part[:-1], state))
 
         for group, batch in rows.groups.items():
@@ -107,12 +108,12 @@ class ActorCritic:
             # The last row has no action; any will do there.
             actions = (_samples(torch.cat([a, a[:1]])) for a in (batch.continuous, batch.discrete))
             log_prob = policy.log_prob(output, *actions)[0].view(*batch.first.shape, -1)[:-1]
-            ratio = (log_prob - batch.log_prob).sum(3).exp()
+            ratio = torch.where(batch.live, (log_prob - batch.log_prob).sum(3).exp(), 1)
             value = None
             if judge is None:
-                outcome = own_outcome(batch, self.config.gamma)
-                critic = self.model.values[group]
-                advantage, value = self._judge(critic, output.features, outcome, ratio, adapt)
+                outcome, finals = own_outcome(batch, 1.0), ~batch.live & batch.first[1:]
+                critic, features = self.model.values[group], output.features
+                advantage, value = self._judge(critic, features, outcome, finals, ratio, adapt)
             weight = ratio.clamp(max=1 if self.config.targets == "vtrace" else LARGEST_WEIGHT)
             groups[group] = PolicyTargets(
                 map_arrays(lambda tensor: tensor[: len(rows.live)], inputs),
@@ -130,23 +131,34 @@ class ActorCritic:
         critic: StateValue,
         features: Tensor,
         outcome: Outcome,
+        finals: Tensor,
         ratio: Tensor | None,
         adapt: bool,
     ) -> tuple[Tensor, ValueTargets]:
-        """The advantage of each row, and the critic's targets, which have an axis of streams."""
-        config, live = self.config, outcome.live
-        reward, discount, counts = (tensor.unsqueeze(3) for tensor in outcome)
+        """The advantage of each row, and the critic's targets, which have an axis of streams.
+
+        `finals` are the rows that lie between two episodes.
+        """
+        config, streams, live = self.config, self.streams, outcome.live
+        reward, goes_on, counts = outcome.reward, outcome.discount.unsqueeze(3), live.unsqueeze(3)
         value = critic.in_reward_units(features).view(len(live) + 1, *live.shape[1:], -1)
+        discount = goes_on * streams.gammas
+        lam: Lambda = config.lam
+        if streams.flows is not None:
+            discount = torch.where(streams.flows, streams.gammas, discount)
+            reward, discount, value, counts, lam = across_episodes(
+                reward, discount, value, counts, lam, finals.unsqueeze(3) & streams.flows
+            )
         if config.targets == "vtrace" and ratio is not None:
-            ratio = ratio.unsqueeze(3)
-            target, advantage = vtrace(reward, discount, value, counts, ratio, config.lam)
+            target, advantage = vtrace(reward, discount, value, counts, ratio.unsqueeze(3), lam)
         else:
-            advantage = gae(reward, discount, value, counts, config.lam)
+            advantage = gae(reward, discount, value, counts, lam)
             target = value[:-1] + advantage
         if adapt:
             critic.observe(_samples(target), live.flatten())
 
-        advantage = advantage.sum(3) * critic.returns.scale[0]
+        spread = (streams.weights / critic.returns.scale).norm().clamp(min=1e-8)
+        advantage = advantage @ (streams.weights / spread)
         if config.normalize_advantages:
             advantage = advantage - mean_where(live, advantage)
             advantage = advantage * (mean_where(live, advantage.square()) + 1e-12).rsqrt()
@@ -187,16 +199,16 @@ class ActorCritic:
             total = torch.add(gain, entropy, alpha=entropy_weight)
             if own.value is not None:
                 error = self._value_error(self.model.values[group], output.features, own.value)
-                total = torch.sub(total, error, alpha=config.value_weight)
-                stats["value_loss"] = error, own.live
+                total = torch.sub(total, error.sum(1), alpha=config.value_weight)
+                stats |= self._by_stream(error, own.live)
             losses.append(-mean_where(own.live, total))
             stats["policy_gain"], stats["entropy"] = (gain, own.live), (entropy, own.live)
 
         if self.model.team is not None and (team := targets.team) and team.state is not None:
             features = self.model.team.encoder.forward(team.state)
             error = self._value_error(self.model.team.critic, features, team)
-            losses.append(config.value_weight * mean_where(team.live, error))
-            stats["value_loss"] = error, team.live
+            losses.append(config.value_weight * mean_where(team.live, error.sum(1)))
+            stats |= self._by_stream(error, team.live)
         return sum(losses[1:], losses[0]), stats
 
     def _value_error(self, critic: StateValue, features: Tensor, targets: ValueTargets) -> Tensor:
@@ -205,7 +217,11 @@ class ActorCritic:
         if (clip := self.config.value_clip) is not None:
             near = targets.before + (value - targets.before).clamp(-clip, clip)
             error = torch.maximum(error, (near - targets.target).square())
-        return error.sum(1)
+        return error
+
+    def _by_stream(self, error: Tensor, live: Tensor) -> Stats:
+        names = ["value_loss", *(f"{name}_value_loss" for name in self.model.design.streams[1:])]
+        return {name: (x, live) for name, x in zip(names, error.detach().unbind(1), strict=True)}
 
     def to_arrays(self) -> dict[str, Any]:
         return {}

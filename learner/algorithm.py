@@ -13,10 +13,10 @@ Descend = Callable[[Tensor], None]
 
 
 class Delivery(NamedTuple):
-    """New rows as tensors. Each column has the name of the environment that it came from."""
+    """New rows as tensors. Each column has its environment's name, and its shipment's serial."""
 
     rows: Rows
-    columns: list[Hashable]
+    columns: list[tuple[Hashable, int]]
     steps: int
 
 

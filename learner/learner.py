@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 
 from learner.algorithm import Algorithm, Delivery, Stats, decayed
+from learner.cloning import Cloning
 from learner.inputs import global_state, mean_where
 from learner.optimizer import Adam
 from learner.report import Report
+from learner.rewards.streams import Streams
 from policies.design import Weights
 from policies.errors import RunError
 from policies.model import Model, acting_tensors, load_arrays, pack, to_arrays
@@ -28,14 +30,25 @@ class Config:
     lr: float
     lr_final: float
     max_grad_norm: float
-    reward_clip: float | None
+    reward_clip: float | None = None
 
 
 class Learner:
-    """Public: `learn`, `weights`, `compute_gradients` and `apply_gradients`."""
+    """Public: `learn`, `weights`, `compute_gradients` and `apply_gradients`.
 
-    def __init__(self, model: Model, algorithm: Algorithm, config: Config) -> None:
+    The loss of `cloning` is added to the algorithm's. `bc` itself has neither that nor `streams`.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        algorithm: Algorithm,
+        config: Config,
+        streams: Streams | None = None,
+        cloning: Cloning | None = None,
+    ) -> None:
         self.model, self.algorithm, self.config = model, algorithm, config
+        self.streams, self.cloning = streams, cloning
         self.optimizer = Adam(model, config.max_grad_norm)
         self.device = self.optimizer.flat.device
         self.steps = self.updates = self.version = 0
@@ -62,8 +75,8 @@ class Learner:
         lag = self.version - sum(shipment.version for shipment in shipments) / len(shipments)
         rows = self._tensors(*shipments)
         self._observe(rows)
-        columns: list[Hashable] = [
-            (s.source, b) for s in shipments for b in range(s.rows.live.shape[1])
+        columns: list[tuple[Hashable, int]] = [
+            ((s.source, b), s.serial) for s in shipments for b in range(s.rows.live.shape[1])
         ]
         delivery = Delivery(rows, columns, sum(shipment.steps for shipment in shipments))
         self._stats = self.algorithm.update(delivery, self.progress, self._descend) or self._stats
@@ -76,7 +89,7 @@ class Learner:
 
     def compute_gradients(self, batch: Shipment) -> dict[str, np.ndarray]:
         """The gradient of the loss on one shipment, by parameter name. Nothing is changed."""
-        loss = self.algorithm.whole_loss(self._tensors(batch), self.progress)
+        loss = self._with_cloning(self.algorithm.whole_loss(self._tensors(batch), self.progress))
         gradients = zip(self.optimizer.parameters, self.optimizer.gradients(loss), strict=True)
         return {name: gradient.cpu().numpy().copy() for name, gradient in gradients}
 
@@ -91,7 +104,13 @@ class Learner:
         self.updates += 1
         self.version += 1
 
+    def _with_cloning(self, loss: Tensor) -> Tensor:
+        if self.cloning and (weight := self.cloning.weight(self.steps)):
+            return loss + weight * self.cloning.loss()
+        return loss
+
     def _descend(self, loss: Tensor) -> None:
+        loss = self._with_cloning(loss)
         self.optimizer.apply(self.optimizer.gradients(loss), self.lr, loss)
         self.updates += 1
 
@@ -104,6 +123,9 @@ class Learner:
 
     def _observe(self, rows: Rows) -> None:
         """Each observation that was acted on enters the normalisers once."""
+        if self.streams is None:
+            return
+        self.streams.observe(rows)
         for group, batch in rows.groups.items():
             obs = map_arrays(lambda part: part[:-1].flatten(0, 2), batch.obs)
             self.model.policies[group].encoder.observe(obs, batch.live.flatten())
@@ -114,7 +136,16 @@ class Learner:
     @torch.no_grad()
     def statistics(self) -> dict[str, float]:
         """Of the latest gradient step. This is the one place that reads the device's numbers."""
-        tensors = {name: mean_where(live, values) for name, (values, live) in self._stats.items()}
+        stats, schedules = self._stats, {"lr": self.lr}
+        if self.streams:
+            self.streams.refuse_faults()
+            stats = stats | self.streams.stats
+        if self.cloning:
+            stats, schedules["bc_weight"] = (
+                stats | self.cloning.stats,
+                self.cloning.weight(self.steps),
+            )
+        tensors = {name: mean_where(live, values) for name, (values, live) in stats.items()}
         state = self.optimizer.state
         tensors |= {"grad_norm": self.optimizer.grad_norm, "skipped_updates": state["skipped"]}
         *values, taken = torch.stack([*tensors.values(), state["step"]]).tolist()
@@ -125,7 +156,7 @@ class Learner:
                 "The loss is no longer finite, so nothing is being learned. "
                 "Lower `lr`, or scale down the environment's rewards."
             )
-        return dict(zip(tensors, values, strict=True)) | {"lr": self.lr}
+        return dict(zip(tensors, values, strict=True)) | schedules
 
     def state(self) -> dict[str, Any]:
         """All that continuing needs, as plain data and numpy copies."""
@@ -136,6 +167,7 @@ class Learner:
             "model": to_arrays(self.model),
             "optimizer": self.optimizer.to_arrays(),
             "algorithm": self.algorithm.to_arrays(),
+            "streams": self.streams.to_arrays() if self.streams else {},
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
@@ -143,8 +175,11 @@ class Learner:
         self._updates_then = self.updates
         load_arrays(self.model, state["model"])
         self.optimizer.load_arrays(state["optimizer"])
+        if self.streams:
+            self.streams.load_arrays(state["streams"])
         self._notice = self.algorithm.load_arrays(state["algorithm"])
 
-    def notice(self) -> str | None:
-        """What the user should know about the state that was restored."""
-        return self._notice
+    def standing(self) -> tuple[str | None, Report]:
+        """What the user should know about the state that was restored, and the counters."""
+        notice, self._notice = self._notice, None
+        return notice, Report(self.steps, self.updates, self.version, 0.0, 0.0, {})

@@ -12,6 +12,7 @@ from torch import Tensor
 from learner.algorithm import Delivery, Descend, Stats
 from learner.inputs import flat
 from learner.replay import Replay
+from learner.rewards.streams import Streams
 from policies.model import Model, load_arrays, to_arrays
 from policies.policy import Inputs
 from rollout.batch import Batch, Rows, map_arrays
@@ -68,8 +69,11 @@ class Objective(Protocol):
 
 
 class OffPolicy:
-    def __init__(self, model: Model, objective: Objective, replay: Replay, config: Config) -> None:
-        self.model, self.objective, self.replay, self.config = model, objective, replay, config
+    def __init__(
+        self, model: Model, objective: Objective, streams: Streams, replay: Replay, config: Config
+    ) -> None:
+        self.model, self.objective, self.streams = model, objective, streams
+        self.replay, self.config = replay, config
         self.target = copy.deepcopy(model).requires_grad_(False)
         self.device = next(model.parameters()).device
         self.length = replay.window if replay.sequences else 1
@@ -105,8 +109,9 @@ class OffPolicy:
     def _learn(self, count: int, progress: float, descend: Descend) -> Stats:
         """Draws `count` minibatches and takes a step on each."""
         draw = self.replay.draw(count * self.items)
+        rows = map_arrays(lambda tensor: tensor.to(self.device), draw.rows)
+        rows = self.streams.summed(rows, learn=self.length)  # only now, so that none is stale
         with torch.no_grad():
-            rows = map_arrays(lambda tensor: tensor.to(self.device), draw.rows)
             targets = self.objective.targets(rows, self.length, self.target)
         if self.replay.tree:  # Schaul et al. 2016
             exponent = np.interp(progress, [0, 1], [self.config.priority_correction, 1])
@@ -146,7 +151,9 @@ class OffPolicy:
 
     def whole_loss(self, rows: Rows, progress: float) -> Tensor:
         with torch.no_grad():
-            targets = self.objective.targets(rows, len(rows.live), self.target)
+            targets = self.objective.targets(
+                self.streams.summed(rows, learn=0), len(rows.live), self.target
+            )
         return self.objective.loss(map_arrays(lambda t: t.flatten(0, 2), targets))[0]
 
     def to_arrays(self) -> dict[str, Any]:

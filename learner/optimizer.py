@@ -25,7 +25,7 @@ class Adam:
     """
 
     def __init__(self, module: nn.Module, max_grad_norm: float, eps: float = 1e-5) -> None:
-        self.parameters = dict(module.named_parameters())
+        self.parameters = {name: p for name, p in module.named_parameters() if p.requires_grad}
         self._tensors: list[Tensor] = list(self.parameters.values())
         self.flat = flatten_parameters(self._tensors)
         self.max_grad_norm, self.eps = max_grad_norm, eps

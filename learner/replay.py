@@ -71,18 +71,19 @@ class Replay:
         self.tree = SumTree(len(self.drawable)) if config.prioritized else None
         self.highest = 1.0
         self.allocated = self.steps = 0
-        self.reserved: dict[Hashable, int] = {}
+        self.reserved: dict[tuple[Hashable, int], int] = {}
         self.rng = np.random.default_rng(seed)
 
-    def add(self, rows: Rows, columns: Sequence[Hashable], steps: int) -> None:
-        """Columns with the same name continue one another."""
+    def add(self, rows: Rows, columns: Sequence[tuple[Hashable, int]], steps: int) -> None:
+        """A column continues the one of the same name and the serial before."""
         oldest = self.allocated + 2 * len(columns) - self.blocks
-        self.reserved = {name: at for name, at in self.reserved.items() if at >= oldest}
-        fresh = [name for name in columns if name not in self.reserved]
+        self.reserved = {column: at for column, at in self.reserved.items() if at >= oldest}
+        fresh = [column for column in columns if column not in self.reserved]
         self.reserved.update(zip(fresh, self._allocate(len(fresh), opens=True), strict=True))
-        blocks = np.array([self.reserved[name] for name in columns]) % self.blocks
-        self.reserved.update(zip(columns, self._allocate(len(columns), opens=False), strict=True))
-        self.following[blocks] = np.array([self.reserved[name] for name in columns]) % self.blocks
+        blocks = np.array([self.reserved.pop(column) for column in columns]) % self.blocks
+        onward = self._allocate(len(columns), opens=False)
+        self.reserved.update(zip([(name, n + 1) for name, n in columns], onward, strict=True))
+        self.following[blocks] = np.array(onward) % self.blocks
 
         inside = torch.from_numpy(self._rows_of(blocks).T.copy())
         after = torch.from_numpy(self.following[blocks] * self.unroll)
@@ -112,8 +113,11 @@ class Replay:
         if count:
             blocks = np.array(serials) % self.blocks
             rows = torch.from_numpy(self._rows_of(blocks).ravel())
-            for live in (self.ring.live, *(batch.live for batch in self.ring.groups.values())):
-                live[rows] = False
+            self.ring.live[rows] = False
+            for batch in self.ring.groups.values():
+                batch.live[rows] = False
+                if batch.mask is not None:
+                    batch.mask[rows] = True
             self.following[blocks], self.opens[blocks] = blocks, opens
             self._mark(blocks, False)
         return serials

@@ -7,8 +7,10 @@ observation or padding: it can be bootstrapped from, and nothing passes through 
 import torch
 from torch import Tensor
 
+Lambda = float | Tensor
 
-def gae(reward: Tensor, discount: Tensor, value: Tensor, live: Tensor, lam: float) -> Tensor:
+
+def gae(reward: Tensor, discount: Tensor, value: Tensor, live: Tensor, lam: Lambda) -> Tensor:
     """Generalised advantages (Schulman et al. 2016). `value` has `T + 1` rows.
 
     Adding `value[:-1]` gives TD(lambda) targets, and with `lam = 1` n-step returns.
@@ -18,7 +20,7 @@ def gae(reward: Tensor, discount: Tensor, value: Tensor, live: Tensor, lam: floa
 
 
 def vtrace(
-    reward: Tensor, discount: Tensor, value: Tensor, live: Tensor, ratio: Tensor, lam: float
+    reward: Tensor, discount: Tensor, value: Tensor, live: Tensor, ratio: Tensor, lam: Lambda
 ) -> tuple[Tensor, Tensor]:
     """V-trace (Espeholt et al. 2018) with both truncation levels at 1.
 
@@ -30,6 +32,19 @@ def vtrace(
     error = _trace(torch.where(live, rho * delta, 0), torch.where(live, discount * lam * rho, 0))
     onward = torch.cat([error[1:], torch.zeros_like(error[:1])])
     return value[:-1] + error, torch.where(live, delta + discount * lam * onward, 0)
+
+
+def across_episodes(
+    reward: Tensor, discount: Tensor, value: Tensor, live: Tensor, lam: Lambda, bridges: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """The arguments of `gae`, changed so that value flows through the rows that are `bridges`.
+
+    Those are final observations. Each gets reward 0, discount 1 and the value of the next
+    episode's first row, so it is as if it were not there.
+    """
+    value = torch.cat([torch.where(bridges, value[1:], value[:-1]), value[-1:]])
+    reward, discount = torch.where(bridges, 0, reward), torch.where(bridges, 1, discount)
+    return reward, discount, value, live | bridges, torch.where(bridges, 1.0, lam)
 
 
 def n_step(

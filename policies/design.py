@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-Family = Literal["actor_critic", "q_learning", "sac"]
+Family = Literal["actor_critic", "q_learning", "sac", "cloning"]
 Activation = Literal["tanh", "relu"]
 Memory = Literal["none", "gru", "lstm"]
 Team = Literal["none", "critic", "sum", "mixer"]
@@ -15,7 +15,7 @@ Team = Literal["none", "critic", "sum", "mixer"]
 class Design:
     """With a World, all that is needed to build a Model. It is saved in every checkpoint.
 
-    `streams` names the rewards that a critic has a head for; the environment's comes first.
+    `streams` names the rewards, the environment's first. An actor-critic has a head for each.
     `team` says what judges the agents together: a critic on the global state, the sum of their
     Q-values, or a mixer of them.
     """
@@ -29,6 +29,11 @@ class Design:
     streams: tuple[str, ...] = ("env",)
     dueling: bool = False
     team: Team = "none"
+
+    @property
+    def remembered(self) -> int:
+        """The numbers that an agent carries from one step to the next."""
+        return self.memory_size * {"none": 0, "gru": 1, "lstm": 2}[self.memory]
 
 
 class Weights(NamedTuple):

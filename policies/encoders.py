@@ -60,8 +60,11 @@ class ImageEncoder(nn.Module):
             self.layers = nn.Sequential(*layers, nn.Flatten(), dense, nn.ReLU())
 
     def forward(self, x: Tensor) -> Tensor:
+        """The normalised image, which `features` takes."""
         scale, shift = self.normalizer.scale[:, None, None], self.normalizer.shift[:, None, None]
-        x = x.to(scale.dtype, copy=True).mul_(scale).add_(shift).clamp_(-self.clip, self.clip)
+        return x.to(scale.dtype, copy=True).mul_(scale).add_(shift).clamp_(-self.clip, self.clip)
+
+    def features(self, x: Tensor) -> Tensor:
         if len(self.layers) > 1:
             x = x.contiguous(memory_format=torch.channels_last)
         return self.layers(x)
@@ -112,7 +115,17 @@ class Encoder(nn.Module):
         self.size = sum(encoder.size for encoder in self._by_name.values())
 
     def forward(self, obs: Mapping[str, Tensor]) -> Tensor:
-        features = [encoder.forward(obs[name]) for name, encoder in self._by_name.items()]
+        return self.features(self.prepare(obs))
+
+    def prepare(self, obs: Mapping[str, Tensor]) -> list[Tensor]:
+        """Each part as floats: normalised, one-hot or embedded."""
+        return [encoder.forward(obs[name]) for name, encoder in self._by_name.items()]
+
+    def features(self, prepared: Sequence[Tensor]) -> Tensor:
+        features = [
+            encoder.features(x) if type(encoder) is ImageEncoder else x
+            for encoder, x in zip(self._by_name.values(), prepared, strict=True)
+        ]
         return features[0] if len(features) == 1 else torch.cat(features, dim=1)
 
     def observe(self, obs: Mapping[str, Tensor], counts: Tensor) -> None:

@@ -43,6 +43,10 @@ class Tower(nn.Module):
             return _FusedTower.apply(x, self.activation, *tensors)
         return _run(x, self.activation, tensors)[-1]
 
+    def plain(self, x: Tensor) -> Tensor:
+        """Slower on a CPU, but its gradient can be differentiated again."""
+        return plain_tower(x, self.activation, *self._tensors)
+
 
 def plain_tower(x: Tensor, activation: Activation, *tensors: Tensor) -> Tensor:
     """What a Tower computes. `tensors` are each layer's weight and bias in turn."""

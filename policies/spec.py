@@ -88,6 +88,10 @@ class Part:
                 raise ValueError(f"is {array[0] + start}, which is outside its space")
         return array.astype(self.dtype, copy=False)
 
+    def __str__(self) -> str:
+        choices = f" with {list(self.sizes)} choices from {list(self.start)}" * bool(self.sizes)
+        return f"{self.name}, {self.kind} of shape {self.shape}{choices}"
+
     @cached_property
     def _range(self) -> tuple[np.ndarray, np.ndarray]:
         return np.array(self.start), np.array(self.sizes)
@@ -130,6 +134,22 @@ class Control:
             values = np.minimum(np.maximum(centre + half * values, low), high)
         array = values.astype(self.dtype).reshape(len(values), *self.shape)
         return [array[index, ...] for index in range(len(array))]
+
+    def encode(self, actions: Sequence[Any]) -> np.ndarray:
+        """The reverse of `decode`, from whole actions. Continuous values are cut to the bounds."""
+        kind: Any = "category" if self.sizes else "vector"
+        dtype = "int64" if self.sizes else "float32"
+        part = Part("the action", self.path, kind, self.shape, dtype, self.sizes, self.start)
+        if self.sizes:
+            return part.encode(actions)
+        centre, half, low, high = self.scaling
+        return (part.encode(actions).clip(low, high) - centre) / half
+
+    def __str__(self) -> str:
+        place = "action" + "".join(f"[{key!r}]" for key in self.path)
+        if self.sizes:
+            return f"{place}, {list(self.sizes)} choices from {list(self.start)}"
+        return f"{place}, shape {self.shape} from {list(self.low)} to {list(self.high)}"
 
 
 @dataclass(frozen=True)
@@ -182,7 +202,7 @@ class Spec:
             rows = [self._join_mask(index, mask) for index, mask in enumerate(masks)]
             array = np.array(rows, dtype=np.float32)
         legal: np.ndarray = array != 0
-        open_branches = np.logical_or.reduceat(legal, self._branch_starts, axis=1)
+        open_branches = np.logical_or.reduceat(legal, self.branch_starts, axis=1)
         if not open_branches.all():
             index, branch = np.argwhere(~open_branches)[0]
             raise BadValue(
@@ -191,7 +211,7 @@ class Spec:
         return legal
 
     @cached_property
-    def _branch_starts(self) -> np.ndarray:
+    def branch_starts(self) -> np.ndarray:
         return np.cumsum([0, *self.branches[:-1]])
 
     def _join_mask(self, index: int, mask: Any) -> np.ndarray:
@@ -210,6 +230,13 @@ class Spec:
                 f"{sum(self.branches)}: one for each choice in branches of {list(self.branches)}",
             )
         return joined
+
+    def encode_actions(self, actions: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
+        """`N` of the environment's actions as `[N, C]` and `[N, K]`."""
+        continuous, discrete = [np.zeros((len(actions), 0))], [np.zeros((len(actions), 0), int)]
+        for control in self.controls:
+            (discrete if control.sizes else continuous).append(control.encode(actions))
+        return np.hstack(continuous, dtype=np.float32), np.hstack(discrete, dtype=np.int64)
 
     def decode(self, continuous: np.ndarray, discrete: np.ndarray) -> list[Any]:
         """`[N, C]` and `[N, K]` as the `N` actions that the environment takes."""
@@ -237,6 +264,9 @@ class World:
     @property
     def agents(self) -> list[Any]:
         return [agent for spec in self.groups.values() for agent in spec.agents]
+
+    def spec_of(self, agent: Any) -> Spec:
+        return {one: spec for spec in self.groups.values() for one in spec.agents}[agent]
 
     def to_data(self) -> dict[str, Any]:
         return asdict(self)

@@ -7,21 +7,28 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from learner.rewards.signal import RewardSignal, Transitions
     from policies.errors import RunError, UsageError
     from rollick.agent import Agent, load
     from rollick.api import Result, build, make_env, resume, train
+    from rollick.demos.recording import record
+    from rollick.demos.writer import DemoWriter
     from rollick.evaluation import evaluate
 
 __version__ = "0.1.0"
 __all__ = [
     "Agent",
+    "DemoWriter",
     "Result",
+    "RewardSignal",
     "RunError",
+    "Transitions",
     "UsageError",
     "build",
     "evaluate",
     "load",
     "make_env",
+    "record",
     "resume",
     "train",
 ]
@@ -30,6 +37,10 @@ _HOMES = {
     "Agent": "rollick.agent",
     "load": "rollick.agent",
     "evaluate": "rollick.evaluation",
+    "record": "rollick.demos.recording",
+    "DemoWriter": "rollick.demos.writer",
+    "RewardSignal": "learner.rewards.signal",
+    "Transitions": "learner.rewards.signal",
     "RunError": "policies.errors",
     "UsageError": "policies.errors",
 }

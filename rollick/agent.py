@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,10 +16,10 @@ from rollick import checkpoints, console
 from rollout.actor import Past, to_inputs
 
 
-def load(run: str | os.PathLike[str]) -> "Agent":
-    """The latest policy of a run folder, or a checkpoint file's. It needs no Ray or environment."""
+def load(run: str | os.PathLike[str], best: bool = False) -> "Agent":
+    """A run's latest or best policy, or a checkpoint file's. It needs no Ray or environment."""
     console.speak_up()
-    return Agent(restore_model(checkpoints.latest(Path(run).expanduser())))
+    return Agent(restore_model(checkpoints.choose(run, best)))
 
 
 def restore_model(checkpoint: checkpoints.Checkpoint) -> Model:
@@ -79,6 +78,8 @@ class Agent:
     @torch.no_grad()
     def value(self, obs: Any, state: Any = None, mask: Any = None, global_state: Any = None) -> Any:
         """The estimated discounted return from here, in the environment's own reward units."""
+        if self._model.design.family == "cloning":
+            raise UsageError("A cloned policy has no value: bc learns from no reward.")
         values: dict[Any, float] = {}
         needs_mask = self._model.design.family != "actor_critic"
         for group, queries in self._queries([obs], [state], [mask]).items():
@@ -153,12 +154,13 @@ class Agent:
             policy = model.policies[group]
             log_prob, entropy = policy.log_prob(output, action.continuous, action.discrete)
             extras |= {("log_prob",): log_prob.sum(1), ("entropy",): entropy.sum(1)}
-        if model.team is None:  # a team's critic needs the global state, which `value` takes
+        # A team's critic needs the global state, which only `value` takes.
+        if model.team is None and model.design.family != "cloning":
             values = model.value(group, output)
             extras["value",] = values[:, 0]
-            extras |= {
-                ("values", name): values[:, i] for i, name in enumerate(model.design.streams)
-            }
+            streams = zip(model.design.streams, values.unbind(1), strict=False)
+            if values.shape[1] == len(model.design.streams):  # with replay, only their sum is known
+                extras |= {("values", name): value for name, value in streams}
         return extras
 
     def _queries(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,11 @@ from typing import Any
 from policies.design import Design
 from policies.errors import UsageError
 from policies.spec import World
-from rollick import storage
+from rollick import places, storage
 
 VERSION = 1
 FOLDER = "checkpoints"
+BEST = "best.msgpack"
 REPLAY = "replay.msgpack"
 KEPT = 3
 
@@ -35,7 +37,7 @@ def listed(run: Path) -> list[Path]:
     return sorted((run / FOLDER).glob("step-*.msgpack"), reverse=True)
 
 
-def save(run: Path, checkpoint: Checkpoint) -> None:
+def save(run: Path, checkpoint: Checkpoint, best: bool) -> None:
     path = run / FOLDER / f"step-{checkpoint.learner['steps']:016d}.msgpack"
     path.parent.mkdir(exist_ok=True)
     described = {
@@ -45,19 +47,36 @@ def save(run: Path, checkpoint: Checkpoint) -> None:
     # A replay is large and only `resume` needs it, so there is one, in a file of its own.
     if replay := checkpoint.learner["algorithm"].pop("replay", None):
         storage.save(path.with_name(REPLAY), "replay", VERSION, replay)
-    storage.save(path, "checkpoint", VERSION, vars(checkpoint) | described)
+    for target in (path, *[path.with_name(BEST)] * best):
+        storage.save(target, "checkpoint", VERSION, vars(checkpoint) | described)
     # A higher step than this can only be a damaged file that `resume` passed over.
     for old in [one for one in listed(run) if one <= path][KEPT:]:
         old.unlink()
+    for unfinished in path.parent.glob("*.partial"):
+        unfinished.unlink()
 
 
 def read(path: Path) -> Checkpoint:
     data = storage.load(path, "checkpoint", VERSION)
     try:
         data["world"], data["design"] = World.from_data(data["world"]), Design(**data["design"])
+        data["settings"] = _with_lists(data["settings"])
         return Checkpoint(**data)
     except (TypeError, LookupError, AttributeError):
         raise storage.Damaged(f"{path} is damaged: parts of a checkpoint are missing.") from None
+
+
+def _with_lists(value: Any) -> Any:
+    """Storage gives tuples where the settings had lists."""
+    if isinstance(value, dict):
+        return {key: _with_lists(inner) for key, inner in value.items()}
+    return [_with_lists(inner) for inner in value] if isinstance(value, tuple) else value
+
+
+def choose(run: str | os.PathLike[str], best: bool = False) -> Checkpoint:
+    """The checkpoint that a user means."""
+    path = places.existing(run)
+    return read(path / FOLDER / BEST) if best and listed(path) else latest(path)
 
 
 def add_replay(run: Path, checkpoint: Checkpoint) -> None:

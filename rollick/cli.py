@@ -28,6 +28,13 @@ def _options(*options: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 
 _env = click.option("--env", help="The environment, if it has moved or was made in Python.")
+_best = click.option("--best", is_flag=True, help="Take the run's best policy, not its latest.")
+_playing = _options(
+    click.option("--seed", default=0, type=click.IntRange(0, 2**63 - 1), show_default=True),
+    click.option("--sample", is_flag=True, help="Draw actions, instead of taking the likeliest."),
+    _best,
+    _env,
+)
 _training = _options(
     click.option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help="A setting."),
     click.option("--steps", metavar="N", help="Environment steps in all, such as 1e6."),
@@ -85,17 +92,29 @@ def resume(run: str, assignments: Sequence[str], **options: Any) -> None:
 @cli.command("eval")
 @click.argument("run", metavar="DIR")
 @click.option("--episodes", default=10, type=click.IntRange(1), show_default=True)
-@click.option("--seed", default=0, type=click.IntRange(0, 2**63 - 1), show_default=True)
-@click.option("--sample", is_flag=True, help="Draw actions, instead of taking the best.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-@_env
+@_playing
 def evaluate(run: str, as_json: bool, **options: Any) -> None:
     """Play episodes with a run's policy and print its return."""
     with contextlib.redirect_stdout(sys.stderr):  # whatever the environment prints
         result = rollick.evaluate(run, **options)
     if as_json:
         click.echo(json.dumps(result))
-        return
+    else:
+        _show(result)
+
+
+@cli.command()
+@click.argument("run", metavar="DIR")
+@click.option("--episodes", default=10, type=click.IntRange(1), show_default=True)
+@click.option("--out", metavar="FILE", required=True, help="The demonstrations file to write.")
+@_playing
+def record(run: str, out: str, **options: Any) -> None:
+    """Write a run's play as demonstrations."""
+    _show(rollick.record(run, out=out, **options))
+
+
+def _show(result: dict[str, Any]) -> None:
     click.echo(
         "Return {return_mean:.5g} (deviation {return_std:.3g}) and length {length_mean:.5g}, "
         "over {episodes} episodes.".format(**result)
@@ -105,8 +124,8 @@ def evaluate(run: str, as_json: bool, **options: Any) -> None:
 
 
 def _settings(files: Sequence[str], assignments: Sequence[str]) -> dict[str, Any]:
-    from rollick.settings import merge
     from rollick.settings_file import read_assignment, read_settings
+    from rollick.validation import merge
 
     layers = [read_settings(Path(file).expanduser()) for file in files]
     return merge(*layers, *map(read_assignment, assignments))

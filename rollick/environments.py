@@ -1,16 +1,10 @@
 """Finds the environment that a user names, in a form that can be sent to workers."""
 
 import dataclasses
-import functools
 import importlib
-import importlib.util
 import inspect
-import sys
-import sysconfig
-import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -18,8 +12,8 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec, get_env_id, load_env_creator, parse_env_id
 
 from policies.errors import UsageError, nearest
+from rollick import user_code
 from rollout.atari import is_atari, make_atari
-from rollout.ticks import crashed
 
 Env = str | Callable[..., Any]
 
@@ -60,7 +54,7 @@ class EnvSource:
 def find_env(env: Env | None, args: Mapping[str, Any]) -> EnvSource:
     target: EnvSpec | Callable[..., Any]
     if callable(env):
-        reference, target = _reference(env), env
+        reference, target = user_code.reference_to(env), env
         name = reference or getattr(env, "__name__", "the environment")
     elif isinstance(env, str) and env.strip():
         name = env.strip()
@@ -81,48 +75,8 @@ def _look_up(name: str) -> tuple[str, EnvSpec | Callable[..., Any]]:
         raise UsageError(f"Say what in {name} makes the environment, as {name}:make_env.")
     if not place:
         return name, _registered(name, None)
-    if place.endswith(".py"):
-        path = Path(place).expanduser().resolve()
-        if not path.is_file():
-            raise UsageError(f"There is no file {path}. If a run's file has moved, pass --env.")
-        module, name = _import(name, _load_file, path), f"{path}:{last}"
-        if callable(getattr(module, last, None)):
-            return name, functools.partial(_call_in_file, path, last)
-    else:
-        module = _import(name, importlib.import_module, place)
-        if callable(found := getattr(module, last, None)):
-            return name, found
-    return name, _registered(last, module)
-
-
-def _import(name: str, importer: Callable[[Any], Any], what: Any) -> Any:
-    try:
-        return importer(what)
-    except ModuleNotFoundError as error:
-        raise UsageError(
-            f"{name} needs the module {error.name!r}, which is not installed and not in the "
-            "current folder. Install it, or name a file as path/to/file.py:callable."
-        ) from None
-    except Exception as error:
-        raise crashed(name, error) from error
-
-
-@functools.cache
-def _load_file(path: Path) -> ModuleType:
-    """Imports a file under a name of its own, with the files beside it importable too."""
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))
-    name = f"{path.stem}_{zlib.crc32(bytes(path)):x}".replace(".", "_")
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec and spec.loader
-    sys.modules[name] = module = importlib.util.module_from_spec(spec)
-    module.__rollick_file__ = True  # type: ignore[attr-defined]
-    spec.loader.exec_module(module)
-    return module
-
-
-def _call_in_file(path: Path, name: str, /, **args: Any) -> Any:
-    return getattr(_load_file(path), name)(**args)
+    reference, module, found = user_code.look_in(name)
+    return reference, found or _registered(last, module)
 
 
 def _registered(env_id: str, module: ModuleType | None) -> EnvSpec:
@@ -131,7 +85,7 @@ def _registered(env_id: str, module: ModuleType | None) -> EnvSpec:
     except gymnasium.error.Error:
         namespace, name = None, env_id
     if namespace == "ALE" and module is None:
-        _import(env_id, importlib.import_module, "ale_py")
+        user_code.guarded(env_id, importlib.import_module, "ale_py")
     stem = get_env_id(namespace, name, None)
     versions = [
         s for s in gymnasium.registry.values() if (s.namespace, s.name) == (namespace, name)
@@ -139,25 +93,16 @@ def _registered(env_id: str, module: ModuleType | None) -> EnvSpec:
     newest = max(versions, key=lambda spec: spec.version or 0, default=None)
     if spec := gymnasium.registry.get(env_id) or (newest if env_id == stem else None):
         return _portable(spec)
-    own = [key for key, value in vars(module).items() if callable(value)] if module else []
+    own = user_code.callables_in(module) if module else []
     close = newest.id if newest else nearest(env_id, [*gymnasium.registry, *own])
     hint = "" if module else " An id from another package is written as package:id."
     raise UsageError(f"There is no environment {env_id!r}. The nearest is {close!r}.{hint}")
 
 
-def _module_of(target: Any) -> ModuleType | None:
-    name = (
-        target.partition(":")[0] if isinstance(target, str) else getattr(target, "__module__", "")
-    )
-    return sys.modules.get(name)
-
-
 def _is_users(spec: EnvSpec) -> bool:
-    module = _module_of(spec.entry_point)
-    if module is None or hasattr(module, "__rollick_file__"):  # a file registers again on a worker
-        return False
-    file = str(getattr(module, "__file__", ""))
-    return "-packages" not in file and not file.startswith(sysconfig.get_path("stdlib"))
+    """A file that was named as the environment's registers its ids again on a worker."""
+    module = user_code.module_of(spec.entry_point)
+    return bool(module and user_code.is_users(module) and not hasattr(module, "__rollick_file__"))
 
 
 def _portable(spec: EnvSpec) -> EnvSpec:
@@ -168,18 +113,6 @@ def _portable(spec: EnvSpec) -> EnvSpec:
     return spec
 
 
-def _reference(function: Callable[..., Any]) -> str | None:
-    """Nothing in `__main__` has one: importing that script would start its training again."""
-    module, name = _module_of(function), getattr(function, "__qualname__", "")
-    if (
-        module is None
-        or module.__name__ == "__main__"
-        or getattr(module, name, None) is not function
-    ):
-        return None
-    return f"{module.__name__}:{name}"
-
-
 def _check_arguments(name: str, target: Any, args: Mapping[str, Any]) -> None:
     given = dict(args)
     if isinstance(target, EnvSpec):
@@ -188,11 +121,10 @@ def _check_arguments(name: str, target: Any, args: Mapping[str, Any]) -> None:
         for own in ("max_episode_steps", "disable_env_checker"):  # of gymnasium.make
             given.pop(own, None)
         given, target = target.kwargs | given, target.entry_point
-        target = _import(name, load_env_creator, target) if isinstance(target, str) else target
-    elif isinstance(target, functools.partial) and target.func is _call_in_file:
-        target = getattr(_load_file(target.args[0]), target.args[1])
+        if isinstance(target, str):
+            target = user_code.guarded(name, load_env_creator, target)
     try:
-        signature = inspect.signature(target)
+        signature = inspect.signature(user_code.loaded(target))
     except ValueError:  # written in C
         return
     try:

@@ -4,38 +4,60 @@ The driver handles only futures and receipts here. Rows and weights pass from ac
 """
 
 from collections import deque
-from typing import Any
 
-from rollick.runtime import Future, Handle
-from rollick.session import Session
+from rollick.crew import Member
+from rollick.runtime import Future
+from rollick.session import Order, Session
+from rollick.settings import ActorCriticSettings
+from rollout.episodes import Receipt
 
 # The learner has one batch in hand and one waiting. Beyond that the workers wait.
 LEARNER_BACKLOG = 2
+
+
+def flow(session: Session) -> None:
+    settings = session.plan.settings
+    if not isinstance(settings, ActorCriticSettings):
+        as_they_arrive(session, 1, overlap=True, max_lag=None)
+        return
+    shipments = settings.batch // (settings.envs_per_worker * settings.unroll)
+    if session.plan.preset.rounds:
+        in_rounds(session, shipments, settings.overlap)
+    else:
+        # In the usual course of things, every other worker delivers once in the meantime.
+        max_lag = settings.max_lag + settings.all_workers // shipments
+        as_they_arrive(session, shipments, settings.overlap, max_lag)
 
 
 def in_rounds(session: Session, shipments: int, overlap: bool) -> None:
     """Batch k + 1 is gathered with the weights from before batch k, or without overlap after it.
 
     Nothing depends on the clock, so a seed repeats. Each round is asked for as soon as its
-    weights have a future, so no actor waits for the driver.
+    weights have a future, so no actor waits for the driver. Others make up for a lost worker.
     """
 
-    def gather(weights: Future) -> list[tuple[Future, Future]]:
-        workers = session.workers
-        return [session.collect(workers[i % len(workers)], weights) for i in range(shipments)]
+    def order(place: int, weights: Future) -> Order:
+        workers = session.workers()
+        return session.order(workers[place % len(workers)], weights)
+
+    def gather(weights: Future) -> tuple[Future, list[Order]]:
+        return weights, [order(place, weights) for place in range(shipments)]
 
     rounds = deque(gather(session.weights) for _ in range(1 + overlap))
-    while True:
-        delivered = []
-        for shipment, receipt in rounds.popleft():
-            while session.wait([receipt]) is None:
+    while not session.stopping:
+        weights, orders = rounds.popleft()
+        delivered: list[tuple[Future, Receipt]] = []
+        while (place := len(delivered)) < shipments:
+            if session.wait([orders[place].receipt]) is None:
                 if session.stopping:
                     return
-            delivered.append((shipment, session.runtime.get(receipt)))
+            elif receipt := session.receive(orders[place]):
+                delivered.append((orders[place].shipment, receipt))
+            else:
+                orders[place] = order(place, weights)
         weights = session.learn(delivered)
-        if session.stopping:
-            return
-        rounds.append(gather(weights))
+        if not session.stopping:
+            rounds.append(gather(weights))
 
 
 def as_they_arrive(session: Session, shipments: int, overlap: bool, max_lag: int | None) -> None:
@@ -43,23 +65,26 @@ def as_they_arrive(session: Session, shipments: int, overlap: bool, max_lag: int
 
     A shipment that is over `max_lag` versions old is dropped.
     """
-    idle = deque(session.workers)
-    gathering: dict[Future, tuple[Handle, Future]] = {}
-    delivered: list[tuple[Future, Any]] = []
+    idle: deque[Member] = deque()
+    gathering: dict[Future, Order] = {}
+    delivered: list[tuple[Future, Receipt]] = []
     while not session.stopping:
+        if len(workers := session.workers()) > len(idle) + len(gathering):
+            known = {*idle, *(order.worker for order in gathering.values())}
+            idle.extend(worker for worker in workers if worker not in known)
         while idle and session.backlog < (LEARNER_BACKLOG if overlap else 1):
             if not overlap and len(gathering) + len(delivered) >= shipments:
                 break
-            worker = idle.popleft()
-            shipment, receipt = session.collect(worker, session.weights)
-            gathering[receipt] = worker, shipment
+            order = session.order(idle.popleft(), session.weights)
+            gathering[order.receipt] = order
         if (done := session.wait(list(gathering))) is None:
             continue
-        worker, shipment = gathering.pop(done)
-        idle.append(worker)
-        receipt = session.runtime.get(done)
+        order = gathering.pop(done)
+        if (receipt := session.receive(order)) is None:
+            continue
+        idle.append(order.worker)
         if max_lag is None or session.tally.version - receipt.version <= max_lag:
-            delivered.append((shipment, receipt))
+            delivered.append((order.shipment, receipt))
         if len(delivered) == shipments:
             session.learn(delivered)
             delivered = []

@@ -11,7 +11,8 @@ from policies.design import Design, Family, Team
 from policies.errors import UsageError, nearest
 from policies.spec import World
 from rollick.recipe import cores
-from rollick.settings import ActorCriticSettings, QSettings, Settings, merge, validate
+from rollick.settings import ActorCriticSettings, QSettings, ReplaySettings, Settings
+from rollick.validation import merge, validate
 
 MOST_DEFAULT_WORKERS = 8
 FEWEST_DEFAULT_ENVS = 4
@@ -95,6 +96,13 @@ PRESETS = {
     "vdn": replace(_IQL, team="sum"),
     "qmix": replace(_IQL, team="mixer"),
     "mappo": replace(_PPO, team="critic"),
+    "bc": Preset(
+        "cloning",
+        always={"steps": 40_000, "envs": 4, "unroll": 32, "workers": 1, "lr": 2e-3}
+        | {"model.hidden": (128, 128), "model.activation": "relu", "max_grad_norm": 10.0},
+        memory={"model.hidden": (64,)},
+        pixels={"model.hidden": (), "minibatch": 64, "lr": 3e-4},
+    ),
 }
 
 
@@ -106,7 +114,29 @@ def check(given: Mapping[str, Any]) -> Settings:
         raise UsageError(
             f"{said}. The nearest is {nearest(algo, PRESETS)!r}; all are: {', '.join(PRESETS)}."
         )
-    return validate(PRESETS[algo].family, {**given, "algo": algo})
+    checked = validate(PRESETS[algo].family, {**given, "algo": algo})
+    if not checked.bc.demos and (algo == "bc" or _tunes_cloning(checked)):
+        raise UsageError("Cloning needs demonstrations. Set `bc.demos` to their file.")
+    for name, stream in checked.streams().items():
+        if stream.gamma is not None and not isinstance(checked, ActorCriticSettings):
+            raise UsageError(
+                f"`rewards.{name}.gamma` means nothing to {algo}, which learns the sum of the "
+                "streams under `gamma`. Leave it out, or use ppo."
+            )
+    if (
+        checked.max_workers
+        and "workers" in given
+        and not 0 < checked.workers <= checked.max_workers
+    ):
+        raise UsageError(
+            f"`workers` is {checked.workers}. With `max_workers` it must be from 1 to "
+            f"{checked.max_workers}; or set `max_workers` to null."
+        )
+    return checked
+
+
+def _tunes_cloning(checked: Settings) -> bool:
+    return checked.bc.model_dump() != type(checked.bc)().model_dump()
 
 
 def resolve(checked: Settings, world: World, atari: bool = False) -> Settings:
@@ -122,16 +152,19 @@ def resolve(checked: Settings, world: World, atari: bool = False) -> Settings:
         preset.continuous if any(spec.continuous for spec in specs) else {},
         preset.memory if memory != "none" else {},
         preset.pixels if any(min(p.stored_shape[1:]) >= LARGE_IMAGE for p in images) else {},
-        {"reward_clip": 1.0} if atari else {},
+        {"reward_clip": 1.0} if atari and checked.streams() else {},
+        {"workers": checked.max_workers} if checked.max_workers else {},
     )
     envs = defaults.pop("envs")
     values = merge(defaults, given)
-    workers = max(values["workers"], 1)
+    workers = checked.max_workers or values["workers"] or 1
     values.setdefault("envs_per_worker", max(envs // workers, min(envs, FEWEST_DEFAULT_ENVS)))
     if isinstance(checked, ActorCriticSettings):
-        _fit_batch(values, given, envs * defaults["unroll"])
-    else:
+        _fit_batch(values, given, workers, envs * defaults["unroll"])
+    elif isinstance(checked, ReplaySettings):
         _fit_replay(values, given, checked, world.kind == "turns" or memory == "none")
+    if checked.bc.demos and checked.streams():
+        values["bc"] = {**values["bc"], "steps": values["bc"].get("steps") or checked.steps}
     if values["envs_per_worker"] * values["unroll"] > LARGEST_SHIPMENT:
         raise UsageError(
             f"`envs_per_worker` x `unroll` is over {LARGEST_SHIPMENT:,} rows. Lower one of them."
@@ -139,9 +172,9 @@ def resolve(checked: Settings, world: World, atari: bool = False) -> Settings:
     return validate(preset.family, values)
 
 
-def _fit_batch(values: dict[str, Any], given: Mapping[str, Any], usual: int) -> None:
+def _fit_batch(values: dict[str, Any], given: Mapping[str, Any], workers: int, usual: int) -> None:
     """Makes `batch` a whole number of shipments, by moving only what the user did not set."""
-    algo, workers = values["algo"], max(values["workers"], 1)
+    algo = values["algo"]
     if batch := given.get("batch"):
         shipments = 1 if algo == "a3c" else math.gcd(batch, workers)
         if "unroll" not in given and "envs_per_worker" not in given:
@@ -220,6 +253,7 @@ def design(settings: Settings) -> Design:
         memory=model.memory,
         memory_size=model.memory_size,
         normalize_observations=settings.normalize_observations,
+        streams=tuple(settings.streams()),
         dueling=getattr(settings, "dueling", False),
         team=preset.team,
     )

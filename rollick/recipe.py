@@ -4,6 +4,7 @@ import dataclasses
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from policies.design import Design
@@ -12,8 +13,14 @@ from policies.spec import World
 
 if TYPE_CHECKING:
     from learner.algorithm import Algorithm
+    from learner.cloning import Cloning
+    from learner.demos import DemoSampler
     from learner.learner import Learner
+    from learner.replay import Replay
+    from learner.rewards.signal import RewardSignal
+    from learner.rewards.streams import Streams
     from policies.model import Model
+    from rollick.lessons import Lessons
     from rollout.ticks import MakeEnv
     from rollout.worker import Worker
 
@@ -34,7 +41,7 @@ class Recipe:
 
     @property
     def all_envs(self) -> int:
-        return int(self.values["envs_per_worker"] * max(self.values["workers"], 1))
+        return int(self.values["envs_per_worker"] * self.values["all_workers"])
 
     def pick(self, config: type[Config], **more: Any) -> Config:
         """Hands a part the settings that its own dataclass names."""
@@ -42,21 +49,29 @@ class Recipe:
         names = [field.name for field in dataclasses.fields(config)]  # type: ignore[arg-type]
         return config(**{name: values[name] for name in names if name in values})
 
-    def worker(self, name: str, make_env: "MakeEnv", index: int, start: int = 0) -> "Worker":
-        """`start` is the global step: a resumed run does not play the same episodes again."""
+    def worker(
+        self, name: str, make_env: "MakeEnv", start: int = 0, index: int = 0, generation: int = 0
+    ) -> "Worker":
+        """Neither a resumed run nor a replacement plays the same episodes again.
+
+        `start` is the global step. A seed's last part is odd, and evaluation's is not.
+        """
         from rollout.exploration import Exploration
         from rollout.worker import Worker
 
         envs, unroll = self.values["envs_per_worker"], self.values["unroll"]
         exploration = self.pick(Exploration, all_envs=self.all_envs)
-        seed = (self.values["seed"], index, start, 1)
-        return Worker(
-            name, make_env, self.world, self.design, exploration, envs, unroll, index, seed
-        )
+        if self.design.family == "cloning":
+            exploration = Exploration("greedy")
+        seed = (self.values["seed"], index, start, 2 * generation + 1)
+        timeout_s = self.values["step_timeout_s"] if self.values["workers"] else None
+        described = name, make_env, self.world, self.design, exploration
+        return Worker(*described, envs, unroll, index, seed, timeout_s)
 
-    def learner(self, state: Mapping[str, Any] | None = None) -> "Learner":
+    def learner(self, lessons: "Lessons", state: Mapping[str, Any] | None = None) -> "Learner":
         import torch
 
+        from learner.cloning import CloningAlone
         from learner.learner import Config, Learner
         from policies.model import Model
 
@@ -66,11 +81,20 @@ class Recipe:
                 "`device` is cuda, but torch finds no GPU here. Set it to auto or cpu."
             )
         torch.manual_seed((self.values["seed"] + (state["steps"] if state else 0)) % 2**63)
+        replay = self._replay()  # first, so that one that cannot fit is refused at once
         model = Model(self.world, self.design)
         model.to("cuda" if device != "cpu" and torch.cuda.is_available() else "cpu")
         torch.set_flush_denormal(True)  # Adam's moments of idle units decay into these slow numbers
         torch.set_num_threads(self._threads(model))
-        learner = Learner(model, self._algorithm(model), self.pick(Config))
+        model.load_state_dict({k: torch.tensor(a) for k, a in lessons.policy.items()}, strict=False)
+        cloning = self._cloning(model, lessons)
+        if cloning and self.design.family == "cloning":
+            alone = CloningAlone(cloning, self.values["updates_per_step"])
+            learner = Learner(model, alone, self.pick(Config))
+        else:
+            streams = self._streams(model, lessons)
+            algorithm = self._algorithm(model, streams, replay)
+            learner = Learner(model, algorithm, self.pick(Config), streams, cloning)
         if state:
             learner.restore(state)
         return learner
@@ -84,23 +108,66 @@ class Recipe:
         busy = self.values["workers"] // (1 if self.design.family == "actor_critic" else 2)
         return max(cores() - int(busy), 1)
 
-    def _algorithm(self, model: "Model") -> "Algorithm":
-        if self.design.family == "actor_critic":
-            from learner import actor_critic
-
-            return actor_critic.ActorCritic(model, self.pick(actor_critic.Config))
+    def _replay(self) -> "Replay | None":
+        if "replay_size" not in self.values:
+            return None
         import psutil
         import torch
 
-        from learner import off_policy, q_learning, replay, sac
+        from learner.replay import Config, Replay
 
+        free = psutil.virtual_memory().available
+        config = self.pick(Config, all_envs=self.all_envs, free_bytes=free)
+        return Replay(self.world, self.design.remembered, config, torch.initial_seed())
+
+    def _algorithm(
+        self, model: "Model", streams: "Streams", replay: "Replay | None"
+    ) -> "Algorithm":
+        from learner import actor_critic, off_policy, q_learning, sac
+
+        if replay is None:
+            return actor_critic.ActorCritic(model, streams, self.pick(actor_critic.Config))
         objective: off_policy.Objective
         if self.design.family == "sac":
             objective = sac.SoftActorCritic(model, self.pick(sac.Config))
         else:
             objective = q_learning.QLearning(model, self.pick(q_learning.Config))
-        free = psutil.virtual_memory().available
-        config = self.pick(replay.Config, all_envs=self.all_envs, free_bytes=free)
-        memory_size = next(iter(model.policies.values())).memory_size
-        ring = replay.Replay(self.world, memory_size, config, torch.initial_seed())
-        return off_policy.OffPolicy(model, objective, ring, self.pick(off_policy.Config))
+        return off_policy.OffPolicy(model, objective, streams, replay, self.pick(off_policy.Config))
+
+    def _cloning(self, model: "Model", lessons: "Lessons") -> "Cloning | None":
+        from learner.cloning import Cloning, Config
+
+        if "bc" not in lessons.demos:
+            return None
+        alone = {"weight": 1.0, "steps": None}
+        config = self.pick(Config, **(alone | self.values["bc"]))
+        return Cloning(model, _samplers(model, lessons, "bc"), config)
+
+    def _streams(self, model: "Model", lessons: "Lessons") -> "Streams":
+        from learner.rewards import curiosity, gail, rnd
+        from learner.rewards.streams import Stream, Streams
+
+        def signal(name: str, own: Mapping[str, Any], group: str) -> "RewardSignal":
+            spec = self.world.groups[group]
+            if name in lessons.signals:
+                make, args = lessons.signals[name]
+                return make(spec, **args)
+            if name == "gail":
+                demos = _samplers(model, lessons, "gail")[group]
+                return gail.Gail(spec, demos, self.pick(gail.Config, **own))
+            return (rnd.Rnd if name == "rnd" else curiosity.Curiosity)(spec, own["hidden"])
+
+        streams = []
+        for name in self.design.streams:
+            own = self.values["rewards"][name]
+            gamma = self.values["gamma"] if own["gamma"] is None else own["gamma"]
+            make = None if name == "env" else partial(signal, name, own)
+            streams.append(self.pick(Stream, **own | {"name": name, "gamma": gamma, "make": make}))
+        return Streams(model, streams)
+
+
+def _samplers(model: "Model", lessons: "Lessons", section: str) -> dict[str, "DemoSampler"]:
+    from learner.demos import DemoSampler
+
+    device = next(model.parameters()).device
+    return {group: DemoSampler(demos, device) for group, demos in lessons.demos[section].items()}

@@ -15,7 +15,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from policies.errors import RunError, UsageError
-from rollick import checkpoints
+from rollick import checkpoints, places
 from rollick.settings_file import to_yaml
 from rollick.storage import write_atomically
 
@@ -40,10 +40,10 @@ def fresh_path(algo: str, env: str) -> Path:
     label = re.sub(r"[^\w.-]+", "-", env.rpartition(":")[2]).strip("-")
     stem = f"{algo}-{label}-{time.strftime('%Y%m%d-%H%M%S')}"
     for count in itertools.count(1):
-        path = Path("runs", stem if count == 1 else f"{stem}-{count}")
+        path = places.runs() / (stem if count == 1 else f"{stem}-{count}")
         with _writing(path, UsageError), contextlib.suppress(FileExistsError):
             path.mkdir(parents=True)
-            return path
+            return path.resolve()
     raise AssertionError
 
 
@@ -76,23 +76,35 @@ def locked(path: Path) -> Iterator[None]:
 
 
 class RunFolder:
-    """Nothing is written until there is something to report, so a false start leaves no run."""
+    """A new run has its settings from the start, so that it can resume whenever it is killed.
 
-    def __init__(self, path: Path, settings: Mapping[str, Any], start: int, start_s: float) -> None:
-        self.path, self.settings = path, settings
-        self._start, self._start_s = start, start_s
+    Nothing else is written until there is something to report, and a false start leaves no run.
+    """
+
+    def __init__(self, path: Path, settings: Mapping[str, Any]) -> None:
+        self.path, self._config = path, (HEADER + to_yaml(settings)).encode()
+        self._start, self._start_s = 0, 0.0
         self._events: RecordWriter | None = None
+        self._untried = not (path / CONFIG).exists()
+        if self._untried:
+            write_atomically(path / CONFIG, self._config)
+
+    def rewind(self, steps: int, time_s: float) -> None:
+        """The run goes on from here. Later metrics are set aside at the next report."""
+        if self._events:
+            self._events.close()
+        self._start, self._start_s, self._events = steps, time_s, None
 
     def _begin(self) -> RecordWriter:
-        write_atomically(self.path / CONFIG, (HEADER + to_yaml(self.settings)).encode())
+        self._untried = False
+        write_atomically(self.path / CONFIG, self._config)
         self._set_aside_newer_metrics()
         name = f"events.out.tfevents.{time.time_ns()}.rollick"
         events = RecordWriter((self.path / name).open("wb", buffering=0))
         # From this version on, a start event makes TensorBoard drop what a resume went back on.
         events.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
-        if self._start:
-            restart = Event(step=self._start + 1, session_log={"status": "START"})
-            events.write(restart.SerializeToString())
+        start = Event(step=self._start + 1, session_log={"status": "START"})
+        events.write(start.SerializeToString())
         return events
 
     def _set_aside_newer_metrics(self) -> None:
@@ -125,11 +137,13 @@ class RunFolder:
                 file.write(json.dumps(metrics) + "\n")
             self._events.write(event.SerializeToString())
 
-    def save(self, checkpoint: checkpoints.Checkpoint) -> None:
+    def save(self, checkpoint: checkpoints.Checkpoint, best: bool) -> None:
         with _writing(self.path):
             self._events = self._events or self._begin()
-            checkpoints.save(self.path, checkpoint)
+            checkpoints.save(self.path, checkpoint, best)
 
     def close(self) -> None:
+        if self._untried:
+            (self.path / CONFIG).unlink()
         if self._events:
             self._events.close()

@@ -1,4 +1,4 @@
-"""The driver's side of a run: it starts the actors, counts, reports and saves."""
+"""The driver's side of a run: it keeps the actors alive, counts, reports and saves."""
 
 import logging
 import threading
@@ -6,21 +6,32 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+from policies.errors import RunError
 from rollick.checkpoints import Checkpoint
+from rollick.crew import Crew, Member
 from rollick.plan import Plan
 from rollick.run_folder import RunFolder
-from rollick.runtime import Future, Handle, Runtime
+from rollick.runtime import Future, Lost, Runtime
 from rollick.tally import Tally
 from rollout.episodes import Receipt
 
 REPORT_EVERY_S = 1.0
 POLL_S = 0.2
+MOST_RECOVERIES_PER_CHECKPOINT = 6
 
 Listener = Callable[[Mapping[str, Any]], object]
 
 log = logging.getLogger("rollick")
+
+
+class Order(NamedTuple):
+    """A shipment that a worker has been asked for."""
+
+    worker: Member
+    shipment: Future
+    receipt: Future
 
 
 class Session:
@@ -29,26 +40,82 @@ class Session:
     def __init__(
         self, plan: Plan, runtime: Runtime, folder: RunFolder, checkpoint: Checkpoint | None
     ) -> None:
-        self.plan, self.runtime, self.folder = plan, runtime, folder
-        self.recipe, settings, source = plan.recipe(), plan.settings, plan.source
-        state = checkpoint.learner if checkpoint else None
-        start = state["steps"] if state else 0
-        self.learner = runtime.start("learner", partial(self.recipe.learner, state))
-        self.workers = [
-            runtime.start("worker", partial(self.recipe.worker, source.name, source, index, start))
-            for index in range(max(settings.workers, 1))
-        ]
-        runtime.await_started()
-        if state and (notice := runtime.get(runtime.call(self.learner, "notice"))):
-            log.warning("%s", notice)
-        self.weights = runtime.call(self.learner, "weights")
-        self.tally = Tally(checkpoint)
+        self.plan, self.runtime, self.folder, self.recipe = plan, runtime, folder, plan.recipe()
         self.metrics: dict[str, Any] = {}
         self.interrupted = threading.Event()
         self.listener: Listener = lambda _: None
-        self._dismissed = False
+        self._dismissed = self._begun = False
+        self._recoveries = 0
+        self._last_crash = ""
         self._learning: deque[tuple[Future, Future]] = deque()
-        self._saved_at, self._saved_steps = time.monotonic(), start
+        self._start_learner(checkpoint)
+        source = plan.source
+        self.crew = Crew(runtime, partial(self.recipe.worker, source.name, source, self.tally.sent))
+
+    def _start_learner(self, checkpoint: Checkpoint | None) -> None:
+        state = checkpoint.learner if checkpoint else None
+        build = partial(self.recipe.learner, self.plan.lessons, state)
+        self.learner, self._built = self.runtime.start("learner", build)
+        self.tally = Tally(checkpoint)
+        self.folder.rewind(self.tally.steps, self.tally.time_s)
+        self._saved_at, self._saved_steps = time.monotonic(), self.tally.steps
+
+    def run(self, flow: Callable[["Session"], None]) -> None:
+        """Runs `flow` to its end and saves. After a loss it starts `flow` again."""
+        while True:
+            try:
+                self._meet_learner()
+                flow(self)
+                if self.unsaved:
+                    self.save()
+                return
+            except Lost as error:
+                self._recoveries += 1
+                if self._recoveries > MOST_RECOVERIES_PER_CHECKPOINT:
+                    raise RunError(
+                        f"The learner was lost {self._recoveries} times since the last checkpoint. "
+                        f"It may be running out of memory. Ray says: {error}"
+                    ) from None
+
+    def _meet_learner(self) -> None:
+        """Forgets all that is under way, and takes up from where the learner stands."""
+        self._learning.clear()
+        try:
+            self._await(lambda: bool(self.runtime.wait([self._built], 0)), self._built)
+            self.runtime.get(self._built)
+            notice, report = self.runtime.get(self.runtime.call(self.learner, "standing"))
+        except Lost as error:
+            log.warning("The learner was lost, and goes back to the last checkpoint. %s", error)
+            self.runtime.stop(self.learner)
+            self._start_learner(self.plan.saved_in(self.folder.path))
+            raise
+        if notice:
+            log.warning("%s", notice)
+        self.weights = self.runtime.call(self.learner, "weights")
+        self.tally.stand_at(report)
+        if not self._begun:
+            self._await(lambda: len(self.crew.ready) >= self.runtime.needed)
+            if waiting := len(self.crew.starting):
+                log.info(
+                    "Starting with %d workers; %d more are asked for.",
+                    len(self.crew.ready),
+                    waiting,
+                )
+            self.tally.start_clock()
+            self._begun = True
+
+    def _await(self, condition: Callable[[], bool], *futures: Future) -> None:
+        since = time.monotonic()
+        while not condition():
+            if self.interrupted.is_set():
+                raise KeyboardInterrupt
+            self.runtime.explain_wait(time.monotonic() - since, self._begun)
+            self.wait(futures)
+
+    def workers(self) -> list[Member]:
+        """Those that are ready. If none is, it waits for one."""
+        self._await(lambda: bool(self.crew.ready))
+        return self.crew.ready
 
     @property
     def backlog(self) -> int:
@@ -67,8 +134,26 @@ class Session:
         )
         return done or self._dismissed or self.interrupted.is_set()
 
-    def collect(self, worker: Handle, weights: Future) -> tuple[Future, Future]:
-        return self.runtime.call_pair(worker, "collect", weights)
+    def order(self, worker: Member, weights: Future) -> Order:
+        return Order(worker, *self.runtime.call_pair(worker.handle, "collect", weights))
+
+    def receive(self, order: Order) -> Receipt | None:
+        """None if its worker was lost, which is then replaced."""
+        try:
+            receipt: Receipt = self.runtime.get(order.receipt)
+        except Lost as error:
+            if not error.own:
+                raise
+            self.crew.lose(order.worker, error)
+            return None
+        self.crew.delivered()
+        self.tally.env_failures += len(receipt.crashes)
+        if receipt.crashes and receipt.crashes[-1] != self._last_crash:
+            self._last_crash = receipt.crashes[-1]
+            log.warning(
+                "An environment was replaced, and its episode dropped. %s", self._last_crash
+            )
+        return receipt
 
     def learn(self, delivered: Sequence[tuple[Future, Receipt]]) -> Future:
         """Hands shipments to the learner, and returns the future of the weights after them."""
@@ -78,21 +163,29 @@ class Session:
         self._learning.append((weights, report))
         for _, receipt in delivered:
             self.tally.add_receipt(receipt)
-        settings = self.plan.settings
-        every = settings.checkpoint_every_steps
-        due = time.monotonic() - self._saved_at >= settings.checkpoint_every_s
-        if not self.stopping and (due or (every and self.tally.sent // every > before // every)):
+        every = self.plan.settings.checkpoint_every_steps
+        if not self.stopping and every and self.tally.sent // every > before // every:
             self.save()
         return weights
 
     def wait(self, futures: Sequence[Future], timeout: float = POLL_S) -> Future | None:
-        """One of `futures` that is done, or None. Meanwhile it hears the learner and reports."""
+        """One of `futures` that is done, or None.
+
+        Meanwhile it hears the learner, takes in new workers, reports and saves.
+        """
         report = [self._learning[0][1]] if self._learning else []
-        done = self.runtime.wait([*report, *futures], timeout) if report or futures else None
+        waited = [*report, *self.crew.starting, *futures]
+        done = self.runtime.wait(waited, timeout) if waited else None
         if report and done == report[0]:
             self._hear_learner()
             done = None
-        if self.tally.since_line_s >= REPORT_EVERY_S and (self.metrics or self.unsaved):
+        elif done in self.crew.starting:
+            self.crew.admit(done)
+            done = None
+        due = time.monotonic() - self._saved_at >= self.plan.settings.checkpoint_every_s
+        if due and self.unsaved:
+            self.save()
+        elif self.tally.since_line_s >= REPORT_EVERY_S and (self.metrics or self.unsaved):
             self._report()
             self._tell()
         return done
@@ -106,8 +199,9 @@ class Session:
         self.tally.statistics |= statistics
         self._report()
         described = self.plan.stored_settings(), self.plan.world, self.recipe.design
-        self.folder.save(Checkpoint(*described, state, self.tally.state()))
-        self._saved_at, self._saved_steps = time.monotonic(), self.tally.sent
+        best = self.tally.is_best()
+        self.folder.save(Checkpoint(*described, state, self.tally.state()), best)
+        self._saved_at, self._saved_steps, self._recoveries = time.monotonic(), self.tally.sent, 0
         self._tell()
 
     def _hear_learner(self) -> None:
@@ -116,7 +210,8 @@ class Session:
         self.weights = weights
 
     def _report(self) -> None:
-        self.metrics = self.tally.line(self.plan.settings.workers)
+        workers = len(self.crew.ready) if self.plan.settings.workers else 0
+        self.metrics = self.tally.line() | {"workers": workers, "workers_lost": self.crew.replaced}
         self.folder.report(self.metrics)
 
     def _tell(self) -> None:

@@ -1,61 +1,33 @@
 """Every setting, with its type, range and meaning. `presets` holds the defaults that vary."""
 
-import difflib
-from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import Field
 
-from policies.errors import UsageError, nearest
-
-
-def _number(value: Any) -> Any:
-    """Reads `1e6` and `1_000` typed as text. `true` is no number."""
-    if isinstance(value, bool):
-        raise ValueError("it should be a number")
-    if isinstance(value, str) and not value.strip().isdigit():
-        try:
-            return float(value)
-        except ValueError:
-            raise ValueError("it should be a number") from None
-    return value
-
-
-def _nothing(value: Any) -> Any:
-    return None if isinstance(value, str) and value.lower() in ("none", "null") else value
-
-
-def _word(value: Any) -> Any:
-    return "none" if value is None else value.lower() if isinstance(value, str) else value
-
-
-T = TypeVar("T")
-Maybe = Annotated[T | None, BeforeValidator(_nothing)]
-Word = Annotated[T, BeforeValidator(_word)]
-Whole = Annotated[int, BeforeValidator(_number)]
-Real = Annotated[float, BeforeValidator(_number)]
-Positive = Annotated[Real, Field(gt=0)]
-Weight = Annotated[Real, Field(ge=0)]
-Share = Annotated[Real, Field(ge=0, le=1)]
-Steps = Annotated[Whole, Field(ge=1, le=10**15)]
-Rows = Annotated[Whole, Field(ge=1, le=2**24)]
-Width = Annotated[Whole, Field(ge=1, le=16_384)]
-
-
-class Section(BaseModel):
-    """The text under a field is its entry in the settings reference."""
-
-    model_config = ConfigDict(
-        extra="forbid",
-        frozen=True,
-        allow_inf_nan=False,
-        use_attribute_docstrings=True,
-        defer_build=True,
-    )
+from rollick.reward_settings import (
+    CloningLossSettings,
+    CloningSettings,
+    RewardSettings,
+    StreamSettings,
+)
+from rollick.setting_types import (
+    Layers,
+    Maybe,
+    Positive,
+    Real,
+    Rows,
+    Section,
+    Share,
+    Steps,
+    Weight,
+    Whole,
+    Width,
+    Word,
+)
 
 
 class ModelSettings(Section):
-    hidden: Annotated[tuple[Width, ...], Field(max_length=32)] = (64, 64)
+    hidden: Layers = (64, 64)
     """Layer sizes of each head, after the encoders and the memory."""
     activation: Word[Literal["tanh", "relu"]] = "tanh"
     """Between those layers."""
@@ -88,6 +60,12 @@ class Settings(Section):
     """The run folder. By default a new one under `runs/`."""
     workers: Annotated[Whole, Field(ge=0, le=4096)] = 0
     """Ray workers. 0 runs in this process, without Ray."""
+    max_workers: Maybe[Annotated[Whole, Field(ge=1, le=4096)]] = None
+    """Start with the workers that fit, ask for up to this many, and use each as it arrives."""
+    step_timeout_s: Positive = 300.0
+    """A worker is replaced if one step or reset of an environment takes longer."""
+    wait_timeout_s: Positive = 900.0
+    """The run ends if it has waited this long for a cluster to find room."""
     address: Maybe[str] = None
     """The cluster to join: by default `RAY_ADDRESS`, then a live cluster on this machine, then a
     Ray of our own. `local` forces the last."""
@@ -108,23 +86,51 @@ class Settings(Section):
     """Adam's learning rate at the start."""
     lr_final: Share = 0.0
     """The share of `lr` that is left at the last step."""
-    gamma: Share = 0.99
-    """The discount."""
     minibatch: Rows = 256
     """Rows in one gradient step. With memory, it is rounded down to whole sequences."""
     max_grad_norm: Positive = 0.5
     """The gradient is scaled down to at most this norm."""
     normalize_observations: bool = True
     """Standardise vectors by entry and images by channel, with running statistics."""
-    reward_clip: Maybe[Positive] = None
-    """Learn from rewards cut to this size. Reported returns are never cut."""
+    start_from: Maybe[str] = None
+    """Another run's folder or checkpoint, whose policy and `model` settings this run begins with."""
+    bc: CloningSettings = CloningSettings()
     checkpoint_every_s: Positive = 60.0
     """Seconds between checkpoints."""
     checkpoint_every_steps: Maybe[Steps] = None
     """Also save, and report, whenever this many more steps are done."""
 
+    @property
+    def all_workers(self) -> int:
+        """The most that will step environments. With `workers` 0, this process is one."""
+        return self.max_workers or self.workers or 1
 
-class ActorCriticSettings(Settings):
+    def streams(self) -> dict[str, StreamSettings]:
+        return {}
+
+
+class BcSettings(Settings):
+    """bc"""
+
+    updates_per_step: Annotated[Real, Field(gt=0, le=1000)] = 0.25
+    """Gradient steps for each environment step. The steps themselves only show the return."""
+
+
+class RewardedSettings(Settings):
+    """Every algorithm but bc"""
+
+    gamma: Share = 0.99
+    """The discount."""
+    reward_clip: Maybe[Positive] = None
+    """Learn from the environment's rewards cut to this size. Reported returns are never cut."""
+    rewards: RewardSettings = RewardSettings()
+    bc: CloningLossSettings = CloningLossSettings()
+
+    def streams(self) -> dict[str, StreamSettings]:
+        return self.rewards.streams()
+
+
+class ActorCriticSettings(RewardedSettings):
     """ppo, mappo, appo, impala and a3c"""
 
     batch: Rows = 2048
@@ -157,7 +163,7 @@ class ActorCriticSettings(Settings):
     """Measure rewards and values in running deviations of the return."""
 
 
-class ReplaySettings(Settings):
+class ReplaySettings(RewardedSettings):
     """Q-learning and sac"""
 
     updates_per_step: Annotated[Real, Field(gt=0, le=1000)] = 0.125
@@ -221,78 +227,5 @@ FAMILIES: dict[str, type[Settings]] = {
     "actor_critic": ActorCriticSettings,
     "q_learning": QSettings,
     "sac": SacSettings,
+    "cloning": BcSettings,
 }
-
-
-def keys(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
-    for name, field in section.model_fields.items():
-        if isinstance(field.default, Section):
-            yield from keys(type(field.default), f"{prefix}{name}.")
-        else:
-            yield prefix + name
-
-
-def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
-    """Later layers win, key by key. `a.b` is the key `b` in the section `a`."""
-    merged: dict[str, Any] = {}
-    for layer in layers:
-        for key, value in layer.items():
-            head, dot, rest = str(key).partition(".")
-            value = {rest: value} if dot else value
-            if isinstance(value, Mapping):
-                known = merged[head] if isinstance(merged.get(head), Mapping) else {}
-                # What is inside an environment's argument is the environment's business.
-                value = known | dict(value) if head == "env_args" else merge(known, value)
-            merged[head] = value
-    return merged
-
-
-def validate(family: str, values: Mapping[str, Any]) -> Settings:
-    try:
-        return FAMILIES[family].model_validate(values)
-    except ValidationError as invalid:
-        error = invalid.errors()[0]
-    key = ".".join(str(part) for part in error["loc"] if not isinstance(part, int))
-    if error["type"] == "extra_forbidden":
-        value = error["input"]
-        while isinstance(value, Mapping) and value:
-            inner, value = next(iter(value.items()))
-            key += f".{inner}"
-        raise UsageError(_unknown(key, family, values["algo"]))
-    problem = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-    if error["type"] == "literal_error":
-        choices = error["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
-        problem += f". The nearest is {nearest(str(error['input']), choices)!r}"
-    elif error["type"] == "tuple_type":
-        problem = "it should be a list, such as [64,64]"
-    elif error["type"] in ("model_type", "dict_type"):
-        problem = f"it is a section; set its keys as {key}.NAME"
-    raise UsageError(f"The setting `{key}` cannot be {error['input']!r:.80}: {problem}.")
-
-
-# What other libraries call our settings.
-SYNONYMS = {
-    "learning_rate": "lr",
-    "n_steps": "unroll",
-    "n_epochs": "epochs",
-    "num_workers": "workers",
-    "n_envs": "envs_per_worker",
-    "total_timesteps": "steps",
-    "gae_lambda": "lam",
-    "ent_coef": "entropy_weight",
-    "vf_coef": "value_weight",
-    "learning_starts": "warmup",
-    "buffer_size": "replay_size",
-}
-
-
-def _unknown(key: str, family: str, algo: str) -> str:
-    own = list(keys(FAMILIES[family]))
-    names = {name.rpartition(".")[2]: name for name in own} | {name: name for name in own}
-    names |= {theirs: ours for theirs, ours in SYNONYMS.items() if ours in own}
-    close = names[nearest(key, names)]
-    if any(key in keys(other) for other in FAMILIES.values()):
-        return f"The setting `{key}` means nothing to {algo}. The nearest that does is `{close}`."
-    if difflib.get_close_matches(key.lower(), names):
-        return f"There is no setting `{key}`. Did you mean `{close}`?"
-    return f"There is no setting `{key}`. The nearest is `{close}`; docs/settings.md lists all."

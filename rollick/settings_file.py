@@ -85,7 +85,8 @@ def read_assignment(text: str) -> dict[str, Any]:
     if not key or not equals:
         raise UsageError(f"--set takes KEY=VALUE, such as lr=3e-4, and got {text!r}.")
     # A path may hold anything that YAML gives a meaning to.
-    return {key: value if key in ("out", "env") else _parse(value, f"--set {key}")}
+    is_path = key in ("out", "env", "start_from") or key.endswith((".demos", ".signal"))
+    return {key: value if is_path else _parse(value, f"--set {key}")}
 
 
 def to_yaml(values: Mapping[str, Any]) -> str:

@@ -24,17 +24,33 @@ class Tally:
         self.episodes, self.time_s = saved.get("episodes", 0), saved.get("time_s", 0.0)
         self.returns: deque[float] = deque(saved.get("returns", ()), RECENT)
         self.lengths: deque[int] = deque(saved.get("lengths", ()), RECENT)
+        self.env_failures, self.best = saved.get("env_failures", 0), saved.get("best", -math.inf)
         self.statistics: dict[str, float] = {}
         self._lags: list[float] = []
         self._lag = 0.0
         self._seconds: dict[str, float] = defaultdict(float)
-        self._origin = time.monotonic() - self.time_s
         self._steps_then = self.steps
+        self.start_clock()
+
+    def start_clock(self) -> None:
+        self._origin = time.monotonic() - self.time_s
+
+    def stand_at(self, report: Report) -> None:
+        """What was sent beyond this never arrived."""
+        self.steps = self.sent = report.steps
+        self.updates, self.version = report.updates, report.version
+
+    def is_best(self) -> bool:
+        """Whether no checkpoint so far had a higher mean return. Ask once for each."""
+        score = fmean(self.returns) if self.returns else -math.inf
+        self.best = max(self.best, score)
+        return bool(score == self.best)
 
     def state(self) -> dict[str, Any]:
         """As of the last line of metrics."""
         recent = {"returns": list(self.returns), "lengths": list(self.lengths)}
-        return recent | {"episodes": self.episodes, "time_s": self.time_s}
+        counters = ("episodes", "time_s", "env_failures", "best")
+        return recent | {name: getattr(self, name) for name in counters}
 
     @property
     def since_line_s(self) -> float:
@@ -57,7 +73,7 @@ class Tally:
     def reached(self, target: float | None) -> bool:
         return target is not None and len(self.returns) == RECENT and fmean(self.returns) >= target
 
-    def line(self, workers: int) -> dict[str, Any]:
+    def line(self) -> dict[str, Any]:
         """Rates and the seconds of each stage are since the line before."""
         elapsed = self.since_line_s
         self.time_s += elapsed
@@ -69,7 +85,7 @@ class Tally:
             "episodes": self.episodes,
             "return_mean": fmean(self.returns) if self.returns else None,
             "length_mean": fmean(self.lengths) if self.lengths else None,
-            "workers": workers,
+            "env_failures": self.env_failures,
             "policy_lag": self._lag,
             "steps_per_s": (self.steps - self._steps_then) / max(elapsed, 1e-9),
             **self._seconds,

@@ -47,13 +47,25 @@ class Rows(NamedTuple):
 class Shipment(NamedTuple):
     """Rows with the `version` of the weights that chose them, and the real `steps` among them.
 
-    Shipments of one `source` continue one another, column by column.
+    A shipment continues the one of the same `source` and the `serial` before, column by column.
     """
 
     rows: Rows
     steps: int
     version: int
     source: tuple[int, ...]
+    serial: int
+
+
+class Demos(NamedTuple):
+    """One group's demonstrations, one episode after another, as `[R, ...]` rows like a Batch's."""
+
+    obs: dict[str, Array]
+    mask: Array | None
+    first: Array
+    live: Array
+    continuous: Array
+    discrete: Array
 
 
 def map_arrays(function: Callable[..., Any], tree: Tree, *others: Any) -> Tree:

@@ -28,6 +28,7 @@ class Receipt(NamedTuple):
     episodes: list[Episode]
     stepping_s: float
     acting_s: float
+    crashes: list[str]
 
 
 class Scoreboard:
@@ -40,6 +41,8 @@ class Scoreboard:
         self.lengths += stepped
         for group, seen in tick.groups.items():
             self.returns[group] += seen.reward
+        for env in tick.broken:
+            self.close(env)
         return [self.close(env) for env in (~tick.live).nonzero()[0].tolist()]
 
     def close(self, env: int) -> Episode:

@@ -16,10 +16,10 @@ from rollout.actor import Select
 class Exploration:
     """`softmax` draws from the policy. `epsilon` is epsilon-greedy on a schedule, and `ladder`
     with a fixed epsilon for each of `all_envs` environments. Every action is uniform until the
-    global step reaches `warmup`.
+    global step reaches `warmup`. `greedy` does not explore.
     """
 
-    exploration: Literal["softmax", "epsilon", "ladder"] = "softmax"
+    exploration: Literal["softmax", "epsilon", "ladder", "greedy"] = "softmax"
     temperature: float = 1.0
     epsilon_start: float = 1.0
     epsilon_end: float = 0.05
@@ -38,6 +38,8 @@ class Exploration:
         """For agents that live in the environments at `slots [N]`."""
         if steps < self.warmup:
             return lambda _, output: selectors.uniform(output, noise)
+        if self.exploration == "greedy":
+            return selectors.greedy
         if self.exploration == "softmax":
             return lambda policy, output: selectors.sample(policy, output, noise, self.temperature)
         epsilon = torch.from_numpy(self.epsilons(steps, slots)).float().unsqueeze(1)

@@ -19,14 +19,7 @@ def probe(name: str, make_env: MakeEnv, layout: Layout = "auto", share: bool = T
     try:
         env = make_env()
         try:
-            if isinstance(env, gymnasium.Env):
-                return _gymnasium(name, env, layout, share)
-            if hasattr(env, "possible_agents"):
-                return _pettingzoo(name, env, layout, share)
-            raise UsageError(
-                f"{name} gave {type(env).__name__}. It must give one Gymnasium or PettingZoo "
-                "environment; Rollick makes the copies itself."
-            )
+            return describe(name, env, layout, share)
         finally:
             if hasattr(env, "close"):
                 env.close()
@@ -34,6 +27,18 @@ def probe(name: str, make_env: MakeEnv, layout: Layout = "auto", share: bool = T
         raise
     except Exception as error:
         raise crashed(name, error) from error
+
+
+def describe(name: str, env: Any, layout: Layout = "auto", share: bool = True) -> World:
+    """Resets `env`, and may step it."""
+    if isinstance(env, gymnasium.Env):
+        return _gymnasium(name, env, layout, share)
+    if hasattr(env, "possible_agents"):
+        return _pettingzoo(name, env, layout, share)
+    raise UsageError(
+        f"{name} gave {type(env).__name__}. It must give one Gymnasium or PettingZoo "
+        "environment; Rollick makes the copies itself."
+    )
 
 
 def _gymnasium(name: str, env: Any, layout: Layout, share: bool) -> World:

@@ -7,48 +7,55 @@ import numpy as np
 
 from policies.spec import MASK_KEY, World
 from rollout.masks import find_mask
-from rollout.ticks import Seen, Tick, blame, crashed, finite_rewards
+from rollout.pool import Pool
+from rollout.ticks import Seen, Tick, blame, finite_rewards
 
 
 class SingleAgentEnvs:
-    def __init__(self, name: str, world: World, envs: Sequence[Any]) -> None:
-        self.name, self.envs = name, envs
+    def __init__(self, pool: Pool, world: World) -> None:
+        self.pool = pool
         ((self.group, self.spec),) = world.groups.items()
         self.anything = np.ones(sum(self.spec.branches), dtype=bool)
-        self.ended = [True] * len(envs)
-        self.seeds: list[int | None] = []
+        self.ended = [True] * len(pool.envs)
 
     def reset(self, seeds: Sequence[int]) -> Tick:
-        self.ended, self.seeds = [True] * len(self.envs), list(seeds)
-        return self.step({self.group: [None] * len(self.envs)})
+        starts = [self.pool.begin(index, self._start, seed) for index, seed in enumerate(seeds)]
+        return self._tick(starts, [])
 
     def step(self, actions: Mapping[str, list[Any]]) -> Tick:
-        spec, masked = self.spec, self.spec.mask is not None
-        observations, masks, rewards, terminations, ended = [], [], [], [], []
-        try:
-            for env, action, over in zip(self.envs, actions[self.group], self.ended, strict=True):
+        spec, watchdog = self.spec, self.pool.watchdog
+        results: list[tuple[Any, ...]] = []
+        broken = []
+        for env, action, over in zip(self.pool.envs, actions[self.group], self.ended, strict=True):
+            watchdog.beats += 1
+            try:
                 if over:
-                    obs, info = env.reset(seed=self.seeds.pop(0) if self.seeds else None)
-                    reward, terminated, done = 0.0, False, False
-                else:
-                    obs, reward, terminated, truncated, info = env.step(action)
-                    done = terminated or truncated
-                if masked:
-                    masks.append(self.anything if done else find_mask(spec, env, obs, info))
-                elif info and MASK_KEY in info:
-                    find_mask(spec, env, obs, info)  # refuses one that reset() did not give
-                observations.append(obs)
-                rewards.append(reward)
-                terminations.append(terminated)
-                ended.append(done)
-        except Exception as error:
-            raise crashed(self.name, error) from error
-        first = np.array(self.ended, dtype=bool)
-        self.ended = ended
+                    results.append(self._start(env, None))
+                    continue
+                obs, reward, terminated, truncated, info = env.step(action)
+                done, mask = terminated or truncated, self.anything
+                if not done and (spec.mask or (info and MASK_KEY in info)):
+                    mask = find_mask(spec, env, obs, info)
+                results.append((obs, mask, reward, terminated, done))
+            except Exception as error:
+                broken.append(len(results))
+                results.append(self.pool.replace(len(results), self._start, error))
+        return self._tick(results, broken)
+
+    def _start(self, env: Any, seed: int | None) -> tuple[Any, ...]:
+        obs, info = env.reset(seed=seed)
+        return obs, find_mask(self.spec, env, obs, info), 0.0, False, False
+
+    def _tick(self, results: list[tuple[Any, ...]], broken: list[int]) -> Tick:
+        observations, masks, rewards, terminations, ended = zip(*results, strict=True)
+        spec, first = self.spec, np.array(self.ended, dtype=bool)
+        if broken:
+            first[broken] = True
+        self.ended = list(ended)
         live, finished = ~np.array(ended, dtype=bool), np.array(terminations, dtype=bool)
-        with blame(self.name, spec.agents):
-            mask = spec.encode_masks(masks) if masked else None
+        with blame(self.pool.name, spec.agents):
+            mask = spec.encode_masks(masks) if spec.mask else None
             seen = Seen(
                 spec.encode(observations), mask, first, live, finite_rewards(rewards), finished
             )
-        return Tick({self.group: seen}, {}, live, finished)
+        return Tick({self.group: seen}, {}, live, finished, broken)

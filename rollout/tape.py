@@ -111,6 +111,7 @@ class TurnTape:
         for then, now in zip(self.then, past, strict=True):
             then[chose] = now[chose]
         self.waiting[chose] = True
+        self.waiting &= ~after.first  # only after a crash does an episode leave one unanswered
         heard = np.flatnonzero(after.present & self.waiting)
         at = self.rows[heard], heard
         batch.live[at] = True

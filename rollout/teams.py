@@ -7,45 +7,59 @@ import numpy as np
 
 from policies.errors import RunError
 from policies.spec import BadValue, Spec, World
-from rollout.games import GAMES, Moment
-from rollout.ticks import Seen, Tick, blame, crashed, finite_rewards
+from rollout.games import GAMES, Game, Moment
+from rollout.pool import Pool
+from rollout.ticks import Seen, Tick, blame, finite_rewards
 
 
 class TeamEnvs:
-    def __init__(self, name: str, world: World, envs: Sequence[Any]) -> None:
-        self.name, self.world = name, world
-        self.games = [GAMES[world.kind](env, world) for env in envs]
+    def __init__(self, pool: Pool, world: World) -> None:
+        self.pool, self.name, self.world = pool, pool.name, world
         self.places = {
             agent: (group, len(spec.agents), index)
             for group, spec in world.groups.items()
             for index, agent in enumerate(spec.agents)
         }
-        self.live: list[Any] = []
-        self.seeds: list[int | None] = []
+        self.games: list[Game] = []
+        self.live: list[Any] = [()] * len(pool.envs)
 
     def reset(self, seeds: Sequence[int]) -> Tick:
-        self.live, self.seeds = [()] * len(self.games), list(seeds)
-        return self.step({})
+        starts = [self.pool.begin(index, self._start, seed) for index, seed in enumerate(seeds)]
+        return self._tick(starts, [])
 
     def step(self, actions: Mapping[str, list[Any]]) -> Tick:
-        moments, states, terminated = [], [], []
-        try:
-            for env, (game, live) in enumerate(zip(self.games, self.live, strict=True)):
-                if live:
-                    own = {
-                        agent: actions[group][env * count + index]
-                        for agent, (group, count, index) in self.places.items()
-                        if agent in live
-                    }
-                    moment = game.step(own)
-                elif not (moment := game.reset(self.seeds.pop(0) if self.seeds else None)).live:
-                    raise RunError(f"{self.name} has no agent to act after reset().")
-                moments.append(moment)
-                terminated.append(not moment.live and all(a in moment.terminated for a in live))
-                if self.world.state:
-                    states.append(game.env.state())
-        except Exception as error:
-            raise crashed(self.name, error) from error
+        results, broken = [], []
+        for env, (game, live) in enumerate(zip(self.games, self.live, strict=True)):
+            own = {
+                agent: actions[group][env * count + index]
+                for agent, (group, count, index) in self.places.items()
+                if agent in live
+            }
+            self.pool.watchdog.beats += 1
+            try:
+                results.append(
+                    self._with_state(game, game.step(own)) if live else self._start(game.env, None)
+                )
+            except Exception as error:
+                broken.append(env)
+                results.append(self.pool.replace(env, self._start, error))
+        return self._tick(results, broken)
+
+    def _start(self, env: Any, seed: int | None) -> tuple[Game, Moment, Any]:
+        game = GAMES[self.world.kind](env, self.world)
+        if not (moment := game.reset(seed)).live:
+            raise RunError(f"{self.name} has no agent to act after reset().")
+        return self._with_state(game, moment)
+
+    def _with_state(self, game: Game, moment: Moment) -> tuple[Game, Moment, Any]:
+        return game, moment, game.env.state() if self.world.state else None
+
+    def _tick(self, results: list[tuple[Game, Moment, Any]], broken: list[int]) -> Tick:
+        self.games, moments, states = map(list, zip(*results, strict=True))
+        terminated = [
+            not moment.live and all(agent in moment.terminated for agent in acted)
+            for moment, acted in zip(moments, self.live, strict=True)
+        ]
         self.live = [moment.live for moment in moments]
         groups = {}
         for group, spec in self.world.groups.items():
@@ -53,7 +67,8 @@ class TeamEnvs:
                 groups[group] = self._seen(spec, moments)
         with blame(self.name, (None,)):
             state = {part.name: part.encode(states) for part in self.world.state}
-        return Tick(groups, state, np.array(list(map(bool, self.live))), np.array(terminated))
+        live = np.array(list(map(bool, self.live)))
+        return Tick(groups, state, live, np.array(terminated), broken)
 
     def _seen(self, spec: Spec, moments: list[Moment]) -> Seen:
         cells = [(moment, agent) for moment in moments for agent in spec.agents]

@@ -30,12 +30,25 @@ class Seen(NamedTuple):
 
 
 class Tick(NamedTuple):
-    """`B` environments after a step. One that is not `live` has ended, and resets at the next."""
+    """`B` environments after a step. One that is not `live` has ended, and resets at the next.
+
+    Those that are `broken` raised instead. Their step never happened, and a new episode begins.
+    """
 
     groups: dict[str, Seen]
     state: dict[str, np.ndarray]
     live: np.ndarray
     terminated: np.ndarray
+    broken: Sequence[int] = ()
+
+    def without(self, envs: Sequence[int]) -> "Tick":
+        """With nobody live in `envs`, so that their observations are final ones."""
+        stays = ~np.isin(np.arange(len(self.live)), envs)
+        groups = {
+            group: seen._replace(live=seen.live & stays.repeat(len(seen.live) // len(stays)))
+            for group, seen in self.groups.items()
+        }
+        return self._replace(groups=groups, live=self.live & stays)
 
 
 class Envs(Protocol):

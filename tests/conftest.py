@@ -9,16 +9,19 @@ os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side
 torch.set_num_threads(1)
 
 
-@pytest.fixture(autouse=True)
-def private(monkeypatch, tmp_path_factory):
+@pytest.fixture(autouse=True, scope="session")
+def private(tmp_path_factory):
     """No test meets the user's files, or a Ray that is running on this machine."""
     short = tempfile.mkdtemp()  # Ray's socket paths have a limit
-    monkeypatch.setenv("RAY_TMPDIR", short)
-    monkeypatch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
-    monkeypatch.delenv("RAY_ADDRESS", raising=False)
-    torch.manual_seed(0)
+    os.environ.update(RAY_TMPDIR=short, HOME=str(tmp_path_factory.mktemp("home")))
+    os.environ.pop("RAY_ADDRESS", None)
     yield
     shutil.rmtree(short, ignore_errors=True)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
 
 
 def pytest_runtest_setup(item):

@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 import torch
 
 import rollick
@@ -15,7 +16,7 @@ from rollout.batch import join, map_arrays
 ROOT = Path(__file__).parent.parent
 ENVS = f"{ROOT}/tests/envs.py"
 ROLLICK = [sys.executable, "-m", "rollick"]
-ALGORITHMS = list(PRESETS)
+ALGORITHMS = [algo for algo in PRESETS if algo != "bc"]  # which has tests of its own
 ACTOR_CRITIC = [algo for algo in PRESETS if PRESETS[algo].family == "actor_critic"]
 
 
@@ -23,7 +24,7 @@ def small(algo, **settings):
     """Settings under which a few hundred steps take a fraction of a second and include updates."""
     values = {"envs_per_worker": 3, "unroll": 8, "minibatch": 24, "model.hidden": [16]}
     values["model.memory_size"] = 8
-    if algo not in ACTOR_CRITIC:
+    if algo not in (*ACTOR_CRITIC, "bc"):
         values |= {"warmup": 20, "updates_per_step": 0.125, "replay_size": 200}
     return values | {key.replace("__", "."): value for key, value in settings.items()}
 
@@ -69,3 +70,13 @@ def wait_for(condition, seconds=120):
         assert time.monotonic() < deadline, "it did not happen in time"
         time.sleep(0.1)
     return found
+
+
+def assert_all_end(processes):
+    def ended(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    wait_for(lambda: all(map(ended, processes)), 30)

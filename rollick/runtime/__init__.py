@@ -7,17 +7,38 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Literal, Protocol
 
+from policies.errors import RunError
+from rollick.settings import Settings
+
 Handle = Any
 Future = Any
 Role = Literal["worker", "learner"]
 
 
+class Lost(RunError):
+    """A call has no result. With `own` its actor is gone; otherwise something that it needed is."""
+
+    def __init__(self, message: str, own: bool) -> None:
+        super().__init__(message)
+        self.own = own
+
+
 class Runtime(Protocol):
-    """Calls on one handle run in order. A future given as an argument arrives as its value."""
+    """Calls on one handle run in order. A future given as an argument arrives as its value.
 
-    def start(self, role: Role, build: Callable[[], Any]) -> Handle: ...
+    `workers` is how many to ask for, and `needed` how many of them a run begins with.
+    """
 
-    def await_started(self) -> None: ...
+    workers: int
+    needed: int
+
+    def start(self, role: Role, build: Callable[[], Any]) -> tuple[Handle, Future]:
+        """The future is done once `build` has run."""
+
+    def stop(self, handle: Handle) -> None: ...
+
+    def explain_wait(self, waited_s: float, begun: bool) -> None:
+        """Call while the run can do nothing but wait. Says what for, or gives up."""
 
     def call(self, handle: Handle, method: str, *args: Any) -> Future: ...
 
@@ -30,12 +51,12 @@ class Runtime(Protocol):
     def get(self, future: Future) -> Any: ...
 
 
-def open_runtime(workers: int, address: str | None, device: str) -> AbstractContextManager[Runtime]:
+def open_runtime(settings: Settings, default_workers: bool) -> AbstractContextManager[Runtime]:
     """On the way out, workers close their environments and every actor ends."""
-    if workers == 0:
+    if settings.workers == 0:
         from rollick.runtime.inline import open_inline
 
         return open_inline()
     from rollick.runtime.actors import open_actors
 
-    return open_actors(workers, address, device)
+    return open_actors(settings, default_workers)

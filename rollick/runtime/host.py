@@ -9,18 +9,21 @@ import ray
 from ray import cloudpickle
 
 from policies.errors import UsageError
+from rollick import user_code
 from rollick.runtime import Role
 
 WORKER_NICENESS = 5
 
 
 class Host:
-    def __init__(self, role: Role, paths: list[str]) -> None:
+    def __init__(self, role: Role) -> None:
         self.role = role
         self.part: Any = None
-        sys.path += [path for path in paths if path not in sys.path]
 
-    def build(self, packed: bytes) -> None:
+    def build(self, code: tuple[list[str], user_code.Bundle], packed: bytes) -> None:
+        """`code` is the driver's import path, and the user's files."""
+        user_code.unbundle(code[1])
+        sys.path += [path for path in code[0] if path not in sys.path]
         gc.disable()  # importing torch makes millions of objects and no garbage
         import torch
 

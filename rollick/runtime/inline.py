@@ -16,17 +16,22 @@ class Done:
 
 
 class Inline:
+    workers = needed = 1
+
     def __init__(self, stack: ExitStack) -> None:
         self._stack = stack
 
-    def start(self, role: Role, build: Callable[[], Any]) -> Any:
+    def start(self, role: Role, build: Callable[[], Any]) -> tuple[Any, Done]:
         part = build()
         if role == "worker":
             self._stack.callback(part.close)
-        return part
+        return part, Done(None)
 
-    def await_started(self) -> None:
-        """They were built in `start`."""
+    def stop(self, handle: Any) -> None:
+        """Nothing is ever lost here."""
+
+    def explain_wait(self, waited_s: float, begun: bool) -> None:
+        """Nothing is ever waited for."""
 
     def call(self, handle: Any, method: str, *args: Any) -> Done:
         return Done(getattr(handle, method)(*(a.value if type(a) is Done else a for a in args)))

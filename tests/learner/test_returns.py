@@ -63,10 +63,10 @@ def test_n_step(rows, n, length):
     assert total.isfinite().all() and after.isfinite().all() and end.max() <= T
     for t, b in live[:length].nonzero().tolist():
         steps = list(onward(live, t, b))[:n]
-        assert total[t, b] == pytest.approx(
-            sum(GAMMA ** (k - t) * reward[k, b] for k in steps), abs=1e-5
-        )
-        assert after[t, b] == pytest.approx(GAMMA ** len(steps) * (discount[steps[-1], b] > 0))
+        rewards = sum(GAMMA ** (k - t) * float(reward[k, b]) for k in steps)
+        assert float(total[t, b]) == pytest.approx(rewards, abs=1e-5)
+        goes_on = bool(discount[steps[-1], b])
+        assert float(after[t, b]) == pytest.approx(GAMMA ** len(steps) * goes_on)
         assert end[t, b] == t + len(steps)
 
 

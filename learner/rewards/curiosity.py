@@ -1,0 +1,48 @@
+"""Curiosity (ICM, Pathak et al. 2017).
+
+The reward is a forward model's error. It predicts features that an inverse model has learned, so
+what the agent cannot influence holds no interest.
+"""
+
+import torch
+from torch import Tensor
+
+from learner.rewards.signal import RewardSignal, Transitions, action_size, action_vector
+from policies import distributions as dist
+from policies.layers import Tower
+from policies.spec import Spec
+
+FEATURES = 32
+
+
+class Curiosity(RewardSignal):
+    novelty = True
+
+    def __init__(self, spec: Spec, hidden: tuple[int, ...]) -> None:
+        super().__init__(spec)
+        self.read, self.branches = self.encoder(), dist.Branches(spec.branches)
+        actions = action_size(spec)
+        self.embed = Tower(self.read.size, hidden, FEATURES, "tanh", gain=1.0)
+        self.inverse = Tower(2 * FEATURES, hidden, actions, "relu", gain=0.1)
+        self.onward = Tower(FEATURES + actions, hidden, FEATURES, "relu", gain=0.1)
+
+    def reward(self, steps: Transitions) -> Tensor:
+        return self._surprise(steps, *self._features(steps))
+
+    def losses(self, steps: Transitions) -> dict[str, Tensor]:
+        now, then = self._features(steps)
+        guess = self.inverse.forward(torch.cat([now, then - now], dim=1))
+        continuous, logits = guess.split([self.spec.continuous, sum(self.spec.branches)], dim=1)
+        inverse = (continuous - steps.continuous).square().sum(1)
+        if self.spec.branches:
+            scores = dist.masked(self.branches.split(logits), self.branches.legal(None))
+            inverse = inverse - dist.chosen(scores.log_softmax(0), steps.discrete).sum(1)
+        return {"inverse": inverse, "forward": self._surprise(steps, now.detach(), then.detach())}
+
+    def _features(self, steps: Transitions) -> tuple[Tensor, ...]:
+        both = {name: torch.cat([part, steps.next_obs[name]]) for name, part in steps.obs.items()}
+        return self.embed.forward(self.read.forward(both)).chunk(2)
+
+    def _surprise(self, steps: Transitions, now: Tensor, then: Tensor) -> Tensor:
+        action = action_vector(self.spec, steps.continuous, steps.discrete)
+        return (self.onward.forward(torch.cat([now, action], dim=1)) - then).square().mean(1)

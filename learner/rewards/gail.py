@@ -1,0 +1,96 @@
+"""GAIL (Ho and Ermon 2016), and its variational form VAIL (Peng et al. 2019).
+
+A discriminator D learns the chance that a step is the demonstrator's, and the reward rises with D.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import softplus
+
+from learner.demos import DemoSampler
+from learner.inputs import mean_where
+from learner.rewards.signal import RewardSignal, Transitions, action_size, action_vector
+from policies.layers import Tower, initialized
+from policies.spec import Spec
+
+BOTTLENECK = 32
+MOST_INFORMATION = 0.5
+MULTIPLIER_RATE = 5e-4
+
+
+@dataclass(frozen=True)
+class Config:
+    hidden: tuple[int, ...]
+    actions: bool
+    vail: bool
+    form: Literal["positive", "logit"]
+    penalty: float
+
+
+class Gail(RewardSignal):
+    multiplier: Tensor
+
+    def __init__(self, spec: Spec, demos: DemoSampler, config: Config) -> None:
+        super().__init__(spec)
+        self.demos, self.config, self.read = demos, config, self.encoder()
+        size = self.read.size + action_size(spec) * config.actions
+        outputs = 2 * BOTTLENECK if config.vail else 1
+        self.tower = Tower(size, config.hidden, outputs, "tanh", gain=0.1)
+        if config.vail:
+            self.judge = initialized(nn.Linear(BOTTLENECK, 1), gain=1.0)
+            self.register_buffer("multiplier", torch.zeros(()))
+
+    def reward(self, steps: Transitions) -> Tensor:
+        """-log(1 - D), or the logit of D."""
+        logit, _ = self._logit(self._inputs(steps.obs, steps.continuous, steps.discrete), False)
+        return softplus(logit) if self.config.form == "positive" else logit
+
+    def losses(self, steps: Transitions) -> dict[str, Tensor]:
+        shown = self.demos.rows(len(steps.live))
+        own = self._inputs(steps.obs, steps.continuous, steps.discrete)
+        expert = self._inputs(shown.obs, shown.continuous, shown.discrete)
+        logit, kl = self._logit([torch.cat(pair) for pair in zip(own, expert, strict=True)], True)
+        own_logit, expert_logit = logit.chunk(2)
+        losses = {"discriminator": softplus(own_logit) + softplus(-expert_logit)}
+        if self.config.penalty:
+            losses["penalty"] = self.config.penalty * self._slope(own, expert)
+        if kl is not None:
+            excess = kl.view(2, -1).mean(0) - MOST_INFORMATION
+            losses["bottleneck"] = self.multiplier.clone() * excess
+            rise = mean_where(steps.live, excess.detach()).nan_to_num(0, 0, 0)
+            self.multiplier.add_(rise, alpha=MULTIPLIER_RATE).clamp_(min=0)
+        return losses
+
+    def _inputs(self, obs: dict[str, Tensor], continuous: Tensor, discrete: Tensor) -> list[Tensor]:
+        """Every input as floats, so that two samples can be mixed."""
+        action = [action_vector(self.spec, continuous, discrete)] if self.config.actions else []
+        return [*self.read.prepare(obs), *action]
+
+    def _logit(
+        self, inputs: list[Tensor], noisy: bool, twice: bool = False
+    ) -> tuple[Tensor, Tensor | None]:
+        """With the bottleneck's KL from a unit Gaussian. `twice` allows a second derivative."""
+        parts = len(self.read.parts)
+        x = torch.cat([self.read.features(inputs[:parts]), *inputs[parts:]], dim=1)
+        x = self.tower.plain(x) if twice else self.tower.forward(x)
+        if not self.config.vail:
+            return x.squeeze(1), None
+        mean, log_std = x.chunk(2, dim=1)
+        std = log_std.exp()
+        code = torch.addcmul(mean, std, torch.randn_like(mean)) if noisy else mean
+        kl = (0.5 * (mean.square() + std.square() - 1) - log_std).sum(1)
+        return self.judge(code).squeeze(1), kl
+
+    def _slope(self, own: list[Tensor], expert: list[Tensor]) -> Tensor:
+        """The squared gradient of the logit over all inputs, between the two samples."""
+        share = torch.rand(len(own[0]), device=own[0].device)
+        mixes = [
+            torch.lerp(a, b, share.view(-1, *[1] * (a.dim() - 1))).detach().requires_grad_()
+            for a, b in zip(own, expert, strict=True)
+        ]
+        logit, _ = self._logit(mixes, noisy=False, twice=True)
+        slopes = torch.autograd.grad(logit.sum(), mixes, create_graph=True)
+        return torch.cat([slope.flatten(1) for slope in slopes], dim=1).square().sum(1)

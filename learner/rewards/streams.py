@@ -1,0 +1,168 @@
+"""The environment's reward and every signal's, side by side."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from learner.algorithm import Stats
+from learner.inputs import mean_where, policy_inputs
+from learner.optimizer import Adam
+from learner.rewards.signal import RewardSignal, Transitions
+from policies.encoders import Encoder
+from policies.errors import RunError, UsageError
+from policies.model import Model, load_arrays, to_arrays
+from policies.normalizer import Normalizer
+from rollout.batch import Batch, Rows, map_arrays
+
+MAX_GRAD_NORM = 10.0
+# A novelty reward can be tiny throughout, and must still come out at a deviation of one.
+SMALLEST_VARIANCE = 1e-20
+
+
+@dataclass(frozen=True)
+class Stream:
+    """`make` gives a group's signal. The environment's stream has none."""
+
+    name: str
+    weight: float
+    gamma: float
+    make: Callable[[str], RewardSignal] | None = None
+    lr: float = 1e-3
+    minibatch: int = 256
+
+
+class _Source(nn.Module):
+    """One stream's signal for one group, with what trains and scales it."""
+
+    def __init__(self, stream: Stream, signal: RewardSignal, device: torch.device) -> None:
+        super().__init__()
+        self.stream, self.signal = stream, signal
+        self.deviation = Normalizer(1, floor=SMALLEST_VARIANCE)
+        self.to(device)
+        self.encoders = [module for module in signal.modules() if isinstance(module, Encoder)]
+        learns = any(parameter.requires_grad for parameter in signal.parameters())
+        self.optimizer = Adam(signal, MAX_GRAD_NORM) if learns else None
+        self.sound = torch.ones((), dtype=torch.bool, device=device)
+
+    @torch.no_grad()
+    def reward(self, steps: Transitions, adapt: bool) -> Tensor:
+        reward = self.signal.reward(steps)
+        if not isinstance(reward, Tensor) or reward.shape != steps.live.shape:
+            found = tuple(reward.shape) if isinstance(reward, Tensor) else type(reward).__name__
+            raise UsageError(
+                f"reward() of the stream `{self.stream.name}` must return a tensor of shape "
+                f"{tuple(steps.live.shape)}, one number for each step. It returned {found}."
+            )
+        reward = torch.where(steps.live, reward.float(), 0)
+        self.sound &= reward.isfinite().all()
+        reward = reward.nan_to_num(0, 0, 0)
+        if self.signal.novelty and adapt:
+            self.deviation.update(reward.unsqueeze(1), steps.live)
+        return reward * self.deviation.scale
+
+    def learn(self, steps: Transitions, count: int) -> Stats:
+        """One pass over the first `count` steps."""
+        stats: Stats = {}
+        size = min(self.stream.minibatch, count)
+        order = torch.randperm(count, device=steps.live.device)
+        for picks in order[: count - count % size].split(size):
+            some = map_arrays(lambda tensor, picks=picks: tensor.index_select(0, picks), steps)
+            if not (losses := self.signal.losses(some)):
+                break
+            loss = mean_where(some.live, torch.stack(list(losses.values())).sum(0))
+            if self.optimizer:
+                self.optimizer.apply(self.optimizer.gradients(loss), self.stream.lr, loss)
+            stats = {f"{self.stream.name}_{k}_loss": (x, some.live) for k, x in losses.items()}
+        return stats
+
+
+class Streams:
+    """`weights`, `gammas` and `flows` are `[S]`, in the order of the critic's heads."""
+
+    def __init__(self, model: Model, streams: Sequence[Stream]) -> None:
+        self.model, device = model, next(model.parameters()).device
+        self.sources = {
+            group: [_Source(s, s.make(group), device) for s in streams if s.make]
+            for group in model.policies
+        }
+        novel = [source.signal.novelty for source in next(iter(self.sources.values()))]
+        self.plain = not novel and streams[0].weight == 1
+        self.weights = torch.tensor([stream.weight for stream in streams], device=device)
+        self.gammas = torch.tensor([stream.gamma for stream in streams], device=device)
+        self.flows = torch.tensor([False, *novel], device=device) if any(novel) else None
+        self.stats: Stats = {}
+
+    def observe(self, rows: Rows) -> None:
+        """Call once with each new batch."""
+        for group, sources in self.sources.items():
+            for encoder in (encoder for source in sources for encoder in source.encoders):
+                steps = self._steps(group, rows.groups[group])
+                encoder.observe(steps.obs, steps.live)
+
+    def apart(self, rows: Rows, learn: int) -> Rows:
+        """With rewards `[T, B, A, S]`. The signals then learn from the first `learn` rows."""
+        groups = {}
+        for group, batch in rows.groups.items():
+            rewards = [batch.reward]
+            if sources := self.sources[group]:
+                steps = self._steps(group, batch)
+                self.stats["env_reward"] = batch.reward, batch.live
+            for source in sources:
+                rewards.append(source.reward(steps, adapt=learn > 0).view_as(batch.reward))
+                self.stats[f"{source.stream.name}_reward"] = rewards[-1], batch.live
+                if learn:
+                    self.stats |= source.learn(steps, batch.live[:learn].numel())
+            groups[group] = batch._replace(reward=torch.stack(rewards, dim=3))
+        return rows._replace(groups=groups)
+
+    def summed(self, rows: Rows, learn: int) -> Rows:
+        """With the weighted sum of the streams as the reward."""
+        if self.plain:
+            return rows
+        groups = self.apart(rows, learn).groups.items()
+        summed = {g: batch._replace(reward=batch.reward @ self.weights) for g, batch in groups}
+        return rows._replace(groups=summed)
+
+    def _steps(self, group: str, batch: Batch) -> Transitions:
+        obs = policy_inputs(batch).obs
+        steps = Transitions(
+            map_arrays(lambda part: part[:-1], obs),
+            self.model.policies[group].executed(batch.continuous),
+            batch.discrete,
+            map_arrays(lambda part: part[1:], obs),
+            batch.terminated,
+            batch.live,
+        )
+        return map_arrays(lambda tensor: tensor.flatten(0, 2), steps)
+
+    def refuse_faults(self) -> None:
+        for source in self._named().values():
+            if not source.sound:
+                raise RunError(
+                    f"The reward stream `{source.stream.name}` gave NaN or infinity. "
+                    "Fix its reward(), or lower its `lr`."
+                )
+
+    def to_arrays(self) -> dict[str, Any]:
+        return {
+            name: {"module": to_arrays(s), "optimizer": s.optimizer and s.optimizer.to_arrays()}
+            for name, s in self._named().items()
+        }
+
+    def load_arrays(self, arrays: Mapping[str, Any]) -> None:
+        for name, source in self._named().items():
+            try:
+                load_arrays(source, arrays[name]["module"])
+            except RuntimeError as error:
+                raise UsageError(
+                    f"The network of the stream `{source.stream.name}` cannot change when a run "
+                    f"resumes. Put its settings back. {error}"
+                ) from None
+            if source.optimizer:
+                source.optimizer.load_arrays(arrays[name]["optimizer"])
+
+    def _named(self) -> dict[str, _Source]:
+        return {f"{g}/{s.stream.name}": s for g, sources in self.sources.items() for s in sources}

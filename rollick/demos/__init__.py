@@ -1,0 +1,1 @@
+"""Demonstrations: their file, how they are made, and how they are fitted to a run."""

@@ -1,0 +1,76 @@
+"""Checks demonstrations against a run's spaces, and lays them out for its learner."""
+
+import dataclasses
+from pathlib import Path
+
+import numpy as np
+
+from policies.errors import UsageError
+from policies.spec import AGENT_PART, Control, Part, Spec, World
+from rollick.demos import file, minari_dataset
+from rollick.demos.file import Track
+from rollout.batch import Demos, map_arrays
+
+MINARI = minari_dataset.PREFIX
+
+
+def load(reference: str, world: World) -> dict[str, Demos]:
+    """By group. Each of the run's groups needs at least one episode."""
+    is_minari = reference.startswith(MINARI) or Path(reference).is_dir()
+    theirs, tracks = minari_dataset.read(reference) if is_minari else file.read(Path(reference))
+    if not tracks:
+        raise UsageError(f"{reference} holds no episode. Record some with `rollick record`.")
+    demos = {}
+    for group, spec in world.groups.items():
+        own = [track for track in tracks if track.agent in spec.agents]
+        if not own:
+            raise UsageError(
+                f"{reference} was made for {_who(list({t.agent: 0 for t in tracks}))}, and has no "
+                f"episode for {_who(list(spec.agents))}. Record it in this environment."
+            )
+        laid = [_lay(reference, track, theirs.spec_of(track.agent), spec) for track in own]
+        demos[group] = map_arrays(lambda *arrays: np.concatenate(arrays), *laid)
+    return demos
+
+
+def lengths_vary(demos: Demos) -> bool:
+    return len(set(np.diff([*demos.first.nonzero()[0], len(demos.first)]))) > 1
+
+
+def _lay(reference: str, track: Track, theirs: Spec, spec: Spec) -> Demos:
+    _refuse_other_spaces(reference, theirs, spec)
+    rows, obs = len(track.reward) + 1, {}
+    for was, part in zip(theirs.parts, spec.parts, strict=True):
+        obs[part.name] = track.obs[part.name]
+        if was.channels_last != part.channels_last:  # `model.image_layout` says otherwise
+            obs[part.name] = np.moveaxis(
+                obs[part.name], *((1, -1) if was.channels_last else (-1, 1))
+            )
+    if len(spec.agents) > 1:
+        obs[AGENT_PART] = np.full((rows, 1), spec.agents.index(track.agent))
+    mask = np.ones((rows, sum(spec.branches)), dtype=bool) if spec.mask else None
+    if mask is not None and track.mask is not None:
+        mask[:-1] = track.mask
+    actions = (np.pad(array, ((0, 1), (0, 0))) for array in (track.continuous, track.discrete))
+    return Demos(obs, mask, np.arange(rows) == 0, np.arange(rows) < rows - 1, *actions)
+
+
+def _refuse_other_spaces(reference: str, theirs: Spec, spec: Spec) -> None:
+    def leaves(of: Spec) -> tuple[list[Part], list[Control]]:
+        """Without what makes no difference to our arrays."""
+        parts = [dataclasses.replace(part, channels_last=False) for part in of.parts]
+        return parts, [dataclasses.replace(control, dtype="") for control in of.controls]
+
+    for what, was, now in zip(
+        ("observations", "actions"), leaves(theirs), leaves(spec), strict=True
+    ):
+        if was != now:
+            was_text, now_text = ("; ".join(map(str, side)) for side in (was, now))
+            raise UsageError(
+                f"{reference} was made for other {what}. It has {was_text}, and this environment "
+                f"has {now_text}. Record it in this environment."
+            )
+
+
+def _who(agents: list[object]) -> str:
+    return "a single agent" if agents == [None] else f"the agents {agents}"

@@ -1,0 +1,96 @@
+"""Writes a run's own play as demonstrations."""
+
+import os
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from policies.spec import Spec, World
+from rollick import places
+from rollick.demos import file
+from rollick.demos.file import Track
+from rollick.environments import Env
+from rollick.evaluation import open_match, summarize
+from rollout.batch import map_arrays
+from rollout.play import Step
+
+
+def record(
+    run: str | os.PathLike[str],
+    episodes: int,
+    out: str | os.PathLike[str],
+    *,
+    seed: int = 0,
+    sample: bool = False,
+    best: bool = False,
+    env: Env | None = None,
+) -> dict[str, Any]:
+    """Plays as `evaluate` does, writes the episodes to `out`, and returns the same figures."""
+    path = places.output(out)
+    file.refuse_unwritable(path)
+    match = open_match(run, episodes, seed, sample, best, env)
+    recorder, played, tracks = _Recorder(match.world), [], []
+    for step in match.steps():
+        recorder.add(step)
+        for episode in step.counted:
+            played.append(episode)
+            tracks += recorder.tracks(episode.env)
+        for ended in step.ended:
+            recorder.forget(ended)
+    file.write(path, match.world, tracks)
+    return summarize(match.world, played)
+
+
+class _Life:
+    """One agent, from its first decision to its end."""
+
+    def __init__(self, spec: Spec, agent: Any, obs: dict[str, np.ndarray]) -> None:
+        self.spec, self.agent, self.seen = spec, agent, [obs]
+        self.chosen: list[dict[str, Any]] = []
+        self.rewards: list[float] = []
+        self.terminated = False
+
+    def track(self) -> Track:
+        """A last decision that was never answered is left out."""
+        obs, chosen = (
+            map_arrays(lambda *rows: np.stack(rows), *series)
+            for series in (self.seen, self.chosen[: len(self.rewards)])
+        )
+        chosen["continuous"] = chosen["continuous"].clip(*self.spec.limits)
+        reward = np.array(self.rewards, dtype=np.float32)
+        return Track(self.agent, obs, reward=reward, terminated=self.terminated, **chosen)
+
+
+class _Recorder:
+    def __init__(self, world: World) -> None:
+        self.world = world
+        self.lives: dict[int, dict[Any, list[_Life]]] = defaultdict(lambda: defaultdict(list))
+
+    def add(self, step: Step) -> None:
+        for group, spec in self.world.groups.items():
+            before, after = step.before.groups[group], step.after.groups[group]
+            choice = step.choices[group]
+            chosen = {"mask": before.mask, "continuous": choice[0], "discrete": choice[1]}
+            for column in range(len(before.live)):
+                env, index = divmod(column, len(spec.agents))
+                lives = self.lives[env][spec.agents[index]]
+                if before.live[column] and before.first[column]:
+                    lives.append(_Life(spec, spec.agents[index], _row(before.obs, column)))
+                if before.live[column]:
+                    lives[-1].chosen.append(_row(chosen, column))
+                waiting = lives and len(lives[-1].chosen) > len(lives[-1].rewards)
+                if waiting and (after.present is None or after.present[column]):
+                    lives[-1].seen.append(_row(after.obs, column))
+                    lives[-1].rewards.append(after.reward[column])
+                    lives[-1].terminated = bool(after.terminated[column])
+
+    def tracks(self, env: int) -> list[Track]:
+        return [life.track() for own in self.lives[env].values() for life in own if life.rewards]
+
+    def forget(self, env: int) -> None:
+        self.lives.pop(env, None)
+
+
+def _row(arrays: dict[str, Any], column: int) -> dict[str, Any]:
+    return map_arrays(lambda array: array[column].copy(), arrays)

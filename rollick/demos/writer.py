@@ -1,0 +1,98 @@
+"""Takes episodes from a script or a person's play."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from policies.errors import UsageError
+from policies.spec import MASK_KEY, BadValue, Spec
+from rollick.demos import file
+from rollick.demos.file import Track
+from rollick.environments import find_env
+from rollout.probe import describe, probe
+from rollout.ticks import finite_rewards
+
+
+class DemoWriter:
+    """Writes a demonstrations file when it is closed. As a context manager it closes itself, also
+    after an exception, so the episodes added so far are kept.
+
+    `env` is what `rollick.train` takes, or an environment, which is reset once to see its masks.
+    """
+
+    def __init__(
+        self, path: str | os.PathLike[str], env: Any, env_args: Mapping[str, Any] | None = None
+    ) -> None:
+        self._path = Path(path).expanduser()
+        file.refuse_unwritable(self._path)
+        if isinstance(env, str) or callable(env):
+            source = find_env(env, env_args or {})
+            self._world = probe(source.name, source)
+        else:
+            self._world = describe(type(env).__name__, env)
+        self._tracks: list[Track] = []
+
+    def add_episode(
+        self,
+        observations: Sequence[Any],
+        actions: Sequence[Any],
+        rewards: Sequence[float] | None = None,
+        masks: Sequence[Any] | None = None,
+        terminated: bool = True,
+        agent: Any = None,
+    ) -> None:
+        """One episode of one agent, in the values that the environment gives and takes.
+
+        `observations` may end with the final one. `terminated` is false if a time limit ended it.
+        """
+        if agent not in self._world.agents:
+            raise UsageError(f"`agent` is {agent!r}, but must be one of {self._world.agents}.")
+        spec = self._world.spec_of(agent)
+        self._tracks.append(
+            to_track(spec, observations, actions, rewards, masks, terminated)._replace(agent=agent)
+        )
+
+    def close(self) -> None:
+        """With no episode, nothing is written."""
+        if self._tracks:
+            file.write(self._path, self._world, self._tracks)
+
+    def __enter__(self) -> "DemoWriter":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def to_track(
+    spec: Spec,
+    observations: Sequence[Any],
+    actions: Sequence[Any],
+    rewards: Sequence[float] | np.ndarray | None,
+    masks: Sequence[Any] | None,
+    terminated: bool,
+) -> Track:
+    length, counts = len(actions), [len(x) for x in (observations, masks) if x is not None]
+    rewards = np.zeros(length) if rewards is None else rewards
+    if not length or len(rewards) != length or not set(counts) <= {length, length + 1}:
+        raise UsageError(
+            f"An episode has {length} actions, {len(observations)} observations and {len(rewards)} "
+            "rewards. Give at least one action, and an observation, reward and mask for each."
+        )
+    if masks is None and spec.mask == "observation":
+        masks = [obs.get(MASK_KEY) for obs in observations]
+    try:
+        obs = spec.encode([*observations, observations[-1]][: length + 1])
+        continuous, discrete = spec.encode_actions(actions)
+        mask = spec.encode_masks(masks[:length]) if masks is not None and spec.branches else None
+        if mask is not None:
+            legal = np.take_along_axis(mask, discrete + spec.branch_starts, axis=1).all(1)
+            if not legal.all():
+                raise BadValue(int(legal.argmin()), "the action is illegal under its mask")
+        reward = finite_rewards(list(rewards))
+    except BadValue as error:
+        raise UsageError(f"At step {error.index} of an episode, {error}.") from None
+    return Track(None, obs, mask, continuous, discrete, reward, bool(terminated))

@@ -1,0 +1,31 @@
+"""What a path means. A Ray job runs in a throwaway copy of the user's folder."""
+
+import os
+from pathlib import Path
+
+JOB_RUNS = "~/rollick-runs"
+
+
+def in_job() -> bool:
+    return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
+
+
+def runs() -> Path:
+    """Where run folders go by default."""
+    return Path(JOB_RUNS if in_job() else "runs").expanduser()
+
+
+def output(path: str | os.PathLike[str]) -> Path:
+    """Where something is written so that it outlives a job."""
+    return ((runs() if in_job() else Path()) / Path(path).expanduser()).resolve()
+
+
+def existing(path: str | os.PathLike[str]) -> Path:
+    """Something that an earlier job wrote, or else that the user's folder holds."""
+    return output(path) if output(path).exists() else Path(path).expanduser().resolve()
+
+
+def lasting(path: Path) -> str:
+    """The form to store of an absolute path. The next job has another copy of the folder."""
+    inside = in_job() and path.is_relative_to(Path.cwd())
+    return str(path.relative_to(Path.cwd()) if inside else path)

@@ -1,0 +1,108 @@
+"""What the actors ask of Ray, and what to say or do while it has no room for them."""
+
+import json
+import logging
+import time
+from typing import Any
+
+import ray
+from ray._private import ray_constants, worker
+from ray.autoscaler.v2.sdk import get_cluster_status
+from ray.autoscaler.v2.utils import is_autoscaler_v2
+from ray.experimental.internal_kv import _internal_kv_get
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from policies.errors import RunError, UsageError
+from rollick.recipe import cores
+from rollick.settings import Settings
+
+NOTICE_EVERY_S = 5.0
+REPEAT_NOTICE_S = 60.0
+# An autoscaler that can add a node starts to within a few of its five-second rounds.
+GROWTH_TIMEOUT_S = 30.0
+
+log = logging.getLogger("rollick")
+
+
+class Placement:
+    """On a Ray that this program started, workers simply share the machine. On a cluster each
+    takes a CPU. The learner takes none, or it could leave the last worker waiting for ever.
+    """
+
+    def __init__(self, settings: Settings, default_workers: bool) -> None:
+        free, self.timeout_s = ray.available_resources(), settings.wait_timeout_s
+        self.workers = self.needed = settings.all_workers
+        self.cpus = 1.0
+        if self_started():
+            self.workers = self.needed = local_workers(settings)
+            self.cpus = min(int(100 * free.get("CPU", 0) / self.workers) / 100, 1) or 1
+            if self.workers > cores():
+                log.warning(
+                    "%d workers share %d cores; fewer may be faster.", self.workers, cores()
+                )
+            if settings.device == "cuda" and not ray.cluster_resources().get("GPU"):
+                raise UsageError("`device` is cuda, but Ray finds no GPU. Set it to auto or cpu.")
+        elif settings.max_workers or default_workers:
+            self.needed = min(max(int(free.get("CPU", 0)), 1), self.workers)
+        self.gpus = int(settings.device == "cuda")
+        if settings.device == "auto" and ray.cluster_resources().get("GPU"):
+            self.gpus = int(free.get("GPU", 0) >= 1)
+            log.info("The learner takes a GPU." if self.gpus else "No GPU is free for the learner.")
+        self._looked = self._grew = 0.0
+        self._said: tuple[str, float] = "", 0.0
+
+    def options(self, role: str) -> dict[str, Any]:
+        if role == "worker":
+            return {"num_cpus": self.cpus}
+        if self.gpus:
+            return {"num_cpus": 0, "num_gpus": 1}
+        # The driver's node stays, where others may be spot machines.
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+        return {"num_cpus": 0, "scheduling_strategy": here}
+
+    def explain_wait(self, waited_s: float, begun: bool, placed: int, learner: bool) -> None:
+        """`placed` workers have a process, and with `learner` so has that."""
+        now = time.monotonic()
+        if waited_s < NOTICE_EVERY_S or now - self._looked < NOTICE_EVERY_S:
+            return
+        self._looked, has, free = now, ray.cluster_resources(), ray.available_resources()
+        workers = 1 if begun else self.needed
+        cpus = max(workers - placed, 0) * self.cpus
+        gpus = self.gpus * (not learner)
+        if self_started() or not (cpus or gpus):
+            return  # they are on their way
+        state = (
+            f"The run needs {workers * self.cpus:g} CPUs and {self.gpus} GPUs. The cluster has "
+            f"{has.get('CPU', 0):g} CPUs and {has.get('GPU', 0):g} GPUs, of which "
+            f"{free.get('CPU', 0):g} and {free.get('GPU', 0):g} are free"
+        )
+        if growing := _is_growing():
+            self._grew = now
+        too_small = workers * self.cpus > has.get("CPU", 0) or self.gpus > has.get("GPU", 0)
+        if too_small and not begun and min(waited_s, now - self._grew) > GROWTH_TIMEOUT_S:
+            fix = "Set `device` to auto" if self.gpus > has.get("GPU", 0) else "Lower `workers`"
+            raise UsageError(f"{state}, and it is not growing. {fix}, or add nodes.")
+        if waited_s > self.timeout_s:
+            raise RunError(f"{state}. No room came within `wait_timeout_s`, {self.timeout_s:g} s.")
+        state += "; nodes are starting" * growing
+        if state != self._said[0] or now - self._said[1] > REPEAT_NOTICE_S:
+            self._said = state, now
+            log.info("Waiting. %s.", state)
+
+
+def self_started() -> bool:
+    return bool(worker._global_node and worker._global_node.head)
+
+
+def local_workers(settings: Settings) -> int:
+    """No more will ever arrive here, so `max_workers` gives as many as fit."""
+    return min(settings.max_workers, cores()) if settings.max_workers else settings.workers
+
+
+def _is_growing() -> bool:
+    if is_autoscaler_v2():
+        status = get_cluster_status(ray.get_runtime_context().gcs_address)
+        return bool(status.pending_nodes or status.pending_launches)
+    status = json.loads(_internal_kv_get(ray_constants.DEBUG_AUTOSCALING_STATUS) or "{}")
+    report = status.get("autoscaler_report", {})
+    return bool(report.get("pending_nodes") or report.get("pending_launches"))

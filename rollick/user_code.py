@@ -1,0 +1,158 @@
+"""Finds what a user names in their own files, and carries those files to other nodes."""
+
+import functools
+import importlib
+import importlib.util
+import sys
+import sysconfig
+import tempfile
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from policies.errors import UsageError, nearest
+from rollick import places
+from rollick.shadowing import PACKAGES
+from rollout.ticks import crashed
+
+# By folder, the text of each Python file under it.
+Bundle = dict[Path, dict[Path, bytes]]
+
+LARGEST_BUNDLE = 20_000_000
+
+_moved: dict[Path, Path] = {}
+
+
+@dataclass(frozen=True)
+class InFile:
+    """A callable in a user's file. It is pickled as its place, and loaded where it is called."""
+
+    path: Path
+    name: str
+
+    def load(self) -> Any:
+        return getattr(_load_file(self.path), self.name)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.load()(*args, **kwargs)
+
+
+def look_in(reference: str) -> tuple[str, ModuleType, Callable[..., Any] | None]:
+    """For `module:name` or `file.py:name`: the reference to store, the module, and the callable
+    of that name if there is one.
+    """
+    place, _, name = reference.rpartition(":")
+    if not place.endswith(".py"):
+        module = guarded(reference, importlib.import_module, place)
+        found = getattr(module, name, None)
+        return reference, module, found if callable(found) else None
+    path = Path(place).expanduser().resolve()
+    if not path.is_file():
+        raise UsageError(
+            f"There is no file {path}. If a run's file has moved, name its new place with --env "
+            "or --set."
+        )
+    module = guarded(reference, _load_file, path)
+    there = callable(getattr(module, name, None))
+    return f"{places.lasting(path)}:{name}", module, InFile(path, name) if there else None
+
+
+def find(key: str, given: Any) -> tuple[str | None, Callable[..., Any]]:
+    """The callable that the setting `key` names or is, and the reference to store for it."""
+    if callable(given):
+        return reference_to(given), given
+    if not isinstance(given, str) or ":" not in given:
+        raise UsageError(f"`{key}` must be `path/to/file.py:name` or `module:name`, not {given!r}.")
+    reference, module, found = look_in(given.strip())
+    if found is None:
+        place, _, name = given.rpartition(":")
+        close = nearest(name, ["nothing", *callables_in(module)])
+        raise UsageError(f"`{key}`: {place} has no callable {name!r}. The nearest is {close!r}.")
+    return reference, found
+
+
+def loaded(target: Any) -> Any:
+    return target.load() if isinstance(target, InFile) else target
+
+
+def callables_in(module: ModuleType) -> list[str]:
+    return [name for name, value in vars(module).items() if callable(value)]
+
+
+def guarded(name: str, importer: Callable[[Any], Any], what: Any) -> Any:
+    try:
+        return importer(what)
+    except ModuleNotFoundError as error:
+        raise UsageError(
+            f"{name} needs the module {error.name!r}, which is not installed and not in the "
+            "current folder. Install it, or name a file as path/to/file.py:callable."
+        ) from None
+    except Exception as error:
+        raise crashed(name, error) from error
+
+
+@functools.cache
+def _load_file(path: Path) -> ModuleType:
+    """Imports a file under a name of its own, with the files beside it importable too."""
+    folder = _moved.get(path.parent, path.parent)
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+    name = f"{path.stem}_{zlib.crc32(bytes(path)):x}".replace(".", "_")
+    spec = importlib.util.spec_from_file_location(name, folder / path.name)
+    assert spec and spec.loader
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    module.__rollick_file__ = True  # type: ignore[attr-defined]
+    spec.loader.exec_module(module)
+    return module
+
+
+def module_of(target: Any) -> ModuleType | None:
+    text = isinstance(target, str)
+    return sys.modules.get(target.partition(":")[0] if text else getattr(target, "__module__", ""))
+
+
+def reference_to(function: Callable[..., Any]) -> str | None:
+    """Nothing in `__main__` has one: importing that script would start its training again."""
+    module, name = module_of(function), getattr(function, "__qualname__", "")
+    if not module or module.__name__ == "__main__" or getattr(module, name, None) is not function:
+        return None
+    return f"{module.__name__}:{name}"
+
+
+def is_users(module: ModuleType) -> bool:
+    file = str(vars(module).get("__file__", ""))
+    ours = module.__name__.partition(".")[0] in ("rollick", *PACKAGES)
+    return not (ours or "-packages" in file or file.startswith(sysconfig.get_path("stdlib")))
+
+
+def bundle() -> Bundle:
+    """The user's modules that are imported, then up to a limit the Python files beside them."""
+    imported: dict[Path, Path] = {}
+    for name, module in list(sys.modules.items()):
+        file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+        if file and Path(file).is_absolute() and file.endswith(".py") and is_users(module):
+            path = Path(file)
+            depth = name.count(".") + (path.name == "__init__.py")
+            if path.is_file() and depth < len(path.parents):
+                imported[path] = path.parents[depth]
+    beside = {other: root for path, root in imported.items() for other in path.parent.glob("*.py")}
+    files: Bundle = {}
+    room = LARGEST_BUNDLE
+    for path, root in (imported | beside).items():
+        if path.is_file() and (room := room - path.stat().st_size) >= 0:
+            files.setdefault(root, {})[path.relative_to(root)] = path.read_bytes()
+    return files
+
+
+def unbundle(files: Bundle) -> None:
+    """Makes importable a copy of each folder that this machine lacks."""
+    for root, texts in files.items():
+        if not all((root / name).is_file() for name in texts):
+            _moved[root] = copy = Path(tempfile.mkdtemp(prefix="rollick-code-"))
+            for name, text in texts.items():
+                (copy / name).parent.mkdir(parents=True, exist_ok=True)
+                (copy / name).write_bytes(text)
+            sys.path.append(str(copy))

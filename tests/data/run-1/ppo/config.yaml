@@ -1,0 +1,48 @@
+# Rollick run folder, format 1
+algo: ppo
+env: tests.envs:Strict
+env_args:
+  action: hybrid
+  mask: info
+steps: 100
+stop_return: null
+seed: 0
+workers: 0
+address: null
+envs_per_worker: 3
+unroll: 8
+vectorize: auto
+device: auto
+precision: auto
+threads: null
+model:
+  hidden:
+  - 16
+  activation: tanh
+  memory: lstm
+  memory_size: 8
+  image_layout: auto
+  share: true
+lr: 0.001
+lr_final: 0.0
+gamma: 0.99
+minibatch: 24
+max_grad_norm: 0.5
+normalize_observations: true
+reward_clip: null
+checkpoint_every_s: 60.0
+checkpoint_every_steps: null
+batch: 24
+epochs: 4
+overlap: true
+max_lag: 20
+lam: 0.95
+clip: 0.2
+clip_final: 1.0
+clip_each_part: false
+value_clip: null
+value_weight: 0.5
+entropy_weight: 0.0
+entropy_final: 0.0
+normalize_advantages: true
+normalize_rewards: true

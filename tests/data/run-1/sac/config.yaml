@@ -1,0 +1,45 @@
+# Rollick run folder, format 1
+algo: sac
+env: tests.envs:Strict
+env_args:
+  action: box
+steps: 100
+stop_return: null
+seed: 0
+workers: 0
+address: null
+envs_per_worker: 3
+unroll: 8
+vectorize: auto
+device: auto
+precision: auto
+threads: null
+model:
+  hidden:
+  - 4
+  activation: relu
+  memory: none
+  memory_size: 8
+  image_layout: auto
+  share: true
+lr: 0.001
+lr_final: 0.1
+gamma: 0.99
+minibatch: 24
+max_grad_norm: 100.0
+normalize_observations: true
+reward_clip: null
+checkpoint_every_s: 60.0
+checkpoint_every_steps: null
+updates_per_step: 0.125
+warmup: 20
+replay_size: 48
+save_replay: true
+n_step: 1
+burn_in: 0
+prioritized: false
+priority_exponent: 0.6
+priority_correction: 0.4
+tau: 0.01
+entropy_weight: 0.2
+entropy_share: 0.3

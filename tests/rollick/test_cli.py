@@ -1,0 +1,89 @@
+import contextlib
+import json
+import os
+import pty
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from tests.helpers import ENVS, ROLLICK, cli, metrics
+
+NOISY = """
+import gymnasium
+def make(g):
+    print("the simulator says hello")
+    return gymnasium.make("Pendulum-v1", g=g)
+"""
+
+
+def test_train_resume_and_eval(tmp_path):
+    (tmp_path / "my sim.py").write_text(NOISY)
+    (tmp_path / "a.yaml").write_text("algo: PPO\nenv: my sim.py:make\nlr: 1\nseed: 1\ngamma: 0.5")
+    sets = ["lr=3e-4", "seed=2", "env_args.g=9.8", "envs_per_worker=2", "epochs=1"]
+    options = [word for one in sets for word in ("--set", one)]
+    options += ["--seed", 3, "--steps", "5e2", "--workers", 0]
+    done = cli("train", "a.yaml", *options, cwd=tmp_path)
+    (run,) = (tmp_path / "runs").iterdir()
+    assert done.returncode == 0 and done.stdout.endswith(f"Run folder: {run}\n")
+    assert "\x1b" not in done.stderr
+    config = yaml.safe_load((run / "config.yaml").read_text())
+    assert [config[key] for key in ("gamma", "lr", "seed", "steps")] == [0.5, 3e-4, 3, 500]
+
+    assert cli("resume", run, "--steps", 1000).returncode == 0
+    assert metrics(run)[-1]["steps"] >= 1000
+    result = json.loads(cli("eval", run, "--episodes", 3, "--json").stdout)
+    assert result.keys() == {"return_mean", "return_std", "length_mean", "episodes"}
+    assert (result["episodes"], result["length_mean"]) == (3, 200)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["train", "ppo", "CartPole-v1", "--set", "gama=1"], "Did you mean `gamma`?"),
+        (["train", "ppo", "CartPole-v1", "--steps", "many"], "it should be a number"),
+        (["train", "dqn", "Pendulum-v1"], "Use sac or ppo."),
+        (["train", "missing.yaml"], "Cannot read the settings file"),
+        (["resume", "missing"], "There is no run folder"),
+        (["eval", "."], "holds no checkpoint"),
+    ],
+)
+def test_a_mistake_gets_one_message_and_status_2(arguments, message, tmp_path):
+    done = cli(*arguments, cwd=tmp_path)
+    assert done.returncode == 2 and message in done.stderr
+    assert len(done.stderr.splitlines()) == 1 and not list(tmp_path.iterdir())
+
+
+def test_an_environments_exception_comes_with_its_traceback_and_status_1(tmp_path):
+    arguments = f"{ENVS}:Faulty", "--set", "env_args.fault=raise", "--workers", 0
+    done = cli("train", "ppo", *arguments, cwd=tmp_path)
+    assert done.returncode == 1
+    assert 'raise KeyError("the simulator broke")' in done.stderr
+
+
+def test_a_file_that_hides_one_of_our_packages_is_named(tmp_path):
+    (tmp_path / "learner.py").touch()
+    done = cli("train", "ppo", "CartPole-v1", cwd=tmp_path)
+    assert done.returncode == 2 and "learner.py hides Rollick's own `learner`" in done.stderr
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["train", "ppo", "X", "--set", "gama=1"]])
+def test_help_and_a_mistyped_setting_import_nothing_heavy(arguments):
+    command = [sys.executable, "-X", "importtime", *ROLLICK[1:], *arguments]
+    lines = subprocess.run(command, capture_output=True, text=True).stderr.splitlines()
+    imported = {line.rpartition("|")[2].strip() for line in lines}
+    assert "click" in imported and not imported & {"torch", "ray", "gymnasium"}
+
+
+def test_a_terminal_gets_a_live_line(tmp_path):
+    ours, theirs = pty.openpty()
+    command = [*ROLLICK, "train", "ppo", "CartPole-v1", "--workers", "0", "--steps", "4000"]
+    environment = os.environ | {"TERM": "xterm"}
+    process = subprocess.Popen(command, cwd=tmp_path, stderr=theirs, env=environment)
+    os.close(theirs)
+    shown = b""
+    with contextlib.suppress(OSError), open(ours, "rb", buffering=0) as terminal:
+        while chunk := terminal.read(4096):
+            shown += chunk
+    assert process.wait() == 0 and b"\x1b[2K" in shown and b"steps/s" in shown

@@ -1,0 +1,102 @@
+"""Real Ray, in local mode."""
+
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+from functools import partial
+
+import psutil
+import pytest
+import ray
+
+import rollick
+from rollick import checkpoints
+from rollick.runtime.cluster import connected
+from tests.envs import Crowd, Faulty, Recorded
+from tests.helpers import (
+    ALGORITHMS,
+    ROLLICK,
+    assert_all_end,
+    assert_same,
+    metrics,
+    small,
+    wait_for,
+)
+
+
+@pytest.fixture(scope="class")
+def users_ray():
+    with connected("local", 3):
+        yield
+        assert ray.is_initialized()
+
+
+@pytest.mark.usefixtures("users_ray")
+class TestOnTheUsersRay:
+    @pytest.mark.parametrize("algo", ALGORITHMS)
+    def test_every_algorithm_trains_on_workers_and_resumes_without(self, algo, tmp_path):
+        env = partial(Crowd, "branches", "info", "nested")
+        settings = small(algo, model__memory="gru")
+        first = rollick.train(algo, env, steps=300, workers=1, out=tmp_path, settings=settings)
+        last = rollick.resume(tmp_path, steps=500, workers=0, env=env).metrics
+        assert 0 < first.metrics["updates"] < last["updates"] and last["steps"] >= 500
+        assert first.metrics["workers"] == 1 and last["skipped_updates"] == 0
+
+    def test_a_seed_repeats_and_every_environment_is_closed(self, tmp_path):
+        env = partial(Recorded, str(tmp_path))
+        for name in "ab":
+            out = tmp_path / name
+            rollick.train("ppo", env, steps=1000, workers=2, out=out, settings=small("ppo"))
+            assert metrics(out)[-1]["policy_lag"] <= 1
+        assert_same(*(checkpoints.latest(tmp_path / name).learner["model"] for name in "ab"))
+        assert len(list(tmp_path.glob("closed-*"))) == len(list(tmp_path.glob("opened-*"))) > 12
+
+    def test_updates_per_step_is_held_with_more_workers_than_cpus(self, tmp_path):
+        settings = small("dqn", updates_per_step=0.25, warmup=100)
+        last = rollick.train(
+            "dqn", "CartPole-v1", steps=3000, workers=4, out=tmp_path, settings=settings
+        ).metrics
+        assert last["workers"] == 4 and last["updates"] == (last["steps"] - 100) // 4
+
+    def test_an_environments_exception_crosses_with_its_traceback(self, tmp_path):
+        with pytest.raises(rollick.RunError, match=r'raise KeyError\("the simulator broke"\)'):
+            rollick.train("ppo", partial(Faulty, "raise"), workers=1, out=tmp_path)
+
+
+def test_workers_build_what_only_the_users_script_defines(tmp_path):
+    (tmp_path / "beside.py").write_text("LENGTH = 7")
+    script = """
+        import gymnasium, rollick, torch
+        from gymnasium.envs.classic_control import PendulumEnv
+
+        class Mine(PendulumEnv):
+            def step(self, action):
+                assert torch.get_num_threads() == 1
+                return super().step(action)
+
+        def make():
+            import beside
+            return gymnasium.make("Mine-v0", max_episode_steps=beside.LENGTH)
+
+        gymnasium.register("Mine-v0", "__main__:Mine")
+        print(rollick.train("ppo", lambda: make(), steps=1000, workers=1).metrics["length_mean"])
+    """
+    (tmp_path / "script.py").write_text(textwrap.dedent(script))
+    (tmp_path / "elsewhere").mkdir()
+    command = [sys.executable, tmp_path / "script.py"]
+    assert subprocess.check_output(command, cwd=tmp_path / "elsewhere").split()[-1] == b"7.0"
+
+
+def test_ctrl_c_saves_and_leaves_no_process(tmp_path):
+    command = [*ROLLICK, "train", "ppo", "CartPole-v1", "--steps", "1e9", "--out", tmp_path]
+    driver = psutil.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True)
+    wait_for((tmp_path / "metrics.jsonl").exists)
+    family = driver.children(recursive=True)
+    os.killpg(driver.pid, signal.SIGINT)  # as a terminal does
+    said = driver.communicate()[1]
+    assert driver.returncode == 130 and "Traceback" not in said and "rollick resume" in said
+    assert checkpoints.latest(tmp_path).learner["steps"] == metrics(tmp_path)[-1]["steps"] > 0
+    assert len(family) > 3
+    assert_all_end(family)
