@@ -44,7 +44,7 @@ docs: .venv/.base
 
 .venv/.all: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python $(PIP) --editable '.[atari,envs,dev]'
+	$(BIN)/python $(PIP) --editable '.[atari,cluster,minari,envs,dev]'
 	touch .venv/.base $@
 
 .venv-peers/.peers: constraints.txt

@@ -72,7 +72,7 @@ class OwnSettings(SignalSettings):
 
     signal: Any
     """Your subclass of `rollick.RewardSignal`, as `path/to/file.py:Class` or `module:Class`."""
-    args: dict[str, Any] = {}
+    args: dict[str, Any] = Field({})
     """Keyword arguments for it."""
 
 
@@ -80,7 +80,7 @@ class RewardSettings(Section):
     """Any other name is a stream of the user's own."""
 
     model_config = ConfigDict(extra="allow")
-    __pydantic_extra__: dict[str, OwnSettings]
+    __pydantic_extra__: dict[str, OwnSettings] = Field(init=False)
 
     env: Named[StreamSettings] = StreamSettings()
     curiosity: Named[NoveltySettings | None] = None

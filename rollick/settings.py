@@ -48,7 +48,7 @@ class Settings(Section):
     """The algorithm."""
     env: str | None = None
     """A Gymnasium id, `module:callable` or `path/to/file.py:callable`."""
-    env_args: dict[str, Any] = {}
+    env_args: dict[str, Any] = Field({})
     """Keyword arguments for the environment, as `env_args.NAME`."""
     steps: Steps = 1_000_000
     """Environment steps to train for. Schedules run over these."""
@@ -93,7 +93,7 @@ class Settings(Section):
     normalize_observations: bool = True
     """Standardise vectors by entry and images by channel, with running statistics."""
     start_from: Maybe[str] = None
-    """Another run's folder or checkpoint, whose policy and `model` settings this run begins with."""
+    """A run folder or checkpoint, whose policy and `model` settings this run begins with."""
     bc: CloningSettings = CloningSettings()
     checkpoint_every_s: Positive = 60.0
     """Seconds between checkpoints."""

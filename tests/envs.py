@@ -208,7 +208,7 @@ class Crowd(ParallelEnv):
 class Relay(ParallelEnv):
     """Four steps. `early` dies at step 2 with 5; `late` joins at step 2 and gets 1 a step.
 
-    `ghost` appears at step 1 already ended. Observations are the time, and the state is 10 times it.
+    `ghost` appears at step 1 already ended. Observations are the time; the state is 10 times it.
     """
 
     def __init__(self, ending="terminated"):

@@ -2,6 +2,7 @@
 
 import dataclasses
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -65,11 +66,14 @@ def _refuse_other_spaces(reference: str, theirs: Spec, spec: Spec) -> None:
         ("observations", "actions"), leaves(theirs), leaves(spec), strict=True
     ):
         if was != now:
-            was_text, now_text = ("; ".join(map(str, side)) for side in (was, now))
             raise UsageError(
-                f"{reference} was made for other {what}. It has {was_text}, and this environment "
-                f"has {now_text}. Record it in this environment."
+                f"{reference} was made for other {what}. It has {_listed(was)}, and this "
+                f"environment has {_listed(now)}. Record it in this environment."
             )
+
+
+def _listed(leaves: Any) -> str:
+    return "; ".join(map(str, leaves))
 
 
 def _who(agents: list[object]) -> str:
