@@ -21,21 +21,26 @@ from benchmarks.rows import ROWS
 EPISODES = 100
 SHORT_S = 180
 SEEDS = (0, 1, 2)
+TEACHERS = Path("results/teachers")
 
 
 def run(name, seed, overrides):
-    row, began = ROWS[name], time.monotonic()
+    row = ROWS[name]
     tenth = row.steps // 10
     result = {"row": name, "seed": seed, "passed": row.control, "curve": []}
+
+    def play(seed):
+        score = rollick.evaluate(out, EPISODES, seed=seed)["return_mean"]
+        return row.demos.teacher.normalised(score, TEACHERS) if row.normalised else score
 
     def judge(metrics):
         done = len(result["curve"])
         if metrics["steps"] < (done + 1) * tenth or not saved(out, metrics["steps"]):
             return False
-        score = rollick.evaluate(out, EPISODES, seed=1000 + done)["return_mean"]
+        score = play(1000 + done)
         result["curve"].append(round(score, 3))
         if score >= row.target:
-            score = rollick.evaluate(out, EPISODES, seed=2000 + done)["return_mean"]
+            score = play(2000 + done)
         result.update(steps=metrics["steps"], score=score)
         if row.settles:
             result["passed"] = score == row.target
@@ -46,6 +51,10 @@ def run(name, seed, overrides):
 
     settings = row.settings | {"checkpoint_every_steps": tenth} | overrides
     with tempfile.TemporaryDirectory() as out:
+        if row.demos and row.demos.episodes:
+            settings[row.demos.key] = f"{out}/demos.msgpack"
+            row.demos.write(settings[row.demos.key], TEACHERS, seed)
+        began = time.monotonic()
         options = {"steps": row.steps, "seed": seed, "out": out, "settings": settings}
         rollick.train(row.algo, row.env, callback=judge, **options)
     return result | {"seconds": round(time.monotonic() - began)}

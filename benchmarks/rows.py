@@ -5,12 +5,15 @@ from pathlib import Path
 
 import yaml
 
+from benchmarks.teachers import Demos, Teacher
+
 
 @dataclass(frozen=True)
 class Row:
     """A `control` must stay under `target`, and a row that `settles` must end at exactly that.
 
-    `quick` rows, one per algorithm, are `--quick`.
+    `quick` rows, one per algorithm, are `--quick`. A `normalised` score is 0 for random play and
+    1 for the teacher of `demos`.
     """
 
     algo: str
@@ -21,6 +24,8 @@ class Row:
     control: bool = False
     quick: bool = False
     settles: bool = False
+    demos: Demos | None = None
+    normalised: bool = False
 
 
 CARTPOLE = "CartPole-v1"
@@ -28,11 +33,31 @@ TAXI = "benchmarks/tasks.py:strict_taxi"
 REPEAT = "popgym:popgym-RepeatPreviousEasy-v0"
 VAULT = "examples/vault.py:Vault"
 GRU = {"model.memory": "gru"}
+ALONE = {"workers": 0}
 TWO = {"workers": 2}
 DOORS_ONLY = {"env_args.pixels": False, "env_args.dial": False}
 TWO_STEP = "examples/two_step.py:TwoStep"
 RANDOM_PLAY = {"epsilon_end": 1, "n_step": 1}
 FORAGING = "lbforaging:Foraging-2s-8x8-2p-2f-coop-v3"
+SPARSE = "MountainCarContinuous-v0"
+SPARSE_SOLVED, SPARSE_STEPS = 90, 200_000
+PENDULUM = Teacher("pendulum", "sac", "Pendulum-v1", 15_000)
+LANDER = Teacher("lander", "ppo", "LunarLander-v3", 1_000_000)
+LOCKSMITH = Teacher("vault", "ppo", VAULT, 150_000, GRU)
+DRIVER = Teacher("sparse", "ppo", SPARSE, 100_000, {"rewards.rnd": {}})
+SWINGS = Demos(PENDULUM, 20, "rewards.gail.demos")
+NO_REWARD = {"rewards.env.weight": 0}
+CONSTANT = NO_REWARD | {"rewards.alive.signal": "benchmarks/tasks.py:Constant"}
+
+
+def sparse(settings=None, **more):
+    return Row("ppo", SPARSE, SPARSE_SOLVED, SPARSE_STEPS, ALONE | (settings or {}), **more)
+
+
+def imitation(algo, demos, steps, settings=None, control=False, quick=False):
+    more = {"control": control, "quick": quick, "demos": demos, "normalised": True}
+    target = 0.2 if control else 0.9
+    return Row(algo, demos.teacher.env, target, steps, ALONE | (settings or {}), **more)
 
 
 def example(name):
@@ -70,4 +95,22 @@ ROWS = {
     "qmix-foraging": Row("qmix", FORAGING, 0.45, 5_000_000),
     "mappo-foraging": Row("mappo", FORAGING, 0.45, 5_000_000),
     "mappo-spread": Row("mappo", "mpe2.simple_spread_v4:parallel_env", -20, 2_000_000, quick=True),
+    "ppo-sparse-curiosity": sparse({"rewards.curiosity": {}}),
+    "ppo-sparse-rnd": sparse({"rewards.rnd": {}}),
+    "ppo-sparse-cloning": sparse(demos=Demos(DRIVER, 10)),
+    "ppo-sparse-control": sparse(control=True),
+    "ppo-gail": imitation("ppo", SWINGS, 1_000_000, NO_REWARD),
+    "ppo-vail": imitation("ppo", SWINGS, 1_000_000, NO_REWARD | {"rewards.gail.vail": True}),
+    "ppo-gail-control": imitation("ppo", Demos(PENDULUM, 0), 1_000_000, CONSTANT, control=True),
+    "sac-gail": imitation("sac", SWINGS, 30_000, NO_REWARD),
+    "sac-gail-control": imitation("sac", Demos(PENDULUM, 0), 30_000, CONSTANT, control=True),
+    "bc-pendulum": imitation("bc", Demos(PENDULUM, 50), 40_000),
+    "bc-pendulum-control": imitation(
+        "bc", Demos(PENDULUM, 50, shuffled=True), 40_000, control=True
+    ),
+    "bc-lunarlander": imitation("bc", Demos(LANDER, 50), 40_000),
+    "bc-lunarlander-control": imitation(
+        "bc", Demos(LANDER, 50, shuffled=True), 40_000, control=True
+    ),
+    "bc-vault": imitation("bc", Demos(LOCKSMITH, 200), 40_000, GRU, quick=True),
 }

@@ -1,6 +1,8 @@
-"""Environments that the learning rows need."""
+"""Environments and controls that the learning rows need."""
 
 import gymnasium
+
+import rollick
 
 
 class NoIllegalActions(gymnasium.Wrapper):
@@ -21,3 +23,10 @@ class NoIllegalActions(gymnasium.Wrapper):
 
 def strict_taxi():
     return NoIllegalActions(gymnasium.make("Taxi-v4"))
+
+
+class Constant(rollick.RewardSignal):
+    """The control for GAIL: a reward for being alive, and nothing else."""
+
+    def reward(self, steps):
+        return steps.live.float()

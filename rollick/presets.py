@@ -62,7 +62,7 @@ _APEX = replace(_DQN, always={**_DQN.always, "prioritized": True, "exploration":
 _IQL = replace(
     _DQN,
     always={**_DQN.always, "model.memory": "gru", "replay_size": 250_000, "huber": False},
-    memory={**_DQN.memory, "burn_in": 0, "updates_per_step": 1 / 128},
+    memory={**_DQN.memory, "burn_in": 0, "minibatch": 256, "updates_per_step": 1 / 32},
 )
 
 PRESETS = {

@@ -29,6 +29,20 @@ def small(algo, **settings):
     return values | {key.replace("__", "."): value for key, value in settings.items()}
 
 
+def train(out, algo, env, steps=100, **settings):
+    """A small run in this process."""
+    return rollick.train(
+        algo, env, steps=steps, workers=0, out=out, settings=small(algo, **settings)
+    )
+
+
+def demonstrate(folder, env, episodes=3):
+    """A demonstrations file of nearly random play."""
+    train(folder / "teacher", "ppo", env, steps=1)
+    rollick.record(folder / "teacher", episodes, folder / "demos.msgpack", sample=True, env=env)
+    return str(folder / "demos.msgpack")
+
+
 def parts(algo, env, **settings):
     return rollick.build(algo, env, small(algo, **settings))
 

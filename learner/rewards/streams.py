@@ -66,12 +66,14 @@ class _Source(nn.Module):
     def learn(self, steps: Transitions, count: int) -> Stats:
         """One pass over the first `count` steps."""
         stats: Stats = {}
+        if type(self.signal).losses is RewardSignal.losses:
+            return stats
         size = min(self.stream.minibatch, count)
         order = torch.randperm(count, device=steps.live.device)
         for picks in order[: count - count % size].split(size):
             some = map_arrays(lambda tensor, picks=picks: tensor.index_select(0, picks), steps)
             if not (losses := self.signal.losses(some)):
-                break
+                continue
             loss = mean_where(some.live, torch.stack(list(losses.values())).sum(0))
             if self.optimizer:
                 self.optimizer.apply(self.optimizer.gradients(loss), self.stream.lr, loss)

@@ -12,13 +12,7 @@ from examples.two_step import TwoStep
 from examples.vault import Vault
 from rollick.presets import PRESETS
 from tests.envs import ACTIONS, Counter, Crowd, Pair, Strict
-from tests.helpers import ACTOR_CRITIC, ALGORITHMS, small
-
-
-def train(tmp_path, algo, env, steps=100, **settings):
-    return rollick.train(
-        algo, env, steps=steps, workers=0, out=tmp_path, settings=small(algo, **settings)
-    )
+from tests.helpers import ACTOR_CRITIC, ALGORITHMS, train
 
 
 def play(agent, env):
@@ -65,31 +59,24 @@ def test_turn_based_games_train_or_are_refused(algo, tmp_path):
 
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_like_agents_learn_to_act_differently(algo, tmp_path):
-    train(tmp_path, algo, Pair, steps=600, lr=0.02)
+    train(tmp_path, algo, Pair, steps=1000, lr=0.02)
     assert rollick.evaluate(tmp_path, 2)["return_by_agent"] == {"0": 1, "1": 1}
 
 
-@pytest.mark.parametrize(
-    ("ending", "expected"), [("truncated", 10), ("terminated", 1), ("both", 1)]
-)
+@pytest.mark.parametrize(("ending", "expected"), [("truncated", 2), ("terminated", 1), ("both", 1)])
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_values_bootstrap_at_truncation_only(algo, ending, expected, tmp_path):
-    settings = {"gamma": 0.9, "lr": 0.03, "model.memory": "none", "unroll": 4, "minibatch": 12}
+    settings = {"gamma": 0.5, "lr": 0.03, "model.memory": "none", "unroll": 4, "minibatch": 12}
     if algo == "sac":
         settings |= {"tau": 0.5, "entropy_weight": 1e-6, "updates_per_step": 0.3}
     elif algo not in ACTOR_CRITIC:
         settings |= {"target_every": 2, "updates_per_step": 0.3}
     elif algo in ("ppo", "mappo"):
         settings |= {"epochs": 2}
-    steps = 1200 if ending == "truncated" else 400
-    train(tmp_path, algo, partial(Counter, 1, ending, blind=True), steps, **settings)
-    if algo == "qmix":  # an agent's own Q has no unit once it is mixed
-        found = rollick.resume(
-            tmp_path, steps=steps + 20, env=partial(Counter, 1, ending, blind=True)
-        )
-        assert found.metrics["q_mean"] == pytest.approx(expected, rel=0.1)
-    else:
-        assert rollick.load(tmp_path).value(np.zeros(1)) == pytest.approx(expected, rel=0.1)
+    last = train(tmp_path, algo, partial(Counter, 1, ending, blind=True), 600, **settings).metrics
+    # An agent's own Q has no unit once it is mixed.
+    found = last["q_mean"] if algo == "qmix" else rollick.load(tmp_path).value(np.zeros(1))
+    assert found == pytest.approx(expected, rel=0.1)
 
 
 def test_sac_refuses_unbounded_actions_and_ppo_takes_them(tmp_path):

@@ -8,6 +8,9 @@ steps: 100
 stop_return: null
 seed: 0
 workers: 0
+max_workers: null
+step_timeout_s: 300.0
+wait_timeout_s: 900.0
 address: null
 envs_per_worker: 3
 unroll: 8
@@ -25,13 +28,31 @@ model:
   share: true
 lr: 0.001
 lr_final: 0.0
-gamma: 0.99
 minibatch: 24
 max_grad_norm: 0.5
 normalize_observations: true
-reward_clip: null
+start_from: null
+bc:
+  demos: null
+  sequence: 32
+  weight: 1.0
+  steps: null
+  minibatch: 128
 checkpoint_every_s: 60.0
 checkpoint_every_steps: null
+gamma: 0.99
+reward_clip: null
+rewards:
+  env:
+    weight: 1.0
+    gamma: null
+  curiosity:
+    weight: 0.1
+    gamma: null
+    lr: 0.001
+    minibatch: 256
+    hidden:
+    - 4
 batch: 24
 epochs: 4
 overlap: true

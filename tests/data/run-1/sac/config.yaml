@@ -7,6 +7,9 @@ steps: 100
 stop_return: null
 seed: 0
 workers: 0
+max_workers: null
+step_timeout_s: 300.0
+wait_timeout_s: 900.0
 address: null
 envs_per_worker: 3
 unroll: 8
@@ -16,7 +19,7 @@ precision: auto
 threads: null
 model:
   hidden:
-  - 4
+  - 16
   activation: relu
   memory: none
   memory_size: 8
@@ -24,16 +27,27 @@ model:
   share: true
 lr: 0.001
 lr_final: 0.1
-gamma: 0.99
 minibatch: 24
 max_grad_norm: 100.0
 normalize_observations: true
-reward_clip: null
+start_from: null
+bc:
+  demos: null
+  sequence: 32
+  weight: 1.0
+  steps: null
+  minibatch: 128
 checkpoint_every_s: 60.0
 checkpoint_every_steps: null
+gamma: 0.99
+reward_clip: null
+rewards:
+  env:
+    weight: 1.0
+    gamma: null
 updates_per_step: 0.125
 warmup: 20
-replay_size: 48
+replay_size: 200
 save_replay: true
 n_step: 1
 burn_in: 0

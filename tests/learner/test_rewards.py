@@ -1,0 +1,221 @@
+"""Reward signals, and the streams that carry them to each algorithm."""
+
+from functools import partial
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+
+import rollick
+from learner.returns import across_episodes, gae
+from rollick import UsageError
+from rollick.presets import PRESETS
+from tests.envs import NUMBER, Counter, Crowd, Strict
+from tests.helpers import (
+    ALGORITHMS,
+    ROOT,
+    assert_same,
+    demonstrate,
+    parts,
+    rounds,
+    small,
+    tensors,
+    train,
+)
+
+VISITS = f"{ROOT}/examples/visit_counts.py:VisitCounts"
+
+
+class Fixed(rollick.RewardSignal):
+    def __init__(self, spec, pays=1.0, novelty=False):
+        super().__init__(spec)
+        self.pays, self.novelty = pays, novelty
+
+    def reward(self, steps):
+        return torch.full(steps.live.shape, self.pays)
+
+
+def every_stream(demos):
+    gail = {"demos": demos, "vail": True}
+    return {"curiosity": {}, "rnd": {}, "gail": gail, "visits": {"signal": VISITS}}
+
+
+def signal_of(learner):
+    ((source,),) = learner.streams.sources.values()
+    return source.signal
+
+
+def steps_of(learner, shipment):
+    ((group, batch),) = tensors(shipment).groups.items()
+    return learner.streams._steps(group, batch)
+
+
+@pytest.mark.parametrize(("agents", "memory"), [(Strict, "none"), (Crowd, "gru")])
+@pytest.mark.parametrize("algo", ALGORITHMS)
+def test_every_algorithm_takes_every_stream_and_cloning(algo, agents, memory, tmp_path):
+    action = "branches" if PRESETS[algo].family == "q_learning" else "hybrid"
+    env = partial(agents, action, "info", "nested")
+    demos = demonstrate(tmp_path, env)
+    settings = {"rewards": every_stream(demos), "bc.demos": demos, "model.memory": memory}
+    last = train(tmp_path / "run", algo, env, steps=60, **settings).metrics
+    losses = "curiosity_inverse", "curiosity_forward", "rnd_prediction", "gail_discriminator", "bc"
+    assert all(last[f"{name}_loss"] > 0 for name in losses) and last["skipped_updates"] == 0
+    assert all(last[f"{name}_reward"] > 0 for name in ("env", *every_stream(demos)))
+
+
+@pytest.mark.parametrize("algo", ["ppo", "dqn", "sac"])
+def test_the_signals_are_saved_and_take_the_same_update_afterwards(algo, tmp_path):
+    rewards = every_stream(demonstrate(tmp_path, Strict))
+    saved = {} if algo == "ppo" else {"save_replay": True}
+    (worker, learner), (_, other) = (
+        parts(algo, Strict, rewards=rewards, seed=seed, **saved) for seed in (0, 1)
+    )
+    shipment = rounds(worker, learner, 4)
+    other.restore(learner.state())
+    assert_same(learner.state()["streams"], other.state()["streams"])
+    gradients = []
+    for one in (learner, other):
+        torch.manual_seed(0)
+        gradients.append(one.compute_gradients(shipment))
+    assert_same(*gradients)
+
+
+def test_each_stream_has_its_own_value_and_discount_and_the_return_stays_the_environments(tmp_path):
+    own = {"signal": Fixed, "args": {"pays": 3.0}, "gamma": 0.5, "weight": 7}
+    env = partial(Counter, 1, "truncated", blind=True)
+    last = train(tmp_path, "ppo", env, 1500, gamma=0.8, lr=0.02, rewards={"own": own}).metrics
+    values = rollick.load(tmp_path).act_batch([np.zeros(1)])[2]["values"]
+    assert values == {"env": pytest.approx(5, rel=0.1), "own": pytest.approx(6, rel=0.1)}
+    assert last["return_mean"] == 1 and last["own_reward"] == 3
+
+
+def test_replay_learns_the_weighted_sum(tmp_path):
+    rewards = {"env": {"weight": 2}, "own": {"signal": Fixed, "args": {"pays": 3.0}, "weight": -1}}
+    train(tmp_path, "dqn", partial(Counter, 1), 600, lr=0.02, updates_per_step=0.5, rewards=rewards)
+    assert rollick.load(tmp_path).value(np.zeros(1)) == pytest.approx(-1, abs=0.05)
+
+
+def test_value_flows_across_an_episodes_end_as_if_its_final_row_were_not_there():
+    reward, value = torch.rand(6), torch.rand(7)
+    live, discount = torch.arange(6) != 2, torch.full((6,), 0.9)
+    bridged = gae(*across_episodes(reward, discount, value, live, 0.8, ~live))
+    kept = torch.arange(7) != 2
+    plain = gae(reward[live], discount[live], value[kept], live[live], 0.8)
+    torch.testing.assert_close(bridged[live], plain)
+
+
+@pytest.mark.parametrize("novelty", [False, True])
+def test_only_a_novelty_streams_value_outlasts_a_termination(novelty):
+    own = {"signal": Fixed, "args": {"novelty": novelty}, "gamma": 0.5}
+    settings = {"lam": 1, "normalize_rewards": False, "unroll": 64, "rewards": {"own": own}}
+    worker, learner = parts("ppo", partial(Counter, 1), **settings)
+    rows = learner.streams.apart(tensors(worker.collect(learner.weights())[0]), learn=0)
+    (targets,) = learner.algorithm.targets(rows, adapt=False).groups.values()
+    assert targets.value.target[0, 0, 0].tolist() == pytest.approx([1, 2 if novelty else 1])
+
+
+@pytest.mark.parametrize("name", ["curiosity", "rnd"])
+def test_novelty_is_lower_where_the_agent_has_been(name):
+    worker, learner = parts("ppo", partial(Counter, 5), rewards={name: {"lr": 0.01}})
+    steps = steps_of(learner, rounds(worker, learner, 100))
+    elsewhere = steps._replace(next_obs={k: x + 9 for k, x in steps.next_obs.items()})
+    known, new = (signal_of(learner).reward(s)[steps.live].mean() for s in (steps, elsewhere))
+    assert new > 5 * known
+
+
+def test_the_gradient_penalty_covers_every_input(tmp_path):
+    env = partial(Strict, "hybrid", None, "nested")
+    worker, learner = parts("ppo", env, rewards__gail__demos=demonstrate(tmp_path, env))
+    gail, steps = signal_of(learner), steps_of(learner, rounds(worker, learner, 1))
+    inputs = [x.detach()[:1] for x in gail._inputs(steps.obs, steps.continuous, steps.discrete)]
+    slopes = torch.autograd.functional.jacobian(lambda *x: gail._logit(x, False)[0], tuple(inputs))
+    squares = torch.stack([slope.square().sum() for slope in slopes])
+    assert len(squares) == 6 and (squares > 0).all()
+    torch.testing.assert_close(gail._slope(inputs, inputs)[0], squares.sum())
+
+
+def test_without_actions_gail_does_not_see_them(tmp_path):
+    demos = demonstrate(tmp_path, Strict)
+    for actions in (True, False):
+        worker, learner = parts("ppo", Strict, rewards__gail={"demos": demos, "actions": actions})
+        gail, steps = signal_of(learner), steps_of(learner, rounds(worker, learner, 1))
+        other = steps._replace(discrete=(steps.discrete + 1) % 3)
+        assert torch.equal(gail.reward(steps), gail.reward(other)) != actions
+
+
+def test_vails_multiplier_rises_with_the_kl_and_never_goes_below_zero(tmp_path):
+    settings = {"demos": demonstrate(tmp_path, Strict), "vail": True}
+    worker, learner = parts("ppo", Strict, rewards__gail=settings)
+    gail, steps = signal_of(learner), steps_of(learner, worker.collect(learner.weights())[0])
+    gail.losses(steps)
+    assert gail.multiplier == 0
+    gail.tower.last.bias.data += 1
+    gail.losses(steps)
+    assert gail.multiplier > 0
+
+
+class Corridor(gymnasium.Env):
+    """Action 1 moves on, and three such moves end it. Nothing is paid."""
+
+    observation_space, action_space = NUMBER, spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.place = self.time = 0
+        return [0.0], {}
+
+    def step(self, action):
+        self.place, self.time = self.place + action, self.time + 1
+        return [float(self.place)], 0.0, self.place == 3, self.time == 30, {}
+
+
+@pytest.mark.parametrize(("form", "imitates"), [("logit", True), ("positive", False)])
+def test_only_the_logit_imitates_an_expert_who_ends_episodes_quickly(form, imitates, tmp_path):
+    with rollick.DemoWriter(tmp_path / "demos", Corridor) as writer:
+        writer.add_episode([[0], [1], [2], [3]], [1, 1, 1])
+    settings = {"rewards.gail": {"demos": str(tmp_path / "demos"), "form": form}}
+    rollick.train("ppo", Corridor, steps=40_000, workers=0, out=tmp_path, settings=settings)
+    length = rollick.evaluate(tmp_path, 50, sample=True, env=Corridor)["length_mean"]
+    assert length < 3.5 if imitates else length > 6
+
+
+@pytest.mark.parametrize(("env", "warnings"), [(Strict, 1), (Counter, 0)])
+def test_episodes_that_vary_in_length_get_one_warning(env, warnings, tmp_path, caplog):
+    train(tmp_path / "run", "ppo", env, rewards__gail__demos=demonstrate(tmp_path, env, 20))
+    assert caplog.text.count("vary in length") == warnings
+
+
+def test_a_signal_in_the_users_file_counts_each_step_once_and_resumes(tmp_path):
+    own = {"signal": VISITS, "args": {"planes": 4}, "minibatch": 8}
+    train(tmp_path, "ppo", "CartPole-v1", rewards__visits=own)
+    last = rollick.resume(tmp_path, steps=300).metrics
+    (saved,) = rollick.checkpoints.latest(tmp_path).learner["streams"].values()
+    assert saved["module"]["signal.visits"].sum() == last["steps"]
+
+
+class Misshapen(rollick.RewardSignal):
+    def reward(self, steps):
+        return steps.live.unsqueeze(1)
+
+
+@pytest.mark.parametrize(
+    ("algo", "rewards", "message"),
+    [
+        ("ppo", {"curiousity": {"weight": 1}}, "The nearest is `rewards.curiosity`"),
+        ("ppo", {"gail": {}}, "`rewards.gail.demos` is missing"),
+        ("dqn", {"rnd": {"gamma": 0.9}}, "means nothing to dqn"),
+        ("ppo", {"own": {"signal": Counter}}, "subclass of rollick.RewardSignal"),
+        ("ppo", {"own": {"signal": Fixed, "args": {"pay": 1}}}, "do not fit Fixed"),
+        ("ppo", {"own": {"signal": VISITS + "s"}}, "The nearest is 'VisitCounts'"),
+        ("ppo", {"own": {"signal": Misshapen}}, r"tensor of shape \(24,\).*\(24, 1\)"),
+    ],
+)
+def test_a_mistake_in_a_stream_is_named(algo, rewards, message, tmp_path):
+    with pytest.raises(UsageError, match=message):
+        rollick.train(algo, Counter, workers=0, out=tmp_path, settings=small(algo, rewards=rewards))
+
+
+def test_a_signal_that_gives_nan_ends_the_run(tmp_path):
+    with pytest.raises(rollick.RunError, match="`own` gave NaN"):
+        train(tmp_path, "ppo", Counter, rewards__own={"signal": Fixed, "args": {"pays": np.nan}})
