@@ -5,7 +5,7 @@ PIP := -m pip install --quiet --constraint constraints.txt
 ROWS ?=
 WORKLOADS ?=
 
-.PHONY: install train test lint test-cluster learn learn-quick bench docs
+.PHONY: install train test lint test-cluster learn learn-quick bench soak docs
 
 install: .venv/.all
 
@@ -31,8 +31,12 @@ learn-quick: .venv/.all
 	rm -f results/quick.jsonl
 	$(BIN)/python -m benchmarks.learn --quick --results results/quick.jsonl
 
-bench: .venv/.base .venv-peers/.peers
-	$(BIN)/python -m benchmarks.speed $(WORKLOADS)
+bench: .venv/.all .venv-peers/.peers
+	.ci/isolated $(BIN)/python -m benchmarks.speed $(WORKLOADS)
+	$(if $(WORKLOADS),,$(BIN)/python -m benchmarks.growth && $(BIN)/python -m benchmarks.scale)
+
+soak: .venv/.base
+	$(BIN)/python -m benchmarks.soak
 
 docs: .venv/.base
 	$(BIN)/python -m docs.settings_reference > docs/settings.md
@@ -47,7 +51,7 @@ docs: .venv/.base
 	$(BIN)/python $(PIP) --editable '.[atari,cluster,minari,envs,dev]'
 	touch .venv/.base $@
 
-.venv-peers/.peers: constraints.txt
+.venv-peers/.peers: benchmarks/peers.txt
 	$(PYTHON) -m venv .venv-peers
-	.venv-peers/bin/python $(PIP) stable-baselines3
+	.venv-peers/bin/python -m pip install --quiet --requirement benchmarks/peers.txt
 	touch $@

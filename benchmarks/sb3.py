@@ -8,7 +8,8 @@ import numpy as np
 import stable_baselines3 as sb3
 import torch
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.env_util import make_atari_env, make_vec_env
+from stable_baselines3.common.vec_env import VecFrameStack
 
 
 class Watch(BaseCallback):
@@ -35,13 +36,24 @@ def main(algo, env, steps, seed, skip, envs, threads, stop_return=None, decay=()
     torch.set_num_threads(threads)
     for name in decay:
         settings[name] = lambda left, start=settings[name]: left * start
-    vector = make_vec_env(env, envs, seed, env_kwargs={"disable_env_checker": True})
-    model = getattr(sb3, algo)("MlpPolicy", vector, seed=seed, device="cpu", **settings)
+    policy, unchecked = "MlpPolicy", {"disable_env_checker": True}
+    if env.startswith("ALE/"):
+        policy, plain = "CnnPolicy", {"terminal_on_life_loss": False}
+        vector = make_atari_env(f"ale_py:{env}", envs, seed, 0, None, plain, {"frameskip": 1})
+        vector = VecFrameStack(vector, 4)
+    else:
+        vector = make_vec_env(env, envs, seed, env_kwargs=unchecked)
+    kind = sb3
+    if algo == "RecurrentPPO":
+        import sb3_contrib as kind
+
+        policy = "MlpLstmPolicy"
+    model = getattr(kind, algo)(policy, vector, seed=seed, device="cpu", **settings)
     watch = Watch(skip, stop_return)
     model.learn(steps, callback=watch)
     (steps_0, time_0), (steps_1, time_1) = watch.marks[0], watch.marks[-1]
     rate = (steps_1 - steps_0) / (time_1 - time_0)
-    print(json.dumps({"rate": rate, "return": watch.mean(), "solved": watch.solved}))
+    print(json.dumps({"rate": rate, "return": watch.mean()}))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Runs the speed workloads beside Stable-Baselines3, and prints the ratios.
+"""Runs the speed workloads beside Stable-Baselines3 and RLlib, and prints the ratios.
 
 Each side first tries its variants once and keeps the best. Then the sides take turns on three
 seeds, and the medians are compared. Run nothing else meanwhile.
@@ -6,6 +6,7 @@ seeds, and the medians are compared. Run nothing else meanwhile.
 
 import argparse
 import contextlib
+import fnmatch
 import json
 import math
 import statistics
@@ -24,11 +25,9 @@ TRIAL_SEED = 3
 MEMORY_LIMIT_MB = 1200
 
 
-def command(workload, variant, seed, out):
-    settings = variant | {"env": workload.env, "steps": workload.steps, "seed": seed, "out": out}
-    settings |= {"stop_return": workload.stop_return, "address": "local", "device": "cpu"}
-    Path(out, "given.yaml").write_text(json.dumps(settings))
-    return [sys.executable, "-m", "rollick", "train", str(Path(out, "given.yaml"))]
+def command(given, out):
+    Path(out, "given.yaml").write_text(json.dumps(given | {"address": "local", "device": "cpu"}))
+    return [sys.executable, "-m", "rollick", "train", f"{out}/given.yaml", "--out", out]
 
 
 def timed(arguments):
@@ -39,67 +38,61 @@ def timed(arguments):
     return done.stdout, time.perf_counter() - began
 
 
-def run_ours(workload, variant, seed):
+def run(workload, side, variant, seed, peers):
     """The figure (steps a second, or seconds to solve), and the return at the end."""
-    with tempfile.TemporaryDirectory() as out:
-        _, seconds = timed(command(workload, variant, seed, out))
-        lines = list(map(json.loads, Path(out, "metrics.jsonl").read_text().splitlines()))
-    first, last = next(line for line in lines if line["steps"] >= workload.skip), lines[-1]
+    given = variant | {"env": workload.env, "steps": int(workload.steps * side.share), "seed": seed}
+    given |= {"stop_return": workload.stop_return} if workload.stop_return else {}
+    if side.library == "rollick":
+        with tempfile.TemporaryDirectory() as out:
+            _, seconds = timed(command(given, out))
+            lines = list(map(json.loads, Path(out, "metrics.jsonl").read_text().splitlines()))
+        first, last = next(line for line in lines if line["steps"] >= workload.skip), lines[-1]
+        rate = (last["steps"] - first["steps"]) / max(last["time_s"] - first["time_s"], 1e-9)
+        score = last["return_mean"] or 0
+    else:
+        given = json.dumps(given | {"skip": workload.skip})
+        output, seconds = timed([peers, "-m", f"benchmarks.{side.library}", given])
+        rate, score = json.loads(output.splitlines()[-1]).values()
     if workload.stop_return:
-        return seconds if last["return_mean"] >= workload.stop_return else math.inf, last[
-            "return_mean"
-        ]
-    return (last["steps"] - first["steps"]) / (last["time_s"] - first["time_s"]), last[
-        "return_mean"
-    ]
+        return seconds if score >= workload.stop_return else math.inf, score
+    return rate, score
 
 
-def run_sb3(python, workload, variant, seed):
-    given = variant | {"env": workload.env, "steps": workload.steps, "seed": seed}
-    given |= {"skip": workload.skip, "stop_return": workload.stop_return}
-    output, seconds = timed([python, "-m", "benchmarks.sb3", json.dumps(given)])
-    result = json.loads(output)
-    if workload.stop_return:
-        return seconds if result["solved"] else math.inf, result["return"]
-    return result["rate"], result["return"]
-
-
-def compare(name, python):
-    workload = WORKLOADS[name]
-    sides = {
-        "Rollick": (lambda *args: run_ours(workload, *args), workload.ours),
-        "SB3": (lambda *args: run_sb3(python, workload, *args), workload.sb3),
-    }
-    best, runs = {}, {side: [] for side in sides}
-    for side, (run, variants) in sides.items():
-        trials = [run(v, TRIAL_SEED)[0] for v in variants] if len(variants) > 1 else [0]
-        best[side] = variants[trials.index((min if workload.stop_return else max)(trials))]
-        print(
-            f"{name}, {side}: tried {[round(t, 1) for t in trials]}, keeps {best[side]}", flush=True
-        )
+def compare(name, without, peers):
+    workload, best = WORKLOADS[name], {}
+    sides = {k: side for k, side in workload.sides.items() if not fnmatch.filter([k], without)}
+    for label, side in sides.items():
+        best[label] = side.variants[0]
+        if len(side.variants) > 1:
+            trials = [run(workload, side, v, TRIAL_SEED, peers)[0] for v in side.variants]
+            best[label] = side.variants[
+                trials.index((max, min)[bool(workload.stop_return)](trials))
+            ]
+            print(f"{name}, {label}: tried {trials}, keeps {best[label]}", flush=True)
+    runs = {label: [] for label in sides}
     for seed in SEEDS:
-        for side, (run, _) in sides.items():
-            runs[side].append(run(best[side], seed))
+        for label, side in sides.items():
+            runs[label].append(run(workload, side, best[label], seed, peers))
     print(f"{name}: {runs}", flush=True)
-    (ours, our_return), (theirs, their_return) = (
-        map(statistics.median, zip(*runs[side], strict=True)) for side in sides
-    )
-    ratio = ours / theirs
-    met = ratio <= workload.target if workload.stop_return else ratio >= workload.target
-    form = "{:.1f} s" if workload.stop_return else "{:,.0f} steps/s"
-    return (
-        f"| {name} | {form.format(ours)} | {form.format(theirs)} | {ratio:.2f} | "
-        f"{workload.target}{'' if met else ' (missed)'} | {our_return:.0f}, {their_return:.0f} |"
-    )
+    medians = {k: list(map(statistics.median, zip(*own, strict=True))) for k, own in runs.items()}
+    for label, (figure, score) in medians.items():
+        ratios = []
+        for other, target in sides[label].targets.items():
+            if other in medians:
+                ratio = figure / medians[other][0]
+                met = ratio <= target if workload.stop_return else ratio >= target
+                ratios.append(f"{ratio:.2f} x {other} (target {target}{'' if met else ', missed'})")
+        shown = f"{figure:.1f} s" if workload.stop_return else f"{figure:,.0f} steps/s"
+        yield f"| {name} | {label} | {shown} | {'; '.join(ratios)} | {score:.0f} |"
 
 
 def memory():
     """The peak of the whole process tree, with two workers, counting shared pages once."""
     workload, peak = WORKLOADS["ppo"], 0
-    variant = next(variant for variant in workload.ours if variant["workers"] == 2)
+    given = workload.sides["Rollick"].variants[1] | {"env": workload.env, "steps": workload.steps}
     with tempfile.TemporaryDirectory() as out:
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        driver = psutil.Popen(command(workload, variant, 0, out), **quiet)
+        driver = psutil.Popen(command(given, out), **quiet)
         while driver.poll() is None:
             with contextlib.suppress(psutil.Error):
                 tree = [driver, *driver.children(recursive=True)]
@@ -107,26 +100,31 @@ def memory():
             time.sleep(0.5)
     if driver.returncode:
         sys.exit("The run for the memory figure failed.")
-    return (
-        f"Peak memory with two workers: {peak / 1e6:.0f} MB (PSS); the limit is {MEMORY_LIMIT_MB}."
+    return f"Peak memory with two workers: {peak / 1e6:.0f} MB (PSS), of {MEMORY_LIMIT_MB} allowed."
+
+
+def start_up():
+    ours, torch = (
+        statistics.median(timed([sys.executable, *arguments])[1] for _ in range(3))
+        for arguments in (("-m", "rollick", "--help"), ("-c", "import torch"))
     )
+    return f"`rollick --help`: {ours:.2f} s, {ours / torch:.2f} of the time to import torch."
 
 
 def main():
+    others = {"memory": memory, "start-up": start_up}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"of {', '.join(WORKLOADS)} and memory")
-    parser.add_argument("--peers", default=".venv-peers/bin/python", help="a Python with SB3")
+    parser.add_argument("names", nargs="*", help=f"of {', '.join([*WORKLOADS, *others])}")
+    parser.add_argument("--peers", default=".venv-peers/bin/python", help="the peers' Python")
+    parser.add_argument("--without", default="", help="a pattern of sides to leave out, as 'RL*'")
     args = parser.parse_args()
-    names = args.names or [*WORKLOADS, "memory"]
-    if unknown := set(names) - {*WORKLOADS, "memory"}:
+    names = args.names or [*WORKLOADS, *others]
+    if unknown := set(names) - {*WORKLOADS, *others}:
         parser.error(f"no workload is named {unknown.pop()}")
-    rows = [compare(name, args.peers) for name in names if name in WORKLOADS]
-    print(
-        "\n| Workload | Rollick | SB3 | Ratio | Target | Final returns |\n|---|---|---|---|---|---|"
-    )
-    print(*rows, sep="\n")
-    if "memory" in names:
-        print(memory())
+    chosen = [name for name in names if name in WORKLOADS]
+    rows = [row for name in chosen for row in compare(name, args.without, args.peers)]
+    print("\n| Workload | Side | Figure | Ratios | Final return |\n|---|---|---|---|---|")
+    print(*rows, "", *(others[name]() for name in names if name in others), sep="\n")
 
 
 if __name__ == "__main__":

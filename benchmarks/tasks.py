@@ -1,4 +1,6 @@
-"""Environments and controls that the learning rows need."""
+"""Environments and controls that the benchmarks need."""
+
+import time
 
 import gymnasium
 
@@ -30,3 +32,17 @@ class Constant(rollick.RewardSignal):
 
     def reward(self, steps):
         return steps.live.float()
+
+
+class Slow(gymnasium.Wrapper):
+    def __init__(self, env, delay):
+        super().__init__(env)
+        self.delay = delay
+
+    def step(self, action):
+        time.sleep(self.delay)
+        return self.env.step(action)
+
+
+def slow_cartpole(delay):
+    return Slow(gymnasium.make("CartPole-v1", disable_env_checker=True), delay)

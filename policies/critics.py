@@ -106,6 +106,9 @@ class Mixer(nn.Module):
         size, agents = self.encoder.size, len(world.agents)
         self.first = Tower(size, HYPERNETWORK, agents * MIXER_SIZE, "relu", gain=0.3)
         self.rest = Tower(size, HYPERNETWORK, 2 * MIXER_SIZE + 1, "relu", gain=0.1)
+        # It starts near the plain sum. At zero, `abs` would pass no gradient for a constant state.
+        nn.init.uniform_(self.first.last.bias, 0, 0.5)
+        nn.init.constant_(self.rest.last.bias[MIXER_SIZE:-1], 4 / MIXER_SIZE)
 
     def forward(self, q: Tensor, state: Mapping[str, Tensor]) -> Tensor:
         """The agents' values `[N, A]` to the team's, `[N]`."""

@@ -69,13 +69,14 @@ def assert_same(one, other):
 
 
 def metrics(out):
-    return [json.loads(line) for line in Path(out, "metrics.jsonl").read_text().splitlines()]
+    """Without a line that is still being written."""
+    return list(map(json.loads, Path(out, "metrics.jsonl").read_text().split("\n")[:-1]))
 
 
-def cli(*arguments, cwd=None, env=None):
+def cli(*arguments, env=None, **options):
     command = [*ROLLICK, *map(str, arguments)]
     environment = os.environ | (env or {})
-    return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+    return subprocess.run(command, env=environment, capture_output=True, text=True, **options)
 
 
 def wait_for(condition, seconds=120):

@@ -14,7 +14,7 @@ from policies.errors import RunError, UsageError
 from rollick import user_code
 from rollick.runtime import Lost, Role
 from rollick.runtime.cluster import connected
-from rollick.runtime.host import Host
+from rollick.runtime.host import Learner, Worker
 from rollick.runtime.placement import Placement, local_workers
 from rollick.settings import Settings
 
@@ -24,7 +24,8 @@ CLOSE_TIMEOUT_S = 5.0
 class Actors:
     def __init__(self, placement: Placement) -> None:
         self.workers, self.needed, self._placement = placement.workers, placement.needed, placement
-        self._host = ray.remote(enable_task_events=False)(Host)  # they cost on every call
+        remote = ray.remote(enable_task_events=False)  # they cost on every call
+        self._hosts = {host.role: remote(host) for host in (Worker, Learner)}
         self._code = ray.put(([os.path.abspath(path) for path in sys.path], user_code.bundle()))
         # By actor, its role and a future that is done once it has a process.
         self._actors: dict[Any, tuple[Role, Any]] = {}
@@ -37,7 +38,7 @@ class Actors:
                 f"What the {role} needs cannot be sent to it: {error}. Create that inside the "
                 "callable or class that uses it, or train with `workers` 0."
             ) from None
-        actor = self._host.options(**self._placement.options(role)).remote(role)
+        actor = self._hosts[role].options(**self._placement.options(role)).remote()
         self._actors[actor] = role, actor.__ray_ready__.remote()
         return actor, actor.build.remote(self._code, packed)
 

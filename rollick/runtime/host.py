@@ -1,4 +1,4 @@
-"""The one actor class. It builds a worker or a learner in its own process and passes calls on."""
+"""The actors. Each builds a worker or a learner in its own process and passes calls on."""
 
 import gc
 import os
@@ -16,9 +16,8 @@ WORKER_NICENESS = 5
 
 
 class Host:
-    def __init__(self, role: Role) -> None:
-        self.role = role
-        self.part: Any = None
+    role: Role
+    part: Any
 
     def build(self, code: tuple[list[str], user_code.Bundle], packed: bytes) -> None:
         """`code` is the driver's import path, and the user's files."""
@@ -46,3 +45,14 @@ class Host:
     @ray.method(num_returns=2)
     def call_pair(self, method: str, *args: Any) -> Any:
         return self.call(method, *args)
+
+
+# These names show in Ray's dashboard and logs, and in `ps`.
+
+
+class Worker(Host):
+    role = "worker"
+
+
+class Learner(Host):
+    role = "learner"

@@ -59,7 +59,7 @@ def test_turn_based_games_train_or_are_refused(algo, tmp_path):
 
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_like_agents_learn_to_act_differently(algo, tmp_path):
-    train(tmp_path, algo, Pair, steps=1000, lr=0.02)
+    train(tmp_path, algo, Pair, steps=600, lr=0.02)
     assert rollick.evaluate(tmp_path, 2)["return_by_agent"] == {"0": 1, "1": 1}
 
 

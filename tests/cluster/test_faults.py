@@ -1,0 +1,147 @@
+"""Runs that lose a worker, an environment, the learner, the driver or the disk."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+import rollick
+from rollick import checkpoints
+from rollick.runtime.cluster import connected
+from tests.cluster.runs import (
+    SIMULATOR,
+    as_arguments,
+    assert_sound,
+    learners,
+    seeded,
+    settings,
+    train,
+)
+from tests.helpers import ROLLICK, assert_all_end, cli, metrics, wait_for
+
+pytestmark = pytest.mark.cluster
+
+
+@pytest.fixture(scope="class")
+def local_ray():
+    with connected("local", 3):
+        yield
+
+
+def train_until_replaced(folder, algo, trouble, **more):
+    """However slowly the new worker starts, the run lasts until it has been in use."""
+
+    def listen(line):
+        return line["workers_lost"] and line["workers"] == 2 and line["steps"] >= 6000
+
+    last = train(folder, algo, trouble, steps=10**6, listen=listen, **more)
+    made = seeded(folder)
+    assert last["workers_lost"] == 1 and len({one.pid for one in made}) == 3
+    assert len({one.seed for one in made}) == len(made)
+    assert_sound(folder / "run", 6000)
+
+
+@pytest.mark.usefixtures("local_ray")
+class TestARunGoesOn:
+    @pytest.mark.parametrize("algo", ["ppo", "appo", "dqn"])
+    def test_when_a_worker_is_killed(self, algo, tmp_path):
+        more = {"epsilon_steps": 1000} if algo == "dqn" else {}
+        kill = lambda: os.kill(seeded(tmp_path)[0].pid, signal.SIGKILL)  # noqa: E731
+        train_until_replaced(tmp_path, algo, kill, **more)
+
+    @pytest.mark.parametrize("fault", ["exit", "hang"])
+    def test_when_an_environment_exits_or_hangs(self, fault, tmp_path):
+        train_until_replaced(tmp_path, "ppo", (tmp_path / fault).touch, step_timeout_s=3)
+
+    def test_when_an_environment_raises_now_and_then(self, tmp_path, caplog):
+        last = train(tmp_path, "ppo", raises=0.002)
+        assert last["env_failures"] > 3 and last["workers_lost"] == 0
+        assert 'raise KeyError("the simulator broke")' in caplog.text
+        assert_sound(tmp_path / "run", 6000)
+
+    def test_when_one_worker_is_slow(self, tmp_path):
+        """It would take minutes over one shipment."""
+        last = train(tmp_path, "appo", (tmp_path / "slow").touch)
+        assert not (tmp_path / "slow").exists() and last["workers_lost"] == 0
+        assert last["time_s"] < 16 * 10
+        assert_sound(tmp_path / "run", 6000)
+
+    @pytest.mark.parametrize("algo", ["ppo", "dqn"])
+    def test_when_the_learner_is_killed(self, algo, tmp_path, caplog):
+        last = train(tmp_path, algo, lambda: learners()[0].kill())
+        assert "The learner was lost, and goes back to the last checkpoint" in caplog.text
+        assert last["workers_lost"] == 0
+        assert_sound(tmp_path / "run", 6000)
+
+
+def arguments(folder, **more):
+    given = as_arguments(settings("ppo", folder, **more))
+    return ["train", "ppo", SIMULATOR, "--workers", "1", "--out", str(folder / "run"), *given]
+
+
+# The command line, killed in the middle of its tenth write of a file.
+KILLED_WHILE_SAVING = """
+import itertools, os, rollick.cli
+writes, fsync = itertools.count(1), os.fsync
+def kill(file):
+    if next(writes) >= 10 and "step-" in os.readlink(f"/proc/self/fd/{file}"):
+        os.ftruncate(file, 100)
+        os.kill(os.getpid(), 9)
+    fsync(file)
+os.fsync = kill
+rollick.cli.main()
+"""
+
+
+@pytest.mark.parametrize("moment", ["starting", "training", "saving"])
+def test_after_kill_9_no_process_is_left_and_resume_goes_on(moment, tmp_path):
+    run, every_s = tmp_path / "run", 1
+    program = [sys.executable, "-c", KILLED_WHILE_SAVING] if moment == "saving" else ROLLICK
+    driver = psutil.Popen([*program, *arguments(tmp_path, checkpoint_every_s=every_s)])
+    wait_for(learners if moment == "starting" else lambda: checkpoints.listed(run))
+    family = driver.children(recursive=True)
+    if moment == "training":
+        wait_for(lambda: len(metrics(run)) > 3)
+    if moment != "saving":
+        driver.kill()
+    assert driver.wait(120) == -signal.SIGKILL and len(family) > 3
+    assert_all_end(family)
+    done = 0
+    if moment != "starting":
+        saved = checkpoints.latest(run)
+        done = saved.learner["steps"]
+        # The line that a save writes comes when the learner has finished what it has in hand.
+        assert metrics(run)[-1]["time_s"] - saved.tally["time_s"] < every_s + 2
+    assert moment != "saving" or list(run.glob("checkpoints/*.partial"))
+    rollick.resume(run, steps=done + 3000, workers=0)
+    assert_sound(run, done + 3000)
+
+
+def test_a_full_disk_gets_a_clear_error_and_the_last_checkpoint_is_whole(tmp_path):
+    run = tmp_path / "run"
+    run.mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", run], check=True)
+    try:
+        command = [*ROLLICK, *arguments(tmp_path, checkpoint_every_s=1)]
+        driver = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+        wait_for(lambda: checkpoints.listed(run))
+        filling = f"while :; do cat /dev/zero >>{run}/filler; done"
+        filler = subprocess.Popen(["sh", "-c", filling], stderr=subprocess.DEVNULL)
+        said = driver.communicate(timeout=120)[1]
+        filler.kill()
+        assert driver.returncode == 1 and "Traceback" not in said
+        assert "Error: Cannot write" in said and "No space left on device" in said
+        done = min(checkpoints.read(path).learner["steps"] for path in checkpoints.listed(run))
+        (run / "filler").unlink()
+        rollick.resume(run, steps=done + 6000, workers=0)
+        assert_sound(run, done + 6000)
+    finally:
+        subprocess.run(["umount", "--lazy", run], check=True)
+
+
+def test_an_environment_that_always_fails_ends_the_run_with_its_traceback(tmp_path):
+    done = cli(*arguments(tmp_path, raises=1), timeout=30)
+    assert done.returncode == 1 and 'raise KeyError("the simulator broke")' in done.stderr

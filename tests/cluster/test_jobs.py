@@ -1,0 +1,44 @@
+"""`ray job submit`, on a cluster of two nodes."""
+
+import shutil
+
+import pytest
+
+from rollick import checkpoints
+from tests.cluster.runs import (
+    SIMULATOR_FILE,
+    as_arguments,
+    assert_sound,
+    ray_command,
+    seeded,
+    settings,
+)
+from tests.helpers import metrics, wait_for
+
+pytestmark = pytest.mark.cluster
+
+
+def test_a_job_trains_is_stopped_and_resumes_in_a_folder_that_outlives_it(machine):
+    app, run = machine / "my app", machine / "rollick-runs/night"
+    app.mkdir()
+    shutil.copy(SIMULATOR_FILE, app)
+    ray_command("get-auth-token", "--generate")
+    ray_command("start", "--head", "--num-cpus=1", "--port=6379", env={"TEST_NODE": "head"})
+    ray_command("start", "--address=127.0.0.1:6379", "--num-cpus=1", env={"TEST_NODE": "second"})
+    submit = "job", "submit", "--working-dir", "."
+    train = "rollick", "train", "ppo", "simulator.py:Simulator", "--workers", 2, "--out", "night"
+    given = as_arguments(settings("ppo", machine))
+    ray_command(*submit, "--no-wait", "--submission-id", "first", "--", *train, *given, cwd=app)
+    wait_for(lambda: (run / "metrics.jsonl").exists() and metrics(run), 240)
+    ray_command("job", "stop", "first")
+    stopped = metrics(run)[-1]["steps"]
+    assert checkpoints.latest(run).learner["steps"] == stopped > 0
+    assert f"in {run}." in ray_command("job", "logs", "first")
+
+    (app / "notes.txt").write_text("so that the next job gets another copy of the folder")
+    resume = "rollick", "resume", "night", "--steps", stopped + 3000
+    log = ray_command(*submit, "--", *resume, cwd=app)
+    ours = log[log.index("Training ppo") : log.index(f"Run folder: {run}")]
+    assert "steps/s" in ours and "\r" not in ours and "\x1b[?25l" not in ours
+    assert {one.node for one in seeded(machine)} == {"head", "second"}
+    assert_sound(run, stopped + 3000)

@@ -1,0 +1,151 @@
+"""A running cluster of several nodes, which come and go."""
+
+import subprocess
+from unittest import mock
+
+import pytest
+import ray
+import yaml
+from ray.cluster_utils import Cluster
+
+import rollick
+from tests.cluster.runs import (
+    SIMULATOR,
+    as_arguments,
+    assert_sound,
+    learners,
+    ray_command,
+    seeded,
+    settings,
+    train,
+)
+from tests.helpers import ROLLICK, cli, metrics, wait_for
+
+pytestmark = pytest.mark.cluster
+STORE = 100_000_000
+
+
+@pytest.fixture
+def cluster(machine, monkeypatch):
+    ray_command("get-auth-token", "--generate")
+    head = {"num_cpus": 0, "include_dashboard": False, "object_store_memory": STORE}
+    cluster = Cluster(initialize_head=True, head_node_args=head)
+    monkeypatch.setenv("RAY_ADDRESS", cluster.address)
+    yield cluster
+    cluster.shutdown()
+
+
+def add_node(cluster, name, **resources):
+    with mock.patch.dict("os.environ", TEST_NODE=name):
+        return cluster.add_node(object_store_memory=STORE, **resources)
+
+
+def test_a_run_goes_on_when_a_whole_node_is_lost(cluster, tmp_path):
+    spot = add_node(cluster, "spot", num_cpus=1)
+    add_node(cluster, "other", num_cpus=1)
+
+    def trouble():
+        cluster.remove_node(spot, allow_graceful=False)
+        add_node(cluster, "new", num_cpus=1)
+
+    def listen(line):
+        return line["workers_lost"] and line["workers"] == 2 and line["steps"] >= 6000
+
+    # Shipments of this size lie in the lost node's object store.
+    large = {"envs_per_worker": 64, "unroll": 64, "delay": 0, "minibatch": 256}
+    train(tmp_path, "ppo", trouble, steps=10**7, listen=listen, **large)
+    assert {one.node for one in seeded(tmp_path)} == {"spot", "other", "new"}
+    assert_sound(tmp_path / "run", 6000)
+
+
+def test_the_learner_lands_on_the_gpu_node_and_gets_its_demonstrations_there(cluster, tmp_path):
+    add_node(cluster, "cpu", num_cpus=1)
+    add_node(cluster, "gpu", num_cpus=0, num_gpus=1)
+    demos, nodes = tmp_path / "demos", []
+    with rollick.DemoWriter(demos, SIMULATOR, {"folder": str(tmp_path)}) as writer:
+        writer.add_episode([0, 1], [0, 1])
+
+    def look():
+        nodes.extend(learner.environ()["TEST_NODE"] for learner in learners())
+
+    # The file is gone before any actor starts, as it would be absent on another machine.
+    connect = ray.init
+    with mock.patch("ray.init", lambda **options: (demos.unlink(), connect(**options))):
+        train(tmp_path, "bc", look, steps=2000, workers=1, bc__demos=str(demos))
+    assert nodes == ["gpu"]
+    assert_sound(tmp_path / "run", 2000)
+
+
+def test_two_runs_share_a_cluster_which_stays_up(cluster, tmp_path):
+    add_node(cluster, "shared", num_cpus=2)
+    drivers = []
+    for algo in ("ppo", "appo"):
+        given = as_arguments(settings(algo, tmp_path, stop_return=4.9))
+        command = [*ROLLICK, "train", algo, SIMULATOR, "--workers", "1", *given]
+        drivers.append(subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True))
+    for driver in drivers:
+        assert f"Joining the Ray cluster at {cluster.address}" in driver.communicate()[1]
+        assert driver.returncode == 0
+    first, second = tmp_path.glob("runs/*")
+    assert_sound(first, 1)
+    assert_sound(second, 1)
+    with ray.init(cluster.address):
+        wait_for(lambda: ray.available_resources().get("CPU") == 2)
+
+
+def test_a_request_that_can_never_be_met_ends_with_a_message(cluster, tmp_path):
+    add_node(cluster, "small", num_cpus=1)
+    done = cli("train", "ppo", "CartPole-v1", "--workers", 3, cwd=tmp_path, timeout=120)
+    assert done.returncode == 2 and "Traceback" not in done.stderr
+    assert "Waiting. The run needs 3 CPUs" in done.stderr and "has 1 CPUs" in done.stderr
+    assert "it is not growing. Lower `workers`" in done.stderr
+
+
+FAKE_NODES = {
+    "cluster_name": "fake",
+    "max_workers": 3,
+    "idle_timeout_minutes": 0.1,
+    "provider": {
+        "type": "external",
+        "module": "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider",
+        "use_node_id_as_ip": True,
+        "disable_node_updaters": True,
+        "disable_launch_config_check": True,
+    },
+    "head_node_type": "ray.head.default",
+    "available_node_types": {
+        "ray.head.default": {"resources": {"CPU": 1}, "node_config": {}, "max_workers": 0},
+        "cpu": {
+            "resources": {"CPU": 1, "object_store_memory": STORE},
+            "node_config": {},
+            "max_workers": 3,
+        },
+    },
+    "auth": {},
+    "file_mounts": {},
+    "cluster_synced_files": [],
+    "worker_setup_commands": [],
+    "worker_start_ray_commands": [],
+}
+
+
+def test_the_autoscaler_raises_the_workers_from_1_to_4_and_takes_its_nodes_back(machine):
+    """Its nodes are further raylets on this machine. It is held back until the run has begun."""
+    config = machine / "fake.yaml"
+    config.write_text(yaml.safe_dump(FAKE_NODES | {"max_workers": 0}))
+    ray_command("get-auth-token", "--generate")
+    start = "start", "--head", "--num-cpus=1", "--include-dashboard=false"
+    fake = {"RAY_FAKE_CLUSTER": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "1"}
+    ray_command(*start, f"--autoscaling-config={config}", env=fake)
+    given = as_arguments(settings("appo", machine, delay=0.005, max_workers=4))
+    run = machine / "run"
+    driver = subprocess.Popen([*ROLLICK, "train", "appo", SIMULATOR, "--out", run, *given])
+    wait_for(lambda: (run / "metrics.jsonl").exists() and metrics(run))
+    config.write_text(yaml.safe_dump(FAKE_NODES))
+    wait_for(lambda: metrics(run)[-1]["workers"] == 4 and metrics(run)[-1]["steps"] > 4000, 240)
+    with ray.init("auto"):
+        assert sum(node["Alive"] for node in ray.nodes()) == 4
+        driver.terminate()
+        assert driver.wait(60) == 130 and metrics(run)[0]["workers"] == 1
+        wait_for(lambda: sum(node["Alive"] for node in ray.nodes()) == 1)
+    assert_sound(run, 4000)
