@@ -90,7 +90,7 @@ ROWS = {
     "sac-vault": Row("sac", VAULT, 0.9, 100_000, GRU | {"env_args.pixels": False}),
     "r2d2-vault": Row("r2d2", VAULT, 0.9, 100_000, DOORS_ONLY, quick=True),
     "iql-vault": Row("iql", VAULT, 0.9, 100_000, DOORS_ONLY, quick=True),
-    "qmix-two-step": Row("qmix", TWO_STEP, 8, 20_000, RANDOM_PLAY, quick=True),
+    "qmix-two-step": Row("qmix", TWO_STEP, 8, 20_000, RANDOM_PLAY, quick=True, settles=True),
     "vdn-two-step": Row("vdn", TWO_STEP, 7, 20_000, RANDOM_PLAY, quick=True, settles=True),
     "qmix-foraging": Row("qmix", FORAGING, 0.45, 5_000_000),
     "mappo-foraging": Row("mappo", FORAGING, 0.45, 5_000_000),

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from learner.algorithm import Delivery, Descend, Stats, decayed
+from learner.algorithm import Delivery, Descend, Scalar, Stats, decayed
 from learner.inputs import (
     Outcome,
     flat,
@@ -83,8 +83,7 @@ class ActorCritic:
         rows = self.streams.apart(delivery.rows, learn=len(delivery.rows.live))
         targets = self.targets(rows, adapt=self.config.normalize_rewards)
         for minibatch in self.minibatches(targets, *rows.live.shape):
-            loss, stats = self.loss(minibatch, progress)
-            descend(loss)
+            stats = descend(self.loss, minibatch)
         return stats
 
     def whole_loss(self, rows: Rows, progress: float) -> Tensor:
@@ -174,12 +173,12 @@ class ActorCritic:
         size = min(max(self.config.minibatch // (length if recurrent else 1), 1), columns)
         device = next(iter(targets.groups.values())).live.device
         for _ in range(self.config.epochs):
-            order = torch.randperm(columns)
-            order = torch.cat([order, order[: -columns % size]]).to(device)
+            order = torch.randperm(columns, device=device)
+            order = torch.cat([order, order[: -columns % size]])
             for picks in order.split(size):
                 yield map_arrays(lambda t, picks=picks: _samples(_columns(t, picks)), targets)
 
-    def loss(self, targets: Targets, progress: float) -> tuple[Tensor, Stats]:
+    def loss(self, targets: Targets, progress: Scalar) -> tuple[Tensor, Stats]:
         """On samples `[N, ...]`. With several groups, the statistics are the last one's."""
         config, losses = self.config, []
         stats: Stats = {}
@@ -196,7 +195,7 @@ class ActorCritic:
                 clip = decayed(config.clip, config.clip_final, progress)
                 gain = clipped_gain(log_prob - own.log_prob, own.advantage, clip)
             gain, entropy = gain.sum(1), entropy.sum(1)
-            total = torch.add(gain, entropy, alpha=entropy_weight)
+            total = gain + entropy_weight * entropy
             if own.value is not None:
                 error = self._value_error(self.model.values[group], output.features, own.value)
                 total = torch.sub(total, error.sum(1), alpha=config.value_weight)
@@ -230,12 +229,12 @@ class ActorCritic:
         """The model and the optimiser hold everything."""
 
 
-def clipped_gain(log_ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
+def clipped_gain(log_ratio: Tensor, advantage: Tensor, clip: Scalar) -> Tensor:
     """PPO's surrogate (Schulman et al. 2017), in a form that is cheap to differentiate.
 
     min(r A, clip(r) A) is r A, capped at A + clip |A|.
     """
-    cap = torch.add(advantage, advantage.abs(), alpha=clip)
+    cap = advantage + clip * advantage.abs()
     return (log_ratio.clamp(max=20).exp() * advantage).clamp(max=cap)
 
 

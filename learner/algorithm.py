@@ -1,7 +1,7 @@
 """What the learner asks of an algorithm."""
 
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
 
@@ -9,7 +9,14 @@ from rollout.batch import Rows
 
 # By name, a value for each sample and which samples count. They are averaged only when reported.
 Stats = dict[str, tuple[Tensor, Tensor]]
-Descend = Callable[[Tensor], None]
+# A schedule's value: a number, or under a CUDA graph a tensor of one.
+Scalar = Any
+Found = TypeVar("Found")
+
+
+class Descend(Protocol):
+    def __call__(self, loss: Callable[[Any, Scalar], tuple[Tensor, Found]], samples: Any) -> Found:
+        """One gradient step on `loss(samples, progress)`. The next may overwrite what it found."""
 
 
 class Delivery(NamedTuple):
@@ -24,7 +31,7 @@ class Algorithm(Protocol):
     """`progress` runs from 0 to 1 over the run's steps. Statistics stay on the device."""
 
     def update(self, delivery: Delivery, progress: float, descend: Descend) -> Stats:
-        """Learns from new rows, calling `descend(loss)` for each gradient step."""
+        """Learns from new rows, calling `descend` for each gradient step."""
 
     def whole_loss(self, rows: Rows, progress: float) -> Tensor:
         """The loss on all of `rows` at once. It changes nothing."""
@@ -36,6 +43,6 @@ class Algorithm(Protocol):
         """Returns what the user should know of it, if anything."""
 
 
-def decayed(start: float, final_share: float, progress: float) -> float:
+def decayed(start: float, final_share: float, progress: Scalar) -> Scalar:
     """Falls in a straight line from `start` to `final_share` of it."""
     return start * (1 - (1 - final_share) * progress)

@@ -69,7 +69,7 @@ class CloningAlone:
     def update(self, delivery: Delivery, progress: float, descend: Descend) -> Stats:
         count, self.owed = divmod(self.owed + delivery.steps * self.updates_per_step, 1)
         for _ in range(int(count)):
-            descend(self.cloning.loss())
+            descend(lambda *_: (self.cloning.loss(), None), None)
         return self.cloning.stats
 
     def whole_loss(self, rows: Rows, progress: float) -> Tensor:

@@ -1,24 +1,27 @@
 """The learner: takes shipments, runs the algorithm, and hands out versioned weights."""
 
 import time
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from learner.algorithm import Algorithm, Delivery, Stats, decayed
+from learner.algorithm import Algorithm, Delivery, Found, Scalar, Stats, decayed
 from learner.cloning import Cloning
+from learner.graphs import Recorded, Recorder
 from learner.inputs import global_state, mean_where
+from learner.league import League
 from learner.optimizer import Adam
 from learner.report import Report
 from learner.rewards.streams import Streams
+from learner.upload import Uploader, to_device
 from policies.design import Weights
 from policies.errors import RunError
 from policies.model import Model, acting_tensors, load_arrays, pack, to_arrays
-from rollout.batch import Rows, Shipment, join, map_arrays
+from rollout.batch import Rows, Shipment, map_arrays
 
 MOST_SKIPPED_IN_A_ROW = 100
 STATISTICS_EVERY_S = 0.5
@@ -33,10 +36,20 @@ class Config:
     reward_clip: float | None = None
 
 
+class Moment(NamedTuple):
+    """All that varies from one gradient step to the next."""
+
+    samples: Any
+    progress: Scalar
+    lr: Scalar
+    cloning_weight: Scalar
+
+
 class Learner:
     """Public: `learn`, `weights`, `compute_gradients` and `apply_gradients`.
 
     The loss of `cloning` is added to the algorithm's. `bc` itself has neither that nor `streams`.
+    With a `recorder`, gradient steps are recorded and replayed.
     """
 
     def __init__(
@@ -46,12 +59,16 @@ class Learner:
         config: Config,
         streams: Streams | None = None,
         cloning: Cloning | None = None,
+        recorder: Recorder | None = None,
     ) -> None:
         self.model, self.algorithm, self.config = model, algorithm, config
         self.streams, self.cloning = streams, cloning
         self.optimizer = Adam(model, config.max_grad_norm)
         self.device = self.optimizer.flat.device
         self.steps = self.updates = self.version = 0
+        self.league: League | None = None
+        self.uploader = Uploader(self.device)
+        self._recorded = Recorded(self._step, recorder) if recorder else None
         self._acting = acting_tensors(model.policies.values())
         self._stats: Stats = {}
         self._taken = self._updates_then = 0
@@ -67,14 +84,28 @@ class Learner:
         return decayed(self.config.lr, self.config.lr_final, self.progress)
 
     def weights(self) -> Weights:
-        return Weights(self.version, self.steps, pack(self._acting))
+        vector, opponent = pack(self._acting), None
+        if self.league:
+            self.league.enter(self.steps, vector)
+            opponent = self.league.opponent(self.version)
+        return Weights(self.version, self.steps, vector, opponent)
+
+    def stage(self, shipment: Shipment) -> None:
+        """Uploads a shipment ahead of `learn`. Another thread may call this."""
+        self.uploader.stage(shipment)
 
     def learn(self, *shipments: Shipment) -> tuple[Weights, Report]:
         """Learns from the shipments, joined in the order given."""
         began = time.perf_counter()
         lag = self.version - sum(shipment.version for shipment in shipments) / len(shipments)
         rows = self._tensors(*shipments)
+        learning = time.perf_counter()
         self._observe(rows)
+        self._schedules: Any = self.progress, self.lr, self._cloning_weight
+        if self._recorded:
+            self._schedules = to_device(torch.tensor(self._schedules), self.device).unbind()
+        if self.league:
+            self.league.rate([game for shipment in shipments for game in shipment.games])
         columns: list[tuple[Hashable, int]] = [
             ((s.source, b), s.serial) for s in shipments for b in range(s.rows.live.shape[1])
         ]
@@ -85,11 +116,13 @@ class Learner:
         weights, now, statistics = self.weights(), time.perf_counter(), {}
         if now > self._reported + STATISTICS_EVERY_S:
             self._reported, statistics = now, self.statistics()
-        return weights, Report(self.steps, self.updates, self.version, lag, now - began, statistics)
+        seconds = {"shipping_s": learning - began, "learning_s": now - learning}
+        return weights, Report(self.steps, self.updates, self.version, lag, seconds, statistics)
 
     def compute_gradients(self, batch: Shipment) -> dict[str, np.ndarray]:
         """The gradient of the loss on one shipment, by parameter name. Nothing is changed."""
-        loss = self._with_cloning(self.algorithm.whole_loss(self._tensors(batch), self.progress))
+        loss = self.algorithm.whole_loss(self._tensors(batch), self.progress)
+        loss = self._with_cloning(loss, self._cloning_weight)
         gradients = zip(self.optimizer.parameters, self.optimizer.gradients(loss), strict=True)
         return {name: gradient.cpu().numpy().copy() for name, gradient in gradients}
 
@@ -104,18 +137,27 @@ class Learner:
         self.updates += 1
         self.version += 1
 
-    def _with_cloning(self, loss: Tensor) -> Tensor:
-        if self.cloning and (weight := self.cloning.weight(self.steps)):
+    @property
+    def _cloning_weight(self) -> float:
+        return self.cloning.weight(self.steps) if self.cloning else 0.0
+
+    def _with_cloning(self, loss: Tensor, weight: Scalar) -> Tensor:
+        if self.cloning and (isinstance(weight, Tensor) or weight):
             return loss + weight * self.cloning.loss()
         return loss
 
-    def _descend(self, loss: Tensor) -> None:
-        loss = self._with_cloning(loss)
-        self.optimizer.apply(self.optimizer.gradients(loss), self.lr, loss)
+    def _descend(self, loss: Callable[[Any, Scalar], tuple[Tensor, Found]], samples: Any) -> Found:
         self.updates += 1
+        return (self._recorded or self._step)(loss, Moment(samples, *self._schedules))
+
+    def _step(self, loss_of: Callable[[Any, Scalar], tuple[Tensor, Found]], now: Moment) -> Found:
+        loss, found = loss_of(now.samples, now.progress)
+        loss = self._with_cloning(loss, now.cloning_weight)
+        self.optimizer.apply(self.optimizer.gradients(loss), now.lr, loss)
+        return found
 
     def _tensors(self, *shipments: Shipment) -> Rows:
-        rows = map_arrays(lambda array: torch.from_numpy(array).to(self.device), join(shipments))
+        rows = self.uploader.joined(shipments)
         if (clip := self.config.reward_clip) is not None:
             for batch in rows.groups.values():
                 batch.reward.clamp_(-clip, clip)
@@ -141,10 +183,9 @@ class Learner:
             self.streams.refuse_faults()
             stats = stats | self.streams.stats
         if self.cloning:
-            stats, schedules["bc_weight"] = (
-                stats | self.cloning.stats,
-                self.cloning.weight(self.steps),
-            )
+            stats, schedules["bc_weight"] = stats | self.cloning.stats, self._cloning_weight
+        if self.league:
+            schedules["elo"] = self.league.rating
         tensors = {name: mean_where(live, values) for name, (values, live) in stats.items()}
         state = self.optimizer.state
         tensors |= {"grad_norm": self.optimizer.grad_norm, "skipped_updates": state["skipped"]}
@@ -168,6 +209,7 @@ class Learner:
             "optimizer": self.optimizer.to_arrays(),
             "algorithm": self.algorithm.to_arrays(),
             "streams": self.streams.to_arrays() if self.streams else {},
+            "league": self.league.to_arrays() if self.league else None,
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
@@ -177,9 +219,11 @@ class Learner:
         self.optimizer.load_arrays(state["optimizer"])
         if self.streams:
             self.streams.load_arrays(state["streams"])
+        if self.league and state["league"]:
+            self.league.load_arrays(state["league"])
         self._notice = self.algorithm.load_arrays(state["algorithm"])
 
     def standing(self) -> tuple[str | None, Report]:
         """What the user should know about the state that was restored, and the counters."""
         notice, self._notice = self._notice, None
-        return notice, Report(self.steps, self.updates, self.version, 0.0, 0.0, {})
+        return notice, Report(self.steps, self.updates, self.version, 0.0, {}, {})

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from learner.algorithm import Delivery, Descend, Stats
+from learner.algorithm import Delivery, Descend, Scalar, Stats
 from learner.inputs import flat
 from learner.replay import Replay
 from learner.rewards.streams import Streams
+from learner.upload import to_device
 from policies.model import Model, load_arrays, to_arrays
 from policies.policy import Inputs
 from rollout.batch import Batch, Rows, map_arrays
@@ -109,7 +110,7 @@ class OffPolicy:
     def _learn(self, count: int, progress: float, descend: Descend) -> Stats:
         """Draws `count` minibatches and takes a step on each."""
         draw = self.replay.draw(count * self.items)
-        rows = map_arrays(lambda tensor: tensor.to(self.device), draw.rows)
+        rows = map_arrays(lambda tensor: to_device(tensor, self.device), draw.rows)
         rows = self.streams.summed(rows, learn=self.length)  # only now, so that none is stale
         with torch.no_grad():
             targets = self.objective.targets(rows, self.length, self.target)
@@ -117,7 +118,7 @@ class OffPolicy:
             exponent = np.interp(progress, [0, 1], [self.config.priority_correction, 1])
             odds = draw.odds.reshape(count, -1)
             weights = (odds.min(1, keepdims=True) / odds) ** exponent
-            weight = torch.from_numpy(weights).float().view(1, -1, 1).to(self.device)
+            weight = to_device(torch.from_numpy(weights).float().view(1, -1, 1), self.device)
             for name, goal in targets.goals.items():
                 targets.goals[name] = goal._replace(weight=weight.expand_as(goal.target))
 
@@ -127,12 +128,16 @@ class OffPolicy:
         minibatches, errors = map_arrays(stacked, targets), []
         for index in range(count):
             minibatch = map_arrays(lambda tensor, index=index: tensor[index], minibatches)
-            loss, error, stats = self.objective.loss(minibatch)
-            descend(loss)
-            errors.append(error)
+            error, stats = descend(self.loss, minibatch)
+            if self.replay.tree:
+                errors.append(map_arrays(torch.clone, error))
         if self.replay.tree:
             self.replay.prioritize(draw.items, self._priorities(errors, minibatches.goals))
         return stats
+
+    def loss(self, targets: Targets, progress: Scalar) -> tuple[Tensor, tuple[Any, Stats]]:
+        loss, errors, stats = self.objective.loss(targets)
+        return loss, (errors, stats)
 
     @torch.no_grad()
     def _priorities(self, errors: list[dict[str, Tensor]], goals: dict[str, Goal]) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Adam on one flat tensor."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -40,10 +41,10 @@ class Adam:
     def gradients(self, loss: Tensor) -> Sequence[Tensor]:
         return torch.autograd.grad(loss, self._tensors, materialize_grads=True)
 
-    def apply(self, gradients: Sequence[Tensor], lr: float, loss: Tensor | None = None) -> None:
+    def apply(self, gradients: Sequence[Tensor], lr: Any, loss: Tensor | None = None) -> None:
         state = self.state
         flat = torch.cat([gradient.reshape(-1) for gradient in gradients])
-        self.grad_norm = flat.dot(flat).sqrt_()
+        torch.sqrt(flat.dot(flat), out=self.grad_norm)
         suspect = self.grad_norm if loss is None else self.grad_norm + loss.detach()
         fine = (suspect * 0).add_(1).nan_to_num_(0)  # 1, or 0 for NaN and infinity
         skip = 1 - fine

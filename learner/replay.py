@@ -16,10 +16,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from learner import frames
 from learner.priorities import SumTree
+from learner.upload import to_device
 from policies.errors import UsageError
 from policies.spec import Part, World
-from rollout.batch import Batch, Rows, map_arrays
+from rollout.batch import Batch, Rows, leaves, map_arrays
 
 SMALLEST_PRIORITY = 1e-6
 LARGEST_SAVED = 2 * 2**30
@@ -27,7 +29,7 @@ LARGEST_SAVED = 2 * 2**30
 
 @dataclass(frozen=True)
 class Config:
-    """`free_bytes` is the memory there is, and `all_envs` the environments over all workers."""
+    """`free_bytes` is the memory that `device` has, and `all_envs` counts all environments."""
 
     replay_size: int
     unroll: int
@@ -38,6 +40,7 @@ class Config:
     save_replay: bool = False
     all_envs: int = 1
     free_bytes: float = math.inf
+    device: str = "cpu"
 
 
 class Draw(NamedTuple):
@@ -60,11 +63,17 @@ class Replay:
         # Every environment keeps one block reserved, and needs another to fill.
         self.blocks = max(-(-config.replay_size // self.unroll), config.all_envs) + config.all_envs
         layout = _layout(world, memory_size, self.blocks * self.unroll, self.blocks)
-        sizes: list[int] = []
-        map_arrays(lambda array: sizes.append(array.nbytes), layout)
-        self.nbytes = sum(sizes)
+        self.device = torch.device(config.device)
+        stacked: dict[str, Any] = {}
+        if world.stack:
+            ((group, spec),) = world.groups.items()
+            stacked = frames.layout(spec.parts[0], world.stack, self.blocks, self.unroll)
+            self.stacked_part = spec.parts[0].name
+            layout.groups[group].obs.clear()
+        self.nbytes = sum(array.nbytes for array in leaves(layout) + leaves(stacked))
         _refuse_too_large(self.nbytes, config)
-        self.ring = map_arrays(lambda a: torch.from_numpy(np.zeros(a.shape, a.dtype)), layout)
+        self.ring, self.stacked = map_arrays(self._zeros, layout), map_arrays(self._zeros, stacked)
+        self.frames = frames.Frames(self.stacked, world.stack, self.unroll) if world.stack else None
         self.following = np.zeros(self.blocks, dtype=np.int64)
         self.opens = np.zeros(self.blocks, dtype=bool)  # nothing comes before this block
         self.drawable = np.zeros(self.blocks * (1 if self.sequences else self.unroll), dtype=bool)
@@ -73,6 +82,13 @@ class Replay:
         self.allocated = self.steps = 0
         self.reserved: dict[tuple[Hashable, int], int] = {}
         self.rng = np.random.default_rng(seed)
+
+    def _zeros(self, like: np.ndarray) -> Tensor:
+        """numpy's zeros take memory only once they are written to."""
+        return torch.from_numpy(np.zeros(like.shape, like.dtype)).to(self.device)
+
+    def _index(self, array: np.ndarray) -> Tensor:
+        return to_device(torch.from_numpy(np.ascontiguousarray(array)), self.device)
 
     def add(self, rows: Rows, columns: Sequence[tuple[Hashable, int]], steps: int) -> None:
         """A column continues the one of the same name and the serial before."""
@@ -85,20 +101,25 @@ class Replay:
         self.reserved.update(zip([(name, n + 1) for name, n in columns], onward, strict=True))
         self.following[blocks] = np.array(onward) % self.blocks
 
-        inside = torch.from_numpy(self._rows_of(blocks).T.copy())
-        after = torch.from_numpy(self.following[blocks] * self.unroll)
+        rows = map_arrays(lambda tensor: tensor.to(self.device), rows)
+        own, following = self._index(blocks), self._index(self.following[blocks])
+        inside, after = self._index(self._rows_of(blocks).T), following * self.unroll
 
         def write(ring: Tensor, new: Tensor) -> None:
             if not ring.numel():
                 return
             if len(ring) == self.blocks and len(new) == 1:  # what came before row 0
-                ring[blocks] = new[0].cpu()
+                ring[own] = new[0]
                 return
-            ring[inside] = new[: self.unroll].cpu()
+            ring[inside] = new[: self.unroll]
             if len(new) > self.unroll:
-                ring[after] = new[-1].cpu()
+                ring[after] = new[-1]
 
         map_arrays(write, self.ring, rows)
+        if self.frames:
+            (batch,) = rows.groups.values()
+            self.frames.write(own, batch.obs[self.stacked_part][:-1], batch.first[:-1])
+            self.frames.write(following, batch.obs[self.stacked_part][-1:], batch.first[-1:])
         live = rows.live.cpu().numpy().T
         self._mark(blocks, live.any(1) if self.sequences else live.ravel())
         self.steps += steps
@@ -112,7 +133,7 @@ class Replay:
         self.allocated += count
         if count:
             blocks = np.array(serials) % self.blocks
-            rows = torch.from_numpy(self._rows_of(blocks).ravel())
+            rows = self._index(self._rows_of(blocks).ravel())
             self.ring.live[rows] = False
             for batch in self.ring.groups.values():
                 batch.live[rows] = False
@@ -142,7 +163,7 @@ class Replay:
             block, offset = np.divmod(rows[row], self.unroll)
             onward = self.following[block] * self.unroll
             rows[row + 1] = np.where(offset == self.unroll - 1, onward, rows[row] + 1)
-        seen, start = torch.from_numpy(rows), torch.from_numpy(rows[:1] // self.unroll)
+        seen, start = self._index(rows), self._index(rows[:1] // self.unroll)
 
         def take(tree: Any, index: Tensor) -> Any:
             flat = index.flatten()
@@ -154,11 +175,15 @@ class Replay:
             group: Batch(*(take(t, at.get(name, seen[:-1])) for name, t in ring._asdict().items()))
             for group, ring in self.ring.groups.items()
         }
+        if self.frames:
+            next(iter(groups.values())).obs[self.stacked_part] = self.frames.read(seen)
         live, terminated = take(self.ring.live, seen[:-1]), take(self.ring.terminated, seen[:-1])
         if self.sequences:
             # These rows only warm the memory. The window before learns from them, if there is one.
-            for counts in (live, *(batch.live for batch in groups.values())):
-                counts[: self.config.burn_in, ~self.opens[items]] = False
+            opens = self._index(self.opens[items])
+            live[: self.config.burn_in] &= opens
+            for batch in groups.values():
+                batch.live[: self.config.burn_in] &= opens.unsqueeze(1)
         odds = self.tree.leaves[items] if self.tree else np.ones(count)
         return Draw(Rows(groups, take(self.ring.state, seen), live, terminated), items, odds)
 
@@ -181,7 +206,7 @@ class Replay:
 
     def to_arrays(self) -> dict[str, Any]:
         used = min(self.allocated, self.blocks)
-        arrays = [a[: len(a) // self.blocks * used].copy() for a in self._arrays()]
+        arrays = [t[: len(t) // self.blocks * used].cpu().numpy().copy() for t in self._tensors()]
         counters = {"allocated": self.allocated, "steps": self.steps, "highest": self.highest}
         return counters | {"shape": self._shape(), "arrays": arrays}
 
@@ -191,20 +216,20 @@ class Replay:
             return False
         self.allocated, self.steps = saved["allocated"], saved["steps"]
         self.highest = saved["highest"]
-        for array, values in zip(self._arrays(), saved["arrays"], strict=True):
-            array[: len(values)] = values
+        for tensor, values in zip(self._tensors(), saved["arrays"], strict=True):
+            tensor[: len(values)] = torch.tensor(values)
         if self.tree:
             items = np.arange(len(self.drawable))
             self.tree.set(items, self.tree.leaves[items])
         return True
 
     def _shape(self) -> tuple[int, ...]:
-        return self.blocks, self.unroll, int(self.config.prioritized)
+        return self.blocks, self.unroll, int(self.config.prioritized), len(self.stacked)
 
-    def _arrays(self) -> list[np.ndarray]:
-        arrays = [self.following, self.opens, self.drawable]
-        map_arrays(lambda tensor: arrays.append(tensor.numpy()), self.ring)
-        return arrays + ([self.tree.leaves[: len(self.drawable)]] if self.tree else [])
+    def _tensors(self) -> list[Tensor]:
+        arrays: list[np.ndarray] = [self.following, self.opens, self.drawable]
+        arrays += [self.tree.leaves[: len(self.drawable)]] if self.tree else []
+        return [*map(torch.from_numpy, arrays), *leaves(self.ring), *leaves(self.stacked)]
 
 
 def _layout(world: World, memory_size: int, rows: int, blocks: int) -> Rows:

@@ -13,5 +13,5 @@ class Report(NamedTuple):
     updates: int
     version: int
     lag: float
-    learning_s: float
+    seconds: dict[str, float]
     statistics: dict[str, float]

@@ -11,6 +11,7 @@ from policies.design import Design
 from policies.encoders import Encoder
 from policies.layers import Tower
 from policies.normalizer import Normalizer
+from policies.own import head
 from policies.policy import Output, Policy
 from policies.spec import Part, World
 
@@ -25,7 +26,7 @@ class StateValue(nn.Module):
 
     def __init__(self, size: int, design: Design) -> None:
         super().__init__()
-        self.tower = Tower(size, design.hidden, len(design.streams), design.activation, gain=1.0)
+        self.tower = head(design, size, len(design.streams), gain=1.0)
         self.returns = Normalizer(len(design.streams), floor=SMALLEST_RETURN_VARIANCE)
 
     def forward(self, features: Tensor) -> Tensor:
@@ -54,9 +55,8 @@ class TwinQ(nn.Module):
     def __init__(self, policy: Policy, design: Design) -> None:
         super().__init__()
         self.branches = dist.Branches(policy.spec.branches or (1,))
-        sizes = policy.size + policy.continuous, design.hidden, max(policy.choices, 1)
-        self.first = Tower(*sizes, design.activation, gain=1.0)
-        self.second = Tower(*sizes, design.activation, gain=1.0)
+        sizes = policy.size + policy.continuous, max(policy.choices, 1)
+        self.first, self.second = head(design, *sizes, gain=1.0), head(design, *sizes, gain=1.0)
         # One temperature for the continuous part, if there is one, then one for each branch.
         parts = bool(policy.continuous) + len(policy.spec.branches)
         self.log_temperature = nn.Parameter(torch.zeros(parts))

@@ -1,7 +1,8 @@
 """The shape of the networks, and what travels from the learner to the workers. No torch here."""
 
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -9,11 +10,19 @@ Family = Literal["actor_critic", "q_learning", "sac", "cloning"]
 Activation = Literal["tanh", "relu"]
 Memory = Literal["none", "gru", "lstm"]
 Team = Literal["none", "critic", "sum", "mixer"]
+Precision = Literal["auto", "fp32", "bf16"]
+
+
+class Own(NamedTuple):
+    """What makes the user's own modules, if any."""
+
+    encoder: Callable[[Any], Any] | None = None
+    network: Callable[[Any], Any] | None = None
 
 
 @dataclass(frozen=True)
 class Design:
-    """With a World, all that is needed to build a Model. It is saved in every checkpoint.
+    """With a World, all that is needed to build a Model. Checkpoints hold all but `own`.
 
     `streams` names the rewards, the environment's first. An actor-critic has a head for each.
     `team` says what judges the agents together: a critic on the global state, the sum of their
@@ -29,11 +38,22 @@ class Design:
     streams: tuple[str, ...] = ("env",)
     dueling: bool = False
     team: Team = "none"
+    own: Own = field(default=Own(), compare=False)
+
+    def to_data(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "own"}
 
     @property
     def remembered(self) -> int:
         """The numbers that an agent carries from one step to the next."""
         return self.memory_size * {"none": 0, "gru": 1, "lstm": 2}[self.memory]
+
+
+class Opponent(NamedTuple):
+    """A past policy's Elo rating and weights."""
+
+    rating: float
+    vector: np.ndarray
 
 
 class Weights(NamedTuple):
@@ -45,3 +65,4 @@ class Weights(NamedTuple):
     version: int
     steps: int
     vector: np.ndarray
+    opponent: Opponent | None = None

@@ -1,14 +1,16 @@
 """Turns the parts of an observation into one row of features."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from policies.layers import initialized
 from policies.normalizer import Normalizer
+from policies.own import own_encoder
 from policies.spec import Part
 
 # A normalised input is cut at this many deviations.
@@ -42,15 +44,16 @@ class ImageEncoder(nn.Module):
     Each channel is normalised as a whole, which also suits grids whose bytes are small codes.
     """
 
-    def __init__(self, part: Part) -> None:
+    def __init__(self, part: Part, convolve: bool) -> None:
         super().__init__()
         channels, height, width = part.stored_shape
         self.normalizer = Normalizer(channels, 1 / 255 if part.dtype == "uint8" else 1.0)
         self.clip = math.inf
         self.size = channels * height * width
+        self.large, self.bf16 = min(height, width) >= NATURE_SIDE, False
         self.layers = nn.Sequential(nn.Flatten())
-        if min(height, width) >= SMALL_SIDE:
-            convolutions, self.size = NATURE_CNN if min(height, width) >= NATURE_SIDE else SMALL_CNN
+        if convolve and min(height, width) >= SMALL_SIDE:
+            convolutions, self.size = NATURE_CNN if self.large else SMALL_CNN
             layers: list[nn.Module] = []
             for out, kernel, stride in convolutions:
                 layers += [initialized(nn.Conv2d(channels, out, kernel, stride)), nn.ReLU(True)]
@@ -62,12 +65,16 @@ class ImageEncoder(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         """The normalised image, which `features` takes."""
         scale, shift = self.normalizer.scale[:, None, None], self.normalizer.shift[:, None, None]
-        return x.to(scale.dtype, copy=True).mul_(scale).add_(shift).clamp_(-self.clip, self.clip)
+        x = x.to(scale.dtype, copy=True).mul_(scale).add_(shift)
+        return x.clamp_(-self.clip, self.clip)
 
     def features(self, x: Tensor) -> Tensor:
-        if len(self.layers) > 1:
-            x = x.contiguous(memory_format=torch.channels_last)
-        return self.layers(x)
+        if len(self.layers) == 1:
+            return x.flatten(1)
+        if not self.bf16:
+            return self.layers(x.contiguous(memory_format=torch.channels_last))
+        with torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False):
+            return self.layers(x.to(torch.bfloat16, memory_format=torch.channels_last)).float()
 
     def observe(self, x: Tensor, counts: Tensor) -> None:
         means, variances = [], []
@@ -100,7 +107,9 @@ class CategoryEncoder(nn.Module):
 class Encoder(nn.Module):
     """`{name: [N, ...]}` to `[N, size]`. Categories are never normalised."""
 
-    def __init__(self, parts: Sequence[Part], normalize: bool) -> None:
+    def __init__(
+        self, parts: Sequence[Part], normalize: bool, own: Callable[[Any], Any] | None = None
+    ) -> None:
         super().__init__()
         self.normalize = normalize
         self._by_name: dict[str, VectorEncoder | ImageEncoder | CategoryEncoder] = {}
@@ -108,11 +117,18 @@ class Encoder(nn.Module):
             if part.kind == "category":
                 self._by_name[part.name] = CategoryEncoder(part.sizes)
             else:
-                encoder = ImageEncoder(part) if part.kind == "image" else VectorEncoder(part)
+                image = part.kind == "image"
+                encoder = ImageEncoder(part, not own) if image else VectorEncoder(part)
                 encoder.clip = CLIP if normalize else math.inf
                 self._by_name[part.name] = encoder
         self.parts = nn.ModuleList(self._by_name.values())
         self.size = sum(encoder.size for encoder in self._by_name.values())
+        self.own = None
+        if own:
+            shapes: dict[str, tuple[int, ...]] = {k: (e.size,) for k, e in self._by_name.items()}
+            shapes |= {part.name: part.stored_shape for part in parts if part.kind == "image"}
+            self.own = own_encoder(own, shapes)
+            self.size = self.own.size
 
     def forward(self, obs: Mapping[str, Tensor]) -> Tensor:
         return self.features(self.prepare(obs))
@@ -122,6 +138,8 @@ class Encoder(nn.Module):
         return [encoder.forward(obs[name]) for name, encoder in self._by_name.items()]
 
     def features(self, prepared: Sequence[Tensor]) -> Tensor:
+        if self.own:
+            return self.own.forward(dict(zip(self._by_name, prepared, strict=True)))
         features = [
             encoder.features(x) if type(encoder) is ImageEncoder else x
             for encoder, x in zip(self._by_name.values(), prepared, strict=True)

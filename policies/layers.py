@@ -1,5 +1,6 @@
 """The dense stack that every network here is built from."""
 
+import platform
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, TypeVar
@@ -28,7 +29,7 @@ class Tower(nn.Module):
         self, inputs: int, hidden: Sequence[int], outputs: int, activation: Activation, gain: float
     ) -> None:
         super().__init__()
-        self.activation = activation
+        self.activation, self.bf16 = activation, False
         layers = [initialized(nn.Linear(*sizes)) for sizes in pairwise([inputs, *hidden])]
         self.last = initialized(nn.Linear([inputs, *hidden][-1], outputs), gain)
         self.hidden = nn.ModuleList(layers)
@@ -40,8 +41,8 @@ class Tower(nn.Module):
         if not x.is_cpu or torch.compiler.is_compiling():
             return plain_tower(x, self.activation, *tensors)
         if torch.is_grad_enabled():
-            return _FusedTower.apply(x, self.activation, *tensors)
-        return _run(x, self.activation, tensors)[-1]
+            return _FusedTower.apply(x, (self.activation, self.bf16), *tensors)
+        return _run(x, self.activation, self.bf16, tensors)[-1]
 
     def plain(self, x: Tensor) -> Tensor:
         """Slower on a CPU, but its gradient can be differentiated again."""
@@ -62,20 +63,35 @@ def plain_tower(x: Tensor, activation: Activation, *tensors: Tensor) -> Tensor:
 
 _MINUS_ONE = torch.tensor(-1.0)
 _WORTH_THE_SIGMOID = 4096
+# From this many multiplications, oneDNN's product is up to twice as fast as the default one on
+# AMD cores, and converting to bf16 pays.
+_WIDE = 2**22
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
 
 
-def _run(x: Tensor, activation: Activation, tensors: Sequence[Tensor]) -> list[Tensor]:
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, bf16: bool) -> Tensor:
+    if x.shape[0] * weight.numel() < _WIDE or min(weight.shape) < 64 or x.dtype != torch.float32:
+        return nn.functional.linear(x, weight, bias)
+    if bf16:
+        half = None if bias is None else bias.bfloat16()
+        return nn.functional.linear(x.bfloat16(), weight.bfloat16(), half).float()
+    if _HAS_ONEDNN:
+        return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+    return nn.functional.linear(x, weight, bias)
+
+
+def _run(x: Tensor, activation: Activation, bf16: bool, tensors: Sequence[Tensor]) -> list[Tensor]:
     """The input and every layer's output."""
     outputs = [x]
     for index in range(0, len(tensors) - 2, 2):
         weight, bias = tensors[index], tensors[index + 1]
+        x = _linear(x, weight, bias, bf16)
         if activation == "relu":
-            x = nn.functional.linear(x, weight, bias).relu_()
-        elif x.shape[0] * bias.shape[0] < _WORTH_THE_SIGMOID:
-            x = nn.functional.linear(x, weight, bias).tanh_()
+            x.relu_()
+        elif x.numel() < _WORTH_THE_SIGMOID:
+            x.tanh_()
         else:
-            x = torch.addmm(bias, x, weight.t(), beta=2, alpha=2).sigmoid_()
-            torch.add(_MINUS_ONE, x, alpha=2, out=x)
+            torch.add(_MINUS_ONE, x.add_(x).sigmoid_(), alpha=2, out=x)
         outputs.append(x)
     outputs.append(nn.functional.linear(x, tensors[-2], tensors[-1]))
     return outputs
@@ -83,28 +99,34 @@ def _run(x: Tensor, activation: Activation, tensors: Sequence[Tensor]) -> list[T
 
 class _FusedTower(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, activation: Activation, *tensors: Tensor) -> Tensor:
-        *inputs, output = _run(x, activation, tensors)
-        ctx.activation = activation
+    def forward(ctx: Any, x: Tensor, how: tuple[Activation, bool], *tensors: Tensor) -> Tensor:
+        *inputs, output = _run(x, *how, tensors)
+        ctx.how = how
         ctx.save_for_backward(*inputs, *tensors[::2])
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        saved, needed = ctx.saved_tensors, ctx.needs_input_grad
+        saved, needed, (activation, bf16) = ctx.saved_tensors, ctx.needs_input_grad, ctx.how
         depth = len(saved) // 2
         grads: list[Tensor | None] = [None] * len(needed)
         for layer in reversed(range(depth)):
             x, weight = saved[layer], saved[depth + layer]
             if needed[2 + 2 * layer]:
-                # The product is several times faster with its narrow side first.
-                narrow = x.shape[1] < grad.shape[1]
-                grads[2 + 2 * layer] = x.t().mm(grad).t() if narrow else grad.t().mm(x)
-                grads[3 + 2 * layer] = grad.sum(0)
-            if layer and ctx.activation == "tanh":
-                grad = torch.ops.aten.tanh_backward.default(grad.mm(weight), x)
+                grads[2 + 2 * layer], grads[3 + 2 * layer] = _by_weight(grad, x, bf16), grad.sum(0)
+            if layer or needed[0]:
+                grad = _linear(grad, weight.t(), None, bf16)
+            if layer and activation == "tanh":
+                grad = torch.ops.aten.tanh_backward.default(grad, x)
             elif layer:
-                grad = torch.ops.aten.threshold_backward.default(grad.mm(weight), x, 0)
+                grad = torch.ops.aten.threshold_backward.default(grad, x, 0)
             elif needed[0]:
-                grads[0] = grad.mm(weight)
+                grads[0] = grad
         return tuple(grads)
+
+
+def _by_weight(grad: Tensor, x: Tensor, bf16: bool) -> Tensor:
+    if min(x.shape[1], grad.shape[1]) >= 128:
+        return _linear(grad.t(), x.t(), None, bf16)
+    # The product is several times faster with its narrow side first.
+    return x.t().mm(grad).t() if x.shape[1] < grad.shape[1] else grad.t().mm(x)

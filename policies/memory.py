@@ -37,7 +37,13 @@ class Core(nn.Module):
         if x.shape[0] == columns:
             return self.step(x, first, memory)
         x, first = x.view(-1, columns, self.size), first.view(-1, columns)
-        if x.is_cpu and not self.lstm:
+        if not x.is_cpu:  # cuDNN would need shapes that vary; fused cells fit a CUDA graph
+            rows = []
+            for row, begins in zip(x, first, strict=True):
+                output, memory = self.step(row, begins, memory)
+                rows.append(output)
+            return torch.cat(rows), memory
+        if not self.lstm:
             inputs = nn.functional.linear(x, self._tensors[0], self._tensors[2])
             outputs = _Gru.apply(inputs, first, memory, self._tensors[1], self._tensors[3])
             return outputs.flatten(0, 1), outputs[-1]

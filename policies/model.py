@@ -7,8 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from policies.critics import Mixer, StateValue, TeamValue, TwinQ
-from policies.design import Design
+from policies.design import Design, Precision
+from policies.encoders import ImageEncoder
+from policies.errors import UsageError
+from policies.layers import Tower
 from policies.normalizer import Normalizer
+from policies.own import OwnModule
 from policies.policy import Output, Policy
 from policies.spec import World
 
@@ -50,12 +54,39 @@ class Model(nn.Module):
         return output.scores.amax(0).sum(1, keepdim=True)
 
 
+def make_policies(world: World, design: Design, precision: Precision) -> dict[str, Policy]:
+    policies = {group: Policy(spec, design) for group, spec in world.groups.items()}
+    set_precision(nn.ModuleDict(policies), precision, torch.device("cpu"))
+    return policies
+
+
+def set_precision(module: nn.Module, precision: Precision, device: torch.device) -> None:
+    """Weights, losses and outputs stay fp32. Without hardware for it, bf16 is far slower."""
+    if device.type == "cuda":
+        fast = torch.cuda.is_bf16_supported(including_emulation=False)
+        torch.backends.cuda.matmul.allow_tf32 = precision != "fp32"
+        torch.backends.cudnn.allow_tf32 = precision != "fp32"
+    else:
+        fast = torch.cpu._is_avx512_bf16_supported()
+    for part in module.modules():
+        if isinstance(part, ImageEncoder):
+            part.bf16 = fast and (precision == "bf16" or (precision == "auto" and part.large))
+        elif isinstance(part, Tower):
+            part.bf16 = fast and precision == "bf16"
+
+
 def to_arrays(module: nn.Module) -> dict[str, np.ndarray]:
     return {name: t.cpu().numpy().copy() for name, t in module.state_dict().items()}
 
 
 def load_arrays(module: nn.Module, arrays: Mapping[str, np.ndarray]) -> None:
-    module.load_state_dict({name: torch.tensor(array) for name, array in arrays.items()})
+    try:
+        module.load_state_dict({name: torch.tensor(array) for name, array in arrays.items()})
+    except RuntimeError as error:
+        raise UsageError(
+            "A network cannot change once a run has saved it. Put back its settings or its code, "
+            f"or train a new run. {error}"
+        ) from None
 
 
 def acting_tensors(policies: Iterable[Policy]) -> list[Tensor]:
@@ -66,12 +97,14 @@ def acting_tensors(policies: Iterable[Policy]) -> list[Tensor]:
         for module in policy.modules():
             if isinstance(module, Normalizer):
                 tensors += [module.scale, module.shift]
+            elif isinstance(module, OwnModule):
+                tensors += module.buffers()
     return tensors
 
 
 @torch.no_grad()
 def pack(tensors: list[Tensor]) -> np.ndarray:
-    return torch.cat([tensor.flatten() for tensor in tensors]).cpu().numpy()
+    return torch.cat([tensor.flatten().float() for tensor in tensors]).cpu().numpy()
 
 
 def unpack(vector: np.ndarray, tensors: list[Tensor]) -> None:

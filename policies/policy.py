@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from policies import distributions as dist
 from policies.design import Design
 from policies.encoders import CategoryEncoder, Encoder
-from policies.layers import Tower
 from policies.memory import Core
+from policies.own import head
 from policies.spec import Spec
 
 LOG_STD_RANGE = (-5.0, 2.0)
@@ -61,7 +61,7 @@ class Policy(nn.Module):
         self.register_buffer("limits", torch.from_numpy(spec.limits.copy()), False)
         self.register_buffer("nothing", torch.zeros(0), False)
         self.branches = dist.Branches(spec.branches)
-        self.encoder = Encoder(spec.inputs, design.normalize_observations)
+        self.encoder = Encoder(spec.inputs, design.normalize_observations, design.own.encoder)
         self.size, self.memory_size = self.encoder.size, 0
         self.core = None
         if design.memory != "none":
@@ -71,7 +71,7 @@ class Policy(nn.Module):
             self.size += self.core.size
             self.memory_size = self.core.memory_size
         outputs = self.choices + self.continuous * (1 + self.squashed) + design.dueling
-        self.head = Tower(self.size, design.hidden, outputs, design.activation, gain=0.01)
+        self.head = head(design, self.size, outputs, gain=0.01)
         if self.continuous and not self.squashed:
             self.log_std = nn.Parameter(torch.zeros(self.continuous))
 

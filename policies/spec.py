@@ -5,9 +5,9 @@ Nothing here needs torch or the environment, so the driver stays light and a pol
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -249,17 +249,26 @@ class Spec:
         return _nest(self.nesting, leaves)
 
 
+class Stack(NamedTuple):
+    """An observation is the last `frames` images, padded with zeros or copies of the first."""
+
+    frames: int
+    padding: Literal["zero", "reset"]
+
+
 @dataclass(frozen=True)
 class World:
     """All that Rollick needs to know of an environment.
 
     `kind` is its protocol: Gymnasium with one agent or with a tuple of them, or PettingZoo's
-    parallel or turn-based one. `state` describes `env.state()`, where there is one.
+    parallel or turn-based one. `state` describes `env.state()`, where there is one. `stack`
+    only saves room in a replay, and is not stored.
     """
 
     kind: Literal["single", "tuple", "parallel", "turns"]
     groups: dict[str, Spec]
     state: tuple[Part, ...] = ()
+    stack: Stack | None = field(default=None, compare=False)
 
     @property
     def agents(self) -> list[Any]:
@@ -269,7 +278,7 @@ class World:
         return {one: spec for spec in self.groups.values() for one in spec.agents}[agent]
 
     def to_data(self) -> dict[str, Any]:
-        return asdict(self)
+        return {name: value for name, value in asdict(self).items() if name != "stack"}
 
     @classmethod
     def from_data(cls, data: Mapping[str, Any]) -> "World":

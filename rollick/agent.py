@@ -1,5 +1,6 @@
 """A trained policy, for use in the user's own program."""
 
+import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from policies.model import Model, load_arrays
 from policies.policy import Output, Policy
 from policies.spec import AGENT_PART, MASK_KEY, BadValue
 from rollick import checkpoints, console
+from rollick.own_model import find_own
 from rollout.actor import Past, to_inputs
 
 
@@ -23,8 +25,9 @@ def load(run: str | os.PathLike[str], best: bool = False) -> "Agent":
 
 
 def restore_model(checkpoint: checkpoints.Checkpoint) -> Model:
+    design = dataclasses.replace(checkpoint.design, own=find_own(checkpoint.settings["model"])[0])
     with torch.random.fork_rng(devices=[]):
-        model = Model(checkpoint.world, checkpoint.design)
+        model = Model(checkpoint.world, design)
     load_arrays(model, checkpoint.learner["model"])
     return model.requires_grad_(False)
 

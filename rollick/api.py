@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from policies.errors import RunError, UsageError
-from rollick import checkpoints, console, places, presets, run_folder
+from rollick import checkpoints, console, places, presets, run_folder, user_code
 from rollick.environments import Env, find_env
 from rollick.flow import flow
 from rollick.interrupts import catch_interrupts
@@ -83,7 +83,7 @@ def resume(
         raise UsageError(f"There is no run folder {path}. Give the one that `rollick train` named.")
     with run_folder.locked(path):
         console.speak_up()
-        config = path / run_folder.CONFIG
+        config = path / checkpoints.CONFIG
         unsaved = config.exists() and not checkpoints.listed(path)
         checkpoint = None if unsaved else checkpoints.latest(path)
         stored = (
@@ -114,7 +114,7 @@ def build(algo: str, env: Env, settings: Values | None = None) -> tuple["Worker"
     plan = make_plan(*_checked(settings, env, algo=algo, workers=0))
     recipe = plan.recipe()
     learner = recipe.learner(plan.lessons)
-    return recipe.worker(plan.source.name, plan.source), learner
+    return recipe.worker(), learner
 
 
 def make_env(env: Env, **env_args: Any) -> Any:
@@ -138,21 +138,22 @@ def _run(
     callback: Listener | None,
     default_workers: bool,
 ) -> Result:
-    settings = plan.settings
+    settings, recipe = plan.settings, plan.recipe()
+    named = user_code.find("callback", settings.callback)[1] if settings.callback else None
     with ExitStack() as stack:
         folder = run_folder.RunFolder(path, plan.stored_settings())
         stack.callback(folder.close)
         log.info("Training %s on %s, in %s.", settings.algo, plan.source.name, path)
         signals = stack.enter_context(ExitStack())  # ours stay in place until Ray has ended
         runtime = stack.enter_context(open_runtime(settings, default_workers))
-        session = Session(plan, runtime, folder, checkpoint)
+        session = Session(plan, recipe, runtime, folder, checkpoint)
         session.interrupted = signals.enter_context(catch_interrupts())
         with console.progress(settings.steps) as show:
-            session.listener = lambda metrics: (show(metrics), callback and callback(metrics))[1]
+            session.listeners = [one for one in (show, named, callback) if one]
             try:
                 session.run(flow)
             except (Exception, KeyboardInterrupt):
-                session.listener = show
+                session.listeners = [show]
                 if session.unsaved:
                     with suppress(RunError):  # the first error is the one to tell
                         session.save()
@@ -160,6 +161,7 @@ def _run(
                 raise
     if session.metrics:
         log.info("%s.", console.describe(session.metrics))
+        log.info("%s", console.name_limit(session.tally.spent, settings))
     if session.interrupted.is_set():
         if session.metrics or checkpoint:
             log.info("Interrupted. `rollick resume` continues the run in %s.", path)

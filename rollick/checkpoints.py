@@ -1,18 +1,20 @@
 """A run folder's checkpoints: what one holds, which are kept, and which is opened."""
 
-import dataclasses
 import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from policies.design import Design
+from policies.design import Design, Own
 from policies.errors import UsageError
 from policies.spec import World
 from rollick import places, storage
+from rollick.settings_file import read_settings
+from rollick.validation import merge
 
 VERSION = 1
+CONFIG = "config.yaml"
 FOLDER = "checkpoints"
 BEST = "best.msgpack"
 REPLAY = "replay.msgpack"
@@ -40,10 +42,7 @@ def listed(run: Path) -> list[Path]:
 def save(run: Path, checkpoint: Checkpoint, best: bool) -> None:
     path = run / FOLDER / f"step-{checkpoint.learner['steps']:016d}.msgpack"
     path.parent.mkdir(exist_ok=True)
-    described = {
-        "world": checkpoint.world.to_data(),
-        "design": dataclasses.asdict(checkpoint.design),
-    }
+    described = {"world": checkpoint.world.to_data(), "design": checkpoint.design.to_data()}
     # A replay is large and only `resume` needs it, so there is one, in a file of its own.
     if replay := checkpoint.learner["algorithm"].pop("replay", None):
         storage.save(path.with_name(REPLAY), "replay", VERSION, replay)
@@ -74,9 +73,16 @@ def _with_lists(value: Any) -> Any:
 
 
 def choose(run: str | os.PathLike[str], best: bool = False) -> Checkpoint:
-    """The checkpoint that a user means."""
+    """The checkpoint that a user means. Where their files lie is as `config.yaml` says now."""
     path = places.existing(run)
-    return read(path / FOLDER / BEST) if best and listed(path) else latest(path)
+    if best and listed(path) and not (path / FOLDER / BEST).exists():
+        raise UsageError(f"{path} stopped before its first evaluation, so it has no best policy.")
+    checkpoint = read(path / FOLDER / BEST) if best and listed(path) else latest(path)
+    if (path / CONFIG).is_file():
+        now, settings = merge(read_settings(path / CONFIG)), checkpoint.settings
+        settings |= {key: now[key] for key in ("env", "wrappers", "eval") if key in now}
+        settings["model"] |= {k: v for k, v in now.get("model", {}).items() if k in Own._fields}
+    return checkpoint
 
 
 def add_replay(run: Path, checkpoint: Checkpoint) -> None:

@@ -9,7 +9,10 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
+from rollick.settings import Settings
+
 PLAIN_LINE_EVERY_S = 5.0
+BUSY = 0.7
 
 log = logging.getLogger("rollick")
 
@@ -33,6 +36,29 @@ def describe(metrics: Mapping[str, Any]) -> str:
     return (
         f"{metrics['steps']:,} steps, return {mean}, {metrics['episodes']:,} episodes, "
         f"{metrics['steps'] / max(metrics['time_s'], 1e-9):,.0f} steps/s"
+    )
+
+
+def name_limit(spent: Mapping[str, float], settings: Settings) -> str:
+    """From the seconds of each stage, which side held the run back and what would help."""
+    total = max(spent["time_s"], 1e-9)
+    learner = spent["learning_s"] / total
+    workers = (spent["stepping_s"] + spent["acting_s"]) / max(spent["worker_s"], total)
+    if settings.workers and max(learner, workers) < BUSY:
+        side, fix = (
+            "Neither side was",
+            "raise `envs_per_worker`, or lower `workers` if cores are few",
+        )
+    elif learner > workers:
+        fewer = "`epochs`" if hasattr(settings, "epochs") else "`updates_per_step`"
+        side, fix = "The learner was", f"lower {fewer} and raise `minibatch`, or use a GPU"
+    elif spent["acting_s"] > spent["stepping_s"]:
+        side, fix = "Acting was", "raise `envs_per_worker` or `workers`"
+    else:
+        side, fix = "The environment was", "raise `workers`"
+    return (
+        f"{side} the limit (learning took {learner:.0%} of the time, and gathering "
+        f"{workers:.0%}). To go faster, {fix}."
     )
 
 

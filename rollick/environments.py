@@ -3,8 +3,9 @@
 import dataclasses
 import importlib
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -24,6 +25,7 @@ class EnvSource:
 
     `reference` finds it again in another process, and is None for a lambda or the like.
     `registered` are the user's own Gymnasium ids, which a worker would not know otherwise.
+    `stored_wrappers` name the `wrappers`, with None for one that cannot be found again.
     """
 
     name: str
@@ -31,12 +33,29 @@ class EnvSource:
     target: EnvSpec | Callable[..., Any]
     args: dict[str, Any]
     registered: tuple[EnvSpec, ...]
+    wrappers: tuple[Callable[[Any], Any], ...]
+    stored_wrappers: tuple[Any, ...]
 
     @property
     def atari(self) -> bool:
         return isinstance(self.target, EnvSpec) and is_atari(self.target, self.args)
 
     def __call__(self) -> Any:
+        env = self._make()
+        for wrap in self.wrappers:
+            env = wrap(env)
+        return env
+
+    def rendering(self) -> "EnvSource":
+        """The same, with `render()` giving pictures if it can be asked to."""
+        args = self.args | {"render_mode": "rgb_array"}
+        try:
+            _check_arguments(self.name, self.target, args)
+        except UsageError:
+            return self
+        return dataclasses.replace(self, args=args)
+
+    def _make(self) -> Any:
         for spec in self.registered:
             gymnasium.registry.setdefault(spec.id, spec)
         if not isinstance(self.target, EnvSpec):
@@ -51,7 +70,7 @@ class EnvSource:
             raise UsageError(f"{self.name} needs another package: {error}") from None
 
 
-def find_env(env: Env | None, args: Mapping[str, Any]) -> EnvSource:
+def find_env(env: Env | None, args: Mapping[str, Any], wrappers: Sequence[Any] = ()) -> EnvSource:
     target: EnvSpec | Callable[..., Any]
     if callable(env):
         reference, target = user_code.reference_to(env), env
@@ -66,7 +85,21 @@ def find_env(env: Env | None, args: Mapping[str, Any]) -> EnvSource:
         )
     _check_arguments(name, target, args)
     own = tuple(_portable(spec) for spec in gymnasium.registry.values() if _is_users(spec))
-    return EnvSource(name, reference, target, dict(args), own)
+    found = [_wrapper(given) for given in wrappers]
+    wraps, stored = tuple(wrap for wrap, _ in found), tuple(entry for _, entry in found)
+    return EnvSource(name, reference, target, dict(args), own, wraps, stored)
+
+
+def _wrapper(given: Any) -> tuple[Callable[[Any], Any], Any]:
+    args: Any = {}
+    if isinstance(given, Mapping) and len(given) == 1:
+        ((given, args),) = given.items()
+    reference, wrap = user_code.find("wrappers", given)
+    try:
+        inspect.signature(user_code.loaded(wrap)).bind(None, **args)
+    except TypeError as error:
+        raise UsageError(f"`wrappers`: the arguments do not fit {given}: {error}.") from None
+    return partial(wrap, **args), {reference: args} if reference and args else reference
 
 
 def _look_up(name: str) -> tuple[str, EnvSpec | Callable[..., Any]]:

@@ -11,13 +11,15 @@ from typing import Any
 from policies.design import Design
 from policies.errors import UsageError
 from policies.spec import World
-from rollick import checkpoints, lessons, places, presets
+from rollick import checkpoints, lessons, places, presets, user_code
 from rollick.checkpoints import Checkpoint
 from rollick.environments import Env, EnvSource, find_env
+from rollick.own_model import find_own
 from rollick.recipe import Recipe
 from rollick.settings import QSettings, ReplaySettings, Settings
 from rollick.settings_file import is_plain
 from rollick.validation import merge
+from rollick.vector_forms import find_vector_form
 from rollout.probe import probe
 
 log = logging.getLogger("rollick")
@@ -29,6 +31,7 @@ class Plan:
     source: EnvSource
     world: World
     lessons: lessons.Lessons
+    design: Design
 
     @property
     def preset(self) -> presets.Preset:
@@ -40,17 +43,16 @@ class Plan:
         for stream in values.get("rewards", {}).values():
             if not is_plain(stream.get("args")):
                 stream |= {"signal": None, "args": {}}
-        if not is_plain(values["env_args"]):
-            return values | {"env": None, "env_args": {}}
-        return values | {"env": self.source.reference}
+        wrappers = list(self.source.stored_wrappers)
+        if None in wrappers or not is_plain([wrappers, values["env_args"]]):
+            return values | {"env": None, "env_args": {}, "wrappers": []}
+        return values | {"env": self.source.reference, "wrappers": wrappers}
 
     def recipe(self) -> Recipe:
         values = self.stored_settings() | {"targets": self.preset.targets}
-        return Recipe(values | {"all_workers": self.settings.all_workers}, self.world, self.design)
-
-    @property
-    def design(self) -> Design:
-        return presets.design(self.settings)
+        values["all_workers"] = self.settings.all_workers
+        vector = find_vector_form(self.settings, self.source, self.world)
+        return Recipe(values, self.world, self.design, self.source.name, self.source, vector)
 
     def saved_in(self, run: Path) -> Checkpoint | None:
         """The state to go on from, or None if the run has never saved."""
@@ -63,7 +65,7 @@ class Plan:
 
 
 def make_plan(checked: Settings, env: Env | None) -> Plan:
-    source = find_env(checked.env if env is None else env, checked.env_args)
+    source = find_env(checked.env if env is None else env, checked.env_args, checked.wrappers)
     if checked.start_from:
         return _plan_from_policy(checked, source, places.existing(checked.start_from))
     world = probe(source.name, source, checked.model.image_layout, checked.model.share)
@@ -76,27 +78,31 @@ def make_plan(checked: Settings, env: Env | None) -> Plan:
 
 
 def continue_plan(checked: Settings, env: Env | None, checkpoint: Checkpoint) -> Plan:
-    source = find_env(env, checked.env_args)
-    refuse_other_spaces(checkpoint.world, source, checked.model_dump())
-    plan = _plan(checked, source, checkpoint.world)
-    was = {"algo": checkpoint.settings["algo"], **vars(checkpoint.design)}
-    _refuse_change(was, {"algo": checked.algo, **vars(plan.design)}, "when a run resumes")
+    source = find_env(env, checked.env_args, checked.wrappers)
+    plan = _plan(checked, source, same_world(checkpoint.world, source, checked.model_dump()))
+    was = {"algo": checkpoint.settings["algo"], **checkpoint.design.to_data()}
+    _refuse_change(was, {"algo": checked.algo, **plan.design.to_data()}, "when a run resumes")
     return plan
 
 
 def _plan(checked: Settings, source: EnvSource, world: World) -> Plan:
     settings = presets.resolve(checked, world, source.atari)
-    return Plan(settings, source, world, lessons.gather(settings, world))
+    given, (own, stored) = lessons.gather(settings, world), find_own(vars(settings.model))
+    given.stored.update(stored)
+    if not is_plain([settings.model.encoder_args, settings.model.network_args]):
+        raise UsageError("A model's arguments are saved, so give only numbers, text and lists.")
+    if settings.callback:
+        given.stored["callback"] = user_code.find("callback", settings.callback)[0]
+    return Plan(settings, source, world, given, presets.design(settings, own))
 
 
 def _plan_from_policy(checked: Settings, source: EnvSource, path: Path) -> Plan:
-    other = checkpoints.latest(path)
+    other = checkpoints.choose(path)
     taken = {key: other.settings[key] for key in ("model", "normalize_observations")}
     if isinstance(checked, QSettings):
         taken["dueling"] = other.design.dueling
     checked = presets.check(merge(taken, checked.model_dump(exclude_unset=True)))
-    refuse_other_spaces(other.world, source, checked.model_dump())
-    plan = _plan(checked, source, other.world)
+    plan = _plan(checked, source, same_world(other.world, source, checked.model_dump()))
     was, now = other.design, plan.design
     continuous = any(spec.continuous for spec in other.world.groups.values())
     if was.dueling > (now.family == "q_learning") or (
@@ -107,7 +113,7 @@ def _plan_from_policy(checked: Settings, source: EnvSource, path: Path) -> Plan:
             "outputs mean something else. Record it with `rollick record`, and set `bc.demos`."
         )
     judges = dict.fromkeys(("family", "streams", "team"))
-    _refuse_change(vars(was) | judges, vars(now) | judges, "from that of `start_from`")
+    _refuse_change(was.to_data() | judges, now.to_data() | judges, "from that of `start_from`")
     arrays = other.learner["model"].items()
     plan.lessons.policy.update({name: a for name, a in arrays if name.startswith("policy.")})
     plan.lessons.stored["start_from"] = places.lasting(path)
@@ -132,7 +138,8 @@ def stored_env(values: Mapping[str, Any], env: Env | None) -> Env:
     return env
 
 
-def refuse_other_spaces(trained: World, source: EnvSource, values: Mapping[str, Any]) -> None:
+def same_world(trained: World, source: EnvSource, values: Mapping[str, Any]) -> World:
+    """The World of `source`. It is refused if its spaces are not those `trained` in."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # they were given when the run began
         found = probe(
@@ -144,6 +151,7 @@ def refuse_other_spaces(trained: World, source: EnvSource, values: Mapping[str, 
             f"{source.name} is not like the environment that this run learned in. "
             f"The run has {was}, and this has {now}."
         )
+    return found
 
 
 def _first_difference(was: Any, now: Any) -> tuple[Any, Any]:

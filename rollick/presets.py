@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from policies.design import Design, Family, Team
+from policies.design import Design, Family, Own, Team
 from policies.errors import UsageError, nearest
 from policies.spec import World
 from rollick.recipe import cores
@@ -51,6 +51,7 @@ _PPO = Preset(
 _ONE_STEP = {"envs": 32, "unroll": 16, "clip": None, "minibatch": 2**24, "lr": 2e-3}
 _REPLAY = {"model.activation": "relu", "max_grad_norm": 10.0, "lr_final": 0.1}
 _REPLAY_PIXELS = {"replay_size": 100_000, "minibatch": 64, "updates_per_step": 1 / 16, "lr": 2e-4}
+_REPLAY_PIXELS |= {"unroll": 32}  # each block of the replay repeats a stack's older frames
 _SEQUENCES = {"unroll": 16, "burn_in": 4, "minibatch": 512, "updates_per_step": 1 / 64}
 _DQN = Preset(
     "q_learning",
@@ -155,6 +156,10 @@ def resolve(checked: Settings, world: World, atari: bool = False) -> Settings:
         {"reward_clip": 1.0} if atari and checked.streams() else {},
         {"workers": checked.max_workers} if checked.max_workers else {},
     )
+    if getattr(checked, "self_play", False):
+        _refuse_self_play(checked.algo, world)
+        defaults["self_play_every_steps"] = max(checked.steps // 40, 1)
+        defaults["eval"] = {"every_steps": max(checked.steps // 20, 1), "episodes": 500}
     envs = defaults.pop("envs")
     values = merge(defaults, given)
     workers = checked.max_workers or values["workers"] or 1
@@ -240,11 +245,21 @@ def _refuse_pairing(algo: str, world: World) -> None:
             )
 
 
+def _refuse_self_play(algo: str, world: World) -> None:
+    if len(world.agents) != 2:
+        raise UsageError(
+            f"`self_play` needs a game of two agents, and this has {len(world.agents)}. "
+            "Set it to false."
+        )
+    if PRESETS[algo].team != "none":
+        raise UsageError(f"{algo} makes one team of all agents. For `self_play`, use ppo or dqn.")
+
+
 def _largest_divisor(number: int, at_most: int) -> int:
     return max(divisor for divisor in range(1, at_most + 1) if number % divisor == 0)
 
 
-def design(settings: Settings) -> Design:
+def design(settings: Settings, own: Own) -> Design:
     preset, model = PRESETS[settings.algo], settings.model
     return Design(
         family=preset.family,
@@ -256,4 +271,5 @@ def design(settings: Settings) -> Design:
         streams=tuple(settings.streams()),
         dueling=getattr(settings, "dueling", False),
         team=preset.team,
+        own=own,
     )

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from learner.rewards.streams import Streams
     from policies.model import Model
     from rollick.lessons import Lessons
-    from rollout.ticks import MakeEnv
     from rollout.worker import Worker
 
 Config = TypeVar("Config")
@@ -38,6 +37,9 @@ class Recipe:
     values: Mapping[str, Any]
     world: World
     design: Design
+    name: str
+    make_env: Callable[[], Any]
+    make_vector: Callable[[int], Any] | None
 
     @property
     def all_envs(self) -> int:
@@ -49,54 +51,71 @@ class Recipe:
         names = [field.name for field in dataclasses.fields(config)]  # type: ignore[arg-type]
         return config(**{name: values[name] for name in names if name in values})
 
-    def worker(
-        self, name: str, make_env: "MakeEnv", start: int = 0, index: int = 0, generation: int = 0
-    ) -> "Worker":
+    def worker(self, start: int = 0, index: int = 0, generation: int = 0) -> "Worker":
         """Neither a resumed run nor a replacement plays the same episodes again.
 
         `start` is the global step. A seed's last part is odd, and evaluation's is not.
         """
         from rollout.exploration import Exploration
-        from rollout.worker import Worker
+        from rollout.worker import Config, Worker
 
-        envs, unroll = self.values["envs_per_worker"], self.values["unroll"]
         exploration = self.pick(Exploration, all_envs=self.all_envs)
         if self.design.family == "cloning":
             exploration = Exploration("greedy")
         seed = (self.values["seed"], index, start, 2 * generation + 1)
         timeout_s = self.values["step_timeout_s"] if self.values["workers"] else None
-        described = name, make_env, self.world, self.design, exploration
-        return Worker(*described, envs, unroll, index, seed, timeout_s)
+        own = {"index": index, "seed": seed, "step_timeout_s": timeout_s}
+        config = self.pick(Config, self_play=self.values.get("self_play", False), **own)
+        described = self.name, self.make_env, self.make_vector, self.world, self.design
+        return Worker(*described, exploration, config)
+
+    def for_learner(self) -> "Recipe":
+        """Without the environment, whose code the learner's node may lack."""
+        return dataclasses.replace(self, make_env=object, make_vector=None)
 
     def learner(self, lessons: "Lessons", state: Mapping[str, Any] | None = None) -> "Learner":
         import torch
 
-        from learner.cloning import CloningAlone
-        from learner.learner import Config, Learner
-        from policies.model import Model
-
-        device = self.values["device"]
-        if device == "cuda" and not torch.cuda.is_available():
+        if self.values["device"] == "cuda" and not torch.cuda.is_available():
             raise UsageError(
                 "`device` is cuda, but torch finds no GPU here. Set it to auto or cpu."
             )
+        gpu = self.values["device"] != "cpu" and torch.cuda.is_available()
         torch.manual_seed((self.values["seed"] + (state["steps"] if state else 0)) % 2**63)
-        replay = self._replay()  # first, so that one that cannot fit is refused at once
+        learner = self.learner_on("cuda" if gpu else "cpu", lessons)
+        if state:
+            learner.restore(state)
+        return learner
+
+    def learner_on(self, device: str, lessons: "Lessons") -> "Learner":
+        import torch
+
+        from learner import league
+        from learner.cloning import CloningAlone
+        from learner.graphs import CudaRecorder
+        from learner.learner import Config, Learner
+        from policies.model import Model, load_arrays, set_precision, to_arrays
+
+        replay = self._replay(device)  # first, so that one that cannot fit is refused at once
         model = Model(self.world, self.design)
-        model.to("cuda" if device != "cpu" and torch.cuda.is_available() else "cpu")
+        if lessons.policy:
+            others = {k: a for k, a in to_arrays(model).items() if not k.startswith("policy.")}
+            load_arrays(model, others | lessons.policy)
+        set_precision(model.to(device), self.values["precision"], torch.device(device))
         torch.set_flush_denormal(True)  # Adam's moments of idle units decay into these slow numbers
         torch.set_num_threads(self._threads(model))
-        model.load_state_dict({k: torch.tensor(a) for k, a in lessons.policy.items()}, strict=False)
+        recorder = CudaRecorder() if device == "cuda" and self.values["graphs"] else None
         cloning = self._cloning(model, lessons)
         if cloning and self.design.family == "cloning":
             alone = CloningAlone(cloning, self.values["updates_per_step"])
-            learner = Learner(model, alone, self.pick(Config))
-        else:
-            streams = self._streams(model, lessons)
-            algorithm = self._algorithm(model, streams, replay)
-            learner = Learner(model, algorithm, self.pick(Config), streams, cloning)
-        if state:
-            learner.restore(state)
+            return Learner(model, alone, self.pick(Config), recorder=recorder)
+        streams = self._streams(model, lessons)
+        algorithm = self._algorithm(model, streams, replay)
+        learner = Learner(model, algorithm, self.pick(Config), streams, cloning, recorder)
+        if self.values["self_play"]:
+            pool = self.values["self_play_pool"], self.values["self_play_every_steps"] or 10**15
+            config = league.Config(self.values["seed"], *pool)
+            learner.league = league.League(config, learner.weights().vector)
         return learner
 
     def _threads(self, model: "Model") -> int:
@@ -108,7 +127,7 @@ class Recipe:
         busy = self.values["workers"] // (1 if self.design.family == "actor_critic" else 2)
         return max(cores() - int(busy), 1)
 
-    def _replay(self) -> "Replay | None":
+    def _replay(self, device: str) -> "Replay | None":
         if "replay_size" not in self.values:
             return None
         import psutil
@@ -116,8 +135,10 @@ class Recipe:
 
         from learner.replay import Config, Replay
 
+        device = device if self.values["replay_on_device"] else "cpu"
         free = psutil.virtual_memory().available
-        config = self.pick(Config, all_envs=self.all_envs, free_bytes=free)
+        free = torch.cuda.mem_get_info()[0] if device == "cuda" else free
+        config = self.pick(Config, all_envs=self.all_envs, free_bytes=free, device=device)
         return Replay(self.world, self.design.remembered, config, torch.initial_seed())
 
     def _algorithm(

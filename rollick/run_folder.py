@@ -16,10 +16,10 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from policies.errors import RunError, UsageError
 from rollick import checkpoints, places
+from rollick.checkpoints import CONFIG
 from rollick.settings_file import to_yaml
 from rollick.storage import write_atomically
 
-CONFIG = "config.yaml"
 METRICS = "metrics.jsonl"
 SUPERSEDED = "metrics.superseded.jsonl"
 LOCK = ".lock"

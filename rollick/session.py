@@ -5,13 +5,16 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 from policies.errors import RunError
 from rollick.checkpoints import Checkpoint
 from rollick.crew import Crew, Member
+from rollick.judging import summarize
 from rollick.plan import Plan
+from rollick.recipe import Recipe
 from rollick.run_folder import RunFolder
 from rollick.runtime import Future, Lost, Runtime
 from rollick.tally import Tally
@@ -35,26 +38,30 @@ class Order(NamedTuple):
 
 
 class Session:
-    """`listener` hears every line of metrics, and ends the run by returning True."""
+    """Each of `listeners` hears every line of metrics, and ends the run by returning True."""
 
     def __init__(
-        self, plan: Plan, runtime: Runtime, folder: RunFolder, checkpoint: Checkpoint | None
+        self,
+        plan: Plan,
+        recipe: Recipe,
+        runtime: Runtime,
+        folder: RunFolder,
+        checkpoint: Checkpoint | None,
     ) -> None:
-        self.plan, self.runtime, self.folder, self.recipe = plan, runtime, folder, plan.recipe()
+        self.plan, self.runtime, self.folder, self.recipe = plan, runtime, folder, recipe
         self.metrics: dict[str, Any] = {}
         self.interrupted = threading.Event()
-        self.listener: Listener = lambda _: None
+        self.listeners: list[Listener] = []
         self._dismissed = self._begun = False
         self._recoveries = 0
         self._last_crash = ""
         self._learning: deque[tuple[Future, Future]] = deque()
         self._start_learner(checkpoint)
-        source = plan.source
-        self.crew = Crew(runtime, partial(self.recipe.worker, source.name, source, self.tally.sent))
+        self.crew = Crew(runtime, partial(recipe.worker, self.tally.sent))
 
     def _start_learner(self, checkpoint: Checkpoint | None) -> None:
         state = checkpoint.learner if checkpoint else None
-        build = partial(self.recipe.learner, self.plan.lessons, state)
+        build = partial(self.recipe.for_learner().learner, self.plan.lessons, state)
         self.learner, self._built = self.runtime.start("learner", build)
         self.tally = Tally(checkpoint)
         self.folder.rewind(self.tally.steps, self.tally.time_s)
@@ -67,7 +74,7 @@ class Session:
                 self._meet_learner()
                 flow(self)
                 if self.unsaved:
-                    self.save()
+                    self.save(judge=True)
                 return
             except Lost as error:
                 self._recoveries += 1
@@ -135,7 +142,9 @@ class Session:
         return done or self._dismissed or self.interrupted.is_set()
 
     def order(self, worker: Member, weights: Future) -> Order:
-        return Order(worker, *self.runtime.call_pair(worker.handle, "collect", weights))
+        order = Order(worker, *self.runtime.call_pair(worker.handle, "collect", weights))
+        self.runtime.announce(self.learner, order.shipment)
+        return order
 
     def receive(self, order: Order) -> Receipt | None:
         """None if its worker was lost, which is then replaced."""
@@ -163,9 +172,13 @@ class Session:
         self._learning.append((weights, report))
         for _, receipt in delivered:
             self.tally.add_receipt(receipt)
-        every = self.plan.settings.checkpoint_every_steps
-        if not self.stopping and every and self.tally.sent // every > before // every:
-            self.save()
+        settings = self.plan.settings
+        save, judge = (
+            bool(every and self.tally.sent // every > before // every)
+            for every in (settings.checkpoint_every_steps, settings.eval.every_steps)
+        )
+        if not self.stopping and (save or judge):
+            self.save(judge)
         return weights
 
     def wait(self, futures: Sequence[Future], timeout: float = POLL_S) -> Future | None:
@@ -190,30 +203,52 @@ class Session:
             self._tell()
         return done
 
-    def save(self) -> None:
+    def save(self, judge: bool = False) -> None:
         """Lets the learner finish, writes a line of metrics, and saves exactly that state."""
         while self._learning:
             self._hear_learner()
         calls = [self.runtime.call(self.learner, method) for method in ("statistics", "state")]
         statistics, state = map(self.runtime.get, calls)
         self.tally.statistics |= statistics
-        self._report()
+        judged = self._judge() if judge and self.plan.settings.eval.every_steps else {}
+        self._report(judged)
         described = self.plan.stored_settings(), self.plan.world, self.recipe.design
-        best = self.tally.is_best()
+        best = bool(judged or not self.plan.settings.eval.every_steps)
+        best = best and self.tally.is_best(judged.get("eval_return_mean"))
         self.folder.save(Checkpoint(*described, state, self.tally.state()), best)
         self._saved_at, self._saved_steps, self._recoveries = time.monotonic(), self.tally.sent, 0
         self._tell()
+
+    def _judge(self) -> dict[str, float]:
+        """Has a worker play with the learner's weights. Ctrl-C or its loss leave them unjudged."""
+        settings, episodes = self.plan.settings, None
+        if self.crew.ready and not self.interrupted.is_set():
+            asked = settings.eval.episodes, settings.seed, settings.eval.longest
+            episodes = self.runtime.call(
+                self.crew.ready[-1].handle, "evaluate", self.weights, *asked
+            )
+        while episodes is not None and not self.interrupted.is_set():
+            if self.runtime.wait([episodes], POLL_S):
+                with suppress(Lost):
+                    found = summarize(self.plan.world, self.runtime.get(episodes))
+                    return {f"eval_{k}": x for k, x in found.items() if isinstance(x, float)}
+                break
+        return {}
 
     def _hear_learner(self) -> None:
         weights, report = self._learning.popleft()
         self.tally.add_report(self.runtime.get(report))
         self.weights = weights
 
-    def _report(self) -> None:
+    def _report(self, judged: Mapping[str, float] | None = None) -> None:
         workers = len(self.crew.ready) if self.plan.settings.workers else 0
-        self.metrics = self.tally.line() | {"workers": workers, "workers_lost": self.crew.replaced}
+        self.metrics = {
+            **self.tally.line(workers),
+            "workers_lost": self.crew.replaced,
+            **(judged or {}),
+        }
         self.folder.report(self.metrics)
 
     def _tell(self) -> None:
-        answer = self.listener(dict(self.metrics))
-        self._dismissed |= bool(answer)
+        for listener in self.listeners:
+            self._dismissed |= bool(listener(dict(self.metrics)))

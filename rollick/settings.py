@@ -39,6 +39,23 @@ class ModelSettings(Section):
     """Where a three-axis image has its channels. `auto` takes the shorter outer axis."""
     share: bool = True
     """Agents with equal spaces share one network. `false` gives each its own."""
+    encoder: Any = None
+    """Your module from the observation's parts to features, as `path/to/file.py:Class`."""
+    encoder_args: dict[str, Any] = Field(default={})
+    """Keyword arguments for it."""
+    network: Any = None
+    """Your module in place of the `hidden` layers of each head."""
+    network_args: dict[str, Any] = Field(default={})
+    """Keyword arguments for it."""
+
+
+class EvalSettings(Section):
+    every_steps: Maybe[Steps] = None
+    """Judge the policy greedily in separate environments this often, and keep the best."""
+    episodes: Annotated[Whole, Field(ge=1, le=10**6)] = 20
+    """Episodes each time."""
+    longest: Steps = 100_000
+    """An episode that is judged, recorded or watched is cut after this many steps."""
 
 
 class Settings(Section):
@@ -50,6 +67,10 @@ class Settings(Section):
     """A Gymnasium id, `module:callable` or `path/to/file.py:callable`."""
     env_args: dict[str, Any] = Field({})
     """Keyword arguments for the environment, as `env_args.NAME`."""
+    wrappers: list[Any] = Field([])
+    """Applied in order: `path/to/file.py:Class`, `module:Class`, or `{that: {argument: value}}`."""
+    callback: Maybe[str] = None
+    """A function, as `path/to/file.py:name`, that gets each line of metrics. True stops the run."""
     steps: Steps = 1_000_000
     """Environment steps to train for. Schedules run over these."""
     stop_return: Maybe[Real] = None
@@ -73,12 +94,16 @@ class Settings(Section):
     """Environments in each worker."""
     unroll: Annotated[Whole, Field(ge=1, le=65_536)] = 32
     """Rows of each environment in one shipment. Memory is learned across this many."""
-    vectorize: Word[Literal["auto", "loop"]] = "auto"
-    """Both step one Python environment after another."""
+    vectorize: Word[Literal["auto", "loop", "native"]] = "auto"
+    """`loop` steps one Python environment after another, and `native` the environment's own
+    vector form. `auto` takes that form where it behaves the same, from 8 environments up."""
     device: Word[Literal["auto", "cpu", "cuda"]] = "auto"
     """Where the learner computes. `auto` takes a GPU if there is one."""
-    precision: Word[Literal["auto", "fp32"]] = "auto"
-    """Both compute in 32-bit floats."""
+    precision: Word[Literal["auto", "fp32", "bf16"]] = "auto"
+    """Where the hardware has it, `auto` computes the CNN of large images in bf16, and on a GPU
+    all else in TF32. `bf16` adds small images and, on a CPU, wide dense layers."""
+    graphs: bool = True
+    """On a GPU, replay the gradient step as a CUDA graph."""
     threads: Maybe[Annotated[Whole, Field(ge=1, le=1024)]] = None
     """The learner's CPU threads. By default one for a small network, else the idle cores."""
     model: ModelSettings = ModelSettings()
@@ -95,6 +120,7 @@ class Settings(Section):
     start_from: Maybe[str] = None
     """A run folder or checkpoint, whose policy and `model` settings this run begins with."""
     bc: CloningSettings = CloningSettings()
+    eval: EvalSettings = EvalSettings()
     checkpoint_every_s: Positive = 60.0
     """Seconds between checkpoints."""
     checkpoint_every_steps: Maybe[Steps] = None
@@ -123,6 +149,12 @@ class RewardedSettings(Settings):
     """The discount."""
     reward_clip: Maybe[Positive] = None
     """Learn from the environment's rewards cut to this size. Reported returns are never cut."""
+    self_play: bool = False
+    """In a game of two, one seat is taken by a past policy from a pool."""
+    self_play_pool: Annotated[Whole, Field(ge=2, le=1000)] = 12
+    """Policies in that pool: the untrained one, and the latest."""
+    self_play_every_steps: Maybe[Steps] = None
+    """Steps between additions to it. By default a fortieth of `steps`."""
     rewards: RewardSettings = RewardSettings()
     bc: CloningLossSettings = CloningLossSettings()
 
@@ -174,6 +206,8 @@ class ReplaySettings(RewardedSettings):
     """Rows kept."""
     save_replay: bool = False
     """Save the replay with each checkpoint, up to 2 GB. Otherwise `resume` refills it."""
+    replay_on_device: bool = False
+    """Keep the replay in the GPU's memory, if the learner has one."""
     n_step: Annotated[Whole, Field(ge=1, le=1000)] = 3
     """Rewards to add up before bootstrapping."""
     burn_in: Annotated[Whole, Field(ge=0, le=65_536)] = 0

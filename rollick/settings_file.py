@@ -11,6 +11,7 @@ from policies.errors import UsageError
 
 LARGEST_FILE = 100_000
 DEEPEST = 20
+PATH_KEYS = ".demos", ".signal", "model.encoder", "model.network"
 
 
 class _Loader(yaml.SafeLoader):
@@ -85,7 +86,7 @@ def read_assignment(text: str) -> dict[str, Any]:
     if not key or not equals:
         raise UsageError(f"--set takes KEY=VALUE, such as lr=3e-4, and got {text!r}.")
     # A path may hold anything that YAML gives a meaning to.
-    is_path = key in ("out", "env", "start_from") or key.endswith((".demos", ".signal"))
+    is_path = key in ("out", "env", "start_from", "callback") or key.endswith(PATH_KEYS)
     return {key: value if is_path else _parse(value, f"--set {key}")}
 
 

@@ -9,13 +9,18 @@ from typing import Any
 
 from learner.report import Report
 from rollick.checkpoints import Checkpoint
+from rollick.judging import info_means
 from rollout.episodes import Receipt
 
 RECENT = 100
+STAGES = "stepping_s", "acting_s", "shipping_s", "learning_s"
 
 
 class Tally:
-    """`sent` counts the steps on their way to the learner as well as those it has reported."""
+    """`sent` counts the steps on their way to the learner as well as those it has reported.
+
+    `spent` adds up the seconds of each stage since this process took up the run.
+    """
 
     def __init__(self, checkpoint: Checkpoint | None) -> None:
         saved: Mapping[str, Any] = checkpoint.learner | checkpoint.tally if checkpoint else {}
@@ -28,7 +33,9 @@ class Tally:
         self.statistics: dict[str, float] = {}
         self._lags: list[float] = []
         self._lag = 0.0
-        self._seconds: dict[str, float] = defaultdict(float)
+        self.infos: deque[dict[str, float] | None] = deque(maxlen=RECENT)
+        self.spent: dict[str, float] = defaultdict(float)
+        self._seconds = dict.fromkeys(STAGES, 0.0)
         self._steps_then = self.steps
         self.start_clock()
 
@@ -40,9 +47,10 @@ class Tally:
         self.steps = self.sent = report.steps
         self.updates, self.version = report.updates, report.version
 
-    def is_best(self) -> bool:
-        """Whether no checkpoint so far had a higher mean return. Ask once for each."""
-        score = fmean(self.returns) if self.returns else -math.inf
+    def is_best(self, score: float | None) -> bool:
+        """Whether no checkpoint so far had a higher score: by default, the mean recent return."""
+        if score is None:
+            score = fmean(self.returns) if self.returns else -math.inf
         self.best = max(self.best, score)
         return bool(score == self.best)
 
@@ -61,22 +69,29 @@ class Tally:
         self.episodes += len(receipt.episodes)
         self.returns.extend(episode.score for episode in receipt.episodes)
         self.lengths.extend(episode.length for episode in receipt.episodes)
-        self._seconds["stepping_s"] += receipt.stepping_s
-        self._seconds["acting_s"] += receipt.acting_s
+        self.infos.extend(episode.info for episode in receipt.episodes)
+        self._spend(receipt.seconds)
 
     def add_report(self, report: Report) -> None:
         self.steps, self.updates, self.version = report.steps, report.updates, report.version
         self.statistics |= report.statistics
         self._lags.append(report.lag)
-        self._seconds["learning_s"] += report.learning_s
+        self._spend(report.seconds)
+
+    def _spend(self, seconds: Mapping[str, float]) -> None:
+        for stage, more in seconds.items():
+            self._seconds[stage] += more
+            self.spent[stage] += more
 
     def reached(self, target: float | None) -> bool:
         return target is not None and len(self.returns) == RECENT and fmean(self.returns) >= target
 
-    def line(self) -> dict[str, Any]:
-        """Rates and the seconds of each stage are since the line before."""
+    def line(self, workers: int) -> dict[str, Any]:
+        """Rates and seconds are since the line before, and seconds are summed over processes."""
         elapsed = self.since_line_s
         self.time_s += elapsed
+        self.spent["time_s"] += elapsed
+        self.spent["worker_s"] += elapsed * workers
         self._lag = fmean(self._lags) if self._lags else self._lag
         metrics = {
             "steps": self.steps,
@@ -88,8 +103,11 @@ class Tally:
             "env_failures": self.env_failures,
             "policy_lag": self._lag,
             "steps_per_s": (self.steps - self._steps_then) / max(elapsed, 1e-9),
+            "workers": workers,
             **self._seconds,
+            "waiting_s": max(elapsed * (workers + 1) - sum(self._seconds.values()), 0.0),
+            **info_means(self.infos),
             **{name: x if math.isfinite(x) else None for name, x in self.statistics.items()},
         }
-        self._lags, self._seconds, self._steps_then = [], defaultdict(float), self.steps
+        self._lags, self._seconds, self._steps_then = [], dict.fromkeys(STAGES, 0.0), self.steps
         return metrics

@@ -52,8 +52,8 @@ def look_in(reference: str) -> tuple[str, ModuleType, Callable[..., Any] | None]
     path = Path(place).expanduser().resolve()
     if not path.is_file():
         raise UsageError(
-            f"There is no file {path}. If a run's file has moved, name its new place with --env "
-            "or --set."
+            f"There is no file {path}. If a run's file has moved, name its new place with --env, "
+            "or in the run's config.yaml."
         )
     module = guarded(reference, _load_file, path)
     there = callable(getattr(module, name, None))

@@ -69,6 +69,8 @@ def validate(family: str, values: Mapping[str, Any]) -> Settings:
         problem += f". The nearest is {nearest(str(error['input']), choices)!r}"
     elif error["type"] == "tuple_type":
         problem = "it should be a list, such as [64,64]"
+    elif error["type"] == "list_type":
+        problem = "it should be a list, in [brackets]"
     elif error["type"] in ("model_type", "dict_type"):
         problem = f"it is a section; set its keys as {key}.NAME"
     raise UsageError(f"The setting `{key}` cannot be {error['input']!r:.80}: {problem}.")

@@ -26,4 +26,11 @@ def make_atari(spec: EnvSpec, env_args: dict[str, Any]) -> gymnasium.Env[Any, An
         env = gymnasium.wrappers.AtariPreprocessing(env, noop_max=no_ops, frame_skip=skip)
     except gymnasium.error.DependencyNotInstalled:
         raise UsageError("Atari needs OpenCV: install Rollick with its `atari` extra.") from None
-    return gymnasium.wrappers.FrameStackObservation(env, FRAMES)
+    return gymnasium.wrappers.FrameStackObservation(env, FRAMES, padding_type="zero")
+
+
+def make_atari_vector(spec: EnvSpec, env_args: dict[str, Any], count: int) -> Any:
+    """ALE's own vector environment, set to do what `make_atari` does."""
+    same = {"stack_num": FRAMES, "use_fire_reset": False, "reward_clipping": False}
+    args: dict[str, Any] = {"frameskip": FRAME_SKIP} | env_args | same | {"num_threads": 1}
+    return gymnasium.make_vec(spec, count, "vector_entry_point", **args)

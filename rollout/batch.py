@@ -48,6 +48,7 @@ class Shipment(NamedTuple):
     """Rows with the `version` of the weights that chose them, and the real `steps` among them.
 
     A shipment continues the one of the same `source` and the `serial` before, column by column.
+    Under self-play, `games` has the opponent's rating and our result for each one that ended.
     """
 
     rows: Rows
@@ -55,6 +56,7 @@ class Shipment(NamedTuple):
     version: int
     source: tuple[int, ...]
     serial: int
+    games: tuple[tuple[float, float], ...] = ()
 
 
 class Demos(NamedTuple):
@@ -79,6 +81,12 @@ def map_arrays(function: Callable[..., Any], tree: Tree, *others: Any) -> Tree:
     elif node is not None:
         node = function(node, *others)
     return node
+
+
+def leaves(tree: Any) -> list[Any]:
+    found: list[Any] = []
+    map_arrays(found.append, tree)
+    return found
 
 
 def join(shipments: Sequence[Shipment]) -> Rows:

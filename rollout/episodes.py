@@ -9,11 +9,16 @@ from rollout.ticks import Tick
 
 
 class Episode(NamedTuple):
-    """`returns` has one entry for each of the World's agents, in the environment's own units."""
+    """`returns` has one entry for each of the World's agents, in the environment's own units.
+
+    Against a rival it has only ours, and `result` is 1 for a win, a half for a draw, or 0.
+    """
 
     env: int
     length: int
     returns: tuple[float, ...]
+    info: dict[str, float] | None = None
+    result: float | None = None
 
     @property
     def score(self) -> float:
@@ -26,8 +31,7 @@ class Receipt(NamedTuple):
     steps: int
     version: int
     episodes: list[Episode]
-    stepping_s: float
-    acting_s: float
+    seconds: dict[str, float]
     crashes: list[str]
 
 
@@ -43,13 +47,13 @@ class Scoreboard:
             self.returns[group] += seen.reward
         for env in tick.broken:
             self.close(env)
-        return [self.close(env) for env in (~tick.live).nonzero()[0].tolist()]
+        return [self.close(env, tick.infos.get(env)) for env in (~tick.live).nonzero()[0].tolist()]
 
-    def close(self, env: int) -> Episode:
+    def close(self, env: int, info: dict[str, float] | None = None) -> Episode:
         returns: list[float] = []
         for totals in self.returns.values():
             own = totals.reshape(len(self.lengths), -1)[env]
             returns += own.tolist()
             own[:] = 0
         length, self.lengths[env] = int(self.lengths[env]), 0
-        return Episode(env, length, tuple(returns))
+        return Episode(env, length, tuple(returns), info)

@@ -20,6 +20,7 @@ class Moment(NamedTuple):
     first: Collection[Any]
     rewards: Mapping[Any, Any]
     terminated: Collection[Any]
+    infos: Collection[Any] = ()
 
 
 class Game:
@@ -61,7 +62,7 @@ class TupleGame(Game):
         )
         moment = self._moment(obs, info, over=terminated or truncated)
         ended = self.specs if terminated else ()
-        return moment._replace(rewards=dict(enumerate(rewards)), terminated=ended)
+        return moment._replace(rewards=dict(enumerate(rewards)), terminated=ended, infos=[info])
 
     def _moment(self, obs: Any, info: Mapping[str, Any], over: bool) -> Moment:
         masks = {}
@@ -87,7 +88,7 @@ class ParallelGame(Game):
         cut = {a for a in obs if truncations.get(a) and not terminations.get(a)}
         terminated = actions.keys() - live - cut
         masks = self._masks(live, obs, infos)
-        return Moment(obs, masks, live, live - actions.keys(), rewards, terminated)
+        return Moment(obs, masks, live, live - actions.keys(), rewards, terminated, infos.values())
 
 
 class TurnGame(Game):
@@ -103,7 +104,7 @@ class TurnGame(Game):
         return self._next_turn()
 
     def _next_turn(self) -> Moment:
-        env, obs, rewards, ended = self.env, {}, {}, set[Any]()
+        env, obs, rewards, ended, infos = self.env, {}, {}, set[Any](), []
         while env.agents:
             agent = env.agent_selection
             if agent in obs:
@@ -116,9 +117,10 @@ class TurnGame(Game):
                 return Moment(obs, masks, [agent], first, rewards, ended)
             if terminated:
                 ended.add(agent)
+            infos.append(info)
             self.playing.discard(agent)
             env.step(None)
-        return Moment(obs, {}, (), (), rewards, ended)
+        return Moment(obs, {}, (), (), rewards, ended, infos)
 
 
 GAMES = {"tuple": TupleGame, "parallel": ParallelGame, "turns": TurnGame}

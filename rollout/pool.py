@@ -38,6 +38,10 @@ class Pool:
         self._tolerated = 2 * count + 3
         self._since_episode, self._debt = 0, 0.0
 
+    def beside(self, make_env: MakeEnv, count: int, seed: int) -> "Pool":
+        """Another pool, that is watched and forgiven as this one is."""
+        return Pool(self.name, make_env, count, seed if self._rng else None, self.watchdog)
+
     def __enter__(self) -> "Pool":
         return self
 
@@ -77,7 +81,6 @@ class Pool:
 
     def close(self) -> None:
         """Every environment is closed, even if another's `close` raises."""
-        self.watchdog.close()
         with ExitStack() as stack:
             for env in self.envs:
                 if env is not None:

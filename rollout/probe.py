@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from policies.errors import RunError, UsageError
 from policies.spaces import Layout, read_parts, read_spec
-from policies.spec import MASK_KEY, Spec, World, flatten_mask
+from policies.spec import MASK_KEY, Spec, Stack, World, flatten_mask
 from rollout.masks import find_mask, mask_source, read_mask, split_team_mask
 from rollout.ticks import MakeEnv, blame, crashed
 
@@ -54,7 +54,21 @@ def _gymnasium(name: str, env: Any, layout: Layout, share: bool) -> World:
         obs, info = env.reset(seed=0)
     spec = read_spec((None,), seen, done, mask_source(env, obs, info), layout)
     _check(name, spec, None, obs, find_mask(spec, env, obs, info))
-    return World("single", {"group_0": spec})
+    return World("single", {"group_0": spec}, stack=_stack(env, spec))
+
+
+def _stack(env: Any, spec: Spec) -> Stack | None:
+    """Only a stack that is the outermost wrapper is known to reach us unchanged."""
+    if type(env) is not gymnasium.wrappers.FrameStackObservation:
+        return None
+    part, *others = spec.parts
+    # With channels last and three axes, the frames would be an image's rows.
+    leads = part.kind == "image" and not (part.channels_last and len(part.shape) == 3)
+    if env.padding_type == "zero" and np.any(env.padding_value):
+        return None
+    if others or part.path or not leads or env.padding_type not in ("zero", "reset"):
+        return None
+    return Stack(env.stack_size, env.padding_type)  # type: ignore[arg-type]
 
 
 def _rewards_each_agent(env: Any, obs: Any, info: Any) -> bool:

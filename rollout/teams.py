@@ -9,7 +9,7 @@ from policies.errors import RunError
 from policies.spec import BadValue, Spec, World
 from rollout.games import GAMES, Game, Moment
 from rollout.pool import Pool
-from rollout.ticks import Seen, Tick, blame, finite_rewards
+from rollout.ticks import Seen, Tick, blame, finite_rewards, numbers_in
 
 
 class TeamEnvs:
@@ -68,7 +68,8 @@ class TeamEnvs:
         with blame(self.name, (None,)):
             state = {part.name: part.encode(states) for part in self.world.state}
         live = np.array(list(map(bool, self.live)))
-        return Tick(groups, state, live, np.array(terminated), broken)
+        infos = {env: numbers_in(*m.infos) for env, m in enumerate(moments) if not m.live}
+        return Tick(groups, state, live, np.array(terminated), broken, infos)
 
     def _seen(self, spec: Spec, moments: list[Moment]) -> Seen:
         cells = [(moment, agent) for moment in moments for agent in spec.agents]

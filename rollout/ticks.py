@@ -1,8 +1,10 @@
 """What every environment adapter gives the worker, whatever the environment's protocol."""
 
+import math
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -33,6 +35,7 @@ class Tick(NamedTuple):
     """`B` environments after a step. One that is not `live` has ended, and resets at the next.
 
     Those that are `broken` raised instead. Their step never happened, and a new episode begins.
+    `infos` has, for those that ended, the numbers in their last `info`.
     """
 
     groups: dict[str, Seen]
@@ -40,6 +43,7 @@ class Tick(NamedTuple):
     live: np.ndarray
     terminated: np.ndarray
     broken: Sequence[int] = ()
+    infos: Mapping[int, dict[str, float]] = MappingProxyType({})
 
     def without(self, envs: Sequence[int]) -> "Tick":
         """With nobody live in `envs`, so that their observations are final ones."""
@@ -56,6 +60,16 @@ class Envs(Protocol):
 
     def step(self, actions: Mapping[str, list[Any]]) -> Tick:
         """Takes `N` actions for each group. Those of agents that are not live are ignored."""
+
+
+def numbers_in(*infos: Any) -> dict[str, float]:
+    """The finite numbers and truth values at the top of `infos`, as their mean by key."""
+    found: dict[str, list[float]] = {}
+    for key, value in (item for info in infos if info for item in info.items()):
+        if isinstance(value, int | float | np.integer | np.floating | np.bool_):
+            found.setdefault(str(key), []).append(float(value))
+    means = {key: sum(values) / len(values) for key, values in found.items()}
+    return {key: mean for key, mean in means.items() if math.isfinite(mean)}
 
 
 def finite_rewards(rewards: Sequence[Any]) -> np.ndarray:

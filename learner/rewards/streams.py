@@ -156,13 +156,7 @@ class Streams:
 
     def load_arrays(self, arrays: Mapping[str, Any]) -> None:
         for name, source in self._named().items():
-            try:
-                load_arrays(source, arrays[name]["module"])
-            except RuntimeError as error:
-                raise UsageError(
-                    f"The network of the stream `{source.stream.name}` cannot change when a run "
-                    f"resumes. Put its settings back. {error}"
-                ) from None
+            load_arrays(source, arrays[name]["module"])
             if source.optimizer:
                 source.optimizer.load_arrays(arrays[name]["optimizer"])
 

@@ -11,7 +11,8 @@ from rollick import places
 from rollick.demos import file
 from rollick.demos.file import Track
 from rollick.environments import Env
-from rollick.evaluation import open_match, summarize
+from rollick.evaluation import open_match
+from rollick.judging import summarize
 from rollout.batch import map_arrays
 from rollout.play import Step
 

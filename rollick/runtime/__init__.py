@@ -45,6 +45,9 @@ class Runtime(Protocol):
     def call_pair(self, handle: Handle, method: str, *args: Any) -> tuple[Future, Future]:
         """For a method that returns a large value to pass on, and a small one to read."""
 
+    def announce(self, learner: Handle, shipment: Future) -> None:
+        """Lets a learner on a GPU upload a shipment while it is busy with earlier ones."""
+
     def wait(self, futures: Sequence[Future], timeout: float) -> Future | None:
         """The first of `futures` that is done, or None after `timeout` seconds."""
 

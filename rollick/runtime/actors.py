@@ -62,6 +62,10 @@ class Actors:
         large, small = handle.call_pair.remote(method, *args)
         return large, small
 
+    def announce(self, learner: Any, shipment: Any) -> None:
+        if self._placement.gpus:
+            learner.expect.remote([shipment])  # inside a list, it does not wait for the value
+
     def wait(self, futures: Sequence[Any], timeout: float) -> Any:
         ready, _ = ray.wait(list(futures), timeout=timeout, fetch_local=False)
         return ready[0] if ready else None

@@ -1,9 +1,10 @@
 """Finds the Ray to use, or starts one that nothing outside this machine can reach or hear."""
 
+import inspect
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
@@ -11,6 +12,7 @@ import ray
 from ray._private import ray_constants, services
 from ray._private.node import Node
 from ray._private.utils import read_ray_address
+from ray._raylet import persist_port
 
 from policies.errors import UsageError
 
@@ -21,7 +23,11 @@ LOCAL_ENVIRONMENT = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or `uv run` would upload the current folder
     "RAY_worker_niceness": "0",  # by default actors give way to every other program
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_enable_pipe_based_agent_to_parent_health_check": "1",
 }
+AGENTS = ray_constants.PROCESS_TYPE_DASHBOARD_AGENT, ray_constants.PROCESS_TYPE_RUNTIME_ENV_AGENT
+AGENT_PORTS = "METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN", "RUNTIME_ENV_AGENT"
 
 
 def running_cluster() -> str | None:
@@ -55,11 +61,37 @@ def connected(address: str | None, actors: int) -> Iterator[None]:
         yield
 
 
+def _without_agents() -> AbstractContextManager[Any]:
+    """The raylet insists on two agents, for the dashboard and for runtime environments.
+
+    We use neither, they slow the start, and they outlive a killed driver by a minute. So each is
+    `cat`, which ends when the raylet's pipe closes. The raylet waits until their ports are on file.
+    """
+    command = services._build_python_executable_command_memory_profileable
+    start = services.start_raylet
+
+    def start_raylet(*args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(start).bind(*args, **kwargs).arguments
+        for port in AGENT_PORTS:
+            name = getattr(ray._raylet, f"{port}_PORT_NAME")
+            persist_port(given["session_dir"], given["node_id"], name, 1)
+        return start(*args, **kwargs)
+
+    return mock.patch.multiple(
+        services,
+        start_raylet=start_raylet,
+        _build_python_executable_command_memory_profileable=lambda kind, *args, **kwargs: (
+            ["sh", "-c", "exec cat"] if kind in AGENTS else command(kind, *args, **kwargs)
+        ),
+    )
+
+
 def _start_local(stack: ExitStack, actors: int) -> None:
     stack.enter_context(mock.patch.dict(os.environ, LOCAL_ENVIRONMENT))
     # `import ray` has read the same variables already, so they reach only its child processes.
     off: dict[str, Any] = {"ENABLE_RAY_CLUSTER": False, "RAY_ENABLE_UV_RUN_RUNTIME_ENV": False}
     stack.enter_context(mock.patch.multiple(ray_constants, **off))
+    stack.enter_context(_without_agents())
     stack.callback(ray.shutdown)
     # The API server starts even without the dashboard, and asks the cloud metadata addresses where
     # it runs. The monitor is the autoscaler. Actors need neither.

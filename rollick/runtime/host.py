@@ -3,6 +3,7 @@
 import gc
 import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import ray
@@ -56,3 +57,13 @@ class Worker(Host):
 
 class Learner(Host):
     role = "learner"
+
+    def __init__(self) -> None:
+        self._staging = ThreadPoolExecutor(1)
+
+    def expect(self, shipments: list[Any]) -> None:
+        """Has each uploaded as soon as it exists. One that is lost is missed only by `learn`."""
+        for shipment in shipments:
+            shipment.future().add_done_callback(
+                lambda done: self._staging.submit(lambda: self.part.stage(done.result()))
+            )

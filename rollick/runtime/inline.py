@@ -40,6 +40,9 @@ class Inline:
         large, small = self.call(handle, method, *args).value
         return Done(large), Done(small)
 
+    def announce(self, learner: Any, shipment: Done) -> None:
+        """Nothing overlaps here."""
+
     def wait(self, futures: Sequence[Done], timeout: float) -> Done:
         return futures[0]
 

@@ -4,6 +4,8 @@ env: tests.envs:Strict
 env_args:
   action: hybrid
   mask: info
+wrappers: []
+callback: null
 steps: 100
 stop_return: null
 seed: 0
@@ -17,15 +19,20 @@ unroll: 8
 vectorize: auto
 device: auto
 precision: auto
+graphs: true
 threads: null
 model:
   hidden:
   - 16
   activation: tanh
-  memory: lstm
+  memory: gru
   memory_size: 8
   image_layout: auto
   share: true
+  encoder: null
+  encoder_args: {}
+  network: null
+  network_args: {}
 lr: 0.001
 lr_final: 0.0
 minibatch: 24
@@ -38,21 +45,21 @@ bc:
   weight: 1.0
   steps: null
   minibatch: 128
+eval:
+  every_steps: null
+  episodes: 20
+  longest: 100000
 checkpoint_every_s: 60.0
 checkpoint_every_steps: null
 gamma: 0.99
 reward_clip: null
+self_play: false
+self_play_pool: 12
+self_play_every_steps: null
 rewards:
   env:
     weight: 1.0
     gamma: null
-  curiosity:
-    weight: 0.1
-    gamma: null
-    lr: 0.001
-    minibatch: 256
-    hidden:
-    - 4
 batch: 24
 epochs: 4
 overlap: true

@@ -2,6 +2,8 @@
 algo: qmix
 env: examples.two_step:TwoStep
 env_args: {}
+wrappers: []
+callback: null
 steps: 100
 stop_return: null
 seed: 0
@@ -15,6 +17,7 @@ unroll: 8
 vectorize: auto
 device: auto
 precision: auto
+graphs: true
 threads: null
 model:
   hidden:
@@ -24,6 +27,10 @@ model:
   memory_size: 8
   image_layout: auto
   share: true
+  encoder: null
+  encoder_args: {}
+  network: null
+  network_args: {}
 lr: 0.001
 lr_final: 0.1
 minibatch: 24
@@ -36,10 +43,17 @@ bc:
   weight: 1.0
   steps: null
   minibatch: 128
+eval:
+  every_steps: null
+  episodes: 20
+  longest: 100000
 checkpoint_every_s: 60.0
 checkpoint_every_steps: null
 gamma: 0.99
 reward_clip: null
+self_play: false
+self_play_pool: 12
+self_play_every_steps: null
 rewards:
   env:
     weight: 1.0
@@ -48,6 +62,7 @@ updates_per_step: 0.125
 warmup: 20
 replay_size: 200
 save_replay: false
+replay_on_device: false
 n_step: 3
 burn_in: 0
 prioritized: false

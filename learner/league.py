@@ -1,0 +1,58 @@
+"""Self-play: the pool of past policies, and the Elo rating that games against them give."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from policies.design import Opponent
+
+FIRST_RATING = 1000.0
+# Points at stake in one game, and the most games of one batch that move the rating.
+STAKE = 2.0
+MOST_GAMES = 64
+
+
+@dataclass(frozen=True)
+class Config:
+    seed: int
+    size: int
+    every_steps: int
+
+
+class League:
+    """The untrained policy always stays in the pool. It anchors the ratings, and makes the moves
+    that no trained policy would.
+    """
+
+    def __init__(self, config: Config, untrained: np.ndarray) -> None:
+        self.config, self.rating = config, FIRST_RATING
+        self.pool = [Opponent(FIRST_RATING, untrained)]
+        self.entries = 0
+
+    def rate(self, games: Sequence[tuple[float, float]]) -> None:
+        """Each game is the opponent's rating, and our result: 1, a half, or 0."""
+        if games:
+            theirs, results = np.transpose(games)
+            expected = 1 / (1 + 10 ** ((theirs - self.rating) / 400))
+            self.rating += STAKE * min(len(games), MOST_GAMES) * float((results - expected).mean())
+
+    def enter(self, steps: int, vector: np.ndarray) -> None:
+        """Adds the policy, if one is due."""
+        if steps // self.config.every_steps > self.entries:
+            self.entries = steps // self.config.every_steps
+            later = [*self.pool[1:], Opponent(self.rating, vector)]
+            self.pool = [self.pool[0], *later[1 - self.config.size :]]
+
+    def opponent(self, version: int) -> Opponent:
+        """The newest a quarter of the time, the untrained a quarter, and otherwise any."""
+        rng = np.random.default_rng([self.config.seed, version])
+        return self.pool[rng.choice([-1, 0, *rng.integers(len(self.pool), size=2)])]
+
+    def to_arrays(self) -> dict[str, Any]:
+        return {"rating": self.rating, "entries": self.entries, "pool": list(map(tuple, self.pool))}
+
+    def load_arrays(self, arrays: Mapping[str, Any]) -> None:
+        self.rating, self.entries = arrays["rating"], arrays["entries"]
+        self.pool = [Opponent(*entry) for entry in arrays["pool"]]

@@ -1,0 +1,90 @@
+"""Finds an environment's native vector form, where it behaves like a loop over the environment."""
+
+import importlib.util
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import AutoresetMode
+
+from policies.errors import UsageError
+from policies.spaces import read_spec
+from policies.spec import World
+from rollick.environments import EnvSource
+from rollick.settings import Settings
+from rollout.atari import make_atari_vector
+
+# With fewer environments, one step of a vector form costs more than the loop's.
+FEWEST_ENVS = 8
+# EnvPool's other tasks are separate versions of their namesakes.
+ENVPOOL_TASKS = "gymnasium.envs.classic_control."
+
+MakeVector = Callable[[int], Any]
+
+log = logging.getLogger("rollick")
+
+
+def find_vector_form(settings: Settings, source: EnvSource, world: World) -> MakeVector | None:
+    if settings.vectorize == "loop" or (
+        settings.vectorize == "auto" and settings.envs_per_worker < FEWEST_ENVS
+    ):
+        return None
+    try:
+        make = _candidate(source, world)
+        _compare(make, world, settings)
+    except UsageError as why_not:
+        if settings.vectorize == "auto":
+            return None
+        raise UsageError(
+            f"`vectorize` is native, but {source.name} {why_not}. Set it to auto or loop."
+        ) from None
+    log.info("Workers step the native vector form of %s.", source.name)
+    return make
+
+
+def _candidate(source: EnvSource, world: World) -> MakeVector:
+    spec = source.target
+    if not isinstance(spec, EnvSpec):
+        raise UsageError("is no Gymnasium id")
+    if source.wrappers or spec.additional_wrappers:
+        raise UsageError("has wrappers, which a vector form would not run")
+    if world.kind != "single" or any(group.mask for group in world.groups.values()):
+        raise UsageError("has masks or several agents")
+    if spec.vector_entry_point and source.atari:
+        return partial(make_atari_vector, spec, source.args)
+    if spec.vector_entry_point and not str(spec.entry_point).startswith("ale_py."):
+        return partial(_gymnasium, spec, source.args)
+    pooled = str(spec.entry_point).startswith(ENVPOOL_TASKS) and not (source.args or spec.kwargs)
+    if pooled and importlib.util.find_spec("envpool"):
+        return partial(_envpool, spec)
+    raise UsageError("has no vector form")
+
+
+def _gymnasium(spec: EnvSpec, args: dict[str, Any], count: int) -> Any:
+    return gymnasium.make_vec(spec, count, "vector_entry_point", **args)
+
+
+def _envpool(spec: EnvSpec, count: int) -> Any:
+    import envpool
+
+    limit = spec.max_episode_steps
+    return envpool.make_gymnasium(spec.id, num_envs=count, num_threads=1, max_episode_steps=limit)
+
+
+def _compare(make: MakeVector, world: World, settings: Settings) -> None:
+    try:
+        vector = make(2)
+    except Exception as error:
+        raise UsageError(f"could not be made in its vector form ({error})") from None
+    try:
+        mode = vector.metadata.get("autoreset_mode")
+        spaces = vector.single_observation_space, vector.single_action_space
+    finally:
+        vector.close()
+    if mode not in (AutoresetMode.NEXT_STEP, AutoresetMode.NEXT_STEP.value):
+        raise UsageError(f"resets as {mode} in its vector form, and not at the next step")
+    if [read_spec((None,), *spaces, None, settings.model.image_layout)] != [*world.groups.values()]:
+        raise UsageError("has other spaces in its vector form")

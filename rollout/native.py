@@ -1,0 +1,74 @@
+"""Steps an environment's own vector form. Its next-step autoreset is exactly our layout of rows."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector import utils
+
+from policies.spec import World
+from rollout.pool import Pool
+from rollout.ticks import Seen, Tick, blame, finite_rewards, numbers_in
+
+
+class NativeEnvs:
+    """The pool holds one vector environment. If that raises, all its episodes are dropped."""
+
+    def __init__(self, pool: Pool, world: World) -> None:
+        self.pool = pool
+        self.ended: np.ndarray
+        ((self.group, self.spec),) = world.groups.items()
+
+    def reset(self, seeds: Sequence[int]) -> Tick:
+        return self._opening(self.pool.begin(0, _start, seeds[0]), broken=False)
+
+    def step(self, actions: Mapping[str, list[Any]]) -> Tick:
+        (env,), chosen = self.pool.envs, actions[self.group]
+        space = env.single_action_space
+        if isinstance(space, spaces.Dict | spaces.Tuple):
+            empty: Any = utils.create_empty_array(space, len(chosen))
+            batch = utils.concatenate(space, chosen, empty)
+        else:
+            batch = np.array(chosen, dtype=space.dtype)
+        self.pool.watchdog.beats += 1
+        try:
+            obs, rewards, terminated, truncated, info = env.step(batch)
+        except Exception as error:
+            return self._opening(self.pool.replace(0, _start, error), broken=True)
+        first, self.ended = self.ended, terminated | truncated
+        tick = self._tick(obs, first, rewards, np.array(terminated))
+        if info and self.ended.any():
+            tick = tick._replace(infos={i: _info_of(info, i) for i in self.ended.nonzero()[0]})
+        return tick
+
+    def _opening(self, obs: Any, broken: bool) -> Tick:
+        count = self.pool.envs[0].num_envs
+        self.ended = np.zeros(count, dtype=bool)
+        tick = self._tick(obs, ~self.ended, np.zeros(count), self.ended)
+        return tick._replace(broken=range(count * broken))
+
+    def _tick(self, obs: Any, first: np.ndarray, rewards: Any, terminated: np.ndarray) -> Tick:
+        if not isinstance(obs, np.ndarray):
+            obs = list(utils.iterate(self.pool.envs[0].observation_space, obs))
+        live = ~self.ended
+        with blame(self.pool.name, self.spec.agents):
+            seen = Seen(
+                self.spec.encode(obs), None, first, live, finite_rewards(rewards), terminated
+            )
+        return Tick({self.group: seen}, {}, live, terminated)
+
+
+def _start(env: Any, seed: int) -> Any:
+    return env.reset(seed=seed % 2**30)[0]  # ALE counts on from it, in 32 signed bits
+
+
+def _info_of(info: Mapping[str, Any], index: int) -> dict[str, float]:
+    """Gymnasium has an array for each key, and under `_key` which environments gave it."""
+    own = {
+        key: values[index]
+        for key, values in info.items()
+        if isinstance(values, np.ndarray) and not key.startswith("_") and key != "env_id"
+        if f"_{key}" not in info or info[f"_{key}"][index]
+    }
+    return numbers_in(own)
