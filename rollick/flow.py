@@ -68,21 +68,32 @@ def as_they_arrive(session: Session, shipments: int, overlap: bool, max_lag: int
     idle: deque[Member] = deque()
     gathering: dict[Future, Order] = {}
     delivered: list[tuple[Future, Receipt]] = []
+    sent: Future = None
+
+    def ask(worker: Member) -> Future:
+        order = session.order(worker, session.weights)
+        gathering[order.receipt] = order
+        return session.weights
+
     while not session.stopping:
-        if len(workers := session.workers()) > len(idle) + len(gathering):
-            known = {*idle, *(order.worker for order in gathering.values())}
-            idle.extend(worker for worker in workers if worker not in known)
+        busy = {order.worker for order in gathering.values()}
+        known = busy.union(idle)
+        idle.extend(worker for worker in session.workers() if worker not in known)
+        # If one batch takes all that is being gathered, no newer weights will come before it.
+        # Asking ahead then adds no lag, and spares each worker a wait for the driver.
+        last_weights = not session.backlog and len(gathering) + len(delivered) <= shipments
+        if overlap and last_weights and session.weights is not sent:
+            for worker in busy:
+                sent = ask(worker)
         while idle and session.backlog < (LEARNER_BACKLOG if overlap else 1):
             if not overlap and len(gathering) + len(delivered) >= shipments:
                 break
-            order = session.order(idle.popleft(), session.weights)
-            gathering[order.receipt] = order
+            sent = ask(idle.popleft())
         if (done := session.wait(list(gathering))) is None:
             continue
         order = gathering.pop(done)
         if (receipt := session.receive(order)) is None:
             continue
-        idle.append(order.worker)
         if max_lag is None or session.tally.version - receipt.version <= max_lag:
             delivered.append((order.shipment, receipt))
         if len(delivered) == shipments:

@@ -97,7 +97,7 @@ def test_no_two_environments_share_a_seed_and_all_are_closed(tmp_path):
         }
         plan = make_plan(presets.check(given), Recorded)
         for index, start in (0, 0), (1, 0), (0, 500):
-            plan.recipe().worker("recorded", plan.source, index, start).close()
+            plan.recipe().worker(start, index).close()
     seeds = [path.name.split("-")[1] for path in tmp_path.glob("seed-*")]
     assert len(set(seeds) - {"0"}) == len(seeds) - 2 == 2 * 3 * 4  # the probes use 0
     assert len(list(tmp_path.glob("closed-*"))) == len(list(tmp_path.glob("opened-*")))
