@@ -62,7 +62,7 @@ _DQN = Preset(
 _APEX = replace(_DQN, always={**_DQN.always, "prioritized": True, "exploration": "ladder"})
 _IQL = replace(
     _DQN,
-    always={**_DQN.always, "model.memory": "gru", "replay_size": 250_000, "huber": False},
+    always={**_DQN.always, "model.memory": "gru", "replay_size": 250_000},
     memory={**_DQN.memory, "burn_in": 0, "minibatch": 256, "updates_per_step": 1 / 32},
 )
 

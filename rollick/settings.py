@@ -227,8 +227,9 @@ class QSettings(ReplaySettings):
     """The online network chooses the next action, and the target network values it."""
     dueling: bool = True
     """Separate outputs for the state's value and the actions' advantages."""
-    huber: bool = True
-    """Huber loss. `false` is the squared error, which keeps the mean of noisy targets."""
+    huber: bool = False
+    """Huber loss in place of the squared error. It discounts rare large errors, such as those at
+    an episode's end."""
     lam: Maybe[Share] = None
     """Use TD(lambda) targets: over the sequence, or without memory over `n_step` rows."""
     target_every: Steps = 200
