@@ -48,7 +48,7 @@ docs: .venv/.base
 
 .venv/.all: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python $(PIP) --editable '.[atari,cluster,minari,envs,dev]'
+	$(BIN)/python $(PIP) --editable '.[atari,cluster,minari,mujoco,onnx,view,envs,dev]'
 	touch .venv/.base $@
 
 .venv-peers/.peers: benchmarks/peers.txt

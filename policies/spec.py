@@ -219,7 +219,7 @@ class Spec:
             raise BadValue(index, "the action mask is missing")
         try:
             if isinstance(mask, Mapping):
-                mask = [_follow(mask, control.path) for control in self.controls if control.sizes]
+                mask = [follow(mask, control.path) for control in self.controls if control.sizes]
             joined = flatten_mask(mask)
         except (ValueError, TypeError, LookupError):
             raise BadValue(index, "the action mask is not one array for each branch") from None
@@ -295,7 +295,7 @@ class World:
         return cls(data["kind"], groups, tuple(Part(**part) for part in data["state"]))
 
 
-def _follow(value: Any, path: Path) -> Any:
+def follow(value: Any, path: Path) -> Any:
     for key in path:
         value = value[key]
     return value

@@ -29,6 +29,10 @@ def _options(*options: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 _env = click.option("--env", help="The environment, if it has moved or was made in Python.")
 _best = click.option("--best", is_flag=True, help="Take the run's best policy, not its latest.")
+_opponent = click.option(
+    "--opponent", metavar="random|DIR", help="In a game of two, who takes the other seat."
+)
+_set = click.option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help="A setting.")
 _playing = _options(
     click.option("--seed", default=0, type=click.IntRange(0, 2**63 - 1), show_default=True),
     click.option("--sample", is_flag=True, help="Draw actions, instead of taking the likeliest."),
@@ -36,7 +40,7 @@ _playing = _options(
     _env,
 )
 _training = _options(
-    click.option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help="A setting."),
+    _set,
     click.option("--steps", metavar="N", help="Environment steps in all, such as 1e6."),
     click.option("--workers", metavar="N", help="Ray workers; 0 trains in this process."),
 )
@@ -93,6 +97,7 @@ def resume(run: str, assignments: Sequence[str], **options: Any) -> None:
 @click.argument("run", metavar="DIR")
 @click.option("--episodes", default=10, type=click.IntRange(1), show_default=True)
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@_opponent
 @_playing
 def evaluate(run: str, as_json: bool, **options: Any) -> None:
     """Play episodes with a run's policy and print its return."""
@@ -114,6 +119,64 @@ def record(run: str, out: str, **options: Any) -> None:
     _show(rollick.record(run, out=out, **options))
 
 
+@cli.command()
+@click.argument("run", metavar="DIR")
+@click.option("--out", metavar="FILE", required=True, help="A .gif or .mp4 file.")
+@click.option("--episodes", default=1, type=click.IntRange(1), show_default=True)
+@click.option("--frames", default=1200, type=click.IntRange(1), show_default=True, help="At most.")
+@_opponent
+@_playing
+def watch(**options: Any) -> None:
+    """Film a run's policy."""
+    from rollick.tools.watch import watch
+
+    click.echo(f"Wrote {watch(**options)}")
+
+
+@cli.command()
+@click.argument("runs", metavar="DIR...", nargs=-1, required=True)
+@click.option("--out", metavar="FILE", required=True, help="A .png, .svg or .pdf file.")
+@click.option("--x", default="steps", type=click.Choice(["steps", "time"]), show_default=True)
+@click.option("--metric", default="return_mean", show_default=True, help="A key of the metrics.")
+def plot(**options: Any) -> None:
+    """Draw learning curves, with the spread over seeds."""
+    from rollick.tools.plot import plot
+
+    click.echo(f"Wrote {plot(**options)}")
+
+
+@cli.command()
+@click.argument("run", metavar="DIR")
+@click.option("--out", metavar="FILE", required=True, help="An .onnx file.")
+@_best
+def export(**options: Any) -> None:
+    """Write a run's policy as ONNX."""
+    from rollick.tools.export import export
+
+    for path, signature in export(**options).items():
+        click.echo(f"Wrote {path}, which {signature}.")
+
+
+@cli.command()
+@click.argument("env")
+@_set
+def check(env: str, assignments: Sequence[str]) -> None:
+    """Show what Rollick sees in an environment, and what is wrong with it.
+
+    --set takes env_args.NAME and wrappers. A fault gives the exit status 1.
+    """
+    from rollick import presets
+    from rollick.environments import find_env
+    from rollick.tools.check import Checkup
+
+    settings = presets.check({"algo": "ppo"} | _settings([], assignments))
+    found = Checkup(find_env(env, settings.env_args, settings.wrappers)).run()
+    faults = [f"Fault: {fault}" for fault in found.faults.values()]
+    notes = [f"Note: {note}" for note in found.notes]
+    click.echo("\n".join([*found.facts, *notes, *(faults or ["No fault was found."])]))
+    sys.exit(FAILED if faults else 0)
+
+
 def _show(result: dict[str, Any]) -> None:
     click.echo(
         "Return {return_mean:.5g} (deviation {return_std:.3g}) and length {length_mean:.5g}, "
@@ -121,6 +184,10 @@ def _show(result: dict[str, Any]) -> None:
     )
     for agent, mean in result.get("return_by_agent", {}).items():
         click.echo(f"  {agent}: {mean:.5g}")
+    if "wins" in result:
+        click.echo("Wins {wins:.1%}, draws {draws:.1%}, losses {losses:.1%}.".format(**result))
+    for key in (key for key in result if key.startswith("info_")):
+        click.echo(f"  {key}: {result[key]:.5g}")
 
 
 def _settings(files: Sequence[str], assignments: Sequence[str]) -> dict[str, Any]:

@@ -21,9 +21,25 @@ class Damaged(UsageError):
     """A file that is cut short, changed, or not of this format at all."""
 
 
+def refuse_unwritable(path: Path) -> None:
+    """Call before the work whose result goes to `path`. It makes the folders above."""
+    if path.is_dir():
+        raise UsageError(f"{path} is a folder. Name a file.")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _partial(path).touch()
+        _partial(path).unlink()
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def _partial(path: Path) -> Path:
+    return path.with_name(path.name + ".partial")
+
+
 def write_atomically(path: Path, content: bytes) -> None:
     """Whatever happens, `path` is afterwards either whole and new, or as it was."""
-    partial = path.with_name(path.name + ".partial")
+    partial = _partial(path)
     try:
         with partial.open("wb") as file:
             file.write(content)

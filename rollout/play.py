@@ -1,9 +1,9 @@
 """Plays whole episodes, for judging and showing a policy. Nothing is learned."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -45,7 +45,10 @@ def random_play(seed: int) -> Select:
 
 @dataclass(frozen=True)
 class Match:
-    """An `opponent` takes one seat of each game. Faults are handled as in the pool `beside`."""
+    """An `opponent` takes one seat of each game. Faults are handled as in the pool `beside`.
+
+    `look` is shown the first environment after its reset and after each step.
+    """
 
     name: str
     make_env: MakeEnv
@@ -57,6 +60,7 @@ class Match:
     longest: int
     opponent: tuple[Mapping[str, Policy], Select] | None = None
     beside: Pool | None = None
+    look: Callable[[Any], None] = lambda env: None
 
     def play(self) -> list[Episode]:
         return [episode for step in self.steps() for episode in step.counted]
@@ -82,6 +86,7 @@ class Match:
         actors = {group: Actor(policy, count) for group, policy in self.policies.items()}
         rival = Rival(self.world, self.opponent[0], np.arange(count)) if self.opponent else None
         scoreboard, tick, endless = Scoreboard(self.world, count), envs.reset(seeds), list[int]()
+        self.look(pool.envs[0])
         while any(owed) and not endless:
             choices, actions = {}, {}
             for group, actor in actors.items():
@@ -90,6 +95,7 @@ class Match:
                     choice = rival.interject(group, tick.groups[group], choice, self.opponent[1])
                 actions[group] = actor.policy.spec.decode(*choice[:2])
             before, tick = tick, envs.step(actions)
+            self.look(pool.envs[0])
             finished = scoreboard.add(before.live, tick)
             pool.credit(count, bool(finished))
             ended = [episode.env for episode in finished]

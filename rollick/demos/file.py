@@ -30,12 +30,7 @@ def refuse_unwritable(path: Path) -> None:
     """Call before the episodes are played, so that none is lost."""
     if path.exists():
         raise UsageError(f"{path} exists already. Choose another name, or delete it first.")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.touch()
-        path.unlink()
-    except OSError as error:
-        raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
+    storage.refuse_unwritable(path)
 
 
 def write(path: Path, world: World, tracks: Sequence[Track]) -> None:

@@ -27,7 +27,9 @@ LOCAL_ENVIRONMENT = {
     "RAY_enable_pipe_based_agent_to_parent_health_check": "1",
 }
 AGENTS = ray_constants.PROCESS_TYPE_DASHBOARD_AGENT, ray_constants.PROCESS_TYPE_RUNTIME_ENV_AGENT
-AGENT_PORTS = "METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN", "RUNTIME_ENV_AGENT"
+# -1 says that there is none. The last must be a port, and is called only for a runtime environment.
+AGENT_PORTS = {"METRICS_AGENT": -1, "METRICS_EXPORT": -1, "DASHBOARD_AGENT_LISTEN": -1}
+AGENT_PORTS |= {"RUNTIME_ENV_AGENT": 1}
 
 
 def running_cluster() -> str | None:
@@ -72,9 +74,9 @@ def _without_agents() -> AbstractContextManager[Any]:
 
     def start_raylet(*args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(start).bind(*args, **kwargs).arguments
-        for port in AGENT_PORTS:
-            name = getattr(ray._raylet, f"{port}_PORT_NAME")
-            persist_port(given["session_dir"], given["node_id"], name, 1)
+        for agent, port in AGENT_PORTS.items():
+            name = getattr(ray._raylet, f"{agent}_PORT_NAME")
+            persist_port(given["session_dir"], given["node_id"], name, port)
         return start(*args, **kwargs)
 
     return mock.patch.multiple(

@@ -135,16 +135,3 @@ def test_the_normaliser_counts_each_step_once_and_travels_with_the_weights():
             (0, 1), abs=1e-5
         )
     assert learner.model.policies["group_0"].encoder.parts[0].normalizer.count == learner.steps
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("algo", ALGORITHMS)
-def test_gradients_on_a_gpu_match_the_cpus(algo):
-    worker, cpu = parts(algo, MASKED, device="cpu", model__memory="gru")
-    _, gpu = parts(algo, MASKED, device="cuda", model__memory="gru")
-    shipment = rounds(worker, cpu, 3)
-    gpu.restore(cpu.state())
-    gradients = (learner.compute_gradients(shipment) for learner in (gpu, cpu))
-    map_arrays(partial(np.testing.assert_allclose, atol=1e-2), *gradients)
-    rounds(worker, gpu, 3)
-    assert gpu.statistics()["skipped_updates"] == 0

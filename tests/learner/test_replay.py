@@ -1,15 +1,17 @@
 from functools import partial
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
 
+import rollick
 from learner.priorities import SumTree
 from learner.returns import n_step
 from rollick import UsageError
 from tests.envs import Counter, Strict
-from tests.helpers import only, parts, rounds
+from tests.helpers import assert_same, only, parts, rounds
 
 NEVER = 10**9
 
@@ -135,3 +137,26 @@ def test_updates_per_step_is_held(ratio, envs):
     worker, learner = parts("dqn", Counter, updates_per_step=ratio, envs_per_worker=envs)
     rounds(worker, learner, 60 // (6 * envs))
     assert learner.updates == int((learner.steps - 20) * ratio)
+
+
+@pytest.mark.parametrize("padding", ["zero", "reset"])
+@pytest.mark.parametrize(("algo", "unroll"), [("dqn", 1), ("dqn", 8), ("r2d2", 8)])
+def test_stacked_frames_are_stored_once_and_come_back_whole(algo, unroll, padding):
+    def stacked():
+        env = Strict(seen=spaces.Box(0, 255, (40, 40), np.uint8), length=7)
+        return gymnasium.wrappers.FrameStackObservation(env, 4, padding_type=padding)
+
+    # Under another wrapper the stack is not known to be one.
+    *_, plain = filled(lambda: gymnasium.Wrapper(stacked()), 100 // unroll, algo, unroll=unroll)
+    *_, once = filled(stacked, 100 // unroll, algo, unroll=unroll)
+    assert once.nbytes < (0.4 if unroll > 1 else 1.1) * plain.nbytes and once.frames
+    whole, joined = (only(replay.draw(200)) for replay in (plain, once))
+    assert_same(joined.live, whole.live)
+    read = torch.cat([whole.live[:1], whole.live]) | torch.cat([whole.live, whole.live[-1:]])
+    assert_same(joined.obs["observation"][read], whole.obs["observation"][read])
+
+
+def test_a_million_atari_steps_take_under_8_gb(monkeypatch):
+    monkeypatch.setattr("learner.replay._refuse_too_large", lambda *_: None)  # none is written
+    _, learner = rollick.build("dqn", "ALE/Pong-v5", {"replay_size": 10**6, "envs_per_worker": 1})
+    assert 84 * 84 * 10**6 < learner.algorithm.replay.nbytes < 8e9

@@ -1,5 +1,7 @@
+import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 from torch.testing import assert_close
 
 from policies.critics import Mixer, StateValue
@@ -7,6 +9,7 @@ from policies.design import Design
 from policies.encoders import Encoder
 from policies.layers import Tower, plain_tower
 from policies.memory import Core
+from policies.model import set_precision
 from policies.spaces import read_parts
 from policies.spec import World
 from rollout.probe import probe
@@ -21,7 +24,9 @@ def assert_same_values_and_gradients(fast, plain, inputs):
 
 
 @pytest.mark.parametrize("activation", ["tanh", "relu"])
-@pytest.mark.parametrize(("rows", "hidden"), [(5, []), (5, [8]), (300, [32, 16])])
+@pytest.mark.parametrize(
+    ("rows", "hidden"), [(5, []), (5, [8]), (300, [32, 16]), (260, [128, 128])]
+)
 def test_the_fused_tower_equals_the_plain_one(activation, rows, hidden):
     tower, x = Tower(6, hidden, 3, activation, 1.0), torch.randn(rows, 6, requires_grad=True)
     for tensor in tower.parameters():
@@ -30,6 +35,20 @@ def test_the_fused_tower_equals_the_plain_one(activation, rows, hidden):
     assert_same_values_and_gradients(tower(x), plain, [x, *tower.parameters()])
     frozen = torch.autograd.grad(tower(x, frozen=True).sum(), tower._tensors, allow_unused=True)
     assert set(frozen) == {None}
+
+
+@pytest.mark.skipif(not torch.cpu._is_avx512_bf16_supported(), reason="needs a CPU with bf16")
+def test_bf16_stays_near_fp32():
+    parts = read_parts(spaces.Box(0, 255, (2, 40, 40), np.uint8), "x", "auto")
+    network = torch.nn.Sequential(Encoder(parts, False), Tower(512, [256], 3, "relu", 1.0))
+    obs, found = {"x": torch.randint(256, (64, 2, 40, 40), dtype=torch.uint8)}, []
+    for precision in ("fp32", "bf16"):
+        set_precision(network, precision, torch.device("cpu"))
+        output = network(obs)
+        gradients = torch.autograd.grad(output.square().sum(), list(network.parameters()))
+        found.append((output, torch.cat([gradient.flatten() for gradient in gradients])))
+    for exact, rough in zip(*found, strict=True):
+        assert rough.dtype == torch.float32 and 0 < (rough - exact).norm() < 0.05 * exact.norm()
 
 
 @pytest.mark.parametrize("kind", ["gru", "lstm"])

@@ -1,0 +1,118 @@
+"""Writes a policy's greedy action as ONNX, from raw observations to what the environment takes."""
+
+import json
+import logging
+import warnings
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from policies import selectors
+from policies.errors import RunError
+from policies.policy import Inputs, Policy
+from policies.spec import AGENT_PART, MASK_KEY, Control, Part
+from rollick import checkpoints, storage
+from rollick.agent import restore_model
+from rollick.tools.output import prepare
+
+OPSET = 18
+EXAMPLE_ROWS = 3  # torch would fix a size of 1 for good
+DTYPES = {"uint8": torch.uint8, "int32": torch.int64, "float32": torch.float32}
+
+
+def export(run: str, out: str, best: bool = False) -> dict[Path, str]:
+    """The files, one for each group of agents, and what each takes and gives."""
+    path = prepare(out, {".onnx": ["onnx", "onnxscript"]}, "onnx")
+    policies, written = restore_model(checkpoints.choose(run, best)).policies, {}
+    for group, policy in policies.items():
+        graph = Graph(policy).eval()
+        target = path.with_suffix(f".{group}.onnx") if len(policies) > 1 else path
+        storage.write_atomically(target, _serialized(graph))
+        written[target] = f"takes {', '.join(graph.examples)}; gives {', '.join(graph.outputs)}"
+    return written
+
+
+class Graph(nn.Module):
+    """`state [N, S]` is zeros at an episode's start. After that it holds a one, the memory, and
+    the action before.
+    """
+
+    def __init__(self, policy: Policy) -> None:
+        super().__init__()
+        self.policy, self.spec = policy, policy.spec
+        self.state_sizes = [1, policy.memory_size, policy.continuous, policy.branches.count]
+        self.outputs = [_name("action", control) for control in self.spec.controls]
+        shapes = {_name("observation", p): (p.shape, DTYPES[p.dtype]) for p in self.spec.parts}
+        if self.spec.mask:
+            shapes[MASK_KEY] = (policy.choices,), torch.bool
+        if len(self.spec.agents) > 1:
+            shapes["agent"] = (), torch.int64
+        if policy.memory_size:
+            shapes["state"] = (sum(self.state_sizes),), torch.float32
+            self.outputs.append("next_state")
+        self.examples = {k: torch.zeros(EXAMPLE_ROWS, *s, dtype=t) for k, (s, t) in shapes.items()}
+
+    def forward(self, tensors: list[Tensor]) -> list[Tensor]:
+        given = dict(zip(self.examples, tensors, strict=True))
+        obs = {p.name: _stored(p, given[_name("observation", p)]) for p in self.spec.parts}
+        if "agent" in given:
+            obs[AGENT_PART] = given["agent"].unsqueeze(1)
+        inputs = Inputs(obs, given.get(MASK_KEY))
+        if "state" in given:
+            begun, memory, continuous, discrete = given["state"].split(self.state_sizes, dim=1)
+            inputs = Inputs(obs, inputs.mask, begun[:, 0] == 0, continuous, discrete.long(), memory)
+        output = self.policy.forward(inputs)
+        continuous, discrete, _ = selectors.greedy(self.policy, output)
+
+        controls = self.spec.controls
+        ranges = continuous.split([len(control.low) for control in controls], dim=1)
+        choices = discrete.split([len(control.sizes) for control in controls], dim=1)
+        outputs = list(map(_decoded, controls, ranges, choices))
+        if output.memory is not None:
+            pieces = torch.ones_like(begun), output.memory, continuous, discrete.float()
+            outputs.append(torch.cat([piece for piece in pieces if piece.shape[1]], dim=1))
+        return outputs
+
+
+def _name(root: str, leaf: Part | Control) -> str:
+    return ".".join([root, *map(str, leaf.path)])
+
+
+def _stored(part: Part, x: Tensor) -> Tensor:
+    """As `Part.encode` does."""
+    x = x.movedim(-1, -3) if part.channels_last else x
+    x = x.reshape(-1, *part.stored_shape)
+    return x - torch.tensor(part.start) if part.sizes else x
+
+
+def _decoded(control: Control, continuous: Tensor, discrete: Tensor) -> Tensor:
+    """As `Control.decode` does."""
+    if control.sizes:
+        return (discrete + torch.tensor(control.start)).reshape(-1, *control.shape)
+    centre, half, low, high = torch.tensor(control.scaling.tolist())
+    return (centre + half * continuous).maximum(low).minimum(high).reshape(-1, *control.shape)
+
+
+def _serialized(graph: Graph) -> bytes:
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    batch = torch.export.Dim("batch")
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of torch's own internals
+            program = torch.onnx.export(
+                graph,
+                (list(graph.examples.values()),),
+                input_names=list(graph.examples),
+                output_names=graph.outputs,
+                dynamic_shapes=([{0: batch}] * len(graph.examples),),
+                opset_version=OPSET,
+                dynamo=True,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        raise RunError(f"torch cannot export this network: {error.__cause__ or error}") from None
+    assert program
+    program.model.metadata_props["agents"] = json.dumps(graph.spec.agents, default=str)
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # tracebacks, with this machine's paths
+    return program.model_proto.SerializeToString()

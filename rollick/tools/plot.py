@@ -1,0 +1,119 @@
+"""Draws learning curves. Runs that differ only in their seed make one line and a band."""
+
+import io
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from policies.errors import UsageError, nearest
+from rollick import places, storage
+from rollick.checkpoints import CONFIG
+from rollick.run_folder import METRICS
+from rollick.settings_file import read_settings
+from rollick.tools.output import prepare
+
+AXES = {"steps": ("steps", "Environment steps"), "time": ("time_s", "Seconds of training")}
+POINTS = 300
+MOST_DIFFERENCES_NAMED = 3
+
+
+class Curve(NamedTuple):
+    """The mean over `runs`, with the lowest and the highest, where each run has a value."""
+
+    label: str
+    runs: int
+    x: np.ndarray
+    mean: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+
+def plot(runs: Sequence[str], out: str, x: str, metric: str) -> Path:
+    path = prepare(out, dict.fromkeys((".png", ".svg", ".pdf"), ("matplotlib",)), "view")
+    from matplotlib import rc_context, ticker
+    from matplotlib.figure import Figure
+
+    found, file = curves(runs, AXES[x][0], metric), io.BytesIO()
+    with rc_context({"text.parse_math": False, "axes.spines.top": False}):
+        figure = Figure((8, 4.5), 120, layout="constrained")
+        axes = figure.subplots()
+        for curve in found:
+            label = curve.label + f" ({curve.runs} runs)" * (curve.runs > 1)
+            (line,) = axes.plot(curve.x, curve.mean, label=label, marker="o" * (len(curve.x) == 1))
+            axes.fill_between(curve.x, curve.low, curve.high, fc=line.get_color(), alpha=0.2)
+        axes.set(xlabel=AXES[x][1], ylabel=metric, xlim=(0, None))
+        axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
+        axes.spines.right.set_visible(False)
+        axes.grid(alpha=0.3)
+        figure.legend(loc="outside upper left", ncols=1 + (len(found) > 3), frameon=False)
+        figure.savefig(file, format=path.suffix[1:].lower())
+    storage.write_atomically(path, file.getvalue())
+    return path
+
+
+def curves(runs: Sequence[str], x: str, metric: str) -> list[Curve]:
+    groups: dict[tuple[tuple[str, str], ...], list[np.ndarray]] = defaultdict(list)
+    for folder in dict.fromkeys(folder for run in runs for folder in _run_folders(run)):
+        settings = dict(_flat(read_settings(folder / CONFIG)))
+        settings.pop("seed", None)
+        groups[tuple(settings.items())].append(_points(folder, x, metric))
+    alike = list(map(dict, groups))
+    return [_curve(_label(dict(own), alike), points) for own, points in groups.items()]
+
+
+def _run_folders(run: str) -> list[Path]:
+    path = places.existing(run)
+    if not (found := sorted(file.parent for file in path.rglob(METRICS))):
+        raise UsageError(
+            f"There is no run with metrics in {path}. Give run folders, or their parent."
+        )
+    return found
+
+
+def _points(folder: Path, x: str, metric: str) -> np.ndarray:
+    """`[2, N]`. A run that is still going may end in half a line."""
+    points, keys = [], {x}
+    for line in (folder / METRICS).read_bytes().splitlines():
+        with suppress(ValueError, LookupError, TypeError):
+            keys.update(metrics := json.loads(line))
+            points.append((float(metrics[x]), float(metrics[metric])))
+    if not points:
+        why = (
+            "No episode has ended"
+            if metric in keys
+            else f"The nearest is `{nearest(metric, keys)}`"
+        )
+        raise UsageError(f"{folder} has no value of `{metric}`. {why}.")
+    return np.transpose(points)
+
+
+def _curve(label: str, runs: Sequence[np.ndarray]) -> Curve:
+    x = np.unique(np.concatenate([run[0] for run in runs]))
+    x = x[np.unique(np.linspace(0, len(x) - 1, POINTS).astype(int))]
+    y = np.stack([np.interp(x, run[0], run[1], left=np.nan, right=np.nan) for run in runs])
+    # Where only some of the runs have a value, their mean would jump.
+    if (shared := ~np.isnan(y).any(0)).sum() > 1:
+        x, y = x[shared], y[:, shared]
+    return Curve(label, len(runs), x, np.nanmean(y, 0), np.nanmin(y, 0), np.nanmax(y, 0))
+
+
+def _flat(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in settings.items():
+        if isinstance(value, Mapping):
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", str(value)
+
+
+def _label(own: Mapping[str, str], groups: Sequence[Mapping[str, str]]) -> str:
+    """The algorithm and the environment, and what sets these runs apart from others with both."""
+    task = own.get("algo"), own.get("env")
+    rivals = [other for other in groups if (other.get("algo"), other.get("env")) == task]
+    apart = [f"{k}={v}" for k, v in own.items() if any(other.get(k) != v for other in rivals)]
+    env = "" if task[1] in (None, "None") else f" on {str(task[1]).rpartition(':')[2]}"
+    return ", ".join([f"{task[0]}{env}", *apart[:MOST_DIFFERENCES_NAMED]])

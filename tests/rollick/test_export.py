@@ -1,0 +1,94 @@
+import json
+from functools import partial
+
+import numpy as np
+import onnxruntime
+import pytest
+from gymnasium import spaces
+
+import rollick
+from policies.spec import follow
+from rollick import checkpoints
+from rollick.tools.export import export
+from tests.envs import Crowd, Strict
+from tests.helpers import ROOT, cli, demonstrate, train
+
+TYPES = {"float": np.float32, "int64": np.int64, "uint8": np.uint8, "bool": bool}
+OWN = {"model.encoder": f"{ROOT}/examples/own_parts.py:Encoder"}
+OWN |= {"model.network": f"{ROOT}/examples/own_parts.py:Residual"}
+
+
+def at(value, name):
+    return follow(value, [int(key) if key.isdigit() else key for key in name.split(".")[1:]])
+
+
+def assert_acts_alike(path, agent, envs, names):
+    """Each of `envs` is played by the agent of that name, 20 steps and several episodes long."""
+    session = onnxruntime.InferenceSession(path)
+    agents = json.loads(session.get_modelmeta().custom_metadata_map["agents"])
+    inputs = {one.name: one for one in session.get_inputs()}
+    starts = [env.reset(seed=seed) for seed, env in enumerate(envs)]
+    states = [None] * len(envs)
+    state = np.zeros((len(envs), inputs["state"].shape[1])) if "state" in inputs else None
+    for _ in range(20):
+        masks = [np.concatenate(env.mask) if env.where and env.mask else None for env in envs]
+        feed = {"state": state, "action_mask": masks, "agent": list(map(agents.index, names))}
+        feed = {k: feed[k] if k in feed else [at(obs, k) for obs, _ in starts] for k in inputs}
+        feed = {k: np.array(x, TYPES[inputs[k].type[7:-1]]) for k, x in feed.items()}
+        given = zip(session.get_outputs(), session.run(None, feed), strict=True)
+        outputs = {one.name: value for one, value in given}
+        state = outputs.pop("next_state", None)
+        for row, (env, name) in enumerate(zip(envs, names, strict=True)):
+            obs, mask = ({name: x} if name else x for x in (starts[row][0], masks[row]))
+            action, states[row] = agent.act(obs, states[row], mask)
+            action = action[name] if name else action
+            for output, values in outputs.items():
+                assert values[row].shape == np.shape(at(action, output))
+                np.testing.assert_allclose(values[row], at(action, output), atol=1e-5)
+            obs, _, over, _, info = env.step(action)
+            starts[row] = env.reset() if over else (obs, info)
+            if over and state is not None:
+                states[row], state[row] = None, 0
+
+
+@pytest.mark.parametrize(
+    ("algo", "action", "mask", "seen", "settings"),
+    [
+        ("ppo", "hybrid", "info", "nested", {"model.memory": "lstm"}),
+        ("appo", spaces.Box(0, np.inf, (2,)), None, None, {"model.memory": "gru"}),
+        ("impala", "binary", "observation", spaces.Box(0, 255, (2, 40, 40), np.uint8), {}),
+        ("a3c", "discrete", "method", "nested", OWN),
+        ("dqn", "discrete", "info", spaces.Discrete(100, start=3), {}),
+        ("apex", "branches", None, None, {"dueling": False}),
+        ("r2d2", "branches", "info", None, {}),
+        ("sac", "hybrid", "info", None, {"model.memory": "gru"}),
+        ("bc", "box", None, spaces.Box(0, 255, (7, 7, 3), np.uint8), {}),
+    ],
+)
+def test_onnx_chooses_as_the_agent_does(algo, action, mask, seen, settings, tmp_path):
+    env = partial(Strict, action, mask, seen, 9)
+    if algo == "bc":
+        settings = {"bc.demos": demonstrate(tmp_path, env)}
+    train(tmp_path / "run", algo, env, lr=0.02, **settings)
+    (path,) = export(tmp_path / "run", tmp_path / "policy.onnx")
+    assert str(ROOT).encode() not in path.read_bytes()
+    for count in (1, 7):
+        envs = [env() for _ in range(count)]
+        assert_acts_alike(path, rollick.load(tmp_path / "run"), envs, [None] * count)
+
+
+@pytest.mark.parametrize("algo", ["iql", "vdn", "qmix", "mappo"])
+def test_each_group_of_agents_gets_a_file(algo, tmp_path):
+    train(tmp_path, algo, partial(Crowd, "discrete", "info"), lr=0.02)
+    files = export(tmp_path, tmp_path / "team.onnx")
+    assert [path.name for path in files] == ["team.group_0.onnx", "team.group_1.onnx"]
+    for path, spec in zip(files, checkpoints.latest(tmp_path).world.groups.values(), strict=True):
+        names = [*spec.agents] * 2
+        envs = [Crowd("discrete", "info").envs[name] for name in names]
+        assert_acts_alike(path, rollick.load(tmp_path), envs, names)
+
+
+def test_the_command_names_the_inputs_and_outputs(tmp_path):
+    done = cli("export", ROOT / "tests/data/run-1/sac", "--out", "new/a b.onnx", cwd=tmp_path)
+    assert done.stdout.endswith("a b.onnx, which takes observation; gives action.\n")
+    assert (done.returncode, done.stderr) == (0, "")

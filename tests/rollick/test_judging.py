@@ -1,0 +1,97 @@
+"""Evaluation during training, what the metrics say, and self-play."""
+
+import re
+
+import numpy as np
+import pytest
+from pettingzoo.classic.tictactoe.tictactoe import raw_env as tictactoe
+
+import rollick
+from learner.league import Config, League
+from rollick import checkpoints, presets
+from rollick.console import name_limit
+from tests.envs import Counter, Pair, Relay, Strict, Turns
+from tests.helpers import assert_same, metrics, only, parts, train
+
+
+def test_evaluation_keeps_the_best_policy_and_changes_nothing_that_is_learned(tmp_path):
+    settings = {"steps": 3000, "lr": 0.1, "lr_final": 1, "eval.episodes": 4}
+    train(tmp_path / "a", "ppo", "CartPole-v1", eval__every_steps=300, **settings)
+    train(tmp_path / "b", "ppo", "CartPole-v1", **settings)
+    assert_same(*(checkpoints.latest(tmp_path / name).learner["model"] for name in "ab"))
+    scores = [line.get("eval_return_mean") for line in metrics(tmp_path / "a")]
+    scores = [score for score in scores if score is not None]
+    assert len(scores) == 10 and scores[-1] < max(scores)
+    assert rollick.evaluate(tmp_path / "a", 4, best=True)["return_mean"] == max(scores)
+    assert rollick.evaluate(tmp_path / "a", 4)["return_mean"] == scores[-1]
+
+
+def test_an_episode_that_never_ends_is_cut_with_a_notice(tmp_path, caplog):
+    settings = {"eval": {"every_steps": 50, "episodes": 2, "longest": 30}, "env_args.length": 10**9}
+    assert train(tmp_path, "ppo", Counter, **settings).metrics["eval_length_mean"] == 30
+    assert rollick.evaluate(tmp_path, 30)["return_mean"] == 30
+    assert "cut at `eval.longest`, 30 steps" in caplog.text
+
+
+def test_the_time_is_split_by_stage(tmp_path):
+    train(tmp_path, "ppo", Strict)
+    stages = "stepping_s", "acting_s", "shipping_s", "learning_s", "waiting_s"
+    spent = [sum(line[stage] for line in metrics(tmp_path)) for stage in stages]
+    assert min(spent) > 0 and sum(spent) == pytest.approx(metrics(tmp_path)[-1]["time_s"], abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("stepping", "acting", "learning", "said"),
+    [
+        (18, 1, 2, r"The environment was the limit.*raise `workers`"),
+        (5, 12, 2, r"Acting was the limit.*`envs_per_worker`"),
+        (3, 1, 9, r"The learner was the limit \(learning took 90%.*20%\).*`epochs`"),
+        (3, 1, 2, "Neither side"),
+    ],
+)
+def test_the_end_of_a_run_names_its_limit(stepping, acting, learning, said):
+    spent = {"stepping_s": stepping, "acting_s": acting, "learning_s": learning}
+    settings = presets.check({"algo": "ppo", "workers": 2})
+    assert re.search(said, name_limit(spent | {"time_s": 10, "worker_s": 20}, settings))
+
+
+@pytest.mark.parametrize("env", [Pair, Turns])
+def test_under_self_play_only_our_seat_is_learned_from(env):
+    worker, learner = parts("ppo", env, self_play=True, envs_per_worker=4)
+    live = only(worker.collect(learner.weights())[0]).live.any(0)
+    assert live.tolist() == [[True, False], [False, True]] * 2
+
+
+def test_the_rating_settles_where_the_results_put_it_and_the_pool_keeps_its_anchor():
+    league = League(Config(seed=0, size=3, every_steps=10), np.zeros(1))
+    for steps in range(1, 300):
+        league.rate([(1000, 1)] * 10 + [(1000, 0)])  # ten to one is 400 points
+        league.enter(steps, np.full(1, steps))
+    league.rate([(1000, 1)] * 10 + [(1000, 0)])
+    assert league.rating == pytest.approx(1400, abs=10)
+    assert {league.opponent(version).vector.item() for version in range(50)} == {0, 280, 290}
+
+
+@pytest.mark.parametrize("algo", ["ppo", "dqn"])
+def test_self_play_beats_random_play_and_resumes_its_pool(algo, tmp_path):
+    settings = {"self_play": True, "eval.episodes": 48, "eval.every_steps": 10_000}
+    last = rollick.train(algo, tictactoe, steps=25_000, workers=0, out=tmp_path, settings=settings)
+    judged = rollick.evaluate(tmp_path, 200, best=True, opponent="random")
+    assert last.metrics["elo"] > 1050 and last.metrics["eval_wins"] > 0.6
+    assert judged["wins"] > 0.65 and judged["wins"] + judged["draws"] + judged[
+        "losses"
+    ] == pytest.approx(1)
+    assert rollick.evaluate(tmp_path, 2, opponent=tmp_path)["return_mean"] == 0
+    before = checkpoints.latest(tmp_path).learner["league"]["pool"]
+    rollick.resume(tmp_path, steps=last.metrics["steps"] + 1)
+    assert_same(checkpoints.latest(tmp_path).learner["league"]["pool"][0][1], before[0][1])
+    assert len(checkpoints.latest(tmp_path).learner["league"]["pool"]) == len(before) > 2
+
+
+@pytest.mark.parametrize(
+    ("algo", "env", "message"),
+    [("ppo", Relay, "a game of two agents, and this has 3"), ("qmix", Pair, "use ppo or dqn")],
+)
+def test_self_play_is_refused_where_it_means_nothing(algo, env, message):
+    with pytest.raises(rollick.UsageError, match=message):
+        parts(algo, env, self_play=True)

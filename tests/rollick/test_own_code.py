@@ -1,0 +1,88 @@
+"""The user's own encoder, network, wrappers and callback, and the examples of them."""
+
+import shutil
+import subprocess
+import sys
+from functools import partial
+
+import gymnasium
+import pytest
+import torch
+import yaml
+
+import rollick
+from rollick import UsageError, checkpoints
+from tests.envs import Counter, Crowd
+from tests.helpers import ROOT, cli, metrics, train
+
+PARTS = f"{ROOT}/examples/own_parts.py"
+OWN = {"model.encoder": f"{PARTS}:Encoder", "model.network": f"{PARTS}:Residual"}
+
+
+class Unflat(torch.nn.Module):
+    def __init__(self, inputs):
+        super().__init__()
+
+    def forward(self, x):
+        return x[:, :, None]
+
+
+def test_the_example_trains_on_a_ray_worker_and_opens_after_its_files_moved(tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    done = cli("train", "examples/own_parts.yaml", "--workers", 1, "--out", "run", cwd=tmp_path)
+    last = metrics(tmp_path / "run")[-1]
+    assert done.returncode == 0 and last["steps"] < 300_000  # the callback stopped it
+    assert last["info_success"] > 0.9 and last["info_slips"] > 0.3
+
+    (tmp_path / "examples").rename(tmp_path / "moved")
+    assert "or in the run's config.yaml" in cli("eval", "run", cwd=tmp_path).stderr
+    config = tmp_path / "run/config.yaml"
+    config.write_text(config.read_text().replace("/examples/", "/moved/"))
+    assert "info_slips" in cli("eval", "run", cwd=tmp_path).stdout
+
+
+@pytest.mark.parametrize("algo", ["mappo", "ppo", "qmix", "sac"])
+def test_own_modules_are_trained_and_saved_in_every_family(algo, tmp_path):
+    env, found = partial(Crowd, "branches", "info", "nested"), []
+    train(tmp_path, algo, env, 40, model__memory="gru", **OWN)
+    found.append(checkpoints.latest(tmp_path).learner["model"])
+    rollick.resume(tmp_path, steps=150, env=env)
+    found.append(checkpoints.latest(tmp_path).learner["model"])
+    own = [name for name in found[0] if ".module." in name and "group_0" in name]
+    assert any("encoder.own" in name for name in own) and any("block" in name for name in own)
+    assert all((found[0][name] != found[1][name]).any() for name in own)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (
+            {"model.network": Unflat},
+            r"must return \[N, features\]. For N = 3 it returned \(3, 1, 1",
+        ),
+        ({"model.network": lambda n: Unflat(n)}, "must be a class at the top of a file"),
+        (OWN | {"model.encoder_args.depth": 2}, "unexpected keyword argument 'depth'"),
+        ({"model.encoder": f"{PARTS}:Encodr"}, "The nearest is 'Encoder'"),
+        ({"wrappers": [f"{PARTS}:Slippery"]}, "missing a required argument: 'chance'"),
+        ({"wrappers": f"{PARTS}:Slippery"}, "it should be a list"),
+        ({"callback": PARTS}, "must be `path/to/file.py:name`"),
+    ],
+)
+def test_what_does_not_fit_is_refused_and_leaves_nothing(settings, message, tmp_path):
+    with pytest.raises(UsageError, match=message):
+        train(tmp_path / "run", "ppo", Counter, **settings)
+    assert not (tmp_path / "run").exists()
+
+
+def test_wrappers_apply_in_order_and_again_when_a_run_is_opened(tmp_path):
+    clip = {"gymnasium.wrappers:ClipReward": {"min_reward": 0, "max_reward": 0.5}}
+    limit = {gymnasium.wrappers.TimeLimit: {"max_episode_steps": 2}}
+    assert train(tmp_path, "ppo", Counter, wrappers=[clip, limit]).metrics["return_mean"] == 1
+    assert len(yaml.safe_load((tmp_path / "config.yaml").read_text())["wrappers"]) == 2
+    assert rollick.evaluate(tmp_path)["return_mean"] == 1
+
+
+def test_the_tuning_example_finds_settings():
+    command = [sys.executable, "examples/tune.py", "CartPole-v1", "--trials=2", "--steps=8000"]
+    said = subprocess.check_output(command, cwd=ROOT, text=True)
+    assert float(said.split()[2].rstrip(",")) > 30 and "'lr'" in said

@@ -1,0 +1,151 @@
+"""check, watch and plot."""
+
+import itertools
+import json
+from functools import partial
+
+import av
+import numpy as np
+import pytest
+from gymnasium import spaces
+from PIL import Image
+
+from examples.courier import Courier
+from rollick import UsageError
+from rollick.environments import find_env
+from rollick.tools.check import Checkup
+from rollick.tools.plot import curves, plot
+from rollick.tools.watch import watch
+from tests.envs import Counter, Crowd, Faulty, Pair, Strict, Turns
+from tests.helpers import ENVS, ROOT, cli, train
+
+PLAYING = {"seed": 0, "sample": False, "best": False, "env": None}
+
+
+class Overflowing(Counter):
+    observation_space = spaces.Box(0, 2, (1,), np.float32)
+
+
+class Unseeded(Counter):
+    def __init__(self, seed):
+        super().__init__()
+        self.rng = np.random.default_rng(seed)
+
+    def reset(self, **kwargs):
+        return super().reset()[0] + self.rng.random(), {}
+
+
+class Painter(Counter):
+    """Each picture's brightness is the time. Its sides are odd."""
+
+    def __init__(self, render_mode=None):
+        super().__init__(length=4)
+
+    def render(self):
+        return np.full((21, 33, 3), 50 * self.time, np.uint8)
+
+
+@pytest.fixture(autouse=True)
+def brief(monkeypatch):
+    monkeypatch.setattr("rollick.tools.check.MOST_STEPS", 2000)
+    monkeypatch.setattr("rollick.tools.check.MOST_S", 100)
+
+
+@pytest.mark.parametrize(
+    "env",
+    ["Pendulum-v1", "Taxi-v4", Courier, partial(Strict, "hybrid", "method"), Crowd, Pair, Turns],
+)
+def test_a_sound_environment_has_no_fault(env):
+    found = Checkup(find_env(env, {})).run()
+    assert not found.faults and any(fact.startswith("Speed") for fact in found.facts)
+
+
+@pytest.mark.parametrize(
+    ("env", "fault"),
+    [
+        (Overflowing, "observation was 3, outside its space of 0 to 2"),
+        (partial(Faulty, "nan"), "observation holds NaN"),
+        (partial(Faulty, "reward"), "the reward is NaN"),
+        (partial(Faulty, "shape"), "has shape (2,)"),
+        (partial(Faulty, "no-legal"), "the action mask allows nothing"),
+        (partial(Faulty, "raise"), 'raise KeyError("the simulator broke")'),
+        (partial(Unseeded, None), "The seed is ignored: the same one gave other episodes"),
+        (partial(Unseeded, 7), "The seed is ignored: two gave the same episodes"),
+        (partial(Counter, 10**9), "No time limit: no episode ended"),
+    ],
+)
+def test_each_fault_is_named_once(env, fault):
+    (found,) = Checkup(find_env(env, {})).run().faults.values()
+    assert fault in found
+
+
+def test_check_prints_what_it_sees_and_fails_on_a_fault():
+    sound = cli("check", f"{ROOT}/examples/courier.py:Courier", "--set", "env_args.size=4")
+    assert sound.returncode == 0 and "Masks: in info" in sound.stdout
+    assert "observation['house'], vector of shape (2,)" in sound.stdout
+    faulty = cli("check", f"{ENVS}:Faulty", "--set", "env_args.fault=nan")
+    assert faulty.returncode == 1 and "Fault: observation holds NaN" in faulty.stdout
+
+
+def brightness(path):
+    if path.suffix == ".mp4":
+        with av.open(path) as video:
+            return [round(f.to_ndarray(format="rgb24").mean() / 50) for f in video.decode(video=0)]
+    with Image.open(path) as film:
+        frames = (film.seek(n) or np.mean(film.convert("L")) for n in range(film.n_frames))
+        return [round(frame / 50) for frame in frames]
+
+
+@pytest.mark.parametrize("name", ["a film.gif", "-é: %d.mp4"])
+def test_a_film_shows_whole_episodes_up_to_its_limit(name, tmp_path, caplog):
+    train(tmp_path, "ppo", Painter)
+    playing = PLAYING | {"env": Painter}
+    assert brightness(watch(tmp_path, tmp_path / name, 2, 10, **playing)) == [0, 1, 2, 3, 4] * 2
+    assert "cut" not in caplog.text
+    assert brightness(watch(tmp_path, tmp_path / name, 2, 3, **playing)) == [0, 1, 2]
+    assert "cut at 3 frames" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("a.gif", "draws no picture"),
+        ("a.avi", "must end in .gif or .mp4"),
+        ("config.yaml/a.gif", "Cannot write"),
+    ],
+)
+def test_a_film_that_cannot_be_made_is_refused(name, message, tmp_path):
+    train(tmp_path, "ppo", f"{ENVS}:Counter")
+    with pytest.raises(UsageError, match=message):
+        watch(tmp_path, tmp_path / name, 1, 10, **PLAYING)
+    assert not list(tmp_path.glob("a.*"))
+
+
+@pytest.fixture
+def runs(tmp_path):
+    for lr, seed in itertools.product((1, 2), range(3)):
+        (folder := tmp_path / f"{lr}-{seed}").mkdir()
+        (folder / "config.yaml").write_text(f"algo: ppo\nenv: a.py:$_x$\nseed: {seed}\nlr: {lr}")
+        lines = [
+            {"steps": n, "time_s": n / 2, "return_mean": lr * n + seed or None} for n in range(4)
+        ]
+        text = "".join(json.dumps(line) + "\n" for line in lines)
+        (folder / "metrics.jsonl").write_text(text + '{"steps": 9')
+    return tmp_path
+
+
+def test_seeds_make_one_curve_with_their_spread(runs):
+    slow, fast = curves([runs, runs / "1-0"], "time_s", "return_mean")
+    assert [(c.label, c.runs) for c in (slow, fast)] == [
+        (f"ppo on $_x$, lr={n}", 3) for n in (1, 2)
+    ]
+    assert np.array(fast[2:]).tolist() == [[0.5, 1, 1.5], [3, 5, 7], [2, 4, 6], [4, 6, 8]]
+    with Image.open(plot([runs], runs / "curves.png", "steps", "return_mean")) as picture:
+        assert len(picture.getcolors(2**24)) > 10
+
+
+def test_a_plot_without_data_is_refused(runs):
+    with pytest.raises(UsageError, match="The nearest is `return_mean`"):
+        curves([runs], "steps", "return")
+    with pytest.raises(UsageError, match="There is no run"):
+        curves([runs / "missing"], "steps", "return_mean")

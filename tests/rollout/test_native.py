@@ -1,0 +1,100 @@
+"""An environment's own vector form gives the rows that a loop over it does."""
+
+from functools import partial
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
+
+import rollick
+from rollout.native import NativeEnvs
+from tests.envs import Counter, Strict
+from tests.helpers import assert_same, only, parts
+
+
+class Reporting(Counter):
+    def step(self, action):
+        *outcome, _ = super().step(action)
+        return *outcome, {"success": action == 1, "name": "text"}
+
+
+@pytest.fixture
+def register(monkeypatch):
+    def register(make, mode=AutoresetMode.NEXT_STEP):
+        def vector(num_envs):
+            return SyncVectorEnv([make] * num_envs, autoreset_mode=mode)
+
+        spec = gymnasium.envs.registration.EnvSpec("Own-v0", make, vector_entry_point=vector)
+        monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+        return spec.id
+
+    return register
+
+
+def gathered(env, vectorize, count=3, **settings):
+    worker, learner = parts("ppo", env, vectorize=vectorize, **settings)
+    assert isinstance(worker.envs, NativeEnvs) == (vectorize == "native")
+    return [worker.collect(learner.weights()) for _ in range(count)]
+
+
+@pytest.mark.parametrize("ending", ["terminated", "truncated", "both"])
+def test_rows_steps_and_episodes_equal_the_loops(ending, register):
+    env = register(partial(Reporting, 3, ending))
+    for loop, native in zip(*(gathered(env, how) for how in ("loop", "native")), strict=True):
+        assert_same(native[0].rows, loop[0].rows)
+        assert (native[1].steps, native[1].episodes) == (loop[1].steps, loop[1].episodes)
+        assert loop[1].episodes[0].info.keys() == {"success"}
+
+
+def test_nested_observations_and_hybrid_actions_pass_through(register):
+    ((_, receipt),) = gathered(register(partial(Strict, "hybrid", None, "nested")), "native", 1)
+    assert receipt.episodes
+
+
+@pytest.mark.parametrize("limit", [7, 500])
+def test_cartpoles_vector_form_steps_and_ends_as_single_ones_do(limit):
+    settings = {"env_args.max_episode_steps": limit, "unroll": 60}
+    batch = only(gathered("CartPole-v1", "native", 1, **settings)[0][0])
+    env = gymnasium.make("CartPole-v1", max_episode_steps=limit)
+    for column in range(3):
+        seen, over = batch.obs["observation"][:, column, 0], False
+        for row in range(60):
+            at = row, column, 0
+            if batch.first[at]:
+                env.reset()
+                env.unwrapped.state = seen[row].astype(float)
+            assert batch.live[at] != over == batch.first[row + 1, column, 0]
+            if over:
+                over = False
+                continue
+            obs, reward, terminated, truncated, _ = env.step(batch.discrete[at].item())
+            np.testing.assert_allclose(seen[row + 1], obs, atol=1e-3)
+            assert (batch.reward[at], batch.terminated[at]) == (reward, terminated)
+            over = terminated or truncated
+    assert not batch.live.all()
+
+
+@pytest.mark.parametrize("vectorize", ["loop", "native"])
+def test_atari_stacks_and_ends_alike_in_both_forms(vectorize):
+    settings = {"env_args.max_num_frames_per_episode": 80, "envs_per_worker": 1, "unroll": 45}
+    batch = only(gathered("ALE/Pong-v5", vectorize, 1, **settings)[0][0])
+    frames, first, live = batch.obs["observation"][:, 0, 0], batch.first.ravel(), batch.live.ravel()
+    assert first.sum() >= 3 and (first[1:] == ~live).all() and not batch.terminated.any()
+    assert not frames[first, :3].any() and frames[first, 3].any((1, 2)).all()
+    assert_same(frames[1:][live, :3], frames[:-1][live, 1:])
+
+
+@pytest.mark.parametrize("mode", [AutoresetMode.SAME_STEP, AutoresetMode.DISABLED])
+def test_other_autoreset_modes_are_refused_and_auto_takes_the_loop(mode, register):
+    env = register(Counter, mode)
+    with pytest.raises(rollick.UsageError, match="not at the next step. Set it to auto or loop"):
+        parts("ppo", env, vectorize="native")
+    assert not isinstance(parts("ppo", env, envs_per_worker=8)[0].envs, NativeEnvs)
+
+
+def test_auto_takes_the_vector_form_unless_there_are_wrappers():
+    assert isinstance(parts("ppo", "CartPole-v1", envs_per_worker=8)[0].envs, NativeEnvs)
+    wrappers = ["gymnasium.wrappers:FlattenObservation"]
+    worker, _ = parts("ppo", "CartPole-v1", envs_per_worker=8, wrappers=wrappers)
+    assert not isinstance(worker.envs, NativeEnvs)
