@@ -1,11 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := -m pip install --quiet --constraint constraints.txt
-# Which rows `make learn` runs, as ROWS='ppo-* dqn-taxi', and which workloads `make bench` does.
+# Which rows `make learn` or `make results` runs, as ROWS='ppo-* dqn-taxi', and which workloads
+# `make bench` does.
 ROWS ?=
 WORKLOADS ?=
 
-.PHONY: install train test lint test-cluster learn learn-quick bench soak docs
+.PHONY: install train test lint test-cluster learn learn-quick results bench bench-gpu soak docs
 
 install: .venv/.all
 
@@ -31,9 +32,15 @@ learn-quick: .venv/.all
 	rm -f results/quick.jsonl
 	$(BIN)/python -m benchmarks.learn --quick --results results/quick.jsonl
 
+results: .venv/.all
+	set -f; $(BIN)/python -m benchmarks.published $(ROWS)
+
 bench: .venv/.all .venv-peers/.peers
 	.ci/isolated $(BIN)/python -m benchmarks.speed $(WORKLOADS)
 	$(if $(WORKLOADS),,$(BIN)/python -m benchmarks.growth && $(BIN)/python -m benchmarks.scale)
+
+bench-gpu:
+	$(if $(wildcard .venv),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu
 
 soak: .venv/.base
 	$(BIN)/python -m benchmarks.soak

@@ -20,9 +20,13 @@ class Descend(Protocol):
 
 
 class Delivery(NamedTuple):
-    """New rows as tensors. Each column has its environment's name, and its shipment's serial."""
+    """New rows as tensors. Each column has its environment's name, and its shipment's serial.
+
+    `on_host` gives the same rows on the CPU, without reading them back from a GPU.
+    """
 
     rows: Rows
+    on_host: Callable[[], Rows]
     columns: list[tuple[Hashable, int]]
     steps: int
 

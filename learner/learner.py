@@ -21,7 +21,7 @@ from learner.upload import Uploader, to_device
 from policies.design import Weights
 from policies.errors import RunError
 from policies.model import Model, acting_tensors, load_arrays, pack, to_arrays
-from rollout.batch import Rows, Shipment, map_arrays
+from rollout.batch import Rows, Shipment, join, map_arrays
 
 MOST_SKIPPED_IN_A_ROW = 100
 STATISTICS_EVERY_S = 0.5
@@ -98,7 +98,7 @@ class Learner:
         """Learns from the shipments, joined in the order given."""
         began = time.perf_counter()
         lag = self.version - sum(shipment.version for shipment in shipments) / len(shipments)
-        rows = self._tensors(*shipments)
+        rows = self._clipped(self.uploader.joined(shipments))
         learning = time.perf_counter()
         self._observe(rows)
         self._schedules: Any = self.progress, self.lr, self._cloning_weight
@@ -109,7 +109,13 @@ class Learner:
         columns: list[tuple[Hashable, int]] = [
             ((s.source, b), s.serial) for s in shipments for b in range(s.rows.live.shape[1])
         ]
-        delivery = Delivery(rows, columns, sum(shipment.steps for shipment in shipments))
+
+        def on_host() -> Rows:
+            if rows.live.is_cpu:
+                return rows
+            return self._clipped(map_arrays(torch.from_numpy, join(shipments)))
+
+        delivery = Delivery(rows, on_host, columns, sum(shipment.steps for shipment in shipments))
         self._stats = self.algorithm.update(delivery, self.progress, self._descend) or self._stats
         self.steps += delivery.steps
         self.version += 1
@@ -121,7 +127,8 @@ class Learner:
 
     def compute_gradients(self, batch: Shipment) -> dict[str, np.ndarray]:
         """The gradient of the loss on one shipment, by parameter name. Nothing is changed."""
-        loss = self.algorithm.whole_loss(self._tensors(batch), self.progress)
+        rows = self._clipped(self.uploader.joined([batch]))
+        loss = self.algorithm.whole_loss(rows, self.progress)
         loss = self._with_cloning(loss, self._cloning_weight)
         gradients = zip(self.optimizer.parameters, self.optimizer.gradients(loss), strict=True)
         return {name: gradient.cpu().numpy().copy() for name, gradient in gradients}
@@ -156,8 +163,7 @@ class Learner:
         self.optimizer.apply(self.optimizer.gradients(loss), now.lr, loss)
         return found
 
-    def _tensors(self, *shipments: Shipment) -> Rows:
-        rows = self.uploader.joined(shipments)
+    def _clipped(self, rows: Rows) -> Rows:
         if (clip := self.config.reward_clip) is not None:
             for batch in rows.groups.values():
                 batch.reward.clamp_(-clip, clip)

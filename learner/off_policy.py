@@ -86,7 +86,7 @@ class OffPolicy:
 
     def update(self, delivery: Delivery, progress: float, descend: Descend) -> Stats:
         config, replay = self.config, self.replay
-        replay.add(delivery.rows, delivery.columns, delivery.steps)
+        replay.add(delivery.on_host(), delivery.columns, delivery.steps)
         past_warmup = min(max(replay.steps - config.warmup, 0), delivery.steps)
         self.owed += past_warmup * config.updates_per_step
         stats: Stats = {}

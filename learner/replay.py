@@ -91,7 +91,7 @@ class Replay:
         return to_device(torch.from_numpy(np.ascontiguousarray(array)), self.device)
 
     def add(self, rows: Rows, columns: Sequence[tuple[Hashable, int]], steps: int) -> None:
-        """A column continues the one of the same name and the serial before."""
+        """`rows` are on the CPU. A column continues the one of its name and the serial before."""
         oldest = self.allocated + 2 * len(columns) - self.blocks
         self.reserved = {column: at for column, at in self.reserved.items() if at >= oldest}
         fresh = [column for column in columns if column not in self.reserved]
@@ -101,7 +101,8 @@ class Replay:
         self.reserved.update(zip([(name, n + 1) for name, n in columns], onward, strict=True))
         self.following[blocks] = np.array(onward) % self.blocks
 
-        rows = map_arrays(lambda tensor: tensor.to(self.device), rows)
+        live = rows.live.numpy().T
+        rows = map_arrays(lambda tensor: to_device(tensor, self.device), rows)
         own, following = self._index(blocks), self._index(self.following[blocks])
         inside, after = self._index(self._rows_of(blocks).T), following * self.unroll
 
@@ -120,7 +121,6 @@ class Replay:
             (batch,) = rows.groups.values()
             self.frames.write(own, batch.obs[self.stacked_part][:-1], batch.first[:-1])
             self.frames.write(following, batch.obs[self.stacked_part][-1:], batch.first[-1:])
-        live = rows.live.cpu().numpy().T
         self._mark(blocks, live.any(1) if self.sequences else live.ravel())
         self.steps += steps
 

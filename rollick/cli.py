@@ -12,6 +12,7 @@ from typing import Any
 import click
 
 import rollick
+from rollick.allocator import keep_freed_memory
 from rollick.interrupts import INTERRUPTED
 from rollick.shadowing import refuse_shadows
 
@@ -204,6 +205,7 @@ def _exit(status: int, message: object) -> None:
 
 
 def main() -> None:
+    keep_freed_memory()
     sys.path.append(os.getcwd())  # for module:callable, as under `python -m`
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     try:

@@ -1,6 +1,5 @@
 """The actors. Each builds a worker or a learner in its own process and passes calls on."""
 
-import ctypes
 import gc
 import os
 import sys
@@ -12,11 +11,10 @@ from ray import cloudpickle
 
 from policies.errors import UsageError
 from rollick import user_code
+from rollick.allocator import keep_freed_memory
 from rollick.runtime import Role
 
 WORKER_NICENESS = 5
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
-KEPT_BYTES = 2**29
 
 
 class Host:
@@ -40,11 +38,7 @@ class Host:
                 f"A {self.role} cannot import {error.name!r}. Install it on every node, or ship it "
                 "with `ray job submit --working-dir`."
             ) from None
-        if sys.platform == "linux":
-            # Each step frees what the next one allocates. Handing that back to the kernel and
-            # faulting it in again takes a third of a CNN's time.
-            for option in (M_TRIM_THRESHOLD, M_MMAP_THRESHOLD):
-                ctypes.CDLL(None).mallopt(option, KEPT_BYTES)
+        keep_freed_memory()
         if self.role == "worker" and hasattr(os, "nice"):
             os.nice(WORKER_NICENESS)  # where cores are short, the learner goes first
 

@@ -46,7 +46,9 @@ def steps_on_meta(algo, env, settings, monkeypatch):
         presets.check(merge(small(algo, **settings), {"algo": algo, "workers": 0})), env
     )
     worker, on_cpu = parts(algo, env, **settings)
-    learner, step = plan.recipe().learner_on("meta", plan.lessons), Learner._step
+    with monkeypatch.context() as patch:  # parameters stay the same objects, as on the way to a GPU
+        patch.setattr(torch.__future__, "_swap_module_params_on_conversion", True)
+        learner, step = plan.recipe().learner_on("meta", plan.lessons), Learner._step
 
     def guarded(*arguments):
         with OnlyMeta():
@@ -57,7 +59,9 @@ def steps_on_meta(algo, env, settings, monkeypatch):
     monkeypatch.setattr(learner, "weights", on_cpu.weights)
     monkeypatch.setattr(learner, "statistics", dict)
     monkeypatch.setattr(torch.Tensor, "cpu", lambda t: torch.ones(t.shape) if t.is_meta else t)
-    for _ in range(2):
+    for _ in range(5):
+        if learner.updates:
+            break
         learner.learn(worker.collect(on_cpu.weights())[0])
     return learner.updates
 
@@ -70,6 +74,10 @@ def test_a_step_stays_on_the_device_and_reads_nothing_back(
     settings = settings_for(algo, env, tmp_path, model__memory=memory, unroll=4, minibatch=12)
     settings |= {"epochs": 1} if algo in ("ppo", "mappo", "appo") else {}
     assert steps_on_meta(algo, env, settings, monkeypatch) > 0
+
+
+def test_so_does_a_replay_on_the_device(monkeypatch):
+    assert steps_on_meta("r2d2", MASKED, {"replay_on_device": True}, monkeypatch) > 0
 
 
 @pytest.mark.parametrize("algo", ["ppo", "sac"])
@@ -94,6 +102,7 @@ class Tracer:
         graph = make_fx(lambda: found.append(step()) or _flat(found[0]))()
         places, self.recorded = _flat(found[0]), self.recorded + 1
 
+        @torch.no_grad()
         def replay():
             for place, value in zip(places.values(), graph().values(), strict=True):
                 place.detach().copy_(value.detach())

@@ -1,0 +1,16 @@
+"""Tunes the memory allocator of a process that is Rollick's own."""
+
+import ctypes
+import sys
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+KEPT_BYTES = 2**29
+
+
+def keep_freed_memory() -> None:
+    """Each step frees what the next one allocates. Handing that back to the kernel, and faulting
+    it in again, takes a third of a CNN's time.
+    """
+    if sys.platform == "linux":
+        for option in (M_TRIM_THRESHOLD, M_MMAP_THRESHOLD):
+            ctypes.CDLL(None).mallopt(option, KEPT_BYTES)
