@@ -1,7 +1,7 @@
 """What Q-learning and SAC share: replay at a set ratio, and a target network that trails."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -48,7 +48,10 @@ class Choices(NamedTuple):
 
 
 class Goal(NamedTuple):
-    """What a group's or a team's values should be. `weight` corrects for the odds of the draw."""
+    """What a group's or a team's values should be.
+
+    `weight` is each sample's share of the loss. It corrects for the odds of the draw.
+    """
 
     target: Tensor
     live: Tensor
@@ -114,20 +117,18 @@ class OffPolicy:
         rows = self.streams.summed(rows, learn=self.length)  # only now, so that none is stale
         with torch.no_grad():
             targets = self.objective.targets(rows, self.length, self.target)
+        weight: Scalar = 1.0
         if self.replay.tree:  # Schaul et al. 2016
             exponent = np.interp(progress, [0, 1], [self.config.priority_correction, 1])
             odds = draw.odds.reshape(count, -1)
             weights = (odds.min(1, keepdims=True) / odds) ** exponent
             weight = to_device(torch.from_numpy(weights).float().view(1, -1, 1), self.device)
-            for name, goal in targets.goals.items():
-                targets.goals[name] = goal._replace(weight=weight.expand_as(goal.target))
 
         def stacked(tensor: Tensor) -> Tensor:
             return tensor.unflatten(1, (count, self.items)).transpose(0, 1).flatten(1, 3)
 
-        minibatches, errors = map_arrays(stacked, targets), []
-        for index in range(count):
-            minibatch = map_arrays(lambda tensor, index=index: tensor[index], minibatches)
+        minibatches, errors = _weighted(targets, weight, stacked), []
+        for minibatch in _unbound(minibatches, count):
             error, stats = descend(self.loss, minibatch)
             if self.replay.tree:
                 errors.append(map_arrays(torch.clone, error))
@@ -159,7 +160,7 @@ class OffPolicy:
             targets = self.objective.targets(
                 self.streams.summed(rows, learn=0), len(rows.live), self.target
             )
-        return self.objective.loss(map_arrays(lambda t: t.flatten(0, 2), targets))[0]
+        return self.objective.loss(_weighted(targets, 1.0, lambda t: t.flatten(0, 2)))[0]
 
     def to_arrays(self) -> dict[str, Any]:
         state = {"target": to_arrays(self.target), "owed": self.owed, "updates": self.updates}
@@ -196,5 +197,27 @@ def evaluate_at(function: Callable[[Inputs], Tensor], inputs: Inputs, rows: Tens
 
 
 def weighted_mean(goal: Goal, losses: Tensor) -> Tensor:
-    losses = losses if goal.weight is None else losses * goal.weight
-    return torch.where(goal.live, losses, 0).sum() / goal.live.sum().clamp(min=1)
+    assert goal.weight is not None
+    return losses.where(goal.live, 0).dot(goal.weight)
+
+
+def _weighted(targets: Targets, weight: Scalar, shaped: Callable[[Tensor], Tensor]) -> Targets:
+    """`shaped` lays each minibatch's samples along the last of the leading axes."""
+    samples = map_arrays(shaped, targets)
+    for name, goal in samples.goals.items():
+        share = shaped(targets.goals[name].live * weight) / goal.live.sum(-1, True).clamp(min=1)
+        samples.goals[name] = goal._replace(weight=share)
+    return samples
+
+
+def _unbound(tree: Any, count: int) -> Sequence[Any]:
+    """Tensors `[count, ...]` in tuples and dicts, as `count` such trees."""
+    if isinstance(tree, Tensor):
+        return tree.unbind()
+    if not tree:
+        return [tree] * count
+    children = tree.values() if isinstance(tree, dict) else tree
+    rows = zip(*(_unbound(child, count) for child in children), strict=True)
+    return [
+        dict(zip(tree, r, strict=True)) if isinstance(tree, dict) else tree._make(r) for r in rows
+    ]

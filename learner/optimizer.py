@@ -29,7 +29,9 @@ class Adam:
         self.parameters = {name: p for name, p in module.named_parameters() if p.requires_grad}
         self._tensors: list[Tensor] = list(self.parameters.values())
         self.flat = flatten_parameters(self._tensors)
-        self.max_grad_norm, self.eps = max_grad_norm, eps
+        # An operation on a Python number first makes a tensor of it, at twice its own cost.
+        self._one, self.max_grad_norm = self.flat.new_tensor([1, max_grad_norm])
+        self.eps = eps
         self.state = {
             "mean": torch.zeros_like(self.flat),
             "square": torch.zeros_like(self.flat),
@@ -46,15 +48,14 @@ class Adam:
         flat = torch.cat([gradient.reshape(-1) for gradient in gradients])
         torch.sqrt(flat.dot(flat), out=self.grad_norm)
         suspect = self.grad_norm if loss is None else self.grad_norm + loss.detach()
-        fine = (suspect * 0).add_(1).nan_to_num_(0)  # 1, or 0 for NaN and infinity
-        skip = 1 - fine
-        state["step"] += fine
+        skip = (suspect - suspect).nan_to_num_(1)  # 0, or 1 for NaN and infinity
+        state["step"] += self._one - skip
         state["skipped"] += skip
         torch._fused_adam_(
             [self.flat], [flat], [state["mean"]], [state["square"]], [], [state["step"]],
             lr=lr, beta1=0.9, beta2=0.999, weight_decay=0.0, eps=self.eps,
             amsgrad=False, maximize=False,
-            grad_scale=(self.grad_norm / self.max_grad_norm).clamp_(min=1), found_inf=skip,
+            grad_scale=(self.grad_norm / self.max_grad_norm).clamp_(self._one), found_inf=skip,
         )  # fmt: skip
 
     def to_arrays(self) -> dict[str, np.ndarray]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -57,22 +58,20 @@ def plain_tower(x: Tensor, activation: Activation, *tensors: Tensor) -> Tensor:
     return nn.functional.linear(x, *tensors[-2:])
 
 
-# The same on a CPU, faster. torch's tanh costs nearly four of its sigmoids, so we use
-# tanh(x) = 2 sigmoid(2x) - 1, and a small network spends as long in autograd's bookkeeping as in
-# arithmetic, so the whole stack is one node. Tests hold it to `plain_tower`.
+# The same on a CPU, faster. numpy's tanh is up to eight times as fast as torch's, and a small
+# network spends as long in autograd's bookkeeping as in arithmetic, so the whole stack is one node.
+# Tests hold it to `plain_tower`.
 
-_MINUS_ONE = torch.tensor(-1.0)
-_WORTH_THE_SIGMOID = 4096
 # From this many multiplications, oneDNN's product is up to twice as fast as the default one on
-# AMD cores, and converting to bf16 pays.
-_WIDE = 2**22
+# AMD cores. From twice as many, converting to bf16 pays.
+_WIDE = 2**21
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, bf16: bool) -> Tensor:
     if x.shape[0] * weight.numel() < _WIDE or min(weight.shape) < 64 or x.dtype != torch.float32:
         return nn.functional.linear(x, weight, bias)
-    if bf16:
+    if bf16 and x.shape[0] * weight.numel() >= 2 * _WIDE:
         half = None if bias is None else bias.bfloat16()
         return nn.functional.linear(x.bfloat16(), weight.bfloat16(), half).float()
     if _HAS_ONEDNN:
@@ -88,10 +87,8 @@ def _run(x: Tensor, activation: Activation, bf16: bool, tensors: Sequence[Tensor
         x = _linear(x, weight, bias, bf16)
         if activation == "relu":
             x.relu_()
-        elif x.numel() < _WORTH_THE_SIGMOID:
-            x.tanh_()
         else:
-            torch.add(_MINUS_ONE, x.add_(x).sigmoid_(), alpha=2, out=x)
+            np.tanh(array := x.numpy(), out=array)
         outputs.append(x)
     outputs.append(nn.functional.linear(x, tensors[-2], tensors[-1]))
     return outputs

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 import rollick
 from learner.graphs import Recorded
 from learner.learner import Learner
+from policies.layers import Tower, plain_tower
 from rollick import presets
 from rollick.plan import make_plan
 from rollick.validation import merge
@@ -111,6 +112,11 @@ class Tracer:
         return found[0], replay
 
 
+def plainly(tower, x, frozen=False):
+    """As on a GPU."""
+    return plain_tower(x, tower.activation, *(t.detach() if frozen else t for t in tower._tensors))
+
+
 def _flat(found):
     return {
         n: t for n, t in enumerate(tree_leaves(found)) if t is not None and t.is_floating_point()
@@ -118,7 +124,8 @@ def _flat(found):
 
 
 @every_algorithm
-def test_a_step_traces_whole_and_its_replay_learns_the_same(algo, env, tmp_path):
+def test_a_step_traces_whole_and_its_replay_learns_the_same(algo, env, tmp_path, monkeypatch):
+    monkeypatch.setattr(Tower, "forward", plainly)
     settings, states = settings_for(algo, env, tmp_path, model__memory="none", steps=200), []
     for tracer in (None, Tracer()):
         worker, learner = parts(algo, env, **settings)

@@ -122,12 +122,13 @@ def test_importance_weights_lie_between_zero_and_one(monkeypatch):
     loss = objective.loss
 
     def watched(targets):
-        weights.append(targets.goals["group_0"].weight)
+        goal = targets.goals["group_0"]
+        weights.append(goal.weight * goal.live.sum())
         return loss(targets)
 
     monkeypatch.setattr(objective, "loss", watched)
     rounds(worker, learner, 10)
-    assert {weight.max().item() for weight in weights} == {1}
+    assert {round(weight.max().item(), 5) for weight in weights} == {1}
     assert 0 < torch.cat(weights).min() < 0.9
 
 
