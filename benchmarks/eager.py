@@ -50,7 +50,9 @@ def sac(device, minibatch):
     actor = mlp([3, 256, 256, 2], nn.ReLU).to(device)
     critics = nn.ModuleList(mlp([4, 256, 256, 1], nn.ReLU) for _ in range(2)).to(device)
     targets, log_alpha = copy.deepcopy(critics), torch.zeros(1, device=device, requires_grad=True)
-    optimizers = list(map(torch.optim.Adam, (critics.parameters(), actor.parameters(), [log_alpha])))
+    optimizers = list(
+        map(torch.optim.Adam, (critics.parameters(), actor.parameters(), [log_alpha]))
+    )
     replay = torch.rand(10_000, 8).to(device)
 
     def act(obs, judges):

@@ -18,7 +18,7 @@ import yaml
 import rollick
 from benchmarks.rows import ROWS
 
-EPISODES = 100
+EPISODES, GAMES = 100, 1000
 SHORT_S = 180
 SEEDS = (0, 1, 2)
 TEACHERS = Path("results/teachers")
@@ -30,6 +30,8 @@ def run(name, seed, overrides):
     result = {"row": name, "seed": seed, "passed": row.control, "curve": []}
 
     def play(seed):
+        if row.unbeaten:
+            return 1 - rollick.evaluate(out, GAMES, seed=seed, opponent="random")["losses"]
         score = rollick.evaluate(out, EPISODES, seed=seed)["return_mean"]
         return row.demos.teacher.normalised(score, TEACHERS) if row.normalised else score
 

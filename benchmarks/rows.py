@@ -13,7 +13,8 @@ class Row:
     """A `control` must stay under `target`, and a row that `settles` must end at exactly that.
 
     `quick` rows, one per algorithm, are `--quick`. A `normalised` score is 0 for random play and
-    1 for the teacher of `demos`.
+    1 for the teacher of `demos`. With `unbeaten`, it is the share of 1,000 games against random
+    play that are not lost.
     """
 
     algo: str
@@ -26,6 +27,7 @@ class Row:
     settles: bool = False
     demos: Demos | None = None
     normalised: bool = False
+    unbeaten: bool = False
 
 
 CARTPOLE = "CartPole-v1"
@@ -64,6 +66,7 @@ def example(name):
     return yaml.safe_load(Path(f"examples/{name}.yaml").read_text())
 
 
+TICTACTOE = example("tictactoe")
 ROWS = {
     "ppo-cartpole": Row("ppo", CARTPOLE, 475, 200_000, quick=True),
     "appo-cartpole": Row("appo", CARTPOLE, 475, 1_000_000, TWO, quick=True),
@@ -80,6 +83,9 @@ ROWS = {
     "appo-vault": Row("appo", VAULT, 0.9, 300_000, GRU),
     "impala-vault": Row("impala", VAULT, 0.9, 300_000, GRU),
     "a3c-vault": Row("a3c", VAULT, 0.9, 300_000, GRU),
+    "ppo-tictactoe": Row(
+        "ppo", TICTACTOE["env"], 0.981, TICTACTOE["steps"], TICTACTOE, unbeaten=True
+    ),
     "dqn-cartpole": Row("dqn", CARTPOLE, 475, 300_000, quick=True),
     "apex-cartpole": Row("apex", CARTPOLE, 475, 300_000, quick=True),
     "dqn-taxi": Row("dqn", TAXI, 7, 500_000),

@@ -1,7 +1,7 @@
 # rollick train examples/mountaincar.yaml
 #
-# Every step costs 1 until the car first reaches the flag, which random play never does. Values
-# start at 0 and fall wherever the car has been, so the greedy policy itself seeks out new places.
+# Every step costs 1 until the car first reaches the flag, which random play never does. The RND
+# stream pays for reaching new places.
 algo: dqn
 env: MountainCar-v0
 steps: 300000
@@ -11,3 +11,4 @@ lr: 0.002
 epsilon_steps: 10000
 epsilon_end: 0.02
 target_every: 100
+rewards.rnd.weight: 0.3

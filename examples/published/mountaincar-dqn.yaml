@@ -7,3 +7,4 @@ lr: 0.002
 epsilon_steps: 10000
 epsilon_end: 0.02
 target_every: 100
+rewards.rnd.weight: 0.3
