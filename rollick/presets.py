@@ -96,7 +96,10 @@ PRESETS = {
     "iql": _IQL,
     "vdn": replace(_IQL, team="sum"),
     "qmix": replace(_IQL, team="mixer"),
-    "mappo": replace(_PPO, team="critic"),
+    # Agents that see only part of the world, and have no memory, go round in circles when greedy.
+    "mappo": replace(
+        _PPO, always={**_PPO.always, "model.memory": "gru", "entropy_weight": 0.003}, team="critic"
+    ),
     "bc": Preset(
         "cloning",
         always={"steps": 40_000, "envs": 4, "unroll": 32, "workers": 1, "lr": 2e-3}
