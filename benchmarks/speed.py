@@ -59,6 +59,7 @@ def run(workload, side, variant, seed, peers):
 
 
 def compare(name, without, peers):
+    """By side, the median figure and return."""
     workload, best = WORKLOADS[name], {}
     sides = {k: side for k, side in workload.sides.items() if not fnmatch.filter([k], without)}
     for label, side in sides.items():
@@ -74,16 +75,36 @@ def compare(name, without, peers):
         for label, side in sides.items():
             runs[label].append(run(workload, side, best[label], seed, peers))
     print(f"{name}: {runs}", flush=True)
-    medians = {k: list(map(statistics.median, zip(*own, strict=True))) for k, own in runs.items()}
+    return {k: list(map(statistics.median, zip(*own, strict=True))) for k, own in runs.items()}
+
+
+def table_rows(name, medians):
+    workload = WORKLOADS[name]
     for label, (figure, score) in medians.items():
         ratios = []
-        for other, target in sides[label].targets.items():
+        for other, target in workload.sides[label].targets.items():
             if other in medians:
                 ratio = figure / medians[other][0]
                 met = ratio <= target if workload.stop_return else ratio >= target
                 ratios.append(f"{ratio:.2f} x {other} (target {target}{'' if met else ', missed'})")
         shown = f"{figure:.1f} s" if workload.stop_return else f"{figure:,.0f} steps/s"
         yield f"| {name} | {label} | {shown} | {'; '.join(ratios)} | {score:.0f} |"
+
+
+def draw(results, path):
+    from matplotlib.figure import Figure
+
+    figure = Figure((9, 1.6 * -(-len(results) // 2)), 110, layout="constrained")
+    for place, (name, medians) in enumerate(results.items(), 1):
+        axes, figures = figure.add_subplot(-(-len(results) // 2), 2, place), medians.values()
+        colours = ["tab:blue" if "Rollick" in label else "silver" for label in medians]
+        bars = axes.barh(list(medians), [one[0] for one in figures], color=colours)
+        timed = bool(WORKLOADS[name].stop_return)
+        axes.bar_label(bars, fmt="{:.1f}" if timed else "{:,.0f}", padding=3)
+        axes.set_title(f"{name}: {'seconds' if timed else 'steps a second'}", loc="left", size=10)
+        axes.set(xticks=[], frame_on=False, xmargin=0.2, yinverted=True)
+        axes.tick_params(length=0)
+    figure.savefig(path)
 
 
 def memory():
@@ -117,14 +138,18 @@ def main():
     parser.add_argument("names", nargs="*", help=f"of {', '.join([*WORKLOADS, *others])}")
     parser.add_argument("--peers", default=".venv-peers/bin/python", help="the peers' Python")
     parser.add_argument("--without", default="", help="a pattern of sides to leave out, as 'RL*'")
+    parser.add_argument("--plot", type=Path, default=Path("results/performance.png"))
     args = parser.parse_args()
     names = args.names or [*WORKLOADS, *others]
     if unknown := set(names) - {*WORKLOADS, *others}:
         parser.error(f"no workload is named {unknown.pop()}")
-    chosen = [name for name in names if name in WORKLOADS]
-    rows = [row for name in chosen for row in compare(name, args.without, args.peers)]
+    results = {name: compare(name, args.without, args.peers) for name in names if name in WORKLOADS}
     print("\n| Workload | Side | Figure | Ratios | Final return |\n|---|---|---|---|---|")
-    print(*rows, "", *(others[name]() for name in names if name in others), sep="\n")
+    print(*(row for pair in results.items() for row in table_rows(*pair)), "", sep="\n")
+    print(*(others[name]() for name in names if name in others), sep="\n")
+    if results:
+        args.plot.parent.mkdir(parents=True, exist_ok=True)
+        draw(results, args.plot)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,9 @@ Memory = Literal["none", "gru", "lstm"]
 Team = Literal["none", "critic", "sum", "mixer"]
 Precision = Literal["auto", "fp32", "bf16"]
 
+# Images from this side up go through the Nature CNN.
+NATURE_SIDE = 36
+
 
 class Own(NamedTuple):
     """What makes the user's own modules, if any."""

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from policies.design import NATURE_SIDE
 from policies.layers import initialized
 from policies.normalizer import Normalizer
 from policies.own import own_encoder
@@ -19,7 +20,7 @@ CLIP = 10.0
 MOST_ONE_HOT = 64
 EMBEDDING = 64
 # By the image's shorter side: (channels, kernel, stride) of each layer, and the features after.
-NATURE_SIDE, SMALL_SIDE = 36, 10
+SMALL_SIDE = 10
 NATURE_CNN = ((32, 8, 4), (64, 4, 2), (64, 3, 1)), 512
 SMALL_CNN = ((16, 4, 2), (32, 3, 2)), 128
 

@@ -59,9 +59,9 @@ class Core(nn.Module):
         return hidden, hidden
 
     def _by_episode(self, x: Tensor, first: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
-        """torch's fused kernels cannot clear memory midway, so each episode gets its own column.
+        """torch's fused LSTM cannot clear memory midway, so each episode gets its own column.
 
-        They do not give the memory at each column's own end either: the caller gets none.
+        It does not give the memory at each column's own end either: the caller gets none.
         """
         rows = torch.arange(len(x), device=x.device).unsqueeze(1)
         opens = first | (rows == 0)
@@ -73,7 +73,7 @@ class Core(nn.Module):
         kept = torch.where(first[0].unsqueeze(1), 0, memory)
         start = memory.new_zeros(width, self.memory_size).index_copy(0, column[0], kept)
         halves = tuple(half.contiguous() for half in start.unsqueeze(0).split(self.size, dim=2))
-        outputs, _ = self.rnn(spread.view(length, width, -1), halves if self.lstm else halves[0])
+        outputs, _ = self.rnn(spread.view(length, width, -1), halves)
         return outputs.flatten(0, 1).index_select(0, place), memory[:, :0]
 
 

@@ -17,7 +17,7 @@ from rollick.plan import Plan, continue_plan, make_plan, stored_env
 from rollick.runtime import open_runtime
 from rollick.session import Listener, Session
 from rollick.settings import Settings
-from rollick.settings_file import read_settings
+from rollick.settings_file import naming_lines, read_settings
 from rollick.validation import merge
 
 if TYPE_CHECKING:
@@ -95,7 +95,8 @@ def resume(
         elif asked.get("max_workers"):
             stored.pop("workers", None)
         values = merge(stored, asked)
-        checked, env = _checked(values, stored_env(values, env), steps=steps)
+        with naming_lines([config] * config.exists(), asked | ({"steps": steps} if steps else {})):
+            checked, env = _checked(values, stored_env(values, env), steps=steps)
         # The workers that it had are only a wish here: this may be another cluster.
         default_workers = "workers" not in asked
         if checkpoint is None:

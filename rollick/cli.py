@@ -72,15 +72,17 @@ def train(
     ENV is a Gymnasium id, module:callable or path/to/file.py:callable.
     Options override --set, which overrides the file.
     """
-    files = [config] if config else []
+    files = [Path(config).expanduser()] if config else []
     if algo and algo.lower().endswith((".yaml", ".yml")):
-        files, algo = [algo, *files], None
+        files, algo = [Path(algo).expanduser(), *files], None
     settings = _settings(files, assignments)
     from rollick import presets
+    from rollick.settings_file import naming_lines
 
     # A mistyped setting is answered before anything slow is imported.
     given = {key: value for key, value in (options | {"algo": algo}).items() if value is not None}
-    presets.check(settings | given)
+    with naming_lines(files, _settings([], assignments) | given):
+        presets.check(settings | given)
     click.echo(f"Run folder: {rollick.train(algo, env, settings=settings, **options).out}")
 
 
@@ -191,12 +193,11 @@ def _show(result: dict[str, Any]) -> None:
         click.echo(f"  {key}: {result[key]:.5g}")
 
 
-def _settings(files: Sequence[str], assignments: Sequence[str]) -> dict[str, Any]:
+def _settings(files: Sequence[Path], assignments: Sequence[str]) -> dict[str, Any]:
     from rollick.settings_file import read_assignment, read_settings
     from rollick.validation import merge
 
-    layers = [read_settings(Path(file).expanduser()) for file in files]
-    return merge(*layers, *map(read_assignment, assignments))
+    return merge(*map(read_settings, files), *map(read_assignment, assignments))
 
 
 def _exit(status: int, message: object) -> None:

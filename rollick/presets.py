@@ -7,18 +7,16 @@ from typing import Any, Literal
 
 import numpy as np
 
-from policies.design import Design, Family, Own, Team
+from policies.design import NATURE_SIDE, Design, Family, Own, Team
 from policies.errors import UsageError, nearest
 from policies.spec import World
 from rollick.recipe import cores
 from rollick.settings import ActorCriticSettings, QSettings, ReplaySettings, Settings
-from rollick.validation import merge, validate
+from rollick.validation import BadSetting, merge, validate
 
 MOST_DEFAULT_WORKERS = 8
 FEWEST_DEFAULT_ENVS = 4
 LARGEST_SHIPMENT = 2**24
-# Images from this side up go through the Nature CNN, whose last layer serves as the hidden one.
-LARGE_IMAGE = 36
 
 
 @dataclass(frozen=True)
@@ -39,6 +37,7 @@ class Preset:
     team: Team = "none"
 
 
+# The Nature CNN's last layer serves as the hidden one.
 _PIXELS = {"model.hidden": (), "envs": 16, "unroll": 32, "minibatch": 256, "lr": 5e-4}
 _PPO = Preset(
     "actor_critic",
@@ -115,9 +114,8 @@ def check(given: Mapping[str, Any]) -> Settings:
     algo = str(given.get("algo", "")).strip().lower()
     if algo not in PRESETS:
         said = f"There is no algorithm {given['algo']!r}" if algo else "No `algo` is given"
-        raise UsageError(
-            f"{said}. The nearest is {nearest(algo, PRESETS)!r}; all are: {', '.join(PRESETS)}."
-        )
+        fix = f"The nearest is {nearest(algo, PRESETS)!r}; all are: {', '.join(PRESETS)}."
+        raise BadSetting(f"{said}. {fix}", "algo")
     checked = validate(PRESETS[algo].family, {**given, "algo": algo})
     if not checked.bc.demos and (algo == "bc" or _tunes_cloning(checked)):
         raise UsageError("Cloning needs demonstrations. Set `bc.demos` to their file.")
@@ -155,7 +153,7 @@ def resolve(checked: Settings, world: World, atari: bool = False) -> Settings:
         preset.always,
         preset.continuous if any(spec.continuous for spec in specs) else {},
         preset.memory if memory != "none" else {},
-        preset.pixels if any(min(p.stored_shape[1:]) >= LARGE_IMAGE for p in images) else {},
+        preset.pixels if any(min(p.stored_shape[1:]) >= NATURE_SIDE for p in images) else {},
         {"reward_clip": 1.0} if atari and checked.streams() else {},
         {"workers": checked.max_workers} if checked.max_workers else {},
     )

@@ -1,13 +1,15 @@
 """Settings as YAML: in files, and after `--set KEY=`."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from policies.errors import UsageError
+from rollick.validation import BadSetting
 
 LARGEST_FILE = 100_000
 DEEPEST = 20
@@ -79,6 +81,33 @@ def read_settings(path: Path) -> dict[str, Any]:
     if not isinstance(values, dict | None):
         raise UsageError(f"{path} should hold `key: value` lines, such as `lr: 3e-4`.")
     return values or {}
+
+
+@contextmanager
+def naming_lines(paths: Sequence[Path], overrides: Mapping[str, Any]) -> Iterator[None]:
+    """Adds to the complaint about a setting the file and the line that gave it."""
+    try:
+        yield
+    except BadSetting as error:
+        for path in () if error.key in dict(dotted(overrides)) else reversed(paths):
+            for key, line in _lines(yaml.compose(path.read_bytes(), _Loader)):
+                if key == error.key:
+                    raise UsageError(f"{path}, line {line}: {error}") from None
+        raise
+
+
+def _lines(node: Any, prefix: str = "") -> Iterator[tuple[str, int]]:
+    for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
+        yield f"{prefix}{key.value}", key.start_mark.line + 1
+        yield from _lines(value, f"{prefix}{key.value}.")
+
+
+def dotted(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in settings.items():
+        if isinstance(value, Mapping):
+            yield from dotted(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
 
 
 def read_assignment(text: str) -> dict[str, Any]:

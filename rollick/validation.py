@@ -12,6 +12,14 @@ from rollick.setting_types import Section
 from rollick.settings import FAMILIES, Settings
 
 
+class BadSetting(UsageError):
+    """`key` is the setting at fault, by which its line in a file is found."""
+
+    def __init__(self, message: str, key: str = "") -> None:
+        super().__init__(message)
+        self.key = key
+
+
 def section_in(annotation: Any) -> type[Section] | None:
     for option in get_args(annotation) or (annotation,):
         if isinstance(option, type) and issubclass(option, Section):
@@ -48,21 +56,25 @@ def validate(family: str, values: Mapping[str, Any]) -> Settings:
     except ValidationError as invalid:
         error = invalid.errors()[0]
     key = ".".join(str(part) for part in error["loc"] if not isinstance(part, int))
+    value = error["input"]
+    while error["type"] == "extra_forbidden" and isinstance(value, Mapping) and value:
+        inner, value = next(iter(value.items()))
+        key += f".{inner}"
+    raise BadSetting(_explained(error, key, family, values["algo"]), key)
+
+
+def _explained(error: Mapping[str, Any], key: str, family: str, algo: str) -> str:
     if error["type"] == "missing" and key.endswith(".signal"):
         stream = key.split(".")[1]
-        raise UsageError(
+        return (
             f"There is no reward stream `{stream}`. The nearest is "
             f"`rewards.{nearest(stream, RewardSettings.model_fields)}`. For one of your own, name "
             f"its class in `{key}`."
         )
     if error["type"] == "missing":
-        raise UsageError(f"The setting `{key}` is missing. Give it too.")
+        return f"The setting `{key}` is missing. Give it too."
     if error["type"] == "extra_forbidden":
-        value = error["input"]
-        while isinstance(value, Mapping) and value:
-            inner, value = next(iter(value.items()))
-            key += f".{inner}"
-        raise UsageError(_unknown(key, family, values["algo"]))
+        return _unknown(key, family, algo)
     problem = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     if error["type"] == "literal_error":
         choices = error["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
@@ -73,7 +85,7 @@ def validate(family: str, values: Mapping[str, Any]) -> Settings:
         problem = "it should be a list, in [brackets]"
     elif error["type"] in ("model_type", "dict_type"):
         problem = f"it is a section; set its keys as {key}.NAME"
-    raise UsageError(f"The setting `{key}` cannot be {error['input']!r:.80}: {problem}.")
+    return f"The setting `{key}` cannot be {error['input']!r:.80}: {problem}."
 
 
 # What other libraries call our settings.

@@ -12,7 +12,7 @@ import ray
 from ray._private import ray_constants, services
 from ray._private.node import Node
 from ray._private.utils import read_ray_address
-from ray._raylet import persist_port
+from ray._raylet import persist_port  # type: ignore[attr-defined]
 
 from policies.errors import UsageError
 

@@ -151,7 +151,8 @@ class _Solo(Game):
     """A Gymnasium environment as a game of one."""
 
     def reset(self, seed: int | None) -> Moment:
-        return self._moment(*self.env.reset(seed=seed), over=False)
+        obs, info = self.env.reset(seed=seed)
+        return self._moment(obs, info, over=False)
 
     def step(self, actions: dict[Any, Any]) -> Moment:
         obs, reward, terminated, truncated, info = self.env.step(actions[None])

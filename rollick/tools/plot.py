@@ -3,10 +3,10 @@
 import io
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from policies.errors import UsageError, nearest
 from rollick import places, storage
 from rollick.checkpoints import CONFIG
 from rollick.run_folder import METRICS
-from rollick.settings_file import read_settings
+from rollick.settings_file import dotted, read_settings
 from rollick.tools.output import prepare
 
 AXES = {"steps": ("steps", "Environment steps"), "time": ("time_s", "Seconds of training")}
@@ -59,7 +59,7 @@ def plot(runs: Sequence[str], out: str, x: str, metric: str) -> Path:
 def curves(runs: Sequence[str], x: str, metric: str) -> list[Curve]:
     groups: dict[tuple[tuple[str, str], ...], list[np.ndarray]] = defaultdict(list)
     for folder in dict.fromkeys(folder for run in runs for folder in _run_folders(run)):
-        settings = dict(_flat(read_settings(folder / CONFIG)))
+        settings = {key: str(value) for key, value in dotted(read_settings(folder / CONFIG))}
         settings.pop("seed", None)
         groups[tuple(settings.items())].append(_points(folder, x, metric))
     alike = list(map(dict, groups))
@@ -100,14 +100,6 @@ def _curve(label: str, runs: Sequence[np.ndarray]) -> Curve:
     if (shared := ~np.isnan(y).any(0)).sum() > 1:
         x, y = x[shared], y[:, shared]
     return Curve(label, len(runs), x, np.nanmean(y, 0), np.nanmin(y, 0), np.nanmax(y, 0))
-
-
-def _flat(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for key, value in settings.items():
-        if isinstance(value, Mapping):
-            yield from _flat(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", str(value)
 
 
 def _label(own: Mapping[str, str], groups: Sequence[Mapping[str, str]]) -> str:

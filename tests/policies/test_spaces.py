@@ -4,7 +4,7 @@ from gymnasium import spaces
 
 from policies.errors import UsageError
 from policies.spaces import read_spec
-from policies.spec import BadValue
+from policies.spec import BadValue, World, follow
 from tests.envs import ACTIONS, NESTED, NUMBER, draw
 from tests.helpers import assert_same
 
@@ -32,6 +32,38 @@ def test_any_output_becomes_an_action_of_the_space(space):
         assert space.contains(action)
         if isinstance(space, spaces.Box):
             assert action.dtype == space.dtype and np.isfinite(action).all()
+
+
+def random_space(rng, depth=2):
+    shape = tuple(rng.integers(1, 4, rng.integers(1, 3)).tolist())
+    low, width = rng.integers(-5, 5, shape), rng.integers(1, 6, shape)
+    kind = rng.integers(6 if depth else 4)
+    if kind >= 4:
+        children = [random_space(rng, depth - 1) for _ in range(rng.integers(1, 4))]
+        return (
+            spaces.Tuple(children)
+            if kind == 4
+            else spaces.Dict(list(zip("zéa", children, strict=False)))
+        )
+    return [
+        spaces.Discrete(width.flat[0], start=low.flat[0]),
+        spaces.MultiDiscrete(width, start=low),
+        spaces.MultiBinary(shape),
+        spaces.Box(low, low + width, shape, rng.choice(["float32", "float64", "int32"]).item()),
+    ][kind]
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_values_of_any_space_go_to_a_batch_and_back(seed):
+    space = random_space(rng := np.random.default_rng(seed))
+    spec, values = spec_of(space, space), [draw(space, rng) for _ in range(5)]
+    assert World.from_data(World("single", {"g": spec}).to_data()).groups["g"] == spec
+    for value, back in zip(values, spec.decode(*spec.encode_actions(values)), strict=True):
+        assert space.contains(back)
+        np.testing.assert_allclose(*(spaces.flatten(space, x) for x in (value, back)), atol=1e-5)
+    for part, rows in zip(spec.parts, spec.encode(values).values(), strict=True):
+        given = np.reshape([follow(value, part.path) for value in values], (5, -1))
+        np.testing.assert_allclose(rows + (part.start or 0), given, atol=1e-6)
 
 
 def test_offsets_and_bounds_are_honoured():

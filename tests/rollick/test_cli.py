@@ -2,6 +2,7 @@ import contextlib
 import json
 import os
 import pty
+import signal
 import subprocess
 import sys
 
@@ -15,6 +16,14 @@ import gymnasium
 def make(g):
     print("the simulator says hello")
     return gymnasium.make("Pendulum-v1", g=g)
+"""
+STUCK = """
+import sys, time
+from gymnasium.envs.classic_control import CartPoleEnv
+class Stuck(CartPoleEnv):
+    def step(self, action):
+        print("stuck now", file=sys.stderr)
+        time.sleep(600)
 """
 
 
@@ -53,6 +62,34 @@ def test_a_mistake_gets_one_message_and_status_2(arguments, message, tmp_path):
     done = cli(*arguments, cwd=tmp_path)
     assert done.returncode == 2 and message in done.stderr
     assert len(done.stderr.splitlines()) == 1 and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("text", "more", "message"),
+    [
+        ("algo: pp\n", [], "a.yaml, line 1: There is no algorithm 'pp'"),
+        (
+            "algo: ppo\nmodel:\n  hiden: [8]\n",
+            [],
+            "a.yaml, line 3: There is no setting `model.hiden`",
+        ),
+        ("algo: ppo\n\nlr: 0,003\n", [], "a.yaml, line 3: The setting `lr` cannot be '0,003'"),
+        ("algo: ppo\nlr: 1\n", ["--set", "lr=-1"], "The setting `lr` cannot be -1"),
+    ],
+)
+def test_a_mistake_in_a_file_is_told_with_its_line(text, more, message, tmp_path):
+    (tmp_path / "a.yaml").write_text(text)
+    assert cli("train", "a.yaml", *more, cwd=tmp_path).stderr.startswith(f"Error: {message}")
+
+
+def test_a_second_ctrl_c_leaves_at_once(tmp_path):
+    (tmp_path / "stuck.py").write_text(STUCK)
+    command = [*ROLLICK, "train", "ppo", "stuck.py:Stuck", "--workers", "0"]
+    driver = subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True)
+    for cue in ("stuck now", "Press Ctrl-C again"):
+        assert any(cue in line for line in driver.stderr)
+        driver.send_signal(signal.SIGINT)
+    assert driver.wait(60) == 130
 
 
 def test_an_environments_exception_comes_with_its_traceback_and_status_1(tmp_path):

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import types
 from functools import partial
 
 import psutil
@@ -63,6 +64,13 @@ class TestOnTheUsersRay:
     def test_an_environments_exception_crosses_with_its_traceback(self, tmp_path):
         with pytest.raises(rollick.RunError, match=r'raise KeyError\("the simulator broke"\)'):
             rollick.train("ppo", partial(Faulty, "raise"), workers=1, out=tmp_path)
+
+    def test_a_module_that_a_worker_lacks_is_named(self, tmp_path, monkeypatch):
+        module = types.ModuleType("only_here")
+        exec("from tests.envs import Counter\nclass Env(Counter): pass", vars(module))
+        monkeypatch.setitem(sys.modules, module.__name__, module)
+        with pytest.raises(rollick.UsageError, match=r"cannot import 'only_here'. Install it"):
+            rollick.train("ppo", module.Env, workers=1, out=tmp_path)
 
 
 def test_workers_build_what_only_the_users_script_defines(tmp_path):
