@@ -111,11 +111,11 @@ PRESETS = {
 
 def check(given: Mapping[str, Any]) -> Settings:
     """Checks what the user gave, at once. `resolve` adds the defaults later."""
-    algo = str(given.get("algo", "")).strip().lower()
+    algo = str(given.get("algo") or "").strip().lower()
     if algo not in PRESETS:
-        said = f"There is no algorithm {given['algo']!r}" if algo else "No `algo` is given"
-        fix = f"The nearest is {nearest(algo, PRESETS)!r}; all are: {', '.join(PRESETS)}."
-        raise BadSetting(f"{said}. {fix}", "algo")
+        said = f"There is no algorithm {algo!r}. The nearest is {nearest(algo, PRESETS)!r}"
+        said = said if algo else "No `algo` is given"
+        raise BadSetting(f"{said}. All are: {', '.join(PRESETS)}.", "algo")
     checked = validate(PRESETS[algo].family, {**given, "algo": algo})
     if not checked.bc.demos and (algo == "bc" or _tunes_cloning(checked)):
         raise UsageError("Cloning needs demonstrations. Set `bc.demos` to their file.")
