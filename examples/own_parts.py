@@ -54,5 +54,8 @@ class Slippery(gymnasium.Wrapper):
 
 
 def stop_when_reliable(metrics):
-    """`info_success` is the mean of `info["success"]` at the ends of the last 100 episodes."""
-    return metrics.get("info_success", 0) >= 0.95
+    """`info_success` is the mean of `info["success"]` at the ends of the last 100 episodes.
+
+    The first episodes to end are the lucky ones, so it waits for more.
+    """
+    return metrics["episodes"] >= 200 and metrics["info_success"] >= 0.95

@@ -127,6 +127,8 @@ def _flat(found):
 def test_a_step_traces_whole_and_its_replay_learns_the_same(algo, env, tmp_path, monkeypatch):
     monkeypatch.setattr(Tower, "forward", plainly)
     settings, states = settings_for(algo, env, tmp_path, model__memory="none", steps=200), []
+    if algo in ("ppo", "mappo"):
+        settings["epochs"] = 2  # over many steps, Adam magnifies differences in rounding
     for tracer in (None, Tracer()):
         worker, learner = parts(algo, env, **settings)
         learner._recorded = tracer and Recorded(learner._step, tracer)

@@ -84,8 +84,10 @@ def test_self_play_beats_random_play_and_resumes_its_pool(algo, tmp_path):
     assert rollick.evaluate(tmp_path, 2, opponent=tmp_path)["return_mean"] == 0
     before = checkpoints.latest(tmp_path).learner["league"]["pool"]
     rollick.resume(tmp_path, steps=last.metrics["steps"] + 1)
-    assert_same(checkpoints.latest(tmp_path).learner["league"]["pool"][0][1], before[0][1])
-    assert len(checkpoints.latest(tmp_path).learner["league"]["pool"]) == len(before) > 2
+    after = checkpoints.latest(tmp_path).learner["league"]["pool"]
+    assert_same(after[0][1], before[0][1])
+    assert len(after) >= len(before) > 2
+    assert before[-1][0] in [rating for rating, _ in after[-2:]]  # one more may have been due
 
 
 @pytest.mark.parametrize(
