@@ -1,7 +1,8 @@
 """Runs the speed workloads beside Stable-Baselines3 and RLlib, and prints the ratios.
 
 Each side first tries its variants once and keeps the best. Then the sides take turns on three
-seeds, and the medians are compared. Run nothing else meanwhile.
+seeds, and the medians are compared. Run nothing else meanwhile. The plot shows the latest figures
+of every workload that has been run.
 """
 
 import argparse
@@ -23,6 +24,7 @@ from benchmarks.workloads import WORKLOADS
 SEEDS = (0, 1, 2)
 TRIAL_SEED = 3
 MEMORY_LIMIT_MB = 1200
+SAVED = Path("results/speed.json")
 
 
 def command(given, out):
@@ -138,18 +140,21 @@ def main():
     parser.add_argument("names", nargs="*", help=f"of {', '.join([*WORKLOADS, *others])}")
     parser.add_argument("--peers", default=".venv-peers/bin/python", help="the peers' Python")
     parser.add_argument("--without", default="", help="a pattern of sides to leave out, as 'RL*'")
-    parser.add_argument("--plot", type=Path, default=Path("results/performance.png"))
+    parser.add_argument("--plot", type=Path, default=SAVED.with_name("performance.png"))
     args = parser.parse_args()
     names = args.names or [*WORKLOADS, *others]
     if unknown := set(names) - {*WORKLOADS, *others}:
         parser.error(f"no workload is named {unknown.pop()}")
-    results = {name: compare(name, args.without, args.peers) for name in names if name in WORKLOADS}
+    SAVED.parent.mkdir(exist_ok=True)
+    saved, results = json.loads(SAVED.read_text()) if SAVED.exists() else {}, {}
+    for name in filter(WORKLOADS.__contains__, names):
+        saved[name] = results[name] = compare(name, args.without, args.peers)
+        SAVED.write_text(json.dumps(saved))
     print("\n| Workload | Side | Figure | Ratios | Final return |\n|---|---|---|---|---|")
     print(*(row for pair in results.items() for row in table_rows(*pair)), "", sep="\n")
     print(*(others[name]() for name in names if name in others), sep="\n")
-    if results:
-        args.plot.parent.mkdir(parents=True, exist_ok=True)
-        draw(results, args.plot)
+    if saved:
+        draw({name: saved[name] for name in WORKLOADS if name in saved}, args.plot)
 
 
 if __name__ == "__main__":
