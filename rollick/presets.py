@@ -47,6 +47,9 @@ _PPO = Preset(
     pixels=_PIXELS | {"epochs": 3, "clip": 0.1},
     rounds=True,
 )
+# Agents that see only part of the world, and have no memory, go round in circles when greedy.
+# Their shared advantage is noisy, and at PPO's batch and rate that noise sets a ceiling.
+_TEAM = {"model.memory": "gru", "entropy_weight": 0.003, "envs": 128, "lr": 1e-3}
 _ONE_STEP = {"envs": 32, "unroll": 16, "clip": None, "minibatch": 2**24, "lr": 2e-3}
 _REPLAY = {"model.activation": "relu", "max_grad_norm": 10.0, "lr_final": 0.1}
 _REPLAY_PIXELS = {"replay_size": 100_000, "minibatch": 64, "updates_per_step": 1 / 16, "lr": 2e-4}
@@ -95,10 +98,7 @@ PRESETS = {
     "iql": _IQL,
     "vdn": replace(_IQL, team="sum"),
     "qmix": replace(_IQL, team="mixer"),
-    # Agents that see only part of the world, and have no memory, go round in circles when greedy.
-    "mappo": replace(
-        _PPO, always={**_PPO.always, "model.memory": "gru", "entropy_weight": 0.003}, team="critic"
-    ),
+    "mappo": replace(_PPO, always={**_PPO.always, **_TEAM}, team="critic"),
     "bc": Preset(
         "cloning",
         always={"steps": 40_000, "envs": 4, "unroll": 32, "workers": 1, "lr": 2e-3}
