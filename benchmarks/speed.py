@@ -64,6 +64,10 @@ def compare(name, without, peers):
     """By side, the median figure and return."""
     workload, best = WORKLOADS[name], {}
     sides = {k: side for k, side in workload.sides.items() if not fnmatch.filter([k], without)}
+    if "avx512_bf16" not in Path("/proc/cpuinfo").read_text():  # they would run in fp32
+        sides = {
+            k: side for k, side in sides.items() if side.variants[0].get("precision") != "bf16"
+        }
     for label, side in sides.items():
         best[label] = side.variants[0]
         if len(side.variants) > 1:
