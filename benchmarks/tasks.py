@@ -27,6 +27,11 @@ def strict_taxi():
     return NoIllegalActions(gymnasium.make("Taxi-v4"))
 
 
+def hurried_car():
+    """Within its usual 999 steps, random play finds the goal often enough for plain PPO."""
+    return gymnasium.make("MountainCarContinuous-v0", 200, disable_env_checker=True)
+
+
 class Constant(rollick.RewardSignal):
     """The control for GAIL: a reward for being alive, and nothing else."""
 
