@@ -59,8 +59,8 @@ def cost(algo, env, **settings):
         return sum(batch.live.size for batch in shipment.rows.groups.values())
 
     samples, seconds = once(), median_s(once, 5)
-    tracemalloc.start()
     with torch.profiler.profile(profile_memory=True) as profile:
+        tracemalloc.start()  # only now, as the profiler's first start imports much
         once()
         arrays = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()

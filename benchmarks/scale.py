@@ -3,6 +3,7 @@
 The environment sleeps 5 ms a step, so that two cores can stand for many.
 """
 
+import logging
 import tempfile
 import time
 
@@ -50,6 +51,7 @@ def broadcast_ms():
 
 
 def main():
+    logging.basicConfig(level=logging.ERROR)
     (one, _), (many, (driver, learner, learning)) = measure(1), measure(16)
     print(f"1 worker: {one:,.0f} steps/s; 16: {many:,.0f}, {many / one / 16:.0%} of 16 times.")
     print(

@@ -11,9 +11,6 @@ from rollick.session import Order, Session
 from rollick.settings import ActorCriticSettings
 from rollout.episodes import Receipt
 
-# The learner has one batch in hand and one waiting. Beyond that the workers wait.
-LEARNER_BACKLOG = 2
-
 
 def flow(session: Session) -> None:
     settings = session.plan.settings
@@ -63,9 +60,12 @@ def in_rounds(session: Session, shipments: int, overlap: bool) -> None:
 def as_they_arrive(session: Session, shipments: int, overlap: bool, max_lag: int | None) -> None:
     """Each worker goes on with the newest weights there are, so a slow one holds up nobody.
 
+    A worker waits only until the learner has reached what it delivered. If all waited for the
+    whole backlog, they would start together, deliver together, and wait again in every round.
     A shipment that is over `max_lag` versions old is dropped.
     """
-    idle: deque[Member] = deque()
+    batches = 0
+    idle: dict[Member, int] = {}  # and how many batches the learner had been given by then
     gathering: dict[Future, Order] = {}
     delivered: list[tuple[Future, Receipt]] = []
     sent: Future = None
@@ -77,18 +77,19 @@ def as_they_arrive(session: Session, shipments: int, overlap: bool, max_lag: int
 
     while not session.stopping:
         busy = {order.worker for order in gathering.values()}
-        known = busy.union(idle)
-        idle.extend(worker for worker in session.workers() if worker not in known)
+        idle = {one: idle.get(one, batches) for one in session.workers() if one not in busy}
         # If one batch takes all that is being gathered, no newer weights will come before it.
         # Asking ahead then adds no lag, and spares each worker a wait for the driver.
         last_weights = not session.backlog and len(gathering) + len(delivered) <= shipments
         if overlap and last_weights and session.weights is not sent:
             for worker in busy:
                 sent = ask(worker)
-        while idle and session.backlog < (LEARNER_BACKLOG if overlap else 1):
-            if not overlap and len(gathering) + len(delivered) >= shipments:
-                break
-            sent = ask(idle.popleft())
+        for worker, place in sorted(idle.items(), key=lambda pair: pair[1]):
+            reached = place <= batches - session.backlog + 1
+            needed = not session.backlog and len(gathering) + len(delivered) < shipments
+            if reached if overlap else needed:
+                sent = ask(worker)
+                del idle[worker]
         if (done := session.wait(list(gathering))) is None:
             continue
         order = gathering.pop(done)
@@ -98,5 +99,5 @@ def as_they_arrive(session: Session, shipments: int, overlap: bool, max_lag: int
             delivered.append((order.shipment, receipt))
         if len(delivered) == shipments:
             session.learn(delivered)
-            delivered = []
+            batches, delivered = batches + 1, []
             session.wait([], timeout=0)  # takes in the weights, if they are ready
