@@ -219,3 +219,17 @@ def test_a_mistake_in_a_stream_is_named(algo, rewards, message, tmp_path):
 def test_a_signal_that_gives_nan_ends_the_run(tmp_path):
     with pytest.raises(rollick.RunError, match="`own` gave NaN"):
         train(tmp_path, "ppo", Counter, rewards__own={"signal": Fixed, "args": {"pays": np.nan}})
+
+
+def test_with_replay_a_stream_of_weight_0_teaches_the_policy_nothing():
+    def learned(sign):
+        def env():
+            pendulum = gymnasium.make("Pendulum-v1")
+            return gymnasium.wrappers.TransformReward(pendulum, lambda reward: sign * reward)
+
+        worker, learner = parts("sac", env, **{"rewards.env.weight": 0, "rewards.rnd": {}})
+        rounds(worker, learner, 4)
+        assert learner.updates
+        return learner.weights().vector
+
+    np.testing.assert_array_equal(learned(1), learned(-1))
