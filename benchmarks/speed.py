@@ -158,6 +158,7 @@ def main():
     print(*(row for pair in results.items() for row in table_rows(*pair)), "", sep="\n")
     print(*(others[name]() for name in names if name in others), sep="\n")
     if saved:
+        args.plot.parent.mkdir(parents=True, exist_ok=True)
         draw({name: saved[name] for name in WORKLOADS if name in saved}, args.plot)
 
 
