@@ -216,7 +216,7 @@ class ActorCritic:
         if (clip := self.config.value_clip) is not None:
             near = targets.before + (value - targets.before).clamp(-clip, clip)
             error = torch.maximum(error, (near - targets.target).square())
-        return error
+        return error if self.streams.plain else error * self.streams.heeded
 
     def _by_stream(self, error: Tensor, live: Tensor) -> Stats:
         names = ["value_loss", *(f"{name}_value_loss" for name in self.model.design.streams[1:])]

@@ -82,7 +82,10 @@ class _Source(nn.Module):
 
 
 class Streams:
-    """`weights`, `gammas` and `flows` are `[S]`, in the order of the critic's heads."""
+    """`weights`, `heeded`, `gammas` and `flows` are `[S]`, in the order of the critic's heads.
+
+    A stream of weight 0 is not `heeded`. Its value would shape the layers that all heads share.
+    """
 
     def __init__(self, model: Model, streams: Sequence[Stream]) -> None:
         self.model, device = model, next(model.parameters()).device
@@ -93,6 +96,7 @@ class Streams:
         novel = [source.signal.novelty for source in next(iter(self.sources.values()))]
         self.plain = not novel and streams[0].weight == 1
         self.weights = torch.tensor([stream.weight for stream in streams], device=device)
+        self.heeded = (self.weights != 0).float()
         self.gammas = torch.tensor([stream.gamma for stream in streams], device=device)
         self.flows = torch.tensor([False, *novel], device=device) if any(novel) else None
         self.stats: Stats = {}

@@ -221,13 +221,14 @@ def test_a_signal_that_gives_nan_ends_the_run(tmp_path):
         train(tmp_path, "ppo", Counter, rewards__own={"signal": Fixed, "args": {"pays": np.nan}})
 
 
-def test_with_replay_a_stream_of_weight_0_teaches_the_policy_nothing():
+@pytest.mark.parametrize("algo", ["ppo", "impala", "mappo", "sac"])
+def test_a_stream_of_weight_0_teaches_the_policy_nothing(algo):
     def learned(sign):
         def env():
             pendulum = gymnasium.make("Pendulum-v1")
             return gymnasium.wrappers.TransformReward(pendulum, lambda reward: sign * reward)
 
-        worker, learner = parts("sac", env, **{"rewards.env.weight": 0, "rewards.rnd": {}})
+        worker, learner = parts(algo, env, **{"rewards.env.weight": 0, "rewards.rnd": {}})
         rounds(worker, learner, 4)
         assert learner.updates
         return learner.weights().vector
