@@ -7,7 +7,9 @@ CPU, a softmax or a maximum over a short first axis is several times faster than
 import math
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -15,6 +17,8 @@ from torch import Tensor, nn
 # when multiplied by that zero.
 ILLEGAL = -1e30
 HALF_LOG_TAU = 0.5 * math.log(2 * math.pi)
+
+Array = TypeVar("Array", Tensor, np.ndarray)
 
 
 class Branches(nn.Module):
@@ -68,9 +72,9 @@ def categorical_entropy(log_probs: Tensor) -> Tensor:
     return -(log_probs.exp() * log_probs).sum(0)
 
 
-def gaussian_log_prob(noise: Tensor, log_std: Tensor) -> Tensor:
+def gaussian_log_prob(noise: Array, log_std: Array) -> Array:
     """The log-density of the point `noise` deviations from the mean, for each dimension."""
-    return -0.5 * noise.square() - (log_std + HALF_LOG_TAU)
+    return -0.5 * noise**2 - (log_std + HALF_LOG_TAU)
 
 
 def gaussian_entropy(log_std: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -31,9 +32,18 @@ class VectorEncoder(nn.Module):
         self.size = part.stored_shape[0]
         self.normalizer = Normalizer(self.size)
         self.clip = math.inf
+        self._arrays: tuple[np.ndarray, np.ndarray] | None = None
+
+    def only_acts(self) -> None:
+        """As a Tower's."""
+        self._arrays = self.normalizer.scale.numpy(), self.normalizer.shift.numpy()
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.normalizer.forward(x).clamp_(-self.clip, self.clip)
+        if self._arrays is None:
+            return self.normalizer.forward(x).clamp_(-self.clip, self.clip)
+        scale, shift = self._arrays
+        normalized = x.numpy() * scale + shift
+        return torch.from_numpy(np.minimum(np.maximum(normalized, -self.clip), self.clip))
 
     def observe(self, x: Tensor, counts: Tensor) -> None:
         self.normalizer.update(x, counts)

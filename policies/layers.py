@@ -35,9 +35,19 @@ class Tower(nn.Module):
         self.last = initialized(nn.Linear([inputs, *hidden][-1], outputs), gain)
         self.hidden = nn.ModuleList(layers)
         self._tensors = [t for layer in [*layers, self.last] for t in (layer.weight, layer.bias)]
+        self._arrays: list[tuple[np.ndarray, np.ndarray]] = []
+        self._most_rows = -1
+
+    def only_acts(self) -> None:
+        """From now on no gradient is taken, and the weights change only in place."""
+        arrays = [tensor.detach().numpy() for tensor in self._tensors]
+        self._arrays = [(w.T, b) for w, b in zip(arrays[::2], arrays[1::2], strict=True)]
+        self._most_rows = _NARROW // max(array.size for array in arrays)
 
     def forward(self, x: Tensor, frozen: bool = False) -> Tensor:
         """With `frozen`, gradients reach the input but not the weights."""
+        if self._arrays and x.shape[0] <= self._most_rows:
+            return torch.from_numpy(_run_small(x.numpy(), self.activation, self._arrays))
         tensors = [t.detach() for t in self._tensors] if frozen else self._tensors
         if not x.is_cpu or torch.compiler.is_compiling():
             return plain_tower(x, self.activation, *tensors)
@@ -65,6 +75,8 @@ def plain_tower(x: Tensor, activation: Activation, *tensors: Tensor) -> Tensor:
 # From this many multiplications, oneDNN's product is up to twice as fast as the default one on
 # AMD cores. From twice as many, converting to bf16 pays.
 _WIDE = 2**21
+# Up to this many, a product costs less than torch's call of it, and numpy keeps to one thread.
+_NARROW = 2**18
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
 
 
@@ -92,6 +104,17 @@ def _run(x: Tensor, activation: Activation, bf16: bool, tensors: Sequence[Tensor
         outputs.append(x)
     outputs.append(nn.functional.linear(x, tensors[-2], tensors[-1]))
     return outputs
+
+
+def _run_small(
+    x: np.ndarray, activation: Activation, layers: Sequence[tuple[np.ndarray, np.ndarray]]
+) -> np.ndarray:
+    for depth, (weight, bias) in enumerate(layers):
+        if depth:
+            x = np.tanh(x, out=x) if activation == "tanh" else np.maximum(x, 0, out=x)
+        x = x.dot(weight)
+        x += bias
+    return x
 
 
 class _FusedTower(torch.autograd.Function):

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from policies.critics import Mixer, StateValue, TeamValue, TwinQ
 from policies.design import Design, Precision
-from policies.encoders import ImageEncoder
+from policies.encoders import ImageEncoder, VectorEncoder
 from policies.errors import UsageError
 from policies.layers import Tower
 from policies.normalizer import Normalizer
@@ -55,8 +55,13 @@ class Model(nn.Module):
 
 
 def make_policies(world: World, design: Design, precision: Precision) -> dict[str, Policy]:
+    """For acting only. `unpack` gives them their weights."""
     policies = {group: Policy(spec, design) for group, spec in world.groups.items()}
-    set_precision(nn.ModuleDict(policies), precision, torch.device("cpu"))
+    together = nn.ModuleDict(policies)
+    set_precision(together, precision, torch.device("cpu"))
+    for part in together.modules():
+        if isinstance(part, Tower | VectorEncoder):
+            part.only_acts()
     return policies
 
 

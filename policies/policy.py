@@ -120,6 +120,10 @@ class Policy(nn.Module):
             centre = torch.where(real, advantages, 0).sum(0) / real.sum(0)
         return advantages + (value / self.branches.count - centre)
 
+    def likeliest(self, output: Output) -> tuple[Tensor, Tensor]:
+        """The greedy action: `[N, C]` and `[N, K]`."""
+        return output.mean.tanh() if self.squashed else output.mean, dist.best(output.scores)
+
     def executed(self, continuous: Tensor) -> Tensor:
         """A continuous action as the environment ran it, on our scale."""
         return continuous.clamp(self.limits[0], self.limits[1])

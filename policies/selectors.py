@@ -1,10 +1,15 @@
-"""Turns a policy's output into actions. Illegal choices are never taken."""
+"""Turns a policy's output into actions. Illegal choices are never taken.
 
+Call these under `torch.no_grad`. They work in numpy: on a few dozen rows the cost is in the calls,
+and numpy's are several times cheaper than torch's.
+"""
+
+import functools
 import math
 from typing import Literal, NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor
 
 from policies import distributions as dist
 from policies.policy import Output, Policy
@@ -12,15 +17,15 @@ from policies.policy import Output, Policy
 NUMBERS_DRAWN_AHEAD = 2**14
 
 
-class Action(NamedTuple):
+class Choice(NamedTuple):
     """`continuous [N, C]`, unclipped, and `discrete [N, K]`.
 
-    `log_prob [N, C + K]` is under the policy's own distribution, where a selector draws from it.
+    `log_prob [N, C + K]` is there if the choice was drawn from an actor-critic's policy.
     """
 
-    continuous: Tensor
-    discrete: Tensor
-    log_prob: Tensor | None = None
+    continuous: np.ndarray
+    discrete: np.ndarray
+    log_prob: np.ndarray | None = None
 
 
 class Noise:
@@ -31,53 +36,68 @@ class Noise:
 
     def __init__(self, seed: int | None = None) -> None:
         self._generator = None if seed is None else torch.Generator().manual_seed(seed)
-        self._ahead: dict[tuple[str, torch.Size], list[Tensor]] = {}
+        self._ahead: dict[tuple[str, tuple[int, ...]], list[np.ndarray]] = {}
 
-    def draw(self, kind: Literal["uniform", "normal", "gumbel"], shape: torch.Size) -> Tensor:
+    def draw(
+        self, kind: Literal["uniform", "normal", "gumbel"], shape: tuple[int, ...]
+    ) -> np.ndarray:
         if not (ahead := self._ahead.get((kind, shape))):
             steps = NUMBERS_DRAWN_AHEAD // max(math.prod(shape), 64) if self._generator else 0
             maker = torch.randn if kind == "normal" else torch.rand
             numbers = maker((steps + 1, *shape), generator=self._generator)
             if kind == "gumbel":
                 numbers.clamp_(min=1e-20).log_().neg_().log_().neg_()
-            ahead = self._ahead[kind, shape] = list(numbers.unbind())
+            ahead = self._ahead[kind, shape] = list(numbers.numpy())
         return ahead.pop()
 
 
-def greedy(policy: Policy, output: Output) -> Action:
-    return Action(output.mean.tanh() if policy.squashed else output.mean, dist.best(output.scores))
+def greedy(policy: Policy, output: Output) -> Choice:
+    continuous, discrete = policy.likeliest(output)
+    return Choice(continuous.numpy(), discrete.numpy())
 
 
-def sample(policy: Policy, output: Output, noise: Noise, temperature: float = 1.0) -> Action:
+def sample(policy: Policy, output: Output, noise: Noise, temperature: float = 1.0) -> Choice:
     """A Gaussian for the continuous part, and for each branch a masked softmax (by Gumbel-max)."""
-    continuous, log_probs = output.mean, []
+    count, log_probs = output.mean.shape[0], []
+    continuous, discrete = np.empty((count, 0), np.float32), np.empty((count, 0), np.int64)
     if policy.continuous:
-        normal = noise.draw("normal", output.mean.shape)
-        if policy.squashed:
-            continuous, log_prob = dist.squash(output.mean, output.log_std, normal)
-        else:
-            continuous = torch.addcmul(output.mean, output.log_std.exp(), normal)
-            log_prob = dist.gaussian_log_prob(normal, output.log_std)
-        log_probs.append(log_prob)
+        mean, log_std = output.mean.numpy(), output.log_std.numpy()
+        normal = noise.draw("normal", mean.shape)
+        continuous = mean + np.exp(log_std) * normal
+        continuous = np.tanh(continuous) if policy.squashed else continuous
+        log_probs.append(dist.gaussian_log_prob(normal, log_std))
     if policy.choices:
-        logits = output.scores if temperature == 1 else output.scores / temperature
-        all_choices = logits.log_softmax(0)
-        discrete = dist.best(all_choices + noise.draw("gumbel", all_choices.shape))
-        log_probs.append(dist.chosen(all_choices, discrete))
-    else:
-        discrete = torch.zeros(continuous.shape[0], 0, dtype=torch.long)
-    joined = log_probs[0] if len(log_probs) == 1 else torch.cat(log_probs, dim=1)
-    return Action(continuous, discrete, joined)
+        logits = np.divide(output.scores.numpy(), temperature, order="C")
+        logits -= np.maximum.reduce(logits)
+        discrete = (logits + noise.draw("gumbel", logits.shape)).argmax(0)
+        chosen = logits[discrete, *_every_place(discrete.shape)]
+        log_probs.append(chosen - np.log(np.add.reduce(np.exp(logits))))
+    if policy.design.family != "actor_critic":
+        return Choice(continuous, discrete)
+    joined = log_probs[0] if len(log_probs) == 1 else np.concatenate(log_probs, axis=1)
+    return Choice(continuous, discrete, joined)
 
 
-def uniform(output: Output, noise: Noise) -> Action:
+def uniform(output: Output, noise: Noise) -> Choice:
     """Any legal action, each as likely as the next."""
-    scores = dist.masked(noise.draw("uniform", output.scores.shape), output.legal)
-    return Action(noise.draw("uniform", output.mean.shape) * 2 - 1, dist.best(scores))
+    discrete = _any_legal(output, noise)
+    return Choice(noise.draw("uniform", output.mean.shape) * 2 - 1, discrete)
 
 
-def epsilon_greedy(output: Output, epsilon: Tensor, noise: Noise) -> Action:
+def epsilon_greedy(output: Output, epsilon: np.ndarray, noise: Noise) -> Choice:
     """The best legal action, or with probability `epsilon [N, 1]` a uniform legal one."""
-    explores = noise.draw("uniform", epsilon.shape) < epsilon
-    random = dist.masked(noise.draw("uniform", output.scores.shape), output.legal)
-    return Action(output.mean, dist.best(torch.where(explores, random, output.scores)))
+    explores, best = noise.draw("uniform", epsilon.shape) < epsilon, output.scores.numpy().argmax(0)
+    discrete = np.where(explores, _any_legal(output, noise), best)
+    return Choice(np.empty((len(best), 0), np.float32), discrete)
+
+
+def _any_legal(output: Output, noise: Noise) -> np.ndarray:
+    scores = noise.draw("uniform", output.scores.shape)
+    legal = scores if output.legal is None else np.where(output.legal.numpy(), scores, -1)
+    choices: np.ndarray = legal.argmax(0)
+    return choices
+
+
+@functools.lru_cache(16)
+def _every_place(shape: tuple[int, ...]) -> tuple[np.ndarray, ...]:
+    return tuple(np.indices(shape))

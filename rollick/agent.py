@@ -130,7 +130,7 @@ class Agent:
                 if greedy
                 else selectors.sample(policy, output, selectors.Noise())
             )
-            continuous, discrete = action.continuous.numpy(), action.discrete.numpy()
+            continuous, discrete, _ = action
             decoded = policy.spec.decode(continuous, discrete)
             for row, query in enumerate(queries):
                 actions[query.item][query.agent] = decoded[row]
@@ -150,12 +150,12 @@ class Agent:
         return list(map(self._keyed, actions)), [p[None] if single else p for p in pasts], found
 
     def _extras(
-        self, group: str, output: Output, action: selectors.Action
+        self, group: str, output: Output, action: selectors.Choice
     ) -> dict[tuple[str, ...], torch.Tensor]:
         model, extras = self._model, dict[tuple[str, ...], torch.Tensor]()
         if model.design.family != "q_learning":
             policy = model.policies[group]
-            log_prob, entropy = policy.log_prob(output, action.continuous, action.discrete)
+            log_prob, entropy = policy.log_prob(output, *map(torch.from_numpy, action[:2]))
             extras |= {("log_prob",): log_prob.sum(1), ("entropy",): entropy.sum(1)}
         # A team's critic needs the global state, which only `value` takes.
         if model.team is None and model.design.family != "cloning":

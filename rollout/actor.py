@@ -7,11 +7,11 @@ import numpy as np
 import torch
 
 from policies.policy import Inputs, Output, Policy
-from policies.selectors import Action
+from policies.selectors import Choice
 from policies.spec import AGENT_PART
 from rollout.ticks import Seen
 
-Select = Callable[[Policy, Output], Action]
+Select = Callable[[Policy, Output], Choice]
 
 
 class Past(NamedTuple):
@@ -28,12 +28,6 @@ class Past(NamedTuple):
             np.zeros((count, policy.continuous), np.float32),
             np.zeros((count, policy.branches.count), np.int64),
         )
-
-
-class Choice(NamedTuple):
-    continuous: np.ndarray
-    discrete: np.ndarray
-    log_prob: np.ndarray | None
 
 
 def to_inputs(
@@ -60,10 +54,7 @@ class Actor:
         """Call under `torch.no_grad`."""
         inputs = to_inputs(seen.obs | self.identity, seen.mask, seen.first, self.past)
         output = self.policy.forward(inputs)
-        continuous, discrete, log_prob = select(self.policy, output)
-        choice = Choice(
-            continuous.numpy(), discrete.numpy(), None if log_prob is None else log_prob.numpy()
-        )
+        choice = select(self.policy, output)
         if output.memory is not None:
             past = Past(output.memory.numpy(), choice.continuous, choice.discrete)
             if seen.present is not None:  # memory advances only on an agent's own turn

@@ -4,11 +4,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
-import torch
 
 from policies import selectors
 from policies.policy import Output, Policy
-from policies.selectors import Action
+from policies.selectors import Choice
 from rollout.actor import Select
 
 
@@ -42,9 +41,9 @@ class Exploration:
             return selectors.greedy
         if self.exploration == "softmax":
             return lambda policy, output: selectors.sample(policy, output, noise, self.temperature)
-        epsilon = torch.from_numpy(self.epsilons(steps, slots)).float().unsqueeze(1)
+        epsilon = self.epsilons(steps, slots).astype(np.float32)[:, None]
 
-        def select(_: Policy, output: Output) -> Action:
+        def select(_: Policy, output: Output) -> Choice:
             return selectors.epsilon_greedy(output, epsilon, noise)
 
         return select

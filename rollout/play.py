@@ -10,9 +10,9 @@ import torch
 from numpy.random import SeedSequence
 
 from policies.policy import Policy
-from policies.selectors import Noise, uniform
+from policies.selectors import Choice, Noise, uniform
 from policies.spec import World
-from rollout.actor import Actor, Choice, Select
+from rollout.actor import Actor, Select
 from rollout.envs import adapt
 from rollout.episodes import Episode, Scoreboard
 from rollout.pool import Pool

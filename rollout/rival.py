@@ -7,8 +7,9 @@ import numpy as np
 from policies.design import Opponent
 from policies.model import acting_tensors, unpack
 from policies.policy import Policy
+from policies.selectors import Choice
 from policies.spec import World
-from rollout.actor import Actor, Choice, Select
+from rollout.actor import Actor, Select
 from rollout.batch import Batch
 from rollout.episodes import Episode
 from rollout.ticks import Seen
@@ -29,7 +30,7 @@ class Rival:
         """The actions to take: ours in our seats, and the rival's in the others."""
         theirs, own = self.actors[group].choose(seen, select), self.ours[group].reshape(-1, 1)
         continuous = np.where(own, ours.continuous, theirs.continuous)
-        return Choice(continuous, np.where(own, ours.discrete, theirs.discrete), None)
+        return Choice(continuous, np.where(own, ours.discrete, theirs.discrete))
 
     def without(self, group: str, batch: Batch) -> Batch:
         """Nothing is learned from the rival's rows."""

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from rollout.actor import Choice, Past
+from policies.selectors import Choice
+from rollout.actor import Past
 from rollout.batch import Batch, map_arrays
 from rollout.ticks import Seen
 

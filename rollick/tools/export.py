@@ -8,7 +8,6 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from policies import selectors
 from policies.errors import RunError
 from policies.policy import Inputs, Policy
 from policies.spec import AGENT_PART, MASK_KEY, Control, Part
@@ -63,7 +62,7 @@ class Graph(nn.Module):
             begun, memory, continuous, discrete = given["state"].split(self.state_sizes, dim=1)
             inputs = Inputs(obs, inputs.mask, begun[:, 0] == 0, continuous, discrete.long(), memory)
         output = self.policy.forward(inputs)
-        continuous, discrete, _ = selectors.greedy(self.policy, output)
+        continuous, discrete = self.policy.likeliest(output)
 
         controls = self.spec.controls
         ranges = continuous.split([len(control.low) for control in controls], dim=1)

@@ -22,9 +22,15 @@ def output_of(space, count, mask=None, gain=1.0, **design):
     return policy, policy.forward(Inputs({"observation": torch.zeros(count, 1)}, masks))
 
 
+@torch.no_grad()
+def drawn(policy, output):
+    choice = selectors.sample(policy, output, selectors.Noise(0))
+    return selectors.Choice(*map(torch.from_numpy, choice))
+
+
 def test_log_probabilities_and_entropies_match_torchs():
     policy, output = output_of(HYBRID, 50, mask=[1, 1, 0, 1, 1, 0])
-    action = selectors.sample(policy, output, selectors.Noise(0))
+    action = drawn(policy, output)
     log_prob, entropy = policy.log_prob(output, action.continuous, action.discrete)
     bias = policy.head.last.bias
     parts = [
@@ -50,17 +56,17 @@ def test_squashing_matches_torchs_and_is_finite_far_out():
 @torch.no_grad()
 def test_a_million_draws_follow_the_softmax_and_hold_no_illegal_action():
     policy, output = output_of(spaces.Discrete(4), 10**6, mask=[1, 0, 1, 1])
-    drawn = selectors.sample(policy, output, selectors.Noise(0)).discrete.flatten().bincount()
-    assert drawn[1] == 0
+    counts = drawn(policy, output).discrete.flatten().bincount()
+    assert counts[1] == 0
     assert_close(
-        drawn[[0, 2, 3]] / 1e6, policy.head.last.bias[[0, 2, 3]].softmax(0), atol=2e-3, rtol=0
+        counts[[0, 2, 3]] / 1e6, policy.head.last.bias[[0, 2, 3]].softmax(0), atol=2e-3, rtol=0
     )
 
 
 @pytest.mark.parametrize("gain", [1, 1e6])
 def test_one_legal_action_among_thousands_has_no_entropy_and_finite_gradients(gain):
     policy, output = output_of(spaces.Discrete(5000), 3, np.arange(5000) == 17, gain)
-    action = selectors.sample(policy, output, selectors.Noise(0))
+    action = drawn(policy, output)
     log_prob, entropy = policy.log_prob(output, action.continuous, action.discrete)
     assert action.discrete.unique().tolist() == [17]
     assert entropy.abs().max() == 0 and log_prob.abs().max() == 0
@@ -75,12 +81,12 @@ def test_exploration_is_uniform_over_legal_actions_and_for_each_agent_apart():
     policy.head.last.bias.copy_(torch.tensor([0.0, 9, 1, 0]))  # the highest is illegal
     mask = torch.tensor([True, False, True, True]).expand(60_000, -1)
     output = policy.forward(Inputs({"observation": torch.zeros(60_000, 1)}, mask))
-    noise, epsilon = selectors.Noise(0), torch.full((60_000, 1), 0.3)
+    noise, epsilon = selectors.Noise(0), np.full((60_000, 1), 0.3)
     for action, shares in [
         (selectors.epsilon_greedy(output, epsilon, noise), [0.1, 0, 0.8, 0.1]),
         (selectors.uniform(output, noise), [1 / 3, 0, 1 / 3, 1 / 3]),
         (selectors.greedy(policy, output), [0.0, 0, 1, 0]),
     ]:
-        counts = action.discrete.flatten().bincount(minlength=4)
+        counts = torch.from_numpy(action.discrete).flatten().bincount(minlength=4)
         assert counts[1] == 0
         assert_close(counts / 60_000, torch.tensor(shares), atol=0.01, rtol=0)

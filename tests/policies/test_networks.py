@@ -9,8 +9,9 @@ from policies.design import Design
 from policies.encoders import Encoder
 from policies.layers import Tower, plain_tower
 from policies.memory import Core
-from policies.model import set_precision
-from policies.spaces import read_parts
+from policies.model import Model, acting_tensors, make_policies, pack, set_precision, unpack
+from policies.policy import Inputs
+from policies.spaces import read_parts, read_spec
 from policies.spec import World
 from rollout.probe import probe
 from tests.envs import NESTED, Relay
@@ -35,6 +36,22 @@ def test_the_fused_tower_equals_the_plain_one(activation, rows, hidden):
     assert_same_values_and_gradients(tower(x), plain, [x, *tower.parameters()])
     frozen = torch.autograd.grad(tower(x, frozen=True).sum(), tower._tensors, allow_unused=True)
     assert set(frozen) == {None}
+
+
+@pytest.mark.parametrize("activation", ["tanh", "relu"])
+@pytest.mark.parametrize("rows", [1, 32, 500])
+@torch.no_grad()
+def test_a_policy_that_only_acts_equals_the_learners(activation, rows):
+    spec = read_spec((None,), spaces.Box(-99, 99, (5,)), spaces.Discrete(3))
+    world, design = World("single", {"a": spec}), Design(activation=activation)
+    learning, acting = Model(world, design).policies, make_policies(world, design, "fp32")
+    inputs = Inputs({"observation": 20 * torch.randn(rows, 5)})  # some are clipped
+    for _ in range(2):
+        for tensor in (tensors := acting_tensors(learning.values())):
+            tensor += 0.1 * torch.randn_like(tensor)
+        unpack(pack(tensors), acting_tensors(acting.values()))
+        scores = (policies["a"].forward(inputs).scores for policies in (acting, learning))
+        assert_close(*scores, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.skipif(not torch.cpu._is_avx512_bf16_supported(), reason="needs a CPU with bf16")
