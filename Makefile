@@ -58,7 +58,8 @@ docs: .venv/.base
 	$(BIN)/python $(PIP) --editable '.[atari,cluster,minari,mujoco,onnx,view,envs,dev]'
 	touch .venv/.base $@
 
-.venv-peers/.peers: benchmarks/peers.txt
+.venv-peers/.peers: benchmarks/peers.txt constraints.txt
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/python -m pip install --quiet --requirement benchmarks/peers.txt
+	.venv-peers/bin/python $(PIP) --upgrade --no-deps --target .venv-peers/ours gymnasium
 	touch $@

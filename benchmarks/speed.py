@@ -10,6 +10,7 @@ import contextlib
 import fnmatch
 import json
 import math
+import os
 import statistics
 import subprocess
 import sys
@@ -32,9 +33,9 @@ def command(given, out):
     return [sys.executable, "-m", "rollick", "train", f"{out}/given.yaml", "--out", out]
 
 
-def timed(arguments):
+def timed(arguments, **variables):
     began = time.perf_counter()
-    done = subprocess.run(arguments, capture_output=True, text=True)
+    done = subprocess.run(arguments, capture_output=True, text=True, env=os.environ | variables)
     if done.returncode:
         sys.exit(done.stderr)
     return done.stdout, time.perf_counter() - began
@@ -53,7 +54,9 @@ def run(workload, side, variant, seed, peers):
         score = last["return_mean"] or 0
     else:
         given = json.dumps(given | {"skip": workload.skip})
-        output, seconds = timed([peers, "-m", f"benchmarks.{side.library}", given])
+        ours = {"PYTHONPATH": f"{peers}/ours"} if side.library == "sb3" else {}
+        script = f"{peers}/bin/python", "-m", f"benchmarks.{side.library}"
+        output, seconds = timed([*script, given], **ours)
         rate, score = json.loads(output.splitlines()[-1]).values()
     if workload.stop_return:
         return seconds if score >= workload.stop_return else math.inf, score
@@ -142,7 +145,7 @@ def main():
     others = {"memory": memory, "start-up": start_up}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"of {', '.join([*WORKLOADS, *others])}")
-    parser.add_argument("--peers", default=".venv-peers/bin/python", help="the peers' Python")
+    parser.add_argument("--peers", default=".venv-peers", help="the peers' environment")
     parser.add_argument("--without", default="", help="a pattern of sides to leave out, as 'RL*'")
     parser.add_argument("--plot", type=Path, default=SAVED.with_name("performance.png"))
     args = parser.parse_args()
