@@ -33,8 +33,8 @@ Each later column is laid over the earlier ones, where it applies. Large images 
 pixels a side or more. `envs` is the number of environments over all workers, from which
 `envs_per_worker` follows (at least 4). Atari games also get `reward_clip: 1`.
 
-| Algorithm | Always | Continuous actions | Memory | Large images |
-|---|---|---|---|---|"""
+| Algorithm | Always | Only categories observed | Continuous actions | Memory | Large images |
+|---|---|---|---|---|---|"""
 
 WORKED_OUT = {
     "env": "required",
@@ -73,7 +73,7 @@ def page():
         lines += rows(section, "rewards.NAME." * (section in streams))
     lines += ["", BY_ALGORITHM]
     for algo, preset in presets.PRESETS.items():
-        layers = preset.always, preset.continuous, preset.memory, preset.pixels
+        layers = preset.always, preset.categories, preset.continuous, preset.memory, preset.pixels
         cells = (
             ", ".join(f"{k} {json.dumps(v)}".replace('"', "") for k, v in flat(merge(layer)))
             for layer in layers

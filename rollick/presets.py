@@ -23,12 +23,13 @@ LARGEST_SHIPMENT = 2**24
 class Preset:
     """`rounds` keeps the order of shipments fixed; otherwise they are learned as they arrive.
 
-    The dicts are layers of defaults: always, with a continuous action, with memory, and with
-    large images. `envs` in them is the number of environments over all workers.
+    The dicts are layers of defaults: always, with only categories to observe, with a continuous
+    action, with memory, and with large images. `envs` in them counts over all workers.
     """
 
     family: Family
     always: Mapping[str, Any]
+    categories: Mapping[str, Any] = field(default_factory=dict)
     continuous: Mapping[str, Any] = field(default_factory=dict)
     memory: Mapping[str, Any] = field(default_factory=dict)
     pixels: Mapping[str, Any] = field(default_factory=dict)
@@ -42,6 +43,8 @@ _PIXELS = {"model.hidden": (), "envs": 16, "unroll": 32, "minibatch": 256, "lr":
 _PPO = Preset(
     "actor_critic",
     always={"envs": 64, "unroll": 32, "epochs": 6, "minibatch": 256, "lr": 2e-3},
+    # Little carries over from one category to the next, so each must be explored for itself.
+    categories={"entropy_weight": 0.03},
     continuous={"envs": 32, "unroll": 64, "epochs": 10, "lr": 1e-3, "entropy_weight": 0.0},
     memory={"epochs": 4, "minibatch": 512},
     pixels=_PIXELS | {"epochs": 3, "clip": 0.1},
@@ -147,10 +150,12 @@ def resolve(checked: Settings, world: World, atari: bool = False) -> Settings:
     _refuse_pairing(checked.algo, world)
     memory = merge(preset.always, given).get("model", {}).get("memory", "none")
     specs = world.groups.values()
-    images = [part for spec in specs for part in spec.parts if part.kind == "image"]
+    parts = [part for spec in specs for part in spec.parts]
+    images = [part for part in parts if part.kind == "image"]
     defaults = merge(
         {"workers": min(max(cores() - 1, min(cores(), 2)), MOST_DEFAULT_WORKERS)},
         preset.always,
+        preset.categories if all(part.kind == "category" for part in parts) else {},
         preset.continuous if any(spec.continuous for spec in specs) else {},
         preset.memory if memory != "none" else {},
         preset.pixels if any(min(p.stored_shape[1:]) >= NATURE_SIDE for p in images) else {},
