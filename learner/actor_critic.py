@@ -21,7 +21,7 @@ from learner.inputs import (
     policy_inputs,
     team_outcome,
 )
-from learner.returns import Lambda, across_episodes, gae, vtrace
+from learner.returns import Lambda, across_episodes, gae, shortfall, vtrace
 from learner.rewards.streams import Streams
 from policies.critics import StateValue
 from policies.model import Model
@@ -47,6 +47,7 @@ class Config:
     entropy_final: float
     normalize_advantages: bool
     normalize_rewards: bool
+    center_values: bool
 
 
 class ValueTargets(NamedTuple):
@@ -81,7 +82,7 @@ class ActorCritic:
 
     def update(self, delivery: Delivery, progress: float, descend: Descend) -> Stats:
         rows = self.streams.apart(delivery.rows, learn=len(delivery.rows.live))
-        targets = self.targets(rows, adapt=self.config.normalize_rewards)
+        targets = self.targets(rows, adapt=True)
         for minibatch in self.minibatches(targets, *rows.live.shape):
             stats = descend(self.loss, minibatch)
         return stats
@@ -92,7 +93,7 @@ class ActorCritic:
 
     @torch.no_grad()
     def targets(self, rows: Rows, adapt: bool) -> Targets:
-        """From rewards by stream. With `adapt`, the critics follow the scale of their targets."""
+        """From rewards by stream. With `adapt`, the critics follow their targets' level and scale."""
         team, groups = None, {}
         if (judge := self.model.team) is not None:
             state = global_state(rows)
@@ -148,12 +149,14 @@ class ActorCritic:
             reward, discount, value, counts, lam = across_episodes(
                 reward, discount, value, counts, lam, finals.unsqueeze(3) & streams.flows
             )
+        if adapt and config.center_values:
+            value = value + critic.lift(shortfall(reward, discount, value, counts) * streams.heeded)
         if config.targets == "vtrace" and ratio is not None:
             target, advantage = vtrace(reward, discount, value, counts, ratio.unsqueeze(3), lam)
         else:
             advantage = gae(reward, discount, value, counts, lam)
             target = value[:-1] + advantage
-        if adapt:
+        if adapt and config.normalize_rewards:
             critic.observe(_samples(target), live.flatten())
 
         spread = (streams.weights / critic.returns.scale).norm().clamp(min=1e-8)

@@ -34,6 +34,17 @@ def vtrace(
     return value[:-1] + error, torch.where(live, delta + discount * lam * onward, 0)
 
 
+def shortfall(reward: Tensor, discount: Tensor, value: Tensor, live: Tensor) -> Tensor:
+    """For `[T, B, A, S]`, what to add to each stream's values so that the TD errors sum to 0.
+
+    Bootstrapping alone finds that level slowly where episodes are short and never terminate.
+    Meanwhile states that look late seem better than they are, and the policy is drawn to them.
+    The same cure is reward centring (Naik et al. 2024).
+    """
+    delta = torch.where(live, reward + discount * value[1:] - value[:-1], 0)
+    return delta.sum((0, 1, 2)) / torch.where(live, 1 - discount, 0).sum((0, 1, 2)).clamp(min=1)
+
+
 def across_episodes(
     reward: Tensor, discount: Tensor, value: Tensor, live: Tensor, lam: Lambda, bridges: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:

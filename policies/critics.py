@@ -36,6 +36,12 @@ class StateValue(nn.Module):
         return self.returns.restore(self.forward(features))
 
     @torch.no_grad()
+    def lift(self, amount: Tensor) -> Tensor:
+        """Adds `amount [streams]`, in reward units, to every value from now on, and returns it."""
+        self.tower.last.bias.add_(amount * self.returns.scale)
+        return amount
+
+    @torch.no_grad()
     def observe(self, returns: Tensor, counts: Tensor) -> None:
         """Follows the scale of the returns, and keeps every prediction as it was.
 

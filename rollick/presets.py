@@ -52,7 +52,7 @@ _PPO = Preset(
 )
 # Agents that see only part of the world, and have no memory, go round in circles when greedy.
 # Their shared advantage is noisy, and at PPO's batch and rate that noise sets a ceiling.
-_TEAM = {"model.memory": "gru", "envs": 128, "lr": 1e-3}
+_TEAM = {"model.memory": "gru", "envs": 128, "lr": 1e-3, "lam": 0.9, "center_values": True}
 _ONE_STEP = {"envs": 32, "unroll": 16, "clip": None, "minibatch": 2**24, "lr": 2e-3}
 _REPLAY = {"model.activation": "relu", "max_grad_norm": 10.0, "lr_final": 0.1}
 _REPLAY_PIXELS = {"replay_size": 100_000, "minibatch": 64, "updates_per_step": 1 / 16, "lr": 2e-4}
@@ -101,7 +101,12 @@ PRESETS = {
     "iql": _IQL,
     "vdn": replace(_IQL, team="sum"),
     "qmix": replace(_IQL, team="mixer"),
-    "mappo": replace(_PPO, always={**_PPO.always, **_TEAM}, team="critic"),
+    "mappo": replace(
+        _PPO,
+        always={**_PPO.always, **_TEAM},
+        memory={"epochs": 4, "minibatch": 2048},
+        team="critic",
+    ),
     "bc": Preset(
         "cloning",
         always={"steps": 40_000, "envs": 4, "unroll": 32, "workers": 1, "lr": 2e-3}

@@ -193,6 +193,8 @@ class ActorCriticSettings(RewardedSettings):
     """Standardise the advantages of each batch."""
     normalize_rewards: bool = True
     """Measure rewards and values in running deviations of the return."""
+    center_values: bool = False
+    """Shift the critic so that each batch's mean error is 0. For short episodes cut by a limit."""
 
 
 class ReplaySettings(RewardedSettings):

@@ -79,6 +79,12 @@ def test_values_bootstrap_at_truncation_only(algo, ending, expected, tmp_path):
     assert found == pytest.approx(expected, rel=0.1)
 
 
+def test_a_centred_critic_finds_a_far_level_at_once(tmp_path):
+    settings = {"gamma": 0.99, "center_values": True, "lr": 1e-4}
+    train(tmp_path, "ppo", partial(Counter, 1, "truncated", blind=True), 50, **settings)
+    assert rollick.load(tmp_path).value(np.zeros(1)) == pytest.approx(100, rel=0.02)
+
+
 def test_sac_refuses_unbounded_actions_and_ppo_takes_them(tmp_path):
     env = partial(Strict, spaces.Box(0, np.inf, (2,)))
     with pytest.raises(rollick.UsageError, match=r"sac needs bounded actions.*use ppo"):
