@@ -80,7 +80,7 @@ def test_values_bootstrap_at_truncation_only(algo, ending, expected, tmp_path):
 
 
 def test_a_centred_critic_finds_a_far_level_at_once(tmp_path):
-    settings = {"gamma": 0.99, "center_values": True, "lr": 1e-4}
+    settings = {"gamma": 0.99, "center_values": True, "lr": 1e-4, "unroll": 100}
     train(tmp_path, "ppo", partial(Counter, 1, "truncated", blind=True), 50, **settings)
     assert rollick.load(tmp_path).value(np.zeros(1)) == pytest.approx(100, rel=0.02)
 
