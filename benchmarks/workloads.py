@@ -42,7 +42,7 @@ def rllib(envs, settings, share, runners=(0, 1)):
     return Side("rllib", variants, share=share)
 
 
-BF16 = {"precision": "bf16"}
+BF16, NATIVE = {"precision": "bf16"}, {"vectorize": "native"}
 ROUND = {"unroll": 32, "batch": 2048, "lr": 1e-3, "model.hidden": [64, 64]}
 PPO = ROUND | {"algo": "ppo", "epochs": 4, "minibatch": 512}
 APPO = ROUND | {"algo": "appo", "epochs": 1, "minibatch": 2048}
@@ -97,7 +97,7 @@ WORKLOADS = {
         skip=8192,
         sides={
             "Rollick": ours(64, APPO, SB3=2.5, RLlib=10),
-            "Rollick, native": ours(64, APPO | {"vectorize": "native"}, [1], SB3=5),
+            "Rollick, native": ours(64, APPO | NATIVE, [1], SB3=5),
             "SB3": sb3(SB3_ROUND | {"n_epochs": 1, "batch_size": 2048}, share=0.5),
             "RLlib": rllib(64, RLLIB_ROUND | {"algo": "APPO"}, share=0.1, runners=[1]),
         },
@@ -129,7 +129,8 @@ WORKLOADS = {
         skip=1024,
         sides={
             "Rollick": ours(16, PONG, SB3=2.0),
-            "Rollick, bf16": ours(16, PONG | BF16, SB3=2.8),
+            "Rollick, native": ours(16, PONG | NATIVE, [1], SB3=2.0),
+            "Rollick, native, bf16": ours(16, PONG | NATIVE | BF16, SB3=2.8),
             "SB3": sb3(SB3_PONG, threads=[2], share=0.6),
         },
     ),

@@ -6,6 +6,7 @@ gradient steps a batch gives.
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -14,12 +15,14 @@ from torch import Tensor
 from learner.algorithm import Delivery, Descend, Scalar, Stats, decayed
 from learner.inputs import (
     Outcome,
+    dealt,
     flat,
     global_state,
     mean_where,
     own_outcome,
     policy_inputs,
     team_outcome,
+    unbound,
 )
 from learner.returns import Lambda, across_episodes, gae, shortfall, vtrace
 from learner.rewards.streams import Streams
@@ -93,7 +96,7 @@ class ActorCritic:
 
     @torch.no_grad()
     def targets(self, rows: Rows, adapt: bool) -> Targets:
-        """From rewards by stream. With `adapt`, the critics follow their targets' level and scale."""
+        """From rewards by stream. With `adapt`, the critics take on their level and scale."""
         team, groups = None, {}
         if (judge := self.model.team) is not None:
             state = global_state(rows)
@@ -178,8 +181,8 @@ class ActorCritic:
         for _ in range(self.config.epochs):
             order = torch.randperm(columns, device=device)
             order = torch.cat([order, order[: -columns % size]])
-            for picks in order.split(size):
-                yield map_arrays(lambda t, picks=picks: _samples(_columns(t, picks)), targets)
+            shuffled = map_arrays(partial(_in_order, order, count := len(order) // size), targets)
+            yield from unbound(shuffled, count)
 
     def loss(self, targets: Targets, progress: Scalar) -> tuple[Tensor, Stats]:
         """On samples `[N, ...]`. With several groups, the statistics are the last one's."""
@@ -245,8 +248,8 @@ def _samples(tensor: Tensor) -> Tensor:
     return tensor.flatten(0, 2)
 
 
-def _columns(tensor: Tensor, picks: Tensor) -> Tensor:
-    """`tensor[:, picks]`. With one row, selecting along the first axis is much faster."""
+def _in_order(order: Tensor, count: int, tensor: Tensor) -> Tensor:
+    """`tensor[:, order]`, dealt. With one row, selecting along the first axis is much faster."""
     if len(tensor) == 1:
-        return tensor[0].index_select(0, picks).unsqueeze(0)
-    return tensor.index_select(1, picks)
+        return dealt(tensor[0].index_select(0, order).unsqueeze(0), count)
+    return dealt(tensor.index_select(1, order), count)

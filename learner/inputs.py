@@ -1,6 +1,7 @@
 """Views of a batch of tensors as the networks take them."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -58,3 +59,21 @@ def team_outcome(rows: Rows, gamma: float) -> Outcome:
 
 def mean_where(live: Tensor, values: Tensor) -> Tensor:
     return torch.where(live, values, 0).sum() / live.sum().clamp(min=1)
+
+
+def dealt(tensor: Tensor, count: int) -> Tensor:
+    """`[T, B, A, ...]` as `[count, N, ...]`: the samples of `count` runs of its columns."""
+    return tensor.unflatten(1, (count, tensor.shape[1] // count)).transpose(0, 1).flatten(1, 3)
+
+
+def unbound(tree: Any, count: int) -> Sequence[Any]:
+    """Tensors `[count, ...]` in tuples and dicts, as `count` such trees."""
+    if isinstance(tree, Tensor):
+        return tree.unbind()
+    if not tree:
+        return [tree] * count
+    children = tree.values() if isinstance(tree, dict) else tree
+    rows = zip(*(unbound(child, count) for child in children), strict=True)
+    return [
+        dict(zip(tree, r, strict=True)) if isinstance(tree, dict) else tree._make(r) for r in rows
+    ]

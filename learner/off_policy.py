@@ -1,8 +1,9 @@
 """What Q-learning and SAC share: replay at a set ratio, and a target network that trails."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from learner.algorithm import Delivery, Descend, Scalar, Stats
-from learner.inputs import flat
+from learner.inputs import dealt, flat, unbound
 from learner.replay import Replay
 from learner.rewards.streams import Streams
 from learner.upload import to_device
@@ -123,12 +124,8 @@ class OffPolicy:
             odds = draw.odds.reshape(count, -1)
             weights = (odds.min(1, keepdims=True) / odds) ** exponent
             weight = to_device(torch.from_numpy(weights).float().view(1, -1, 1), self.device)
-
-        def stacked(tensor: Tensor) -> Tensor:
-            return tensor.unflatten(1, (count, self.items)).transpose(0, 1).flatten(1, 3)
-
-        minibatches, errors = _weighted(targets, weight, stacked), []
-        for minibatch in _unbound(minibatches, count):
+        minibatches, errors = _weighted(targets, weight, partial(dealt, count=count)), []
+        for minibatch in unbound(minibatches, count):
             error, stats = descend(self.loss, minibatch)
             if self.replay.tree:
                 errors.append(map_arrays(torch.clone, error))
@@ -208,16 +205,3 @@ def _weighted(targets: Targets, weight: Scalar, shaped: Callable[[Tensor], Tenso
         share = shaped(targets.goals[name].live * weight) / goal.live.sum(-1, True).clamp(min=1)
         samples.goals[name] = goal._replace(weight=share)
     return samples
-
-
-def _unbound(tree: Any, count: int) -> Sequence[Any]:
-    """Tensors `[count, ...]` in tuples and dicts, as `count` such trees."""
-    if isinstance(tree, Tensor):
-        return tree.unbind()
-    if not tree:
-        return [tree] * count
-    children = tree.values() if isinstance(tree, dict) else tree
-    rows = zip(*(_unbound(child, count) for child in children), strict=True)
-    return [
-        dict(zip(tree, r, strict=True)) if isinstance(tree, dict) else tree._make(r) for r in rows
-    ]

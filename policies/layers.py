@@ -1,8 +1,8 @@
 """The dense stack that every network here is built from."""
 
-import platform
 from collections.abc import Sequence
 from itertools import pairwise
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -73,11 +73,12 @@ def plain_tower(x: Tensor, activation: Activation, *tensors: Tensor) -> Tensor:
 # Tests hold it to `plain_tower`.
 
 # From this many multiplications, oneDNN's product is up to twice as fast as the default one on
-# AMD cores. From twice as many, converting to bf16 pays.
+# AMD cores, and slower on Intel's. From twice as many, converting to bf16 pays.
 _WIDE = 2**21
 # Up to this many, a product costs less than torch's call of it, and numpy keeps to one thread.
 _NARROW = 2**18
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
+_CPU = Path("/proc/cpuinfo")
+_ONEDNN = torch.backends.mkldnn.is_available() and _CPU.exists() and "AMD" in _CPU.read_text()
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, bf16: bool) -> Tensor:
@@ -86,7 +87,7 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, bf16: bool) -> Tenso
     if bf16 and x.shape[0] * weight.numel() >= 2 * _WIDE:
         half = None if bias is None else bias.bfloat16()
         return nn.functional.linear(x.bfloat16(), weight.bfloat16(), half).float()
-    if _HAS_ONEDNN:
+    if _ONEDNN:
         return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
     return nn.functional.linear(x, weight, bias)
 

@@ -28,7 +28,9 @@ def assert_same_values_and_gradients(fast, plain, inputs):
 @pytest.mark.parametrize(
     ("rows", "hidden"), [(5, []), (5, [8]), (300, [32, 16]), (260, [128, 128])]
 )
-def test_the_fused_tower_equals_the_plain_one(activation, rows, hidden):
+@pytest.mark.parametrize("onednn", {False, torch.backends.mkldnn.is_available()})
+def test_the_fused_tower_equals_the_plain_one(activation, rows, hidden, onednn, monkeypatch):
+    monkeypatch.setattr("policies.layers._ONEDNN", onednn)
     tower, x = Tower(6, hidden, 3, activation, 1.0), torch.randn(rows, 6, requires_grad=True)
     for tensor in tower.parameters():
         tensor.data += 0.1 * torch.randn_like(tensor)
