@@ -51,8 +51,8 @@ _PPO = Preset(
     rounds=True,
 )
 # Agents that see only part of the world, and have no memory, go round in circles when greedy.
-# Their shared advantage is noisy, and at PPO's batch and rate that noise sets a ceiling.
-_TEAM = {"model.memory": "gru", "envs": 128, "lr": 1e-3, "lam": 0.9, "center_values": True}
+# Their shared advantage is noisy, and at PPO's batch, rate and horizon that noise sets a ceiling.
+_TEAM = {"model.memory": "gru", "envs": 128, "lr": 1e-3, "gamma": 0.97, "center_values": True}
 _ONE_STEP = {"envs": 32, "unroll": 16, "clip": None, "minibatch": 2**24, "lr": 2e-3}
 _REPLAY = {"model.activation": "relu", "max_grad_norm": 10.0, "lr_final": 0.1}
 _REPLAY_PIXELS = {"replay_size": 100_000, "minibatch": 64, "updates_per_step": 1 / 16, "lr": 2e-4}
@@ -104,7 +104,7 @@ PRESETS = {
     "mappo": replace(
         _PPO,
         always={**_PPO.always, **_TEAM},
-        memory={"epochs": 4, "minibatch": 2048},
+        memory={"epochs": 4, "minibatch": 1024},
         team="critic",
     ),
     "bc": Preset(
