@@ -19,8 +19,8 @@ from rollout.atari import make_atari_vector
 
 # With fewer environments, one step of a vector form costs more than the loop's.
 FEWEST_ENVS = 8
-# EnvPool's other tasks are separate versions of their namesakes.
-ENVPOOL_TASKS = "gymnasium.envs.classic_control."
+# EnvPool's other tasks differ from their namesakes, as its Pendulum does at full speed.
+ENVPOOL_TASKS = ("Acrobot-v1", "MountainCar-v0", "MountainCarContinuous-v0")
 
 MakeVector = Callable[[int], Any]
 
@@ -57,9 +57,9 @@ def _candidate(source: EnvSource, world: World) -> MakeVector:
         return partial(make_atari_vector, spec, source.args)
     if spec.vector_entry_point and not str(spec.entry_point).startswith("ale_py."):
         return partial(_gymnasium, spec, source.args)
-    pooled = str(spec.entry_point).startswith(ENVPOOL_TASKS) and not (source.args or spec.kwargs)
-    if pooled and importlib.util.find_spec("envpool"):
-        return partial(_envpool, spec)
+    pooled = spec.id in ENVPOOL_TASKS and str(spec.entry_point).startswith("gymnasium.")
+    if pooled and not (source.args or spec.kwargs) and importlib.util.find_spec("envpool"):
+        return partial(_EnvPool, spec)
     raise UsageError("has no vector form")
 
 
@@ -67,11 +67,23 @@ def _gymnasium(spec: EnvSpec, args: dict[str, Any], count: int) -> Any:
     return gymnasium.make_vec(spec, count, "vector_entry_point", **args)
 
 
-def _envpool(spec: EnvSpec, count: int) -> Any:
-    import envpool
+class _EnvPool:
+    """EnvPool takes a seed only when it is made, so a seeded reset makes it anew."""
 
-    limit = spec.max_episode_steps
-    return envpool.make_gymnasium(spec.id, num_envs=count, num_threads=1, max_episode_steps=limit)
+    def __init__(self, spec: EnvSpec, count: int) -> None:
+        import envpool
+
+        options = {"num_envs": count, "num_threads": 1, "max_episode_steps": spec.max_episode_steps}
+        self._make = partial(envpool.make_gymnasium, spec.id, **options)
+        self._pool = self._make()
+
+    def reset(self, seed: int) -> Any:
+        self._pool.close()
+        self._pool = self._make(seed=seed)
+        return self._pool.reset()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._pool, name)
 
 
 def _compare(make: MakeVector, world: World, settings: Settings) -> None:

@@ -52,27 +52,53 @@ def test_nested_observations_and_hybrid_actions_pass_through(register):
     assert receipt.episodes
 
 
-@pytest.mark.parametrize("limit", [7, 500])
-def test_cartpoles_vector_form_steps_and_ends_as_single_ones_do(limit):
-    settings = {"env_args.max_episode_steps": limit, "unroll": 60}
-    batch = only(gathered("CartPole-v1", "native", 1, **settings)[0][0])
-    env = gymnasium.make("CartPole-v1", max_episode_steps=limit)
+def assert_steps_and_ends_as_single_ones_do(name, state_of, **settings):
+    batch = only(gathered(name, "native", 1, **settings)[0][0])
+    env = gymnasium.make(name, max_episode_steps=settings.get("env_args.max_episode_steps"))
     for column in range(3):
         seen, over = batch.obs["observation"][:, column, 0], False
-        for row in range(60):
+        for row in range(settings["unroll"]):
             at = row, column, 0
             if batch.first[at]:
                 env.reset()
-                env.unwrapped.state = seen[row].astype(float)
+            env.unwrapped.state = state_of(seen[row].astype(float))
             assert batch.live[at] != over == batch.first[row + 1, column, 0]
             if over:
                 over = False
                 continue
-            obs, reward, terminated, truncated, _ = env.step(batch.discrete[at].item())
+            push = batch.continuous[at].clip(-1, 1)
+            action = push if push.size else batch.discrete[at].item()
+            obs, reward, terminated, truncated, _ = env.step(action)
             np.testing.assert_allclose(seen[row + 1], obs, atol=1e-3)
-            assert (batch.reward[at], batch.terminated[at]) == (reward, terminated)
+            assert batch.reward[at] == pytest.approx(reward, abs=1e-3)
+            assert batch.terminated[at] == terminated
             over = terminated or truncated
     assert not batch.live.all()
+
+
+@pytest.mark.parametrize("limit", [7, 500])
+def test_cartpoles_vector_form_steps_and_ends_as_single_ones_do(limit):
+    settings = {"env_args.max_episode_steps": limit, "unroll": 60}
+    assert_steps_and_ends_as_single_ones_do("CartPole-v1", np.array, **settings)
+
+
+@pytest.mark.parametrize(
+    ("name", "state_of"),
+    [
+        ("MountainCar-v0", np.array),
+        ("MountainCarContinuous-v0", np.array),
+        ("Acrobot-v1", lambda x: np.array([*np.arctan2(x[[1, 3]], x[[0, 2]]), *x[4:]])),
+    ],
+)
+def test_envpool_steps_and_ends_as_single_ones_do_and_follows_the_seed(name, state_of):
+    pytest.importorskip("envpool")  # with its assets it takes 800 MB, so it is in no extra
+    unroll = gymnasium.spec(name).max_episode_steps + 5
+    assert_steps_and_ends_as_single_ones_do(name, state_of, unroll=unroll)
+    one, again, other = (
+        only(gathered(name, "native", 1, seed=seed)[0][0]).obs["observation"][0]
+        for seed in (0, 0, 1)
+    )
+    assert (one == again).all() and (one != other).any()
 
 
 @pytest.mark.parametrize("vectorize", ["loop", "native"])
