@@ -61,8 +61,8 @@ class GailSettings(SignalSettings):
     """The variational form: a noisy bottleneck whose KL is held near 0.5."""
     form: Word[Literal["positive", "logit"]] = "positive"
     """The reward: -log(1 - D), which pays for staying alive, or the logit of D."""
-    penalty: Weight = 0.1
-    """Of the gradient penalty."""
+    penalty: Weight = 1.0
+    """Of the gradient penalty. With less, a policy loses its noise before it has learned."""
     hidden: Layers = (64, 64)
     """Layer sizes of the discriminator."""
 
