@@ -85,6 +85,17 @@ def test_a_centred_critic_finds_a_far_level_at_once(tmp_path):
     assert rollick.load(tmp_path).value(np.zeros(1)) == pytest.approx(100, rel=0.02)
 
 
+@pytest.mark.parametrize("actions", [spaces.Box(-1, 1, (2,)), spaces.MultiDiscrete([2, 3])])
+def test_sacs_critics_start_at_a_far_level(actions, tmp_path):
+    def paid():
+        env = Counter(1, "truncated", blind=True)
+        env.action_space = actions
+        return env
+
+    run = train(tmp_path, "sac", paid, 50, gamma=0.99, lr=1e-4)
+    assert run.metrics["q_mean"] == pytest.approx(100, rel=0.02)
+
+
 def test_sac_refuses_unbounded_actions_and_ppo_takes_them(tmp_path):
     env = partial(Strict, spaces.Box(0, np.inf, (2,)))
     with pytest.raises(rollick.UsageError, match=r"sac needs bounded actions.*use ppo"):
