@@ -92,7 +92,7 @@ def test_sacs_critics_start_at_a_far_level(actions, tmp_path):
         env.action_space = actions
         return env
 
-    run = train(tmp_path, "sac", paid, 50, gamma=0.99, lr=1e-4)
+    run = train(tmp_path, "sac", paid, 50, gamma=0.99, lr=1e-4, minibatch=256)
     assert run.metrics["q_mean"] == pytest.approx(100, rel=0.02)
 
 
