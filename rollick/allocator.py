@@ -1,6 +1,8 @@
-"""Tunes the memory allocator of a process that is Rollick's own."""
+"""Tunes the memory management of a process that is Rollick's own."""
 
 import ctypes
+import gc
+import importlib
 import sys
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
@@ -14,3 +16,14 @@ def keep_freed_memory() -> None:
     if sys.platform == "linux":
         for option in (M_TRIM_THRESHOLD, M_MMAP_THRESHOLD):
             ctypes.CDLL(None).mallopt(option, KEPT_BYTES)
+
+
+def import_torch() -> None:
+    """It makes a great many objects and no garbage, so the collector need never look at them.
+
+    That saves a fifth of the import's time, counting the exit.
+    """
+    gc.disable()
+    importlib.import_module("torch")
+    gc.freeze()
+    gc.enable()

@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 import rollick
-from rollick.allocator import keep_freed_memory
+from rollick.allocator import import_torch, keep_freed_memory
 from rollick.interrupts import INTERRUPTED
 from rollick.shadowing import refuse_shadows
 
@@ -82,7 +82,9 @@ def train(
     # A mistyped setting is answered before anything slow is imported.
     given = {key: value for key, value in (options | {"algo": algo}).items() if value is not None}
     with naming_lines(files, _settings([], assignments) | given):
-        presets.check(settings | given)
+        checked = presets.check(settings | given)
+    if "workers" in checked.model_fields_set and not checked.workers:  # else only actors need it
+        import_torch()
     click.echo(f"Run folder: {rollick.train(algo, env, settings=settings, **options).out}")
 
 

@@ -1,6 +1,5 @@
 """The actors. Each builds a worker or a learner in its own process and passes calls on."""
 
-import gc
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +10,7 @@ from ray import cloudpickle
 
 from policies.errors import UsageError
 from rollick import user_code
-from rollick.allocator import keep_freed_memory
+from rollick.allocator import import_torch, keep_freed_memory
 from rollick.runtime import Role
 
 WORKER_NICENESS = 5
@@ -25,11 +24,9 @@ class Host:
         """`code` is the driver's import path, and the user's files."""
         user_code.unbundle(code[1])
         sys.path += [path for path in code[0] if path not in sys.path]
-        gc.disable()  # importing torch makes millions of objects and no garbage
+        import_torch()
         import torch
 
-        gc.freeze()
-        gc.enable()
         torch.set_num_threads(1)
         try:
             self.part = cloudpickle.loads(packed)()
