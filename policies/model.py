@@ -22,10 +22,10 @@ VALUE_DRAWS = 16
 class Model(nn.Module):
     """A policy for each group, and the critics that the design asks for."""
 
-    def __init__(self, world: World, design: Design) -> None:
+    def __init__(self, world: World, design: Design, std: float = 1.0) -> None:
         super().__init__()
         self.world, self.design = world, design
-        self.policies = {group: Policy(spec, design) for group, spec in world.groups.items()}
+        self.policies = {group: Policy(spec, design, std) for group, spec in world.groups.items()}
         self.values: dict[str, StateValue] = {}
         self.twins: dict[str, TwinQ] = {}
         self.team = TeamValue(world, design) if design.team == "critic" else None

@@ -1,5 +1,6 @@
 """The network that acts: encoders, then a core, then heads."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -48,12 +49,13 @@ class Policy(nn.Module):
     """One group's network. Critics read its `features`, so images and memory are computed once.
 
     Plain vectors need no weights to become features, and then policy and critic share none.
+    `std` is where a Gaussian's deviation starts, unless the head gives that.
     """
 
     limits: Tensor
     nothing: Tensor
 
-    def __init__(self, spec: Spec, design: Design) -> None:
+    def __init__(self, spec: Spec, design: Design, std: float = 1.0) -> None:
         super().__init__()
         self.spec, self.design = spec, design
         self.choices, self.continuous = sum(spec.branches), spec.continuous
@@ -73,7 +75,7 @@ class Policy(nn.Module):
         outputs = self.choices + self.continuous * (1 + self.squashed) + design.dueling
         self.head = head(design, self.size, outputs, gain=0.01)
         if self.continuous and not self.squashed:
-            self.log_std = nn.Parameter(torch.zeros(self.continuous))
+            self.log_std = nn.Parameter(torch.full((self.continuous,), math.log(std)))
 
     def forward(self, inputs: Inputs) -> Output:
         features, memory = self.features(inputs)

@@ -97,7 +97,7 @@ class Recipe:
         from policies.model import Model, load_arrays, set_precision, to_arrays
 
         replay = self._replay(device)  # first, so that one that cannot fit is refused at once
-        model = Model(self.world, self.design)
+        model = Model(self.world, self.design, self.values.get("std_start", 1.0))
         if lessons.policy:
             others = {k: a for k, a in to_arrays(model).items() if not k.startswith("policy.")}
             load_arrays(model, others | lessons.policy)

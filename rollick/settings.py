@@ -189,6 +189,8 @@ class ActorCriticSettings(RewardedSettings):
     """Of the entropy bonus at the start."""
     entropy_final: Share = 0.0
     """The share of `entropy_weight` that is left at the last step."""
+    std_start: Positive = 1.0
+    """The first deviation of continuous actions, in halves of their range. It is learned."""
     normalize_advantages: bool = True
     """Standardise the advantages of each batch."""
     normalize_rewards: bool = True

@@ -12,7 +12,7 @@ from examples.two_step import TwoStep
 from examples.vault import Vault
 from rollick.presets import PRESETS
 from tests.envs import ACTIONS, Counter, Crowd, Pair, Strict
-from tests.helpers import ACTOR_CRITIC, ALGORITHMS, train
+from tests.helpers import ACTOR_CRITIC, ALGORITHMS, only, parts, rounds, train
 
 
 def play(agent, env):
@@ -94,6 +94,12 @@ def test_sacs_critics_start_at_a_far_level(actions, tmp_path):
 
     run = train(tmp_path, "sac", paid, 50, gamma=0.99, lr=1e-4, minibatch=256)
     assert run.metrics["q_mean"] == pytest.approx(100, rel=0.02)
+
+
+def test_continuous_actions_start_with_the_deviation_asked_for():
+    env = partial(Strict, spaces.Box(-4, 4, (2,)))
+    worker, learner = parts("ppo", env, std_start=0.1, unroll=100)
+    assert only(rounds(worker, learner, 1)).continuous.std() == pytest.approx(0.1, rel=0.1)
 
 
 def test_sac_refuses_unbounded_actions_and_ppo_takes_them(tmp_path):
