@@ -13,7 +13,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 import rollick
-from rollick.allocator import keep_freed_memory
+from rollick.process import keep_freed_memory
 from rollick.settings_file import read_settings
 
 FILES = Path("examples/published")

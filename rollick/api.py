@@ -14,6 +14,7 @@ from rollick.environments import Env, find_env
 from rollick.flow import flow
 from rollick.interrupts import catch_interrupts
 from rollick.plan import Plan, continue_plan, make_plan, stored_env
+from rollick.process import let_threads_sleep
 from rollick.runtime import open_runtime
 from rollick.session import Listener, Session
 from rollick.settings import Settings
@@ -125,6 +126,7 @@ def make_env(env: Env, **env_args: Any) -> Any:
 
 def _checked(values: Values | None, env: Env | None, **options: Any) -> tuple[Settings, Env | None]:
     console.speak_up()
+    let_threads_sleep()
     if not isinstance(values, Mapping | None):
         raise UsageError("`settings` must be a dict, such as {'lr': 3e-4}.")
     given = merge(values or {}, {key: value for key, value in options.items() if value is not None})

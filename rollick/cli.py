@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 import rollick
-from rollick.allocator import import_torch, keep_freed_memory
+from rollick.process import import_torch, keep_freed_memory
 from rollick.interrupts import INTERRUPTED
 from rollick.shadowing import refuse_shadows
 

@@ -10,7 +10,7 @@ from ray import cloudpickle
 
 from policies.errors import UsageError
 from rollick import user_code
-from rollick.allocator import import_torch, keep_freed_memory
+from rollick.process import import_torch, keep_freed_memory
 from rollick.runtime import Role
 
 WORKER_NICENESS = 5

@@ -1,8 +1,9 @@
-"""Tunes the memory management of a process that is Rollick's own."""
+"""Tunes how a process manages its memory and threads. Only `let_threads_sleep` is for a user's."""
 
 import ctypes
 import gc
 import importlib
+import os
 import sys
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
@@ -18,11 +19,19 @@ def keep_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(option, KEPT_BYTES)
 
 
+def let_threads_sleep() -> None:
+    """By default torch's threads spin while they wait for each other. If another program holds one
+    of their cores, learning is then tens of times slower. This must come before torch's import.
+    """
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+
 def import_torch() -> None:
     """It makes a great many objects and no garbage, so the collector need never look at them.
 
     That saves a fifth of the import's time, counting the exit.
     """
+    let_threads_sleep()
     gc.disable()
     importlib.import_module("torch")
     gc.freeze()
