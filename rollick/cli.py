@@ -12,8 +12,8 @@ from typing import Any
 import click
 
 import rollick
-from rollick.process import import_torch, keep_freed_memory
 from rollick.interrupts import INTERRUPTED
+from rollick.process import import_torch, keep_freed_memory
 from rollick.shadowing import refuse_shadows
 
 FAILED, MISTAKE = 1, 2
