@@ -66,9 +66,6 @@ class Targets(NamedTuple):
 
 
 class Objective(Protocol):
-    def begin(self, rows: Rows) -> None:
-        """Sees the first rows that are drawn, before anything is learned."""
-
     def targets(self, rows: Rows, length: int, target: Model) -> Targets:
         """For the first `length` rows, as `[length, B, A, ...]`."""
 
@@ -103,6 +100,8 @@ class OffPolicy:
             count = min(int(self.owed), self.at_once)
             if config.target_every:
                 count = min(count, config.target_every - self.updates % config.target_every)
+            if not self.updates:
+                self._trail(1.0)  # the normalisers have been fitted since it was made
             stats = self._learn(count, progress, descend)
             self.owed -= count
             self.updates += count
@@ -118,9 +117,6 @@ class OffPolicy:
         rows = map_arrays(lambda tensor: to_device(tensor, self.device), draw.rows)
         rows = self.streams.summed(rows, learn=self.length)  # only now, so that none is stale
         with torch.no_grad():
-            if not self.updates:
-                self.objective.begin(rows)
-                self._trail(1.0)  # the normalisers too have been fitted since it was made
             targets = self.objective.targets(rows, self.length, self.target)
         weight: Scalar = 1.0
         if self.replay.tree:  # Schaul et al. 2016

@@ -37,9 +37,6 @@ class QLearning:
     def __init__(self, model: Model, config: Config) -> None:
         self.model, self.config = model, config
 
-    def begin(self, rows: Rows) -> None:
-        """Values start near 0, so under costs whatever is untried looks best."""
-
     def targets(self, rows: Rows, length: int, target: Model) -> Targets:
         inputs = {group: policy_inputs(batch) for group, batch in rows.groups.items()}
 

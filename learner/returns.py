@@ -35,7 +35,7 @@ def vtrace(
 
 
 def shortfall(reward: Tensor, discount: Tensor, value: Tensor, live: Tensor) -> Tensor:
-    """For `[T, B, A, ...]`, what to add to each stream's values so that the TD errors sum to 0.
+    """For `[T, B, A, S]`, what to add to each stream's values so that the TD errors sum to 0.
 
     Bootstrapping alone finds that level slowly where episodes are short and never terminate.
     Meanwhile states that look late seem better than they are, and the policy is drawn to them.

@@ -14,7 +14,7 @@ from torch import Tensor
 from learner.algorithm import Stats
 from learner.inputs import mean_where, own_outcome, policy_inputs
 from learner.off_policy import Goal, Targets, choices, evaluate_at, weighted_mean
-from learner.returns import n_step, shortfall
+from learner.returns import n_step
 from policies.model import Model
 from policies.policy import Inputs, Output, Policy
 from rollout.batch import Rows
@@ -33,13 +33,6 @@ class SoftActorCritic:
         self.model, self.config = model, config
         for twins in model.twins.values():
             twins.log_temperature.data.fill_(math.log(config.entropy_weight))
-
-    def begin(self, rows: Rows) -> None:
-        """The critics start at the level of the warm-up's returns. See `shortfall`."""
-        for group, batch in rows.groups.items():
-            reward, discount, live = own_outcome(batch, self.config.gamma)
-            nothing = reward.new_zeros(batch.first.shape)
-            self.model.twins[group].lift(shortfall(reward, discount, nothing, live))
 
     def targets(self, rows: Rows, length: int, target: Model) -> Targets:
         def soft_value(group: str, seen: Inputs) -> Tensor:

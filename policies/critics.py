@@ -61,7 +61,6 @@ class TwinQ(nn.Module):
     def __init__(self, policy: Policy, design: Design) -> None:
         super().__init__()
         self.branches = dist.Branches(policy.spec.branches or (1,))
-        self.branch_count = max(len(policy.spec.branches), 1)
         sizes = policy.size + policy.continuous, max(policy.choices, 1)
         self.first, self.second = head(design, *sizes, gain=1.0), head(design, *sizes, gain=1.0)
         # One temperature for the continuous part, if there is one, then one for each branch.
@@ -73,12 +72,6 @@ class TwinQ(nn.Module):
         x = torch.cat([features, continuous], dim=1)
         towers = self.first, self.second
         return torch.stack([self.branches.split(tower.forward(x, frozen)) for tower in towers])
-
-    @torch.no_grad()
-    def lift(self, amount: Tensor) -> None:
-        """Adds `amount` to every value, which is a sum over the branches."""
-        for tower in self.first, self.second:
-            tower.last.bias.add_(amount / self.branch_count)
 
     def soft_value(
         self, output: Output, log_temperature: Tensor, noise: Tensor

@@ -85,17 +85,6 @@ def test_a_centred_critic_finds_a_far_level_at_once(tmp_path):
     assert rollick.load(tmp_path).value(np.zeros(1)) == pytest.approx(100, rel=0.02)
 
 
-@pytest.mark.parametrize("actions", [spaces.Box(-1, 1, (2,)), spaces.MultiDiscrete([2, 3])])
-def test_sacs_critics_start_at_a_far_level(actions, tmp_path):
-    def paid():
-        env = Counter(1, "truncated", blind=True)
-        env.action_space = actions
-        return env
-
-    run = train(tmp_path, "sac", paid, 50, gamma=0.99, lr=1e-4, minibatch=256)
-    assert run.metrics["q_mean"] == pytest.approx(100, rel=0.02)
-
-
 def test_continuous_actions_start_with_the_deviation_asked_for():
     env = partial(Strict, spaces.Box(-4, 4, (2,)))
     worker, learner = parts("ppo", env, std_start=0.1, unroll=100)
