@@ -5,3 +5,6 @@ gamma: 0.98
 lam: 0.92
 envs_per_worker: 16
 unroll: 128
+std_start: 0.2
+lr: 0.0005
+model.activation: relu
