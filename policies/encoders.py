@@ -82,10 +82,12 @@ class ImageEncoder(nn.Module):
     def features(self, x: Tensor) -> Tensor:
         if len(self.layers) == 1:
             return x.flatten(1)
+        # Changing the layout and the type in one copy takes twice as long as in two.
+        x = x.contiguous(memory_format=torch.channels_last)
         if not self.bf16:
-            return self.layers(x.contiguous(memory_format=torch.channels_last))
+            return self.layers(x)
         with torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False):
-            return self.layers(x.to(torch.bfloat16, memory_format=torch.channels_last)).float()
+            return self.layers(x).float()
 
     def observe(self, x: Tensor, counts: Tensor) -> None:
         means, variances = [], []
