@@ -8,6 +8,8 @@ import sys
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 KEPT_BYTES = 2**29
+# A fiftieth of OpenMP's own default.
+SPINS = 6000
 
 
 def keep_freed_memory() -> None:
@@ -21,9 +23,12 @@ def keep_freed_memory() -> None:
 
 def let_threads_sleep() -> None:
     """By default torch's threads spin while they wait for each other. If another program holds one
-    of their cores, learning is then tens of times slower. This must come before torch's import.
+    of their cores, learning is then tens of times slower. Waking a thread for every operation can
+    double a step's time, so they spin briefly first. This must come before torch's import.
     """
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+        os.environ.setdefault("GOMP_SPINCOUNT", str(SPINS))
 
 
 def import_torch() -> None:

@@ -126,9 +126,13 @@ def test_a_terminal_gets_a_live_line(tmp_path):
     assert process.wait() == 0 and b"\x1b[2K" in shown and b"steps/s" in shown
 
 
-@pytest.mark.parametrize(("given", "spins"), [({}, False), ({"OMP_WAIT_POLICY": "ACTIVE"}, True)])
-def test_threads_do_not_spin_unless_asked_to(given, spins, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("given", "spins"),
+    [({}, 6000), ({"OMP_WAIT_POLICY": "PASSIVE"}, 0), ({"GOMP_SPINCOUNT": "70"}, 70)],
+)
+def test_threads_spin_briefly_unless_told_otherwise(given, spins, tmp_path, monkeypatch):
     monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
+    monkeypatch.delenv("GOMP_SPINCOUNT", raising=False)
     options = "--steps", 1, "--workers", 0, "--out", tmp_path
     done = cli("train", "a3c", "CartPole-v1", *options, env=given | {"OMP_DISPLAY_ENV": "VERBOSE"})
-    assert "GOMP_SPINCOUNT" in done.stderr and ("GOMP_SPINCOUNT = '0'" not in done.stderr) == spins
+    assert f"GOMP_SPINCOUNT = '{spins}'" in done.stderr
