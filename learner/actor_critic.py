@@ -172,11 +172,14 @@ class ActorCritic:
 
     def minibatches(self, targets: Targets, length: int, envs: int) -> Iterator[Targets]:
         """Shuffled rows, or with memory shuffled columns. The first fills up the last."""
+        if self.config.minibatch >= length * envs:  # one holds all, so there is nothing to shuffle
+            yield from [map_arrays(_samples, targets)] * self.config.epochs
+            return
         recurrent = self.model.design.memory != "none"
         if not recurrent:
             targets = map_arrays(lambda tensor: tensor.flatten(0, 1).unsqueeze(0), targets)
         columns = envs if recurrent else envs * length
-        size = min(max(self.config.minibatch // (length if recurrent else 1), 1), columns)
+        size = max(self.config.minibatch // (length if recurrent else 1), 1)
         device = next(iter(targets.groups.values())).live.device
         for _ in range(self.config.epochs):
             order = torch.randperm(columns, device=device)

@@ -45,7 +45,7 @@ class Adam:
 
     def apply(self, gradients: Sequence[Tensor], lr: Any, loss: Tensor | None = None) -> None:
         state = self.state
-        flat = torch.cat([gradient.reshape(-1) for gradient in gradients])
+        flat = torch._C._nn.flatten_dense_tensors(list(gradients))
         torch.sqrt(flat.dot(flat), out=self.grad_norm)
         suspect = self.grad_norm if loss is None else self.grad_norm + loss.detach()
         skip = (suspect - suspect).nan_to_num_(1)  # 0, or 1 for NaN and infinity
