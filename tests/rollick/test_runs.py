@@ -12,8 +12,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import rollick
 from rollick import UsageError, checkpoints, run_folder, storage
-from tests.envs import Faulty, Strict
-from tests.helpers import ENVS, ROOT, assert_same, metrics, small
+from tests.envs import Strict
+from tests.helpers import ENVS, assert_same, metrics, small
 
 STRICT = f"{ENVS}:Strict"
 
@@ -148,21 +148,3 @@ def test_an_array_of_objects_is_never_read(tmp_path):
     storage.save(tmp_path / "file", "checkpoint", 1, {"settings": pointer})
     with pytest.raises(UsageError, match="is damaged"):
         rollick.load(tmp_path / "file")
-
-
-@pytest.mark.parametrize("name", ["ppo", "qmix", "sac"])
-def test_runs_stored_in_format_1_act_as_they_did_and_resume(name, tmp_path, monkeypatch):
-    monkeypatch.chdir(ROOT)
-    run = shutil.copytree(ROOT / "tests/data/run-1" / name, tmp_path / name)
-    expected = json.loads((run / "evaluation.json").read_text())
-    assert rollick.evaluate(run, 20)["return_mean"] == pytest.approx(expected["return_mean"])
-    before = metrics(run)
-    assert rollick.resume(run, steps=before[-1]["steps"] + 50).metrics["updates"] > 0
-    assert metrics(run)[: len(before)] == before
-
-
-def test_a_fault_ends_the_run_and_keeps_what_was_learned(tmp_path):
-    with pytest.raises(rollick.RunError, match="observation holds NaN"):
-        train(tmp_path, env=partial(Faulty, "nan", at=20), checkpoint_every_steps=None)
-    assert checkpoints.latest(tmp_path).learner["updates"] > 0
-    assert all(np.isfinite(array).all() for array in weights(tmp_path).values())

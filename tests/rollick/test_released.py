@@ -1,0 +1,45 @@
+"""Runs that the first release stored. They open, act as they did, and go on."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import rollick
+from tests.helpers import ROOT, metrics
+
+SAMPLES = ROOT / "tests/data/run-1"
+
+
+@pytest.fixture
+def run(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    return shutil.copytree(SAMPLES / name, tmp_path / name)
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in SAMPLES.iterdir()))
+def test_a_stored_run_scores_as_it_did_and_resumes(run):
+    expected = json.loads((run / "evaluation.json").read_text())
+    assert rollick.evaluate(run, 20)["return_mean"] == pytest.approx(expected["return_mean"])
+    before = metrics(run)
+    last = rollick.resume(run, steps=before[-1]["steps"] + 50).metrics
+    assert last["updates"] > before[-1]["updates"] and last["skipped_updates"] == 0
+    assert metrics(run)[: len(before)] == before
+
+
+@pytest.mark.parametrize("name", ["memory", "streams", "self-play", "images"])
+def test_a_stored_run_gives_the_values_and_logits_that_it_did(name, run):
+    agent = rollick.load(run)
+    env = rollick.make_env(rollick.checkpoints.latest(run).settings["env"])
+    for seed, (value, logits) in enumerate(json.loads((run / "outputs.json").read_text())):
+        if name == "self-play":
+            env.reset(seed=seed)
+            env.step(seed)
+            obs = {env.agent_selection: env.observe(env.agent_selection)}
+            (found_value,), (found,) = agent.value(obs).values(), agent.logits(obs).values()
+        else:
+            obs, _ = env.reset(seed=seed)
+            found_value, found = agent.value(obs), agent.logits(obs)
+        assert found_value == pytest.approx(value, abs=1e-4)
+        np.testing.assert_allclose(np.nan_to_num(found, neginf=-99), logits, atol=1e-4)
