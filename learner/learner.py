@@ -1,23 +1,24 @@
 """The learner: takes shipments, runs the algorithm, and hands out versioned weights."""
 
+import logging
 import time
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from learner.algorithm import Algorithm, Delivery, Found, Scalar, Stats, decayed
+from learner.algorithm import Algorithm, Delivery, Found, Stats, decayed
 from learner.cloning import Cloning
-from learner.graphs import Recorded, Recorder
+from learner.graphs import Recorder
 from learner.inputs import global_state, mean_where
 from learner.league import League
 from learner.optimizer import Adam
 from learner.report import Report
 from learner.rewards.streams import Streams
-from learner.upload import Uploader, to_device
+from learner.step import GradientStep, Loss
+from learner.upload import Uploader
 from policies.design import Weights
 from policies.errors import RunError
 from policies.model import Model, acting_tensors, load_arrays, pack, to_arrays
@@ -34,15 +35,6 @@ class Config:
     lr_final: float
     max_grad_norm: float
     reward_clip: float | None = None
-
-
-class Moment(NamedTuple):
-    """All that varies from one gradient step to the next."""
-
-    samples: Any
-    progress: Scalar
-    lr: Scalar
-    cloning_weight: Scalar
 
 
 class Learner:
@@ -68,12 +60,12 @@ class Learner:
         self.steps = self.updates = self.version = 0
         self.league: League | None = None
         self.uploader = Uploader(self.device)
-        self._recorded = Recorded(self._step, recorder) if recorder else None
+        self.notices: list[tuple[int, str]] = []  # log levels and messages, for the driver
+        self.step = GradientStep(self.optimizer, cloning, recorder, self.notices)
         self._acting = acting_tensors(model.policies.values())
         self._stats: Stats = {}
         self._taken = self._updates_then = 0
         self._reported = 0.0
-        self._notice: str | None = None
 
     @property
     def progress(self) -> float:
@@ -101,9 +93,7 @@ class Learner:
         rows = self._clipped(self.uploader.joined(shipments))
         learning = time.perf_counter()
         self._observe(rows)
-        self._schedules: Any = self.progress, self.lr, self._cloning_weight
-        if self._recorded:
-            self._schedules = to_device(torch.tensor(self._schedules), self.device).unbind()
+        self.step.schedule(self.progress, self.lr, self._cloning_weight)
         if self.league:
             self.league.rate([game for shipment in shipments for game in shipment.games])
         columns: list[tuple[Hashable, int]] = [
@@ -123,13 +113,13 @@ class Learner:
         if now > self._reported + STATISTICS_EVERY_S:
             self._reported, statistics = now, self.statistics()
         seconds = {"shipping_s": learning - began, "learning_s": now - learning}
-        return weights, Report(self.steps, self.updates, self.version, lag, seconds, statistics)
+        return weights, self._report(lag, seconds, statistics)
 
     def compute_gradients(self, batch: Shipment) -> dict[str, np.ndarray]:
         """The gradient of the loss on one shipment, by parameter name. Nothing is changed."""
         rows = self._clipped(self.uploader.joined([batch]))
         loss = self.algorithm.whole_loss(rows, self.progress)
-        loss = self._with_cloning(loss, self._cloning_weight)
+        loss = self.step.with_cloning(loss, self._cloning_weight)
         gradients = zip(self.optimizer.parameters, self.optimizer.gradients(loss), strict=True)
         return {name: gradient.cpu().numpy().copy() for name, gradient in gradients}
 
@@ -148,20 +138,9 @@ class Learner:
     def _cloning_weight(self) -> float:
         return self.cloning.weight(self.steps) if self.cloning else 0.0
 
-    def _with_cloning(self, loss: Tensor, weight: Scalar) -> Tensor:
-        if self.cloning and (isinstance(weight, Tensor) or weight):
-            return loss + weight * self.cloning.loss()
-        return loss
-
-    def _descend(self, loss: Callable[[Any, Scalar], tuple[Tensor, Found]], samples: Any) -> Found:
+    def _descend(self, loss: Loss[Found], samples: Any) -> Found:
         self.updates += 1
-        return (self._recorded or self._step)(loss, Moment(samples, *self._schedules))
-
-    def _step(self, loss_of: Callable[[Any, Scalar], tuple[Tensor, Found]], now: Moment) -> Found:
-        loss, found = loss_of(now.samples, now.progress)
-        loss = self._with_cloning(loss, now.cloning_weight)
-        self.optimizer.apply(self.optimizer.gradients(loss), now.lr, loss)
-        return found
+        return self.step(loss, samples)
 
     def _clipped(self, rows: Rows) -> Rows:
         if (clip := self.config.reward_clip) is not None:
@@ -185,6 +164,7 @@ class Learner:
     def statistics(self) -> dict[str, float]:
         """Of the latest gradient step. This is the one place that reads the device's numbers."""
         stats, schedules = self._stats, {"lr": self.lr}
+        schedules["device_cuda"] = int(self.device.type == "cuda")
         if self.streams:
             self.streams.refuse_faults()
             stats = stats | self.streams.stats
@@ -227,9 +207,16 @@ class Learner:
             self.streams.load_arrays(state["streams"])
         if self.league and state["league"]:
             self.league.load_arrays(state["league"])
-        self._notice = self.algorithm.load_arrays(state["algorithm"])
+        if notice := self.algorithm.load_arrays(state["algorithm"]):
+            self.notices.append((logging.WARNING, notice))
 
-    def standing(self) -> tuple[str | None, Report]:
-        """What the user should know about the state that was restored, and the counters."""
-        notice, self._notice = self._notice, None
-        return notice, Report(self.steps, self.updates, self.version, 0.0, {}, {})
+    def standing(self) -> Report:
+        """The counters, and what the user should know about how the learner started."""
+        return self._report(0.0, {}, {})
+
+    def _report(
+        self, lag: float, seconds: dict[str, float], statistics: dict[str, float]
+    ) -> Report:
+        notices = self.notices.copy()
+        self.notices.clear()
+        return Report(self.steps, self.updates, self.version, lag, seconds, statistics, notices)

@@ -19,6 +19,7 @@ from torch import Tensor
 from learner import frames
 from learner.priorities import SumTree
 from learner.upload import to_device
+from policies.design import Design
 from policies.errors import UsageError
 from policies.spec import Part, World
 from rollout.batch import Batch, Rows, leaves, map_arrays
@@ -57,7 +58,8 @@ class Draw(NamedTuple):
 class Replay:
     """An item is a row with its `n_step` successors, or with memory a block and its burn-in."""
 
-    def __init__(self, world: World, memory_size: int, config: Config, seed: int) -> None:
+    def __init__(self, world: World, design: Design, config: Config, seed: int) -> None:
+        memory_size = design.remembered
         self.config, self.unroll, self.sequences = config, config.unroll, memory_size > 0
         self.window = config.burn_in + config.unroll if self.sequences else config.n_step
         # Every environment keeps one block reserved, and needs another to fill.

@@ -6,7 +6,8 @@ from typing import NamedTuple
 class Report(NamedTuple):
     """Where the learner stands after a call. `lag` is the mean age of the acting weights.
 
-    `statistics` are filled in about twice a second, and are empty otherwise.
+    `statistics` are filled in about twice a second, and are empty otherwise. `notices` are
+    log levels and messages for the driver's log.
     """
 
     steps: int
@@ -15,3 +16,4 @@ class Report(NamedTuple):
     lag: float
     seconds: dict[str, float]
     statistics: dict[str, float]
+    notices: list[tuple[int, str]]

@@ -29,7 +29,7 @@ class Design:
 
     `streams` names the rewards, the environment's first. An actor-critic has a head for each.
     `team` says what judges the agents together: a critic on the global state, the sum of their
-    Q-values, or a mixer of them.
+    Q-values, or a mixer of them. With `clock`, critics also see the episode's step count.
     """
 
     family: Family = "actor_critic"
@@ -41,10 +41,16 @@ class Design:
     streams: tuple[str, ...] = ("env",)
     dueling: bool = False
     team: Team = "none"
+    clock: bool = False
     own: Own = field(default=Own(), compare=False)
 
     def to_data(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "own"}
+
+    @property
+    def reads_state(self) -> bool:
+        """Whether any network sees the environment's global state."""
+        return self.team in ("critic", "mixer")
 
     @property
     def remembered(self) -> int:

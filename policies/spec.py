@@ -13,6 +13,7 @@ import numpy as np
 
 MASK_KEY = "action_mask"
 AGENT_PART = "#agent"
+CLOCK_PART = "#clock"
 
 Path = tuple[str | int, ...]
 

@@ -10,10 +10,11 @@ if TYPE_CHECKING:
     from learner.rewards.signal import RewardSignal, Transitions
     from policies.errors import RunError, UsageError
     from rollick.agent import Agent, load
-    from rollick.api import Result, build, make_env, resume, train
+    from rollick.api import build, make_env, resume, train
     from rollick.demos.recording import record
     from rollick.demos.writer import DemoWriter
     from rollick.evaluation import evaluate
+    from rollick.running import Result
 
 __version__ = "0.1.0"
 __all__ = [
@@ -36,6 +37,7 @@ __all__ = [
 _HOMES = {
     "Agent": "rollick.agent",
     "load": "rollick.agent",
+    "Result": "rollick.running",
     "evaluate": "rollick.evaluation",
     "record": "rollick.demos.recording",
     "DemoWriter": "rollick.demos.writer",

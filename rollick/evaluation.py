@@ -10,7 +10,8 @@ from rollick import checkpoints, console
 from rollick.agent import restore_model
 from rollick.environments import Env, find_env
 from rollick.judging import summarize
-from rollick.plan import same_world, stored_env
+from rollick.plan import stored_env
+from rollick.same_world import same_world
 from rollout.actor import Select
 from rollout.play import Match, random_play
 

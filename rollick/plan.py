@@ -1,8 +1,6 @@
 """A run's settings, environment and spaces, all checked."""
 
-import dataclasses
 import logging
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +14,7 @@ from rollick.checkpoints import Checkpoint
 from rollick.environments import Env, EnvSource, find_env
 from rollick.own_model import find_own
 from rollick.recipe import Recipe
+from rollick.same_world import same_world
 from rollick.settings import QSettings, ReplaySettings, Settings
 from rollick.settings_file import is_plain
 from rollick.validation import merge
@@ -136,31 +135,3 @@ def stored_env(values: Mapping[str, Any], env: Env | None) -> Env:
             "Pass it again: --env path/to/file.py:callable, or env= in Python."
         )
     return env
-
-
-def same_world(trained: World, source: EnvSource, values: Mapping[str, Any]) -> World:
-    """The World of `source`. It is refused if its spaces are not those `trained` in."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # they were given when the run began
-        found = probe(
-            source.name, source, values["model"]["image_layout"], values["model"]["share"]
-        )
-    if found != trained:
-        was, now = _first_difference(trained, found)
-        raise UsageError(
-            f"{source.name} is not like the environment that this run learned in. "
-            f"The run has {was}, and this has {now}."
-        )
-    return found
-
-
-def _first_difference(was: Any, now: Any) -> tuple[Any, Any]:
-    if isinstance(was, World) or hasattr(was, "controls"):
-        was, now = ([getattr(x, f.name) for f in dataclasses.fields(x)] for x in (was, now))
-    elif isinstance(was, dict) and was.keys() == now.keys():
-        was, now = list(was.values()), list(now.values())
-    if isinstance(was, list):
-        return _first_difference(
-            *next(pair for pair in zip(was, now, strict=True) if pair[0] != pair[1])
-        )
-    return was, now

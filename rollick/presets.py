@@ -282,5 +282,6 @@ def design(settings: Settings, own: Own) -> Design:
         streams=tuple(settings.streams()),
         dueling=getattr(settings, "dueling", False),
         team=preset.team,
+        clock=model.clock,
         own=own,
     )

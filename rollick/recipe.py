@@ -59,7 +59,7 @@ class Recipe:
         from rollout.exploration import Exploration
         from rollout.worker import Config, Worker
 
-        exploration = self.pick(Exploration, all_envs=self.all_envs)
+        exploration = self.pick(Exploration)
         if self.design.family == "cloning":
             exploration = Exploration("greedy")
         seed = (self.values["seed"], index, start, 2 * generation + 1)
@@ -139,7 +139,7 @@ class Recipe:
         free = psutil.virtual_memory().available
         free = torch.cuda.mem_get_info()[0] if device == "cuda" else free
         config = self.pick(Config, all_envs=self.all_envs, free_bytes=free, device=device)
-        return Replay(self.world, self.design.remembered, config, torch.initial_seed())
+        return Replay(self.world, self.design, config, torch.initial_seed())
 
     def _algorithm(
         self, model: "Model", streams: "Streams", replay: "Replay | None"

@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -55,6 +55,7 @@ class Session:
         self._dismissed = self._begun = False
         self._recoveries = 0
         self._last_crash = ""
+        self._logged: set[str] = set()
         self._learning: deque[tuple[Future, Future]] = deque()
         self._start_learner(checkpoint)
         self.crew = Crew(runtime, partial(recipe.worker, self.tally.sent))
@@ -90,14 +91,13 @@ class Session:
         try:
             self._await(lambda: bool(self.runtime.wait([self._built], 0)), self._built)
             self.runtime.get(self._built)
-            notice, report = self.runtime.get(self.runtime.call(self.learner, "standing"))
+            report = self.runtime.get(self.runtime.call(self.learner, "standing"))
         except Lost as error:
             log.warning("The learner was lost, and goes back to the last checkpoint. %s", error)
             self.runtime.stop(self.learner)
             self._start_learner(self.plan.saved_in(self.folder.path))
             raise
-        if notice:
-            log.warning("%s", notice)
+        self._log(report.notices)
         self.weights = self.runtime.call(self.learner, "weights")
         self.tally.stand_at(report)
         if not self._begun:
@@ -142,7 +142,8 @@ class Session:
         return done or self._dismissed or self.interrupted.is_set()
 
     def order(self, worker: Member, weights: Future) -> Order:
-        order = Order(worker, *self.runtime.call_pair(worker.handle, "collect", weights))
+        rank = sum(one.index < worker.index for one in self.crew.ready), len(self.crew.ready)
+        order = Order(worker, *self.runtime.call_pair(worker.handle, "collect", weights, rank))
         self.runtime.announce(self.learner, order.shipment)
         return order
 
@@ -156,6 +157,7 @@ class Session:
             self.crew.lose(order.worker, error)
             return None
         self.crew.delivered()
+        self._log(receipt.notices)
         self.tally.env_failures += len(receipt.crashes)
         if receipt.crashes and receipt.crashes[-1] != self._last_crash:
             self._last_crash = receipt.crashes[-1]
@@ -237,8 +239,16 @@ class Session:
 
     def _hear_learner(self) -> None:
         weights, report = self._learning.popleft()
-        self.tally.add_report(self.runtime.get(report))
+        self.tally.add_report(report := self.runtime.get(report))
+        self._log(report.notices)
         self.weights = weights
+
+    def _log(self, notices: Iterable[tuple[int, str]]) -> None:
+        """Logs what an actor has to say, once however many say it."""
+        for level, message in notices:
+            if message not in self._logged:
+                self._logged.add(message)
+                log.log(level, "%s", message)
 
     def _report(self, judged: Mapping[str, float] | None = None) -> None:
         workers = len(self.crew.ready) if self.plan.settings.workers else 0

@@ -37,6 +37,9 @@ class ModelSettings(Section):
     """Units in the core."""
     image_layout: Word[Literal["auto", "channels_first", "channels_last"]] = "auto"
     """Where a three-axis image has its channels. `auto` takes the shorter outer axis."""
+    clock: bool = False
+    """Critics and the dueling value also see the episode's step count. For a real horizon that the
+    observation does not show."""
     share: bool = True
     """Agents with equal spaces share one network. `false` gives each its own."""
     encoder: Any = None
@@ -117,6 +120,9 @@ class Settings(Section):
     """The gradient is scaled down to at most this norm."""
     normalize_observations: bool = True
     """Standardise vectors by entry and images by channel, with running statistics."""
+    observation_statistics: Word[Literal["update", "freeze", "reset"]] = "update"
+    """Whether those statistics follow new observations. `reset` forgets the stored ones once, when
+    a run resumes or starts from another, and then updates them."""
     start_from: Maybe[str] = None
     """A run folder or checkpoint, whose policy and `model` settings this run begins with."""
     bc: CloningSettings = CloningSettings()
@@ -149,6 +155,8 @@ class RewardedSettings(Settings):
     """The discount."""
     reward_clip: Maybe[Positive] = None
     """Learn from the environment's rewards cut to this size. Reported returns are never cut."""
+    normalize_rewards: bool = True
+    """Learn values in a unit that follows the size of the rewards, so that any size works."""
     self_play: bool = False
     """In a game of two, one seat is taken by a past policy from a pool."""
     self_play_pool: Annotated[Whole, Field(ge=2, le=1000)] = 12
@@ -193,8 +201,6 @@ class ActorCriticSettings(RewardedSettings):
     """The first deviation of continuous actions, in halves of their range. It is learned."""
     normalize_advantages: bool = True
     """Standardise the advantages of each batch."""
-    normalize_rewards: bool = True
-    """Measure rewards and values in running deviations of the return."""
     center_values: bool = False
     """Shift the critic so that each batch's mean error is 0. For short episodes cut by a limit."""
 

@@ -26,13 +26,17 @@ class Episode(NamedTuple):
 
 
 class Receipt(NamedTuple):
-    """The little that the driver needs to know of a shipment."""
+    """The little that the driver needs to know of a shipment.
+
+    `notices` are log levels and messages for the driver's log.
+    """
 
     steps: int
     version: int
     episodes: list[Episode]
     seconds: dict[str, float]
     crashes: list[str]
+    notices: tuple[tuple[int, str], ...] = ()
 
 
 class Scoreboard:

@@ -11,10 +11,15 @@ from policies.selectors import Choice
 from rollout.actor import Select
 
 
+def ladder_places(rank: int, workers: int, envs: int) -> np.ndarray:
+    """Where one worker's `envs` stand, from 0 to 1, among those of the `workers` that exist."""
+    return (rank * envs + np.arange(envs)) / max(workers * envs - 1, 1)
+
+
 @dataclass(frozen=True)
 class Exploration:
     """`softmax` draws from the policy. `epsilon` is epsilon-greedy on a schedule, and `ladder`
-    with a fixed epsilon for each of `all_envs` environments. Every action is uniform until the
+    with a fixed epsilon for each environment. Every action is uniform until the
     global step reaches `warmup`. `greedy` does not explore.
     """
 
@@ -24,24 +29,23 @@ class Exploration:
     epsilon_end: float = 0.05
     epsilon_steps: int = 1
     warmup: int = 0
-    all_envs: int = 1
 
-    def epsilons(self, steps: int, slots: np.ndarray) -> np.ndarray:
-        """The epsilon of the environments at `slots` among all of the run's."""
+    def epsilons(self, steps: int, places: np.ndarray) -> np.ndarray:
+        """The epsilon of the environments at `places` on the ladder, from 0 to 1."""
         if self.exploration == "ladder":  # Horgan et al. 2018
-            return 0.4 ** (1 + 7 * slots / max(self.all_envs - 1, 1))
+            return 0.4 ** (1 + 7 * places)
         epsilon = np.interp(steps, [0, self.epsilon_steps], [self.epsilon_start, self.epsilon_end])
-        return np.full(len(slots), epsilon)
+        return np.full(len(places), epsilon)
 
-    def selector(self, steps: int, slots: np.ndarray, noise: selectors.Noise) -> Select:
-        """For agents that live in the environments at `slots [N]`."""
+    def selector(self, steps: int, places: np.ndarray, noise: selectors.Noise) -> Select:
+        """For agents that live in the environments at `places [N]`."""
         if steps < self.warmup:
             return lambda _, output: selectors.uniform(output, noise)
         if self.exploration == "greedy":
             return selectors.greedy
         if self.exploration == "softmax":
             return lambda policy, output: selectors.sample(policy, output, noise, self.temperature)
-        epsilon = self.epsilons(steps, slots).astype(np.float32)[:, None]
+        epsilon = self.epsilons(steps, places).astype(np.float32)[:, None]
 
         def select(_: Policy, output: Output) -> Choice:
             return selectors.epsilon_greedy(output, epsilon, noise)

@@ -18,7 +18,7 @@ from rollout.actor import Actor
 from rollout.batch import Rows, Shipment
 from rollout.envs import adapt
 from rollout.episodes import Episode, Receipt, Scoreboard
-from rollout.exploration import Exploration
+from rollout.exploration import Exploration, ladder_places
 from rollout.native import NativeEnvs
 from rollout.play import Match, random_play
 from rollout.pool import Pool
@@ -84,8 +84,8 @@ class Worker:
             self.tick = self.envs.reset(seeds)
             stack.pop_all()
 
-    def collect(self, weights: Weights) -> tuple[Shipment, Receipt]:
-        """`unroll` rows of each environment."""
+    def collect(self, weights: Weights, rank: tuple[int, int] = (0, 1)) -> tuple[Shipment, Receipt]:
+        """`unroll` rows of each environment. `rank` is this worker's place, and how many exist."""
         began = time.perf_counter()
         unpack(weights.vector, self.tensors)
         if self.rival and weights.opponent:
@@ -93,7 +93,7 @@ class Worker:
         # Inference mode also spares each small operation its version counting.
         with torch.no_grad(), torch.inference_mode(), self.watchdog.watching():
             playing = time.perf_counter()
-            ticks, episodes, stepping_s = self._play(weights.steps)
+            ticks, episodes, stepping_s = self._play(weights.steps, rank)
             playing_s = time.perf_counter() - playing
         steps = int(np.sum([tick.live for tick in ticks[:-1]]))
         origin = weights.version, self.config.seed, self.serial
@@ -105,11 +105,12 @@ class Worker:
         seconds["shipping_s"] = time.perf_counter() - began - playing_s
         return shipment, Receipt(steps, weights.version, episodes, seconds, crashes)
 
-    def _play(self, steps: int) -> tuple[list[Tick], list[Episode], float]:
+    def _play(self, steps: int, rank: tuple[int, int]) -> tuple[list[Tick], list[Episode], float]:
         selectors, rival = {}, self.rival
+        places = ladder_places(*rank, len(self.slots))
         for group, actor in self.actors.items():
-            slots = self.slots.repeat(len(actor.policy.spec.agents))
-            selectors[group] = self.exploration.selector(steps, slots, self.noise)
+            own = places.repeat(len(actor.policy.spec.agents))
+            selectors[group] = self.exploration.selector(steps, own, self.noise)
             self.tapes[group].start(self.tick.groups[group], actor.past)
 
         ticks, episodes, stepping_s = [self.tick._replace(groups={})], list[Episode](), 0.0

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 import rollick
 from learner.graphs import Recorded
-from learner.learner import Learner
+from learner.step import GradientStep
 from policies.layers import Tower, plain_tower
 from rollick import presets
 from rollick.plan import make_plan
@@ -49,14 +49,14 @@ def steps_on_meta(algo, env, settings, monkeypatch):
     worker, on_cpu = parts(algo, env, **settings)
     with monkeypatch.context() as patch:  # parameters stay the same objects, as on the way to a GPU
         patch.setattr(torch.__future__, "_swap_module_params_on_conversion", True)
-        learner, step = plan.recipe().learner_on("meta", plan.lessons), Learner._step
+        learner, step = plan.recipe().learner_on("meta", plan.lessons), GradientStep.plain
 
     def guarded(*arguments):
         with OnlyMeta():
             return step(*arguments)
 
     # What may leave the device: weights, reports, and each group's new priorities.
-    monkeypatch.setattr(learner, "_step", partial(guarded, learner))
+    monkeypatch.setattr(learner.step, "plain", partial(guarded, learner.step))
     monkeypatch.setattr(learner, "weights", on_cpu.weights)
     monkeypatch.setattr(learner, "statistics", dict)
     monkeypatch.setattr(torch.Tensor, "cpu", lambda t: torch.ones(t.shape) if t.is_meta else t)
@@ -131,10 +131,10 @@ def test_a_step_traces_whole_and_its_replay_learns_the_same(algo, env, tmp_path,
         settings["epochs"] = 2  # over many steps, Adam magnifies differences in rounding
     for tracer in (None, Tracer()):
         worker, learner = parts(algo, env, **settings)
-        learner._recorded = tracer and Recorded(learner._step, tracer)
+        learner.step.recorded = tracer and Recorded(learner.step.plain, tracer)
         rounds(worker, learner, 7)
         states.append(learner.state()["model"])
-    assert tracer.recorded == 1 and not learner._recorded.failed and learner.updates > 5
+    assert tracer.recorded == 1 and not learner.step.recorded.failed and learner.updates > 5
     map_arrays(partial(np.testing.assert_allclose, atol=1e-4), *states)
 
 
@@ -175,7 +175,7 @@ def test_a_gpu_computes_what_the_cpu_does(algo, env, memory, tmp_path, monkeypat
         gradients = [learner.compute_gradients(shipment) for learner in (gpu, cpu)]
     map_arrays(partial(np.testing.assert_allclose, atol=1e-3), *gradients)
     rounds(worker, gpu, 8)
-    assert gpu.statistics()["skipped_updates"] == 0 and not gpu._recorded.failed
+    assert gpu.statistics()["skipped_updates"] == 0 and not gpu.step.recorded.failed
 
 
 @pytest.mark.gpu

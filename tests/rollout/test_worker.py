@@ -8,7 +8,7 @@ import torch
 import rollick
 from learner.inputs import flat, policy_inputs
 from rollick import RunError
-from rollout.exploration import Exploration
+from rollout.exploration import Exploration, ladder_places
 from tests.envs import Counter, Crowd, Faulty, Recorded, Strict, Turns
 from tests.helpers import assert_same, only, parts, rounds, tensors
 
@@ -108,9 +108,11 @@ def test_epsilon_follows_the_global_step_or_the_ladder():
     assert [falling.epsilons(s, np.arange(1))[0] for s in (0, 50, 500)] == pytest.approx(
         [1, 0.6, 0.2]
     )
-    ladder = Exploration("ladder", all_envs=8).epsilons(0, np.arange(8))
+    ladder = np.concatenate(
+        [Exploration("ladder").epsilons(0, ladder_places(n, 2, 4)) for n in (0, 1)]
+    )
     assert ladder == pytest.approx(0.4 ** np.arange(1, 9))
-    assert Exploration("ladder").epsilons(0, np.arange(1)) == [0.4]
+    assert Exploration("ladder").epsilons(0, ladder_places(0, 1, 1)) == [0.4]
 
 
 def test_warm_up_actions_are_stored_on_the_policys_scale():

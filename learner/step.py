@@ -1,0 +1,59 @@
+"""One gradient step: plain, or recorded and replayed."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from learner.algorithm import Found, Scalar
+from learner.cloning import Cloning
+from learner.graphs import Recorded, Recorder
+from learner.optimizer import Adam
+from learner.upload import to_device
+
+Loss = Callable[[Any, Scalar], tuple[Tensor, Found]]
+
+
+class StepInputs(NamedTuple):
+    """All that varies from one gradient step to the next."""
+
+    samples: Any
+    progress: Scalar
+    lr: Scalar
+    cloning_weight: Scalar
+
+
+class GradientStep:
+    """Adds the loss of `cloning` to the one given. With a `recorder`, steps are replayed."""
+
+    def __init__(
+        self,
+        optimizer: Adam,
+        cloning: Cloning | None,
+        recorder: Recorder | None,
+        notices: list[tuple[int, str]],
+    ) -> None:
+        self.optimizer, self.cloning, self.notices = optimizer, cloning, notices
+        self.recorded = Recorded(self.plain, recorder) if recorder else None
+
+    def schedule(self, progress: float, lr: float, cloning_weight: float) -> None:
+        """Sets the schedules' values for the steps that follow."""
+        self._schedules: Any = progress, lr, cloning_weight
+        if self.recorded:
+            device = self.optimizer.flat.device
+            self._schedules = to_device(torch.tensor(self._schedules), device).unbind()
+
+    def __call__(self, loss: Loss[Found], samples: Any) -> Found:
+        return (self.recorded or self.plain)(loss, StepInputs(samples, *self._schedules))
+
+    def plain(self, loss_of: Loss[Found], inputs: StepInputs) -> Found:
+        loss, found = loss_of(inputs.samples, inputs.progress)
+        loss = self.with_cloning(loss, inputs.cloning_weight)
+        self.optimizer.apply(self.optimizer.gradients(loss), inputs.lr, loss)
+        return found
+
+    def with_cloning(self, loss: Tensor, weight: Scalar) -> Tensor:
+        if self.cloning and (isinstance(weight, Tensor) or weight):
+            return loss + weight * self.cloning.loss()
+        return loss
