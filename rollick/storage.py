@@ -60,16 +60,22 @@ def save(path: Path, kind: str, version: int, data: dict[str, Any]) -> None:
 
 
 def load(path: Path, kind: str, version: int) -> dict[str, Any]:
-    """Lists come back as tuples, and arrays read-only."""
+    """A file of any version from 1 to `version`. Lists come back as tuples, arrays read-only."""
+    return load_with_version(path, kind, version)[1]
+
+
+def load_with_version(path: Path, kind: str, version: int) -> tuple[int, dict[str, Any]]:
+    """The version that the file has, and what `load` returns."""
     try:
         outer = msgpack.unpackb(path.read_bytes())
-        if outer["format"] != f"rollick-{kind}" or type(outer["version"]) is not int:
+        found = outer["version"]
+        if outer["format"] != f"rollick-{kind}" or type(found) is not int or found < 1:
             raise ValueError
-        if outer["version"] == version:
+        if found <= version:
             if zlib.crc32(outer["body"]) != outer["crc32"]:
                 raise ValueError
             body = outer["body"]
-            return dict(
+            return found, dict(
                 msgpack.unpackb(body, ext_hook=_unpack, use_list=False, strict_map_key=False)
             )
     except OSError as error:
@@ -77,7 +83,7 @@ def load(path: Path, kind: str, version: int) -> dict[str, Any]:
     except (ValueError, TypeError, LookupError, msgpack.UnpackException):
         raise Damaged(f"{path} is damaged, cut short, or not a Rollick {kind}.") from None
     raise UsageError(
-        f"{path} has format version {outer['version']}, and this Rollick reads version {version}. "
+        f"{path} has format version {found}, and this Rollick reads up to version {version}. "
         "Upgrade Rollick."
     )
 
