@@ -47,7 +47,8 @@ def random_play(seed: int) -> Select:
 class Match:
     """An `opponent` takes one seat of each game. Faults are handled as in the pool `beside`.
 
-    `look` is shown the first environment after its reset and after each step.
+    `look` is shown the first environment after its reset and after each step. At most `envs`
+    copies of the environment are open at once.
     """
 
     name: str
@@ -61,6 +62,7 @@ class Match:
     opponent: tuple[Mapping[str, Policy], Select] | None = None
     beside: Pool | None = None
     look: Callable[[Any], None] = lambda env: None
+    envs: int = MOST_ENVS
 
     def play(self) -> list[Episode]:
         return [episode for step in self.steps() for episode in step.counted]

@@ -13,7 +13,7 @@ import torch
 from policies.design import Design, Precision, Weights
 from policies.model import acting_tensors, make_policies, unpack
 from policies.selectors import Noise, greedy
-from policies.spec import World
+from policies.spec import CLOCK_PART, World
 from rollout.actor import Actor
 from rollout.batch import Rows, Shipment
 from rollout.envs import adapt
@@ -24,7 +24,7 @@ from rollout.play import Match, random_play
 from rollout.pool import Pool
 from rollout.rival import PastSelf
 from rollout.tape import Tape, TurnTape, by_environment
-from rollout.ticks import Envs, MakeEnv, Tick
+from rollout.ticks import Envs, MakeEnv, Seen, Tick
 from rollout.watchdog import Watchdog
 
 
@@ -58,7 +58,7 @@ class Worker:
         exploration: Exploration,
         config: Config,
     ) -> None:
-        self.make_env, self.world = make_env, world
+        self.make_env, self.world, self.design = make_env, world, design
         self.exploration, self.config = exploration, config
         envs = config.envs_per_worker
         self.slots = config.index * envs + np.arange(envs)
@@ -78,7 +78,12 @@ class Worker:
         self.watchdog = Watchdog(config.step_timeout_s)
         made = (partial(make_vector, envs), 1) if make_vector else (make_env, envs)
         self.pool = Pool(name, *made, spare if config.step_timeout_s else None, self.watchdog)
-        self.envs: Envs = NativeEnvs(self.pool, world) if make_vector else adapt(self.pool, world)
+        self.envs: Envs
+        if make_vector:
+            self.envs = NativeEnvs(self.pool, world)
+        else:
+            self.envs = adapt(self.pool, world, design.reads_state)
+        self.clock = np.zeros((envs, 1), np.float32)  # the steps since each episode began
         with ExitStack() as stack, self.watchdog.watching():
             stack.callback(self.close)
             self.tick = self.envs.reset(seeds)
@@ -111,9 +116,9 @@ class Worker:
         for group, actor in self.actors.items():
             own = places.repeat(len(actor.policy.spec.agents))
             selectors[group] = self.exploration.selector(steps, own, self.noise)
-            self.tapes[group].start(self.tick.groups[group], actor.past)
+            self.tapes[group].start(self._with_clock(self.tick.groups[group]), actor.past)
 
-        ticks, episodes, stepping_s = [self.tick._replace(groups={})], list[Episode](), 0.0
+        ticks, episodes, stepping_s = [self._joint_row(self.tick)], list[Episode](), 0.0
         while not any(tape.full for tape in self.tapes.values()):
             before, choices, actions = self.tick, {}, {}
             for group, actor in self.actors.items():
@@ -128,13 +133,29 @@ class Worker:
             if after.broken:
                 before = before.without(after.broken)
                 ticks[-1] = ticks[-1]._replace(live=before.live)
+            if self.design.clock:
+                self.clock = (self.clock + 1) * before.live[:, None]
             for group, tape in self.tapes.items():
-                tape.write(before.groups[group], *choices[group], after.groups[group])
+                seen = self._with_clock(after.groups[group])
+                tape.write(before.groups[group], *choices[group], seen)
             ended = self.scoreboard.add(before.live, after)
             episodes += map(rival.judged, ended) if rival else ended
             self.pool.credit(len(self.slots), bool(ended))
-            ticks.append(Tick({}, after.state, after.live, after.terminated))
+            ticks.append(self._joint_row(after))
         return ticks, episodes, stepping_s
+
+    def _with_clock(self, seen: Seen) -> Seen:
+        """Only the learner gets the clock, so it is added on the way into the batch."""
+        if not self.design.clock:
+            return seen
+        clock = self.clock.repeat(len(seen.live) // len(self.clock), axis=0)
+        return seen._replace(obs=seen.obs | {CLOCK_PART: clock})
+
+    def _joint_row(self, tick: Tick) -> Tick:
+        """What belongs to the environments as a whole, and to no group."""
+        timed = self.design.clock and self.design.reads_state
+        state = tick.state | {CLOCK_PART: self.clock} if timed else tick.state
+        return Tick({}, state, tick.live, tick.terminated)
 
     def _rows(self, ticks: list[Tick]) -> Rows:
         groups = {g: by_environment(tape.batch, len(self.slots)) for g, tape in self.tapes.items()}

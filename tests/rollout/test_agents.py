@@ -26,7 +26,7 @@ def test_only_a_list_of_rewards_makes_tuples_a_team():
 
 @pytest.mark.parametrize("ending", ["terminated", "truncated"])
 def test_agents_die_join_late_or_never_act(ending):
-    worker, learner = parts("ppo", partial(Relay, ending), unroll=5, minibatch=5)
+    worker, learner = parts("mappo", partial(Relay, ending), unroll=5, minibatch=5)
     shipment, receipt = worker.collect(learner.weights())
     batch, rows, ended = only(shipment), shipment.rows, ending == "terminated"
     early, late, ghost = range(3)
