@@ -10,6 +10,7 @@ from rollick import checkpoints, console, places, presets, run_folder
 from rollick.environments import Env, find_env
 from rollick.plan import continue_plan, make_plan, stored_env
 from rollick.process import let_threads_sleep
+from rollick.released import with_released_behaviour
 from rollick.running import Result, run_plan
 from rollick.session import Listener
 from rollick.settings import Settings
@@ -77,6 +78,7 @@ def resume(
         stored = (
             checkpoint.settings if checkpoint and not config.exists() else read_settings(config)
         )
+        stored = with_released_behaviour(stored)
         asked = merge(settings or {}, {} if workers is None else {"workers": workers})
         if "workers" in asked:
             stored["max_workers"] = None

@@ -10,10 +10,12 @@ from policies.design import Design, Own
 from policies.errors import UsageError
 from policies.spec import World
 from rollick import places, storage
+from rollick.released import with_released_behaviour
 from rollick.settings_file import read_settings
 from rollick.validation import merge
 
-VERSION = 1
+VERSION = 2
+REPLAY_VERSION = 1
 CONFIG = "config.yaml"
 FOLDER = "checkpoints"
 BEST = "best.msgpack"
@@ -45,7 +47,7 @@ def save(run: Path, checkpoint: Checkpoint, best: bool) -> None:
     described = {"world": checkpoint.world.to_data(), "design": checkpoint.design.to_data()}
     # A replay is large and only `resume` needs it, so there is one, in a file of its own.
     if replay := checkpoint.learner["algorithm"].pop("replay", None):
-        storage.save(path.with_name(REPLAY), "replay", VERSION, replay)
+        storage.save(path.with_name(REPLAY), "replay", REPLAY_VERSION, replay)
     for target in (path, *[path.with_name(BEST)] * best):
         storage.save(target, "checkpoint", VERSION, vars(checkpoint) | described)
     # A higher step than this can only be a damaged file that `resume` passed over.
@@ -59,7 +61,7 @@ def read(path: Path) -> Checkpoint:
     data = storage.load(path, "checkpoint", VERSION)
     try:
         data["world"], data["design"] = World.from_data(data["world"]), Design(**data["design"])
-        data["settings"] = _with_lists(data["settings"])
+        data["settings"] = with_released_behaviour(_with_lists(data["settings"]))
         return Checkpoint(**data)
     except (TypeError, LookupError, AttributeError):
         raise storage.Damaged(f"{path} is damaged: parts of a checkpoint are missing.") from None
@@ -89,7 +91,7 @@ def add_replay(run: Path, checkpoint: Checkpoint) -> None:
     """Puts the run's saved replay, if there is a whole one, into the learner's state."""
     if (path := run / FOLDER / REPLAY).exists():
         try:
-            checkpoint.learner["algorithm"]["replay"] = storage.load(path, "replay", VERSION)
+            checkpoint.learner["algorithm"]["replay"] = storage.load(path, "replay", REPLAY_VERSION)
         except storage.Damaged as error:
             log.warning("%s", error)
 

@@ -47,6 +47,9 @@ class Plan:
             return values | {"env": None, "env_args": {}, "wrappers": []}
         return values | {"env": self.source.reference, "wrappers": wrappers}
 
+    def checkpoint(self, learner: dict[str, Any], tally: dict[str, Any]) -> Checkpoint:
+        return Checkpoint(self.stored_settings(), self.world, self.design, learner, tally)
+
     def recipe(self) -> Recipe:
         values = self.stored_settings() | {"targets": self.preset.targets}
         values["all_workers"] = self.settings.all_workers

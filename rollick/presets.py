@@ -54,6 +54,7 @@ _PPO = Preset(
 # Their shared advantage is noisy, and at PPO's batch, rate and horizon that noise sets a ceiling.
 _TEAM = {"model.memory": "gru", "envs": 128, "lr": 1e-3, "gamma": 0.97, "center_values": True}
 _ONE_STEP = {"envs": 32, "unroll": 16, "clip": None, "minibatch": 2**24, "lr": 2e-3}
+_ONE_STEP_PIXELS = _PIXELS | {"minibatch": _ONE_STEP["minibatch"]}
 _REPLAY = {"model.activation": "relu", "max_grad_norm": 10.0, "lr_final": 0.1}
 _REPLAY_PIXELS = {"replay_size": 100_000, "minibatch": 64, "updates_per_step": 1 / 16, "lr": 2e-4}
 _REPLAY_PIXELS |= {"unroll": 32}  # each block of the replay repeats a stack's older frames
@@ -81,8 +82,8 @@ PRESETS = {
         pixels=_PIXELS | {"epochs": 1, "clip": 0.1},
         targets="vtrace",
     ),
-    "impala": Preset("actor_critic", always=_ONE_STEP, pixels=_PIXELS, targets="vtrace"),
-    "a3c": Preset("actor_critic", always=_ONE_STEP | {"lam": 1.0}, pixels=_PIXELS),
+    "impala": Preset("actor_critic", always=_ONE_STEP, pixels=_ONE_STEP_PIXELS, targets="vtrace"),
+    "a3c": Preset("actor_critic", always=_ONE_STEP | {"lam": 1.0}, pixels=_ONE_STEP_PIXELS),
     "dqn": _DQN,
     "apex": _APEX,
     "r2d2": replace(_APEX, always={**_APEX.always, "model.memory": "gru"}),

@@ -25,6 +25,8 @@ from rollick.setting_types import (
     Word,
 )
 
+Layout = Word[Literal["auto", "channels_first", "channels_last", "table"]]
+
 
 class ModelSettings(Section):
     hidden: Layers = (64, 64)
@@ -35,8 +37,10 @@ class ModelSettings(Section):
     """The recurrent core. It also sees the previous action."""
     memory_size: Width = 64
     """Units in the core."""
-    image_layout: Word[Literal["auto", "channels_first", "channels_last"]] = "auto"
-    """Where a three-axis image has its channels. `auto` takes the shorter outer axis."""
+    image_layout: Layout | dict[str, Layout] = "auto"
+    """How a Box of two or more axes is read: as an image with `channels_first` or `channels_last`,
+    or as a `table` of numbers. A mapping gives this by key of a Dict observation, as
+    `{jobs: table}`."""
     clock: bool = False
     """Critics and the dueling value also see the episode's step count. For a real horizon that the
     observation does not show."""

@@ -11,6 +11,8 @@ import yaml
 from policies.errors import UsageError
 from rollick.validation import BadSetting
 
+FORMAT = 2
+HEADER = f"# Rollick run folder, format {FORMAT}\n"
 LARGEST_FILE = 100_000
 DEEPEST = 20
 PATH_KEYS = ".demos", ".signal", "model.encoder", "model.network"
@@ -67,6 +69,10 @@ def _parse(text: str | bytes, where: str) -> Any:
         raise UsageError(f"{where} is not text that YAML can read. Save it as UTF-8.") from None
     except ValueError as error:
         raise UsageError(f"{where}: {error}. Put quotes around a value that is text.") from None
+
+
+def config_path(run: Path) -> Path:
+    return run / "config.yaml"
 
 
 def read_settings(path: Path) -> dict[str, Any]:
