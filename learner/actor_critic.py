@@ -4,7 +4,7 @@ They differ in their targets (GAE or V-trace), in whether the ratio is clipped, 
 gradient steps a batch gives.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -16,7 +16,6 @@ from learner.algorithm import Delivery, Descend, Scalar, Stats, decayed
 from learner.inputs import (
     Outcome,
     dealt,
-    flat,
     global_state,
     mean_where,
     own_outcome,
@@ -29,10 +28,12 @@ from learner.rewards.streams import Streams
 from policies.critics import StateValue
 from policies.model import Model
 from policies.policy import Inputs
-from rollout.batch import Rows, map_arrays
+from rollout.batch import Rows, leaves, map_arrays
 
 # GAE does not correct for the acting policy, so its samples are weighted, by at most this.
 LARGEST_WEIGHT = 2.0
+# A batch is valued and shuffled in chunks of this size, so that no whole copy of it is made.
+MOST_NUMBERS_AT_ONCE = 2**22
 
 
 @dataclass(frozen=True)
@@ -98,25 +99,25 @@ class ActorCritic:
     def targets(self, rows: Rows, adapt: bool) -> Targets:
         """From rewards by stream. With `adapt`, the critics take on their level and scale."""
         team, groups = None, {}
-        if (judge := self.model.team) is not None:
+        if (team_value := self.model.team) is not None:
             state = global_state(rows)
-            features = judge.encoder.forward(map_arrays(_samples, state))
+            value = self._in_chunks(self._team_value, state)
             outcome, finals = team_outcome(rows, 1.0), ~rows.live.unsqueeze(2)
-            advantage, team = self._judge(judge.critic, features, outcome, finals, None, adapt)
+            advantage, team = self._judge(team_value.critic, value[0], outcome, finals, None, adapt)
             team = team._replace(state=map_arrays(lambda part: part[:-1], state))
 
         for group, batch in rows.groups.items():
-            policy, inputs = self.model.policies[group], policy_inputs(batch)
-            output = policy.forward(flat(inputs))
+            inputs = policy_inputs(batch)
             # The last row has no action; any will do there.
-            actions = (_samples(torch.cat([a, a[:1]])) for a in (batch.continuous, batch.discrete))
-            log_prob = policy.log_prob(output, *actions)[0].view(*batch.first.shape, -1)[:-1]
+            actions = (torch.cat([a, a[:1]]) for a in (batch.continuous, batch.discrete))
+            log_prob, *value = self._in_chunks(partial(self._evaluate, group), inputs, *actions)
+            log_prob = log_prob[:-1]
             ratio = torch.where(batch.live, (log_prob - batch.log_prob).sum(3).exp(), 1)
-            value = None
-            if judge is None:
+            own_value = None
+            if team_value is None:
                 outcome, finals = own_outcome(batch, 1.0), ~batch.live & batch.first[1:]
-                critic, features = self.model.values[group], output.features
-                advantage, value = self._judge(critic, features, outcome, finals, ratio, adapt)
+                critic = self.model.values[group]
+                advantage, own_value = self._judge(critic, value[0], outcome, finals, ratio, adapt)
             weight = ratio.clamp(max=1 if self.config.targets == "vtrace" else LARGEST_WEIGHT)
             groups[group] = PolicyTargets(
                 map_arrays(lambda tensor: tensor[: len(rows.live)], inputs),
@@ -125,14 +126,38 @@ class ActorCritic:
                 log_prob if self.config.clip_each_part else log_prob.sum(3, keepdim=True),
                 torch.where(batch.live, advantage * weight, 0).unsqueeze(3),
                 batch.live,
-                value,
+                own_value,
             )
         return Targets(groups, team)
+
+    def _team_value(self, state: dict[str, Tensor]) -> list[Tensor]:
+        assert self.model.team is not None
+        return [self.model.team.critic.forward(self.model.state_features(state))]
+
+    def _evaluate(self, group: str, inputs: Inputs, *action: Tensor) -> list[Tensor]:
+        """The action's log-probability, and the output of the group's critic if it has one."""
+        policy = self.model.policies[group]
+        output = policy.forward(inputs)
+        found = [policy.log_prob(output, *action)[0]]
+        if critic := self.model.values.get(group):
+            found.append(critic.forward(self.model.critic_features(output.features, inputs.obs)))
+        return found
+
+    def _in_chunks(self, function: Callable[..., list[Tensor]], *trees: Any) -> list[Tensor]:
+        """`function` of samples `[N, ...]`, over `[T, B, A, ...]`, a few columns at a time."""
+        tensors = [tensor for tree in trees for tensor in leaves(tree)]
+        length, envs, agents = tensors[0].shape[:3]
+        size, results = _columns_at_once(tensors), []
+        for start in range(0, envs, size):
+            columns = partial(_samples_of, slice(start, start + size))
+            found = function(*(map_arrays(columns, tree) for tree in trees))
+            results.append([x.view(length, -1, agents, x.shape[1]) for x in found])
+        return [torch.cat(chunks, dim=1) for chunks in zip(*results, strict=True)]
 
     def _judge(
         self,
         critic: StateValue,
-        features: Tensor,
+        predicted: Tensor,
         outcome: Outcome,
         finals: Tensor,
         ratio: Tensor | None,
@@ -140,11 +165,14 @@ class ActorCritic:
     ) -> tuple[Tensor, ValueTargets]:
         """The advantage of each row, and the critic's targets, which have an axis of streams.
 
-        `finals` are the rows that lie between two episodes.
+        `predicted` is the critic's output, and `finals` are the rows that lie between two episodes.
         """
         config, streams, live = self.config, self.streams, outcome.live
-        reward, goes_on, counts = outcome.reward, outcome.discount.unsqueeze(3), live.unsqueeze(3)
-        value = critic.in_reward_units(features).view(len(live) + 1, *live.shape[1:], -1)
+        goes_on, counts = outcome.discount.unsqueeze(3), live.unsqueeze(3)
+        if adapt and config.normalize_rewards:
+            factor = critic.reward_scale.update(_samples(outcome.reward), live.flatten())
+            critic.returns.rescale(factor)
+        reward, value = outcome.reward / critic.reward_scale.unit, critic.returns.restore(predicted)
         discount = goes_on * streams.gammas
         lam: Lambda = config.lam
         if streams.flows is not None:
@@ -162,8 +190,9 @@ class ActorCritic:
         if adapt and config.normalize_rewards:
             critic.observe(_samples(target), live.flatten())
 
-        spread = (streams.weights / critic.returns.scale).norm().clamp(min=1e-8)
-        advantage = advantage @ (streams.weights / spread)
+        weights = (streams.weights * critic.reward_scale.unit).double()
+        spread = (weights / critic.returns.scale).norm().clamp(min=1e-100)
+        advantage = advantage @ (weights / spread).to(advantage.dtype)
         if config.normalize_advantages:
             advantage = advantage - mean_where(live, advantage)
             advantage = advantage * (mean_where(live, advantage.square()) + 1e-12).rsqrt()
@@ -171,7 +200,10 @@ class ActorCritic:
         return advantage, ValueTargets(scaled(target), scaled(value[:-1]), live)
 
     def minibatches(self, targets: Targets, length: int, envs: int) -> Iterator[Targets]:
-        """Shuffled rows, or with memory shuffled columns. The first fills up the last."""
+        """Shuffled rows, or with memory shuffled columns.
+
+        The last minibatch is padded with rows from the first, to keep its shape.
+        """
         if self.config.minibatch >= length * envs:  # one holds all, so there is nothing to shuffle
             yield from [map_arrays(_samples, targets)] * self.config.epochs
             return
@@ -180,12 +212,14 @@ class ActorCritic:
             targets = map_arrays(lambda tensor: tensor.flatten(0, 1).unsqueeze(0), targets)
         columns = envs if recurrent else envs * length
         size = max(self.config.minibatch // (length if recurrent else 1), 1)
+        at_once = max(_columns_at_once(leaves(targets)) // size, 1)
         device = next(iter(targets.groups.values())).live.device
         for _ in range(self.config.epochs):
             order = torch.randperm(columns, device=device)
             order = torch.cat([order, order[: -columns % size]])
-            shuffled = map_arrays(partial(_in_order, order, count := len(order) // size), targets)
-            yield from unbound(shuffled, count)
+            for some in order.split(at_once * size):
+                shuffled = map_arrays(partial(_in_order, some, count := len(some) // size), targets)
+                yield from unbound(shuffled, count)
 
     def loss(self, targets: Targets, progress: Scalar) -> tuple[Tensor, Stats]:
         """On samples `[N, ...]`. With several groups, the statistics are the last one's."""
@@ -206,14 +240,15 @@ class ActorCritic:
             gain, entropy = gain.sum(1), entropy.sum(1)
             total = gain + entropy_weight * entropy
             if own.value is not None:
-                error = self._value_error(self.model.values[group], output.features, own.value)
+                features = self.model.critic_features(output.features, own.inputs.obs)
+                error = self._value_error(self.model.values[group], features, own.value)
                 total = torch.sub(total, error.sum(1), alpha=config.value_weight)
                 stats |= self._by_stream(error, own.live)
             losses.append(-mean_where(own.live, total))
             stats["policy_gain"], stats["entropy"] = (gain, own.live), (entropy, own.live)
 
         if self.model.team is not None and (team := targets.team) and team.state is not None:
-            features = self.model.team.encoder.forward(team.state)
+            features = self.model.state_features(team.state)
             error = self._value_error(self.model.team.critic, features, team)
             losses.append(config.value_weight * mean_where(team.live, error.sum(1)))
             stats |= self._by_stream(error, team.live)
@@ -249,6 +284,15 @@ def clipped_gain(log_ratio: Tensor, advantage: Tensor, clip: Scalar) -> Tensor:
 
 def _samples(tensor: Tensor) -> Tensor:
     return tensor.flatten(0, 2)
+
+
+def _samples_of(columns: slice, tensor: Tensor) -> Tensor:
+    return _samples(tensor[:, columns])
+
+
+def _columns_at_once(tensors: list[Tensor]) -> int:
+    """How many columns of these `[T, B, ...]` tensors make one chunk."""
+    return max(MOST_NUMBERS_AT_ONCE // sum(tensor[:, 0].numel() for tensor in tensors), 1)
 
 
 def _in_order(order: Tensor, count: int, tensor: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from policies.policy import Inputs
-from policies.spec import AGENT_PART
+from policies.spec import AGENT_PART, CLOCK_PART
 from rollout.batch import Batch, Rows, map_arrays
 
 
@@ -30,11 +30,11 @@ def flat(inputs: Inputs) -> Inputs:
 
 def global_state(rows: Rows) -> dict[str, Tensor]:
     """`[T + 1, B, 1, ...]`, with the parts that `policies.critics.state_parts` names."""
-    state = rows.state or {
-        f"{group}/{name}": part.flatten(2, 3)
-        for group, batch in rows.groups.items()
-        for name, part in batch.obs.items()
-    }
+    state = dict(rows.state)
+    if state.keys() <= {CLOCK_PART}:
+        for group, batch in rows.groups.items():
+            parts = {name: part for name, part in batch.obs.items() if name != CLOCK_PART}
+            state |= {f"{group}/{name}": part.flatten(2, 3) for name, part in parts.items()}
     return {name: part.unsqueeze(2) for name, part in state.items()}
 
 

@@ -1,12 +1,14 @@
 """Self-play: the pool of past policies, and the Elo rating that games against them give."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from policies.design import Opponent
+from policies.model import from_version_1
+from policies.policy import Policy
 
 FIRST_RATING = 1000.0
 # Points at stake in one game, and the most games of one batch that move the rating.
@@ -53,6 +55,9 @@ class League:
     def to_arrays(self) -> dict[str, Any]:
         return {"rating": self.rating, "entries": self.entries, "pool": list(map(tuple, self.pool))}
 
-    def load_arrays(self, arrays: Mapping[str, Any]) -> None:
+    def load_arrays(self, arrays: Mapping[str, Any], policies: Collection[Policy]) -> None:
         self.rating, self.entries = arrays["rating"], arrays["entries"]
-        self.pool = [Opponent(*entry) for entry in arrays["pool"]]
+        size, self.pool = len(self.pool[0].vector), []
+        for rating, vector in arrays["pool"]:
+            current = vector if len(vector) == size else from_version_1(vector, policies)
+            self.pool.append(Opponent(rating, current))

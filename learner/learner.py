@@ -22,6 +22,7 @@ from learner.upload import Uploader
 from policies.design import Weights
 from policies.errors import RunError
 from policies.model import Model, acting_tensors, load_arrays, pack, to_arrays
+from policies.spec import CLOCK_PART
 from rollout.batch import Rows, Shipment, join, map_arrays
 
 MOST_SKIPPED_IN_A_ROW = 100
@@ -35,6 +36,8 @@ class Config:
     lr_final: float
     max_grad_norm: float
     reward_clip: float | None = None
+    overlap: bool = True
+    observation_statistics: str = "update"
 
 
 class Learner:
@@ -92,7 +95,10 @@ class Learner:
         lag = self.version - sum(shipment.version for shipment in shipments) / len(shipments)
         rows = self._clipped(self.uploader.joined(shipments))
         learning = time.perf_counter()
-        self._observe(rows)
+        if self.streams:
+            self.streams.observe(rows)
+        if self.config.overlap:
+            self._observe(rows)
         self.step.schedule(self.progress, self.lr, self._cloning_weight)
         if self.league:
             self.league.rate([game for shipment in shipments for game in shipment.games])
@@ -107,6 +113,8 @@ class Learner:
 
         delivery = Delivery(rows, on_host, columns, sum(shipment.steps for shipment in shipments))
         self._stats = self.algorithm.update(delivery, self.progress, self._descend) or self._stats
+        if not self.config.overlap:  # only now, so that the update began at the policy that acted
+            self._observe(rows)
         self.steps += delivery.steps
         self.version += 1
         weights, now, statistics = self.weights(), time.perf_counter(), {}
@@ -150,12 +158,13 @@ class Learner:
 
     def _observe(self, rows: Rows) -> None:
         """Each observation that was acted on enters the normalisers once."""
-        if self.streams is None:
+        if self.streams is None or self.config.observation_statistics == "freeze":
             return
-        self.streams.observe(rows)
         for group, batch in rows.groups.items():
             obs = map_arrays(lambda part: part[:-1].flatten(0, 2), batch.obs)
             self.model.policies[group].encoder.observe(obs, batch.live.flatten())
+            if self.model.clock:
+                self.model.clock.observe(obs[CLOCK_PART], batch.live.flatten())
         if judge := self.model.team or self.model.mixer:
             state = map_arrays(lambda part: part[:-1].flatten(0, 2), global_state(rows))
             judge.encoder.observe(state, rows.live.flatten())
@@ -206,7 +215,7 @@ class Learner:
         if self.streams:
             self.streams.load_arrays(state["streams"])
         if self.league and state["league"]:
-            self.league.load_arrays(state["league"])
+            self.league.load_arrays(state["league"], list(self.model.policies.values()))
         if notice := self.algorithm.load_arrays(state["algorithm"]):
             self.notices.append((logging.WARNING, notice))
 

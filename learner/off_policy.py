@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from learner.algorithm import Delivery, Descend, Scalar, Stats
-from learner.inputs import dealt, flat, unbound
+from learner.inputs import dealt, flat, team_outcome, unbound
 from learner.replay import Replay
 from learner.rewards.streams import Streams
 from learner.upload import to_device
@@ -25,6 +25,8 @@ MOST_ROWS_AT_ONCE = 4096
 MOST_BYTES_AT_ONCE = 2**25
 # A sequence's priority mixes its largest error with its mean (Kapturowski et al. 2019).
 SHARE_OF_LARGEST = 0.9
+# Statistics are reported in the environment's units: these are the powers of the reward in them.
+POWERS = {"q_mean": 1, "q_loss": 2, "temperature": 1}
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Config:
     minibatch: int
     updates_per_step: float
     warmup: int
+    normalize_rewards: bool
     priority_correction: float = 0.4
     target_every: int | None = None
     tau: float = 1.0
@@ -109,13 +112,32 @@ class OffPolicy:
                 self._trail(1 - (1 - config.tau) ** count)
             elif self.updates % config.target_every == 0:
                 self._trail(1.0)
-        return stats
+        unit = self.model.q_scale(list(self.model.policies)[-1]).unit
+        return {
+            name: (x.detach() * unit ** POWERS.get(name, 0), live)
+            for name, (x, live) in stats.items()
+        }
+
+    def _in_q_units(self, rows: Rows, adapt: bool) -> Rows:
+        """With rewards in the unit of the Q-values. With `adapt`, that unit first follows them."""
+        if not self.config.normalize_rewards:
+            return rows
+        groups, team = {}, None if self.model.design.team == "none" else team_outcome(rows, 1.0)
+        for group, batch in rows.groups.items():
+            scale, learned = self.model.q_scale(group), team or batch
+            if adapt:
+                factor = scale.update(learned.reward.reshape(-1, 1), learned.live.flatten())
+                self.model.rescale_q(group, factor)
+                self.target.rescale_q(group, factor)
+            groups[group] = batch._replace(reward=batch.reward / scale.unit)
+        return rows._replace(groups=groups)
 
     def _learn(self, count: int, progress: float, descend: Descend) -> Stats:
         """Draws `count` minibatches and takes a step on each."""
         draw = self.replay.draw(count * self.items)
         rows = map_arrays(lambda tensor: to_device(tensor, self.device), draw.rows)
         rows = self.streams.summed(rows, learn=self.length)  # only now, so that none is stale
+        rows = self._in_q_units(rows, adapt=True)
         with torch.no_grad():
             targets = self.objective.targets(rows, self.length, self.target)
         weight: Scalar = 1.0
@@ -154,9 +176,8 @@ class OffPolicy:
 
     def whole_loss(self, rows: Rows, progress: float) -> Tensor:
         with torch.no_grad():
-            targets = self.objective.targets(
-                self.streams.summed(rows, learn=0), len(rows.live), self.target
-            )
+            rows = self._in_q_units(self.streams.summed(rows, learn=0), adapt=False)
+            targets = self.objective.targets(rows, len(rows.live), self.target)
         return self.objective.loss(_weighted(targets, 1.0, lambda t: t.flatten(0, 2)))[0]
 
     def to_arrays(self) -> dict[str, Any]:

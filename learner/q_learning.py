@@ -16,7 +16,6 @@ from learner.algorithm import Stats
 from learner.inputs import Outcome, global_state, own_outcome, policy_inputs, team_outcome
 from learner.off_policy import Goal, Targets, choices, evaluate_at, pick, weighted_mean
 from learner.returns import gae, n_step
-from policies import distributions as dist
 from policies.model import Model
 from policies.policy import Inputs
 from rollout.batch import Rows, map_arrays
@@ -42,11 +41,11 @@ class QLearning:
 
         def best_q(group: str, seen: Inputs) -> Tensor:
             """Branches add up. Double Q-learning lets the online network choose."""
-            scores = target.policies[group].forward(seen).scores
+            policy, q = self.model.policies[group], target.q_values(group, seen)
             if not self.config.double:
-                return scores.amax(0).sum(1)
-            best = dist.best(self.model.policies[group].forward(seen).scores)
-            return dist.chosen(scores, best).sum(1)
+                return policy.branches.max(q).sum(1)
+            best = policy.branches.argmax(policy.forward(seen).scores)
+            return policy.branches.chosen(q, best).sum(1)
 
         def own_value(group: str, at: Tensor) -> Tensor:
             return evaluate_at(partial(best_q, group), inputs[group], at)
@@ -85,8 +84,8 @@ class QLearning:
     def loss(self, targets: Targets) -> tuple[Tensor, dict[str, Tensor], Stats]:
         q = {}
         for group, own in targets.choices.items():
-            scores = self.model.policies[group].forward(own.inputs).scores
-            q[group] = dist.chosen(scores, own.discrete).sum(1)
+            scores = self.model.q_values(group, own.inputs)
+            q[group] = self.model.policies[group].branches.chosen(scores, own.discrete).sum(1)
         if team := targets.goals.get(TEAM):
             values = [
                 torch.where(own.live, q[group], 0).view(len(team.live), -1)
@@ -107,4 +106,6 @@ class QLearning:
 def _mix(model: Model, values: list[Tensor], state: dict[str, Tensor]) -> Tensor:
     """Each group's values `[N, A]` to the team's, `[N]`."""
     agents = torch.cat(values, dim=1)
-    return model.mixer.forward(agents, state) if model.mixer else agents.sum(1)
+    return (
+        model.mixer.forward(agents, model.state_features(state)) if model.mixer else agents.sum(1)
+    )

@@ -21,7 +21,7 @@ from learner.priorities import SumTree
 from learner.upload import to_device
 from policies.design import Design
 from policies.errors import UsageError
-from policies.spec import Part, World
+from policies.spec import CLOCK_PART, Part, World
 from rollout.batch import Batch, Rows, leaves, map_arrays
 
 SMALLEST_PRIORITY = 1e-6
@@ -59,19 +59,18 @@ class Replay:
     """An item is a row with its `n_step` successors, or with memory a block and its burn-in."""
 
     def __init__(self, world: World, design: Design, config: Config, seed: int) -> None:
-        memory_size = design.remembered
-        self.config, self.unroll, self.sequences = config, config.unroll, memory_size > 0
+        self.config, self.unroll, self.sequences = config, config.unroll, design.remembered > 0
         self.window = config.burn_in + config.unroll if self.sequences else config.n_step
         # Every environment keeps one block reserved, and needs another to fill.
         self.blocks = max(-(-config.replay_size // self.unroll), config.all_envs) + config.all_envs
-        layout = _layout(world, memory_size, self.blocks * self.unroll, self.blocks)
+        layout = _layout(world, design, self.blocks * self.unroll, self.blocks)
         self.device = torch.device(config.device)
         stacked: dict[str, Any] = {}
         if world.stack:
             ((group, spec),) = world.groups.items()
             stacked = frames.layout(spec.parts[0], world.stack, self.blocks, self.unroll)
             self.stacked_part = spec.parts[0].name
-            layout.groups[group].obs.clear()
+            del layout.groups[group].obs[self.stacked_part]
         self.nbytes = sum(array.nbytes for array in leaves(layout) + leaves(stacked))
         _refuse_too_large(self.nbytes, config)
         self.ring, self.stacked = map_arrays(self._zeros, layout), map_arrays(self._zeros, stacked)
@@ -218,7 +217,11 @@ class Replay:
             return False
         self.allocated, self.steps = saved["allocated"], saved["steps"]
         self.highest = saved["highest"]
-        for tensor, values in zip(self._tensors(), saved["arrays"], strict=True):
+        tensors, arrays = self._tensors(), list(saved["arrays"])
+        # Version 1 holds a global state that nothing reads, before the ring's last two arrays.
+        end = len(arrays) - len(self.stacked) - 2
+        del arrays[end - (len(arrays) - len(tensors)) : end]
+        for tensor, values in zip(tensors, arrays, strict=True):
             tensor[: len(values)] = torch.tensor(values)
         if self.tree:
             items = np.arange(len(self.drawable))
@@ -234,16 +237,17 @@ class Replay:
         return [*map(torch.from_numpy, arrays), *leaves(self.ring), *leaves(self.stacked)]
 
 
-def _layout(world: World, memory_size: int, rows: int, blocks: int) -> Rows:
+def _layout(world: World, design: Design, rows: int, blocks: int) -> Rows:
     """Arrays of the ring's shapes and types that take no memory."""
 
     def like(dtype: Any, *shape: int) -> np.ndarray:
         return np.broadcast_to(np.zeros((), dtype), shape)
 
     def parts(described: Sequence[Part], *lead: int) -> dict[str, np.ndarray]:
-        return {part.name: like(part.dtype, *lead, *part.stored_shape) for part in described}
+        arrays = {part.name: like(part.dtype, *lead, *part.stored_shape) for part in described}
+        return arrays | ({CLOCK_PART: like(np.float32, *lead, 1)} if design.clock else {})
 
-    groups = {}
+    groups, memory_size = {}, design.remembered
     for group, spec in world.groups.items():
         each, start = (rows, len(spec.agents)), (blocks, len(spec.agents))
         remembers = memory_size > 0
@@ -261,7 +265,8 @@ def _layout(world: World, memory_size: int, rows: int, blocks: int) -> Rows:
             previous_continuous=like(np.float32, *start, spec.continuous * remembers),
             previous_discrete=like(np.int64, *start, len(spec.branches) * remembers),
         )
-    return Rows(groups, parts(world.state, rows), like(bool, rows), like(bool, rows))
+    state = parts(world.state, rows) if design.reads_state else {}
+    return Rows(groups, state, like(bool, rows), like(bool, rows))
 
 
 def _refuse_too_large(nbytes: int, config: Config) -> None:

@@ -37,6 +37,7 @@ class SoftActorCritic:
     def targets(self, rows: Rows, length: int, target: Model) -> Targets:
         def soft_value(group: str, seen: Inputs) -> Tensor:
             output = self.model.policies[group].forward(seen)
+            output = output._replace(features=target.critic_features(output.features, seen.obs))
             log_temperature = self.model.twins[group].log_temperature
             noise = torch.randn_like(output.mean)
             return target.twins[group].soft_value(output, log_temperature, noise)[0]
@@ -62,13 +63,15 @@ class SoftActorCritic:
             )
             features, _ = policy.features(own.inputs)
 
-            q = twins.forward(features, own.continuous)
+            critic_features = self.model.critic_features(features, own.inputs.obs)
+            q = twins.forward(critic_features, own.continuous)
             if policy.choices:
-                q = q.gather(1, own.discrete.expand(2, 1, -1, -1))
-            error = q.sum((1, 3)) - goal.target
+                q = q.gather(2, (own.discrete + policy.branches.starts).expand(2, -1, -1))
+            error = q.sum(2) - goal.target
             critic_loss = 0.5 * error.square().sum(0)
 
             output = policy.heads(features.detach(), own.inputs.mask)
+            output = output._replace(features=critic_features.detach())
             noise = torch.randn_like(output.mean)
             value, entropy = twins.soft_value(output, twins.log_temperature, noise)
 
@@ -89,10 +92,9 @@ class SoftActorCritic:
 
         That counts legal choices only. A fixed target could not be met under masks.
         """
-        choices, count, branches = output.scores.shape
+        count, branches = len(output.mean), policy.branches
         targets = [output.mean.new_full((count, int(policy.continuous > 0)), -policy.continuous)]
-        legal = (
-            output.scores.new_full((1, 1), choices) if output.legal is None else output.legal.sum(0)
-        )
-        targets.append((self.config.entropy_share * legal.log()).expand(count, branches))
+        if branches.count:
+            legal = branches.sizes if output.legal is None else branches.sum(output.legal.float())
+            targets.append((self.config.entropy_share * legal.log()).expand(count, -1))
         return torch.cat(targets, dim=1)

@@ -1,19 +1,18 @@
 """The networks that judge. Workers never hold them."""
 
 import dataclasses
-from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
 
 from policies import distributions as dist
 from policies.design import Design
-from policies.encoders import Encoder
+from policies.encoders import CLIP, Encoder, VectorEncoder
 from policies.layers import Tower
-from policies.normalizer import Normalizer
+from policies.normalizer import Normalizer, RewardScale
 from policies.own import head
 from policies.policy import Output, Policy
-from policies.spec import Part, World
+from policies.spec import CLOCK_PART, Part, World
 
 # Returns that hardly vary are not blown up into noise.
 SMALLEST_RETURN_VARIANCE = 1e-4
@@ -21,23 +20,35 @@ MIXER_SIZE = 32
 HYPERNETWORK = (64,)
 
 
+class Clock(VectorEncoder):
+    """The episode's step count, as one more feature for critics."""
+
+    def __init__(self) -> None:
+        super().__init__(Part(CLOCK_PART, (), "vector", (1,), "float32"))
+        self.clip = CLIP
+
+
 class StateValue(nn.Module):
-    """`[N, size]` features to `[N, streams]` values, in deviations from the mean return."""
+    """`[N, size]` features to `[N, streams]` values, in deviations from the mean return.
+
+    `returns` restores them to the unit of `reward_scale`.
+    """
 
     def __init__(self, size: int, design: Design) -> None:
         super().__init__()
-        self.tower = head(design, size, len(design.streams), gain=1.0)
+        self.tower = head(design, size + design.clock, len(design.streams), gain=1.0)
+        self.reward_scale = RewardScale(len(design.streams))
         self.returns = Normalizer(len(design.streams), floor=SMALLEST_RETURN_VARIANCE)
 
     def forward(self, features: Tensor) -> Tensor:
         return self.tower.forward(features)
 
     def in_reward_units(self, features: Tensor) -> Tensor:
-        return self.returns.restore(self.forward(features))
+        return self.returns.restore(self.forward(features)) * self.reward_scale.unit
 
     @torch.no_grad()
     def lift(self, amount: Tensor) -> Tensor:
-        """Adds `amount [streams]`, in reward units, to every value from now on, and returns it."""
+        """Adds `amount [streams]` to every restored value from now on, and returns it."""
         self.tower.last.bias.add_(amount * self.returns.scale)
         return amount
 
@@ -45,7 +56,7 @@ class StateValue(nn.Module):
     def observe(self, returns: Tensor, counts: Tensor) -> None:
         """Follows the scale of the returns, and keeps every prediction as it was.
 
-        This is PopArt (van Hasselt et al. 2016). It stands in for scaling the rewards.
+        This is PopArt (van Hasselt et al. 2016).
         """
         last, scale = self.tower.last, self.returns.scale.clone()
         bias = self.returns.restore(last.bias)
@@ -60,18 +71,18 @@ class TwinQ(nn.Module):
 
     def __init__(self, policy: Policy, design: Design) -> None:
         super().__init__()
-        self.branches = dist.Branches(policy.spec.branches or (1,))
-        sizes = policy.size + policy.continuous, max(policy.choices, 1)
+        self.reward_scale = RewardScale()
+        sizes = policy.size + design.clock + policy.continuous, max(policy.choices, 1)
         self.first, self.second = head(design, *sizes, gain=1.0), head(design, *sizes, gain=1.0)
         # One temperature for the continuous part, if there is one, then one for each branch.
         parts = bool(policy.continuous) + len(policy.spec.branches)
         self.log_temperature = nn.Parameter(torch.zeros(parts))
 
     def forward(self, features: Tensor, continuous: Tensor, frozen: bool = False) -> Tensor:
-        """`[2, choices, N, K]`. With no branches there is one choice in one."""
+        """`[2, N, M]`. With no branches there is one choice."""
         x = torch.cat([features, continuous], dim=1)
         towers = self.first, self.second
-        return torch.stack([self.branches.split(tower.forward(x, frozen)) for tower in towers])
+        return torch.stack([tower.forward(x, frozen) for tower in towers])
 
     def soft_value(
         self, output: Output, log_temperature: Tensor, noise: Tensor
@@ -86,12 +97,12 @@ class TwinQ(nn.Module):
             continuous, log_prob = dist.squash(output.mean, output.log_std, noise)
             entropies.append(-log_prob.sum(1, keepdim=True))
         q = self.forward(output.features, continuous, frozen=True)
-        if output.scores.shape[2]:
-            log_probs = output.scores.log_softmax(0)
-            entropies.append(dist.categorical_entropy(log_probs))
+        if output.branches.count:
+            log_probs = output.branches.log_softmax(output.scores)
+            entropies.append(output.branches.entropy(log_probs))
             q = q * log_probs.exp()
         entropy = torch.cat(entropies, dim=1)
-        return q.sum((1, 3)).amin(0) + entropy @ log_temperature.detach().exp(), entropy
+        return q.sum(2).amin(0) + entropy @ log_temperature.detach().exp(), entropy
 
 
 class TeamValue(nn.Module):
@@ -109,16 +120,16 @@ class Mixer(nn.Module):
     def __init__(self, world: World, design: Design) -> None:
         super().__init__()
         self.encoder = Encoder(state_parts(world), design.normalize_observations)
-        size, agents = self.encoder.size, len(world.agents)
+        self.reward_scale = RewardScale()
+        size, agents = self.encoder.size + design.clock, len(world.agents)
         self.first = Tower(size, HYPERNETWORK, agents * MIXER_SIZE, "relu", gain=0.3)
         self.rest = Tower(size, HYPERNETWORK, 2 * MIXER_SIZE + 1, "relu", gain=0.1)
         # It starts near the plain sum. At zero, `abs` would pass no gradient for a constant state.
         nn.init.uniform_(self.first.last.bias, 0, 0.5)
         nn.init.constant_(self.rest.last.bias[MIXER_SIZE:-1], 4 / MIXER_SIZE)
 
-    def forward(self, q: Tensor, state: Mapping[str, Tensor]) -> Tensor:
-        """The agents' values `[N, A]` to the team's, `[N]`."""
-        features = self.encoder.forward(state)
+    def forward(self, q: Tensor, features: Tensor) -> Tensor:
+        """The agents' values `[N, A]` and the state's features to the team's value, `[N]`."""
         first = self.first.forward(features).abs().view(*q.shape, MIXER_SIZE)
         bias, second, value = self.rest.forward(features).split([MIXER_SIZE, MIXER_SIZE, 1], dim=1)
         hidden = nn.functional.elu((q.unsqueeze(2) * first).sum(1) + bias)

@@ -17,6 +17,8 @@ from policies.spec import Part
 
 # A normalised input is cut at this many deviations.
 CLIP = 10.0
+# Statistics take in this many numbers at a time, which bounds their wider copies.
+OBSERVED_AT_ONCE = 2**20
 # More choices than this are embedded, not one-hot, so that the cost does not grow with them.
 MOST_ONE_HOT = 64
 EMBEDDING = 64
@@ -36,17 +38,19 @@ class VectorEncoder(nn.Module):
 
     def only_acts(self) -> None:
         """As a Tower's."""
-        self._arrays = self.normalizer.scale.numpy(), self.normalizer.shift.numpy()
+        self._arrays = self.normalizer.scale.numpy(), self.normalizer.center.numpy()
 
     def forward(self, x: Tensor) -> Tensor:
         if self._arrays is None:
             return self.normalizer.forward(x).clamp_(-self.clip, self.clip)
-        scale, shift = self._arrays
-        normalized = x.numpy() * scale + shift
+        scale, center = self._arrays
+        normalized = (x.numpy() - center) * scale
         return torch.from_numpy(np.minimum(np.maximum(normalized, -self.clip), self.clip))
 
     def observe(self, x: Tensor, counts: Tensor) -> None:
-        self.normalizer.update(x, counts)
+        rows = max(1, OBSERVED_AT_ONCE // self.size)
+        for chunk in zip(x.split(rows), counts.split(rows), strict=True):
+            self.normalizer.update(*chunk)
 
 
 class ImageEncoder(nn.Module):
@@ -75,8 +79,8 @@ class ImageEncoder(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """The normalised image, which `features` takes."""
-        scale, shift = self.normalizer.scale[:, None, None], self.normalizer.shift[:, None, None]
-        x = x.to(scale.dtype, copy=True).mul_(scale).add_(shift)
+        scale, center = self.normalizer.scale[:, None, None], self.normalizer.center[:, None, None]
+        x = x.to(scale.dtype, copy=True).sub_(center).mul_(scale)
         return x.clamp_(-self.clip, self.clip)
 
     def features(self, x: Tensor) -> Tensor:
@@ -91,7 +95,7 @@ class ImageEncoder(nn.Module):
 
     def observe(self, x: Tensor, counts: Tensor) -> None:
         means, variances = [], []
-        for chunk in x.split(max(1, 2**20 // x[0].numel())):  # bounds the float copy
+        for chunk in x.split(max(1, OBSERVED_AT_ONCE // x[0].numel())):
             pixels = chunk.flatten(2).float()
             means.append(pixels.mean(2))
             variances.append((pixels - means[-1].unsqueeze(2)).square_().mean(2))

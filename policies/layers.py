@@ -1,7 +1,7 @@
 """The dense stack that every network here is built from."""
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import compress, pairwise
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -56,7 +56,7 @@ class Tower(nn.Module):
         return _run(x, self.activation, self.bf16, tensors)[-1]
 
     def plain(self, x: Tensor) -> Tensor:
-        """Slower on a CPU, but its gradient can be differentiated again."""
+        """Faster than `forward` where the gradient will be differentiated again."""
         return plain_tower(x, self.activation, *self._tensors)
 
 
@@ -123,16 +123,22 @@ class _FusedTower(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, how: tuple[Activation, bool], *tensors: Tensor) -> Tensor:
         *inputs, output = _run(x, *how, tensors)
         ctx.how = how
-        ctx.save_for_backward(*inputs, *tensors[::2])
+        ctx.save_for_backward(*inputs, *tensors)
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         saved, needed, (activation, bf16) = ctx.saved_tensors, ctx.needs_input_grad, ctx.how
-        depth = len(saved) // 2
+        depth = len(saved) // 3
+        if torch.is_grad_enabled():  # for a second derivative, which the code below would miss
+            sources: list[Any] = [saved[0], None, *saved[depth:]]
+            output = plain_tower(saved[0], activation, *saved[depth:])
+            wanted = list(compress(sources, needed))
+            found = iter(torch.autograd.grad(output, wanted, grad, create_graph=True))
+            return tuple(next(found) if need else None for need in needed)
         grads: list[Tensor | None] = [None] * len(needed)
         for layer in reversed(range(depth)):
-            x, weight = saved[layer], saved[depth + layer]
+            x, weight = saved[layer], saved[depth + 2 * layer]
             if needed[2 + 2 * layer]:
                 grads[2 + 2 * layer], grads[3 + 2 * layer] = _by_weight(grad, x, bf16), grad.sum(0)
             if layer or needed[0]:

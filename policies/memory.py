@@ -112,6 +112,10 @@ class _Gru(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "The GRU has no second derivative on a CPU. Use `model.memory` lstm."
+            )
         keep, before, gates, new, weight = ctx.saved_tensors
         reset, update, recalled = gates.unbind(1)
         # How a row's output moves with each gate's input, [T, N, 3, size].

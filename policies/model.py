@@ -1,20 +1,20 @@
 """All the networks of a run, and the flat vector in which the acting ones travel."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from policies.critics import Mixer, StateValue, TeamValue, TwinQ
+from policies.critics import MIXER_SIZE, Clock, Mixer, StateValue, TeamValue, TwinQ
 from policies.design import Design, Precision
 from policies.encoders import ImageEncoder, VectorEncoder
 from policies.errors import UsageError
 from policies.layers import Tower
-from policies.normalizer import Normalizer
-from policies.own import OwnModule
-from policies.policy import Output, Policy
-from policies.spec import World
+from policies.normalizer import Normalizer, RewardScale
+from policies.own import OwnModule, OwnTower, head
+from policies.policy import Inputs, Policy
+from policies.spec import CLOCK_PART, World
 
 VALUE_DRAWS = 16
 
@@ -28,6 +28,8 @@ class Model(nn.Module):
         self.policies = {group: Policy(spec, design, std) for group, spec in world.groups.items()}
         self.values: dict[str, StateValue] = {}
         self.twins: dict[str, TwinQ] = {}
+        self.timed_values: dict[str, Tower | OwnTower] = {}
+        self.clock = Clock() if design.clock else None
         self.team = TeamValue(world, design) if design.team == "critic" else None
         self.mixer = Mixer(world, design) if design.team == "mixer" else None
         for group, policy in self.policies.items():
@@ -35,23 +37,69 @@ class Model(nn.Module):
                 self.twins[group] = TwinQ(policy, design)
             elif design.family == "actor_critic" and self.team is None:
                 self.values[group] = StateValue(policy.size, design)
+            elif design.family == "q_learning" and design.clock:
+                self.timed_values[group] = head(design, policy.size + 1, 1, gain=0.01)
         # The plain dicts above keep their types and are quick to read; these register them.
         self.policy = nn.ModuleDict(self.policies)
-        self.critic = nn.ModuleDict(self.values | self.twins)
+        self.critic = nn.ModuleDict(self.values | self.twins | self.timed_values)
 
-    def value(self, group: str, output: Output) -> Tensor:
+    def critic_features(self, features: Tensor, obs: Mapping[str, Tensor]) -> Tensor:
+        """A policy's features, with the step count if the critics see it."""
+        if self.clock is None:
+            return features
+        return torch.cat([features, self.clock.forward(obs[CLOCK_PART])], dim=1)
+
+    def state_features(self, state: Mapping[str, Tensor]) -> Tensor:
+        """What a team's critic or mixer sees of the global state."""
+        reader = self.team or self.mixer
+        assert reader is not None
+        return self.critic_features(reader.encoder.forward(state), state)
+
+    def q_values(self, group: str, inputs: Inputs) -> Tensor:
+        """`[N, M]`. The step count adds the same to every choice, so acting does without it."""
+        policy = self.policies[group]
+        output = policy.forward(inputs)
+        if group not in self.timed_values:
+            return output.scores
+        value = self.timed_values[group].forward(self.critic_features(output.features, inputs.obs))
+        return output.scores + policy.share_of(value)
+
+    def value(self, group: str, inputs: Inputs) -> Tensor:
         """`[N, streams]` in reward units: a critic's value, SAC's soft one, or the best legal Q."""
+        policy = self.policies[group]
+        if self.design.family == "q_learning":
+            best = policy.branches.max(self.q_values(group, inputs))
+            return best.sum(1, keepdim=True) * policy.reward_scale.unit
+        output = policy.forward(inputs)
+        output = output._replace(features=self.critic_features(output.features, inputs.obs))
         if group in self.values:
             return self.values[group].in_reward_units(output.features)
-        if group in self.twins:
-            twins = self.twins[group]
-            # The same draws each time, and for each row, so that a value repeats.
-            generator = torch.Generator().manual_seed(0)
-            half = torch.randn(VALUE_DRAWS // 2, 1, output.mean.shape[1], generator=generator)
-            noises = torch.cat([half, -half]) if half.numel() else half[:1]
-            draws = [twins.soft_value(output, twins.log_temperature, x)[0] for x in noises]
-            return torch.stack(draws).mean(0).unsqueeze(1)
-        return output.scores.amax(0).sum(1, keepdim=True)
+        twins = self.twins[group]
+        # The same draws each time, and for each row, so that a value repeats.
+        generator = torch.Generator().manual_seed(0)
+        half = torch.randn(VALUE_DRAWS // 2, 1, output.mean.shape[1], generator=generator)
+        noises = torch.cat([half, -half]) if half.numel() else half[:1]
+        draws = [twins.soft_value(output, twins.log_temperature, x)[0] for x in noises]
+        return torch.stack(draws).mean(0).unsqueeze(1) * twins.reward_scale.unit
+
+    def q_scale(self, group: str) -> RewardScale:
+        """The unit of the Q-values that learn from this group's rewards."""
+        return (self.mixer or self.twins.get(group) or self.policies[group]).reward_scale
+
+    @torch.no_grad()
+    def rescale_q(self, group: str, factor: Tensor) -> None:
+        """Multiplies those Q-values by `factor`, so that they mean the same in a new unit."""
+        if self.mixer:
+            layers = [self.mixer.rest.last]
+        elif twins := self.twins.get(group):
+            layers = [twins.first.last, twins.second.last]
+        else:
+            heads = self.policies[group].head, self.timed_values.get(group)
+            layers = [one.last for one in heads if one]
+        outputs = slice(MIXER_SIZE if self.mixer else 0, None)  # not its hidden layer's biases
+        for layer in layers:
+            layer.weight[outputs].mul_(factor)
+            layer.bias[outputs].mul_(factor)
 
 
 def make_policies(world: World, design: Design, precision: Precision) -> dict[str, Policy]:
@@ -94,17 +142,30 @@ def load_arrays(module: nn.Module, arrays: Mapping[str, np.ndarray]) -> None:
         ) from None
 
 
-def acting_tensors(policies: Iterable[Policy]) -> list[Tensor]:
+def acting_tensors(policies: Collection[Policy]) -> list[Tensor]:
     """What a worker needs of the policies, in the order of the flat vector."""
     tensors: list[Tensor] = []
     for policy in policies:
         tensors += policy.parameters()
         for module in policy.modules():
             if isinstance(module, Normalizer):
-                tensors += [module.scale, module.shift]
+                tensors += [module.scale, module.center]
             elif isinstance(module, OwnModule):
                 tensors += module.buffers()
-    return tensors
+    return tensors + [policy.reward_scale.unit for policy in policies]
+
+
+def from_version_1(vector: np.ndarray, policies: Collection[Policy]) -> np.ndarray:
+    """Such a vector has `-center * scale` in place of each centre, and no reward units."""
+    tensors = acting_tensors(policies)
+    ends = np.cumsum([tensor.numel() for tensor in tensors])
+    pieces = np.split(np.concatenate([vector, np.ones(len(policies), np.float32)]), ends[:-1])
+    modules = [module for policy in policies for module in policy.modules()]
+    centers = {id(module.center) for module in modules if isinstance(module, Normalizer)}
+    for place, tensor in enumerate(tensors):
+        if id(tensor) in centers:
+            pieces[place] /= -pieces[place - 1]
+    return np.concatenate(pieces)
 
 
 @torch.no_grad()

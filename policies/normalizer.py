@@ -1,38 +1,48 @@
-"""Running statistics, for observations and for returns."""
+"""Running statistics, for observations, returns and rewards."""
+
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-SMALLEST_VARIANCE = 1e-8
+# An entry counts as constant if its deviation is within float32's rounding of its mean, or tiny.
+ROUNDING = 2e-7
+SMALLEST_VARIANCE = 1e-20
+# Smaller numbers are denormal, which some processes round to zero and others do not.
+SMALLEST_SCALE = 1e-37
+# Where the unit falls by more than this at once, what was learned in it was noise.
+LARGEST_RESCALING = 1e3
 
 
 class Normalizer(nn.Module):
     """The mean and variance of all that it has been shown, for each of `size` entries.
 
-    The moments are float64 and stay in the learner. `scale` and `shift` follow from them, and are
-    what travels with the weights.
+    The moments are float64 and stay in the learner. `scale` and `center` follow from them, and are
+    what travels with the weights. `floor` is added to the variance. Without one, an entry that has
+    been constant is not amplified, so that its first change is no shock to a network.
     """
 
     count: Tensor
     mean: Tensor
     variance: Tensor
     scale: Tensor
-    shift: Tensor
+    center: Tensor
 
-    def __init__(self, size: int, scale: float = 1.0, floor: float = SMALLEST_VARIANCE) -> None:
+    def __init__(self, size: int, scale: float = 1.0, floor: float | None = None) -> None:
         super().__init__()
         self.floor = floor
         self.register_buffer("count", torch.zeros((), dtype=torch.float64))
         self.register_buffer("mean", torch.zeros(size, dtype=torch.float64))
         self.register_buffer("variance", torch.zeros(size, dtype=torch.float64))
         self.register_buffer("scale", torch.full((size,), scale))
-        self.register_buffer("shift", torch.zeros(size))
+        self.register_buffer("center", torch.zeros(size))
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.addcmul(self.shift, x, self.scale)
+        """Subtracting first is exact near the mean, so every library gives the same result."""
+        return (x - self.center).mul_(self.scale)
 
     def restore(self, x: Tensor) -> Tensor:
-        return (x - self.shift) / self.scale
+        return x / self.scale + self.center
 
     @torch.no_grad()
     def update(self, x: Tensor, counts: Tensor, spread: Tensor | float = 0.0) -> None:
@@ -44,13 +54,73 @@ class Normalizer(nn.Module):
         x = torch.where(counts, x, 0).double()
         added = counts.sum()
         mean = x.sum(0) / added.clamp(min=1)
-        squares = torch.where(counts, (x - mean).square() + spread, 0).sum(0)
+        squares = torch.where(counts, (x - mean).square_().add_(spread), 0).sum(0)
         total = (self.count + added).clamp(min=1)
         gap = mean - self.mean
         squares += self.count * (self.variance + gap.square() * added / total)
         self.mean += gap * added / total
         self.variance.copy_(squares / total)
         self.count += added
-        scale = torch.where(self.count > 1, (self.variance + self.floor).rsqrt(), self.scale)
-        self.scale.copy_(scale)
-        self.shift.copy_(-self.mean * scale)
+        self.scale.copy_(torch.where(self.count > 1, self._fitted_scale(), self.scale))
+        self.center.copy_(self.mean)
+
+    def _fitted_scale(self) -> Tensor:
+        if self.floor is not None:
+            return (self.variance + self.floor).rsqrt()
+        varies = self.variance > (ROUNDING * self.mean).square() + SMALLEST_VARIANCE
+        deviation = torch.where(varies, self.variance.sqrt(), self.mean.abs().clamp(min=1))
+        return deviation.reciprocal().clamp(min=SMALLEST_SCALE)
+
+    def rescale(self, factor: Tensor) -> None:
+        """Makes the statistics those of the same data times `factor [size]`."""
+        self.mean *= factor
+        self.variance *= factor.double().square()
+        self.center *= factor
+        self.scale /= factor
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
+        if f"{prefix}shift" in state:  # a checkpoint of version 1
+            state[f"{prefix}center"] = state[f"{prefix}mean"].float()
+            del state[f"{prefix}shift"]
+        super()._load_from_state_dict(state, prefix, *rest)
+
+
+class RewardScale(nn.Module):
+    """The `unit` in which values are learned: the root mean square of the rewards that are not 0.
+
+    It is 1 until there is such a reward. So rewards of any size are learned from in the same way.
+    """
+
+    count: Tensor
+    squares: Tensor
+    unit: Tensor
+
+    def __init__(self, streams: int = 1) -> None:
+        super().__init__()
+        self.register_buffer("count", torch.zeros(streams, dtype=torch.float64))
+        self.register_buffer("squares", torch.zeros(streams, dtype=torch.float64))
+        self.register_buffer("unit", torch.ones(streams))
+
+    @torch.no_grad()
+    def update(self, reward: Tensor, live: Tensor) -> Tensor:
+        """Pools in `reward [N, streams]` where `live [N]` is true.
+
+        Returns the factor that takes a value from the old unit to the new one. For a first unit
+        that is 1, since no value has been learned before it.
+        """
+        reward, had_unit = torch.where(live.unsqueeze(1), reward, 0).double(), self.count > 0
+        self.count += (reward != 0).sum(0)
+        self.squares += reward.square().sum(0)
+        unit = torch.where(self.count > 0, self.squares / self.count, 1).sqrt().float()
+        unit.clamp_(min=SMALLEST_SCALE)
+        factor = torch.where(had_unit, self.unit / unit, 1).clamp_(max=LARGEST_RESCALING)
+        self.unit.copy_(unit)
+        return factor
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
+        if f"{prefix}unit" not in state:
+            # A checkpoint of version 1 has its values in a unit of 1, which no data supports.
+            state[f"{prefix}unit"] = torch.ones(self.unit.shape)
+            for name in ("count", "squares"):
+                state[prefix + name] = torch.full(self.unit.shape, 1e-100, dtype=torch.float64)
+        super()._load_from_state_dict(state, prefix, *rest)

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from policies import distributions as dist
+from policies.branches import ILLEGAL, Branches
 from policies.design import Design
 from policies.encoders import CategoryEncoder, Encoder
 from policies.memory import Core
+from policies.normalizer import RewardScale
 from policies.own import head
 from policies.spec import Spec
 
@@ -32,7 +34,7 @@ class Inputs(NamedTuple):
 
 
 class Output(NamedTuple):
-    """`scores [choices, T * N, K]` are logits or Q-values, masked where `legal` is false.
+    """`scores [T * N, M]` are logits or Q-values of the `branches`, masked where not `legal`.
 
     `mean` and `log_std` are `[T * N, C]`. `memory` is what to pass after a single row.
     """
@@ -43,6 +45,7 @@ class Output(NamedTuple):
     mean: Tensor
     log_std: Tensor
     memory: Tensor | None
+    branches: Branches
 
 
 class Policy(nn.Module):
@@ -62,7 +65,8 @@ class Policy(nn.Module):
         self.squashed = design.family == "sac"
         self.register_buffer("limits", torch.from_numpy(spec.limits.copy()), False)
         self.register_buffer("nothing", torch.zeros(0), False)
-        self.branches = dist.Branches(spec.branches)
+        self.branches = Branches(spec.branches)
+        self.reward_scale = RewardScale()  # of Q-values
         self.encoder = Encoder(spec.inputs, design.normalize_observations, design.own.encoder)
         self.size, self.memory_size = self.encoder.size, 0
         self.core = None
@@ -97,34 +101,29 @@ class Policy(nn.Module):
         return torch.cat([features, remembered], dim=1), memory
 
     def heads(self, features: Tensor, mask: Tensor | None, memory: Tensor | None = None) -> Output:
-        out = self.head.forward(features)
-        branches = self.branches
-        scores, legal = out, branches.legal(mask)
+        scores = out = self.head.forward(features)
         mean = log_std = self.nothing.expand(out.shape[0], 0)
-        if self.design.dueling:
-            scores, value = out.split([self.choices, 1], dim=1)
-            scores = self._dueling(branches.split(scores), value)
-            return Output(features, dist.masked(scores, legal), legal, mean, log_std, memory)
-        if self.continuous and self.squashed:
+        if self.design.dueling:  # Wang et al. 2016
+            advantages, value = out.split([self.choices, 1], dim=1)
+            scores = self.branches.centered(advantages) + self.share_of(value)
+        elif self.continuous and self.squashed:
             scores, mean, log_std = out.split([self.choices, self.continuous, self.continuous], 1)
             log_std = log_std.clamp(*LOG_STD_RANGE)
         elif self.continuous:
             scores, mean = out.split([self.choices, self.continuous], dim=1)
             log_std = self.log_std.expand_as(mean)
-        scores = dist.masked(branches.split(scores), legal)
-        return Output(features, scores, legal, mean, log_std, memory)
+        if mask is not None:
+            scores = torch.where(mask, scores, ILLEGAL)
+        return Output(features, scores, mask, mean, log_std, memory, self.branches)
 
-    def _dueling(self, advantages: Tensor, value: Tensor) -> Tensor:
-        """Wang et al. 2016. The branches' values are summed, so each takes a share."""
-        if (real := self.branches.legal(None)) is None:
-            centre = advantages.mean(0)
-        else:
-            centre = torch.where(real, advantages, 0).sum(0) / real.sum(0)
-        return advantages + (value / self.branches.count - centre)
+    def share_of(self, value: Tensor) -> Tensor:
+        """The branches' Q-values are summed, so each takes a share of a state's value."""
+        return value if self.branches.count == 1 else value / self.branches.count
 
     def likeliest(self, output: Output) -> tuple[Tensor, Tensor]:
         """The greedy action: `[N, C]` and `[N, K]`."""
-        return output.mean.tanh() if self.squashed else output.mean, dist.best(output.scores)
+        continuous = output.mean.tanh() if self.squashed else output.mean
+        return continuous, self.branches.argmax(output.scores)
 
     def executed(self, continuous: Tensor) -> Tensor:
         """A continuous action as the environment ran it, on our scale."""
@@ -146,9 +145,9 @@ class Policy(nn.Module):
             log_probs.append(dist.gaussian_log_prob(noise, output.log_std))
             entropies.append(dist.gaussian_entropy(output.log_std))
         if self.choices:
-            all_choices = output.scores.log_softmax(0)
-            log_probs.append(dist.chosen(all_choices, discrete))
-            entropies.append(dist.categorical_entropy(all_choices))
+            all_choices = self.branches.log_softmax(output.scores)
+            log_probs.append(self.branches.chosen(all_choices, discrete))
+            entropies.append(self.branches.entropy(all_choices))
         if len(log_probs) == 1:
             return log_probs[0], entropies[0]
         return torch.cat(log_probs, dim=1), torch.cat(entropies, dim=1)

@@ -6,12 +6,14 @@ and numpy's are several times cheaper than torch's.
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
 
 from policies import distributions as dist
+from policies.branches import ILLEGAL
 from policies.policy import Output, Policy
 
 NUMBERS_DRAWN_AHEAD = 2**14
@@ -57,7 +59,10 @@ def greedy(policy: Policy, output: Output) -> Choice:
 
 
 def sample(policy: Policy, output: Output, noise: Noise, temperature: float = 1.0) -> Choice:
-    """A Gaussian for the continuous part, and for each branch a masked softmax (by Gumbel-max)."""
+    """A Gaussian for the continuous part, and for each branch a masked softmax (by Gumbel-max).
+
+    Over Q-values, `temperature` is in the environment's reward units.
+    """
     count, log_probs = output.mean.shape[0], []
     continuous, discrete = np.empty((count, 0), np.float32), np.empty((count, 0), np.int64)
     if policy.continuous:
@@ -67,35 +72,57 @@ def sample(policy: Policy, output: Output, noise: Noise, temperature: float = 1.
         continuous = np.tanh(continuous) if policy.squashed else continuous
         log_probs.append(dist.gaussian_log_prob(normal, log_std))
     if policy.choices:
-        logits = np.divide(output.scores.numpy(), temperature, order="C")
-        logits -= np.maximum.reduce(logits)
-        discrete = (logits + noise.draw("gumbel", logits.shape)).argmax(0)
-        chosen = logits[discrete, *_every_place(discrete.shape)]
-        log_probs.append(chosen - np.log(np.add.reduce(np.exp(logits))))
+        if policy.design.family == "q_learning":
+            temperature /= policy.reward_scale.unit.item()
+        blocks = output.branches.blocks(output.scores)
+        drawn = [_draw(block.numpy(), noise, temperature) for block in blocks]
+        discrete, log_prob = (_by_branch(output, arrays) for arrays in zip(*drawn, strict=True))
+        log_probs.append(log_prob)
     if policy.design.family != "actor_critic":
         return Choice(continuous, discrete)
     joined = log_probs[0] if len(log_probs) == 1 else np.concatenate(log_probs, axis=1)
     return Choice(continuous, discrete, joined)
 
 
+def _draw(scores: np.ndarray, noise: Noise, temperature: float) -> tuple[np.ndarray, np.ndarray]:
+    """From one block of branches, the choices and their log-probabilities."""
+    logits = np.subtract(scores, np.maximum.reduce(scores), order="C")
+    if temperature != 1:
+        with np.errstate(over="ignore"):  # an illegal choice may become -inf
+            logits /= temperature
+    discrete = (logits + noise.draw("gumbel", logits.shape)).argmax(0)
+    chosen = logits[discrete, *_every_place(discrete.shape)]
+    return discrete, chosen - np.log(np.add.reduce(np.exp(logits)))
+
+
 def uniform(output: Output, noise: Noise) -> Choice:
     """Any legal action, each as likely as the next."""
-    discrete = _any_legal(output, noise)
+    blocks = [block.numpy() for block in output.branches.blocks(output.scores)]
+    discrete = _any_legal(output, blocks, noise)
     return Choice(noise.draw("uniform", output.mean.shape) * 2 - 1, discrete)
 
 
 def epsilon_greedy(output: Output, epsilon: np.ndarray, noise: Noise) -> Choice:
     """The best legal action, or with probability `epsilon [N, 1]` a uniform legal one."""
-    explores, best = noise.draw("uniform", epsilon.shape) < epsilon, output.scores.numpy().argmax(0)
-    discrete = np.where(explores, _any_legal(output, noise), best)
+    explores = noise.draw("uniform", epsilon.shape) < epsilon
+    blocks = [block.numpy() for block in output.branches.blocks(output.scores)]
+    best = _by_branch(output, [block.argmax(0) for block in blocks])
+    discrete = np.where(explores, _any_legal(output, blocks, noise), best)
     return Choice(np.empty((len(best), 0), np.float32), discrete)
 
 
-def _any_legal(output: Output, noise: Noise) -> np.ndarray:
-    scores = noise.draw("uniform", output.scores.shape)
-    legal = scores if output.legal is None else np.where(output.legal.numpy(), scores, -1)
-    choices: np.ndarray = legal.argmax(0)
-    return choices
+def _any_legal(output: Output, blocks: Sequence[np.ndarray], noise: Noise) -> np.ndarray:
+    draws = [noise.draw("uniform", block.shape) for block in blocks]
+    if output.legal is not None or not output.branches.even:
+        draws = [np.where(b == ILLEGAL, -1, draw) for b, draw in zip(blocks, draws, strict=True)]
+    return _by_branch(output, [draw.argmax(0) for draw in draws])
+
+
+def _by_branch(output: Output, blocks: Sequence[np.ndarray]) -> np.ndarray:
+    """A result for each block as one array, `[N, K]`."""
+    if len(blocks) == 1:
+        return blocks[0]
+    return np.concatenate(blocks, axis=1)[:, output.branches.order.numpy()]
 
 
 @functools.lru_cache(16)

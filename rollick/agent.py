@@ -11,8 +11,8 @@ import torch
 from policies import selectors
 from policies.errors import UsageError
 from policies.model import Model, load_arrays
-from policies.policy import Output, Policy
-from policies.spec import AGENT_PART, MASK_KEY, BadValue
+from policies.policy import Inputs, Output, Policy
+from policies.spec import AGENT_PART, CLOCK_PART, MASK_KEY, BadValue
 from rollick import checkpoints, console
 from rollick.own_model import find_own
 from rollout.actor import Past, to_inputs
@@ -79,18 +79,23 @@ class Agent:
         return self._act(observations, states, masks, greedy, judge=True)
 
     @torch.no_grad()
-    def value(self, obs: Any, state: Any = None, mask: Any = None, global_state: Any = None) -> Any:
-        """The estimated discounted return from here, in the environment's own reward units."""
+    def value(
+        self, obs: Any, state: Any = None, mask: Any = None, global_state: Any = None, step: int = 0
+    ) -> Any:
+        """The estimated discounted return from here, in the environment's own reward units.
+
+        With `model.clock`, `step` is the number of steps since the episode began.
+        """
         if self._model.design.family == "cloning":
             raise UsageError("A cloned policy has no value: bc learns from no reward.")
         values: dict[Any, float] = {}
         needs_mask = self._model.design.family != "actor_critic"
         for group, queries in self._queries([obs], [state], [mask]).items():
             if self._model.team is not None:
-                found = [self._team_value(obs, global_state)] * len(queries)
+                found = [self._team_value(obs, global_state, step)] * len(queries)
             else:
-                output = self._forward(group, queries, needs_mask)
-                found = self._model.value(group, output)[:, 0].tolist()
+                inputs = self._inputs(group, queries, needs_mask, step)
+                found = self._model.value(group, inputs)[:, 0].tolist()
             values |= {query.agent: value for query, value in zip(queries, found, strict=True)}
         return self._keyed(values)
 
@@ -102,11 +107,13 @@ class Agent:
             policy = self._model.policies[group]
             if not policy.choices:
                 raise UsageError("This policy's actions are all continuous, so it has no logits.")
-            output = self._forward(group, queries, needs_mask=False)
-            scores = output.scores
-            if output.legal is not None:
-                scores = torch.where(output.legal, scores, -torch.inf)
-            joined = policy.branches.join(scores).numpy()
+            inputs = self._inputs(group, queries, needs_mask=False)
+            scores = self._model.q_values(group, inputs)
+            if self._model.design.family == "q_learning":
+                scores = scores * policy.reward_scale.unit
+            if inputs.mask is not None:
+                scores = torch.where(inputs.mask, scores, -torch.inf)
+            joined = scores.numpy()
             logits |= {query.agent: row for query, row in zip(queries, joined, strict=True)}
         return self._keyed(logits)
 
@@ -124,7 +131,8 @@ class Agent:
         pasts = [{} if single else dict(state or {}) for state in states]
         extras: dict[Any, list[dict[Any, float]]] = {}
         for group, queries in self._queries(observations, states, masks).items():
-            policy, output = self._model.policies[group], self._forward(group, queries, True)
+            policy, inputs = self._model.policies[group], self._inputs(group, queries, True)
+            output = policy.forward(inputs)
             action = (
                 selectors.greedy(policy, output)
                 if greedy
@@ -138,7 +146,9 @@ class Agent:
                 if output.memory is not None:
                     arrays = output.memory.numpy(), continuous, discrete
                     pasts[query.item][query.agent] = Past(*(a[row : row + 1] for a in arrays))
-            for name, numbers in self._extras(group, output, action).items() if judge else ():
+            for name, numbers in (
+                self._extras(group, inputs, output, action).items() if judge else ()
+            ):
                 column = extras.setdefault(name, [{} for _ in observations])
                 for query, number in zip(queries, numbers.tolist(), strict=True):
                     column[query.item][query.agent] = number
@@ -150,7 +160,7 @@ class Agent:
         return list(map(self._keyed, actions)), [p[None] if single else p for p in pasts], found
 
     def _extras(
-        self, group: str, output: Output, action: selectors.Choice
+        self, group: str, inputs: Inputs, output: Output, action: selectors.Choice
     ) -> dict[tuple[str, ...], torch.Tensor]:
         model, extras = self._model, dict[tuple[str, ...], torch.Tensor]()
         if model.design.family != "q_learning":
@@ -159,7 +169,7 @@ class Agent:
             extras |= {("log_prob",): log_prob.sum(1), ("entropy",): entropy.sum(1)}
         # A team's critic needs the global state, which only `value` takes.
         if model.team is None and model.design.family != "cloning":
-            values = model.value(group, output)
+            values = model.value(group, inputs)
             extras["value",] = values[:, 0]
             streams = zip(model.design.streams, values.unbind(1), strict=False)
             if values.shape[1] == len(model.design.streams):  # with replay, only their sum is known
@@ -200,7 +210,7 @@ class Agent:
             return tuple(by_agent[agent] for agent in sorted(by_agent))
         return by_agent
 
-    def _forward(self, group: str, queries: list[_Query], needs_mask: bool) -> Output:
+    def _inputs(self, group: str, queries: list[_Query], needs_mask: bool, step: int = 0) -> Inputs:
         policy = self._model.policies[group]
         try:
             obs = policy.spec.encode([query.obs for query in queries])
@@ -208,15 +218,16 @@ class Agent:
         except BadValue as error:
             raise UsageError(f"The policy cannot take this: {error}.") from None
         obs[AGENT_PART] = np.array([[policy.spec.agents.index(query.agent)] for query in queries])
+        obs[CLOCK_PART] = np.full((len(queries), 1), step, np.float32)
         blank = Past.blank(policy, 1)
         pasts = [blank if query.state is None else query.state for query in queries]
         if not all(isinstance(past, Past) for past in pasts):
             raise UsageError("`state` must be None, or what the last call returned.")
         past = Past(*map(np.concatenate, zip(*pasts, strict=True)))
         first = np.array([query.state is None for query in queries])
-        return policy.forward(to_inputs(obs, mask, first, past))
+        return to_inputs(obs, mask, first, past)
 
-    def _team_value(self, obs: Any, global_state: Any) -> float:
+    def _team_value(self, obs: Any, global_state: Any, step: int) -> float:
         world, team = self._world, self._model.team
         assert team is not None
         if world.state and global_state is None:
@@ -231,7 +242,8 @@ class Agent:
                     state[f"{group}/{part.name}"] = np.concatenate(rows, axis=1)
         except BadValue as error:
             raise UsageError(f"The critic cannot take this: {error}.") from None
-        features = team.encoder.forward({name: torch.from_numpy(a) for name, a in state.items()})
+        state[CLOCK_PART] = np.full((1, 1), step, np.float32)
+        features = self._model.state_features({k: torch.from_numpy(a) for k, a in state.items()})
         return float(team.critic.in_reward_units(features)[0, 0])
 
 

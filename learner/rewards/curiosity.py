@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from learner.rewards.signal import RewardSignal, Transitions, action_size, action_vector
-from policies import distributions as dist
+from policies.branches import Branches
 from policies.layers import Tower
 from policies.spec import Spec
 
@@ -20,7 +20,7 @@ class Curiosity(RewardSignal):
 
     def __init__(self, spec: Spec, hidden: tuple[int, ...]) -> None:
         super().__init__(spec)
-        self.read, self.branches = self.encoder(), dist.Branches(spec.branches)
+        self.read, self.branches = self.encoder(), Branches(spec.branches)
         actions = action_size(spec)
         self.embed = Tower(self.read.size, hidden, FEATURES, "tanh", gain=1.0)
         self.inverse = Tower(2 * FEATURES, hidden, actions, "relu", gain=0.1)
@@ -35,8 +35,8 @@ class Curiosity(RewardSignal):
         continuous, logits = guess.split([self.spec.continuous, sum(self.spec.branches)], dim=1)
         inverse = (continuous - steps.continuous).square().sum(1)
         if self.spec.branches:
-            scores = dist.masked(self.branches.split(logits), self.branches.legal(None))
-            inverse = inverse - dist.chosen(scores.log_softmax(0), steps.discrete).sum(1)
+            log_probs = self.branches.log_softmax(logits)
+            inverse = inverse - self.branches.chosen(log_probs, steps.discrete).sum(1)
         return {"inverse": inverse, "forward": self._surprise(steps, now.detach(), then.detach())}
 
     def _features(self, steps: Transitions) -> tuple[Tensor, ...]:

@@ -15,6 +15,7 @@ from policies.encoders import Encoder
 from policies.errors import RunError, UsageError
 from policies.model import Model, load_arrays, to_arrays
 from policies.normalizer import Normalizer
+from policies.spec import CLOCK_PART
 from rollout.batch import Batch, Rows, map_arrays
 
 MAX_GRAD_NORM = 10.0
@@ -77,7 +78,9 @@ class _Source(nn.Module):
             loss = mean_where(some.live, torch.stack(list(losses.values())).sum(0))
             if self.optimizer:
                 self.optimizer.apply(self.optimizer.gradients(loss), self.stream.lr, loss)
-            stats = {f"{self.stream.name}_{k}_loss": (x, some.live) for k, x in losses.items()}
+            stats = {
+                f"{self.stream.name}_{k}_loss": (x.detach(), some.live) for k, x in losses.items()
+            }
         return stats
 
 
@@ -133,7 +136,7 @@ class Streams:
         return rows._replace(groups=summed)
 
     def _steps(self, group: str, batch: Batch) -> Transitions:
-        obs = policy_inputs(batch).obs
+        obs = {name: x for name, x in policy_inputs(batch).obs.items() if name != CLOCK_PART}
         steps = Transitions(
             map_arrays(lambda part: part[:-1], obs),
             self.model.policies[group].executed(batch.continuous),

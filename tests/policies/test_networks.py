@@ -118,6 +118,6 @@ def test_following_the_scale_of_returns_changes_no_prediction():
 def test_the_mixer_never_falls_when_an_agents_value_rises():
     world: World = probe("relay", Relay)
     q = torch.randn(500, 3, requires_grad=True)
-    team = Mixer(world, Design())(q, {"state": 5 * torch.randn(500, 1)})
+    team = Mixer(world, Design())(q, 5 * torch.randn(500, 1))
     (slopes,) = torch.autograd.grad(team.sum(), q)
     assert slopes.min() >= 0 and slopes.max() > 0
