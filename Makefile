@@ -5,8 +5,18 @@ PIP := -m pip install --quiet --constraint constraints.txt
 # `make bench` does.
 ROWS ?=
 WORKLOADS ?=
+# The git revision that `make bench-against` compares with.
+REVISION ?= HEAD
+# `make test-gpu DEVICE=cpu` runs the same steps briefly on the CPU.
+DEVICE ?= cuda
+REPORT ?= results/gpu.md
+# A GPU machine often has its own Python, with the right torch in it.
+GPU_PYTHON := $(if $(wildcard .venv),$(BIN)/python,$(PYTHON))
+OLDEST ?= .venv-oldest
+EVERYTHING := '.[atari,cluster,minari,mujoco,onnx,view,envs,dev]'
 
-.PHONY: install train test lint test-cluster learn learn-quick results bench bench-gpu soak docs
+.PHONY: install train test lint test-cluster test-gpu test-oldest learn learn-quick results
+.PHONY: bench bench-against bench-gpu soak docs
 
 install: .venv/.all
 
@@ -25,6 +35,12 @@ lint: .venv/.all
 test-cluster: .venv/.all
 	.ci/isolated $(BIN)/pytest -m cluster
 
+test-gpu:
+	$(GPU_PYTHON) -m benchmarks.gpu_report --device $(DEVICE) --report '$(REPORT)'
+
+test-oldest: $(OLDEST)/.all
+	$(OLDEST)/bin/pytest -m "not cluster" --numprocesses 2
+
 learn: .venv/.all
 	set -f; $(BIN)/python -m benchmarks.learn $(ROWS)
 
@@ -39,8 +55,11 @@ bench: .venv/.all .venv-peers/.peers
 	.ci/isolated $(BIN)/python -m benchmarks.speed $(WORKLOADS)
 	$(if $(WORKLOADS),,$(BIN)/python -m benchmarks.growth && $(BIN)/python -m benchmarks.scale)
 
+bench-against: .venv/.all
+	$(BIN)/python -m benchmarks.speed --against '$(REVISION)' $(WORKLOADS)
+
 bench-gpu:
-	$(if $(wildcard .venv),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu
+	$(GPU_PYTHON) -m benchmarks.gpu
 
 soak: .venv/.base
 	$(BIN)/python -m benchmarks.soak
@@ -55,8 +74,15 @@ docs: .venv/.base
 
 .venv/.all: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python $(PIP) --editable '.[atari,cluster,minari,mujoco,onnx,view,envs,dev]'
+	$(BIN)/python $(PIP) --editable $(EVERYTHING)
 	touch .venv/.base $@
+
+$(OLDEST)/.all: pyproject.toml constraints.txt .ci/oldest.py
+	$(PYTHON) -m venv $(OLDEST)
+	$(PYTHON) .ci/oldest.py > $(OLDEST)/constraints.txt
+	$(OLDEST)/bin/python -m pip install --quiet --constraint $(OLDEST)/constraints.txt \
+		--editable $(EVERYTHING)
+	touch $@
 
 .venv-peers/.peers: benchmarks/peers.txt constraints.txt
 	$(PYTHON) -m venv .venv-peers

@@ -2,7 +2,7 @@
 
 Each side first tries its variants once and keeps the best. Then the sides take turns on three
 seeds, and the medians are compared. Run nothing else meanwhile. The plot shows the latest figures
-of every workload that has been run.
+of every workload that has been run. With --against, the other side is another revision of Rollick.
 """
 
 import argparse
@@ -20,6 +20,7 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.revisions import ROOT, compare_with
 from benchmarks.workloads import WORKLOADS
 
 SEEDS = (0, 1, 2)
@@ -33,21 +34,25 @@ def command(given, out):
     return [sys.executable, "-m", "rollick", "train", f"{out}/given.yaml", "--out", out]
 
 
-def timed(arguments, **variables):
+def timed(arguments, cwd=None, **variables):
     began = time.perf_counter()
-    done = subprocess.run(arguments, capture_output=True, text=True, env=os.environ | variables)
+    environment = os.environ | variables
+    done = subprocess.run(arguments, capture_output=True, text=True, env=environment, cwd=cwd)
     if done.returncode:
         sys.exit(done.stderr)
     return done.stdout, time.perf_counter() - began
 
 
-def run(workload, side, variant, seed, peers):
-    """The figure (steps a second, or seconds to solve), and the return at the end."""
+def run(workload, side, variant, seed, peers=None, tree=ROOT):
+    """The figure (steps a second, or seconds to solve), and the return at the end.
+
+    `tree` holds the Rollick to run. It is the current folder too, which Python searches first.
+    """
     given = variant | {"env": workload.env, "steps": int(workload.steps * side.share), "seed": seed}
     given |= {"stop_return": workload.stop_return} if workload.stop_return else {}
     if side.library == "rollick":
         with tempfile.TemporaryDirectory() as out:
-            _, seconds = timed(command(given, out))
+            _, seconds = timed(command(given, out), tree, PYTHONPATH=str(tree))
             lines = list(map(json.loads, Path(out, "metrics.jsonl").read_text().splitlines()))
         first, last = next(line for line in lines if line["steps"] >= workload.skip), lines[-1]
         rate = (last["steps"] - first["steps"]) / max(last["time_s"] - first["time_s"], 1e-9)
@@ -148,10 +153,15 @@ def main():
     parser.add_argument("--peers", default=".venv-peers", help="the peers' environment")
     parser.add_argument("--without", default="", help="a pattern of sides to leave out, as 'RL*'")
     parser.add_argument("--plot", type=Path, default=SAVED.with_name("performance.png"))
+    parser.add_argument("--against", metavar="REVISION", help="compare with it, not with peers")
+    parser.add_argument("--repeats", type=int, default=5, help="of each side, with --against")
     args = parser.parse_args()
     names = args.names or [*WORKLOADS, *others]
     if unknown := set(names) - {*WORKLOADS, *others}:
         parser.error(f"no workload is named {unknown.pop()}")
+    if args.against:
+        names = [name for name in names if name in WORKLOADS]
+        sys.exit(not compare_with(args.against, names, args.repeats, run))
     SAVED.parent.mkdir(exist_ok=True)
     saved, results = json.loads(SAVED.read_text()) if SAVED.exists() else {}, {}
     for name in filter(WORKLOADS.__contains__, names):

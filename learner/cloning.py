@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from learner.algorithm import Delivery, Descend, Stats
+from learner.algorithm import Delivery, Descend, Scalar, Stats
 from learner.demos import DemoSampler
 from learner.inputs import mean_where
 from policies.model import Model
@@ -34,12 +34,12 @@ class Config:
 class Cloning:
     def __init__(self, model: Model, demos: Mapping[str, DemoSampler], config: Config) -> None:
         self.model, self.demos, self.config = model, demos, config
-        self.stats: Stats = {}
+        self.stats: Stats = {}  # of the latest gradient step
 
     def weight(self, steps: int) -> float:
         return self.config.weight * max(1 - steps / (self.config.steps or float("inf")), 0)
 
-    def loss(self) -> Tensor:
+    def loss(self) -> tuple[Tensor, Stats]:
         """On a new minibatch. Q-values are read as the logits of a softmax."""
         size, length, losses = self.config.minibatch, self.config.sequence, []
         for group, demos in self.demos.items():
@@ -54,8 +54,8 @@ class Cloning:
             )
             surprise = -policy.log_prob(policy.forward(inputs), target, shown.discrete)[0].sum(1)
             losses.append(mean_where(shown.live, surprise))
-            self.stats = {"bc_loss": (surprise, shown.live)}
-        return torch.stack(losses).sum()
+            stats = {"bc_loss": (surprise.detach(), shown.live)}
+        return torch.stack(losses).sum(), stats
 
 
 class CloningAlone:
@@ -69,11 +69,14 @@ class CloningAlone:
     def update(self, delivery: Delivery, progress: float, descend: Descend) -> Stats:
         count, self.owed = divmod(self.owed + delivery.steps * self.updates_per_step, 1)
         for _ in range(int(count)):
-            descend(lambda *_: (self.cloning.loss(), None), None)
+            self.cloning.stats = descend(self.loss, None)
         return self.cloning.stats
 
-    def whole_loss(self, rows: Rows, progress: float) -> Tensor:
+    def loss(self, samples: None, progress: Scalar) -> tuple[Tensor, Stats]:
         return self.cloning.loss()
+
+    def whole_loss(self, rows: Rows, progress: float) -> Tensor:
+        return self.cloning.loss()[0]
 
     def to_arrays(self) -> dict[str, Any]:
         return {"owed": self.owed}

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from learner.algorithm import Found, Scalar
+from learner.algorithm import Found, Scalar, Stats
 from learner.cloning import Cloning
 from learner.graphs import Recorded, Recorder
 from learner.optimizer import Adam
@@ -35,7 +35,15 @@ class GradientStep:
         notices: list[tuple[int, str]],
     ) -> None:
         self.optimizer, self.cloning, self.notices = optimizer, cloning, notices
-        self.recorded = Recorded(self.plain, recorder) if recorder else None
+        self.recorded: Recorded | None = None
+        if recorder:
+            self.record_with(recorder)
+
+    def record_with(self, recorder: Recorder) -> None:
+        self.recorded = Recorded(self.plain, recorder, self.optimizer.tensors, self._notify)
+
+    def _notify(self, level: int, message: str) -> None:
+        self.notices.append((level, message))
 
     def schedule(self, progress: float, lr: float, cloning_weight: float) -> None:
         """Sets the schedules' values for the steps that follow."""
@@ -45,15 +53,23 @@ class GradientStep:
             self._schedules = to_device(torch.tensor(self._schedules), device).unbind()
 
     def __call__(self, loss: Loss[Found], samples: Any) -> Found:
-        return (self.recorded or self.plain)(loss, StepInputs(samples, *self._schedules))
-
-    def plain(self, loss_of: Loss[Found], inputs: StepInputs) -> Found:
-        loss, found = loss_of(inputs.samples, inputs.progress)
-        loss = self.with_cloning(loss, inputs.cloning_weight)
-        self.optimizer.apply(self.optimizer.gradients(loss), inputs.lr, loss)
+        found, stats = (self.recorded or self.plain)(loss, StepInputs(samples, *self._schedules))
+        if self.cloning and stats:
+            self.cloning.stats = stats
         return found
 
+    def plain(self, loss_of: Loss[Found], inputs: StepInputs) -> tuple[Found, Stats]:
+        """Cloning's statistics are a result too, because a replay runs none of this Python."""
+        loss, found = loss_of(inputs.samples, inputs.progress)
+        loss, stats = self._add_cloning(loss, inputs.cloning_weight)
+        self.optimizer.apply(self.optimizer.gradients(loss), inputs.lr, loss)
+        return found, stats
+
     def with_cloning(self, loss: Tensor, weight: Scalar) -> Tensor:
+        return self._add_cloning(loss, weight)[0]
+
+    def _add_cloning(self, loss: Tensor, weight: Scalar) -> tuple[Tensor, Stats]:
         if self.cloning and (isinstance(weight, Tensor) or weight):
-            return loss + weight * self.cloning.loss()
-        return loss
+            cloning_loss, stats = self.cloning.loss()
+            return loss + weight * cloning_loss, stats
+        return loss, {}

@@ -1,6 +1,7 @@
 """Brings shipments to the learner's device. Images travel as bytes."""
 
 from collections.abc import Hashable, Sequence
+from contextlib import nullcontext
 
 import numpy as np
 import torch
@@ -20,15 +21,20 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 class Uploader:
-    """Another thread may `stage` a shipment while the learner is busy with the ones before."""
+    """Another thread may `stage` a shipment while the learner is busy with the ones before.
+
+    A learner on the CPU has nothing to upload, and so never `stages`.
+    """
 
     def __init__(self, device: torch.device) -> None:
-        self.device = device
+        self.device, self.stages = device, device.type == "cuda"
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._staged: dict[tuple[Hashable, int], tuple[int, Rows]] = {}
 
     def stage(self, shipment: Shipment) -> None:
-        with torch.cuda.StreamContext(self._stream):
+        if not self.stages:
+            return
+        with torch.cuda.stream(self._stream) if self._stream else nullcontext():
             rows = self._upload(shipment)
         self._staged[shipment.source, shipment.serial] = shipment.version, rows
 

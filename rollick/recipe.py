@@ -1,6 +1,7 @@
 """Builds the worker and the learner. torch is imported only there, not in the driver."""
 
 import dataclasses
+import logging
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -8,8 +9,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from policies.design import Design
-from policies.errors import UsageError
 from policies.spec import World
+from rollick import capacity
 
 if TYPE_CHECKING:
     from learner.algorithm import Algorithm
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
 Config = TypeVar("Config")
 # Below this many parameters a second thread costs more than it saves.
 WORTH_THREADS = 100_000
+
+log = logging.getLogger("rollick")
 
 
 def cores() -> int:
@@ -67,6 +70,9 @@ class Recipe:
         own = {"index": index, "seed": seed, "step_timeout_s": timeout_s}
         config = self.pick(Config, self_play=self.values.get("self_play", False), **own)
         described = self.name, self.make_env, self.make_vector, self.world, self.design
+        sizes = self.world, self.design, self.values
+        room = capacity.host_room()
+        room.after([capacity.shipment_need(*sizes), *capacity.model_needs(*sizes, trained=False)])
         return Worker(*described, exploration, config)
 
     def for_learner(self) -> "Recipe":
@@ -76,15 +82,24 @@ class Recipe:
     def learner(self, lessons: "Lessons", state: Mapping[str, Any] | None = None) -> "Learner":
         import torch
 
-        if self.values["device"] == "cuda" and not torch.cuda.is_available():
-            raise UsageError(
-                "`device` is cuda, but torch finds no GPU here. Set it to auto or cpu."
-            )
-        gpu = self.values["device"] != "cpu" and torch.cuda.is_available()
+        from learner.device import choose_device
+
+        device = choose_device(self.values["device"])
         torch.manual_seed((self.values["seed"] + (state["steps"] if state else 0)) % 2**63)
-        learner = self.learner_on("cuda" if gpu else "cpu", lessons)
-        if state:
-            learner.restore(state)
+        with capacity.explaining_out_of_memory("learner"):
+            learner = self.learner_on(device.name, lessons)
+            learner.notices.append(device.notice)
+            if state:
+                learner.restore(state)
+        return learner
+
+    def logging_learner(self, lessons: "Lessons") -> "Learner":
+        """A learner that logs its notices itself, for a loop that has no driver."""
+        learner = self.learner(lessons)
+        for level, message in learner.standing().notices:
+            log.log(level, "%s", message)
+        if learner.step.recorded:
+            learner.step.recorded.notify = log.log
         return learner
 
     def learner_on(self, device: str, lessons: "Lessons") -> "Learner":
@@ -96,8 +111,12 @@ class Recipe:
         from learner.learner import Config, Learner
         from policies.model import Model, load_arrays, set_precision, to_arrays
 
-        replay = self._replay(device)  # first, so that one that cannot fit is refused at once
-        model = Model(self.world, self.design, self.values.get("std_start", 1.0))
+        # What cannot fit is refused first, because initialising a large model takes minutes.
+        replay = self._replay(device, self._spare_memory(device))
+        # Parts of a user's module may be frozen later, and then have no gradient or moments.
+        copies = capacity.ACTING_COPIES if any(self.design.own) else capacity.TRAINED_COPIES
+        with capacity.weights_within(capacity.room_on(device), copies, self.design):
+            model = Model(self.world, self.design, self.values.get("std_start", 1.0))
         if lessons.policy:
             others = {k: a for k, a in to_arrays(model).items() if not k.startswith("policy.")}
             load_arrays(model, others | lessons.policy)
@@ -127,17 +146,25 @@ class Recipe:
         busy = self.values["workers"] // (1 if self.design.family == "actor_critic" else 2)
         return max(cores() - int(busy), 1)
 
-    def _replay(self, device: str) -> "Replay | None":
+    def _spare_memory(self, device: str) -> dict[str, capacity.Room]:
+        """By device, what the model and the batches leave for a replay."""
+        sizes = self.world, self.design, self.values
+        batch = capacity.batch_need(*sizes)
+        needs = [*capacity.model_needs(*sizes, trained=True), *capacity.minibatch_needs(*sizes)]
+        # The batch is there twice: as it arrived, and joined into one.
+        needs.append(batch._replace(nbytes=2 * batch.nbytes))
+        spare = {device: capacity.room_on(device).after(needs)}
+        return spare if device == "cpu" else spare | {"cpu": capacity.host_room().after([batch])}
+
+    def _replay(self, device: str, spare: Mapping[str, capacity.Room]) -> "Replay | None":
         if "replay_size" not in self.values:
             return None
-        import psutil
         import torch
 
         from learner.replay import Config, Replay
 
         device = device if self.values["replay_on_device"] else "cpu"
-        free = psutil.virtual_memory().available
-        free = torch.cuda.mem_get_info()[0] if device == "cuda" else free
+        free = spare[device].nbytes
         config = self.pick(Config, all_envs=self.all_envs, free_bytes=free, device=device)
         return Replay(self.world, self.design, config, torch.initial_seed())
 

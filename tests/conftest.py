@@ -24,8 +24,31 @@ def seeded():
     torch.manual_seed(0)
 
 
+def pytest_addoption(parser):
+    stand_in = "with cpu, the tests marked gpu that can are run on the CPU"
+    parser.addoption("--gpu", default="cuda", choices=["cuda", "cpu"], help=stand_in)
+
+
+@pytest.fixture
+def gpu(request):
+    """The device of a test marked `gpu`."""
+    return request.config.getoption("gpu")
+
+
+@pytest.fixture
+def cuda(gpu):
+    """The same, for a test that the CPU cannot stand in for."""
+    return gpu if gpu == "cuda" else pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture
+def device(request, gpu):
+    return gpu if request.param == "gpu" else "cpu"
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cluster") and not os.environ.get("ROLLICK_TEST_ISOLATED"):
         pytest.skip("`make test-cluster` runs this, in a network namespace")
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    needs_cuda = item.get_closest_marker("gpu") and item.config.getoption("gpu") == "cuda"
+    if needs_cuda and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

@@ -18,7 +18,10 @@ from policies.errors import UsageError
 
 log = logging.getLogger("rollick")
 
+# Set in the actors of a Ray that Rollick started, which no other job shares.
+OWN_RAY = "ROLLICK_OWN_RAY"
 LOCAL_ENVIRONMENT = {
+    OWN_RAY: "1",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # binds 127.0.0.1, on Linux too
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or `uv run` would upload the current folder
     "RAY_worker_niceness": "0",  # by default actors give way to every other program

@@ -1,24 +1,28 @@
 """The actors. Each builds a worker or a learner in its own process and passes calls on."""
 
+import logging
 import os
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import ray
 from ray import cloudpickle
+from ray.exceptions import RayError
 
 from policies.errors import UsageError
 from rollick import user_code
+from rollick.capacity import explaining_out_of_memory
 from rollick.process import import_torch, keep_freed_memory
 from rollick.runtime import Role
+from rollick.runtime.cluster import OWN_RAY
 
 WORKER_NICENESS = 5
 
 
 class Host:
     role: Role
-    part: Any
+    part: Any = None
 
     def build(self, code: tuple[list[str], user_code.Bundle], packed: bytes) -> None:
         """`code` is the driver's import path, and the user's files."""
@@ -40,7 +44,8 @@ class Host:
             os.nice(WORKER_NICENESS)  # where cores are short, the learner goes first
 
     def call(self, method: str, *args: Any) -> Any:
-        return getattr(self.part, method)(*args)
+        with explaining_out_of_memory(self.role):
+            return getattr(self.part, method)(*args)
 
     @ray.method(num_returns=2)
     def call_pair(self, method: str, *args: Any) -> Any:
@@ -59,10 +64,29 @@ class Learner(Host):
 
     def __init__(self) -> None:
         self._staging = ThreadPoolExecutor(1)
+        self._staging_error: Exception | None = None
+        # Ray leaves every GPU visible, also those that it has given to other jobs.
+        if not ray.get_gpu_ids() and OWN_RAY not in os.environ:
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+    def call(self, method: str, *args: Any) -> Any:
+        if self._staging_error and self.part.uploader.stages:
+            self.part.uploader.stages = False
+            message = f"Uploading to the GPU in advance failed, and is off: {self._staging_error}"
+            self.part.notices.append((logging.WARNING, message))
+        return super().call(method, *args)
 
     def expect(self, shipments: list[Any]) -> None:
-        """Has each uploaded as soon as it exists. One that is lost is missed only by `learn`."""
+        """Has each uploaded as soon as it exists, if the learner computes on a GPU."""
+        if not (self.part and self.part.uploader.stages):
+            return
         for shipment in shipments:
-            shipment.future().add_done_callback(
-                lambda done: self._staging.submit(lambda: self.part.stage(done.result()))
-            )
+            shipment.future().add_done_callback(lambda f: self._staging.submit(self._stage, f))
+
+    def _stage(self, arrived: Future[Any]) -> None:
+        try:
+            self.part.stage(arrived.result())
+        except RayError:
+            pass  # the worker failed or was lost, which the driver learns from its receipt
+        except Exception as error:
+            self._staging_error = error

@@ -40,14 +40,9 @@ class Placement:
                 log.warning(
                     "%d workers share %d cores; fewer may be faster.", self.workers, cores()
                 )
-            if settings.device == "cuda" and not ray.cluster_resources().get("GPU"):
-                raise UsageError("`device` is cuda, but Ray finds no GPU. Set it to auto or cpu.")
         elif settings.max_workers or default_workers:
             self.needed = min(max(int(free.get("CPU", 0)), 1), self.workers)
-        self.gpus = int(settings.device == "cuda")
-        if settings.device == "auto" and ray.cluster_resources().get("GPU"):
-            self.gpus = int(free.get("GPU", 0) >= 1)
-            log.info("The learner takes a GPU." if self.gpus else "No GPU is free for the learner.")
+        self.gpus = _gpus_to_reserve(settings.device, free)
         self._looked = self._grew = 0.0
         self._said: tuple[str, float] = "", 0.0
 
@@ -88,6 +83,19 @@ class Placement:
         if state != self._said[0] or now - self._said[1] > REPEAT_NOTICE_S:
             self._said = state, now
             log.info("Waiting. %s.", state)
+
+
+def _gpus_to_reserve(device: str, free: dict[str, float]) -> int:
+    """Whether the learner can use the GPU is for it to find out, and to report."""
+    listed = bool(ray.cluster_resources().get("GPU"))
+    if device == "cuda":
+        return int(listed or not self_started())  # a cluster may still grow one
+    if device == "cpu" or not listed:
+        return 0
+    if free.get("GPU", 0) < 1:
+        log.info("No GPU is free for the learner.")
+        return 0
+    return 1
 
 
 def self_started() -> bool:

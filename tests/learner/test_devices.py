@@ -1,24 +1,23 @@
-"""The GPU path. Most of it is proved without one: on the `meta` device, and by tracing."""
+"""The GPU path. Much of it is tested without one: on the `meta` device, and by tracing."""
 
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import rollick
-from learner.graphs import Recorded
 from learner.step import GradientStep
-from policies.layers import Tower, plain_tower
+from policies.layers import Tower
 from rollick import presets
 from rollick.plan import make_plan
 from rollick.validation import merge
 from rollout.batch import map_arrays
 from tests.envs import Crowd, Strict
 from tests.helpers import ALGORITHMS, assert_same, demonstrate, parts, rounds, small, train
+from tests.learner.devices import Tracer, plainly
 
 MASKED = partial(Crowd, "branches", "info", "nested")
 HYBRID = partial(Crowd, "hybrid", "info", "nested")
@@ -90,39 +89,6 @@ def test_so_do_reward_signals_and_the_cloning_loss(algo, tmp_path, monkeypatch):
     assert steps_on_meta(algo, env, settings, monkeypatch) > 0
 
 
-class Tracer:
-    """Like a CUDA graph, it keeps the operations and none of the Python around them."""
-
-    recorded = 0
-
-    def rehearse(self, step):
-        return step()
-
-    def record(self, step):
-        found = []
-        graph = make_fx(lambda: found.append(step()) or _flat(found[0]))()
-        places, self.recorded = _flat(found[0]), self.recorded + 1
-
-        @torch.no_grad()
-        def replay():
-            for place, value in zip(places.values(), graph().values(), strict=True):
-                place.detach().copy_(value.detach())
-            return found[0]
-
-        return found[0], replay
-
-
-def plainly(tower, x, frozen=False):
-    """As on a GPU."""
-    return plain_tower(x, tower.activation, *(t.detach() if frozen else t for t in tower._tensors))
-
-
-def _flat(found):
-    return {
-        n: t for n, t in enumerate(tree_leaves(found)) if t is not None and t.is_floating_point()
-    }
-
-
 @every_algorithm
 def test_a_step_traces_whole_and_its_replay_learns_the_same(algo, env, tmp_path, monkeypatch):
     monkeypatch.setattr(Tower, "forward", plainly)
@@ -131,25 +97,21 @@ def test_a_step_traces_whole_and_its_replay_learns_the_same(algo, env, tmp_path,
         settings["epochs"] = 2  # over many steps, Adam magnifies differences in rounding
     for tracer in (None, Tracer()):
         worker, learner = parts(algo, env, **settings)
-        learner.step.recorded = tracer and Recorded(learner.step.plain, tracer)
+        if tracer:
+            learner.step.record_with(tracer)
         rounds(worker, learner, 7)
         states.append(learner.state()["model"])
-    assert tracer.recorded == 1 and not learner.step.recorded.failed and learner.updates > 5
+    assert not learner.step.recorded.failed, learner.standing().notices
+    assert tracer.recorded == 1 and learner.updates > 5
     map_arrays(partial(np.testing.assert_allclose, atol=1e-4), *states)
-
-
-def test_a_step_that_cannot_be_recorded_runs_plainly_with_one_notice(caplog):
-    def step(_, x):
-        return x + 1 if x.sum() > 0 else x
-
-    recorded = Recorded(step, Tracer())
-    assert [recorded(None, torch.tensor([n])).item() for n in [1.0, -1.0] * 4] == [2, -1] * 4
-    assert caplog.text.count("cannot be a CUDA graph") == 1
 
 
 def test_staged_shipments_teach_the_same_and_dropped_ones_are_forgotten():
     (worker, plain), (_, staging) = parts("a3c", HYBRID), parts("a3c", HYBRID)
     dropped, first, second = (worker.collect(plain.weights())[0] for _ in range(3))
+    plain.stage(second)
+    assert not plain.uploader._staged  # a learner on the CPU has nothing to upload
+    staging.uploader.stages = True
     staging.stage(dropped)
     staging.stage(second)
     for learner in (plain, staging):
@@ -162,26 +124,30 @@ def test_staged_shipments_teach_the_same_and_dropped_ones_are_forgotten():
 @pytest.mark.gpu
 @pytest.mark.parametrize("memory", ["none", "gru"])
 @every_algorithm
-def test_a_gpu_computes_what_the_cpu_does(algo, env, memory, tmp_path, monkeypatch):
+def test_a_gpu_computes_what_the_cpu_does(algo, env, memory, gpu, tmp_path, monkeypatch):
     settings = settings_for(algo, env, tmp_path, model__memory=memory, precision="fp32")
-    (worker, cpu), (_, gpu) = (parts(algo, env, device=d, **settings) for d in ("cpu", "cuda"))
+    (worker, cpu), (_, other) = (parts(algo, env, device=d, **settings) for d in ("cpu", gpu))
     shipment = rounds(worker, cpu, 3)
-    gpu.restore(cpu.state())
+    other.restore(cpu.state())
     with monkeypatch.context() as patch:  # the two devices draw other numbers
         patch.setattr(torch, "randn_like", torch.zeros_like)
         patch.setattr(
             torch, "randint", lambda high, size, device: torch.arange(*size).to(device) % high
         )
-        gradients = [learner.compute_gradients(shipment) for learner in (gpu, cpu)]
+        gradients = [learner.compute_gradients(shipment) for learner in (other, cpu)]
     map_arrays(partial(np.testing.assert_allclose, atol=1e-3), *gradients)
-    rounds(worker, gpu, 8)
-    assert gpu.statistics()["skipped_updates"] == 0 and not gpu.step.recorded.failed
+    rounds(worker, other, 8)
+    assert other.statistics()["skipped_updates"] == 0
+    if gpu == "cuda":
+        assert other.step.recorded.graphs  # if not, the log says why
+        assert {parameter.data_ptr() % 16 for parameter in other.model.parameters()} == {0}
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("devices", [("cpu", "cuda"), ("cuda", "cpu")])
+@pytest.mark.parametrize("order", [1, -1], ids=["to_gpu", "to_cpu"])
 @pytest.mark.parametrize("algo", ALGORITHMS)
-def test_a_checkpoint_resumes_on_the_other_device(algo, devices, tmp_path):
+def test_a_checkpoint_resumes_on_the_other_device(algo, order, gpu, tmp_path):
+    devices = ["cpu", gpu][::order]
     before = train(tmp_path, algo, MASKED, device=devices[0]).metrics
     after = rollick.resume(tmp_path, steps=300, env=MASKED, settings={"device": devices[1]}).metrics
     assert after["updates"] > before["updates"] and after["skipped_updates"] == 0
@@ -189,9 +155,9 @@ def test_a_checkpoint_resumes_on_the_other_device(algo, devices, tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("algo", "more"), [("ppo", {}), ("dqn", {"replay_on_device": True})])
-def test_a_gpu_learner_learns_through_ray(algo, more, tmp_path):
-    settings = {"device": "cuda", "stop_return": 200} | more
-    last = rollick.train(
-        algo, "CartPole-v1", steps=300_000, out=tmp_path, settings=settings
-    ).metrics
-    assert last["return_mean"] >= 200
+def test_a_gpu_learner_learns_through_ray(algo, more, gpu, tmp_path, caplog):
+    goal = 200 if gpu == "cuda" else 50
+    settings = {"device": "auto" if gpu == "cuda" else gpu, "stop_return": goal} | more
+    run = rollick.train(algo, "CartPole-v1", steps=300_000, out=tmp_path, settings=settings)
+    assert run.metrics["return_mean"] >= goal and run.metrics["device_cuda"] == (gpu == "cuda")
+    assert "CUDA graph" not in caplog.text and "Uploading" not in caplog.text

@@ -1,0 +1,48 @@
+"""Runs Rollick's side of each speed workload here and at another git revision, in turns."""
+
+import compileall
+import statistics
+import subprocess
+import tempfile
+from pathlib import Path
+
+from benchmarks.workloads import WORKLOADS
+
+ROOT = Path(__file__).parent.parent
+LARGEST_LOSS = 0.05
+
+
+def compare_with(revision, names, repeats, run):
+    """Prints a table, and says whether every workload kept its speed. `run` is `speed.run`."""
+    archive = subprocess.run(["git", "archive", revision], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        raise SystemExit(f"Cannot unpack {revision}: {archive.stderr.decode().strip()}")
+    rows, kept = [], True
+    with tempfile.TemporaryDirectory() as other:
+        subprocess.run(["tar", "-x", "-C", other], input=archive.stdout, check=True)
+        compileall.compile_dir(other, quiet=2)  # as an installed package is
+        for name in names:
+            here, there = _take_turns(name, [ROOT, other], repeats, run)
+            timed = bool(WORKLOADS[name].stop_return)
+            # Each ratio is of two runs in a row, so that a slow spell of the machine cancels.
+            ratios = [b / a if timed else a / b for a, b in zip(here, there, strict=True)]
+            ratio, shown = statistics.median(ratios), "{:.1f} s" if timed else "{:,.0f} steps/s"
+            kept &= (fast := ratio >= 1 - LARGEST_LOSS)
+            cells = [shown.format(statistics.median(figures)) for figures in (here, there)]
+            cells += [f"{ratio:.2f}{'' if fast else ', slower'}"]
+            cells += [f"{min(ratios):.2f} to {max(ratios):.2f}"]
+            rows.append(f"| {name} | {' | '.join(cells)} |")
+    print(f"\n| Workload | Here | {revision} | Speed ratio | Range |\n|---|---|---|---|---|")
+    print(*rows, sep="\n")
+    return kept
+
+
+def _take_turns(name, trees, repeats, run):
+    """Each tree's figures. The one that goes first changes with the seed."""
+    workload, figures = WORKLOADS[name], {tree: [] for tree in trees}
+    side = workload.sides["Rollick"]
+    for seed in range(repeats):
+        for tree in reversed(trees) if seed % 2 else trees:
+            figures[tree].append(run(workload, side, side.variants[0], seed, tree=tree)[0])
+    print(f"{name}, here and there: {list(figures.values())}", flush=True)
+    return figures.values()

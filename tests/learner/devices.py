@@ -1,0 +1,43 @@
+"""What the tests of the GPU path share. `Tracer` stands in for CUDA graphs on the CPU."""
+
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_leaves
+
+from policies.layers import plain_tower
+
+on_each_device = pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True
+)
+
+
+class Tracer:
+    """Like a CUDA graph, it keeps the operations and none of the Python around them."""
+
+    recorded = 0
+
+    def rehearse(self, step):
+        return step()
+
+    def record(self, step):
+        found = []
+        graph = make_fx(lambda: found.append(step()) or floats(found[0]))()
+        places, self.recorded = floats(found[0]), self.recorded + 1
+
+        @torch.no_grad()
+        def replay():
+            for place, value in zip(places, graph(), strict=True):
+                place.copy_(value)
+            return found[0]
+
+        return found[0], replay
+
+
+def plainly(tower, x, frozen=False):
+    """A Tower's forward pass as on a GPU."""
+    return plain_tower(x, tower.activation, *(t.detach() if frozen else t for t in tower._tensors))
+
+
+def floats(found):
+    return [t for t in tree_leaves(found) if t is not None and t.is_floating_point()]

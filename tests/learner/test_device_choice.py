@@ -1,0 +1,124 @@
+"""The learner finds out where it can compute, and says so. Faulty GPUs are stand-ins."""
+
+import logging
+import subprocess
+import sys
+import warnings
+from concurrent.futures import Future
+from types import SimpleNamespace
+
+import pytest
+import torch
+from ray.exceptions import RayActorError
+
+from learner.device import choose_device
+from policies.errors import UsageError
+from rollick.runtime import host
+from tests.helpers import ROOT, metrics, parts, train
+from tests.learner.devices import on_each_device
+
+
+def old_driver():
+    text = "CUDA initialization: The driver is too old. (Triggered internally at a.cpp:1.)"
+    warnings.warn(text, stacklevel=1)
+    return False
+
+
+def no_kernels(*args, **kwargs):
+    raise RuntimeError("CUDA error: no kernel image is available\nFor debugging consider")
+
+
+@pytest.mark.parametrize(
+    ("built", "available", "visible", "level", "why"),
+    [
+        (False, bool, "0", logging.INFO, "has no CUDA"),
+        (True, bool, "0", logging.INFO, "torch finds no GPU"),
+        (True, bool, "", logging.INFO, "no GPU is assigned"),
+        (True, old_driver, "0", logging.WARNING, "The driver is too old."),
+        (True, lambda: True, "0", logging.WARNING, "no kernel image is available."),
+    ],
+)
+def test_auto_falls_back_with_the_reason_and_cuda_is_refused_with_it(
+    built, available, visible, level, why, monkeypatch
+):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: built)
+    monkeypatch.setattr(torch.cuda, "is_available", available)
+    monkeypatch.setattr(torch, "ones", no_kernels)
+    name, notice = choose_device("auto")
+    assert name == "cpu" and notice[0] == level and why in notice[1] and "\n" not in notice[1]
+    with pytest.raises(UsageError, match=why):
+        choose_device("cuda")
+
+
+@on_each_device
+def test_the_log_and_the_metrics_name_the_device(device, tmp_path, caplog):
+    caplog.set_level(logging.INFO, "rollick")
+    said = f"The learner computes on the {'GPU' if device == 'cuda' else 'CPU'}"
+    last = train(tmp_path, "ppo", "CartPole-v1", device=device).metrics
+    assert caplog.text.count(said) == 1 and last["device_cuda"] == (device == "cuda")
+    parts("ppo", "CartPole-v1", device=device)
+    assert caplog.text.count(said) == 2
+
+
+@pytest.fixture
+def actor(monkeypatch):
+    """A learner's actor without Ray, and a function that announces a shipment to it."""
+    monkeypatch.setattr(host.ray, "get_gpu_ids", lambda: [0])
+    actor = host.Learner()
+    _, actor.part = parts("ppo", "CartPole-v1", device="cpu")
+
+    def announce(outcome):
+        future = Future()
+        (future.set_exception if isinstance(outcome, Exception) else future.set_result)(outcome)
+        actor.expect([SimpleNamespace(future=lambda: future)])
+        actor._staging.submit(int).result()
+        return [text for level, text in actor.call("standing").notices if level > logging.INFO]
+
+    return actor, announce
+
+
+def test_staging_reports_its_error_once_and_never_runs_on_the_cpu(actor):
+    actor, announce = actor
+    assert announce("not a shipment") == []
+    actor.part.uploader.stages = True
+    assert announce(RayActorError()) == []  # the driver replaces a lost worker
+    (notice,) = announce("not a shipment")
+    assert "no attribute 'rows'" in notice
+    assert announce("not a shipment") == []
+
+
+# Ray is told of a GPU whether or not there is one. The first probe holds it, as another job.
+SHARED_GPU = """
+import os, sys, time, ray, rollick
+from contextlib import ExitStack
+from rollick.runtime import cluster, host
+from tests.helpers import small
+
+del cluster.LOCAL_ENVIRONMENT[cluster.OWN_RAY]
+start = ray.init
+ray.init = lambda *args, **options: start(*args, **options, num_gpus=1)
+
+@ray.remote(num_cpus=0)
+class Probe(host.Learner):
+    def visible(self):
+        return os.environ.get("CUDA_VISIBLE_DEVICES")
+
+with ExitStack() as stack:
+    cluster._start_local(stack, 3)
+    other = Probe.options(num_gpus=1).remote()
+    print(repr(ray.get(other.visible.remote())))
+    print(repr(ray.get(Probe.remote().visible.remote())))
+    while ray.available_resources().get("GPU"):
+        time.sleep(0.05)
+    rollick.train("ppo", "CartPole-v1", steps=50, workers=1, out=sys.argv[1], settings=small("ppo"))
+"""
+
+
+def test_the_learner_keeps_off_a_gpu_that_ray_gave_to_another_job(tmp_path):
+    command = [sys.executable, "-c", SHARED_GPU, tmp_path]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.split()[:2] == ["'0'", "''"]
+    assert "No GPU is free" in done.stderr and "computes on the CPU, because" in done.stderr
+    assert metrics(tmp_path)[-1]["device_cuda"] == 0
