@@ -20,8 +20,15 @@ INTRODUCTION = """\
 
 The same keys serve a YAML file, `--set KEY=VALUE` and `settings=` in Python. Write them dotted
 (`model.hidden`) or nested. Options override `--set`, which overrides the file. Numbers may be
-written as `3e-4`, `1e6` or `1_000_000`. A key that is unknown, given twice, out of range or
-meaningless to the algorithm is refused. A file may have up to 100 kB, and no YAML aliases.
+written as `3e-4`, `1e6` or `1_000_000`, and counts also as `100k`, `1.5M` or `1,000,000`. A key
+that is unknown, given twice, out of range or meaningless to the algorithm is refused. One that does
+nothing beside your other settings gets a warning. A file of yours may have up to 100 kB, and no
+YAML aliases.
+
+In an argument for your own code, `010` is 10 and `9:30` is text. `1e3` is an int where the
+parameter's annotation or default is one. `no`, `off` and `1.10` are false, false and 1.1, with a
+warning: put quotes around text. Naming a reward stream turns it on, even as `rewards.rnd: null`,
+and `rewards.rnd: false` turns it off.
 
 A default in the tables holds unless the [algorithm's own](#defaults-by-algorithm) replaces it.
 A run's `config.yaml` has every value that it used."""

@@ -6,16 +6,15 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from policies.errors import UsageError
-from rollick import checkpoints, console, places, presets, run_folder
+from rollick import console, places, presets, run_folder
 from rollick.environments import Env, find_env
-from rollick.plan import continue_plan, make_plan, stored_env
+from rollick.plan import continue_plan, make_plan
 from rollick.process import let_threads_sleep
-from rollick.released import with_released_behaviour
 from rollick.running import Result, run_plan
 from rollick.session import Listener
 from rollick.settings import Settings
-from rollick.settings_file import naming_lines, read_settings
-from rollick.validation import merge
+from rollick.stored_run import open_to_resume
+from rollick.validation import given_settings, merge
 
 if TYPE_CHECKING:
     from learner.learner import Learner
@@ -43,7 +42,6 @@ def train(
     `callback` gets each line of metrics, and stops the run by returning True. Ctrl-C saves, and
     then raises KeyboardInterrupt.
     """
-    out = None if out is None else os.fspath(out)
     checked, env = _checked(
         settings, env, algo=algo, steps=steps, workers=workers, seed=seed, out=out
     )
@@ -54,6 +52,7 @@ def train(
     path = path or run_folder.fresh_path(checked.algo, plan.source.name)
     with run_folder.locked(path):
         run_folder.refuse_existing(path)  # another process may have been quicker
+        plan.announce(checked.to_dict(given_only=True), None)
         return run_plan(plan, path, None, callback, "workers" not in checked.model_fields_set)
 
 
@@ -72,32 +71,22 @@ def resume(
         raise UsageError(f"There is no run folder {path}. Give the one that `rollick train` named.")
     with run_folder.locked(path):
         console.speak_up()
-        config = path / checkpoints.CONFIG
-        unsaved = config.exists() and not checkpoints.listed(path)
-        checkpoint = None if unsaved else checkpoints.latest(path)
-        stored = (
-            checkpoint.settings if checkpoint and not config.exists() else read_settings(config)
-        )
-        stored = with_released_behaviour(stored)
-        asked = merge(settings or {}, {} if workers is None else {"workers": workers})
-        if "workers" in asked:
-            stored["max_workers"] = None
-        elif asked.get("max_workers"):
-            stored.pop("workers", None)
-        values = merge(stored, asked)
-        with naming_lines([config] * config.exists(), asked | ({"steps": steps} if steps else {})):
-            checked, env = _checked(values, stored_env(values, env), steps=steps)
+        let_threads_sleep()
+        asked = given_settings(settings, steps=steps, workers=workers)
+        checked, env, checkpoint = open_to_resume(path, env, asked)
         # The workers that it had are only a wish here: this may be another cluster.
         default_workers = "workers" not in asked
         if checkpoint is None:
             log.warning("The run was stopped before its first checkpoint, so it starts afresh.")
-            return run_plan(make_plan(checked, env), path, None, callback, default_workers)
-        plan = continue_plan(checked, env, checkpoint)
-        done = checkpoint.learner["steps"]
-        if done >= checked.steps:
-            log.info("The run has done %s steps already. Raise --steps to go on.", f"{done:,}")
-            return Result(path, {"steps": done})
-        return run_plan(plan, path, plan.with_replay(path, checkpoint), callback, default_workers)
+            plan = make_plan(checked, env)
+        else:
+            plan = continue_plan(checked, env, checkpoint)
+            if (done := checkpoint.learner["steps"]) >= checked.steps:
+                log.info("The run has done %s steps already. Raise --steps to go on.", f"{done:,}")
+                return Result(path, {"steps": done})
+            checkpoint = plan.ready_to_resume(path, checkpoint)
+        plan.announce(merge(asked), checkpoint)
+        return run_plan(plan, path, checkpoint, callback, default_workers)
 
 
 def build(algo: str, env: Env, settings: Values | None = None) -> tuple["Worker", "Learner"]:
@@ -116,8 +105,6 @@ def make_env(env: Env, **env_args: Any) -> Any:
 def _checked(values: Values | None, env: Env | None, **options: Any) -> tuple[Settings, Env | None]:
     console.speak_up()
     let_threads_sleep()
-    if not isinstance(values, Mapping | None):
-        raise UsageError("`settings` must be a dict, such as {'lr': 3e-4}.")
-    given = merge(values or {}, {key: value for key, value in options.items() if value is not None})
+    given = merge(given_settings(values, **options))
     named = given.pop("env", None)
     return presets.check(given), named if env is None else env

@@ -1,22 +1,20 @@
 """A run folder's checkpoints: what one holds, which are kept, and which is opened."""
 
 import logging
-import os
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from policies.design import Design, Own
+from policies.design import Design
 from policies.errors import UsageError
 from policies.spec import World
-from rollick import places, storage
+from rollick import storage
+from rollick.places import CONFIG as CONFIG
 from rollick.released import with_released_behaviour
-from rollick.settings_file import read_settings
-from rollick.validation import merge
 
 VERSION = 2
 REPLAY_VERSION = 1
-CONFIG = "config.yaml"
 FOLDER = "checkpoints"
 BEST = "best.msgpack"
 REPLAY = "replay.msgpack"
@@ -27,18 +25,29 @@ log = logging.getLogger("rollick")
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`learner` is `Learner.state()`, and `tally` the driver's counters."""
+    """`learner` is `Learner.state()`, and `tally` the driver's counters.
+
+    `code` has the source of the user's encoder and network, and `fingerprint` stands for an
+    environment that `settings` cannot name. Version 1 has neither.
+    """
 
     settings: dict[str, Any]
     world: World
     design: Design
     learner: dict[str, Any]
     tally: dict[str, Any]
+    code: dict[str, Any] = field(default_factory=dict)
+    fingerprint: str = ""
 
 
 def listed(run: Path) -> list[Path]:
-    """Newest first."""
-    return sorted((run / FOLDER).glob("step-*.msgpack"), reverse=True)
+    """Newest first. Files with other names, such as a user's copies, are not ours."""
+    found = (run / FOLDER).glob("step-*.msgpack")
+    return sorted((one for one in found if re.fullmatch(r"step-\d{16}", one.stem)), reverse=True)
+
+
+def has_any(run: Path) -> bool:
+    return bool(listed(run)) or (run / FOLDER / BEST).exists()
 
 
 def save(run: Path, checkpoint: Checkpoint, best: bool) -> None:
@@ -74,17 +83,16 @@ def _with_lists(value: Any) -> Any:
     return [_with_lists(inner) for inner in value] if isinstance(value, tuple) else value
 
 
-def choose(run: str | os.PathLike[str], best: bool = False) -> Checkpoint:
-    """The checkpoint that a user means. Where their files lie is as `config.yaml` says now."""
-    path = places.existing(run)
-    if best and listed(path) and not (path / FOLDER / BEST).exists():
-        raise UsageError(f"{path} stopped before its first evaluation, so it has no best policy.")
-    checkpoint = read(path / FOLDER / BEST) if best and listed(path) else latest(path)
-    if (path / CONFIG).is_file():
-        now, settings = merge(read_settings(path / CONFIG)), checkpoint.settings
-        settings |= {key: now[key] for key in ("env", "wrappers", "eval") if key in now}
-        settings["model"] |= {k: v for k, v in now.get("model", {}).items() if k in Own._fields}
-    return checkpoint
+def best(run: Path) -> Checkpoint:
+    if not (run / FOLDER / BEST).exists():
+        raise UsageError(f"{run} stopped before its first evaluation, so it has no best policy.")
+    return read(run / FOLDER / BEST)
+
+
+def choose(run: Any, best: bool = False) -> Checkpoint:
+    from rollick.stored_run import open_run
+
+    return open_run(run, best)
 
 
 def add_replay(run: Path, checkpoint: Checkpoint) -> None:
@@ -103,7 +111,8 @@ def latest(run: Path) -> Checkpoint:
     if not run.is_dir():
         raise UsageError(f"There is no folder {run}. Give the one that `rollick train` named.")
     damaged = []
-    for path in listed(run):
+    best_path = run / FOLDER / BEST
+    for path in listed(run) + ([best_path] if best_path.exists() else []):
         try:
             checkpoint = read(path)
         except storage.Damaged as error:
@@ -113,6 +122,8 @@ def latest(run: Path) -> Checkpoint:
             log.warning("%s is from a save that did not finish. Using %s.", partial, path.name)
         for skipped in damaged:
             log.warning("%s Using %s.", skipped, path.name)
+        if path == best_path and not damaged:
+            log.warning("%s is the only checkpoint left in %s, so it is used.", BEST, run)
         return checkpoint
     if damaged:
         raise UsageError(f"{damaged[0]} No earlier one is whole: restore a copy, or train again.")

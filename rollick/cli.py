@@ -28,17 +28,39 @@ def _options(*options: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return decorate
 
 
+def _assignments(_context: Any, _option: Any, texts: Sequence[str]) -> dict[str, Any]:
+    """Keys stay dotted, so that `env_args.a.b` changes only `b` of a stored `a`."""
+    if not texts:
+        return {}
+    from rollick.settings_file import read_assignment
+
+    settings: dict[str, Any] = {}
+    for key, value in (item for text in texts for item in read_assignment(text).items()):
+        earlier = settings.pop(key, None)
+        both_sections = isinstance(earlier, dict) and isinstance(value, dict) and "." not in key
+        settings[key] = earlier | value if both_sections else value
+    return settings
+
+
 _env = click.option("--env", help="The environment, if it has moved or was made in Python.")
 _best = click.option("--best", is_flag=True, help="Take the run's best policy, not its latest.")
 _opponent = click.option(
     "--opponent", metavar="random|DIR", help="In a game of two, who takes the other seat."
 )
-_set = click.option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help="A setting.")
+_set = click.option(
+    "--set",
+    "settings",
+    multiple=True,
+    metavar="KEY=VALUE",
+    callback=_assignments,
+    help="A setting.",
+)
 _playing = _options(
     click.option("--seed", default=0, type=click.IntRange(0, 2**63 - 1), show_default=True),
     click.option("--sample", is_flag=True, help="Draw actions, instead of taking the likeliest."),
     _best,
     _env,
+    _set,
 )
 _training = _options(
     _set,
@@ -64,7 +86,7 @@ def train(
     algo: str | None,
     env: str | None,
     config: str | None,
-    assignments: Sequence[str],
+    settings: dict[str, Any],
     **options: Any,
 ) -> None:
     """Train a policy, as in: rollick train ppo CartPole-v1
@@ -75,26 +97,26 @@ def train(
     files = [Path(config).expanduser()] if config else []
     if algo and algo.lower().endswith((".yaml", ".yml")):
         files, algo = [Path(algo).expanduser(), *files], None
-    settings = _settings(files, assignments)
     from rollick import presets
-    from rollick.settings_file import naming_lines
+    from rollick.settings_file import naming_lines, read_settings
+    from rollick.validation import given_settings, merge
 
     # A mistyped setting is answered before anything slow is imported.
-    given = {key: value for key, value in (options | {"algo": algo}).items() if value is not None}
-    with naming_lines(files, _settings([], assignments) | given):
-        checked = presets.check(settings | given)
+    given = given_settings(settings, algo=algo, env=env, **options)
+    with naming_lines(files, given):
+        checked = presets.check(merge(*map(read_settings, files), given))
     if "workers" in checked.model_fields_set and not checked.workers:  # else only actors need it
         import_torch()
-    click.echo(f"Run folder: {rollick.train(algo, env, settings=settings, **options).out}")
+    click.echo(f"Run folder: {rollick.train(settings=checked.to_dict(given_only=True)).out}")
 
 
 @cli.command()
 @click.argument("run", metavar="DIR")
 @_training
 @_env
-def resume(run: str, assignments: Sequence[str], **options: Any) -> None:
+def resume(run: str, **options: Any) -> None:
     """Continue a run from its last checkpoint."""
-    result = rollick.resume(run, settings=_settings([], assignments), **options)
+    result = rollick.resume(run, **options)
     click.echo(f"Run folder: {result.out}")
 
 
@@ -165,17 +187,18 @@ def export(**options: Any) -> None:
 @cli.command()
 @click.argument("env")
 @_set
-def check(env: str, assignments: Sequence[str]) -> None:
+def check(env: str, settings: dict[str, Any]) -> None:
     """Show what Rollick sees in an environment, and what is wrong with it.
 
     --set takes env_args.NAME and wrappers. A fault gives the exit status 1.
     """
     from rollick import presets
-    from rollick.environments import find_env
+    from rollick.env_settings import choose_env
     from rollick.tools.check import Checkup
+    from rollick.validation import merge
 
-    settings = presets.check({"algo": "ppo"} | _settings([], assignments))
-    found = Checkup(find_env(env, settings.env_args, settings.wrappers)).run()
+    checked = presets.check(merge({"algo": "ppo"}, settings))
+    found = Checkup(choose_env(env, checked.env_args, checked.wrappers).source).run()
     faults = [f"Fault: {fault}" for fault in found.faults.values()]
     notes = [f"Note: {note}" for note in found.notes]
     click.echo("\n".join([*found.facts, *notes, *(faults or ["No fault was found."])]))
@@ -193,13 +216,6 @@ def _show(result: dict[str, Any]) -> None:
         click.echo("Wins {wins:.1%}, draws {draws:.1%}, losses {losses:.1%}.".format(**result))
     for key in (key for key in result if key.startswith("info_")):
         click.echo(f"  {key}: {result[key]:.5g}")
-
-
-def _settings(files: Sequence[Path], assignments: Sequence[str]) -> dict[str, Any]:
-    from rollick.settings_file import read_assignment, read_settings
-    from rollick.validation import merge
-
-    return merge(*map(read_settings, files), *map(read_assignment, assignments))
 
 
 def _exit(status: int, message: object) -> None:

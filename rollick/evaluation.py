@@ -1,17 +1,20 @@
 """Judges a run's policy by playing whole episodes."""
 
 import os
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 from policies import selectors
 from policies.errors import UsageError
-from rollick import checkpoints, console
+from rollick import console
 from rollick.agent import restore_model
-from rollick.environments import Env, find_env
+from rollick.env_settings import choose_env
+from rollick.environments import Env
 from rollick.judging import summarize
-from rollick.plan import stored_env
 from rollick.same_world import same_world
+from rollick.stored_run import open_run, required_env
+from rollick.validation import given_settings
 from rollout.actor import Select
 from rollout.play import Match, random_play
 
@@ -27,6 +30,7 @@ def evaluate(
     best: bool = False,
     env: Env | None = None,
     opponent: PathLike | None = None,
+    settings: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Plays `episodes` with a run's latest or `best` policy, greedily unless `sample` is true.
 
@@ -34,8 +38,10 @@ def evaluate(
     in the last `info` as `info_NAME`. With several agents a return is the mean over them, and
     `return_by_agent` is given too. In a game of two, an `opponent` ("random", or another run) takes
     each seat in turn; the return is then ours alone, with the shares `wins`, `draws` and `losses`.
+
+    `env` and `settings`, such as `{"env_args.level": 9}`, override the run's own for this call.
     """
-    match = open_match(run, episodes, seed, sample, best, env, opponent)
+    match = open_match(run, episodes, seed, sample, best, env, opponent, settings=settings)
     return summarize(match.world, match.play())
 
 
@@ -48,13 +54,15 @@ def open_match(
     env: Env | None,
     opponent: PathLike | None = None,
     render: bool = False,
+    settings: Mapping[str, Any] | None = None,
 ) -> Match:
     if episodes < 1 or seed < 0:
         raise UsageError("`episodes` must be at least 1, and `seed` at least 0.")
     console.speak_up()
-    checkpoint = checkpoints.choose(run, best)
+    checkpoint = open_run(run, best, env, given_settings(settings))
     values, world = checkpoint.settings, checkpoint.world
-    source = find_env(stored_env(values, env), values["env_args"], values["wrappers"])
+    chosen = choose_env(required_env(values["env"]), values["env_args"], values["wrappers"])
+    source = chosen.source
     same_world(world, source, values)
     noise = selectors.Noise(seed)
     select: Select = partial(selectors.sample, noise=noise) if sample else selectors.greedy
@@ -64,8 +72,10 @@ def open_match(
     if opponent == "random":
         rival = policies, random_play(seed + 1)
     elif opponent is not None:
-        if (other := checkpoints.choose(opponent)).world != world:
+        if (other := open_run(opponent)).world != world:
             raise UsageError(f"{opponent} learned with other agents or spaces. Choose another.")
         rival = restore_model(other).policies, select
+    chosen.announce()
     described = source.name, source.rendering() if render else source, world, policies, select
-    return Match(*described, episodes, seed, values["eval"]["longest"], rival)
+    longest, envs = values["eval"]["longest"], values["envs_per_worker"]
+    return Match(*described, episodes, seed, longest, rival, envs=envs)

@@ -13,7 +13,7 @@ import numpy as np
 
 from policies.errors import UsageError
 from policies.spec import World
-from rollick import places, user_code
+from rollick import arguments, places, user_code, values
 from rollick.demos import fitting
 from rollick.reward_settings import GailSettings, OwnSettings
 from rollick.settings import Settings
@@ -54,9 +54,13 @@ def gather(settings: Settings, world: World) -> Lessons:
                 )
         elif isinstance(stream, OwnSettings):
             key = f"rewards.{name}.signal"
+            if stream.signal is None:
+                raise UsageError(f"The run could not store `{key}`. {values.give_again(key)}")
             lessons.stored[key], signal = user_code.find(key, stream.signal)
-            lessons.signals[name] = signal, stream.args
-            _check_signal(name, user_code.loaded(signal), stream.args)
+            args = arguments.to_pass(f"rewards.{name}.args", stream.args, signal)
+            lessons.stored[f"rewards.{name}.args"] = arguments.to_store(args)
+            lessons.signals[name] = signal, args
+            _check_signal(name, user_code.loaded(signal), args)
     return lessons
 
 

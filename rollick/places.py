@@ -1,9 +1,13 @@
 """What a path means. A Ray job runs in a throwaway copy of the user's folder."""
 
 import os
+import re
 from pathlib import Path
 
 JOB_RUNS = "~/rollick-runs"
+CONFIG = "config.yaml"
+CONFIG_BESIDE_USERS = "config.run.yaml"
+HEADER_START = "# Rollick run folder, format"
 
 
 def in_job() -> bool:
@@ -23,6 +27,18 @@ def output(path: str | os.PathLike[str]) -> Path:
 def existing(path: str | os.PathLike[str]) -> Path:
     """Something that an earlier job wrote, or else that the user's folder holds."""
     return output(path) if output(path).exists() else Path(path).expanduser().resolve()
+
+
+def config_path(run: Path) -> Path:
+    """Where a run keeps its settings. That is never a `config.yaml` that the user put there."""
+    config, beside = run / CONFIG, run / CONFIG_BESIDE_USERS
+    if beside.exists():
+        return beside
+    if not config.is_file() or (run / "checkpoints").exists() or (run / "metrics.jsonl").exists():
+        return config
+    first, _, rest = config.read_bytes().partition(b"\n")
+    has_comments = re.search(rb"(^|\s)#", rest)
+    return config if first.startswith(HEADER_START.encode()) and not has_comments else beside
 
 
 def lasting(path: Path) -> str:

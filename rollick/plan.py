@@ -1,22 +1,26 @@
 """A run's settings, environment and spaces, all checked."""
 
+import dataclasses
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from policies.design import Design
 from policies.errors import UsageError
 from policies.spec import World
-from rollick import checkpoints, lessons, places, presets, user_code
+from rollick import advice, checkpoints, lessons, places, presets, user_code
 from rollick.checkpoints import Checkpoint
-from rollick.environments import Env, EnvSource, find_env
+from rollick.env_settings import ChosenEnv, choose_env, task_of
+from rollick.environments import Env, EnvSource
 from rollick.own_model import find_own
 from rollick.recipe import Recipe
 from rollick.same_world import same_world
 from rollick.settings import QSettings, ReplaySettings, Settings
-from rollick.settings_file import is_plain
+from rollick.stored_run import open_run
 from rollick.validation import merge
 from rollick.vector_forms import find_vector_form
 from rollout.probe import probe
@@ -26,11 +30,21 @@ log = logging.getLogger("rollick")
 
 @dataclass(frozen=True)
 class Plan:
+    """`code` is the source of the user's own modules. `resumed_at` is the step that the run stood
+    at when it was opened, if it had a checkpoint.
+    """
+
     settings: Settings
-    source: EnvSource
+    env: ChosenEnv
     world: World
     lessons: lessons.Lessons
     design: Design
+    code: dict[str, Any]
+    resumed_at: int | None = None
+
+    @property
+    def source(self) -> EnvSource:
+        return self.env.source
 
     @property
     def preset(self) -> presets.Preset:
@@ -38,17 +52,21 @@ class Plan:
 
     def stored_settings(self) -> dict[str, Any]:
         """What `config.yaml` holds. `env` or a `signal` is null where only Python can supply it."""
-        values = merge(self.settings.model_dump(exclude={"out"}), self.lessons.stored)
-        for stream in values.get("rewards", {}).values():
-            if not is_plain(stream.get("args")):
-                stream |= {"signal": None, "args": {}}
-        wrappers = list(self.source.stored_wrappers)
-        if None in wrappers or not is_plain([wrappers, values["env_args"]]):
-            return values | {"env": None, "env_args": {}, "wrappers": []}
-        return values | {"env": self.source.reference, "wrappers": wrappers}
+        values = self.settings.to_dict() | self.env.stored
+        del values["out"]
+        for key, value in self.lessons.stored.items():
+            *sections, name = key.split(".")
+            section = values
+            for one in sections:
+                section = section[one]
+            section[name] = value
+        if values["observation_statistics"] == "reset":  # which happens once
+            values["observation_statistics"] = "update"
+        return values
 
     def checkpoint(self, learner: dict[str, Any], tally: dict[str, Any]) -> Checkpoint:
-        return Checkpoint(self.stored_settings(), self.world, self.design, learner, tally)
+        described = self.stored_settings(), self.world, self.design
+        return Checkpoint(*described, learner, tally, self.code, self.env.fingerprint)
 
     def recipe(self) -> Recipe:
         values = self.stored_settings() | {"targets": self.preset.targets}
@@ -56,55 +74,100 @@ class Plan:
         vector = find_vector_form(self.settings, self.source, self.world)
         return Recipe(values, self.world, self.design, self.source.name, self.source, vector)
 
+    def announce(self, given: Mapping[str, Any], checkpoint: Checkpoint | None) -> None:
+        """Logs what the run is about to do, and what the user may not expect of it."""
+        self.env.announce()
+        advice.name_streams(self.settings)
+        advice.warn_of_unstored(self.stored_settings())
+        advice.warn_of_idle(self.settings, self.world, given)
+        done = checkpoint.learner["steps"] if checkpoint else 0
+        has_replay = checkpoint is not None and "replay" in checkpoint.learner["algorithm"]
+        advice.warn_of_no_update(self.settings, done, has_replay)
+        if self.settings.observation_statistics != "update" and not (
+            checkpoint or self.lessons.policy
+        ):
+            log.warning(
+                "`observation_statistics` is %s, but a new run has no statistics yet. It is meant "
+                "for `resume` and `start_from`.",
+                self.settings.observation_statistics,
+            )
+
     def saved_in(self, run: Path) -> Checkpoint | None:
         """The state to go on from, or None if the run has never saved."""
-        return self.with_replay(run, checkpoints.latest(run)) if checkpoints.listed(run) else None
+        if not checkpoints.has_any(run):
+            return None
+        return self.ready_to_resume(run, checkpoints.latest(run))
 
-    def with_replay(self, run: Path, checkpoint: Checkpoint) -> Checkpoint:
+    def ready_to_resume(self, run: Path, checkpoint: Checkpoint) -> Checkpoint:
+        """Adds the saved replay, and takes out what no longer holds under this plan."""
         if isinstance(self.settings, ReplaySettings) and self.settings.save_replay:
             checkpoints.add_replay(run, checkpoint)
+        if self.resumed_at is None or checkpoint.learner["steps"] > self.resumed_at:
+            return checkpoint  # this plan wrote it
+        if self.settings.observation_statistics == "reset":
+            _reset_statistics(checkpoint.learner["model"])
+        for name in self._outdated_scores(checkpoint):
+            checkpoint.tally.pop(name, None)
         return checkpoint
+
+    def _outdated_scores(self, checkpoint: Checkpoint) -> tuple[str, ...]:
+        was, now = checkpoint.settings, self.stored_settings()
+        # A checkpoint of version 1 has no fingerprint, and its environment is taken to be the same.
+        remade = checkpoint.fingerprint not in ("", self.env.fingerprint)
+        if remade or task_of(was) != task_of(now):
+            log.info(
+                "The environment has changed, so earlier scores are no longer the ones to beat."
+            )
+            return "best", "returns", "lengths"
+        how = [one["eval"]["every_steps"] and one["eval"]["longest"] for one in (was, now)]
+        return ("best",) if how[0] != how[1] else ()
+
+
+def _reset_statistics(arrays: dict[str, np.ndarray]) -> None:
+    """With a count of 0, the next batch replaces a normaliser's statistics."""
+    for name in arrays:
+        if name.endswith("normalizer.count"):
+            arrays[name] = np.zeros_like(arrays[name])
 
 
 def make_plan(checked: Settings, env: Env | None) -> Plan:
-    source = find_env(checked.env if env is None else env, checked.env_args, checked.wrappers)
+    chosen = choose_env(checked.env if env is None else env, checked.env_args, checked.wrappers)
+    source = chosen.source
     if checked.start_from:
-        return _plan_from_policy(checked, source, places.existing(checked.start_from))
+        return _plan_from_policy(checked, chosen, places.existing(checked.start_from))
     world = probe(source.name, source, checked.model.image_layout, checked.model.share)
     for spec in world.groups.values():
         for part in spec.parts:
             if part.kind == "image":
                 layout = "last" if part.channels_last else "first"
                 log.info("%s %s is an image, channels %s.", part.name, part.shape, layout)
-    return _plan(checked, source, world)
+    return _plan(checked, chosen, world)
 
 
 def continue_plan(checked: Settings, env: Env | None, checkpoint: Checkpoint) -> Plan:
-    source = find_env(env, checked.env_args, checked.wrappers)
-    plan = _plan(checked, source, same_world(checkpoint.world, source, checked.model_dump()))
+    chosen = choose_env(env, checked.env_args, checked.wrappers)
+    plan = _plan(checked, chosen, same_world(checkpoint.world, chosen.source, checked.to_dict()))
     was = {"algo": checkpoint.settings["algo"], **checkpoint.design.to_data()}
     _refuse_change(was, {"algo": checked.algo, **plan.design.to_data()}, "when a run resumes")
-    return plan
+    return dataclasses.replace(plan, resumed_at=checkpoint.learner["steps"])
 
 
-def _plan(checked: Settings, source: EnvSource, world: World) -> Plan:
-    settings = presets.resolve(checked, world, source.atari)
-    given, (own, stored) = lessons.gather(settings, world), find_own(vars(settings.model))
-    given.stored.update(stored)
-    if not is_plain([settings.model.encoder_args, settings.model.network_args]):
-        raise UsageError("A model's arguments are saved, so give only numbers, text and lists.")
+def _plan(checked: Settings, env: ChosenEnv, world: World) -> Plan:
+    settings = presets.resolve(checked, world, env.source.atari)
+    given, own = lessons.gather(settings, world), find_own(vars(settings.model))
+    given.stored.update(own.stored)
     if settings.callback:
         given.stored["callback"] = user_code.find("callback", settings.callback)[0]
-    return Plan(settings, source, world, given, presets.design(settings, own))
+    return Plan(settings, env, world, given, presets.design(settings, own.makers), own.code)
 
 
-def _plan_from_policy(checked: Settings, source: EnvSource, path: Path) -> Plan:
-    other = checkpoints.choose(path)
+def _plan_from_policy(checked: Settings, env: ChosenEnv, path: Path) -> Plan:
+    other = open_run(path)
     taken = {key: other.settings[key] for key in ("model", "normalize_observations")}
     if isinstance(checked, QSettings):
         taken["dueling"] = other.design.dueling
-    checked = presets.check(merge(taken, checked.model_dump(exclude_unset=True)))
-    plan = _plan(checked, source, same_world(other.world, source, checked.model_dump()))
+    checked = presets.check(merge(taken, checked.to_dict(given_only=True)))
+    plan = _plan(checked, env, same_world(other.world, env.source, checked.to_dict()))
     was, now = other.design, plan.design
     continuous = any(spec.continuous for spec in other.world.groups.values())
     if was.dueling > (now.family == "q_learning") or (
@@ -118,6 +181,8 @@ def _plan_from_policy(checked: Settings, source: EnvSource, path: Path) -> Plan:
     _refuse_change(was.to_data() | judges, now.to_data() | judges, "from that of `start_from`")
     arrays = other.learner["model"].items()
     plan.lessons.policy.update({name: a for name, a in arrays if name.startswith("policy.")})
+    if checked.observation_statistics == "reset":
+        _reset_statistics(plan.lessons.policy)
     plan.lessons.stored["start_from"] = places.lasting(path)
     return plan
 
@@ -128,13 +193,3 @@ def _refuse_change(was: Mapping[str, Any], now: Mapping[str, Any], when: str) ->
             f"`{changed[0]}` cannot change {when}: it was {was[changed[0]]!r}. "
             "Put it back, or train a new run."
         )
-
-
-def stored_env(values: Mapping[str, Any], env: Env | None) -> Env:
-    """The environment of a run that is opened again."""
-    if env is None and (env := values.get("env")) is None:
-        raise UsageError(
-            "This run's environment was made in Python, so the run cannot name it. "
-            "Pass it again: --env path/to/file.py:callable, or env= in Python."
-        )
-    return env

@@ -118,12 +118,26 @@ PRESETS = {
 }
 
 
+# Algorithms that people ask for by another name, or that a preset comes close to.
+INSTEAD = {
+    "a2c": "Use a3c, or for its synchronous form ppo with epochs=1 and clip=null",
+    "ddqn": "Use dqn, which is double by default",
+    "ippo": "Use ppo, which takes several agents",
+    "gail": "Use ppo or sac, and set `rewards.gail.demos`",
+    **dict.fromkeys(("ddpg", "td3", "maddpg", "tqc"), "For continuous actions, use sac"),
+    **dict.fromkeys(("rainbow", "c51", "qrdqn"), "Use dqn, with prioritized=true"),
+    **dict.fromkeys(("trpo", "reinforce", "vpg", "pg"), "For a policy gradient, use ppo"),
+    **dict.fromkeys(("recurrentppo", "ppo_lstm"), "Use ppo, with model.memory=lstm"),
+    "maskableppo": "Use ppo, which finds action masks by itself",
+}
+
+
 def check(given: Mapping[str, Any]) -> Settings:
     """Checks what the user gave, at once. `resolve` adds the defaults later."""
     algo = str(given.get("algo") or "").strip().lower()
     if algo not in PRESETS:
-        said = f"There is no algorithm {algo!r}. The nearest is {nearest(algo, PRESETS)!r}"
-        said = said if algo else "No `algo` is given"
+        advice = INSTEAD.get(algo) or f"The nearest is {nearest(algo, PRESETS)!r}"
+        said = f"There is no algorithm {algo!r}. {advice}" if algo else "No `algo` is given"
         raise BadSetting(f"{said}. All are: {', '.join(PRESETS)}.", "algo")
     checked = validate(PRESETS[algo].family, {**given, "algo": algo})
     if not checked.bc.demos and (algo == "bc" or _tunes_cloning(checked)):
@@ -146,13 +160,17 @@ def check(given: Mapping[str, Any]) -> Settings:
     return checked
 
 
+def check_env_settings(given: Mapping[str, Any]) -> None:
+    check({"algo": "ppo"} | {key: given[key] for key in ("env_args", "wrappers") if key in given})
+
+
 def _tunes_cloning(checked: Settings) -> bool:
     return checked.bc.model_dump() != type(checked.bc)().model_dump()
 
 
 def resolve(checked: Settings, world: World, atari: bool = False) -> Settings:
     """Fills in every setting that the user left out."""
-    preset, given = PRESETS[checked.algo], checked.model_dump(exclude_unset=True)
+    preset, given = PRESETS[checked.algo], checked.to_dict(given_only=True)
     _refuse_pairing(checked.algo, world)
     memory = merge(preset.always, given).get("model", {}).get("memory", "none")
     specs = world.groups.values()

@@ -2,25 +2,23 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field, model_serializer
+from pydantic import ConfigDict, Field, model_validator
 
 from rollick.setting_types import (
+    Arguments,
     Layers,
     Maybe,
+    Place,
     Positive,
     Real,
     Rows,
     Section,
     Share,
     Steps,
-    T,
     Weight,
     Whole,
     Word,
 )
-
-# `curiosity:` with nothing after it names the stream too.
-Named = Annotated[T, BeforeValidator(lambda value: {} if value is None else value)]
 
 
 class StreamSettings(Section):
@@ -53,7 +51,7 @@ class NoveltySettings(SignalSettings):
 class GailSettings(SignalSettings):
     """The stream gail"""
 
-    demos: str
+    demos: Place
     """A demonstrations file, a Minari dataset's folder, or `minari:ID`."""
     actions: bool = True
     """The discriminator sees actions as well as observations."""
@@ -72,7 +70,7 @@ class OwnSettings(SignalSettings):
 
     signal: Any
     """Your subclass of `rollick.RewardSignal`, as `path/to/file.py:Class` or `module:Class`."""
-    args: dict[str, Any] = Field({})
+    args: Arguments = Field({})
     """Keyword arguments for it."""
 
 
@@ -82,10 +80,23 @@ class RewardSettings(Section):
     model_config = ConfigDict(extra="allow")
     __pydantic_extra__: dict[str, OwnSettings] = Field(init=False)
 
-    env: Named[StreamSettings] = StreamSettings()
-    curiosity: Named[NoveltySettings | None] = None
-    rnd: Named[NoveltySettings | None] = None
-    gail: Named[GailSettings | None] = None
+    env: StreamSettings = StreamSettings()
+    curiosity: NoveltySettings | None = None
+    rnd: NoveltySettings | None = None
+    gail: GailSettings | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _switched(cls, given: Any) -> Any:
+        """Naming a stream turns it on, also with nothing after the name. `false` turns it off."""
+        if not isinstance(given, dict):
+            return given
+        on: dict[str, Any] = {
+            name: {} if x is None or x is True else x for name, x in given.items()
+        }
+        if on.get("env") is False:  # it is always the first stream
+            on["env"] = {"weight": 0.0}
+        return {name: stream for name, stream in on.items() if stream is not False}
 
     def streams(self) -> dict[str, StreamSettings]:
         """Those that are on. The environment's comes first."""
@@ -93,13 +104,12 @@ class RewardSettings(Section):
         known = [(name, getattr(self, name)) for name in type(self).model_fields]
         return {name: stream for name, stream in known + own if stream is not None}
 
-    @model_serializer(mode="wrap")
-    def _without_those_off(self, plain: Any) -> Any:
-        return {name: stream for name, stream in plain(self).items() if stream is not None}
+    def to_dict(self, given_only: bool = False) -> dict[str, Any]:
+        return {name: x for name, x in super().to_dict(given_only).items() if x is not None}
 
 
 class CloningSettings(Section):
-    demos: Maybe[str] = None
+    demos: Maybe[Place] = None
     """A demonstrations file, a Minari dataset's folder, or `minari:ID`, to clone."""
     sequence: Annotated[Whole, Field(ge=2, le=65_536)] = 32
     """With memory: rows in one sequence. Its first half may serve only to warm the memory."""

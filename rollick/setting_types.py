@@ -1,20 +1,77 @@
 """The types that settings have, read as people write them."""
 
+import logging
+import os
+import re
+from decimal import Decimal
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
+
+from policies.errors import UsageError
+
+# `100.000` is a hundred to some people, and a hundred thousand to others.
+GROUPED_BY_POINT = re.compile(r"[1-9]\d{0,2}\.\d{3}")
+GROUPED = re.compile(r"[1-9]\d{0,2}(?:(?:,\d{3})+|(?:[\s']\d{3})+|(?:\.\d{3}){2,})")
+MULTIPLES = {"k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9}
+
+log = logging.getLogger("rollick")
+
+
+class Scientific(float):
+    """A number that was written as `1e3`, and so may be meant as an int."""
 
 
 def _number(value: Any) -> Any:
     """Reads `1e6` and `1_000` typed as text. `true` is no number."""
     if isinstance(value, bool):
         raise ValueError("it should be a number")
-    if isinstance(value, str) and not value.strip().isdigit():
-        try:
-            return float(value)
-        except ValueError:
-            raise ValueError("it should be a number") from None
+    if not isinstance(value, str):
+        return value
+    try:
+        return int(value) if value.strip().isdigit() else float(value)
+    except ValueError:
+        hint = ", with a point before its decimals" if "," in value else ""
+        raise ValueError(f"it should be a number{hint}") from None
+
+
+def _count(value: Any, name: str | None) -> Any:
+    """Also reads `100k`, `1.5M` and `1,000,000`."""
+    text = value.strip() if isinstance(value, str) else ""
+    if GROUPED.fullmatch(text):
+        return int(re.sub(r"\D", "", text))
+    if found := re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?([kmbg])", text.lower()):
+        return Decimal(found[1]) * MULTIPLES[found[2]]
+    if GROUPED_BY_POINT.fullmatch(text):
+        grouped = text.replace(".", "")
+        if not text.endswith(".000"):
+            raise ValueError(f"it should be a whole number, such as {grouped}")
+        log.warning("`%s` is %s, which is read as %s, not as %s.", name, text, text[:-4], grouped)
+    return _number(value)
+
+
+def _whole(value: Any, info: ValidationInfo) -> Any:
+    return _count(value, info.field_name)
+
+
+def as_whole(key: str, value: float | str) -> int:
+    try:
+        if (number := _count(value, key)) == int(number):
+            return int(number)
+    except (ValueError, OverflowError):
+        pass
+    raise UsageError(f"`{key}` cannot be {value!r}: it should be a whole number.")
+
+
+def _seconds(value: Any) -> Any:
+    """Reads `1:30` as 90."""
+    if isinstance(value, str) and re.fullmatch(r"\d+(:[0-5]?\d)+(\.\d*)?", value):
+        return sum(float(part) * 60**n for n, part in enumerate(reversed(value.split(":"))))
     return value
+
+
+def _path(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _nothing(value: Any) -> Any:
@@ -22,15 +79,22 @@ def _nothing(value: Any) -> Any:
 
 
 def _word(value: Any) -> Any:
-    return "none" if value is None else value.lower() if isinstance(value, str) else value
+    return "none" if value is None else value.strip().lower() if isinstance(value, str) else value
 
 
 T = TypeVar("T")
 Maybe = Annotated[T | None, BeforeValidator(_nothing)]
 Word = Annotated[T, BeforeValidator(_word)]
-Whole = Annotated[int, BeforeValidator(_number)]
+# A key with nothing after it, as when all the lines under it are commented out.
+Bare = Annotated[T, BeforeValidator(lambda value: {} if value is None else value)]
+Arguments = Bare[dict[str, Any]]
+Listed = Annotated[list[Any], BeforeValidator(lambda value: [] if value is None else value)]
+Callee = Annotated[Any, BeforeValidator(_nothing)]
+Place = Annotated[str, BeforeValidator(_path)]
+Whole = Annotated[int, BeforeValidator(_whole)]
 Real = Annotated[float, BeforeValidator(_number)]
 Positive = Annotated[Real, Field(gt=0)]
+Seconds = Annotated[Positive, BeforeValidator(_seconds)]
 Weight = Annotated[Real, Field(ge=0)]
 Share = Annotated[Real, Field(ge=0, le=1)]
 Steps = Annotated[Whole, Field(ge=1, le=10**15)]
@@ -49,3 +113,11 @@ class Section(BaseModel):
         use_attribute_docstrings=True,
         defer_build=True,
     )
+
+    def to_dict(self, given_only: bool = False) -> dict[str, Any]:
+        """Unlike `model_dump`, it leaves the values of the user's arguments as they are."""
+        return {
+            name: value.to_dict(given_only) if isinstance(value, Section) else value
+            for name, value in self
+            if not given_only or name in self.model_fields_set
+        }

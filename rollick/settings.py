@@ -1,6 +1,6 @@
 """Every setting, with its type, range and meaning. `presets` holds the defaults that vary."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -11,11 +11,17 @@ from rollick.reward_settings import (
     StreamSettings,
 )
 from rollick.setting_types import (
+    Arguments,
+    Bare,
+    Callee,
     Layers,
+    Listed,
     Maybe,
+    Place,
     Positive,
     Real,
     Rows,
+    Seconds,
     Section,
     Share,
     Steps,
@@ -46,13 +52,13 @@ class ModelSettings(Section):
     observation does not show."""
     share: bool = True
     """Agents with equal spaces share one network. `false` gives each its own."""
-    encoder: Any = None
+    encoder: Callee = None
     """Your module from the observation's parts to features, as `path/to/file.py:Class`."""
-    encoder_args: dict[str, Any] = Field(default={})
+    encoder_args: Arguments = Field(default={})
     """Keyword arguments for it."""
-    network: Any = None
+    network: Callee = None
     """Your module in place of the `hidden` layers of each head."""
-    network_args: dict[str, Any] = Field(default={})
+    network_args: Arguments = Field(default={})
     """Keyword arguments for it."""
 
 
@@ -72,9 +78,10 @@ class Settings(Section):
     """The algorithm."""
     env: str | None = None
     """A Gymnasium id, `module:callable` or `path/to/file.py:callable`."""
-    env_args: dict[str, Any] = Field({})
-    """Keyword arguments for the environment, as `env_args.NAME`."""
-    wrappers: list[Any] = Field([])
+    env_args: Arguments = Field({})
+    """Keyword arguments for the environment, as `env_args.NAME`, or `env_args.NAME.KEY` for a
+    key of a dict."""
+    wrappers: Listed = Field([])
     """Applied in order: `path/to/file.py:Class`, `module:Class`, or `{that: {argument: value}}`."""
     callback: Maybe[str] = None
     """A function, as `path/to/file.py:name`, that gets each line of metrics. True stops the run."""
@@ -84,15 +91,15 @@ class Settings(Section):
     """Stop when the mean return of the last 100 episodes reaches this."""
     seed: Annotated[Whole, Field(ge=0, lt=2**63)] = 0
     """Seeds the networks, every environment and every choice of action."""
-    out: Maybe[str] = None
+    out: Maybe[Place] = None
     """The run folder. By default a new one under `runs/`."""
     workers: Annotated[Whole, Field(ge=0, le=4096)] = 0
     """Ray workers. 0 runs in this process, without Ray."""
     max_workers: Maybe[Annotated[Whole, Field(ge=1, le=4096)]] = None
     """Start with the workers that fit, ask for up to this many, and use each as it arrives."""
-    step_timeout_s: Positive = 300.0
+    step_timeout_s: Seconds = 300.0
     """A worker is replaced if one step or reset of an environment takes longer."""
-    wait_timeout_s: Positive = 900.0
+    wait_timeout_s: Seconds = 900.0
     """The run ends if it has waited this long for a cluster to find room."""
     address: Maybe[str] = None
     """The cluster to join: by default `RAY_ADDRESS`, then a live cluster on this machine, then a
@@ -105,15 +112,16 @@ class Settings(Section):
     """`loop` steps one Python environment after another, and `native` the environment's own
     vector form. `auto` takes that form where it behaves the same, from 8 environments up."""
     device: Word[Literal["auto", "cpu", "cuda"]] = "auto"
-    """Where the learner computes. `auto` takes a GPU if there is one."""
+    """Where the learner computes. `auto` takes a GPU if one is free and works. The log says which,
+    and why."""
     precision: Word[Literal["auto", "fp32", "bf16"]] = "auto"
     """Where the hardware has it, `auto` computes the CNN of large images in bf16, and on a GPU
     all else in TF32. `bf16` adds small images and, on a CPU, wide dense layers."""
     graphs: bool = True
-    """On a GPU, replay the gradient step as a CUDA graph."""
+    """On a GPU, replay the gradient step as a CUDA graph, if that agrees with the plain step."""
     threads: Maybe[Annotated[Whole, Field(ge=1, le=1024)]] = None
     """The learner's CPU threads. By default one for a small network, else the idle cores."""
-    model: ModelSettings = ModelSettings()
+    model: Bare[ModelSettings] = ModelSettings()
     lr: Positive = 1e-3
     """Adam's learning rate at the start."""
     lr_final: Share = 0.0
@@ -127,11 +135,11 @@ class Settings(Section):
     observation_statistics: Word[Literal["update", "freeze", "reset"]] = "update"
     """Whether those statistics follow new observations. `reset` forgets the stored ones once, when
     a run resumes or starts from another, and then updates them."""
-    start_from: Maybe[str] = None
+    start_from: Maybe[Place] = None
     """A run folder or checkpoint, whose policy and `model` settings this run begins with."""
-    bc: CloningSettings = CloningSettings()
-    eval: EvalSettings = EvalSettings()
-    checkpoint_every_s: Positive = 60.0
+    bc: Bare[CloningSettings] = CloningSettings()
+    eval: Bare[EvalSettings] = EvalSettings()
+    checkpoint_every_s: Seconds = 60.0
     """Seconds between checkpoints."""
     checkpoint_every_steps: Maybe[Steps] = None
     """Also save, and report, whenever this many more steps are done."""
@@ -167,8 +175,8 @@ class RewardedSettings(Settings):
     """Policies in that pool: the untrained one, and the latest."""
     self_play_every_steps: Maybe[Steps] = None
     """Steps between additions to it. By default a fortieth of `steps`."""
-    rewards: RewardSettings = RewardSettings()
-    bc: CloningLossSettings = CloningLossSettings()
+    rewards: Bare[RewardSettings] = RewardSettings()
+    bc: Bare[CloningLossSettings] = CloningLossSettings()
 
     def streams(self) -> dict[str, StreamSettings]:
         return self.rewards.streams()

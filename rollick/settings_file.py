@@ -1,92 +1,88 @@
-"""Settings as YAML: in files, and after `--set KEY=`."""
+"""Settings in files, and after `--set KEY=`."""
 
+import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from policies.errors import UsageError
-from rollick.validation import BadSetting
+from rollick import yaml_text
+from rollick.places import HEADER_START
+from rollick.places import config_path as config_path
+from rollick.released import with_released_behaviour
+from rollick.validation import BadSetting, warn_of_repeats
+from rollick.yaml_text import to_yaml as to_yaml
 
 FORMAT = 2
-HEADER = f"# Rollick run folder, format {FORMAT}\n"
+HEADER = f"{HEADER_START} {FORMAT}\n"
 LARGEST_FILE = 100_000
-DEEPEST = 20
+# The stored form of an argument takes up to three levels for each of its own.
+DEEPEST_IN_A_RUN = 120
 PATH_KEYS = ".demos", ".signal", "model.encoder", "model.network"
 
 
-class _Loader(yaml.SafeLoader):
-    """Reads `3e-4` as a number, and refuses what would be misread or take forever."""
-
-    depth = 0
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        self.depth += 1
-        if self.check_event(yaml.AliasEvent):
-            raise self._refusal("aliases (*name) are not read; write the value out")
-        if self.depth > DEEPEST:
-            raise self._refusal(f"it nests more than {DEEPEST} deep")
-        node = super().compose_node(parent, index)
-        self.depth -= 1
-        return node
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise self._refusal(f"`{key.value}` is given twice; keep one", key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-    def _refusal(self, problem: str, mark: Any = None) -> yaml.YAMLError:
-        return yaml.MarkedYAMLError(problem=problem, problem_mark=mark or self.get_mark())
-
-
-class _Dumper(yaml.SafeDumper):
-    def ignore_aliases(self, data: Any) -> bool:
-        return True
-
-
-for _side in (_Loader, _Dumper):
-    _side.add_implicit_resolver(
-        "tag:yaml.org,2002:float",
-        re.compile(r"^[-+]?(\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d+$"),
-        list("-+.0123456789"),
-    )
-
-
-def _parse(text: str | bytes, where: str) -> Any:
-    try:
-        return yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = " (indent with spaces, not tabs)" if "'\\t'" in str(error.problem) else ""
-        raise UsageError(f"{where}{line}: {error.problem}{hint}.") from None
-    except yaml.YAMLError:
-        raise UsageError(f"{where} is not text that YAML can read. Save it as UTF-8.") from None
-    except ValueError as error:
-        raise UsageError(f"{where}: {error}. Put quotes around a value that is text.") from None
-
-
-def config_path(run: Path) -> Path:
-    return run / "config.yaml"
-
-
 def read_settings(path: Path) -> dict[str, Any]:
-    try:
-        with path.open("rb") as file:
-            content = file.read(LARGEST_FILE + 1)
-    except OSError as error:
-        raise UsageError(f"Cannot read the settings file {path}: {error.strerror}.") from None
+    """A user's file, which is limited in size unless a run wrote it."""
+    content = _read(path, LARGEST_FILE + 1)
+    if _format(content.decode(json.detect_encoding(content), "replace")):
+        return read_run_settings(path, {})
     if len(content) > LARGEST_FILE:
         raise UsageError(f"{path} is over {LARGEST_FILE:,} bytes, so it is no settings file.")
-    values = _parse(content, str(path))
+    return _parse(path, content, yaml_text.DEEPEST)
+
+
+def read_run_settings(path: Path, saved: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's own file. If it ends partway through a `saved` setting, that one is left out."""
+    content = _read(path, -1)
+    starts = [found.start() for found in re.finditer(rb"^\w", content, re.MULTILINE)]
+    if starts:
+        last = content[starts[-1] :]
+        name = last.partition(b":")[0].decode(errors="replace")
+        entries = [to_yaml({k: v}).encode() for k, v in saved.items() if k.startswith(name)]
+        if any(entry.startswith(last) and entry.rstrip() != last.rstrip() for entry in entries):
+            content = content[: starts[-1]]
+    return _parse(path, content, DEEPEST_IN_A_RUN)
+
+
+def _read(path: Path, size: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(size)
+    except OSError as error:
+        raise UsageError(f"Cannot read the settings file {path}: {error.strerror}.") from None
+
+
+def _text(path: Path, content: bytes) -> str:
+    try:
+        return content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError:
+        raise UsageError(f"{path} is not text that YAML can read. Save it as UTF-8.") from None
+
+
+def _format(text: str) -> int | None:
+    found = re.match(rf"{HEADER_START} (\d{{1,9}})", text)
+    return int(found[1]) if found else None
+
+
+def _parse(path: Path, content: bytes, deepest: int) -> dict[str, Any]:
+    text = _text(path, content)
+    version = _format(text)
+    if version and version > FORMAT:
+        raise UsageError(
+            f"{path} has run folder format {version}, and this Rollick reads up to format "
+            f"{FORMAT}. Upgrade Rollick."
+        )
+    values = yaml_text.parse(text, str(path), deepest=deepest, literal=version == 1)
     if not isinstance(values, dict | None):
-        raise UsageError(f"{path} should hold `key: value` lines, such as `lr: 3e-4`.")
-    return values or {}
+        cause = yaml_text.likely_cause(values) if isinstance(values, str) else None
+        found = f" It begins {values[:40]!r}: {cause}." if cause else ""
+        raise UsageError(f"{path} should hold `key: value` lines, such as `lr: 3e-4`.{found}")
+    warn_of_repeats(values or {}, str(path))
+    return with_released_behaviour(values or {}) if version == 1 else values or {}
 
 
 @contextmanager
@@ -96,9 +92,11 @@ def naming_lines(paths: Sequence[Path], overrides: Mapping[str, Any]) -> Iterato
         yield
     except BadSetting as error:
         for path in () if error.key in dict(dotted(overrides)) else reversed(paths):
-            for key, line in _lines(yaml.compose(path.read_bytes(), _Loader)):
-                if key == error.key:
-                    raise UsageError(f"{path}, line {line}: {error}") from None
+            with suppress(yaml.YAMLError):  # a run's file that is cut short
+                node = yaml_text.compose(_text(path, _read(path, -1)), DEEPEST_IN_A_RUN)
+                for key, line in _lines(node):
+                    if key == error.key:
+                        raise UsageError(f"{path}, line {line}: {error}") from None
         raise
 
 
@@ -120,19 +118,7 @@ def read_assignment(text: str) -> dict[str, Any]:
     key, equals, value = (piece.strip() for piece in text.partition("="))
     if not key or not equals:
         raise UsageError(f"--set takes KEY=VALUE, such as lr=3e-4, and got {text!r}.")
-    # A path may hold anything that YAML gives a meaning to.
+    # A path may hold anything that YAML gives a meaning to, and a command line has no comments.
     is_path = key in ("out", "env", "start_from", "callback") or key.endswith(PATH_KEYS)
-    return {key: value if is_path else _parse(value, f"--set {key}")}
-
-
-def to_yaml(values: Mapping[str, Any]) -> str:
-    return yaml.dump(dict(values), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
-
-
-def is_plain(value: Any) -> bool:
-    """Whether a settings file can hold `value`."""
-    if isinstance(value, dict):
-        return all(type(key) is str and is_plain(inner) for key, inner in value.items())
-    if isinstance(value, list | tuple):
-        return all(map(is_plain, value))
-    return type(value) in (bool, int, float, str, type(None))
+    has_hash = " #" in f" {value}" and not value.startswith(("'", '"', "[", "{"))
+    return {key: value if is_path or has_hash else yaml_text.parse(value, f"--set {key}", key)}

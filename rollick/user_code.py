@@ -3,6 +3,7 @@
 import functools
 import importlib
 import importlib.util
+import re
 import sys
 import sysconfig
 import tempfile
@@ -22,6 +23,9 @@ from rollout.ticks import crashed
 Bundle = dict[Path, dict[Path, bytes]]
 
 LARGEST_BUNDLE = 20_000_000
+
+# The packages that hold a run's stored code have names that begin so.
+STORED_PREFIX = "rollick_stored_"
 
 _moved: dict[Path, Path] = {}
 
@@ -45,19 +49,50 @@ def look_in(reference: str) -> tuple[str, ModuleType, Callable[..., Any] | None]
     of that name if there is one.
     """
     place, _, name = reference.rpartition(":")
+    module = module_at(place, reference)
+    found = getattr(module, name, None)
     if not place.endswith(".py"):
-        module = guarded(reference, importlib.import_module, place)
-        found = getattr(module, name, None)
         return reference, module, found if callable(found) else None
     path = Path(place).expanduser().resolve()
-    if not path.is_file():
-        raise UsageError(
-            f"There is no file {path}. If a run's file has moved, name its new place with --env, "
-            "or in the run's config.yaml."
-        )
-    module = guarded(reference, _load_file, path)
-    there = callable(getattr(module, name, None))
-    return f"{places.lasting(path)}:{name}", module, InFile(path, name) if there else None
+    return f"{places.lasting(path)}:{name}", module, InFile(path, name) if callable(found) else None
+
+
+def module_at(place: str, reference: str = "") -> ModuleType:
+    """Imports a module by its name, or a file by its path."""
+    reference = reference or place
+    if place.endswith(".py"):
+        if not (path := Path(place).expanduser().resolve()).is_file():
+            raise UsageError(
+                f"There is no file {path}. If a run's file has moved, name its new place with "
+                "--env, or in the run's config.yaml."
+            )
+        return guarded(reference, _load_file, path)
+    as_file = f"{place}.py{reference.removeprefix(place)}"
+    if not place or place.startswith(".") or re.search(r"[/\\]", place):
+        example = as_file if place else "path/to/file.py:name"
+        raise UsageError(f"{reference} names no module. Name a file with its suffix, as {example}.")
+    try:
+        return guarded(reference, importlib.import_module, place)
+    except UsageError:
+        if place not in sys.modules and Path(f"{place}.py").is_file() and _is_hidden(place):
+            raise UsageError(
+                f"Python cannot import {place!r} from here. Write {as_file}."
+            ) from None
+        raise
+
+
+def _is_hidden(module: str) -> bool:
+    return "." in module or importlib.util.find_spec(module) is None
+
+
+def named(reference: str) -> Any:
+    """The class, function or member of an enum that `name_of` gave `reference` for."""
+    place, _, name = reference.rpartition(":")
+    try:
+        return functools.reduce(getattr, name.split("."), module_at(place, reference))
+    except AttributeError:
+        where = "the running script" if place == "__main__" else place
+        raise UsageError(f"{where} has no {name}.") from None
 
 
 def find(key: str, given: Any) -> tuple[str | None, Callable[..., Any]]:
@@ -104,7 +139,7 @@ def _load_file(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(name, folder / path.name)
     assert spec and spec.loader
     sys.modules[name] = module = importlib.util.module_from_spec(spec)
-    module.__rollick_file__ = True  # type: ignore[attr-defined]
+    vars(module).update(__rollick_file__=True, __rollick_place__=places.lasting(path))
     spec.loader.exec_module(module)
     return module
 
@@ -114,17 +149,34 @@ def module_of(target: Any) -> ModuleType | None:
     return sys.modules.get(target.partition(":")[0] if text else getattr(target, "__module__", ""))
 
 
+def name_of(target: Any) -> str | None:
+    """Where a class or a function is defined, as `module:name` or `file.py:name`."""
+    name = getattr(target, "__qualname__", None)
+    if not isinstance(name, str) or not callable(target) or not (module := module_of(target)):
+        return None
+    found: Any = module
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    if found is not target:
+        return None
+    place = vars(module).get("__rollick_place__", module.__name__)
+    return f"{place}:{name}"
+
+
 def reference_to(function: Callable[..., Any]) -> str | None:
     """Nothing in `__main__` has one: importing that script would start its training again."""
-    module, name = module_of(function), getattr(function, "__qualname__", "")
-    if not module or module.__name__ == "__main__" or getattr(module, name, None) is not function:
+    reference = name_of(function)
+    if not reference or reference.startswith("__main__:") or "." in function.__qualname__:
         return None
-    return f"{module.__name__}:{name}"
+    return reference
 
 
 def is_users(module: ModuleType) -> bool:
-    file = str(vars(module).get("__file__", ""))
-    ours = module.__name__.partition(".")[0] in ("rollick", *PACKAGES)
+    return is_users_file(module.__name__, str(vars(module).get("__file__", "")))
+
+
+def is_users_file(module: str, file: str) -> bool:
+    ours = module.partition(".")[0] in ("rollick", *PACKAGES) or module.startswith(STORED_PREFIX)
     return not (ours or "-packages" in file or file.startswith(sysconfig.get_path("stdlib")))
 
 

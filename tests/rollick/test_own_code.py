@@ -36,6 +36,7 @@ def test_the_example_trains_on_a_ray_worker_and_opens_after_its_files_moved(tmp_
 
     (tmp_path / "examples").rename(tmp_path / "moved")
     assert "or in the run's config.yaml" in cli("eval", "run", cwd=tmp_path).stderr
+    rollick.load(tmp_path / "run")
     config = tmp_path / "run/config.yaml"
     config.write_text(config.read_text().replace("/examples/", "/moved/"))
     assert "info_slips" in cli("eval", "run", cwd=tmp_path).stdout
@@ -62,6 +63,7 @@ def test_own_modules_are_trained_and_saved_in_every_family(algo, tmp_path):
         ),
         ({"model.network": lambda n: Unflat(n)}, "must be a class at the top of a file"),
         (OWN | {"model.encoder_args.depth": 2}, "unexpected keyword argument 'depth'"),
+        (OWN | {"model.encoder_args.f": lambda: 0}, r"`model.encoder_args.f` .* cannot be stored"),
         ({"model.encoder": f"{PARTS}:Encodr"}, "The nearest is 'Encoder'"),
         ({"wrappers": [f"{PARTS}:Slippery"]}, "missing a required argument: 'chance'"),
         ({"wrappers": f"{PARTS}:Slippery"}, "it should be a list"),
@@ -80,6 +82,53 @@ def test_wrappers_apply_in_order_and_again_when_a_run_is_opened(tmp_path):
     assert train(tmp_path, "ppo", Counter, wrappers=[clip, limit]).metrics["return_mean"] == 1
     assert len(yaml.safe_load((tmp_path / "config.yaml").read_text())["wrappers"]) == 2
     assert rollick.evaluate(tmp_path)["return_mean"] == 1
+
+
+NETWORK = """
+import enum, torch
+{imports}
+class Sign(enum.Enum):
+    PLUS = 1
+class Network(torch.nn.Module):
+    def __init__(self, inputs, sign, shape):
+        super().__init__()
+        assert sign is Sign.PLUS and shape == (1, 2)
+        self.layer = torch.nn.Linear(inputs, 4)
+    def forward(self, x):
+        {late}
+        return self.layer(x) * gains.GAIN * late.GAIN
+"""
+
+
+@pytest.mark.parametrize("layout", ["file", "package"])
+def test_a_run_keeps_the_code_that_it_was_trained_with(layout, tmp_path, monkeypatch, caplog):
+    folder, run, obs = tmp_path / "project/nets_of_mine", tmp_path / "run", Counter().reset()[0]
+    folder.mkdir(parents=True)
+    start = "from . import" if layout == "package" else "import"
+    text = NETWORK.format(imports=f"{start} my_gains as gains", late=f"{start} my_late as late")
+    for name, content in {"net": text, "my_gains": "GAIN = 2", "my_late": "GAIN = 3"}.items():
+        (folder / f"{name}.py").write_text(content)
+    monkeypatch.syspath_prepend(folder.parent)
+    place = "nets_of_mine.net" if layout == "package" else folder / "net.py"
+    args = {"sign": {"$name": f"{place}:Sign.PLUS"}, "shape": (1, 2)}
+    train(run, "ppo", Counter, 20, model__network=f"{place}:Network", model__network_args=args)
+    logits = rollick.load(run).logits(obs)
+    assert "has changed" not in caplog.text
+
+    (folder / "my_late.py").write_text("GAIN = 300")
+    for name in [name for name in sys.modules if name.endswith(("my_gains", "my_late"))]:
+        monkeypatch.setattr(sys.modules[name], "GAIN", 300)
+    assert (rollick.load(run).logits(obs) == logits).all()
+    assert "my_late.py has changed" in caplog.text
+
+    shutil.rmtree(folder.parent)
+    assert (rollick.load(checkpoints.listed(run)[0]).logits(obs) == logits).all()
+    train(tmp_path / "next", "ppo", Counter, 20, start_from=run, lr=1e-12)
+    rollick.resume(run, steps=60, settings={"lr": 1e-12})
+    for one in (run, tmp_path / "next"):
+        assert checkpoints.latest(one).code == checkpoints.best(run).code
+    if layout == "file":
+        assert cli("resume", run, "--steps", 200, "--workers", 1).returncode == 0
 
 
 def test_the_tuning_example_finds_settings():

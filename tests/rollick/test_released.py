@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import rollick
+from rollick.stored_run import open_to_resume
 from tests.helpers import ROOT, metrics
 
 SAMPLES = ROOT / "tests/data/run-1"
@@ -26,6 +27,12 @@ def test_a_stored_run_scores_as_it_did_and_resumes(run):
     last = rollick.resume(run, steps=before[-1]["steps"] + 50).metrics
     assert last["updates"] > before[-1]["updates"] and last["skipped_updates"] == 0
     assert metrics(run)[: len(before)] == before
+
+
+@pytest.mark.parametrize(("name", "normalized"), [("ppo", True), ("sac", False), ("qmix", False)])
+def test_a_setting_that_a_stored_run_lacks_takes_the_released_behaviour(run, normalized, caplog):
+    assert open_to_resume(run, None, {})[0].normalize_rewards is normalized
+    assert not caplog.text
 
 
 @pytest.mark.parametrize("name", ["memory", "streams", "self-play", "images"])

@@ -126,6 +126,7 @@ def test_a_run_of_a_lambda_asks_for_its_environment(tmp_path):
 def test_any_damage_to_a_checkpoint_gets_a_message(tmp_path):
     train(tmp_path, steps=20)
     (path,) = checkpoints.listed(tmp_path)
+    path.with_name(checkpoints.BEST).unlink()
     whole, rng = path.read_bytes(), np.random.default_rng(0)
     for at in [*range(60), *rng.integers(len(whole), size=100)]:
         flipped = whole[:at] + bytes([whole[at] ^ rng.integers(1, 256)]) + whole[at + 1 :]

@@ -1,11 +1,15 @@
+import gymnasium
+import numpy as np
 import pytest
 
 import rollick
 from docs.settings_reference import page
 from rollick import UsageError, presets
+from rollick.env_settings import choose_env
+from rollick.plan import make_plan
 from rollick.settings_file import read_assignment, read_settings
 from rollick.validation import merge
-from tests.helpers import ROOT
+from tests.helpers import ROOT, train
 
 CLEAN = "algo: ppo\nlr: 0.0003\nsteps: 1000000\nmodel:\n  hidden: [8, 8]\nout: née ici/a b\n"
 
@@ -28,6 +32,13 @@ def checked(tmp_path, content):
         "---\n# comment\n" + CLEAN,
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
+        *(
+            CLEAN.replace("1000000", n)
+            for n in ("1M", "1000k", "1,000,000", "1 000 000", "1.000.000")
+        ),
+        CLEAN.replace("ppo", "ppo\xa0").replace("8, 8", "008, 08"),
+        CLEAN + "eval:\nenv_args:\nwrappers:\nrewards:\n  rnd: false\n",
+        CLEAN + "overlap: on\ncenter_values: no\ncheckpoint_every_s: 1:00\n",
     ],
 )
 def test_a_file_as_people_write_it_equals_a_clean_one(content, tmp_path):
@@ -42,6 +53,14 @@ def test_a_file_as_people_write_it_equals_a_clean_one(content, tmp_path):
         ("a: &a [*a]", "line 1: aliases"),
         ("a: " + "[" * 5000, "nests more than 20 deep"),
         ("# " + "x" * 200_000, "over 100,000 bytes"),
+        (CLEAN.replace("lr: ", "lr:\xa0"), r"line 2: 'lr:\\xa00.0003': it has a no-break space"),
+        (CLEAN.replace("lr: ", "lr\xa0: "), r"line 2: 'lr\\xa0' has a no-break space"),
+        (CLEAN.replace("  hidden", "\xa0\xa0hidden"), "line 5: .* has a no-break space"),
+        (CLEAN.replace("lr: ", "lr:"), "line 2: 'lr:0.0003': put a space after the colon"),
+        (CLEAN.replace("algo: ", "algo = "), "line 1: 'algo = ppo': write `key: value`"),
+        (CLEAN.replace("8]", "8"), r"line 5: .*8, 8': .*not closed"),
+        (CLEAN + "---\n", "line 7: '---': `---` begins a second document"),
+        (CLEAN + 'start_from: "C:\\Users"', "line 7: .*Use single quotes"),
         ("- ppo", "should hold `key: value` lines"),
         ("algo: !!python/object/apply:os.getcwd []", "line 1: could not determine a constructor"),
         (CLEAN.encode("latin-1"), "Save it as UTF-8"),
@@ -56,6 +75,16 @@ def test_a_file_that_cannot_be_read_is_refused_with_the_cause(content, message, 
     ("algo", "settings", "message"),
     [
         ("pppo", {}, "no algorithm 'pppo'. The nearest is 'ppo'"),
+        ("a2c", {}, "Use a3c"),
+        ("ppo", {"device": "gpu"}, "For a GPU, write 'cuda'"),
+        ("ppo", {"device": "cuda:1"}, "CUDA_VISIBLE_DEVICES"),
+        ("ppo", {"model.memory": False}, "For no memory, write 'none'"),
+        ("ppo", {"model.image_layout": {"a": "tabel"}}, "`model.image_layout.a` .* is 'table'"),
+        ("ppo", {"rewards.rnd": 0.5}, "rewards.rnd.weight, or turn it off with false"),
+        ("ppo", {"steps": "1.500"}, "such as 1500"),
+        ("ppo", {"checkpoint_every_s": "5m"}, "it should be a number"),
+        ("ppo", {"env_args.a": 1, "env_args.a.b": 2}, "`env_args.a` is 1, which has no key `b`"),
+        ("ppo", {"env_args.max_episode_steps": 1.5}, "it should be a whole number"),
         ("ppo", {"gama": 0.9}, "no setting `gama`. Did you mean `gamma`"),
         ("ppo", {"model": {"hiden": [8]}}, "`model.hiden`. Did you mean `model.hidden`"),
         ("ppo", {"modle.memory": "gru"}, "`modle.memory`. Did you mean `model.memory`"),
@@ -88,6 +117,7 @@ def test_bad_settings_are_refused_and_leave_nothing(algo, settings, message, tmp
         ("CartPol-v1", "The nearest is 'CartPole-v1'"),
         ("Taxi-v1", "The nearest is 'Taxi-v4'"),
         ("nowhere:Thing-v0", "needs the module 'nowhere'"),
+        ("./sims/sim:Env", "as ./sims/sim.py:Env"),
         ("missing.py:make", "There is no file"),
         (f"{ROOT}/examples/vault.py", "vault.py:make_env"),
         (f"{ROOT}/examples/vault.py:Valut", "The nearest is 'Vault'"),
@@ -106,6 +136,95 @@ def test_assignments_follow_yaml_except_for_paths():
     assert read_assignment("out=runs/[a]: #1") == {"out": "runs/[a]: #1"}
     with pytest.raises(UsageError, match="KEY=VALUE"):
         read_assignment("lr")
+
+
+@pytest.mark.parametrize(
+    ("assignment", "value", "warning"),
+    [
+        ("seed=010", 10, ""),
+        ("steps=100.000", 100, "is read as 100, not as 100000"),
+        ("steps=1.1M", 1_100_000, ""),
+        ("stop_return=100.000", 100, ""),
+        ("address=10.10", "10.10", ""),
+        ("env_args.a=010", {"a": 10}, "is read as 10"),
+        ("env_args.a=9:30", {"a": "9:30"}, ""),
+        ("env_args.a=no", {"a": False}, "is read as false"),
+        ("env_args.a=1.10", {"a": 1.1}, "is read as 1.1"),
+        ("env_args.a='010'", {"a": "010"}, ""),
+        ("env_args.a=#fff", {"a": "#fff"}, ""),
+        ("env_args.a={on: 1, a.b: 2}", {"a": {"on": 1, "a.b": 2}}, ""),
+        ("wrappers=[a.py:A, {b.py:B: {c: 1}}]", ["a.py:A", {"b.py:B": {"c": 1}}], ""),
+    ],
+)
+def test_a_value_is_read_as_it_is_meant(assignment, value, warning, caplog):
+    found = presets.check(merge({"algo": "ppo"}, read_assignment(assignment)))
+    assert getattr(found, assignment.partition("=")[0].partition(".")[0]) == value
+    assert warning in caplog.text and bool(warning) == bool(caplog.text)
+
+
+@pytest.mark.parametrize("name", ["1.10", "2024-01-01", "010", "no"])
+def test_a_folder_may_look_like_a_number(name, tmp_path):
+    assert checked(tmp_path, f"algo: ppo\nout: {name}").out == name
+
+
+def test_a_config_of_format_1_means_what_it_meant(tmp_path):
+    text = "# Rollick run folder, format 1\nalgo: dqn\nseed: 010\nenv_args: {a: 089, b: 1:30}"
+    found = checked(tmp_path, text)
+    assert (found.seed, found.env_args, found.normalize_rewards) == (
+        8,
+        {"a": "089", "b": 90},
+        False,
+    )
+
+
+def test_1e3_is_an_int_for_a_parameter_that_takes_one():
+    def make(count=1, size: int | None = None, rate=0.5, given=1):
+        return gymnasium.make("CartPole-v1")
+
+    args = merge(read_assignment("env_args={count: 1e3, size: 1e3, rate: 1e3}"))["env_args"]
+    found = choose_env(make, args | {"given": 2.0}, []).source.args
+    assert list(map(type, found.values())) == [int, int, float, float]
+    limited = choose_env("CartPole-v1", {"max_episode_steps": 1e3}, []).source()
+    assert repr(limited.spec.max_episode_steps) == "1000"
+
+
+@pytest.mark.parametrize(
+    ("algo", "settings", "message"),
+    [
+        ("ppo", {"rewards.rnd": None}, "streams that are on: env (weight 1), rnd (weight 0.1)"),
+        ("ppo", {"rewards.env": False}, "no reward to learn from"),
+        ("ppo", {"model.memory_size": 9}, "`model.memory_size` does nothing without"),
+        ("ppo", {"std_start": 0.5}, "`std_start` does nothing without continuous actions"),
+        ("apex", {"epsilon_end": 0.1}, "`epsilon_end` does nothing with `exploration` ladder"),
+        ("ppo", {"eval": {"longest": 5}, "eval.longest": 6}, "`eval.longest` both nested and"),
+        ("dqn", {"warmup": 500}, "may end without an update"),
+        ("dqn", {"warmup": 0, "updates_per_step": 1e-3}, "make no update"),
+        ("ppo", {"observation_statistics": "freeze"}, "a new run has no statistics yet"),
+    ],
+)
+def test_the_log_points_out_what_may_not_be_meant(algo, settings, message, tmp_path, caplog):
+    caplog.set_level("INFO", "rollick")
+    train(tmp_path, algo, "CartPole-v1", 10, **settings)
+    assert message in caplog.text
+
+
+@pytest.mark.parametrize("algo", ["impala", "apex", "sac"])
+def test_a_runs_own_config_has_no_setting_that_does_nothing(algo, tmp_path, caplog):
+    settings = {"envs_per_worker": 1, "unroll": 4}
+    rollick.train(algo, "CartPole-v1", steps=20, workers=0, out=tmp_path / "a", settings=settings)
+    rollick.train(settings=read_settings(tmp_path / "a/config.yaml"), out=tmp_path / "b")
+    assert "does nothing" not in caplog.text
+
+
+@pytest.mark.parametrize("algo", ["impala", "a3c"])
+def test_large_images_take_one_gradient_step_for_a_batch(algo):
+    def make():
+        env = gymnasium.make("CartPole-v1")
+        space = gymnasium.spaces.Box(0, 255, (84, 84, 3), np.uint8)
+        return gymnasium.wrappers.TransformObservation(env, lambda _: space.sample(), space)
+
+    settings = make_plan(presets.check({"algo": algo, "workers": 0}), make).settings
+    assert settings.minibatch == settings.batch == 512 and settings.epochs == 1
 
 
 def test_the_settings_reference_is_current():
