@@ -93,7 +93,7 @@ def build(algo: str, env: Env, settings: Values | None = None) -> tuple["Worker"
     """A worker and a learner in this process, for a training loop of your own."""
     plan = make_plan(*_checked(settings, env, algo=algo, workers=0))
     recipe = plan.recipe()
-    learner = recipe.learner(plan.lessons)
+    learner = recipe.logging_learner(plan.lessons)
     return recipe.worker(), learner
 
 

@@ -143,6 +143,8 @@ def evaluate(run: str, as_json: bool, **options: Any) -> None:
 @_playing
 def record(run: str, out: str, **options: Any) -> None:
     """Write a run's play as demonstrations."""
+    if not options["settings"]:
+        del options["settings"]
     _show(rollick.record(run, out=out, **options))
 
 
