@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -11,7 +11,9 @@ from gymnasium import spaces
 from policies.errors import UsageError
 from policies.spec import MASK_KEY, Control, Part, Path, Spec
 
-Layout = Literal["auto", "channels_first", "channels_last"]
+Reading = Literal["auto", "channels_first", "channels_last", "table"]
+# How to read Boxes: all alike, by key of a Dict, or as these parts of a stored run were read.
+Layout = Reading | Mapping[str, Reading] | tuple[Part, ...]
 
 USABLE = "Box, Discrete, MultiDiscrete, MultiBinary, or a Dict or Tuple of them"
 # Environments write "no bound" as the largest float32 as often as they write infinity.
@@ -28,11 +30,17 @@ def read_spec(
     mask: Literal["observation", "info", "method"] | None = None,
     layout: Layout = "auto",
 ) -> Spec:
-    controls: list[Control] = []
-    nesting = _read_actions(action_space, (), controls)
+    controls, nesting = read_controls(action_space)
     parts = read_parts(observation_space, "observation", layout)
     discrete = any(control.sizes for control in controls)
-    return Spec(agents, parts, tuple(controls), nesting, mask if discrete else None)
+    return Spec(agents, parts, controls, nesting, mask if discrete else None)
+
+
+def read_controls(space: spaces.Space[Any]) -> tuple[tuple[Control, ...], Any]:
+    """The leaves of an action space, and how they nest."""
+    controls: list[Control] = []
+    nesting = _read_actions(space, (), controls)
+    return tuple(controls), nesting
 
 
 def read_parts(space: spaces.Space[Any], root: str, layout: Layout) -> tuple[Part, ...]:
@@ -112,15 +120,29 @@ def _read_part(name: str, path: Path, space: spaces.Space[Any], layout: Layout) 
     if not isinstance(space, spaces.Box) or not math.prod(shape):
         return None
     is_bytes = space.dtype == np.uint8
-    last = len(shape) == 4 or (len(shape) == 3 and shape[-1] <= shape[0])
-    if len(shape) == 3 and layout != "auto":
-        last = layout == "channels_last"
+    # Bytes are divided by 255, which would make planes of 0 and 1 all but black.
+    dtype = "uint8" if is_bytes and space.high.max() > 1 else "float32"
+    if isinstance(layout, tuple):
+        for part in layout:
+            takes_values = part.kind == "vector" or part.dtype in (dtype, str(space.dtype))
+            if (part.name, part.shape) == (name, shape) and not part.sizes and takes_values:
+                return part
+    reading = _reading(layout, path)
+    last = len(shape) >= 3 and (
+        shape[-1] <= shape[-3] if reading == "auto" else reading == "channels_last"
+    )
     side = min(shape[-3:-1] if last else shape[-2:], default=0)
     grey = len(shape) == 2 and is_bytes and side >= SMALLEST_GREY_IMAGE
-    if grey or (len(shape) in (3, 4) and side >= SMALLEST_IMAGE):
-        dtype = "uint8" if is_bytes else "float32"
+    if reading != "table" and (grey or (len(shape) in (3, 4) and side >= SMALLEST_IMAGE)):
         return Part(name, path, "image", shape, dtype, channels_last=last)
     return Part(name, path, "vector", shape, "float32")
+
+
+def _reading(layout: Layout, path: Path) -> Reading:
+    """The innermost key that the layout names decides."""
+    if isinstance(layout, Mapping):
+        return next((layout[str(key)] for key in reversed(path) if str(key) in layout), "auto")
+    return "auto" if isinstance(layout, tuple) else layout
 
 
 def _read_actions(space: spaces.Space[Any], path: Path, controls: list[Control]) -> Any:

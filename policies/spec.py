@@ -4,6 +4,7 @@ Nothing here needs torch or the environment, so the driver stays light and a pol
 """
 
 import math
+from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
@@ -14,6 +15,7 @@ import numpy as np
 MASK_KEY = "action_mask"
 AGENT_PART = "#agent"
 CLOCK_PART = "#clock"
+LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 Path = tuple[str | int, ...]
 
@@ -55,7 +57,8 @@ class Part:
         try:
             return self._encode(observations)
         except (ValueError, TypeError, LookupError):
-            # The fast path does not know which one was wrong.
+            # The fast path takes no tensors, and does not know which value was wrong.
+            observations = [snapshot(observation) for observation in observations]
             for index, observation in enumerate(observations):
                 try:
                     self._encode([observation])
@@ -66,28 +69,55 @@ class Part:
             return np.concatenate([self._encode([one]) for one in observations])
 
     def _encode(self, values: Sequence[Any]) -> np.ndarray:
-        for key in self.path:
-            values = [value[key] for value in values]
         try:
-            array = np.array(values, dtype=np.float32 if self.kind == "vector" else None)
-        except (ValueError, TypeError):
+            for key in self.path:
+                values = [value[key] for value in values]
+        except TypeError:
+            raise LookupError from None
+        try:
+            array = np.array(values)
+            if array.dtype.kind in "OUS" and self.kind == "vector":
+                array = array.astype(np.float64)
+        except (ValueError, TypeError, RuntimeError, OverflowError):
             raise ValueError(f"is not an array of numbers of shape {self.shape}") from None
         single = array.size == len(values) and math.prod(self.shape) == 1
         if array.shape[1:] != self.shape and not single:
-            raise ValueError(f"has shape {array.shape[1:]}, but its space says {self.shape}")
+            found = "is None" if values[0] is None else f"has shape {array.shape[1:]}"
+            raise ValueError(f"{found}, but its space says {self.shape}")
         if array.dtype.kind not in "biuf":
-            raise ValueError("is not a number")
+            raise ValueError("is not a real number")
         if array.dtype.kind == "f" and not np.isfinite(array).all():
-            raise ValueError("holds NaN or infinity")
+            raise ValueError("is None" if values[0] is None else "holds NaN or infinity")
+        array = self.arrange(array)
+        if self.kind == "category":
+            return self._counted_from_zero(array)
+        if self.dtype == "uint8" and array.dtype != np.uint8:
+            _refuse_other_than_bytes(array)
+        elif array.dtype.itemsize > 4 and (largest := np.abs(array).max()) > LARGEST_FLOAT32:
+            raise ValueError(f"holds {largest:g}, which is too large for float32")
+        return array.astype(self.dtype, copy=False)
+
+    def arrange(self, array: np.ndarray) -> np.ndarray:
+        """`[N, *shape]` as `[N, *stored_shape]`."""
         if self.channels_last:
             array = np.moveaxis(array, -1, -3)
-        array = array.reshape(len(values), *self.stored_shape)
-        if self.kind == "category":
-            start, sizes = self._range
-            array = array - start
-            if ((array < 0) | (array >= sizes)).any():
-                raise ValueError(f"is {array[0] + start}, which is outside its space")
-        return array.astype(self.dtype, copy=False)
+        return array.reshape(len(array), *self.stored_shape)
+
+    def restore(self, stored: np.ndarray) -> np.ndarray:
+        """The reverse of `arrange`."""
+        if not self.channels_last:
+            return stored.reshape(len(stored), *self.shape)
+        *frames, height, width, channels = self.shape
+        return np.moveaxis(stored.reshape(len(stored), *frames, channels, height, width), -3, -1)
+
+    def _counted_from_zero(self, array: np.ndarray) -> np.ndarray:
+        start, sizes = self._range
+        if array.dtype.kind == "f" and (array != np.floor(array)).any():
+            raise ValueError(f"is {array[0]}, but its space has whole numbers only")
+        counted: np.ndarray = array - start
+        if ((counted < 0) | (counted >= sizes)).any():
+            raise ValueError(f"is {array[0]}, which is outside its space")
+        return counted.astype(self.dtype, copy=False)
 
     def __str__(self) -> str:
         choices = f" with {list(self.sizes)} choices from {list(self.start)}" * bool(self.sizes)
@@ -196,19 +226,27 @@ class Spec:
 
     def encode_masks(self, masks: Sequence[Any]) -> np.ndarray:
         """`N` masks, each one array per branch or their concatenation, as bool `[N, M]`."""
-        width = sum(self.branches)
-        try:
-            array = np.array(masks, dtype=np.float32).reshape(len(masks), width)
-        except (ValueError, TypeError):
-            rows = [self._join_mask(index, mask) for index, mask in enumerate(masks)]
-            array = np.array(rows, dtype=np.float32)
-        legal: np.ndarray = array != 0
+        legal = self.read_masks(masks)
         open_branches = np.logical_or.reduceat(legal, self.branch_starts, axis=1)
         if not open_branches.all():
             index, branch = np.argwhere(~open_branches)[0]
             raise BadValue(
                 index, f"the action mask allows nothing in branch {branch}, where one must be legal"
             )
+        return legal
+
+    def read_masks(self, masks: Sequence[Any]) -> np.ndarray:
+        """Like `encode_masks`, but a branch may allow nothing."""
+        try:
+            array = np.array(masks, dtype=np.float32).reshape(len(masks), sum(self.branches))
+        except (ValueError, TypeError, RuntimeError):
+            rows = [self._join_mask(index, snapshot(mask)) for index, mask in enumerate(masks)]
+            array = np.array(rows, dtype=np.float32)
+        if not 0 <= array.min() <= array.max() < np.inf:
+            index, entry = np.argwhere(~(array >= 0) | np.isinf(array))[0]
+            found = "is missing" if masks[index] is None else f"holds {array[index, entry]:g}"
+            raise BadValue(index, f"the action mask {found}: give 1 for legal and 0 for illegal")
+        legal: np.ndarray = array != 0
         return legal
 
     @cached_property
@@ -223,12 +261,14 @@ class Spec:
                 mask = [follow(mask, control.path) for control in self.controls if control.sizes]
             joined = flatten_mask(mask)
         except (ValueError, TypeError, LookupError):
-            raise BadValue(index, "the action mask is not one array for each branch") from None
+            problem = "the action mask is not one array of 1 and 0 for each branch"
+            raise BadValue(index, problem) from None
         if len(joined) != sum(self.branches):
             raise BadValue(
                 index,
                 f"the action mask has {len(joined)} entries, but the action space needs "
-                f"{sum(self.branches)}: one for each choice in branches of {list(self.branches)}",
+                f"{sum(self.branches)}: one for each choice in branches of {list(self.branches)}, "
+                "and not a list of the legal ones",
             )
         return joined
 
@@ -275,6 +315,11 @@ class World:
     def agents(self) -> list[Any]:
         return [agent for spec in self.groups.values() for agent in spec.agents]
 
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        """Those of every group's observation, and of the state."""
+        return (*(part for spec in self.groups.values() for part in spec.parts), *self.state)
+
     def spec_of(self, agent: Any) -> Spec:
         return {one: spec for spec in self.groups.values() for one in spec.agents}[agent]
 
@@ -302,8 +347,39 @@ def follow(value: Any, path: Path) -> Any:
     return value
 
 
+def snapshot(value: Any) -> Any:
+    """A copy that its giver cannot overwrite, with torch's tensors as numpy arrays."""
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    if value is None or isinstance(value, (int, float, str, np.generic)):
+        return value
+    if isinstance(value, (list, tuple)):
+        if set(map(type, value)) <= {bool, int, float}:
+            return list(value)
+        return [snapshot(child) for child in value]
+    if isinstance(value, Mapping):
+        return {key: snapshot(child) for key, child in value.items()}
+    if hasattr(value, "detach"):
+        tensor = value.detach().cpu()
+        is_short = tensor.is_floating_point() and tensor.element_size() < 4  # numpy has no bfloat16
+        return (tensor.float() if is_short else tensor).numpy().copy()
+    return list(value) if isinstance(value, deque) else value
+
+
+def _refuse_other_than_bytes(pixels: np.ndarray) -> None:
+    """Casting these to `uint8` would make them black, or wrap them round."""
+    low, high = pixels.min(), pixels.max()
+    if low <= -1 or high >= 256:
+        raise ValueError(f"has pixels from {low:g} to {high:g}, but its space is uint8, 0 to 255")
+    if high <= 1 and pixels.dtype.kind == "f" and (pixels % 1).any():
+        raise ValueError(
+            "has pixels from 0 to 1, but its space is uint8: multiply them by 255, or declare "
+            "a float32 space"
+        )
+
+
 def flatten_mask(mask: Any) -> np.ndarray:
-    if isinstance(mask, list | tuple):
+    if isinstance(mask, list | tuple) and mask:
         return np.concatenate([flatten_mask(one) for one in mask if one is not None])
     return np.asarray(mask, dtype=np.float32).ravel()
 

@@ -14,7 +14,9 @@ from gymnasium.envs.registration import EnvSpec, get_env_id, load_env_creator, p
 
 from policies.errors import UsageError, nearest
 from rollick import user_code
+from rollick.settings import Settings
 from rollout.atari import is_atari, make_atari
+from rollout.copies import held_by, is_env, own_copy
 
 Env = str | Callable[..., Any]
 
@@ -40,8 +42,13 @@ class EnvSource:
     def atari(self) -> bool:
         return isinstance(self.target, EnvSpec) and is_atari(self.target, self.args)
 
+    @property
+    def lent(self) -> list[Any]:
+        """The environments that exist already, and that a call may give or wrap."""
+        return [*held_by(self.target), *filter(is_env, self.args.values())]
+
     def __call__(self) -> Any:
-        env = self._make()
+        env = self._make(own_copy(self.args))
         for wrap in self.wrappers:
             env = wrap(env)
         return env
@@ -55,19 +62,29 @@ class EnvSource:
             return self
         return dataclasses.replace(self, args=args)
 
-    def _make(self) -> Any:
+    def _make(self, args: dict[str, Any]) -> Any:
         for spec in self.registered:
             gymnasium.registry.setdefault(spec.id, spec)
         if not isinstance(self.target, EnvSpec):
-            return self.target(**self.args)
+            return self.target(**args)
         try:
             if self.atari:
-                return make_atari(self.target, self.args)
+                return make_atari(self.target, args)
             # Both wrappers check, at every step, what our own loop guarantees or checks.
             spec = dataclasses.replace(self.target, order_enforce=False)
-            return gymnasium.make(spec, **({"disable_env_checker": True} | self.args))
+            return gymnasium.make(spec, **({"disable_env_checker": True} | args))
         except gymnasium.error.DependencyNotInstalled as error:
             raise UsageError(f"{self.name} needs another package: {error}") from None
+
+
+def timeout_here(values: Mapping[str, Any]) -> float | None:
+    """The time-out for an environment in the user's own process.
+
+    `workers: 0` is for debuggers, so there it holds only if it is not the default.
+    """
+    timeout_s: float = values["step_timeout_s"]
+    is_default = timeout_s == Settings.model_fields["step_timeout_s"].default
+    return None if is_default and values["workers"] == 0 else timeout_s
 
 
 def find_env(env: Env | None, args: Mapping[str, Any], wrappers: Sequence[Any] = ()) -> EnvSource:
@@ -77,7 +94,12 @@ def find_env(env: Env | None, args: Mapping[str, Any], wrappers: Sequence[Any] =
         name = reference or getattr(env, "__name__", "the environment")
     elif isinstance(env, str) and env.strip():
         name = env.strip()
-        reference, target = _look_up(name)
+        reference, target = look_up(name)
+    elif is_env(env):
+        raise UsageError(
+            f"`env` is one {type(env).__name__}, but Rollick makes its own copies. Give the class, "
+            "or a callable that makes a new one at each call."
+        )
     else:
         raise UsageError(
             "`env` must be a Gymnasium id such as CartPole-v1, `module:callable`, "
@@ -99,10 +121,16 @@ def _wrapper(given: Any) -> tuple[Callable[[Any], Any], Any]:
         inspect.signature(user_code.loaded(wrap)).bind(None, **args)
     except TypeError as error:
         raise UsageError(f"`wrappers`: the arguments do not fit {given}: {error}.") from None
-    return partial(wrap, **args), {reference: args} if reference and args else reference
+    stored = {reference: args} if reference and args else reference
+    return partial(_wrapped, wrap, args), stored
 
 
-def _look_up(name: str) -> tuple[str, EnvSpec | Callable[..., Any]]:
+def _wrapped(wrap: Callable[..., Any], args: dict[str, Any], env: Any) -> Any:
+    return wrap(env, **own_copy(args))
+
+
+def look_up(name: str) -> tuple[str, EnvSpec | Callable[..., Any]]:
+    """The lasting reference for a name, and the spec or callable that it stands for."""
     place, _, last = name.rpartition(":")
     if name.endswith(".py"):
         raise UsageError(f"Say what in {name} makes the environment, as {name}:make_env.")

@@ -7,17 +7,19 @@ from typing import Any
 
 from policies.errors import UsageError
 from policies.spec import World
-from rollick.environments import EnvSource
+from rollick.environments import EnvSource, timeout_here
 from rollout.probe import probe
 
 
 def same_world(trained: World, source: EnvSource, values: Mapping[str, Any]) -> World:
-    """The World of `source`. It is refused if its spaces are not those `trained` in."""
+    """The World of `source`. It is refused if its spaces are not those `trained` in.
+
+    Images and tables are read as the run read them.
+    """
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # they were given when the run began
-        found = probe(
-            source.name, source, values["model"]["image_layout"], values["model"]["share"]
-        )
+        share, timeout_s = values["model"]["share"], timeout_here(values)
+        found = probe(source.name, source, trained.parts, share, timeout_s)
     if found != trained:
         was, now = _first_difference(trained, found)
         raise UsageError(

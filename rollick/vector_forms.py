@@ -16,6 +16,8 @@ from policies.spec import World
 from rollick.environments import EnvSource
 from rollick.settings import Settings
 from rollout.atari import make_atari_vector
+from rollout.copies import own_copy
+from rollout.process_state import ProcessState
 
 # With fewer environments, one step of a vector form costs more than the loop's.
 FEWEST_ENVS = 8
@@ -34,7 +36,8 @@ def find_vector_form(settings: Settings, source: EnvSource, world: World) -> Mak
         return None
     try:
         make = _candidate(source, world)
-        _compare(make, world, settings)
+        with ProcessState():
+            _compare(make, world)
     except UsageError as why_not:
         if settings.vectorize == "auto":
             return None
@@ -64,7 +67,7 @@ def _candidate(source: EnvSource, world: World) -> MakeVector:
 
 
 def _gymnasium(spec: EnvSpec, args: dict[str, Any], count: int) -> Any:
-    return gymnasium.make_vec(spec, count, "vector_entry_point", **args)
+    return gymnasium.make_vec(spec, count, "vector_entry_point", **own_copy(args))
 
 
 class _EnvPool:
@@ -86,7 +89,7 @@ class _EnvPool:
         return getattr(self._pool, name)
 
 
-def _compare(make: MakeVector, world: World, settings: Settings) -> None:
+def _compare(make: MakeVector, world: World) -> None:
     try:
         vector = make(2)
     except Exception as error:
@@ -98,5 +101,5 @@ def _compare(make: MakeVector, world: World, settings: Settings) -> None:
         vector.close()
     if mode not in (AutoresetMode.NEXT_STEP, AutoresetMode.NEXT_STEP.value):
         raise UsageError(f"resets as {mode} in its vector form, and not at the next step")
-    if [read_spec((None,), *spaces, None, settings.model.image_layout)] != [*world.groups.values()]:
+    if [read_spec((None,), *spaces, None, world.parts)] != [*world.groups.values()]:
         raise UsageError("has other spaces in its vector form")

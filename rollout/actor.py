@@ -1,6 +1,6 @@
 """Runs one group's policy step by step, and keeps its agents' memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +10,8 @@ from policies.policy import Inputs, Output, Policy
 from policies.selectors import Choice
 from policies.spec import AGENT_PART
 from rollout.ticks import Seen
+
+WORTH_THREADS = 100_000
 
 Select = Callable[[Policy, Output], Choice]
 
@@ -40,6 +42,12 @@ def to_inputs(
         return Inputs(tensors, legal)
     memory, continuous, discrete = map(torch.from_numpy, past)
     return Inputs(tensors, legal, torch.from_numpy(first), continuous, discrete, memory)
+
+
+def acting_threads(policies: Iterable[Policy]) -> int:
+    """torch's present number of threads, or one for networks too small to gain from more."""
+    size = sum(weights.numel() for policy in policies for weights in policy.parameters())
+    return torch.get_num_threads() if size >= WORTH_THREADS else 1
 
 
 class Actor:

@@ -1,13 +1,14 @@
 """Finds action masks, in any of the three places where environments keep them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
+import numpy as np
 from gymnasium import spaces
 
 from policies.errors import RunError
 from policies.spaces import read_spec
-from policies.spec import MASK_KEY, Spec, flatten_mask
+from policies.spec import MASK_KEY, Spec, flatten_mask, snapshot
 
 MaskSource = Literal["observation", "info", "method"] | None
 
@@ -22,9 +23,13 @@ def mask_source(env: Any, obs: Any, info: Mapping[str, Any]) -> MaskSource:
 
 
 def read_mask(source: MaskSource, env: Any, obs: Any, info: Mapping[str, Any]) -> Any:
+    """A copy of the mask. Whichever place it is in, it may be a function that gives it."""
     if source == "method":
-        return env.get_wrapper_attr("action_masks")()
-    return (obs if source == "observation" else info).get(MASK_KEY)
+        mask = env.get_wrapper_attr("action_masks")
+    else:
+        holder = obs if source == "observation" else info
+        mask = holder.get(MASK_KEY) if isinstance(holder, Mapping) else None
+    return snapshot(mask() if callable(mask) else mask)
 
 
 def find_mask(spec: Spec, env: Any, obs: Any, info: Mapping[str, Any]) -> Any:
@@ -39,11 +44,26 @@ def find_mask(spec: Spec, env: Any, obs: Any, info: Mapping[str, Any]) -> Any:
     return None
 
 
+def final_mask(spec: Spec, find: Callable[[], Any]) -> np.ndarray:
+    """The mask of a truncated episode's last observation, whose value is bootstrapped from.
+
+    Nobody acts there, so environments often give none, an empty one, or fail to compute one.
+    Every choice counts as legal in a branch of which nothing better is known.
+    """
+    try:
+        (legal,) = spec.read_masks([find()])
+    except Exception:
+        return np.ones(sum(spec.branches), dtype=bool)
+    empty = ~np.logical_or.reduceat(legal, spec.branch_starts)
+    filled: np.ndarray = legal | empty.repeat(spec.branches)
+    return filled
+
+
 def split_team_mask(env: Any, index: int, mask: Any, source: MaskSource) -> Any:
     """The part of a whole Tuple action's mask that belongs to its entry `index`."""
     if source == "observation" or mask is None:
         return mask
-    if len(mask) == len(env.action_space) and hasattr(mask[0], "__len__"):
+    if len(mask) == len(env.action_space) and (mask[0] is None or hasattr(mask[0], "__len__")):
         return mask[index]
     widths = [sum(read_spec((), spaces.Discrete(1), one).branches) for one in env.action_space]
     return flatten_mask(mask)[sum(widths[:index]) : sum(widths[: index + 1])]

@@ -7,9 +7,17 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import utils
 
-from policies.spec import World
+from policies.spec import BadValue, World, snapshot
 from rollout.pool import Pool
-from rollout.ticks import Seen, Tick, blame, finite_rewards, numbers_in
+from rollout.returned import (
+    finite_rewards,
+    numbers_in,
+    read_flags,
+    read_info,
+    reset_values,
+    step_values,
+)
+from rollout.ticks import FAILURES, Seen, Tick, blame
 
 
 class NativeEnvs:
@@ -33,11 +41,15 @@ class NativeEnvs:
             batch = np.array(chosen, dtype=space.dtype)
         self.pool.watchdog.beats += 1
         try:
-            obs, rewards, terminated, truncated, info = env.step(batch)
-        except Exception as error:
+            obs, rewards, terminated, truncated, info = step_values(env.step(batch))
+            terminated = _flags("terminated", terminated, len(chosen))
+            truncated, info = _flags("truncated", truncated, len(chosen)), read_info(info)
+            if np.shape(rewards := snapshot(rewards))[:1] != (len(chosen),):
+                raise BadValue(0, f"the rewards are not one for each of {len(chosen)} environments")
+        except FAILURES as error:
             return self._opening(self.pool.replace(0, _start, error), broken=True)
         first, self.ended = self.ended, terminated | truncated
-        tick = self._tick(obs, first, rewards, np.array(terminated))
+        tick = self._tick(obs, first, rewards, terminated)
         if info and self.ended.any():
             tick = tick._replace(infos={i: _info_of(info, i) for i in self.ended.nonzero()[0]})
         return tick
@@ -46,11 +58,11 @@ class NativeEnvs:
         count = self.pool.envs[0].num_envs
         self.ended = np.zeros(count, dtype=bool)
         tick = self._tick(obs, ~self.ended, np.zeros(count), self.ended)
-        return tick._replace(broken=range(count * broken))
+        return tick._replace(broken=range(count) if broken else ())
 
     def _tick(self, obs: Any, first: np.ndarray, rewards: Any, terminated: np.ndarray) -> Tick:
         if not isinstance(obs, np.ndarray):
-            obs = list(utils.iterate(self.pool.envs[0].observation_space, obs))
+            obs = list(utils.iterate(self.pool.envs[0].observation_space, snapshot(obs)))
         live = ~self.ended
         with blame(self.pool.name, self.spec.agents):
             seen = Seen(
@@ -60,7 +72,14 @@ class NativeEnvs:
 
 
 def _start(env: Any, seed: int) -> Any:
-    return env.reset(seed=seed % 2**30)[0]  # ALE counts on from it, in 32 signed bits
+    seed %= 2**30  # ALE counts on from it, in 32 signed bits
+    return reset_values(env.reset(seed=seed))[0]
+
+
+def _flags(name: str, flags: Any, count: int) -> np.ndarray:
+    if isinstance(flags, np.ndarray) and flags.dtype == bool and flags.shape == (count,):
+        return flags.copy()
+    return np.array(read_flags(name, flags, count))
 
 
 def _info_of(info: Mapping[str, Any], index: int) -> dict[str, float]:

@@ -1,25 +1,30 @@
 """Plays whole episodes, for judging and showing a policy. Nothing is learned."""
 
+import copy
 import logging
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from numpy.random import SeedSequence
 
-from policies.policy import Policy
-from policies.selectors import Choice, Noise, uniform
+from policies.policy import Output, Policy
+from policies.selectors import Choice, Noise, greedy, uniform
 from policies.spec import World
-from rollout.actor import Actor, Select
+from rollout.actor import Actor, Select, acting_threads
+from rollout.batch import map_arrays
 from rollout.envs import adapt
 from rollout.episodes import Episode, Scoreboard
 from rollout.pool import Pool
+from rollout.process_state import Acting, ProcessState
 from rollout.rival import Rival
 from rollout.ticks import MakeEnv, Tick
 
-MOST_ENVS = 24  # even, so that a rival has each seat as often
+MOST_SLOTS = 24  # even, so that a rival has each seat as often
 # Keeps these seeds apart from every worker's.
 SEED_STREAM = 2
 
@@ -39,16 +44,20 @@ class Step(NamedTuple):
 
 
 def random_play(seed: int) -> Select:
-    noise = Noise(seed)
-    return lambda _, output: uniform(output, noise)
+    return partial(_uniform, noise=Noise(seed))
+
+
+def _uniform(_: Policy, output: Output, noise: Noise) -> Choice:
+    return uniform(output, noise)
 
 
 @dataclass(frozen=True)
 class Match:
-    """An `opponent` takes one seat of each game. Faults are handled as in the pool `beside`.
+    """The episodes are shared out among slots, each with a seed of its own. At most `envs` copies
+    of the environment are open, and play the slots in waves, so their number changes no result.
 
-    `look` is shown the first environment after its reset and after each step. At most `envs`
-    copies of the environment are open at once.
+    An `opponent` takes one seat of each game. A given `pool` is played in, and left open. `look`
+    is shown the first environment after its reset and after each step.
     """
 
     name: str
@@ -60,52 +69,136 @@ class Match:
     seed: int
     longest: int
     opponent: tuple[Mapping[str, Policy], Select] | None = None
-    beside: Pool | None = None
+    pool: Pool | None = None
     look: Callable[[Any], None] = lambda env: None
-    envs: int = MOST_ENVS
+    envs: int = MOST_SLOTS
 
     def play(self) -> list[Episode]:
-        return [episode for step in self.steps() for episode in step.counted]
+        with ProcessState(self.seed):
+            return [episode for step in self._steps() for episode in step.counted]
 
-    @torch.no_grad()
     def steps(self) -> Iterator[Step]:
-        """Each environment plays a set share: the first episodes to finish are the short ones."""
-        left = self.episodes
-        while left:
-            count = min(left, MOST_ENVS)
-            *seeds, spare = SeedSequence((self.seed, left, 0, SEED_STREAM)).generate_state(
-                count + 1
-            )
-            pool = Pool(self.name, self.make_env, count)
-            with self.beside.beside(self.make_env, count, spare) if self.beside else pool as pool:
-                for step in self._until_cut(pool, list(map(int, seeds)), left):
-                    left -= len(step.counted)
-                    yield step
+        """Between two steps, the caller has its own generators and torch modes."""
+        state, steps = ProcessState(self.seed), self._steps()
+        try:
+            while True:
+                with state:
+                    step = next(steps, None)
+                if step is None:
+                    return
+                yield step
+        finally:
+            with state:
+                steps.close()
 
-    def _until_cut(self, pool: Pool, seeds: list[int], episodes: int) -> Iterator[Step]:
-        count, envs = len(seeds), adapt(pool, self.world)
-        owed = [len(range(env, episodes, count)) for env in range(count)]
-        actors = {group: Actor(policy, count) for group, policy in self.policies.items()}
-        rival = Rival(self.world, self.opponent[0], np.arange(count)) if self.opponent else None
-        scoreboard, tick, endless = Scoreboard(self.world, count), envs.reset(seeds), list[int]()
+    def _steps(self) -> Generator[Step, None, None]:
+        """Each slot plays a set share: the first episodes to finish are the short ones."""
+        left, copies, cut = self.episodes, 0, False
+        own = Pool(self.name, self.make_env, MOST_SLOTS)
+        with nullcontext(self.pool) if self.pool else own as pool:
+            while left:  # a slot whose episode is cut leaves the rest of its share to new slots
+                count = min(left, MOST_SLOTS)
+                sequence = SeedSequence((self.seed, left, 0, SEED_STREAM))
+                seeds = sequence.generate_state(count).tolist()
+                shares = [len(range(slot, left, count)) for slot in range(count)]
+                copies = copies or self._open_copies(pool, seeds)
+                for start in range(0, count, copies):
+                    wave = slice(start, min(start + copies, count))
+                    for step in self._wave(pool, wave, seeds, shares[wave]):
+                        left -= len(step.counted)
+                        cut |= any(step.after.live[episode.env] for episode in step.counted)
+                        yield step
+        if cut:
+            log.warning("An episode was cut at `eval.longest`, %s steps.", f"{self.longest:,}")
+
+    def _open_copies(self, pool: Pool, seeds: list[int]) -> int:
+        """Returns how many there are: the fewest that need no more waves than `envs` would."""
+        most = math.ceil(len(seeds) / math.ceil(len(seeds) / self.envs))
+        if most > 1 and not self._copies_differ(pool, seeds):
+            pool.close()  # so that a list of scenarios begins again
+            return 1
+        return next((n for n in range(1, most) if not pool.can_open(n, seeds[n])), most)
+
+    def _copies_differ(self, pool: Pool, seeds: list[int]) -> bool:
+        """Whether several copies are known to play other episodes, as one does one after another.
+
+        An environment that takes its next scenario at each reset would play the first in each.
+        """
+        envs = adapt(pool, self.world)
+        first, again = (_start_of(envs.reset(seeds[:1]), 0) for _ in range(2))
+        if first != again or not pool.can_open(1, seeds[1]):
+            return False
+        both = envs.reset([seeds[1], seeds[0]])
+        return first != _start_of(both, 0) or first != _start_of(both, 1)
+
+    def _wave(self, pool: Pool, wave: slice, seeds: list[int], owed: list[int]) -> Iterator[Step]:
+        envs, players = adapt(pool, self.world), _Players(self, wave, len(seeds))
+        scoreboard, tick = Scoreboard(self.world, len(owed)), envs.reset(seeds[wave])
+        cut: list[int] = []
         self.look(pool.envs[0])
-        while any(owed) and not endless:
-            choices, actions = {}, {}
-            for group, actor in actors.items():
-                choices[group] = choice = actor.choose(tick.groups[group], self.select)
-                if rival and self.opponent:
-                    choice = rival.interject(group, tick.groups[group], choice, self.opponent[1])
-                actions[group] = actor.policy.spec.decode(*choice[:2])
+        while any(owed):
+            choices, actions = players.choose(tick)
             before, tick = tick, envs.step(actions)
             self.look(pool.envs[0])
             finished = scoreboard.add(before.live, tick)
-            pool.credit(count, bool(finished))
-            ended = [episode.env for episode in finished]
-            if endless := np.flatnonzero(scoreboard.lengths >= self.longest).tolist():
-                log.warning("An episode was cut at `eval.longest`, %s steps.", f"{self.longest:,}")
-                finished += [scoreboard.close(env) for env in endless]
-                ended = list(range(count))
-            counted = [rival.judged(one) if rival else one for one in finished if owed[one.env]]
+            pool.credit(len(owed), bool(finished))
+            endless = np.flatnonzero(scoreboard.lengths >= self.longest).tolist()
+            finished += [scoreboard.close(env) for env in endless]
+            counted = [players.judged(episode) for episode in finished if owed[episode.env]]
             for episode in counted:
-                owed[episode.env] -= 1
-            yield Step(before, choices, tick, ended, counted)
+                owed[episode.env] = 0 if episode.env in endless else owed[episode.env] - 1
+            ended = [episode.env for episode in finished]
+            yield Step(before.without(cut) if cut else before, choices, tick, ended, counted)
+            cut += endless
+
+
+class _Players:
+    """Chooses for the slots of one `wave`, out of `count`.
+
+    Noise and rounding depend on a batch's shape. Where they matter, the batch is filled up to
+    `count` slots with repeated rows, and every wave draws the same noise.
+    """
+
+    def __init__(self, match: Match, wave: slice, count: int) -> None:
+        self.size, self.world = wave.stop - wave.start, match.world
+        discrete = not any(spec.continuous for spec in match.world.groups.values())
+        if match.select is greedy and discrete and not match.opponent:
+            wave, count = slice(0, self.size), self.size
+        self.wave, self.rows = wave, (np.arange(count) - wave.start) % self.size
+        selects = match.select, match.opponent[1] if match.opponent else match.select
+        self.select, self.theirs = selects if wave.stop == count else copy.deepcopy(selects)
+        self.actors = {group: Actor(policy, count) for group, policy in match.policies.items()}
+        self.rival = match.opponent and Rival(match.world, match.opponent[0], np.arange(count))
+        self.acting = Acting(acting_threads(match.policies.values()))
+
+    def choose(self, tick: Tick) -> tuple[dict[str, Choice], dict[str, list[Any]]]:
+        """Our choices, and the actions to take."""
+        choices, actions = {}, {}
+        with self.acting:
+            for group, actor in self.actors.items():
+                spec, seen = actor.policy.spec, tick.groups[group]
+                if len(self.rows) > self.size:
+                    seen = map_arrays(partial(_slots, self.rows, len(spec.agents)), seen)
+                ours = taken = actor.choose(seen, self.select)
+                if self.rival:
+                    taken = self.rival.interject(group, seen, ours, self.theirs)
+                own = slice(self.wave.start * len(spec.agents), self.wave.stop * len(spec.agents))
+                choices[group] = Choice(ours.continuous[own], ours.discrete[own])
+                actions[group] = spec.decode(taken.continuous[own], taken.discrete[own])
+        return choices, actions
+
+    def judged(self, episode: Episode) -> Episode:
+        if not self.rival:
+            return episode
+        in_slot = episode._replace(env=self.wave.start + episode.env)
+        return self.rival.judged(in_slot)._replace(env=episode.env)
+
+
+def _slots(rows: np.ndarray, agents: int, array: np.ndarray) -> np.ndarray:
+    """The agents of the environments `rows`, from `[B * A, ...]`."""
+    return array[(rows[:, None] * agents + np.arange(agents)).ravel()]
+
+
+def _start_of(tick: Tick, env: int) -> list[bytes]:
+    parts = [part for seen in tick.groups.values() for part in seen.obs.values()]
+    return [part.reshape(len(tick.live), -1)[env].tobytes() for part in parts]

@@ -1,14 +1,25 @@
 """Steps Gymnasium environments of one agent. This loop is the hottest in a worker."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from policies.spec import MASK_KEY, World
-from rollout.masks import find_mask
+from policies.spec import MASK_KEY, World, snapshot
+from rollout.masks import final_mask, find_mask
 from rollout.pool import Pool
-from rollout.ticks import Seen, Tick, blame, finite_rewards, numbers_in
+from rollout.returned import (
+    call_reset,
+    finite_rewards,
+    numbers_in,
+    read_flag,
+    read_info,
+    read_reward,
+    reset_values,
+    step_values,
+)
+from rollout.ticks import FAILURES, Seen, Tick, blame
 
 
 class SingleAgentEnvs:
@@ -16,37 +27,53 @@ class SingleAgentEnvs:
         self.pool = pool
         ((self.group, self.spec),) = world.groups.items()
         self.anything = np.ones(sum(self.spec.branches), dtype=bool)
-        self.ended = [True] * len(pool.envs)
+        self.ended: list[bool] = []
 
     def reset(self, seeds: Sequence[int]) -> Tick:
         starts = [self.pool.begin(index, self._start, seed) for index, seed in enumerate(seeds)]
+        self.ended = [True] * len(starts)
         return self._tick(starts, [], {})
 
     def step(self, actions: Mapping[str, list[Any]]) -> Tick:
-        spec, watchdog = self.spec, self.pool.watchdog
+        spec, watchdog, array_type = self.spec, self.pool.watchdog, np.ndarray
         results: list[tuple[Any, ...]] = []
         broken, infos = [], {}
-        for env, action, over in zip(self.pool.envs, actions[self.group], self.ended, strict=True):
+        for env, action, over in zip(self.pool.envs, actions[self.group], self.ended, strict=False):
             watchdog.beats += 1
             try:
                 if over:
                     results.append(self._start(env, None))
                     continue
-                obs, reward, terminated, truncated, info = env.step(action)
+                # The usual types are tested in line, as a call for each value would be felt.
+                returned = env.step(action)
+                if type(returned) is not tuple or len(returned) != 5:
+                    returned = step_values(returned)
+                obs, reward, terminated, truncated, info = returned
+                obs = obs.copy() if type(obs) is array_type else snapshot(obs)
+                if type(reward) is not float:
+                    reward = read_reward(reward)
+                if terminated is not False:
+                    terminated = read_flag("terminated", terminated)
+                if truncated is not False:
+                    truncated = read_flag("truncated", truncated)
+                if type(info) is not dict:
+                    info = read_info(info)
                 done, mask = terminated or truncated, self.anything
                 if done:
                     infos[len(results)] = numbers_in(info) if info else {}
+                    if spec.mask and not terminated:
+                        mask = final_mask(spec, partial(find_mask, spec, env, obs, info))
                 elif spec.mask or (info and MASK_KEY in info):
                     mask = find_mask(spec, env, obs, info)
                 results.append((obs, mask, reward, terminated, done))
-            except Exception as error:
+            except FAILURES as error:
                 broken.append(len(results))
                 results.append(self.pool.replace(len(results), self._start, error))
         return self._tick(results, broken, infos)
 
     def _start(self, env: Any, seed: int | None) -> tuple[Any, ...]:
-        obs, info = env.reset(seed=seed)
-        return obs, find_mask(self.spec, env, obs, info), 0.0, False, False
+        obs, info = reset_values(call_reset(env, seed))
+        return snapshot(obs), find_mask(self.spec, env, obs, read_info(info)), 0.0, False, False
 
     def _tick(self, results: list[tuple[Any, ...]], broken: list[int], infos: Any) -> Tick:
         observations, masks, rewards, terminations, ended = zip(*results, strict=True)

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from policies.errors import RunError
-from policies.spec import BadValue, Spec, World
+from policies.spec import BadValue, Spec, World, snapshot
 from rollout.games import GAMES, Game, Moment
 from rollout.pool import Pool
-from rollout.ticks import Seen, Tick, blame, finite_rewards, numbers_in
+from rollout.returned import finite_rewards
+from rollout.ticks import FAILURES, Seen, Tick, blame
 
 
 class TeamEnvs:
@@ -21,10 +22,11 @@ class TeamEnvs:
             for index, agent in enumerate(spec.agents)
         }
         self.games: list[Game] = []
-        self.live: list[Any] = [()] * len(pool.envs)
+        self.live: list[Any] = []
 
     def reset(self, seeds: Sequence[int]) -> Tick:
         starts = [self.pool.begin(index, self._start, seed) for index, seed in enumerate(seeds)]
+        self.live = [()] * len(starts)
         return self._tick(starts, [])
 
     def step(self, actions: Mapping[str, list[Any]]) -> Tick:
@@ -40,7 +42,7 @@ class TeamEnvs:
                 results.append(
                     self._with_state(game, game.step(own)) if live else self._start(game.env, None)
                 )
-            except Exception as error:
+            except FAILURES as error:
                 broken.append(env)
                 results.append(self.pool.replace(env, self._start, error))
         return self._tick(results, broken)
@@ -52,7 +54,7 @@ class TeamEnvs:
         return self._with_state(game, moment)
 
     def _with_state(self, game: Game, moment: Moment) -> tuple[Game, Moment, Any]:
-        return game, moment, game.env.state() if self.world.state else None
+        return game, moment, snapshot(game.env.state()) if self.world.state else None
 
     def _tick(self, results: list[tuple[Game, Moment, Any]], broken: list[int]) -> Tick:
         self.games, moments, states = map(list, zip(*results, strict=True))
@@ -68,7 +70,7 @@ class TeamEnvs:
         with blame(self.name, (None,)):
             state = {part.name: part.encode(states) for part in self.world.state}
         live = np.array(list(map(bool, self.live)))
-        infos = {env: numbers_in(*m.infos) for env, m in enumerate(moments) if not m.live}
+        infos = {env: m.info or {} for env, m in enumerate(moments) if not m.live}
         return Tick(groups, state, live, np.array(terminated), broken, infos)
 
     def _seen(self, spec: Spec, moments: list[Moment]) -> Seen:
@@ -78,9 +80,7 @@ class TeamEnvs:
         mask = None
         if spec.mask:
             anything = np.ones(sum(spec.branches), dtype=bool)
-            mask = spec.encode_masks(
-                [m.masks.get(a) if a in m.live else anything for m, a in cells]
-            )
+            mask = spec.encode_masks([m.masks.get(agent, anything) for m, agent in cells])
         return Seen(
             obs=_observations(spec, cells, present),
             mask=mask,

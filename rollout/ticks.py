@@ -1,6 +1,6 @@
 """What every environment adapter gives the worker, whatever the environment's protocol."""
 
-import math
+import re
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,8 +11,12 @@ import numpy as np
 
 from policies.errors import RunError, UsageError
 from policies.spec import BadValue
+from rollout.returned import finite_rewards as finite_rewards
 
 MakeEnv = Callable[[], Any]
+# All that counts as an environment's failure, `sys.exit()` included.
+FAILURES = (Exception, SystemExit)
+_UNKNOWN_TO_RESET = re.compile(r"\breset\(\) got an unexpected keyword argument '(seed|options)'")
 
 
 class Seen(NamedTuple):
@@ -56,37 +60,11 @@ class Tick(NamedTuple):
 
 
 class Envs(Protocol):
-    def reset(self, seeds: Sequence[int]) -> Tick: ...
+    def reset(self, seeds: Sequence[int]) -> Tick:
+        """Begins an episode in the pool's first environments, one for each seed."""
 
     def step(self, actions: Mapping[str, list[Any]]) -> Tick:
         """Takes `N` actions for each group. Those of agents that are not live are ignored."""
-
-
-def numbers_in(*infos: Any) -> dict[str, float]:
-    """The finite numbers and truth values at the top of `infos`, as their mean by key."""
-    found: dict[str, list[float]] = {}
-    for key, value in (item for info in infos if info for item in info.items()):
-        if isinstance(value, int | float | np.integer | np.floating | np.bool_):
-            found.setdefault(str(key), []).append(float(value))
-    means = {key: sum(values) / len(values) for key, values in found.items()}
-    return {key: mean for key, mean in means.items() if math.isfinite(mean)}
-
-
-def finite_rewards(rewards: Sequence[Any]) -> np.ndarray:
-    try:
-        array = np.array(rewards, dtype=np.float32).reshape(len(rewards))
-    except (ValueError, TypeError):  # a mix of numbers and one-element arrays, or worse
-        array = np.array([_one_reward(*pair) for pair in enumerate(rewards)], dtype=np.float32)
-    if not np.isfinite(array).all():
-        raise BadValue(int(np.argmin(np.isfinite(array))), "the reward is NaN or infinite")
-    return array
-
-
-def _one_reward(index: int, reward: Any) -> float:
-    try:
-        return float(np.asarray(reward, dtype=np.float32).item())
-    except (ValueError, TypeError):
-        raise BadValue(index, f"the reward is {reward!r}, not one number") from None
 
 
 @contextmanager
@@ -102,8 +80,20 @@ def blame(
         raise error_type(f"In {name}{who}, {error}. Fix that in the environment.") from None
 
 
-def crashed(name: str, error: Exception) -> Exception:
+def crashed(name: str, error: BaseException) -> Exception:
     """An environment's own exception, with its traceback as text so that it can cross processes."""
     if isinstance(error, RunError | UsageError):
         return error
+    if isinstance(error, BadValue):
+        return RunError(f"In {name}, {error}. Fix that in the environment.")
+    if isinstance(error, SystemExit):
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        return RunError(
+            f"{name} called sys.exit({error.code!r}), in {place.filename}, line {place.lineno}. "
+            "An environment must not end the program: return terminated=True, or raise an error."
+        )
+    if isinstance(error, TypeError) and _UNKNOWN_TO_RESET.search(str(error)):
+        return UsageError(
+            f"In {name}, {error}. Define it as reset(self, *, seed=None, options=None)."
+        )
     return RunError(f"{name} raised an exception:\n\n{''.join(traceback.format_exception(error))}")

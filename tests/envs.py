@@ -68,7 +68,10 @@ def entries_of(space, action):
 
 
 class Strict(gymnasium.Env):
-    """Random observations and masks. It raises on an action outside its space or its mask."""
+    """Random observations and masks. It raises on an action outside its space or its mask.
+
+    It is truncated at `length`, with a real mask, or terminated earlier, with an empty one.
+    """
 
     def __init__(self, action="discrete", mask=None, seen=None, length=5):
         self.action_space = ACTIONS[action] if isinstance(action, str) else action
@@ -94,14 +97,16 @@ class Strict(gymnasium.Env):
         for entry, (_, start), legal in zip(entries, self.branches, self.mask, strict=True):
             assert not self.where or legal[entry - start], f"{entry} is illegal under {legal}"
         self.time += 1
-        over = self.time >= self.length or self.np_random.random() < 0.1
-        obs, info = self._look(over)
-        return obs, float(self.np_random.random()), over, False, info
+        cut = self.time >= self.length
+        over = cut or self.np_random.random() < 0.1
+        obs, info = self._look(over, cut)
+        return obs, float(self.np_random.random()), over and not cut, cut, info
 
-    def _look(self, over=False):
+    def _look(self, over=False, cut=False):
         rng = self.np_random
         self.mask = [
-            rng.permutation(n) < rng.integers(1, n + 1) * (not over) for n, _ in self.branches
+            rng.permutation(n) < rng.integers(1, n + 1) * (cut or not over)
+            for n, _ in self.branches
         ]
         obs = draw(self.seen, rng)
         if self.where == "observation":
@@ -201,7 +206,7 @@ class Crowd(ParallelEnv):
         self.time += 1
         if self.time == 2:
             results["late"] = self.starts["late"][0], 0.0, False, False, self.starts["late"][1]
-        self.agents = [agent for agent, result in results.items() if not result[2]]
+        self.agents = [agent for agent, result in results.items() if not any(result[2:4])]
         return tuple({agent: result[i] for agent, result in results.items()} for i in range(5))
 
 

@@ -1,13 +1,18 @@
 """`workers: 0`: every call runs at once, here, where a debugger or a profiler can see it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 
+from rollick.capacity import explaining_out_of_memory
 from rollick.runtime import Role
+from rollout.process_state import ProcessState
+
+Learner = TypeVar("Learner")
 
 
 @dataclass(eq=False)
@@ -16,15 +21,21 @@ class Done:
 
 
 class Inline:
+    """The learner has generators and torch modes of its own, as a worker has by itself."""
+
     workers = needed = 1
 
     def __init__(self, stack: ExitStack) -> None:
-        self._stack = stack
+        self._stack, self._learner = stack, None
+        self._learners_state = ProcessState(ours=True)
 
     def start(self, role: Role, build: Callable[[], Any]) -> tuple[Any, Done]:
-        part = build()
         if role == "worker":
+            part = build()
             self._stack.callback(part.close)
+        else:
+            with self._learners_state:
+                part = self._learner = build()
         return part, Done(None)
 
     def stop(self, handle: Any) -> None:
@@ -34,7 +45,13 @@ class Inline:
         """Nothing is ever waited for."""
 
     def call(self, handle: Any, method: str, *args: Any) -> Done:
-        return Done(getattr(handle, method)(*(a.value if type(a) is Done else a for a in args)))
+        values = [arg.value if type(arg) is Done else arg for arg in args]
+        is_learner = handle is self._learner
+        with (
+            explaining_out_of_memory("learner" if is_learner else "worker"),
+            self._learners_state if is_learner else nullcontext(),
+        ):
+            return Done(getattr(handle, method)(*values))
 
     def call_pair(self, handle: Any, method: str, *args: Any) -> tuple[Done, Done]:
         large, small = self.call(handle, method, *args).value
@@ -52,8 +69,25 @@ class Inline:
 
 @contextmanager
 def open_inline() -> Iterator[Inline]:
-    """Leaves torch's threads and random state as the user's program had them."""
-    with ExitStack() as stack, torch.random.fork_rng(devices=[]):
-        stack.callback(torch.set_num_threads, torch.get_num_threads())
-        stack.callback(torch.set_flush_denormal, False)
+    with ExitStack() as stack:
         yield Inline(stack)
+
+
+def learner_apart(build: Callable[[], Learner], seed: int) -> Learner:
+    """For a loop of the user's own: a learner that leaves the caller's process state alone.
+
+    Its random numbers follow from `seed` and its progress, so a restored learner draws the same.
+    """
+    state = ProcessState(ours=True)
+    with state:
+        learner = build()
+    for name in ("learn", "compute_gradients", "apply_gradients"):
+        setattr(learner, name, partial(_call_apart, state, seed, getattr(learner, name)))
+    return learner
+
+
+def _call_apart(state: ProcessState, seed: int, method: Any, *args: Any, **kwargs: Any) -> Any:
+    learner = method.__self__
+    with state:
+        torch.default_generator.manual_seed(hash((seed, learner.steps, learner.updates)) % 2**63)
+        return method(*args, **kwargs)

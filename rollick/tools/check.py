@@ -1,26 +1,40 @@
-"""Plays an environment at random, and says what Rollick sees in it and what is wrong."""
+"""Plays an environment at random, and says what Rollick sees in it and what is wrong.
+
+It plays through training's own adapters, so it meets whatever training would.
+"""
 
 import time
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from policies.errors import RunError, UsageError
-from policies.spec import BadValue, Spec, World, follow
+from policies.spaces import read_controls
+from policies.spec import Part, Spec, World, follow
+from rollick import presets
 from rollick.environments import EnvSource
-from rollout.games import GAMES, Game, Moment
-from rollout.masks import find_mask
+from rollick.settings import Settings
+from rollick.vector_forms import FEWEST_ENVS, find_vector_form
+from rollout.envs import adapt
+from rollout.episodes import Episode, Scoreboard
+from rollout.horizon import HorizonWatch
+from rollout.native import NativeEnvs
+from rollout.pool import Pool
 from rollout.probe import probe
-from rollout.ticks import crashed, finite_rewards
+from rollout.process_state import ProcessState, generator_states, seed_generators
+from rollout.ticks import FAILURES, Envs, Seen, Tick, crashed
+from rollout.watchdog import Watchdog
 
 MOST_STEPS, MOST_S = 20_000, 5.0
 # An episode that outlasts this much random play counts as endless.
 ENDLESS_STEPS = 2000
 REPEATED_EPISODES, REPEATED_STEPS = 4, 50
+# Training draws seeds of 32 bits.
+SEED, OTHER_SEED = 3_000_000_001, 2
 MASK_PLACES = {"observation": "the observation", "info": "info", "method": "action_masks()"}
 PROTOCOLS = {
     "single": "Gymnasium, one agent",
@@ -33,89 +47,86 @@ PROTOCOLS = {
 class Checkup:
     """`faults` spoil training; `notes` may be intended. Each fault is told once."""
 
-    def __init__(self, source: EnvSource) -> None:
-        self.source = source
+    def __init__(self, source: EnvSource, settings: Settings | None = None) -> None:
+        self.source, self.settings = source, settings or presets.check({"algo": "ppo"})
+        if "envs_per_worker" not in self.settings.model_fields_set:
+            self.settings = self.settings.model_copy(update={"envs_per_worker": FEWEST_ENVS})
         self.facts: list[str] = []
         self.notes: list[str] = []
         self.faults: dict[object, str] = {}
 
     def run(self) -> "Checkup":
-        with self._catching():
-            self.world = probe(self.source.name, self.source)
-            self.facts += _described(self.source.name, self.world)
+        name, settings = self.source.name, self.settings
+        try:
+            layout, share = settings.model.image_layout, settings.model.share
+            self.world = probe(name, self.source, layout, share, settings.step_timeout_s)
+            self.facts += _described(name, self.world)
             self._play()
             self._repeat()
+            if make_vector := find_vector_form(settings, self.source, self.world):
+                self._play_vector_form(make_vector)
+        except FAILURES as error:
+            self.faults["stop"] = str(crashed(name, error)).removeprefix(f"In {name}, ")
         return self
 
     @contextmanager
-    def _catching(self) -> Iterator[None]:
-        try:
-            yield
-        except (UsageError, RunError, BadValue) as error:
-            self.faults["stop"] = str(error)
-        except Exception as error:
-            self.faults["stop"] = str(crashed(self.source.name, error))
-
-    def _game(self, env: Any) -> Game:
-        return (GAMES | {"single": _Solo})[self.world.kind](env, self.world)
+    def _pool(self, count: int, make_env: Callable[[], Any] | None = None) -> Iterator[Pool]:
+        watchdog = Watchdog(self.settings.step_timeout_s, interrupts=True)
+        pool = Pool(self.source.name, make_env or self.source, count, None, watchdog)
+        with ProcessState(), closing(watchdog), watchdog.watching(), pool:
+            yield pool
 
     def _play(self) -> None:
-        rng, lengths, returns = np.random.default_rng(0), list[int](), list[float]()
-        with closing(self.source()) as env:
-            game, deadline = self._game(env), time.monotonic() + MOST_S
-            moment, steps, score, stepping_s, truncated = game.reset(0), 0, 0.0, 0.0, False
+        rng, played, horizon = np.random.default_rng(0), list[Episode](), HorizonWatch()
+        with self._pool(1) as pool:
+            envs, scoreboard = adapt(pool, self.world, with_state=True), Scoreboard(self.world, 1)
+            tick, deadline = envs.reset([SEED]), time.monotonic() + MOST_S
+            inspector = _Inspector(pool.envs[0], self.world, self.faults)
+            steps, stepping_s, truncated = 0, 0.0, False
             while steps < MOST_STEPS and time.monotonic() < deadline:
-                self._inspect(env, moment)
-                actions, began = self._random(moment, rng), time.perf_counter()
-                moment = game.step(actions)
-                stepping_s, steps = stepping_s + time.perf_counter() - began, steps + 1
-                score += self._reward(moment) / len(self.world.agents)
-                if not moment.live:
-                    self._inspect(env, moment)
-                    lengths.append(steps - sum(lengths))
-                    returns.append(score)
-                    truncated |= any(agent not in moment.terminated for agent in actions)
-                    moment, score = game.reset(None), 0.0
-            limit = getattr(getattr(env, "spec", None), "max_episode_steps", None)
+                inspector.inspect(tick)
+                before, actions, began = tick, self._random(tick, rng), time.perf_counter()
+                tick = envs.step(actions)
+                stepping_s += time.perf_counter() - began
+                steps += int(before.live[0])
+                played += (ended := scoreboard.add(before.live, tick))
+                horizon.add(before, tick, ended, scoreboard.lengths)
+                truncated |= bool(ended) and not tick.terminated[0]
+            limit = getattr(getattr(pool.envs[0], "spec", None), "max_episode_steps", None)
+        self.notes += inspector.dark_images()
         self.facts.append(f"Speed: {steps / stepping_s:,.0f} steps a second, on one core.")
-        if lengths:
+        if played:
+            score, length = np.mean([(one.score, one.length) for one in played], axis=0)
             self.facts.append(
-                f"Random play: return {np.mean(returns):.4g} and length {np.mean(lengths):.4g}, "
-                f"over {len(lengths):,} episodes."
+                f"Random play: return {score:.4g} and length {length:.4g}, "
+                f"over {len(played):,} episodes."
             )
+        if horizon.warning and not self.settings.model.clock:
+            self.notes.append(horizon.warning)
         fix = "Return truncated=True at a limit, or wrap it in gymnasium.wrappers.TimeLimit."
         if limit:
             self.facts.append(f"Time limit: {limit:,} steps.")
-        elif not lengths and steps >= ENDLESS_STEPS:
+        elif not played and steps >= ENDLESS_STEPS:
             self.faults["limit"] = f"No time limit: no episode ended in {steps:,} steps. {fix}"
-        elif not truncated:
+        elif not truncated and not horizon.is_fixed:
             self.notes.append(f"No time limit was seen. Can a policy play for ever? {fix}")
 
-    def _reward(self, moment: Moment) -> float:
-        try:
-            return float(finite_rewards(list(moment.rewards.values())).sum())
-        except BadValue as error:
-            self.faults.setdefault("reward", f"{error}.")
-            return 0.0
+    def _play_vector_form(self, make_vector: Callable[[int], Any]) -> None:
+        with self._pool(1, partial(make_vector, 2)) as pool:
+            self._fingerprints(NativeEnvs(pool, self.world), [SEED])
 
-    def _inspect(self, env: Any, moment: Moment) -> None:
-        for agent in moment.obs.keys() & set(self.world.agents):
-            space = env.observation_space
-            space = space(agent) if callable(space) else space if agent is None else space[agent]
-            who = "" if agent is None else f"For agent {agent!r}, "
-            for part in self.world.spec_of(agent).parts:
-                try:
-                    part.encode([moment.obs[agent]])
-                    _within(part.name, *(follow(x, part.path) for x in (space, moment.obs[agent])))
-                except BadValue as error:
-                    self.faults.setdefault((part.name, "space" in str(error)), f"{who}{error}.")
-
-    def _random(self, moment: Moment, rng: np.random.Generator) -> dict[Any, Any]:
-        live = [agent for agent in self.world.agents if agent in moment.live]
-        return {a: _random_action(self.world.spec_of(a), moment.masks.get(a), rng) for a in live}
+    def _random(self, tick: Tick, *rngs: np.random.Generator) -> dict[str, list[Any]]:
+        """Each environment's actions come from a generator of its own."""
+        actions: dict[str, list[Any]] = {group: [] for group in self.world.groups}
+        for group, spec in self.world.groups.items():
+            seen = tick.groups[group]
+            for row in range(len(seen.live)):
+                mask = 0 if seen.mask is None else seen.mask[row]
+                actions[group].append(_random_action(spec, mask, rngs[row // len(spec.agents)]))
+        return actions
 
     def _repeat(self) -> None:
-        first, again, other = map(self._fingerprints, (1, 1, 2))
+        first, again, other = (self._in_new_copies([seed]) for seed in (SEED, SEED, OTHER_SEED))
         fix = "Call super().reset(seed=seed), and draw only from self.np_random."
         if first != again:
             self.faults["seed"] = f"The seed is ignored: the same one gave other episodes. {fix}"
@@ -125,57 +136,112 @@ class Checkup:
             self.notes.append(
                 "Nothing in it seems random: the same actions gave the same episodes."
             )
+        if self.settings.envs_per_worker == 1:
+            return
+        beside = self._in_new_copies([SEED, OTHER_SEED])
+        if beside != first and first == again and not self._draws_globally():
+            self.faults["copies"] = (
+                "Its copies affect each other: one played other episodes beside a second than "
+                "alone. Keep its state in `self`, not in a global or in the class, or set "
+                "`envs_per_worker` to 1."
+            )
 
-    def _fingerprints(self, seed: int) -> list[int]:
-        """Of the starts of a new environment's first episodes, each played in the same way."""
-        sums = []
-        with closing(self.source()) as env:
-            game = self._game(env)
-            for episode in range(REPEATED_EPISODES):
-                moments, rng = [game.reset(None if episode else seed)], np.random.default_rng(0)
-                sums.append(self._checksum(moments[0], 0))
-                while moments[-1].live and len(moments) <= REPEATED_STEPS:
-                    moments.append(game.step(self._random(moments[-1], rng)))
-                    sums[-1] = self._checksum(moments[-1], sums[-1])
-        return sums
+    def _draws_globally(self) -> bool:
+        """Copies that share a global generator change each other's episodes, and do no harm."""
+        with self._pool(1) as pool:
+            self._fingerprints(adapt(pool, self.world), [SEED])
+            used = generator_states()
+            seed_generators(SEED)
+            return used != generator_states()
 
-    def _checksum(self, moment: Moment, before: int) -> int:
-        for agent in (agent for agent in self.world.agents if agent in moment.obs):
-            values = [follow(moment.obs[agent], p.path) for p in self.world.spec_of(agent).parts]
-            for value in (*values, moment.rewards.get(agent, 0)):
-                before = zlib.crc32(np.asarray(value).tobytes(), before)
-        return before
+    def _in_new_copies(self, seeds: list[int]) -> list[int]:
+        with self._pool(len(seeds)) as pool:
+            return self._fingerprints(adapt(pool, self.world), seeds)
 
-
-class _Solo(Game):
-    """A Gymnasium environment as a game of one."""
-
-    def reset(self, seed: int | None) -> Moment:
-        obs, info = self.env.reset(seed=seed)
-        return self._moment(obs, info, over=False)
-
-    def step(self, actions: dict[Any, Any]) -> Moment:
-        obs, reward, terminated, truncated, info = self.env.step(actions[None])
-        moment = self._moment(obs, info, over=terminated or truncated)
-        return moment._replace(rewards={None: reward}, terminated=[None] * bool(terminated))
-
-    def _moment(self, obs: Any, info: Mapping[str, Any], over: bool) -> Moment:
-        masks = {} if over else {None: find_mask(self.specs[None], self.env, obs, info)}
-        return Moment({None: obs}, masks, list(masks), (), {}, ())
+    def _fingerprints(self, envs: Envs, seeds: list[int]) -> list[int]:
+        """Of the first environment's first episodes, which all get the same random actions."""
+        tick, sums, steps = envs.reset(seeds), [0], 0
+        rngs = [np.random.default_rng(env) for env in range(len(tick.live))]
+        while len(sums) <= REPEATED_EPISODES and steps < REPEATED_EPISODES * REPEATED_STEPS:
+            sums[-1], over = _checksum(tick, sums[-1]), not tick.live[0]
+            tick, steps = envs.step(self._random(tick, *rngs)), steps + 1
+            if over:
+                sums.append(0)
+                rngs[0] = np.random.default_rng(0)
+        return sums[:-1] or sums
 
 
-def _within(name: str, space: spaces.Space[Any], value: Any) -> None:
-    """Another dtype is no fault, as Rollick converts it."""
-    if isinstance(space, spaces.Box):
-        given = np.reshape(value, space.shape)
-        given = given.astype(space.dtype) if space.low.dtype.kind == "f" else given
-        if (outside := (given < space.low) | (given > space.high)).any():
-            found, low, high = (array[outside][0] for array in (given, space.low, space.high))
-            raise BadValue(0, f"{name} was {found:g}, outside its space of {low:g} to {high:g}")
+class _Inspector:
+    """Looks for what training does not: values outside their spaces, and spaces that change."""
+
+    def __init__(self, env: Any, world: World, faults: dict[object, str]) -> None:
+        self.env, self.world, self.faults = env, world, faults
+        self.brightest: dict[str, int] = {}
+        self.bounds = {
+            (agent, part.name): _bounds(part, follow(self._space("observation", agent), part.path))
+            for agent in world.agents
+            for part in world.spec_of(agent).parts
+        }
+
+    def _space(self, kind: str, agent: Any) -> Any:
+        space = getattr(self.env, f"{kind}_space")
+        return space(agent) if callable(space) else space if agent is None else space[agent]
+
+    def inspect(self, tick: Tick) -> None:
+        for group, spec in self.world.groups.items():
+            for row, agent in enumerate(spec.agents):
+                who = "" if agent is None else f"For agent {agent!r}, "
+                self._within_bounds(spec, tick.groups[group], row, who)
+                if tick.groups[group].live[row]:
+                    self._same_actions(spec, agent, who)
+
+    def _within_bounds(self, spec: Spec, seen: Seen, row: int, who: str) -> None:
+        for part in spec.parts:
+            given, bounds = seen.obs[part.name][row], self.bounds[spec.agents[row], part.name]
+            if part.dtype == "uint8":
+                self.brightest[part.name] = max(given.max(), self.brightest.get(part.name, 0))
+            if bounds is None or not (seen.live[row] or given.any()):  # zeros stand for nobody
+                continue
+            if (outside := (given < bounds[0]) | (given > bounds[1])).any():
+                found, low, high = (array[outside][0] for array in (given, *bounds))
+                fault = f"{who}{part.name} was {found:g}, outside its space of {low:g} to {high:g}."
+                self.faults.setdefault(part.name, fault)
+
+    def _same_actions(self, spec: Spec, agent: Any, who: str) -> None:
+        if read_controls(space := self._space("action", agent))[0] != spec.controls:
+            self.faults.setdefault(
+                "action_space",
+                f"{who}`action_space` changed to {space} during play, but Rollick reads it once "
+                "and would choose illegal actions. Keep the action space fixed, and give the "
+                "legal actions as a mask in info['action_mask'].",
+            )
+
+    def dark_images(self) -> list[str]:
+        return [
+            f"No pixel of {name} was above 1, so the image is black. Pixels go from 0 to 255."
+            for name, brightest in self.brightest.items()
+            if brightest <= 1
+        ]
 
 
-def _random_action(spec: Spec, mask: Any, rng: np.random.Generator) -> Any:
-    scores = rng.random(sum(spec.branches)) + (spec.encode_masks([mask])[0] if spec.mask else 0)
+def _bounds(part: Part, space: spaces.Space[Any]) -> np.ndarray | None:
+    """The lowest and highest values, laid out and rounded as the part's own are."""
+    if not isinstance(space, spaces.Box):
+        return None
+    with np.errstate(over="ignore"):
+        return part.arrange(np.array([space.low, space.high]).astype(np.float32))
+
+
+def _checksum(tick: Tick, before: int) -> int:
+    """Of what the first environment gave."""
+    for seen in tick.groups.values():
+        for array in (*seen.obs.values(), seen.reward):
+            before = zlib.crc32(array[: len(array) // len(tick.live)].tobytes(), before)
+    return before
+
+
+def _random_action(spec: Spec, legal: Any, rng: np.random.Generator) -> Any:
+    scores = rng.random(sum(spec.branches)) + legal
     starts = zip(spec.branch_starts, spec.branches, strict=False)
     discrete = np.array([[scores[at : at + size].argmax() for at, size in starts]], dtype=np.int64)
     return spec.decode(rng.uniform(-1, 1, (1, spec.continuous)), discrete)[0]

@@ -4,7 +4,8 @@ import dataclasses
 import io
 import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from contextlib import closing
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -12,13 +13,18 @@ from typing import Any
 import numpy as np
 
 from policies.errors import UsageError
+from policies.spec import snapshot
 from rollick import storage
 from rollick.evaluation import open_match
 from rollick.tools.output import prepare
 from rollout.play import Match
-from rollout.ticks import crashed
+from rollout.pool import Pool
+from rollout.ticks import FAILURES, crashed
 
 USUAL_FPS = 30
+CHANNELS = (1, 3, 4)
+# Colours from 0 to 1 that are added up may overshoot a little.
+NEARLY_ONE = 2.0
 # Browsers slow a GIF down whose frames are any shorter.
 SHORTEST_GIF_FRAME_MS = 20
 
@@ -28,11 +34,11 @@ log = logging.getLogger("rollick")
 def watch(run: str, out: str, episodes: int, frames: int, **playing: Any) -> Path:
     path = prepare(out, {".gif": ["PIL"], ".mp4": ["PIL", "av"]}, "view")
     camera = _Camera(open_match(run, 1, render=True, **playing))
-    film = camera.film(episodes)
-    pictures = itertools.chain([next(film)], itertools.islice(film, frames - 1))
-    content = (_gif if path.suffix.lower() == ".gif" else _mp4)(pictures, camera.fps)
-    if next(film, None) is not None:
-        log.warning("The film is cut at %s frames. Raise --frames for more.", f"{frames:,}")
+    with closing(camera.film(episodes)) as film:
+        pictures = itertools.chain([next(film)], itertools.islice(film, frames - 1))
+        content = (_gif if path.suffix.lower() == ".gif" else _mp4)(pictures, camera.fps)
+        if next(film, None) is not None:
+            log.warning("The film is cut at %s frames. Raise --frames for more.", f"{frames:,}")
     storage.write_atomically(path, content)
     return path
 
@@ -42,31 +48,46 @@ class _Camera:
         self.match, self.fps = match, float(USUAL_FPS)
         self._taken: list[np.ndarray] = []
 
-    def film(self, episodes: int) -> Iterator[Any]:
+    def film(self, episodes: int) -> Generator[Any, None, None]:
         """Pillow images, all of the first one's size."""
         from PIL import Image
 
-        size = None
-        for seed in range(self.match.seed, self.match.seed + episodes):
-            for _ in dataclasses.replace(self.match, seed=seed, look=self._take).steps():
-                while self._taken:
-                    picture = Image.fromarray(self._taken.pop(0)).convert("RGB")
-                    yield picture.resize(size := size or picture.size)
+        size, match = None, self.match
+        with Pool(match.name, match.make_env, 1) as pool:
+            for seed in range(match.seed, match.seed + episodes):
+                for _ in dataclasses.replace(match, seed=seed, pool=pool, look=self._take).steps():
+                    while self._taken:
+                        picture = Image.fromarray(self._taken.pop(0)).convert("RGB")
+                        yield picture.resize(size := size or picture.size)
 
     def _take(self, env: Any) -> None:
         try:
-            frame = env.render()
+            frame = snapshot(env.render())
         except NotImplementedError:
             frame = None
-        except Exception as error:
+        except FAILURES as error:
             raise crashed(self.match.name, error) from error
-        if np.ndim(frame) != 3 or np.shape(frame)[2] not in (3, 4):
+        if (picture := _as_bytes(np.asarray(frame))) is None:
             raise UsageError(
                 f"{self.match.name} draws no picture. Have it take `render_mode`, and with "
                 "'rgb_array' return [height, width, 3] bytes from render()."
             )
-        self._taken.append(np.array(frame, dtype=np.uint8))
+        self._taken.append(picture)
         self.fps = getattr(env, "metadata", {}).get("render_fps") or USUAL_FPS
+
+
+def _as_bytes(frame: np.ndarray) -> np.ndarray | None:
+    """A grey or colour picture, with its channels first or last, and from 0 to 255 or to 1."""
+    if frame.ndim == 3 and frame.shape[2] not in CHANNELS and frame.shape[0] in CHANNELS:
+        frame = np.moveaxis(frame, 0, 2)
+    if frame.ndim == 3 and frame.shape[2] == 1:
+        frame = frame[:, :, 0]
+    is_picture = frame.ndim == 2 or (frame.ndim == 3 and frame.shape[2] in CHANNELS)
+    if not is_picture or frame.dtype.kind not in "biuf":
+        return None
+    if frame.dtype.kind in "bf" and frame.max() <= NEARLY_ONE:
+        frame = np.rint(frame * 255.0)
+    return frame.clip(0, 255).astype(np.uint8)
 
 
 def _gif(pictures: Iterator[Any], fps: float) -> bytes:

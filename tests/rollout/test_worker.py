@@ -36,7 +36,8 @@ def test_all_three_mask_conventions_give_the_same_batch():
         worker, learner = parts("ppo", make)
         batches.append(only(worker.collect(learner.weights())[0]))
     assert not batches[0].mask[0].all()
-    assert batches[0].mask[:-1][~batches[0].live].all()
+    final, terminated = batches[0].mask[1:-1][~batches[0].live[1:]], batches[0].terminated[:-1]
+    assert batches[0].mask[1:-1][terminated].all() and not final.all()
     for other in batches[1:]:
         assert_same(other._replace(obs={}), batches[0]._replace(obs={}))
 

@@ -1,0 +1,152 @@
+"""Reads what an environment returns, for every protocol.
+
+A form that has one meaning is taken, and any other raises BadValue. Values are copied as they
+come, because an environment may overwrite them, or share them with its other copies.
+"""
+
+import math
+import reprlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from policies.spec import LARGEST_FLOAT32, BadValue, snapshot
+
+NUMBERS = (int, float, np.integer, np.floating, np.bool_)
+LARGEST_SIGNED_SEED = 2**31 - 1
+
+
+def call_reset(env: Any, seed: int | None) -> Any:
+    """Our seeds have 32 bits. A simulator that fails on one gets it again without the top bit."""
+    if seed is not None and seed > LARGEST_SIGNED_SEED:
+        try:
+            return env.reset(seed=seed)
+        except Exception:
+            seed &= LARGEST_SIGNED_SEED
+    return env.reset(seed=seed)
+
+
+def reset_values(returned: Any) -> tuple[Any, Any]:
+    """The observation and the info."""
+    if isinstance(returned, tuple | list) and len(returned) == 2:
+        obs, info = returned
+        if info is None or isinstance(info, Mapping) or is_info_list(info):
+            return obs, info
+    raise BadValue(
+        0, f"reset() must return (observation, info), with a dict as info, not {shown(returned)}"
+    )
+
+
+def step_values(returned: Any) -> Sequence[Any]:
+    """The observation, reward, `terminated`, `truncated` and info."""
+    if not isinstance(returned, tuple | list):
+        found = shown(returned)
+    elif len(returned) != 5:
+        found = f"{len(returned)} values"
+    else:
+        return returned
+    raise BadValue(
+        0,
+        f"step() returned {found}, but must return five: observation, reward, terminated, "
+        "truncated, info",
+    )
+
+
+def read_flag(name: str, value: Any) -> bool:
+    """None and anything empty are false. Text is refused, as "False" would count as true."""
+    if isinstance(value, bool | np.bool_):
+        return bool(value)
+    value = snapshot(value)
+    if value is None or (isinstance(value, str | list | tuple | dict) and not value):
+        return False
+    number = _one_number(value)
+    if number is None or math.isnan(number):
+        raise BadValue(0, f"`{name}` is {shown(value)}, not True or False")
+    return bool(number)
+
+
+def read_flags(name: str, value: Any, count: int) -> list[bool]:
+    """One flag for each of `count` agents or environments, from as many or from one for all."""
+    value = snapshot(value)
+    value = value.ravel().tolist() if isinstance(value, np.ndarray) else value
+    if isinstance(value, list | tuple) and len(value) == count:
+        return [read_flag(name, one) for one in value]
+    return [read_flag(name, value)] * count
+
+
+def read_reward(value: Any) -> Any:
+    """Only copies it. `finite_rewards` checks the rewards of a whole step at once."""
+    return value if isinstance(value, NUMBERS) else snapshot(value)
+
+
+def finite_rewards(rewards: Sequence[Any]) -> np.ndarray:
+    try:
+        array = np.array(rewards).reshape(len(rewards))
+        if array.dtype.kind in "biuf" and np.abs(array).max(initial=0) <= LARGEST_FLOAT32:
+            return array.astype(np.float32)
+    except (ValueError, TypeError, RuntimeError):
+        pass  # forms are mixed, or one reward is wrong
+    return np.array([_one_reward(*pair) for pair in enumerate(rewards)], dtype=np.float32)
+
+
+def _one_reward(index: int, reward: Any) -> float:
+    number = _one_number(snapshot(reward))
+    if number is None:
+        raise BadValue(index, f"the reward is {shown(reward)}, not one number")
+    if not math.isfinite(number):
+        raise BadValue(index, "the reward is NaN or infinite")
+    if abs(number) > LARGEST_FLOAT32:
+        raise BadValue(index, f"the reward is {number:g}, which is too large for float32")
+    return number
+
+
+def _one_number(value: Any) -> float | None:
+    try:
+        item = np.asarray(value).item()
+        return None if isinstance(item, str | bytes) else float(item)
+    except (ValueError, TypeError, OverflowError):
+        return None
+
+
+def is_info_list(info: Any) -> bool:
+    """Whether `info` is a dict for each agent of a tuple."""
+    return isinstance(info, list | tuple) and all(isinstance(one, Mapping) for one in info)
+
+
+def read_info(info: Any) -> Mapping[str, Any]:
+    if isinstance(info, Mapping):
+        return info
+    if info is None or (isinstance(info, str | list | tuple) and not info):
+        return {}
+    raise BadValue(0, f"info is {shown(info)}, not a dict")
+
+
+def numbers_in(*infos: Mapping[str, Any]) -> dict[str, float]:
+    """The finite numbers and truth values at the top of `infos`, as their mean by key."""
+    found: dict[str, list[float]] = {}
+    for key, value in (item for info in infos for item in info.items()):
+        is_scalar = isinstance(value, NUMBERS) or getattr(value, "shape", None) in ((), (1,))
+        if is_scalar and (number := _one_number(snapshot(value))) is not None:
+            found.setdefault(str(key), []).append(number)
+    means = {key: sum(values) / len(values) for key, values in found.items()}
+    return {key: mean for key, mean in means.items() if math.isfinite(mean)}
+
+
+def by_agent(name: str, values: Any, agents: Mapping[Any, Any]) -> Mapping[Any, Any]:
+    """One of PettingZoo's dicts. Agents may be missing, but not every key may be a stranger's."""
+    if values is None:
+        return {}
+    if not isinstance(values, Mapping):
+        raise BadValue(0, f"the {name} are {shown(values)}, not a dict by agent")
+    if values and agents.keys().isdisjoint(values) and "__all__" not in values:
+        raise BadValue(
+            0,
+            f"the {name} are keyed by {shown(list(values))}, and not by the agents "
+            f"{shown(list(agents))}",
+        )
+    return values
+
+
+def shown(value: Any) -> str:
+    return reprlib.repr(value)
