@@ -244,15 +244,16 @@ def test_observation_statistics_are_reset_once(how, run, tmp_path_factory):
         arrays = checkpoints.latest(run).learner["model"]
         return max(array for name, array in arrays.items() if name.endswith("normalizer.count"))
 
-    first = seen(run)
+    batch = 12  # half of the 24 rows are final observations
+    assert seen(run) == 2 * batch
     if how == "resume":
-        rollick.resume(run, steps=first + 1, settings={"observation_statistics": "reset"})
+        rollick.resume(run, steps=2 * batch + 1, settings={"observation_statistics": "reset"})
     else:
         old, run = run, tmp_path_factory.mktemp("next")
         train(run, "ppo", Sim, 1, start_from=old, observation_statistics="reset")
-    assert seen(run) == first
+    assert seen(run) == batch
     rollick.resume(run, steps=checkpoints.latest(run).learner["steps"] + 1)
-    assert seen(run) == 2 * first
+    assert seen(run) == 2 * batch
 
 
 def test_eval_says_what_it_played_on_standard_error(run):
