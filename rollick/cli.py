@@ -194,13 +194,16 @@ def check(env: str, settings: dict[str, Any]) -> None:
 
     --set takes env_args.NAME and wrappers. A fault gives the exit status 1.
     """
-    from rollick import presets
+    from rollick import console, presets
     from rollick.env_settings import choose_env
     from rollick.tools.check import Checkup
     from rollick.validation import merge
 
     checked = presets.check(merge({"algo": "ppo"}, settings))
-    found = Checkup(choose_env(env, checked.env_args, checked.wrappers).source).run()
+    chosen = choose_env(env, checked.env_args, checked.wrappers)
+    console.speak_up()
+    chosen.announce()
+    found = Checkup(chosen.source).run()
     faults = [f"Fault: {fault}" for fault in found.faults.values()]
     notes = [f"Note: {note}" for note in found.notes]
     click.echo("\n".join([*found.facts, *notes, *(faults or ["No fault was found."])]))

@@ -42,7 +42,8 @@ class ChosenEnv:
 
 def choose_env(env: Env | None, env_args: Mapping[str, Any], wrappers: list[Any]) -> ChosenEnv:
     target = _target(env)  # first, as the classes of its arguments may lie beside its file
-    args = arguments.to_pass("env_args", env_args, _function(target) if env_args else None)
+    function = _function(target) if env_args else None
+    args = arguments.to_pass("env_args", env_args, function, partial(_named_beside, function))
     if isinstance(target, EnvSpec) and type(args.get("max_episode_steps")) in (float, str):
         args["max_episode_steps"] = as_whole(
             "env_args.max_episode_steps", args["max_episode_steps"]
@@ -103,6 +104,21 @@ def _function(target: Any) -> Any:
     if isinstance(target.entry_point, str):
         return user_code.guarded(target.id, load_env_creator, target.entry_point)
     return target.entry_point
+
+
+def _named_beside(function: Any, reference: str) -> Any:
+    """A class from the environment's own file is taken from that file as it is loaded now.
+
+    The file may have moved, or be named in another way. A second import of it would make a second
+    class, whose enum members equal none of the first's.
+    """
+    function = user_code.loaded(function.func if isinstance(function, partial) else function)
+    here = (user_code.name_of(function) or "").rpartition(":")[0]
+    place, _, name = reference.rpartition(":")
+    if here and (place == "__main__" or _stem(place) == _stem(here)):
+        with suppress(UsageError):
+            return user_code.named(f"{here}:{name}")
+    return user_code.named(reference)
 
 
 def _name(function: Any) -> str:
@@ -172,15 +188,26 @@ def short_name(reference: str | None) -> str | None:
     place, _, name = reference.strip().rpartition(":")
     if not name.isidentifier():  # a Gymnasium id, whichever module registers it
         return name
-    return f"{Path(place).stem if place.endswith('.py') else place.rpartition('.')[2]}:{name}"
+    return f"{_stem(place)}:{name}"
+
+
+def _stem(place: str) -> str:
+    return Path(place).stem if place.endswith(".py") else place.rpartition(".")[2]
 
 
 def task_of(settings: Mapping[str, Any]) -> str:
     """Equal for two runs' stored settings if they name one environment, arguments and wrappers."""
-    wrappers = [
-        [(short_name(name), args) for name, args in one.items()]
-        if isinstance(one, dict)
-        else short_name(one)
-        for one in settings["wrappers"]
-    ]
-    return repr([short_name(settings["env"]), sorted(settings["env_args"].items()), wrappers])
+    wrappers = [one if isinstance(one, dict) else {one: {}} for one in settings["wrappers"]]
+    named = [(short_name(name), _placeless(args)) for one in wrappers for name, args in one.items()]
+    args = sorted(_placeless(settings["env_args"]).items())
+    return repr([short_name(settings["env"]), args, named])
+
+
+def _placeless(plain: Any) -> Any:
+    """A stored value, without the files that its classes are in."""
+    if isinstance(plain, dict):
+        return {
+            key: item.rpartition(":")[2] if key in values.NAMING_TAGS else _placeless(item)
+            for key, item in plain.items()
+        }
+    return [_placeless(item) for item in plain] if isinstance(plain, list) else plain

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import importlib.abc
 import importlib.util
 import re
 import sys
@@ -10,6 +11,7 @@ import tempfile
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -129,18 +131,38 @@ def guarded(name: str, importer: Callable[[Any], Any], what: Any) -> Any:
         raise crashed(name, error) from error
 
 
+class _Files(importlib.abc.MetaPathFinder):
+    """Makes users' files importable, each under a name of its own.
+
+    A worker needs that name to unpickle an argument whose class is in such a file.
+    """
+
+    def __init__(self) -> None:
+        self.paths: dict[str, Path] = {}
+
+    def add(self, path: Path) -> str:
+        if self not in sys.meta_path:
+            sys.meta_path.append(self)
+        name = f"{path.stem}_{zlib.crc32(bytes(path)):x}".replace(".", "_")
+        self.paths[name] = path
+        return name
+
+    def find_spec(self, fullname: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        if (file := self.paths.get(fullname)) is None:
+            return None
+        folder = _moved.get(file.parent, file.parent)
+        if str(folder) not in sys.path:  # so that it can import the files beside it
+            sys.path.append(str(folder))
+        return importlib.util.spec_from_file_location(fullname, folder / file.name)
+
+
+_files = _Files()
+
+
 @functools.cache
 def _load_file(path: Path) -> ModuleType:
-    """Imports a file under a name of its own, with the files beside it importable too."""
-    folder = _moved.get(path.parent, path.parent)
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))
-    name = f"{path.stem}_{zlib.crc32(bytes(path)):x}".replace(".", "_")
-    spec = importlib.util.spec_from_file_location(name, folder / path.name)
-    assert spec and spec.loader
-    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    module = importlib.import_module(_files.add(path))
     vars(module).update(__rollick_file__=True, __rollick_place__=places.lasting(path))
-    spec.loader.exec_module(module)
     return module
 
 
@@ -202,6 +224,8 @@ def bundle() -> Bundle:
 def unbundle(files: Bundle) -> None:
     """Makes importable a copy of each folder that this machine lacks."""
     for root, texts in files.items():
+        for name in texts:
+            _files.add(root / name)
         if not all((root / name).is_file() for name in texts):
             _moved[root] = copy = Path(tempfile.mkdtemp(prefix="rollick-code-"))
             for name, text in texts.items():

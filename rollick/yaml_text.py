@@ -183,6 +183,8 @@ def likely_cause(line: str) -> str | None:
         return "indent with spaces, not tabs"
     if line.startswith("---"):
         return "`---` begins a second document, and a settings file is one. Delete the line"
+    if line.startswith("```"):
+        return "this marks a block of code in Markdown. Delete the line"
     if re.match(r"\s*[\w.]+\s*=", line):
         return "write `key: value`, with a colon in place of `=`"
     if re.match(r"\s*[\w.]+:\S", line):

@@ -260,3 +260,24 @@ def test_eval_says_what_it_played_on_standard_error(run):
     done = cli("eval", run, "--json", "--set", "env_args.level=4")
     assert yaml.safe_load(done.stdout)["return_mean"] == 14
     assert "Sim with level=4, goal=(3, 0)" in done.stderr
+
+
+MODES = """
+import enum, gymnasium
+class Mode(enum.Enum):
+    HARD = 1
+def make(mode):
+    assert mode is Mode.HARD
+    return gymnasium.make("CartPole-v1")
+"""
+
+
+def test_an_arguments_class_follows_the_environments_file_also_to_a_worker(tmp_path):
+    for folder in "ab":
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "modes.py").write_text(MODES)
+    old, run = tmp_path / "a/modes.py", tmp_path / "run"
+    train(run, "ppo", f"{old}:make", 20, env_args={"mode": {"$name": f"{old}:Mode.HARD"}})
+    old.unlink()
+    done = cli("resume", run, "--steps", 60, "--workers", 1, "--env", tmp_path / "b/modes.py:make")
+    assert done.returncode == 0 and "has changed" not in done.stderr, done.stderr
