@@ -15,7 +15,7 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from policies.errors import UsageError
 from rollick import arguments, user_code, values
-from rollick.environments import Env, EnvSource, _look_up, find_env
+from rollick.environments import Env, EnvSource, find_env, look_up
 from rollick.setting_types import as_whole
 
 # gymnasium.make takes these for any id.
@@ -94,7 +94,7 @@ def _wrapper(given: Any) -> _Wrapper:
 
 
 def _target(env: Any) -> Any:
-    return _look_up(env.strip())[1] if isinstance(env, str) and env.strip() else env
+    return look_up(env.strip())[1] if isinstance(env, str) and env.strip() else env
 
 
 def _function(target: Any) -> Any:
