@@ -1,6 +1,7 @@
 """What a run says while it trains: a live line on a terminal, plain lines anywhere else."""
 
 import logging
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
+from rollick.pipes import guarded
 from rollick.settings import Settings
 
 PLAIN_LINE_EVERY_S = 5.0
@@ -21,7 +23,7 @@ class _Handler(logging.Handler):
     """Finds standard error anew each time, as the live line takes it over."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        Console(stderr=True).out(record.getMessage(), highlight=False)
+        Console(file=guarded(sys.stderr)).out(record.getMessage(), highlight=False)
 
 
 def speak_up() -> None:
@@ -64,7 +66,7 @@ def name_limit(spent: Mapping[str, float], settings: Settings) -> str:
 
 @contextmanager
 def progress(total: int) -> Iterator[Callable[[Mapping[str, Any]], None]]:
-    console = Console(stderr=True)
+    console = Console(file=guarded(sys.stderr))
     if console.is_terminal and log.isEnabledFor(logging.INFO):
         columns = BarColumn(20), TextColumn("{task.description}"), TimeRemainingColumn()
         with Progress(*columns, console=console, transient=True, refresh_per_second=2) as bar:

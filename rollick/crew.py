@@ -70,7 +70,7 @@ class Crew:
                 f"Worker {member.index} was lost {losses} times with no step delivered. The "
                 "environment may be ending the process, running out of memory, or hanging for "
                 "`step_timeout_s`, in which case its traceback is above. Try it with `workers` 0. "
-                f"Ray says: {error}"
+                f"The last loss: {error}"
             )
         log.warning("Worker %d was lost, and is being replaced. %s", member.index, error)
         self.replaced += 1

@@ -3,6 +3,7 @@
 The driver handles only futures and receipts here. Rows and weights pass from actor to actor.
 """
 
+import itertools
 from collections import deque
 
 from rollick.crew import Member
@@ -18,12 +19,17 @@ def flow(session: Session) -> None:
         as_they_arrive(session, 1, overlap=True, max_lag=None)
         return
     shipments = settings.batch // (settings.envs_per_worker * settings.unroll)
-    if session.plan.preset.rounds:
+    rounds, workers = session.plan.preset.rounds, session.runtime.workers
+    at_once = 2 * shipments if settings.overlap else shipments
+    if (rounds or not settings.overlap) and workers > at_once:
+        session.warn_once(
+            f"The {workers} workers take turns, {at_once} at a time, because `batch` is only "
+            f"{shipments} x `envs_per_worker` x `unroll`. Lower `envs_per_worker` to use them all."
+        )
+    if rounds:
         in_rounds(session, shipments, settings.overlap)
     else:
-        # In the usual course of things, every other worker delivers once in the meantime.
-        max_lag = settings.max_lag + settings.all_workers // shipments
-        as_they_arrive(session, shipments, settings.overlap, max_lag)
+        as_they_arrive(session, shipments, settings.overlap, settings.max_lag)
 
 
 def in_rounds(session: Session, shipments: int, overlap: bool) -> None:
@@ -31,14 +37,16 @@ def in_rounds(session: Session, shipments: int, overlap: bool) -> None:
 
     Nothing depends on the clock, so a seed repeats. Each round is asked for as soon as its
     weights have a future, so no actor waits for the driver. Others make up for a lost worker.
+    Workers take turns across rounds, so all get work however few shipments a batch has.
     """
+    turns = itertools.count()
 
-    def order(place: int, weights: Future) -> Order:
+    def order(weights: Future) -> Order:
         workers = session.workers()
-        return session.order(workers[place % len(workers)], weights)
+        return session.order(workers[next(turns) % len(workers)], weights)
 
     def gather(weights: Future) -> tuple[Future, list[Order]]:
-        return weights, [order(place, weights) for place in range(shipments)]
+        return weights, [order(weights) for _ in range(shipments)]
 
     rounds = deque(gather(session.weights) for _ in range(1 + overlap))
     while not session.stopping:
@@ -51,7 +59,7 @@ def in_rounds(session: Session, shipments: int, overlap: bool) -> None:
             elif receipt := session.receive(orders[place]):
                 delivered.append((orders[place].shipment, receipt))
             else:
-                orders[place] = order(place, weights)
+                orders[place] = order(weights)
         weights = session.learn(delivered)
         if not session.stopping:
             rounds.append(gather(weights))
@@ -62,7 +70,7 @@ def as_they_arrive(session: Session, shipments: int, overlap: bool, max_lag: int
 
     A worker waits only until the learner has reached what it delivered. If all waited for the
     whole backlog, they would start together, deliver together, and wait again in every round.
-    A shipment that is over `max_lag` versions old is dropped.
+    A shipment that is over `max_lag` versions older than usual is dropped.
     """
     batches = 0
     idle: dict[Member, int] = {}  # and how many batches the learner had been given by then
@@ -95,8 +103,15 @@ def as_they_arrive(session: Session, shipments: int, overlap: bool, max_lag: int
         order = gathering.pop(done)
         if (receipt := session.receive(order)) is None:
             continue
-        if max_lag is None or session.tally.version - receipt.version <= max_lag:
+        # In the usual course of things, every other worker delivers once in the meantime.
+        usual_lag = len(session.crew.ready) // shipments
+        if max_lag is None or session.tally.version - receipt.version <= usual_lag + max_lag:
             delivered.append((order.shipment, receipt))
+        else:
+            session.warn_once(
+                "Shipments from a slow worker are dropped, and not counted, as their weights are "
+                "too old. Raise `max_lag` to learn from them."
+            )
         if len(delivered) == shipments:
             session.learn(delivered)
             batches, delivered = batches + 1, []

@@ -1,5 +1,6 @@
 """Writes a run's folder: its settings, its metrics and its TensorBoard events."""
 
+import codecs
 import contextlib
 import itertools
 import json
@@ -16,23 +17,36 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from policies.errors import RunError, UsageError
 from rollick import checkpoints, places
-from rollick.checkpoints import CONFIG
-from rollick.settings_file import to_yaml
+from rollick.settings_file import HEADER, config_path, to_yaml
 from rollick.storage import write_atomically
 
 METRICS = "metrics.jsonl"
 SUPERSEDED = "metrics.superseded.jsonl"
+ENDING = "ending.txt"
 LOCK = ".lock"
-HEADER = "# Rollick run folder, format 1\n"
 
 
 def refuse_existing(path: Path) -> None:
     if path.exists() and not path.is_dir():
         raise UsageError(f"{path} is a file. `out` must be a new or empty folder.")
-    if any((path / name).exists() for name in (CONFIG, METRICS, checkpoints.FOLDER)):
+    if any(one.exists() for one in (config_path(path), path / METRICS, path / checkpoints.FOLDER)):
         raise UsageError(
             f"{path} already holds a run. Use `rollick resume` on it, or choose another --out."
         )
+
+
+def parse_metrics(line: bytes) -> dict[str, Any] | None:
+    """A line of `metrics.jsonl`, or None if it is blank, damaged or no JSON object."""
+    try:
+        metrics = json.loads(_cleaned(line))
+    except (ValueError, RecursionError):
+        return None
+    return metrics if isinstance(metrics, dict) else None
+
+
+def _cleaned(line: bytes) -> bytes:
+    """Without an editor's byte order mark, or the zeros that a power cut can leave."""
+    return line.removeprefix(codecs.BOM_UTF8).lstrip(b"\0")
 
 
 def fresh_path(algo: str, env: str) -> Path:
@@ -68,7 +82,7 @@ def locked(path: Path) -> Iterator[None]:
     try:
         yield
     finally:
-        if not (path / CONFIG).exists():
+        if not config_path(path).exists():
             (path / LOCK).unlink(missing_ok=True)
             with contextlib.suppress(OSError):
                 path.rmdir()
@@ -85,9 +99,10 @@ class RunFolder:
         self.path, self._config = path, (HEADER + to_yaml(settings)).encode()
         self._start, self._start_s = 0, 0.0
         self._events: RecordWriter | None = None
-        self._untried = not (path / CONFIG).exists()
+        self._config_path = config_path(path)
+        self._untried = not self._config_path.exists()
         if self._untried:
-            write_atomically(path / CONFIG, self._config)
+            write_atomically(self._config_path, self._config)
 
     def rewind(self, steps: int, time_s: float) -> None:
         """The run goes on from here. Later metrics are set aside at the next report."""
@@ -97,7 +112,8 @@ class RunFolder:
 
     def _begin(self) -> RecordWriter:
         self._untried = False
-        write_atomically(self.path / CONFIG, self._config)
+        write_atomically(self._config_path, self._config)
+        (self.path / ENDING).unlink(missing_ok=True)
         self._set_aside_newer_metrics()
         name = f"events.out.tfevents.{time.time_ns()}.rollick"
         events = RecordWriter((self.path / name).open("wb", buffering=0))
@@ -108,21 +124,27 @@ class RunFolder:
         return events
 
     def _set_aside_newer_metrics(self) -> None:
+        """Each line is judged alone, so a damaged one takes no other with it."""
         path = self.path / METRICS
-        lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
-        kept = len(list(itertools.takewhile(self._is_covered, lines)))
-        if kept < len(lines):
+        content = path.read_bytes() if path.exists() else b""
+        kept, aside = list[bytes](), list[bytes]()
+        for line in content.splitlines():
+            if line.strip():
+                (kept if self._stays(line) else aside).append(_cleaned(line) + b"\n")
+        if aside:
             with (self.path / SUPERSEDED).open("ab") as file:
-                file.writelines(line.rstrip(b"\n") + b"\n" for line in lines[kept:])
-            write_atomically(path, b"".join(lines[:kept]))
+                file.writelines(aside)
+        if b"".join(kept) != content:
+            write_atomically(path, b"".join(kept))
 
-    def _is_covered(self, line: bytes) -> bool:
-        try:
-            metrics = json.loads(line)
-            older = metrics["steps"] <= self._start and metrics["time_s"] <= self._start_s
-        except (ValueError, LookupError, TypeError):
+    def _stays(self, line: bytes) -> bool:
+        if (metrics := parse_metrics(line)) is None:
             return False
-        return bool(older) and line.endswith(b"\n")
+        limits = {"steps": self._start, "time_s": self._start_s}
+        return not any(
+            isinstance(metrics.get(key), int | float) and metrics[key] > limit
+            for key, limit in limits.items()
+        )
 
     def report(self, metrics: Mapping[str, Any]) -> None:
         values = [
@@ -142,8 +164,13 @@ class RunFolder:
             self._events = self._events or self._begin()
             checkpoints.save(self.path, checkpoint, best)
 
+    def note_ending(self, reason: str) -> None:
+        if not self._untried:
+            with contextlib.suppress(OSError):  # a full disk may be the reason
+                (self.path / ENDING).write_text(reason + "\n", "utf-8", "backslashreplace")
+
     def close(self) -> None:
         if self._untried:
-            (self.path / CONFIG).unlink()
+            self._config_path.unlink()
         if self._events:
             self._events.close()

@@ -13,6 +13,9 @@ from rollick.judging import info_means
 from rollout.episodes import Receipt
 
 RECENT = 100
+# A line of metrics is due when the number of batches has grown by this share. That gives a line
+# for each of the first 50 batches, and about 75 more for each tenfold after them.
+GROWTH_PER_LINE = 1 / 25
 STAGES = "stepping_s", "acting_s", "shipping_s", "learning_s"
 
 
@@ -37,6 +40,7 @@ class Tally:
         self.spent: dict[str, float] = defaultdict(float)
         self._seconds = dict.fromkeys(STAGES, 0.0)
         self._steps_then = self.steps
+        self._batches = self._batches_then = 0
         self.start_clock()
 
     def start_clock(self) -> None:
@@ -63,6 +67,14 @@ class Tally:
     @property
     def since_line_s(self) -> float:
         return float(time.monotonic() - self._origin - self.time_s)
+
+    def count_batch(self) -> bool:
+        """Counts a batch that goes to the learner, and says whether it gets a line of metrics."""
+        self._batches += 1
+        due = self._batches - self._batches_then >= int(self._batches_then * GROWTH_PER_LINE)
+        if due:
+            self._batches_then = self._batches
+        return due
 
     def add_receipt(self, receipt: Receipt) -> None:
         self.sent += receipt.steps

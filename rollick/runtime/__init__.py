@@ -3,11 +3,12 @@
 This package is the only one that imports Ray.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Literal, Protocol
 
 from policies.errors import RunError
+from rollick import endings
 from rollick.settings import Settings
 
 Handle = Any
@@ -18,9 +19,26 @@ Role = Literal["worker", "learner"]
 class Lost(RunError):
     """A call has no result. With `own` its actor is gone; otherwise something that it needed is."""
 
-    def __init__(self, message: str, own: bool) -> None:
+    def __init__(self, message: str, own: bool = True) -> None:
         super().__init__(message)
         self.own = own
+
+
+@contextmanager
+def explaining_exits(role: Role) -> Iterator[None]:
+    """For an actor's calls. Ray would end the actor at `sys.exit`, and not say who called it.
+
+    A worker is then replaced. The learner stays alive, so that its state can be saved.
+    """
+    try:
+        yield
+    except Exception:
+        raise
+    except BaseException as error:
+        if hasattr(error, "ray_terminate_msg"):  # Ray's own, on SIGTERM
+            raise
+        message = f"In the {role}, {endings.describe(error)}."
+        raise (Lost(message) if role == "worker" else RunError(message)) from None
 
 
 class Runtime(Protocol):

@@ -87,11 +87,17 @@ class Actors:
             raise Lost(_gist(error), own) from None
 
     def close(self) -> None:
+        """A worker that is still busy after `CLOSE_TIMEOUT_S` ends without closing."""
         closing = [self.call(actor, "close") for role, actor in self._placed() if role == "worker"]
-        with suppress(RayError):
-            ray.wait(closing, num_returns=len(closing), timeout=CLOSE_TIMEOUT_S)
-        for actor in list(self._actors):
-            self.stop(actor)
+        try:
+            with suppress(RayError):
+                done, _ = ray.wait(closing, num_returns=len(closing), timeout=CLOSE_TIMEOUT_S)
+                for future in done:
+                    with suppress(Lost):
+                        self.get(future)
+        finally:
+            for actor in list(self._actors):
+                self.stop(actor)
 
 
 def _gist(error: BaseException) -> str:

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from policies.errors import RunError
 from policies.policy import Inputs, Policy
 from policies.spec import AGENT_PART, MASK_KEY, Control, Part
-from rollick import checkpoints, storage
+from rollick import storage
 from rollick.agent import restore_model
+from rollick.stored_run import open_run
 from rollick.tools.output import prepare
 
 OPSET = 18
@@ -23,7 +24,7 @@ DTYPES = {"uint8": torch.uint8, "int32": torch.int64, "float32": torch.float32}
 def export(run: str, out: str, best: bool = False) -> dict[Path, str]:
     """The files, one for each group of agents, and what each takes and gives."""
     path = prepare(out, {".onnx": ["onnx", "onnxscript"]}, "onnx")
-    policies, written = restore_model(checkpoints.choose(run, best)).policies, {}
+    policies, written = restore_model(open_run(run, best)).policies, {}
     for group, policy in policies.items():
         graph = Graph(policy).eval()
         target = path.with_suffix(f".{group}.onnx") if len(policies) > 1 else path

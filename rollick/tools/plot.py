@@ -1,7 +1,6 @@
 """Draws learning curves. Runs that differ only in their seed make one line and a band."""
 
 import io
-import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -12,9 +11,9 @@ import numpy as np
 
 from policies.errors import UsageError, nearest
 from rollick import places, storage
-from rollick.checkpoints import CONFIG
-from rollick.run_folder import METRICS
-from rollick.settings_file import dotted, read_settings
+from rollick.run_folder import METRICS, parse_metrics
+from rollick.settings_file import dotted
+from rollick.stored_run import settings_of
 from rollick.tools.output import prepare
 
 AXES = {"steps": ("steps", "Environment steps"), "time": ("time_s", "Seconds of training")}
@@ -59,7 +58,7 @@ def plot(runs: Sequence[str], out: str, x: str, metric: str) -> Path:
 def curves(runs: Sequence[str], x: str, metric: str) -> list[Curve]:
     groups: dict[tuple[tuple[str, str], ...], list[np.ndarray]] = defaultdict(list)
     for folder in dict.fromkeys(folder for run in runs for folder in _run_folders(run)):
-        settings = {key: str(value) for key, value in dotted(read_settings(folder / CONFIG))}
+        settings = {key: str(value) for key, value in dotted(settings_of(folder))}
         settings.pop("seed", None)
         groups[tuple(settings.items())].append(_points(folder, x, metric))
     alike = list(map(dict, groups))
@@ -76,12 +75,14 @@ def _run_folders(run: str) -> list[Path]:
 
 
 def _points(folder: Path, x: str, metric: str) -> np.ndarray:
-    """`[2, N]`. A run that is still going may end in half a line."""
+    """`[2, N]`. Lines without both numbers are passed over, as is the half line of a live run."""
     points, keys = [], {x}
     for line in (folder / METRICS).read_bytes().splitlines():
-        with suppress(ValueError, LookupError, TypeError):
-            keys.update(metrics := json.loads(line))
-            points.append((float(metrics[x]), float(metrics[metric])))
+        keys.update(metrics := parse_metrics(line) or {})
+        with suppress(ValueError, LookupError, TypeError, OverflowError):
+            point = float(metrics[x]), float(metrics[metric])
+            if np.isfinite(point).all():
+                points.append(point)
     if not points:
         why = (
             "No episode has ended"
@@ -89,7 +90,7 @@ def _points(folder: Path, x: str, metric: str) -> np.ndarray:
             else f"The nearest is `{nearest(metric, keys)}`"
         )
         raise UsageError(f"{folder} has no value of `{metric}`. {why}.")
-    return np.transpose(points)
+    return np.transpose(sorted(points, key=lambda point: point[0]))
 
 
 def _curve(label: str, runs: Sequence[np.ndarray]) -> Curve:

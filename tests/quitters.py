@@ -1,0 +1,33 @@
+"""User code that ends or floods a process."""
+
+import sys
+
+from torch import nn
+
+from tests.envs import Counter
+
+
+class Network(nn.Linear):
+    """Calls `sys.exit` in its tenth pass that is learned from."""
+
+    def __init__(self, inputs):
+        super().__init__(inputs, 4)
+        self.left = 10
+
+    def forward(self, x):
+        y = super().forward(x)
+        self.left -= y.requires_grad
+        if self.left == 0:
+            sys.exit(0)
+        return y
+
+
+class Chatty(Counter):
+    def step(self, action):
+        print("stepping", flush=True)
+        return super().step(action)
+
+
+class Quitter(Counter):
+    def step(self, action):
+        sys.exit(0)
