@@ -39,6 +39,6 @@ def describe(error: BaseException) -> str:
 
 def exit_as_error(error: SystemExit) -> RunError:
     return RunError(
-        f"{describe(error)}. An environment or a module must not end the process: "
-        "raise an exception instead, or end the episode."
+        f"{describe(error)}. Code that Rollick runs must not end the program: "
+        "raise an exception instead."
     )

@@ -2,6 +2,7 @@
 
 import os
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -26,11 +27,12 @@ def record(
     sample: bool = False,
     best: bool = False,
     env: Env | None = None,
+    settings: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Plays as `evaluate` does, writes the episodes to `out`, and returns the same figures."""
     path = places.output(out)
     file.refuse_unwritable(path)
-    match = open_match(run, episodes, seed, sample, best, env)
+    match = open_match(run, episodes, seed, sample, best, env, settings=settings)
     recorder, played, tracks = _Recorder(match.world), [], []
     for step in match.steps():
         recorder.add(step)

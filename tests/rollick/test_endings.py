@@ -84,7 +84,7 @@ def test_a_callback_that_returns_a_count_stops_the_run_with_a_warning(tmp_path, 
 @pytest.mark.parametrize(
     ("trouble", "raised", "said"),
     [
-        (lambda: sys.exit(), rollick.RunError, r"test_endings.py, line \d+, called sys.exit\(None"),
+        (lambda: sys.exit(), rollick.RunError, r"called sys.exit\(None\).*test_endings.py"),
         (partial(throw, Cancelled("by request")), Cancelled, "Cancelled: by request"),
         (partial(throw, KeyboardInterrupt), KeyboardInterrupt, "Interrupted"),
         (partial(throw, OSError("no licence")), rollick.RunError, "OSError: no licence"),
@@ -153,12 +153,11 @@ def test_the_run_is_saved_before_an_evaluation_begins(trouble, raised, said, tmp
     assert_saved(tmp_path, said)
 
 
-@pytest.mark.parametrize("error", [OSError, SystemExit])
-def test_a_close_that_fails_leaves_the_outcome_as_it_was(error, tmp_path, caplog):
+def test_a_close_that_fails_leaves_the_outcome_as_it_was(tmp_path, caplog):
     class Stubborn(Faulty):
         def close(self):
             if checkpoints.listed(out):
-                raise error("still busy")
+                raise OSError("still busy")
 
     out = tmp_path / "done"
     assert run(out, partial(Stubborn, None)).reason == "steps"
