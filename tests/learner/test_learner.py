@@ -135,3 +135,27 @@ def test_the_normaliser_counts_each_step_once_and_travels_with_the_weights():
             (0, 1), abs=1e-5
         )
     assert learner.model.policies["group_0"].encoder.parts[0].normalizer.count == learner.steps
+
+
+def test_without_overlap_each_update_begins_at_the_policy_that_acted(monkeypatch):
+    worker, learner = parts("ppo", "CartPole-v1", overlap=False, lr=0.02)
+    targets, found = learner.algorithm.targets, []
+    monkeypatch.setattr(
+        learner.algorithm, "targets", lambda *a, **k: found.append(targets(*a, **k)) or found[-1]
+    )
+    for _ in range(4):
+        batch = only(rounds(worker, learner, 1))
+        ratio = np.exp(found[-1].groups["group_0"].log_prob.numpy() - batch.log_prob)
+        np.testing.assert_allclose(ratio[batch.live], 1, atol=1e-6)
+
+
+@pytest.mark.parametrize(("algo", "memory"), [("ppo", "none"), ("ppo", "lstm"), ("mappo", "gru")])
+def test_a_batch_in_chunks_teaches_what_it_does_whole(algo, memory, monkeypatch):
+    states = []
+    for most in (10**9, 1):
+        monkeypatch.setattr("learner.actor_critic.MOST_NUMBERS_AT_ONCE", most)
+        monkeypatch.setattr("policies.encoders.OBSERVED_AT_ONCE", most)
+        worker, learner = parts(algo, MASKED, model__memory=memory, minibatch=8, epochs=2)
+        rounds(worker, learner, 1)
+        states.append(learner.state()["model"])
+    map_arrays(partial(np.testing.assert_allclose, atol=1e-5), *states)

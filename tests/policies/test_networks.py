@@ -40,6 +40,23 @@ def test_the_fused_tower_equals_the_plain_one(activation, rows, hidden, onednn, 
     assert set(frozen) == {None}
 
 
+def test_a_second_derivative_through_the_fused_tower_is_right():
+    tower, x = Tower(4, [8, 8], 2, "tanh", 1.0), torch.randn(5, 4, requires_grad=True)
+
+    def penalty(output):
+        return torch.autograd.grad(output.sum(), x, create_graph=True)[0].square().sum()
+
+    weights = [x, *tower._tensors[:-1]]  # the last bias is not in the slope
+    assert_same_values_and_gradients(penalty(tower(x)), penalty(tower.plain(x)), weights)
+
+
+def test_a_second_derivative_through_the_fused_gru_is_refused():
+    core, x = Core("gru", 3, 4), torch.randn(6, 3, requires_grad=True)
+    output, _ = core(x, torch.zeros(6, dtype=torch.bool), torch.zeros(2, 4))
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(output.sum(), x, create_graph=True)
+
+
 @pytest.mark.parametrize("activation", ["tanh", "relu"])
 @pytest.mark.parametrize("rows", [1, 32, 500])
 @torch.no_grad()

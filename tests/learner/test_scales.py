@@ -1,0 +1,113 @@
+"""The size and the offset of rewards and observations make no difference to what is learned."""
+
+from functools import partial
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from gymnasium.wrappers import TransformObservation, TransformReward
+
+import rollick
+from policies.model import pack
+from policies.normalizer import Normalizer, RewardScale
+from tests.envs import Counter
+from tests.helpers import ACTOR_CRITIC, ALGORITHMS, only, parts, rounds, train
+
+
+def cartpole(reward=1.0, seen=1.0, constant=0.0):
+    """With a fifth entry that never changes."""
+    env = TransformReward(gymnasium.make("CartPole-v1"), lambda r: r * reward)
+    space = spaces.Box(-np.inf, np.inf, (5,))
+    return TransformObservation(env, lambda obs: np.append(obs * seen, constant), space)
+
+
+def parameters_after_training(algo, **env_args):
+    worker, learner = parts(algo, partial(cartpole, **env_args))
+    rounds(worker, learner, 5)
+    assert learner.updates
+    return pack(list(learner.model.parameters()))
+
+
+@pytest.mark.parametrize("algo", ALGORITHMS)
+def test_rewards_of_any_size_give_the_same_weights(algo):
+    """Powers of two change no rounding. These are about 1e-8 and 1e8."""
+    usual = parameters_after_training(algo)
+    for reward in (2.0**-27, 2.0**27):
+        np.testing.assert_allclose(parameters_after_training(algo, reward=reward), usual, atol=1e-5)
+
+
+@pytest.mark.parametrize("change", [{"constant": 101325.0}, {"seen": 2.0**-20}, {"seen": 2.0**27}])
+def test_observations_of_any_size_give_the_same_weights(change):
+    """Before the first statistics, Q-learning acts at random and so sees the same episodes."""
+    usual = parameters_after_training("dqn")
+    np.testing.assert_allclose(parameters_after_training("dqn", **change), usual, atol=1e-5)
+
+
+@pytest.mark.parametrize("reward", [1e-8, 1e8])
+@pytest.mark.parametrize("algo", ["ppo", "dqn", "sac", "vdn"])
+def test_values_are_given_in_the_environments_units(algo, reward, tmp_path):
+    more = {} if algo in ACTOR_CRITIC else {"updates_per_step": 0.3}
+    train(tmp_path, algo, partial(Counter, 1, reward=reward), 600, lr=0.03, **more)
+    agent = rollick.load(tmp_path)
+    bonus = 0.2 if algo == "sac" else 0  # its soft value includes the entropy
+    assert agent.value([0]) == pytest.approx(reward, rel=0.1 + bonus, abs=0)
+    if algo == "dqn":
+        assert agent.logits([0]) == pytest.approx([reward] * 2, rel=0.1, abs=0)
+
+
+@pytest.mark.parametrize("algo", ["dqn", "sac", "qmix"])
+def test_a_new_unit_changes_no_q_value(algo):
+    worker, learner = parts(algo, cartpole, model__clock=True)
+    rounds(worker, learner, 3)
+    algorithm, rows = learner.algorithm, learner.algorithm.replay.draw(8).rows
+    rows.groups["group_0"].reward[:] = 0  # the targets are then the next values
+    for twins in learner.model.twins.values():
+        twins.log_temperature.data.fill_(-50)
+
+    @torch.no_grad()
+    def next_values():
+        torch.manual_seed(0)
+        (goal,) = algorithm.objective.targets(rows, 1, algorithm.target).goals.values()
+        return goal.target * learner.model.q_scale("group_0").unit
+
+    before, larger = next_values(), learner.algorithm.replay.draw(8).rows
+    larger.groups["group_0"].reward[:] = 1000
+    algorithm._in_q_units(larger, adapt=True)
+    assert learner.model.q_scale("group_0").unit > 10 and before.abs().max() > 0
+    torch.testing.assert_close(next_values(), before)
+
+
+def test_the_unit_ignores_rewards_of_zero_and_rows_that_are_not_live():
+    scale, live = RewardScale(), torch.tensor([True, True, True, False])
+    assert scale.update(torch.zeros(4, 1), live) == 1 and scale.unit == 1
+    assert scale.update(torch.tensor([[0.0], [-5], [5], [99]]), live) == 1 and scale.unit == 5
+    assert scale.update(torch.tensor([[0.0], [0], [250**0.5], [0]]), live) == pytest.approx(0.5)
+
+
+def test_an_entry_that_was_constant_is_not_amplified():
+    normalizer = Normalizer(3)
+    normalizer.update(torch.tensor([0.0, 1, 101325]).expand(50, 3), torch.ones(50, dtype=bool))
+    assert normalizer(torch.tensor([1.0, 2, 202650])).tolist() == pytest.approx([1, 1, 1])
+
+
+def test_a_softmax_over_q_values_has_its_temperature_in_reward_units():
+    settings = {"exploration": "softmax", "temperature": 1000, "warmup": 0, "unroll": 1000}
+    worker, learner = parts("dqn", Counter, dueling=False, **settings)
+    policy = learner.model.policies["group_0"]
+    policy.head.last.weight.data.zero_()
+    policy.head.last.bias.data[:] = torch.tensor([0, np.log(3)])
+    policy.reward_scale.unit[:] = 1000
+    assert only(worker.collect(learner.weights())[0]).discrete.mean() == pytest.approx(
+        0.75, abs=0.03
+    )
+
+
+def test_frozen_statistics_stay_as_they_were_saved(tmp_path):
+    train(tmp_path, "ppo", "CartPole-v1")
+    before = rollick.checkpoints.latest(tmp_path).learner["model"]
+    rollick.resume(tmp_path, steps=300, settings={"observation_statistics": "freeze"})
+    after = rollick.checkpoints.latest(tmp_path).learner["model"]
+    same = {name for name in before if np.array_equal(before[name], after[name])}
+    assert {name for name in before if "encoder" in name} <= same < set(before)

@@ -1,0 +1,60 @@
+"""Operations over joined branches, against a loop over each branch."""
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from torch.testing import assert_close
+
+from policies import selectors
+from policies.branches import Branches
+from policies.design import Design
+from policies.policy import Inputs, Policy
+from policies.spaces import read_spec
+from tests.envs import NUMBER
+
+SIZES = [[5], [1], [3, 3], [2, 4, 1], [2, 300, 3, 2, 40, 290], [1000] + [2] * 50]
+
+
+@pytest.mark.parametrize("sizes", SIZES)
+def test_each_operation_equals_a_loop_over_the_branches(sizes):
+    branches, scores = Branches(sizes), torch.randn(7, sum(sizes))
+    pieces = scores.split(sizes, dim=1)
+
+    def each(function):
+        return torch.stack([function(piece) for piece in pieces], dim=1)
+
+    log_probs = branches.log_softmax(scores)
+    assert_close(log_probs, torch.cat([piece.log_softmax(1) for piece in pieces], dim=1))
+    assert_close(branches.centered(scores), torch.cat([p - p.mean(1, True) for p in pieces], dim=1))
+    assert_close(branches.sum(scores), each(lambda piece: piece.sum(1)))
+    assert_close(branches.argmax(scores), each(lambda piece: piece.argmax(1)))
+    assert_close(branches.max(scores), each(lambda piece: piece.amax(1)))
+    assert_close(branches.chosen(scores, branches.argmax(scores)), branches.max(scores))
+    entropy = each(lambda piece: torch.distributions.Categorical(logits=piece).entropy())
+    assert_close(branches.entropy(log_probs), entropy)
+
+
+@pytest.mark.parametrize("sizes", [*SIZES, list(range(1, 200))])
+def test_padding_at_most_doubles_the_choices(sizes):
+    blocks = Branches(sizes).blocks(torch.zeros(1, sum(sizes)))
+    assert len(blocks) <= 8 and sum(block.numel() for block in blocks) <= 2 * sum(sizes) + 64 * 8
+
+
+@pytest.mark.parametrize("sizes", SIZES)
+@torch.no_grad()
+def test_every_way_to_choose_is_legal_and_a_draw_has_the_learners_log_probability(sizes):
+    policy = Policy(read_spec((None,), NUMBER, spaces.MultiDiscrete(sizes)), Design())
+    policy.head.last.weight.mul_(300)
+    mask = torch.rand(50, sum(sizes)) < 0.5
+    mask[:, np.cumsum(sizes) - 1] = True
+    output = policy.forward(Inputs({"observation": torch.randn(50, 1)}, mask))
+    noise = selectors.Noise(0)
+    drawn, greedy = selectors.sample(policy, output, noise), selectors.greedy(policy, output)
+    never = selectors.epsilon_greedy(output, np.zeros((50, 1)), noise)
+    for choice in (drawn, greedy, selectors.uniform(output, noise)):
+        assert (choice.discrete < sizes).all()
+        assert policy.branches.chosen(mask, torch.from_numpy(choice.discrete)).all()
+    assert (never.discrete == greedy.discrete).all()
+    log_prob, _ = policy.log_prob(output, *map(torch.from_numpy, drawn[:2]))
+    assert_close(torch.from_numpy(drawn.log_prob), log_prob, atol=1e-5, rtol=0)
