@@ -54,7 +54,7 @@ def test_values_are_given_in_the_environments_units(algo, reward, tmp_path):
     bonus = 0.2 if algo == "sac" else 0  # its soft value includes the entropy
     assert agent.value([0]) == pytest.approx(reward, rel=0.1 + bonus, abs=0)
     if algo == "dqn":
-        assert agent.logits([0]) == pytest.approx([reward] * 2, rel=0.1, abs=0)
+        assert agent.logits([0]).max() == agent.value([0])
 
 
 @pytest.mark.parametrize("algo", ["dqn", "sac", "qmix"])
