@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from types import CodeType
 from typing import Any
 
@@ -42,8 +41,7 @@ class ChosenEnv:
 
 def choose_env(env: Env | None, env_args: Mapping[str, Any], wrappers: list[Any]) -> ChosenEnv:
     target = _target(env)  # first, as the classes of its arguments may lie beside its file
-    function = _function(target) if env_args else None
-    args = arguments.to_pass("env_args", env_args, function, partial(_named_beside, function))
+    args = arguments.to_pass("env_args", env_args, _function(target) if env_args else None)
     if isinstance(target, EnvSpec) and type(args.get("max_episode_steps")) in (float, str):
         args["max_episode_steps"] = as_whole(
             "env_args.max_episode_steps", args["max_episode_steps"]
@@ -104,21 +102,6 @@ def _function(target: Any) -> Any:
     if isinstance(target.entry_point, str):
         return user_code.guarded(target.id, load_env_creator, target.entry_point)
     return target.entry_point
-
-
-def _named_beside(function: Any, reference: str) -> Any:
-    """A class from the environment's own file is taken from that file as it is loaded now.
-
-    The file may have moved, or be named in another way. A second import of it would make a second
-    class, whose enum members equal none of the first's.
-    """
-    function = user_code.loaded(function.func if isinstance(function, partial) else function)
-    here = (user_code.name_of(function) or "").rpartition(":")[0]
-    place, _, name = reference.rpartition(":")
-    if here and (place == "__main__" or _stem(place) == _stem(here)):
-        with suppress(UsageError):
-            return user_code.named(f"{here}:{name}")
-    return user_code.named(reference)
 
 
 def _name(function: Any) -> str:
@@ -188,11 +171,7 @@ def short_name(reference: str | None) -> str | None:
     place, _, name = reference.strip().rpartition(":")
     if not name.isidentifier():  # a Gymnasium id, whichever module registers it
         return name
-    return f"{_stem(place)}:{name}"
-
-
-def _stem(place: str) -> str:
-    return Path(place).stem if place.endswith(".py") else place.rpartition(".")[2]
+    return f"{arguments.module_stem(place)}:{name}"
 
 
 def task_of(settings: Mapping[str, Any]) -> str:

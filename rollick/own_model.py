@@ -29,10 +29,9 @@ def find_own(model: Mapping[str, Any]) -> OwnModel:
             stored[f"{key}_args"] = {}
             continue
         reference, make = _find(key, given)
+        function, find = make, None
         if isinstance(make, StoredClass):
             function, find = make.code.named(reference), make.code.named
-        else:
-            function, find = make, user_code.named
         args = arguments.to_pass(f"{key}_args", model[f"{name}_args"], function, find)
         plain = arguments.to_store(args)
         places = _places(reference, f"{key}_args", plain)

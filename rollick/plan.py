@@ -15,7 +15,7 @@ from policies.spec import World
 from rollick import advice, checkpoints, lessons, places, presets, user_code
 from rollick.checkpoints import Checkpoint
 from rollick.env_settings import ChosenEnv, choose_env, task_of
-from rollick.environments import Env, EnvSource
+from rollick.environments import Env, EnvSource, timeout_here
 from rollick.own_model import find_own
 from rollick.recipe import Recipe
 from rollick.same_world import same_world
@@ -135,7 +135,10 @@ def make_plan(checked: Settings, env: Env | None) -> Plan:
     source = chosen.source
     if checked.start_from:
         return _plan_from_policy(checked, chosen, places.existing(checked.start_from))
-    world = probe(source.name, source, checked.model.image_layout, checked.model.share)
+    # Before the defaults are filled in, `workers` is 0 also where the user did not say so.
+    given = {"step_timeout_s": checked.step_timeout_s, "workers": None}
+    timeout_s = timeout_here(given | checked.to_dict(given_only=True))
+    world = probe(source.name, source, checked.model.image_layout, checked.model.share, timeout_s)
     for spec in world.groups.values():
         for part in spec.parts:
             if part.kind == "image":

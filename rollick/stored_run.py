@@ -78,7 +78,8 @@ def open_to_resume(
         values.pop("workers", None)
     checked, env = _with_call(path, _with_code(values, latest) if latest else values, env, asked)
     if latest:
-        _log_changes("The call", values, merge(values, asked), lambda key: key != "env")
+        named = dict(_leaves(merge(asked))).keys() - {"env", "out"}
+        _log_changes("The call", values, checked.to_dict(), lambda key: key in named)
     return checked, required_env(env), latest
 
 
@@ -179,7 +180,7 @@ def _leaves(values: Values, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Each setting and each argument, by its dotted key."""
     for key, value in values.items():
         if not isinstance(value, Mapping):
-            yield f"{prefix}{key}", value
+            yield f"{prefix}{key}", list(value) if isinstance(value, tuple) else value
         elif is_arguments(key):
             yield from ((f"{prefix}{key}.{name}", item) for name, item in value.items())
         else:

@@ -54,9 +54,20 @@ def look_in(reference: str) -> tuple[str, ModuleType, Callable[..., Any] | None]
     module = module_at(place, reference)
     found = getattr(module, name, None)
     if not place.endswith(".py"):
+        if found is None and name.isidentifier():
+            _refuse_other_module(place, name, module)
         return reference, module, found if callable(found) else None
     path = Path(place).expanduser().resolve()
     return f"{places.lasting(path)}:{name}", module, InFile(path, name) if callable(found) else None
+
+
+def _refuse_other_module(place: str, name: str, module: ModuleType) -> None:
+    """`sim:Env` may import a folder or an installed package, where a file was meant."""
+    file, meant = getattr(module, "__file__", None), Path(f"{place}.py")
+    if meant.is_file() and not (file and meant.samefile(file)):
+        raise UsageError(f"`{place}` imports {module}, not {meant}. Write {meant}:{name}.")
+    if file is None and hasattr(module, "__path__"):
+        raise UsageError(f"`{place}` is a folder. Name the file in it, as {place}/FILE.py:{name}.")
 
 
 def module_at(place: str, reference: str = "") -> ModuleType:

@@ -1,3 +1,5 @@
+import sys
+
 import gymnasium
 import numpy as np
 import pytest
@@ -128,6 +130,23 @@ def test_bad_settings_are_refused_and_leave_nothing(algo, settings, message, tmp
 def test_an_unknown_environment_is_refused(env, message, tmp_path):
     with pytest.raises(UsageError, match=message):
         rollick.train("ppo", env, out=tmp_path / "run")
+
+
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [
+        ("json:Env", "Write json.py:Env"),
+        ("my_sim:Env", "Write my_sim.py:Env"),
+        ("docs:Env", "folder"),
+    ],
+)
+def test_a_file_that_is_named_as_a_module_gets_advice(env, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [one for one in sys.path if one])
+    for name in ("json.py", "my_sim.py"):
+        (tmp_path / name).touch()
+    with pytest.raises(UsageError, match=message):
+        rollick.make_env(env)
 
 
 def test_assignments_follow_yaml_except_for_paths():
