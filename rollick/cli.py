@@ -12,6 +12,7 @@ from typing import Any
 import click
 
 import rollick
+from rollick import endings, pipes
 from rollick.interrupts import INTERRUPTED
 from rollick.process import import_torch, keep_freed_memory
 from rollick.shadowing import refuse_shadows
@@ -69,7 +70,18 @@ _training = _options(
 )
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        """A `sys.exit` in the user's code must not pass for one of our exit statuses."""
+        try:
+            return super().invoke(ctx)
+        except endings.CallbackExit as error:
+            sys.exit(FAILED if error.code else 0)
+        except SystemExit as error:
+            raise endings.exit_as_error(error) from None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(rollick.__version__)
 def cli() -> None:
     """Reinforcement learning on Ray, from a laptop to a cluster."""
@@ -143,8 +155,6 @@ def evaluate(run: str, as_json: bool, **options: Any) -> None:
 @_playing
 def record(run: str, out: str, **options: Any) -> None:
     """Write a run's play as demonstrations."""
-    if not options["settings"]:
-        del options["settings"]
     _show(rollick.record(run, out=out, **options))
 
 
@@ -207,7 +217,7 @@ def check(env: str, settings: dict[str, Any]) -> None:
     faults = [f"Fault: {fault}" for fault in found.faults.values()]
     notes = [f"Note: {note}" for note in found.notes]
     click.echo("\n".join([*found.facts, *notes, *(faults or ["No fault was found."])]))
-    sys.exit(FAILED if faults else 0)
+    raise click.exceptions.Exit(FAILED if faults else 0)
 
 
 def _show(result: dict[str, Any]) -> None:
@@ -229,6 +239,7 @@ def _exit(status: int, message: object) -> None:
 
 
 def main() -> None:
+    pipes.guard_standard_streams()
     keep_freed_memory()
     sys.path.append(os.getcwd())  # for module:callable, as under `python -m`
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
@@ -237,7 +248,7 @@ def main() -> None:
     except ImportError as error:
         _exit(MISTAKE, error)
     try:
-        cli.main(prog_name="rollick", standalone_mode=False)
+        sys.exit(cli.main(prog_name="rollick", standalone_mode=False))
     except click.ClickException as error:
         error.show()
         sys.exit(error.exit_code)
