@@ -1,20 +1,17 @@
-"""Versioned msgpack files of plain data and arrays. Reading one runs no code.
+"""Versioned files of plain data and arrays, which are written atomically.
 
-A file is a map of `format`, `version`, `crc32` and `body`. The body is msgpack too, and in it
-an array is the extension type 1: a list of its dtype, shape and bytes.
+A file begins with one of the `records`, whose map also has `format` and `version`.
 """
 
 import os
-import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
-
-import msgpack
-import numpy as np
+from typing import Any, BinaryIO
 
 from policies.errors import RunError, UsageError
-
-ARRAY = 1
+from rollick import records
+from rollick.records import ARRAY as ARRAY
 
 
 class Damaged(UsageError):
@@ -37,26 +34,36 @@ def _partial(path: Path) -> Path:
     return path.with_name(path.name + ".partial")
 
 
-def write_atomically(path: Path, content: bytes) -> None:
+@contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
     """Whatever happens, `path` is afterwards either whole and new, or as it was."""
     partial = _partial(path)
     try:
         with partial.open("wb") as file:
-            file.write(content)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
-        partial.unlink(missing_ok=True)
         raise RunError(
             f"Cannot write {path}: {error.strerror}. What was saved before is whole."
         ) from None
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    with _replacing(path) as file:
+        file.write(content)
 
 
 def save(path: Path, kind: str, version: int, data: dict[str, Any]) -> None:
-    body = msgpack.packb(data, default=_pack)
-    header = {"format": f"rollick-{kind}", "version": version, "crc32": zlib.crc32(body)}
-    write_atomically(path, msgpack.packb(header | {"body": body}))
+    with _replacing(path) as file:
+        write_first_record(file, kind, version, data)
+
+
+def write_first_record(file: BinaryIO, kind: str, version: int, data: dict[str, Any]) -> None:
+    records.write(file, {"format": f"rollick-{kind}", "version": version}, data)
 
 
 def load(path: Path, kind: str, version: int) -> dict[str, Any]:
@@ -66,40 +73,30 @@ def load(path: Path, kind: str, version: int) -> dict[str, Any]:
 
 def load_with_version(path: Path, kind: str, version: int) -> tuple[int, dict[str, Any]]:
     """The version that the file has, and what `load` returns."""
-    try:
-        outer = msgpack.unpackb(path.read_bytes())
-        found = outer["version"]
-        if outer["format"] != f"rollick-{kind}" or type(found) is not int or found < 1:
+    with reading(path, kind, version) as (found, data, rest):
+        if records.bytes_left(rest):
             raise ValueError
-        if found <= version:
-            if zlib.crc32(outer["body"]) != outer["crc32"]:
+        return found, data
+
+
+@contextmanager
+def reading(path: Path, kind: str, version: int) -> Iterator[tuple[int, dict[str, Any], BinaryIO]]:
+    """The file's version, its first record's data, and the rest. Damage in that is refused too."""
+    try:
+        with path.open("rb") as file:
+            header = records.read_header(file)
+            found = header["version"]
+            if header["format"] != f"rollick-{kind}" or type(found) is not int or found < 1:
                 raise ValueError
-            body = outer["body"]
-            return found, dict(
-                msgpack.unpackb(body, ext_hook=_unpack, use_list=False, strict_map_key=False)
-            )
+            if found > version:
+                raise UsageError(
+                    f"{path} has format version {found}, and this Rollick reads up to version "
+                    f"{version}. Upgrade Rollick."
+                )
+            yield found, records.read_data(file, header), file
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
-    except (ValueError, TypeError, LookupError, msgpack.UnpackException):
+    except UsageError:
+        raise
+    except records.DAMAGE:
         raise Damaged(f"{path} is damaged, cut short, or not a Rollick {kind}.") from None
-    raise UsageError(
-        f"{path} has format version {found}, and this Rollick reads up to version {version}. "
-        "Upgrade Rollick."
-    )
-
-
-def _pack(value: Any) -> Any:
-    if isinstance(value, np.ndarray):
-        return msgpack.ExtType(
-            ARRAY, msgpack.packb([value.dtype.str, value.shape, value.tobytes()])
-        )
-    if isinstance(value, np.generic):
-        return value.item()
-    raise TypeError(f"{type(value).__name__} is not plain data")
-
-
-def _unpack(code: int, content: bytes) -> np.ndarray:
-    dtype, shape, data = msgpack.unpackb(content)
-    if code != ARRAY or np.dtype(dtype).kind not in "biuf":
-        raise ValueError
-    return np.frombuffer(data, dtype).reshape(shape)

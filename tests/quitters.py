@@ -1,5 +1,6 @@
-"""User code that ends or floods a process."""
+"""User code that ends its process, floods its output, or says which process it is in."""
 
+import os
 import sys
 
 from torch import nn
@@ -28,6 +29,7 @@ class Chatty(Counter):
         return super().step(action)
 
 
-class Quitter(Counter):
+class Signed(Counter):
     def step(self, action):
-        sys.exit(0)
+        *outcome, _ = super().step(action)
+        return *outcome, {f"process{os.getpid()}": 1}

@@ -1,17 +1,28 @@
-"""The demonstrations file: a World, and whole episodes of its agents as our arrays."""
+"""The demonstrations file: a World, and whole episodes of its agents as our arrays.
 
-from collections.abc import Sequence
+In version 1 both are in one record. In version 2 the first record has the World. Then come eight
+bytes with the file's size, which are zeros until its writer has finished, and then records of
+episodes. So a copy that was cut short is told from a recording that was killed.
+"""
+
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, Literal, NamedTuple
 
 import numpy as np
 
-from policies.errors import UsageError
+from policies.errors import RunError, UsageError
 from policies.spec import Spec, World
-from rollick import storage
+from rollick import records, storage
 
 KIND = "demonstrations"
-VERSION = 1
+VERSION = 2
+SIZE_BYTES = 8
+
+log = logging.getLogger("rollick")
 
 
 class Track(NamedTuple):
@@ -33,21 +44,81 @@ def refuse_unwritable(path: Path) -> None:
     storage.refuse_unwritable(path)
 
 
-def write(path: Path, world: World, tracks: Sequence[Track]) -> None:
-    episodes = [track._asdict() for track in tracks]
-    storage.save(path, KIND, VERSION, {"world": world.to_data(), "episodes": episodes})
+class Appender:
+    """Writes episodes as they come, and keeps none. The first ones make the file."""
+
+    def __init__(self, path: Path, world: World) -> None:
+        self._path, self._world = path.absolute(), world
+        self._size_at = 0
+        self._end = 0  # of the last whole record
+
+    def append(self, tracks: Sequence[Track]) -> None:
+        if not self._end:
+            self._begin()
+        with self._open("r+b") as file:
+            self._write_size(file, 0)
+            file.seek(self._end)
+            records.write(file, {}, {"episodes": [track._asdict() for track in tracks]})
+            file.flush()
+            self._end = file.tell()
+
+    def finish(self) -> None:
+        """Marks the file as whole, without any record that was broken off."""
+        if self._end:
+            with self._open("r+b") as file:
+                file.truncate(self._end)
+                os.fsync(file.fileno())
+                self._write_size(file, self._end)
+
+    def _begin(self) -> None:
+        with self._open("xb") as file:
+            storage.write_first_record(file, KIND, VERSION, {"world": self._world.to_data()})
+            self._size_at = file.tell()
+            self._write_size(file, 0)
+        self._end = self._size_at + SIZE_BYTES
+
+    def _write_size(self, file: BinaryIO, size: int) -> None:
+        file.seek(self._size_at)
+        file.write(size.to_bytes(SIZE_BYTES))
+
+    @contextmanager
+    def _open(self, mode: Literal["xb", "r+b"]) -> Iterator[BinaryIO]:
+        try:
+            with self._path.open(mode) as file:
+                yield file
+        except OSError as error:
+            raise RunError(f"Cannot write {self._path}: {error.strerror}.") from None
 
 
 def read(path: Path) -> tuple[World, list[Track]]:
-    data = storage.load(path, KIND, VERSION)
+    with storage.reading(path, KIND, VERSION) as (version, data, rest):
+        episodes = data["episodes"] if version == 1 else _appended(path, rest)
     try:
         world = World.from_data(data["world"])
-        tracks = [Track(**episode) for episode in data["episodes"]]
+        tracks = [Track(**episode) for episode in episodes]
         if all(_fits(world.spec_of(track.agent), track) for track in tracks):
             return world, tracks
     except (ValueError, TypeError, LookupError, AttributeError):
         pass
     raise storage.Damaged(f"{path} is damaged: its episodes do not fit its own spaces.")
+
+
+def _appended(path: Path, file: BinaryIO) -> list[Any]:
+    size = int.from_bytes(file.read(SIZE_BYTES))
+    if size and size != file.tell() + records.bytes_left(file):
+        raise ValueError
+    episodes: list[Any] = []
+    try:
+        while records.bytes_left(file):
+            episodes += records.read_data(file, records.read_header(file))["episodes"]
+    except records.DAMAGE:
+        if size:
+            raise
+    if not size and not episodes:
+        raise ValueError
+    if not size:
+        log.warning("%s was not finished. Its %d whole episodes are used.", path, len(episodes))
+    return episodes
 
 
 def _fits(spec: Spec, track: Track) -> bool:

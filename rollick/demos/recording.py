@@ -1,5 +1,6 @@
 """Writes a run's own play as demonstrations."""
 
+import logging
 import os
 from collections import defaultdict
 from collections.abc import Mapping
@@ -17,6 +18,8 @@ from rollick.judging import summarize
 from rollout.batch import map_arrays
 from rollout.play import Step
 
+log = logging.getLogger("rollick")
+
 
 def record(
     run: str | os.PathLike[str],
@@ -29,19 +32,25 @@ def record(
     env: Env | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """Plays as `evaluate` does, writes the episodes to `out`, and returns the same figures."""
+    """Plays as `evaluate` does, and returns its figures. Each episode goes to `out` as it ends."""
     path = places.output(out)
     file.refuse_unwritable(path)
     match = open_match(run, episodes, seed, sample, best, env, settings=settings)
-    recorder, played, tracks = _Recorder(match.world), [], []
-    for step in match.steps():
-        recorder.add(step)
-        for episode in step.counted:
-            played.append(episode)
-            tracks += recorder.tracks(episode.env)
-        for ended in step.ended:
-            recorder.forget(ended)
-    file.write(path, match.world, tracks)
+    recorder, appender, played = _Recorder(match.world), file.Appender(path, match.world), []
+    try:
+        for step in match.steps():
+            recorder.add(step)
+            for episode in step.counted:
+                appender.append(recorder.tracks(episode.env))
+                played.append(episode)
+            for ended in step.ended:
+                recorder.forget(ended)
+    except BaseException:
+        if played:
+            log.warning("The %d episodes that were finished are in %s.", len(played), path)
+        raise
+    finally:
+        appender.finish()
     return summarize(match.world, played)
 
 

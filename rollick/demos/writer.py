@@ -17,8 +17,9 @@ from rollout.ticks import finite_rewards
 
 
 class DemoWriter:
-    """Writes a demonstrations file when it is closed. As a context manager it closes itself, also
-    after an exception, so the episodes added so far are kept.
+    """Writes each episode to a demonstrations file as it is added, so a crash loses none.
+
+    As a context manager it closes itself. A file that was not closed is read with a warning.
 
     `env` is what `rollick.train` takes, or an environment, which is reset once to see its masks.
     """
@@ -33,7 +34,7 @@ class DemoWriter:
             self._world = probe(source.name, source)
         else:
             self._world = describe(type(env).__name__, env)
-        self._tracks: list[Track] = []
+        self._file = file.Appender(self._path, self._world)
 
     def add_episode(
         self,
@@ -51,14 +52,12 @@ class DemoWriter:
         if agent not in self._world.agents:
             raise UsageError(f"`agent` is {agent!r}, but must be one of {self._world.agents}.")
         spec = self._world.spec_of(agent)
-        self._tracks.append(
-            to_track(spec, observations, actions, rewards, masks, terminated)._replace(agent=agent)
-        )
+        track = to_track(spec, observations, actions, rewards, masks, terminated)
+        self._file.append([track._replace(agent=agent)])
 
     def close(self) -> None:
         """With no episode, nothing is written."""
-        if self._tracks:
-            file.write(self._path, self._world, self._tracks)
+        self._file.finish()
 
     def __enter__(self) -> "DemoWriter":
         return self

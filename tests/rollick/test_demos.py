@@ -1,5 +1,6 @@
 """Demonstrations: making them, refusing them, and cloning them."""
 
+import tracemalloc
 from functools import partial
 
 import gymnasium
@@ -135,6 +136,59 @@ def test_the_writer_keeps_its_episodes_after_an_exception(tmp_path):
     assert file.read(tmp_path / "demos")[1][0].discrete.tolist() == [[1], [2]]
 
 
+def test_a_killed_recording_keeps_its_whole_episodes_and_a_cut_copy_is_refused(tmp_path, caplog):
+    path, copy, ends = tmp_path / "demos", tmp_path / "copy", []
+    with rollick.DemoWriter(path, Strict) as writer:
+        for action in -1, 0, 1:
+            writer.add_episode(SEEN, [action, action])
+            ends.append(path.stat().st_size)
+        unfinished = path.read_bytes()
+    assert len(file.read(path)[1]) == 3 and "not finished" not in caplog.text
+    for size in range(0, ends[-1], 7):
+        copy.write_bytes(path.read_bytes()[:size])
+        with pytest.raises(UsageError, match="cut short"):
+            file.read(copy)
+    for size in [*range(ends[0], ends[-1], 7), ends[-1]]:
+        copy.write_bytes(unfinished[:size])
+        chosen = [track.discrete[0, 0] for track in file.read(copy)[1]]
+        assert chosen == list(range(sum(end <= size for end in ends)))
+    assert "was not finished. Its 3 whole episodes are used" in caplog.text
+
+
+def test_the_writer_keeps_no_episode_in_memory_and_takes_more_after_closing(tmp_path):
+    image = np.zeros((200, 200, 3), np.uint8)
+    writer = rollick.DemoWriter(
+        tmp_path / "demos", Strict(seen=spaces.Box(0, 255, image.shape, np.uint8))
+    )
+    tracemalloc.start()
+    for _ in range(50):
+        writer.add_episode([image], [0])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < (tmp_path / "demos").stat().st_size / 4
+    writer.close()
+    writer.add_episode([image], [0])
+    writer.close()
+    assert len(file.read(tmp_path / "demos")[1]) == 51
+
+
+def test_an_interrupted_record_keeps_the_episodes_before(tmp_path, caplog):
+    class Interrupted(Counter):
+        steps = 0
+
+        def step(self, action):
+            self.steps += 1
+            if self.steps == 100:
+                raise KeyboardInterrupt
+            return super().step(action)
+
+    train(tmp_path, "ppo", Counter)
+    with pytest.raises(KeyboardInterrupt):
+        rollick.record(tmp_path, 10**4, tmp_path / "demos", env=Interrupted)
+    count = len(file.read(tmp_path / "demos")[1])
+    assert count >= 33 and f"The {count} episodes that were finished are in" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("episode", "message"),
     [
@@ -173,7 +227,7 @@ def test_unfit_demonstrations_are_refused_before_training(algo, key, fault, mess
     elif fault in ("cut", "blank"):
         path.write_bytes(path.read_bytes()[: 300 * (fault == "cut")])
     elif fault == "empty":
-        file.write(path, file.read(path)[0], [])
+        storage.save(path, file.KIND, 1, {"world": file.read(path)[0].to_data(), "episodes": []})
     elif fault == "checkpoint":
         path = checkpoints.listed(tmp_path / "teacher")[0]
     env = {
@@ -190,7 +244,8 @@ def test_no_change_inside_a_file_with_a_right_checksum_crashes_the_reader(tmp_pa
     env = partial(Strict, "hybrid", "info", "nested")
     path, rng = tmp_path / "demos.msgpack", np.random.default_rng(0)
     demonstrate(tmp_path, env, episodes=1)
-    whole = storage.load(path, file.KIND, file.VERSION)
+    world, tracks = file.read(path)
+    whole = {"world": world.to_data(), "episodes": tuple(track._asdict() for track in tracks)}
     junk = None, -1, "text", (), {}, np.zeros(2), np.full((1, 1), np.nan)
 
     def damage(node):
@@ -203,7 +258,7 @@ def test_no_change_inside_a_file_with_a_right_checksum_crashes_the_reader(tmp_pa
 
     refused = 0
     for _ in range(200):
-        storage.save(path, file.KIND, file.VERSION, damage(whole))
+        storage.save(path, file.KIND, 1, damage(whole))
         try:
             rollick.build("bc", env, {"bc.demos": str(path), "model.hidden": []})
         except UsageError:
@@ -236,8 +291,9 @@ def test_a_minari_dataset_reads_as_the_same_episodes_from_the_writer(name, tmp_p
         rollick.build("bc", name, {"bc.demos": "minari:other-v0"})
 
 
-def test_demonstrations_stored_in_format_1_are_read_and_cloned(tmp_path):
-    path = ROOT / "tests/data/demos-1.msgpack"
+@pytest.mark.parametrize("version", range(1, file.VERSION + 1))
+def test_demonstrations_stored_in_each_format_are_read_and_cloned(version, tmp_path):
+    path = ROOT / f"tests/data/demos-{version}.msgpack"
     _, (track,) = file.read(path)
     assert track.discrete.tolist() == [[1], [0], [1]] and track.reward.tolist() == [1, 2, 3]
     train(tmp_path, "bc", Counter, 1000, bc__demos=str(path), lr=0.02)

@@ -1,6 +1,7 @@
 """Real Ray, in local mode."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -15,16 +16,18 @@ import ray
 import rollick
 from rollick import checkpoints
 from rollick.runtime.cluster import connected
-from tests.envs import Crowd, Faulty, Recorded
+from tests.envs import Counter, Crowd, Faulty, Recorded
 from tests.helpers import (
     ALGORITHMS,
     ROLLICK,
+    ROOT,
     assert_all_end,
     assert_same,
     metrics,
     small,
     wait_for,
 )
+from tests.quitters import Signed
 
 
 @pytest.fixture(scope="class")
@@ -53,6 +56,49 @@ class TestOnTheUsersRay:
             assert metrics(out)[-1]["policy_lag"] <= 1
         assert_same(*(checkpoints.latest(tmp_path / name).learner["model"] for name in "ab"))
         assert len(list(tmp_path.glob("closed-*"))) == len(list(tmp_path.glob("opened-*"))) > 12
+
+    def test_a_run_of_one_shipment_a_batch_resumes_on_two_workers_that_both_work(self, tmp_path):
+        rollick.train("ppo", Signed, steps=48, workers=0, out=tmp_path / "a", settings=small("ppo"))
+        shutil.copytree(tmp_path / "a", tmp_path / "b")
+        for name in "ab":
+            lines = []
+            rollick.resume(
+                tmp_path / name, steps=48 + 50 * 18, workers=2, env=Signed, callback=lines.append
+            )
+            shares = [x for key, x in lines[-1].items() if key.startswith("info_process")]
+            assert len(shares) == 2 and len({line["steps"] for line in lines}) >= 50
+        assert_same(*(checkpoints.latest(tmp_path / name).learner["model"] for name in "ab"))
+
+    def test_without_overlap_workers_that_are_not_all_needed_take_turns(self, tmp_path, caplog):
+        settings = small("appo", batch=24, overlap=False)
+        rollick.train("appo", Signed, steps=200, workers=2, out=tmp_path, settings=settings)
+        assert sum(key.startswith("info_process") for key in metrics(tmp_path)[-1]) == 2
+        assert {line["policy_lag"] for line in metrics(tmp_path)} == {0}
+        assert "The 2 workers take turns, 1 at a time" in caplog.text
+
+    @pytest.mark.parametrize("overlap", [False, True])
+    def test_in_rounds_the_lag_is_one_with_overlap_and_none_without(self, overlap, tmp_path):
+        settings = small("ppo", overlap=overlap)
+        rollick.train("ppo", Counter, steps=400, workers=2, out=tmp_path, settings=settings)
+        lines = [line for line in metrics(tmp_path) if line["steps"]]
+        lags = {line["policy_lag"] for line in lines if line["steps"] > lines[0]["steps"]}
+        assert lines[0]["policy_lag"] == 0 and lags == {int(overlap)}
+
+    def test_a_module_that_exits_in_the_learner_is_named_and_the_run_saved(self, tmp_path):
+        settings = small("ppo", model__network=f"{ROOT}/tests/quitters.py:Network")
+        with pytest.raises(rollick.RunError, match=r"In the learner, .*called sys.exit\(0\)"):
+            rollick.train("ppo", Counter, steps=2000, workers=1, out=tmp_path, settings=settings)
+        assert checkpoints.latest(tmp_path).learner["steps"] == metrics(tmp_path)[-1]["steps"] > 0
+
+    def test_a_close_that_fails_in_a_worker_gets_a_warning(self, tmp_path, caplog):
+        driver = os.getpid()
+
+        class Stubborn(Counter):
+            def close(self):
+                assert os.getpid() == driver, "still busy"
+
+        result = rollick.train("ppo", Stubborn, steps=9, workers=1, out=tmp_path)
+        assert result.reason == "steps" and "could not be closed" in caplog.text
 
     def test_updates_per_step_is_held_with_more_workers_than_cpus(self, tmp_path):
         settings = small("dqn", updates_per_step=0.25, warmup=100)
@@ -97,12 +143,19 @@ def test_workers_build_what_only_the_users_script_defines(tmp_path):
     assert subprocess.check_output(command, cwd=tmp_path / "elsewhere").split()[-1] == b"7.0"
 
 
-def test_ctrl_c_saves_and_leaves_no_process(tmp_path):
-    command = [*ROLLICK, "train", "ppo", "CartPole-v1", "--steps", "1e9", "--out", tmp_path]
-    driver = psutil.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True)
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP"])
+def test_a_signal_to_the_whole_group_saves_and_leaves_no_process(name, tmp_path):
+    command = [*ROLLICK, "train", "ppo", "CartPole-v1", "--steps", "1e9", "--workers", "1"]
+    driver = psutil.Popen(
+        [*command, "--out", tmp_path],
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),  # even under `nohup`
+    )
     wait_for((tmp_path / "metrics.jsonl").exists)
     family = driver.children(recursive=True)
-    os.killpg(driver.pid, signal.SIGINT)  # as a terminal does
+    os.killpg(driver.pid, signal.Signals[name])  # as a terminal or `timeout` does
     said = driver.communicate()[1]
     assert driver.returncode == 130 and "Traceback" not in said and "rollick resume" in said
     assert checkpoints.latest(tmp_path).learner["steps"] == metrics(tmp_path)[-1]["steps"] > 0
