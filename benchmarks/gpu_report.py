@@ -35,7 +35,7 @@ def run(title, arguments, limit_s):
         except subprocess.TimeoutExpired:
             output, verdict = None, "FAILED, out of time"
         finally:
-            with contextlib.suppress(ProcessLookupError):  # the step, with any Ray that it started
+            with contextlib.suppress(ProcessLookupError):  # a Ray that it started ends with it
                 os.killpg(process.pid, signal.SIGKILL)
         output = process.communicate()[0] if output is None else output
     heading = f"## {title}: {verdict} ({time.monotonic() - began:.0f} s)"

@@ -3,8 +3,10 @@
 import inspect
 import logging
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -97,6 +99,11 @@ def _start_local(stack: ExitStack, actors: int) -> None:
     off: dict[str, Any] = {"ENABLE_RAY_CLUSTER": False, "RAY_ENABLE_UV_RUN_RUNTIME_ENV": False}
     stack.enter_context(mock.patch.multiple(ray_constants, **off))
     stack.enter_context(_without_agents())
+    if sys.platform == "linux":  # elsewhere, Ray ends its processes through our process group
+        # A closing terminal and `timeout` signal the whole group, and the learner must live to
+        # be saved. Ray's processes still end with their parent.
+        apart = partial(services.ConsolePopen, start_new_session=True)
+        stack.enter_context(mock.patch.object(services, "ConsolePopen", apart))
     stack.callback(ray.shutdown)
     # The API server starts even without the dashboard, and asks the cloud metadata addresses where
     # it runs. The monitor is the autoscaler. Actors need neither.

@@ -14,7 +14,7 @@ from policies.errors import UsageError
 from rollick import user_code
 from rollick.capacity import explaining_out_of_memory
 from rollick.process import import_torch, keep_freed_memory
-from rollick.runtime import Role
+from rollick.runtime import Role, explaining_exits
 from rollick.runtime.cluster import OWN_RAY
 
 WORKER_NICENESS = 5
@@ -33,7 +33,8 @@ class Host:
 
         torch.set_num_threads(1)
         try:
-            self.part = cloudpickle.loads(packed)()
+            with explaining_exits(self.role):
+                self.part = cloudpickle.loads(packed)()
         except ModuleNotFoundError as error:
             raise UsageError(
                 f"A {self.role} cannot import {error.name!r}. Install it on every node, or ship it "
@@ -44,7 +45,7 @@ class Host:
             os.nice(WORKER_NICENESS)  # where cores are short, the learner goes first
 
     def call(self, method: str, *args: Any) -> Any:
-        with explaining_out_of_memory(self.role):
+        with explaining_exits(self.role), explaining_out_of_memory(self.role):
             return getattr(self.part, method)(*args)
 
     @ray.method(num_returns=2)
