@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -5,7 +7,8 @@ from gymnasium import spaces
 from policies.errors import UsageError
 from policies.spaces import read_spec
 from policies.spec import BadValue, World, follow
-from tests.envs import ACTIONS, NESTED, NUMBER, draw
+from rollout.probe import probe
+from tests.envs import ACTIONS, NESTED, NUMBER, PICTURE, Strict, draw
 from tests.helpers import assert_same
 
 
@@ -91,6 +94,9 @@ def test_dict_entries_are_matched_by_name():
         ((4, 84, 84), "auto", (4, 84, 84)),
         ((84, 84), "auto", (1, 84, 84)),
         ((2, 12, 10, 3), "auto", (6, 12, 10)),
+        ((4, 1, 84, 84), "auto", (4, 84, 84)),
+        ((4, 3, 12, 10), "auto", (12, 12, 10)),
+        ((2, 8, 5, 5), "channels_first", (16, 5, 5)),
         ((5, 5, 8), "channels_last", (8, 5, 5)),
         ((8, 5, 5), "channels_first", (8, 5, 5)),
     ],
@@ -100,8 +106,28 @@ def test_images_stay_bytes_with_channels_first(shape, layout, stored):
     picture = space.sample()
     (encoded,) = spec_of(space, layout=layout).encode([picture]).values()
     assert (encoded.shape, encoded.dtype) == ((1, *stored), np.uint8)
+    np.testing.assert_array_equal(
+        spec_of(space, layout=layout).parts[0].restore(encoded)[0], picture
+    )
     if shape == (7, 7, 3):
         np.testing.assert_array_equal(encoded[0, 2], picture[:, :, 2])
+
+
+def test_a_table_is_a_table_where_the_user_says_so():
+    space = spaces.Dict(jobs=spaces.Box(0, 1, (6, 5, 4)), view=PICTURE)
+
+    def kinds(layout):
+        return [part.kind for part in spec_of(space, layout=layout).parts]
+
+    assert kinds("auto") == ["image", "image"] and kinds("table") == ["vector", "vector"]
+    assert kinds({"jobs": "table"}) == ["vector", "image"]
+    assert kinds(spec_of(space, layout={"view": "table"}).parts) == ["image", "vector"]
+    with pytest.raises(UsageError, match=r"names 'job', which is no key.*are: jobs, view"):
+        probe("shop", partial(Strict, seen=space), {"job": "table"})
+
+
+def test_planes_of_zeros_and_ones_are_not_scaled_as_bytes():
+    assert spec_of(spaces.Box(0, 1, (8, 8, 2), np.uint8)).parts[0].dtype == "float32"
 
 
 def test_unusable_parts_are_left_out_with_one_warning():

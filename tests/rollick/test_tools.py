@@ -7,6 +7,7 @@ from functools import partial
 import av
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
 from PIL import Image
 
@@ -35,6 +36,30 @@ class Unseeded(Counter):
         return super().reset()[0] + self.rng.random(), {}
 
 
+class Narrowing(Counter):
+    def step(self, action):
+        self.action_space = spaces.Discrete(1)
+        return super().step(action)
+
+
+class InTheClass(Counter):
+    total = 0
+
+    def reset(self, **kwargs):
+        InTheClass.total = 0
+        return super().reset(**kwargs)
+
+    def step(self, action):
+        self.reward = InTheClass.total = InTheClass.total + 1
+        return super().step(action)
+
+
+class Global(Counter):
+    def step(self, action):
+        self.reward = np.random.rand()
+        return super().step(action)
+
+
 class Painter(Counter):
     """Each picture's brightness is the time. Its sides are odd."""
 
@@ -53,7 +78,17 @@ def brief(monkeypatch):
 
 @pytest.mark.parametrize(
     "env",
-    ["Pendulum-v1", "Taxi-v4", Courier, partial(Strict, "hybrid", "method"), Crowd, Pair, Turns],
+    [
+        "Pendulum-v1",
+        "Taxi-v4",
+        Courier,
+        partial(Strict, "hybrid", "method"),
+        Crowd,
+        Pair,
+        Turns,
+        Global,
+        "CartPole-v1",
+    ],
 )
 def test_a_sound_environment_has_no_fault(env):
     found = Checkup(find_env(env, {})).run()
@@ -71,6 +106,8 @@ def test_a_sound_environment_has_no_fault(env):
         (partial(Faulty, "raise"), 'raise KeyError("the simulator broke")'),
         (partial(Unseeded, None), "The seed is ignored: the same one gave other episodes"),
         (partial(Unseeded, 7), "The seed is ignored: two gave the same episodes"),
+        (Narrowing, "`action_space` changed to Discrete(1) during play"),
+        (InTheClass, "Its copies affect each other"),
         (partial(Counter, 10**9), "No time limit: no episode ended"),
     ],
 )
@@ -104,6 +141,19 @@ def test_a_film_shows_whole_episodes_up_to_its_limit(name, tmp_path, caplog):
     assert "cut" not in caplog.text
     assert brightness(watch(tmp_path, tmp_path / name, 2, 3, **playing)) == [0, 1, 2]
     assert "cut at 3 frames" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "change", [lambda x: x / 255, lambda x: x[:, :, 0], lambda x: torch.tensor(x).permute(2, 0, 1)]
+)
+def test_frames_are_filmed_as_they_look(change, tmp_path):
+    class Other(Painter):
+        def render(self):
+            return change(super().render())
+
+    train(tmp_path, "ppo", Other)
+    film = watch(tmp_path, tmp_path / "a.gif", 1, 10, **PLAYING | {"env": Other})
+    assert brightness(film) == [0, 1, 2, 3, 4]
 
 
 @pytest.mark.parametrize(

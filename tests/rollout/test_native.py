@@ -111,6 +111,13 @@ def test_atari_stacks_and_ends_alike_in_both_forms(vectorize):
     assert_same(frames[1:][live, :3], frames[:-1][live, 1:])
 
 
+@pytest.mark.parametrize("vectorize", ["loop", "native"])
+def test_ataris_time_limit_counts_the_agents_steps(vectorize):
+    settings = {"env_args.max_episode_steps": 20, "envs_per_worker": 1, "unroll": 45}
+    ((_, receipt),) = gathered("ALE/Pong-v5", vectorize, 1, **settings)
+    assert [episode.length for episode in receipt.episodes] == [20, 20]
+
+
 @pytest.mark.parametrize("mode", [AutoresetMode.SAME_STEP, AutoresetMode.DISABLED])
 def test_other_autoreset_modes_are_refused_and_auto_takes_the_loop(mode, register):
     env = register(Counter, mode)
