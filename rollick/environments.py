@@ -27,7 +27,6 @@ class EnvSource:
 
     `reference` finds it again in another process, and is None for a lambda or the like.
     `registered` are the user's own Gymnasium ids, which a worker would not know otherwise.
-    `stored_wrappers` name the `wrappers`, with None for one that cannot be found again.
     """
 
     name: str
@@ -36,7 +35,6 @@ class EnvSource:
     args: dict[str, Any]
     registered: tuple[EnvSpec, ...]
     wrappers: tuple[Callable[[Any], Any], ...]
-    stored_wrappers: tuple[Any, ...]
 
     @property
     def atari(self) -> bool:
@@ -107,22 +105,19 @@ def find_env(env: Env | None, args: Mapping[str, Any], wrappers: Sequence[Any] =
         )
     _check_arguments(name, target, args)
     own = tuple(_portable(spec) for spec in gymnasium.registry.values() if _is_users(spec))
-    found = [_wrapper(given) for given in wrappers]
-    wraps, stored = tuple(wrap for wrap, _ in found), tuple(entry for _, entry in found)
-    return EnvSource(name, reference, target, dict(args), own, wraps, stored)
+    return EnvSource(name, reference, target, dict(args), own, tuple(map(_wrapper, wrappers)))
 
 
-def _wrapper(given: Any) -> tuple[Callable[[Any], Any], Any]:
+def _wrapper(given: Any) -> Callable[[Any], Any]:
     args: Any = {}
     if isinstance(given, Mapping) and len(given) == 1:
         ((given, args),) = given.items()
-    reference, wrap = user_code.find("wrappers", given)
+    wrap = user_code.find("wrappers", given)[1]
     try:
         inspect.signature(user_code.loaded(wrap)).bind(None, **args)
     except TypeError as error:
         raise UsageError(f"`wrappers`: the arguments do not fit {given}: {error}.") from None
-    stored = {reference: args} if reference and args else reference
-    return partial(_wrapped, wrap, args), stored
+    return partial(_wrapped, wrap, args)
 
 
 def _wrapped(wrap: Callable[..., Any], args: dict[str, Any], env: Any) -> Any:

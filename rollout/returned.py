@@ -83,7 +83,7 @@ def read_reward(value: Any) -> Any:
 def finite_rewards(rewards: Sequence[Any]) -> np.ndarray:
     try:
         array = np.array(rewards).reshape(len(rewards))
-        if array.dtype.kind in "biuf" and np.abs(array).max(initial=0) <= LARGEST_FLOAT32:
+        if array.dtype.kind in "biuf" and float(np.abs(array).max(initial=0)) <= LARGEST_FLOAT32:
             return array.astype(np.float32)
     except (ValueError, TypeError, RuntimeError):
         pass  # forms are mixed, or one reward is wrong

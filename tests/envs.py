@@ -6,7 +6,11 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 from gymnasium import spaces
-from pettingzoo import AECEnv, ParallelEnv
+
+try:
+    from pettingzoo import AECEnv, ParallelEnv
+except ModuleNotFoundError:  # the GPU tests run without extras, and need only Crowd
+    AECEnv = ParallelEnv = object
 
 NUMBER = spaces.Box(-np.inf, np.inf, (1,), np.float32)
 PICTURE = spaces.Box(0, 255, (12, 12, 3), np.uint8)

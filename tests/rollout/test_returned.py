@@ -12,13 +12,12 @@ import torch
 from gymnasium import spaces
 from pettingzoo.utils import BaseParallelWrapper, parallel_to_aec
 
-import rollick
 from policies.spec import BadValue
 from rollick import RunError, UsageError
 from rollick.environments import find_env
 from rollick.tools.check import Checkup
 from tests.envs import NUMBER, Counter, Pair, Relay, Strict, Turns
-from tests.helpers import assert_same, only, parts, train
+from tests.helpers import assert_same, only, parts, rounds, tensors
 from tests.policies.test_spaces import spec_of
 
 FIELDS = ("obs", "reward", "terminated", "truncated", "info")
@@ -168,7 +167,7 @@ def test_a_parallel_environment_may_reuse_its_dicts_and_empty_ours():
 
     class Paying(Relay):
         def reset(self, seed=None, options=None):
-            self.pay = seed or self.pay
+            self.pay = self.pay if seed is None else seed
             return super().reset()
 
         def step(self, actions):
@@ -309,12 +308,15 @@ def test_a_missing_or_empty_final_mask_allows_all_branch_by_branch(final, expect
 
 
 @pytest.mark.parametrize("algo", ["dqn", "apex", "r2d2", "iql", "vdn", "qmix", "sac"])
-def test_a_time_limit_bootstraps_through_legal_actions_only(algo, tmp_path):
-
-    team = algo in ("iql", "vdn", "qmix")
-    settings = {"gamma": 0.8, "lr": 0.02, "updates_per_step": 0.5}
-    settings |= {"tau": 0.3} if algo == "sac" else {"target_every": 5}
-    train(tmp_path, algo, CorneredParallel if team else Cornered, 600, **settings)
-    obs, mask = ({"a": [0.0]}, {"a": [1, 0]}) if team else ([0.0], [1, 0])
-    value = rollick.load(tmp_path).value(obs, mask=mask, **{"global_state": [0.0]} if team else {})
-    assert (value["a"] if isinstance(value, dict) else value) == pytest.approx(-5, abs=0.3)
+def test_a_time_limit_bootstraps_through_legal_actions_only(algo):
+    """The value is -1 / (1 - 0.8). Through the illegal action it would be about -1."""
+    env = CorneredParallel if algo in ("iql", "vdn", "qmix") else Cornered
+    settings = {"gamma": 0.8, "lr": 0.05, "lr_final": 1, "updates_per_step": 1}
+    settings |= {"tau": 1} if algo == "sac" else {"target_every": 3}
+    worker, learner = parts(algo, env, **settings)
+    rows = tensors(rounds(worker, learner, 16))
+    with torch.no_grad():
+        targets = learner.algorithm.objective.targets(rows, 8, learner.algorithm.target)
+    (goal,) = targets.goals.values()
+    found = goal.target[goal.live] * learner.model.q_scale("group_0").unit
+    assert found.tolist() == pytest.approx([-5] * 12, abs=0.3)
