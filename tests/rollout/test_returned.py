@@ -314,7 +314,7 @@ def test_a_time_limit_bootstraps_through_legal_actions_only(algo):
     settings = {"gamma": 0.8, "lr": 0.05, "lr_final": 1, "updates_per_step": 1}
     settings |= {"tau": 1} if algo == "sac" else {"target_every": 3}
     worker, learner = parts(algo, env, **settings)
-    rows = tensors(rounds(worker, learner, 16))
+    rows = tensors(rounds(worker, learner, 24 if algo == "sac" else 16))
     with torch.no_grad():
         targets = learner.algorithm.objective.targets(rows, 8, learner.algorithm.target)
     (goal,) = targets.goals.values()
