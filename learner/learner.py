@@ -22,11 +22,16 @@ from learner.upload import Uploader
 from policies.design import Weights
 from policies.errors import RunError
 from policies.model import Model, acting_tensors, load_arrays, pack, to_arrays
+from policies.normalizer import ObservationNormalizer
 from policies.spec import CLOCK_PART
 from rollout.batch import Rows, Shipment, join, map_arrays
 
 MOST_SKIPPED_IN_A_ROW = 100
 STATISTICS_EVERY_S = 0.5
+HELD = (
+    "The observations are far from those that the policy learned on, so their statistics are held "
+    "as they were, and the policy responds as it did. `observation_statistics: reset` refits them."
+)
 
 
 @dataclass(frozen=True)
@@ -66,6 +71,7 @@ class Learner:
         self.notices: list[tuple[int, str]] = []  # log levels and messages, for the driver
         self.step = GradientStep(self.optimizer, cloning, recorder, self.notices)
         self._acting = acting_tensors(model.policies.values())
+        self._normalizers = [m for m in model.modules() if isinstance(m, ObservationNormalizer)]
         self._stats: Stats = {}
         self._taken = self._updates_then = 0
         self._reported = 0.0
@@ -179,6 +185,8 @@ class Learner:
             stats = stats | self.streams.stats
         if self.cloning:
             stats, schedules["bc_weight"] = stats | self.cloning.stats, self._cloning_weight
+        if any(normalizer.held.any() for normalizer in self._normalizers):
+            self.notices.append((logging.WARNING, HELD))
         if self.league:
             schedules["elo"] = self.league.rating
         tensors = {name: mean_where(live, values) for name, (values, live) in stats.items()}
@@ -190,7 +198,7 @@ class Learner:
         elif self.updates - self._updates_then >= MOST_SKIPPED_IN_A_ROW:
             raise RunError(
                 "The loss is no longer finite, so nothing is being learned. "
-                "Lower `lr`, or scale down the environment's rewards."
+                "Lower `lr`, and keep `normalize_rewards` and `normalize_observations` on."
             )
         return dict(zip(tensors, values, strict=True)) | schedules
 

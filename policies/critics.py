@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from policies import distributions as dist
 from policies.design import Design
-from policies.encoders import CLIP, Encoder, VectorEncoder
+from policies.encoders import Encoder, VectorEncoder
 from policies.layers import Tower
 from policies.normalizer import Normalizer, RewardScale
 from policies.own import head
@@ -25,7 +25,6 @@ class Clock(VectorEncoder):
 
     def __init__(self) -> None:
         super().__init__(Part(CLOCK_PART, (), "vector", (1,), "float32"))
-        self.clip = CLIP
 
 
 class StateValue(nn.Module):

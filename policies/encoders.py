@@ -1,6 +1,5 @@
 """Turns the parts of an observation into one row of features."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
@@ -11,12 +10,10 @@ from torch import Tensor, nn
 
 from policies.design import NATURE_SIDE
 from policies.layers import initialized
-from policies.normalizer import Normalizer
+from policies.normalizer import ObservationNormalizer
 from policies.own import own_encoder
 from policies.spec import Part
 
-# A normalised input is cut at this many deviations.
-CLIP = 10.0
 # Statistics take in this many numbers at a time, which bounds their wider copies.
 OBSERVED_AT_ONCE = 2**20
 # More choices than this are embedded, not one-hot, so that the cost does not grow with them.
@@ -29,23 +26,22 @@ SMALL_CNN = ((16, 4, 2), (32, 3, 2)), 128
 
 
 class VectorEncoder(nn.Module):
-    def __init__(self, part: Part) -> None:
+    def __init__(self, part: Part, clip: bool = True) -> None:
         super().__init__()
         self.size = part.stored_shape[0]
-        self.normalizer = Normalizer(self.size)
-        self.clip = math.inf
-        self._arrays: tuple[np.ndarray, np.ndarray] | None = None
+        self.normalizer = ObservationNormalizer(self.size, clip)
+        self._arrays: list[np.ndarray] = []
 
     def only_acts(self) -> None:
         """As a Tower's."""
-        self._arrays = self.normalizer.scale.numpy(), self.normalizer.center.numpy()
+        self._arrays = [tensor.numpy() for tensor in self.normalizer.acting_tensors()]
 
     def forward(self, x: Tensor) -> Tensor:
-        if self._arrays is None:
-            return self.normalizer.forward(x).clamp_(-self.clip, self.clip)
-        scale, center = self._arrays
+        if not self._arrays:
+            return self.normalizer.forward(x)
+        scale, center, limit = self._arrays
         normalized = (x.numpy() - center) * scale
-        return torch.from_numpy(np.minimum(np.maximum(normalized, -self.clip), self.clip))
+        return torch.from_numpy(np.minimum(np.maximum(normalized, -limit), limit))
 
     def observe(self, x: Tensor, counts: Tensor) -> None:
         rows = max(1, OBSERVED_AT_ONCE // self.size)
@@ -59,11 +55,12 @@ class ImageEncoder(nn.Module):
     Each channel is normalised as a whole, which also suits grids whose bytes are small codes.
     """
 
-    def __init__(self, part: Part, convolve: bool) -> None:
+    def __init__(self, part: Part, convolve: bool, clip: bool) -> None:
         super().__init__()
         channels, height, width = part.stored_shape
-        self.normalizer = Normalizer(channels, 1 / 255 if part.dtype == "uint8" else 1.0)
-        self.clip = math.inf
+        self.normalizer = ObservationNormalizer(
+            channels, clip, 1 / 255 if part.dtype == "uint8" else 1.0
+        )
         self.size = channels * height * width
         self.large, self.bf16 = min(height, width) >= NATURE_SIDE, False
         self.layers = nn.Sequential(nn.Flatten())
@@ -79,9 +76,9 @@ class ImageEncoder(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """The normalised image, which `features` takes."""
-        scale, center = self.normalizer.scale[:, None, None], self.normalizer.center[:, None, None]
+        scale, center, limit = (t[:, None, None] for t in self.normalizer.acting_tensors())
         x = x.to(scale.dtype, copy=True).sub_(center).mul_(scale)
-        return x.clamp_(-self.clip, self.clip)
+        return x.clamp_min_(-limit).clamp_max_(limit)  # eight times as fast as both at once
 
     def features(self, x: Tensor) -> Tensor:
         if len(self.layers) == 1:
@@ -94,9 +91,10 @@ class ImageEncoder(nn.Module):
             return self.layers(x).float()
 
     def observe(self, x: Tensor, counts: Tensor) -> None:
+        wide = torch.float32 if x.dtype == torch.uint8 else torch.float64  # to hold the squares
         means, variances = [], []
         for chunk in x.split(max(1, OBSERVED_AT_ONCE // x[0].numel())):
-            pixels = chunk.flatten(2).float()
+            pixels = chunk.flatten(2).to(wide)
             means.append(pixels.mean(2))
             variances.append((pixels - means[-1].unsqueeze(2)).square_().mean(2))
         self.normalizer.update(torch.cat(means), counts, torch.cat(variances))
@@ -133,11 +131,10 @@ class Encoder(nn.Module):
         for part in parts:
             if part.kind == "category":
                 self._by_name[part.name] = CategoryEncoder(part.sizes)
+            elif part.kind == "image":
+                self._by_name[part.name] = ImageEncoder(part, not own, normalize)
             else:
-                image = part.kind == "image"
-                encoder = ImageEncoder(part, not own) if image else VectorEncoder(part)
-                encoder.clip = CLIP if normalize else math.inf
-                self._by_name[part.name] = encoder
+                self._by_name[part.name] = VectorEncoder(part, normalize)
         self.parts = nn.ModuleList(self._by_name.values())
         self.size = sum(encoder.size for encoder in self._by_name.values())
         self.own = None

@@ -11,7 +11,7 @@ from policies.design import Design, Precision
 from policies.encoders import ImageEncoder, VectorEncoder
 from policies.errors import UsageError
 from policies.layers import Tower
-from policies.normalizer import Normalizer, RewardScale
+from policies.normalizer import ObservationNormalizer, RewardScale
 from policies.own import OwnModule, OwnTower, head
 from policies.policy import Inputs, Policy
 from policies.spec import CLOCK_PART, World
@@ -148,23 +148,29 @@ def acting_tensors(policies: Collection[Policy]) -> list[Tensor]:
     for policy in policies:
         tensors += policy.parameters()
         for module in policy.modules():
-            if isinstance(module, Normalizer):
-                tensors += [module.scale, module.center]
+            if isinstance(module, ObservationNormalizer):
+                tensors += module.acting_tensors()
             elif isinstance(module, OwnModule):
                 tensors += module.buffers()
     return tensors + [policy.reward_scale.unit for policy in policies]
 
 
 def from_version_1(vector: np.ndarray, policies: Collection[Policy]) -> np.ndarray:
-    """Such a vector has `-center * scale` in place of each centre, and no reward units."""
-    tensors = acting_tensors(policies)
-    ends = np.cumsum([tensor.numel() for tensor in tensors])
-    pieces = np.split(np.concatenate([vector, np.ones(len(policies), np.float32)]), ends[:-1])
+    """Such a vector has `-center * scale` in place of each centre, and no limits or reward units.
+
+    Those are taken from `policies`, which must come from the same checkpoint.
+    """
     modules = [module for policy in policies for module in policy.modules()]
-    centers = {id(module.center) for module in modules if isinstance(module, Normalizer)}
-    for place, tensor in enumerate(tensors):
-        if id(tensor) in centers:
-            pieces[place] /= -pieces[place - 1]
+    normalizers = [module for module in modules if isinstance(module, ObservationNormalizer)]
+    centers = {id(normalizer.center) for normalizer in normalizers}
+    absent = {id(n.limit) for n in normalizers} | {id(p.reward_scale.unit) for p in policies}
+    pieces: list[np.ndarray] = []
+    for tensor in acting_tensors(policies):
+        if id(tensor) in absent:
+            pieces.append(pack([tensor]))
+            continue
+        piece, vector = np.split(vector, [tensor.numel()])
+        pieces.append(-piece / pieces[-1] if id(tensor) in centers else piece)
     return np.concatenate(pieces)
 
 

@@ -8,6 +8,11 @@ from torch import Tensor, nn
 # An entry counts as constant if its deviation is within float32's rounding of its mean, or tiny.
 ROUNDING = 2e-7
 SMALLEST_VARIANCE = 1e-20
+# In stored deviations from the mean. Data have shifted if some entry is far in most rows. An entry
+# that is now as far as the second had hardly varied before.
+FAR, HARDLY_VARIED = 3.0, 100.0
+# A normalised observation is cut at this many deviations.
+LIMIT, HELD_LIMIT = 10.0, 1000.0
 # Smaller numbers are denormal, which some processes round to zero and others do not.
 SMALLEST_SCALE = 1e-37
 # Where the unit falls by more than this at once, what was learned in it was noise.
@@ -18,8 +23,7 @@ class Normalizer(nn.Module):
     """The mean and variance of all that it has been shown, for each of `size` entries.
 
     The moments are float64 and stay in the learner. `scale` and `center` follow from them, and are
-    what travels with the weights. `floor` is added to the variance. Without one, an entry that has
-    been constant is not amplified, so that its first change is no shock to a network.
+    what travels with the weights. `floor` is added to the variance.
     """
 
     count: Tensor
@@ -28,7 +32,7 @@ class Normalizer(nn.Module):
     scale: Tensor
     center: Tensor
 
-    def __init__(self, size: int, scale: float = 1.0, floor: float | None = None) -> None:
+    def __init__(self, size: int, scale: float = 1.0, floor: float = 0.0) -> None:
         super().__init__()
         self.floor = floor
         self.register_buffer("count", torch.zeros((), dtype=torch.float64))
@@ -61,15 +65,13 @@ class Normalizer(nn.Module):
         self.mean += gap * added / total
         self.variance.copy_(squares / total)
         self.count += added
-        self.scale.copy_(torch.where(self.count > 1, self._fitted_scale(), self.scale))
-        self.center.copy_(self.mean)
+        self._follow_moments()
 
-    def _fitted_scale(self) -> Tensor:
-        if self.floor is not None:
-            return (self.variance + self.floor).rsqrt()
-        varies = self.variance > (ROUNDING * self.mean).square() + SMALLEST_VARIANCE
-        deviation = torch.where(varies, self.variance.sqrt(), self.mean.abs().clamp(min=1))
-        return deviation.reciprocal().clamp(min=SMALLEST_SCALE)
+    def _follow_moments(self) -> None:
+        self.scale.copy_(
+            torch.where(self.count > 1, (self.variance + self.floor).rsqrt(), self.scale)
+        )
+        self.center.copy_(self.mean)
 
     def rescale(self, factor: Tensor) -> None:
         """Makes the statistics those of the same data times `factor [size]`."""
@@ -82,6 +84,65 @@ class Normalizer(nn.Module):
         if f"{prefix}shift" in state:  # a checkpoint of version 1
             state[f"{prefix}center"] = state[f"{prefix}mean"].float()
             del state[f"{prefix}shift"]
+        super()._load_from_state_dict(state, prefix, *rest)
+
+
+class ObservationNormalizer(Normalizer):
+    """Also keeps a trained network's inputs meaning what they did.
+
+    An entry that has been constant is not amplified, so its first change is no shock. If the first
+    data after loading are far from the stored moments, as when a task is made harder, following
+    them would weaken every response that the network has learned. The entries are then `held`:
+    they keep their centre and scale, and get a wider `limit`.
+    Entries that had hardly varied taught the network nothing, and are fitted afresh.
+    """
+
+    held: Tensor
+    limit: Tensor
+
+    def __init__(self, size: int, clip: bool = True, scale: float = 1.0) -> None:
+        super().__init__(size, scale)
+        self.register_buffer("limit", torch.full((size,), LIMIT if clip else torch.inf))
+        self.register_buffer("held", torch.zeros(size, dtype=torch.bool))
+        self._updated = False
+
+    def acting_tensors(self) -> list[Tensor]:
+        return [self.scale, self.center, self.limit]
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x).clamp_min_(-self.limit).clamp_max_(self.limit)
+
+    @torch.no_grad()
+    def update(self, x: Tensor, counts: Tensor, spread: Tensor | float = 0.0) -> None:
+        if not self._updated:
+            self._updated = True
+            self._hold_if_shifted(x, counts, spread)
+        super().update(x, counts, spread)
+
+    def _hold_if_shifted(self, x: Tensor, counts: Tensor, spread: Tensor | float) -> None:
+        squares = (x.double() - self.mean).square_().add_(spread)
+        squares = torch.where(counts.unsqueeze(1), squares, 0) / (self.variance + self._rounding())
+        shifted = ((squares > FAR**2).sum(0) > counts.sum() / 2).any()
+        informative = self._varies() & (squares.sum(0) < HARDLY_VARIED**2 * counts.sum())
+        self.held.copy_(torch.where(shifted, informative, self.held) & (self.count > 1))
+        self.limit.copy_(torch.where(self.held, HELD_LIMIT, LIMIT))
+        self.count *= ~shifted
+
+    def _rounding(self) -> Tensor:
+        return (ROUNDING * self.mean).square() + SMALLEST_VARIANCE
+
+    def _varies(self) -> Tensor:
+        return self.variance > self._rounding()
+
+    def _follow_moments(self) -> None:
+        deviation = torch.where(self._varies(), self.variance.sqrt(), self.mean.abs().clamp(min=1))
+        scale = deviation.reciprocal().clamp(min=SMALLEST_SCALE)
+        self.scale.copy_(torch.where(~self.held & (self.count > 1), scale, self.scale))
+        self.center.copy_(torch.where(self.held, self.center, self.mean))
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
+        for name in ("held", "limit"):  # a checkpoint of version 1 has neither
+            state.setdefault(prefix + name, getattr(self, name))
         super()._load_from_state_dict(state, prefix, *rest)
 
 

@@ -1,9 +1,10 @@
 """A trained policy, for use in the user's own program."""
 
 import dataclasses
+import functools
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 import torch
@@ -16,6 +17,10 @@ from policies.spec import AGENT_PART, CLOCK_PART, MASK_KEY, BadValue
 from rollick import checkpoints, console
 from rollick.own_model import find_own
 from rollout.actor import Past, to_inputs
+from rollout.process_state import Acting, ProcessState
+
+Arguments = ParamSpec("Arguments")
+Returned = TypeVar("Returned")
 
 
 def load(run: str | os.PathLike[str], best: bool = False) -> "Agent":
@@ -26,10 +31,21 @@ def load(run: str | os.PathLike[str], best: bool = False) -> "Agent":
 
 def restore_model(checkpoint: checkpoints.Checkpoint) -> Model:
     design = dataclasses.replace(checkpoint.design, own=find_own(checkpoint.settings["model"])[0])
-    with torch.random.fork_rng(devices=[]):
+    with ProcessState(ours=True):
         model = Model(checkpoint.world, design)
-    load_arrays(model, checkpoint.learner["model"])
+        load_arrays(model, checkpoint.learner["model"])
     return model.requires_grad_(False)
+
+
+def _acting(method: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
+    """Without gradients, and whatever autocast or default dtype the calling program has set."""
+
+    @functools.wraps(method)
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Returned:
+        with Acting(torch.get_num_threads()):
+            return method(*args, **kwargs)
+
+    return call
 
 
 class _Query(NamedTuple):
@@ -78,7 +94,7 @@ class Agent:
             raise UsageError("Give one state and one mask for each observation, or None for all.")
         return self._act(observations, states, masks, greedy, judge=True)
 
-    @torch.no_grad()
+    @_acting
     def value(
         self, obs: Any, state: Any = None, mask: Any = None, global_state: Any = None, step: int = 0
     ) -> Any:
@@ -99,7 +115,7 @@ class Agent:
             values |= {query.agent: value for query, value in zip(queries, found, strict=True)}
         return self._keyed(values)
 
-    @torch.no_grad()
+    @_acting
     def logits(self, obs: Any, state: Any = None, mask: Any = None) -> Any:
         """Logits or Q-values, with the branches joined and illegal entries at `-inf`."""
         logits: dict[Any, np.ndarray] = {}
@@ -117,7 +133,7 @@ class Agent:
             logits |= {query.agent: row for query, row in zip(queries, joined, strict=True)}
         return self._keyed(logits)
 
-    @torch.no_grad()
+    @_acting
     def _act(
         self,
         observations: Sequence[Any],

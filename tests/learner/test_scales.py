@@ -11,7 +11,7 @@ from gymnasium.wrappers import TransformObservation, TransformReward
 
 import rollick
 from policies.model import pack
-from policies.normalizer import Normalizer, RewardScale
+from policies.normalizer import ObservationNormalizer, RewardScale
 from tests.envs import Counter
 from tests.helpers import ACTOR_CRITIC, ALGORITHMS, only, parts, rounds, train
 
@@ -87,7 +87,7 @@ def test_the_unit_ignores_rewards_of_zero_and_rows_that_are_not_live():
 
 
 def test_an_entry_that_was_constant_is_not_amplified():
-    normalizer = Normalizer(3)
+    normalizer = ObservationNormalizer(3)
     normalizer.update(torch.tensor([0.0, 1, 101325]).expand(50, 3), torch.ones(50, dtype=bool))
     assert normalizer(torch.tensor([1.0, 2, 202650])).tolist() == pytest.approx([1, 1, 1])
 
@@ -111,3 +111,37 @@ def test_frozen_statistics_stay_as_they_were_saved(tmp_path):
     after = rollick.checkpoints.latest(tmp_path).learner["model"]
     same = {name for name in before if np.array_equal(before[name], after[name])}
     assert {name for name in before if "encoder" in name} <= same < set(before)
+
+
+def after_loading(first, second):
+    """A normaliser that has seen `first`, was saved and loaded, and has then seen `second`."""
+    old, new = ObservationNormalizer(first.shape[1]), ObservationNormalizer(first.shape[1])
+    old.update(first, torch.ones(len(first), dtype=bool))
+    new.load_state_dict(old.state_dict())
+    for _ in range(2):
+        new.update(second, torch.ones(len(second), dtype=bool))
+    return old, new
+
+
+def test_after_a_shift_entries_keep_their_meaning_unless_they_had_hardly_varied():
+    near = torch.randn(2000, 4) * torch.tensor([0.1, 1, 1e-4, 0])
+    far = torch.randn(2000, 4) * torch.tensor([3, 1, 1, 0]) + torch.tensor([0, 0, 0, 7])
+    old, new = after_loading(near, far)
+    torch.testing.assert_close(new(far)[:, :2], ((far - old.center) * old.scale)[:, :2])
+    assert new(far)[:, 0].max() > 50
+    assert new(far)[:, 2].std() == pytest.approx(1, abs=0.01) and not new(far)[:, 3].any()
+
+
+def test_without_a_shift_the_statistics_go_on():
+    old, new = after_loading(torch.randn(1000, 2), torch.randn(500, 2) + 1)
+    assert new.count == 2000 and (new.center - old.center).tolist() == pytest.approx(
+        [0.5] * 2, abs=0.1
+    )
+
+
+def test_a_resumed_run_says_that_it_holds_its_statistics(tmp_path, caplog):
+    train(tmp_path, "ppo", cartpole)
+    rollick.resume(tmp_path, steps=200)
+    assert "far from" not in caplog.text
+    rollick.resume(tmp_path, steps=300, settings={"env_args.seen": 20})
+    assert caplog.text.count("far from those that the policy learned on") == 1

@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+import torch
 
 import rollick
 from rollick import UsageError
@@ -98,3 +99,15 @@ def test_loading_needs_neither_ray_nor_the_environment(tmp_path):
     )
     output = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
     assert output.strip() == str(expected)
+
+
+def test_the_callers_torch_modes_change_no_output(tmp_path):
+    expected = trained(tmp_path, "ppo", Strict).logits([0.5, 0, 1])
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.autocast("cpu"):
+            found = rollick.load(tmp_path).logits([0.5, 0, 1])
+        assert torch.get_default_dtype() == torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)
+    np.testing.assert_array_equal(found, expected)
