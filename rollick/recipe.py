@@ -59,6 +59,7 @@ class Recipe:
 
         `start` is the global step. A seed's last part is odd, and evaluation's is not.
         """
+        from rollick.environments import timeout_here
         from rollout.exploration import Exploration
         from rollout.worker import Config, Worker
 
@@ -66,7 +67,7 @@ class Recipe:
         if self.design.family == "cloning":
             exploration = Exploration("greedy")
         seed = (self.values["seed"], index, start, 2 * generation + 1)
-        timeout_s = self.values["step_timeout_s"] if self.values["workers"] else None
+        timeout_s = timeout_here(self.values)
         own = {"index": index, "seed": seed, "step_timeout_s": timeout_s}
         config = self.pick(Config, self_play=self.values.get("self_play", False), **own)
         described = self.name, self.make_env, self.make_vector, self.world, self.design
@@ -85,7 +86,9 @@ class Recipe:
         from learner.device import choose_device
 
         device = choose_device(self.values["device"])
-        torch.manual_seed((self.values["seed"] + (state["steps"] if state else 0)) % 2**63)
+        seed = (self.values["seed"] + (state["steps"] if state else 0)) % 2**63
+        # `torch.manual_seed` also seeds the GPU, which a learner on the CPU must leave alone.
+        (torch.manual_seed if device.name == "cuda" else torch.default_generator.manual_seed)(seed)
         with capacity.explaining_out_of_memory("learner"):
             learner = self.learner_on(device.name, lessons)
             learner.notices.append(device.notice)

@@ -1,7 +1,7 @@
 """Whole updates against plain implementations of the papers, in float64.
 
-The references take only the weights and the rollouts from Rollick. They loop over single time
-steps where Rollick works on whole tensors.
+The references take only the weights, the rollouts and the random draws from Rollick. They loop over
+single time steps where Rollick works on whole tensors.
 """
 
 import itertools
@@ -171,7 +171,7 @@ class PlainPpo:
         advantage *= (log_prob - rollout.log_prob.sum(-1)).exp().clamp(max=2)
         return log_prob, advantage, (returns - self.mean) / self.deviation
 
-    def update(self, rollout):
+    def update(self, rollout, orders):
         settings, remaining = self.settings, 1 - self.steps / self.settings["steps"]
         self.optimizer.param_groups[0]["lr"] = settings["lr"] * remaining
         if settings["overlap"]:
@@ -179,7 +179,7 @@ class PlainPpo:
         before, advantage, target = self.targets(rollout)
         count, size, clip = rollout.live.numel(), settings["minibatch"], settings["clip"]
         for _ in range(settings["epochs"]):
-            order = torch.randperm(count).repeat(2)  # the last minibatch wraps around
+            order = orders.pop(0).repeat(2)  # the last minibatch wraps around
             for start in range(0, count, size):
                 picks = [i for i in order[start : start + size] if rollout.live.flatten()[i]]
                 log_prob, entropy, output = self.evaluate(rollout)
@@ -202,6 +202,13 @@ class PlainPpo:
         self.optimizer.step()
 
 
+def draws_of(name, monkeypatch):
+    """A list of what torch's random function of that name returns from now on."""
+    draws, draw = [], getattr(torch, name)
+    monkeypatch.setattr(torch, name, lambda *a, **k: draws.append(draw(*a, **k)) or draws[-1])
+    return draws
+
+
 def learner_of(algo, action, **settings):
     shared = {"gamma": GAMMA, "unroll": 12, "model.hidden": [8, 8], "device": "cpu"}
     return parts(algo, partial(Noise, action), **shared | settings)
@@ -209,20 +216,19 @@ def learner_of(algo, action, **settings):
 
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("action", ACTIONS)
-def test_three_whole_ppo_updates(action, overlap):
+def test_three_whole_ppo_updates(action, overlap, monkeypatch):
     settings = {"steps": 200, "lr": 5e-3, "epochs": 3, "minibatch": 10, "clip": 0.03, "lam": 0.8}
     settings |= {"value_weight": 0.7, "entropy_weight": 0.05, "max_grad_norm": 1.5}
     settings |= {"overlap": overlap, "lr_final": 0, "entropy_final": 0, "clip_final": 1}
     settings |= {"center_values": False, "clip_each_part": False, "model.activation": "tanh"}
     worker, learner = learner_of("ppo", action, **settings)
     plain, acting = PlainPpo(trainable(learner), settings), learner.weights()
-    for seed in range(3):
+    orders = draws_of("randperm", monkeypatch)
+    for _ in range(3):
         shipment, _ = worker.collect(acting if overlap else learner.weights())
         acting = learner.weights()
-        torch.manual_seed(seed)
         learner.learn(shipment)
-        torch.manual_seed(seed)
-        plain.update(Rollout(shipment))
+        plain.update(Rollout(shipment), orders)
         assert_agree(trainable(learner), plain.weights)
     assert plain.clipped_ratios and 0 < plain.clipped_gradients < learner.updates == 36
 
@@ -262,8 +268,8 @@ class PlainSac:
         entropy = torch.stack(entropy)
         return expected.min() + entropy @ self.log_temperature.detach().exp(), entropy
 
-    def loss(self, rollout, x, unit, n_step, entropy_share):
-        onward_noise, noise = (torch.randn(rollout.continuous.shape).double() for _ in range(2))
+    def loss(self, rollout, x, unit, n_step, entropy_share, noises):
+        onward_noise, noise = (draw.view_as(rollout.continuous).double() for draw in noises)
         frozen = {name: weight.detach() for name, weight in self.weights.items()}
         masks = rollout.mask if self.hybrid else torch.zeros_like(x)
         total = 0
@@ -308,16 +314,15 @@ def trained(algo, action, **settings):
 
 @pytest.mark.parametrize("n_step", [1, 3])
 @pytest.mark.parametrize("action", ["continuous", "hybrid"])
-def test_a_whole_sac_gradient(action, n_step):
+def test_a_whole_sac_gradient(action, n_step, monkeypatch):
     learner, shipment, seen = trained("sac", action, n_step=n_step, entropy_share=0.4)
     state, rollout = learner.state(), Rollout(shipment)
     plain = PlainSac(trainable(learner), doubles(state["algorithm"]["target"]), action == "hybrid")
     unit = state["model"][CRITIC + "reward_scale.unit"].item()
     assert 2 < unit < 5
-    torch.manual_seed(1)
+    noises = draws_of("randn_like", monkeypatch)
     ours = doubles(learner.compute_gradients(shipment))
-    torch.manual_seed(1)
-    loss = plain.loss(rollout, standardize(rollout.obs, seen), unit, n_step, 0.4)
+    loss = plain.loss(rollout, standardize(rollout.obs, seen), unit, n_step, 0.4, noises)
     assert_agree(ours, gradients_of(loss, plain.weights))
 
 
