@@ -32,7 +32,7 @@ def run(name, seed, overrides):
     def play(seed):
         if row.unbeaten:
             return 1 - rollick.evaluate(out, GAMES, seed=seed, opponent="random")["losses"]
-        score = rollick.evaluate(out, EPISODES, seed=seed)["return_mean"]
+        score = rollick.evaluate(out, EPISODES, seed=seed)["return_mean"] / row.unit
         return row.demos.teacher.normalised(score, TEACHERS) if row.normalised else score
 
     def judge(metrics):
@@ -53,7 +53,7 @@ def run(name, seed, overrides):
 
     settings = row.settings | {"checkpoint_every_steps": tenth} | overrides
     with tempfile.TemporaryDirectory() as out:
-        if row.demos and row.demos.episodes:
+        if row.demos:
             settings[row.demos.key] = f"{out}/demos.msgpack"
             row.demos.write(settings[row.demos.key], TEACHERS, seed)
         began = time.monotonic()

@@ -14,7 +14,7 @@ class Row:
 
     `quick` rows, one per algorithm, are `--quick`. A `normalised` score is 0 for random play and
     1 for the teacher of `demos`. With `unbeaten`, it is the share of 1,000 games against random
-    play that are not lost.
+    play that are not lost. Returns are divided by `unit`.
     """
 
     algo: str
@@ -28,6 +28,7 @@ class Row:
     demos: Demos | None = None
     normalised: bool = False
     unbeaten: bool = False
+    unit: float = 1.0
 
 
 CARTPOLE = "CartPole-v1"
@@ -48,12 +49,18 @@ LANDER = Teacher("lander", "ppo", "LunarLander-v3", 1_000_000)
 LOCKSMITH = Teacher("vault", "ppo", VAULT, 150_000, GRU)
 DRIVER = Teacher("sparse", "ppo", SPARSE, 100_000, {"rewards.rnd": {}})
 SWINGS = Demos(PENDULUM, 20, "rewards.gail.demos")
+FLAILING = Demos(PENDULUM, 20, "rewards.gail.demos", random=True)
 NO_REWARD = {"rewards.env.weight": 0}
-CONSTANT = NO_REWARD | {"rewards.alive.signal": "benchmarks/tasks.py:Constant"}
 
 
 def sparse(settings=None, **more):
     return Row("ppo", SPARSE, SPARSE_SOLVED, SPARSE_STEPS, ALONE | (settings or {}), **more)
+
+
+def rescaled(algo, task, target, steps, reward, **env_args):
+    env = f"benchmarks/tasks.py:rescaled_{task}"
+    settings = ALONE | {"env_args": {"reward": reward, **env_args}}
+    return Row(algo, env, target, steps, settings, unit=reward)
 
 
 def imitation(algo, demos, steps, settings=None, control=False, quick=False):
@@ -101,15 +108,22 @@ ROWS = {
     "qmix-foraging": Row("qmix", FORAGING, 0.45, 5_000_000),
     "mappo-foraging": Row("mappo", FORAGING, 0.45, 5_000_000),
     "mappo-spread": Row("mappo", "mpe2.simple_spread_v4:parallel_env", -20, 2_000_000, quick=True),
+    "impala-recall": Row(
+        "impala", "benchmarks/tasks.py:Recall", 1, 1_000_000, GRU | TWO, settles=True
+    ),
+    "ppo-tiny-rewards": rescaled("ppo", "cartpole", 475, 200_000, 1e-8),
+    "dqn-huge-rewards": rescaled("dqn", "cartpole", 475, 300_000, 1e8),
+    "sac-tiny-rewards": rescaled("sac", "pendulum", -200, 30_000, 1e-8),
+    "dqn-constant-entry": rescaled("dqn", "cartpole", 475, 300_000, 1, constant=101325),
     "ppo-sparse-curiosity": sparse({"rewards.curiosity": {}}),
     "ppo-sparse-rnd": sparse({"rewards.rnd": {}}),
     "ppo-sparse-cloning": sparse(demos=Demos(DRIVER, 10)),
     "ppo-sparse-control": sparse(control=True),
     "ppo-gail": imitation("ppo", SWINGS, 1_000_000, NO_REWARD),
     "ppo-vail": imitation("ppo", SWINGS, 1_000_000, NO_REWARD | {"rewards.gail.vail": True}),
-    "ppo-gail-control": imitation("ppo", Demos(PENDULUM, 0), 1_000_000, CONSTANT, control=True),
+    "ppo-gail-control": imitation("ppo", FLAILING, 1_000_000, NO_REWARD, control=True),
     "sac-gail": imitation("sac", SWINGS, 30_000, NO_REWARD),
-    "sac-gail-control": imitation("sac", Demos(PENDULUM, 0), 30_000, CONSTANT, control=True),
+    "sac-gail-control": imitation("sac", FLAILING, 30_000, NO_REWARD, control=True),
     "bc-pendulum": imitation("bc", Demos(PENDULUM, 50), 40_000),
     "bc-pendulum-control": imitation(
         "bc", Demos(PENDULUM, 50, shuffled=True), 40_000, control=True

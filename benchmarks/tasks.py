@@ -3,8 +3,8 @@
 import time
 
 import gymnasium
-
-import rollick
+import numpy as np
+from gymnasium.wrappers import TransformObservation, TransformReward
 
 
 class NoIllegalActions(gymnasium.Wrapper):
@@ -32,13 +32,6 @@ def hurried_car():
     return gymnasium.make("MountainCarContinuous-v0", 200, disable_env_checker=True)
 
 
-class Constant(rollick.RewardSignal):
-    """The control for GAIL: a reward for being alive, and nothing else."""
-
-    def reward(self, steps):
-        return steps.live.float()
-
-
 class Slow(gymnasium.Wrapper):
     def __init__(self, env, delay):
         super().__init__(env)
@@ -51,3 +44,34 @@ class Slow(gymnasium.Wrapper):
 
 def slow_cartpole(delay):
     return Slow(gymnasium.make("CartPole-v1", disable_env_checker=True), delay)
+
+
+def rescaled_cartpole(reward, constant=None):
+    """With its rewards times `reward`, and a fifth entry that is always `constant`."""
+    env = gymnasium.make("CartPole-v1", disable_env_checker=True)
+    if constant is not None:
+        space = gymnasium.spaces.Box(-np.inf, np.inf, (5,))
+        env = TransformObservation(env, lambda obs: np.append(obs, constant), space)
+    return TransformReward(env, lambda paid: paid * reward)
+
+
+def rescaled_pendulum(reward):
+    env = gymnasium.make("Pendulum-v1", disable_env_checker=True)
+    return TransformReward(env, lambda paid: paid * reward)
+
+
+class Recall(gymnasium.Env):
+    """Shows one of four cues, and pays 1 for naming it six steps later."""
+
+    observation_space = gymnasium.spaces.Box(0, 1, (5,))
+    action_space = gymnasium.spaces.Discrete(4)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cue, self.time = self.np_random.integers(4), 0
+        return np.eye(5)[self.cue], {}
+
+    def step(self, action):
+        self.time += 1
+        over, asks = self.time > 6, self.time == 6
+        return np.eye(5)[4] * asks, float(over and action == self.cue), over, False, {}

@@ -40,14 +40,27 @@ class Teacher:
 
 @dataclass(frozen=True)
 class Demos:
-    """`key` is the setting that takes the file. `shuffled` deals the actions out at random."""
+    """`key` is the setting that takes the file.
+
+    `shuffled` deals the actions out at random, and `random` records random play instead.
+    """
 
     teacher: Teacher
     episodes: int
     key: str = "bc.demos"
     shuffled: bool = False
+    random: bool = False
 
     def write(self, path, folder, seed):
+        if self.random:
+            env = rollick.make_env(self.teacher.env)
+            env.action_space.seed(seed)
+            with rollick.DemoWriter(path, self.teacher.env) as writer:
+                for episode in range(self.episodes):
+                    writer.add_episode(
+                        *play(env, lambda *_: env.action_space.sample(), episode)[:2]
+                    )
+            return
         run = self.teacher.run(folder)
         if not self.shuffled:
             rollick.record(run, self.episodes, path, seed=seed)

@@ -157,10 +157,10 @@ class Learner:
         return self.step(loss, samples)
 
     def _clipped(self, rows: Rows) -> Rows:
-        if (clip := self.config.reward_clip) is not None:
-            for batch in rows.groups.values():
-                batch.reward.clamp_(-clip, clip)
-        return rows
+        if (clip := self.config.reward_clip) is None:
+            return rows
+        groups = {g: b._replace(reward=b.reward.clamp(-clip, clip)) for g, b in rows.groups.items()}
+        return rows._replace(groups=groups)
 
     def _observe(self, rows: Rows) -> None:
         """Each observation that was acted on enters the normalisers once."""

@@ -104,12 +104,12 @@ class Branches(nn.Module):
 
 
 def _similar_branches(sizes: Sequence[int]) -> list[list[int]]:
-    """Groups of branches, in each of which padding to the widest at most doubles the choices."""
+    """Groups of branches, in each of which padding to the widest adds at most a quarter."""
     groups: list[list[int]] = [[]]
     widest, choices = max(sizes, default=0), 0
     for branch in sorted(range(len(sizes)), key=lambda branch: -sizes[branch]):
         choices += sizes[branch]
-        if widest * (len(groups[-1]) + 1) > 2 * choices + FREE_PADDING:
+        if widest * (len(groups[-1]) + 1) > 1.25 * choices + FREE_PADDING:
             groups.append([])
             widest = choices = sizes[branch]
         groups[-1].append(branch)

@@ -90,5 +90,12 @@ def leaves(tree: Any) -> list[Any]:
 
 
 def join(shipments: Sequence[Shipment]) -> Rows:
-    """The shipments side by side, in new arrays: those from Ray must not be written to."""
-    return map_arrays(lambda *arrays: np.concatenate(arrays, axis=1), *[s.rows for s in shipments])
+    """The shipments side by side. The result may share their memory, and must not be written to."""
+    return map_arrays(_side_by_side, *[shipment.rows for shipment in shipments])
+
+
+def _side_by_side(*arrays: np.ndarray) -> np.ndarray:
+    """torch takes no read-only array, as Ray's are, so such a one is copied even when alone."""
+    if len(arrays) == 1 and arrays[0].flags.writeable:
+        return arrays[0]
+    return np.concatenate(arrays, axis=1)

@@ -11,7 +11,7 @@ import torch
 
 import rollick
 from rollick.presets import PRESETS
-from rollout.batch import join, map_arrays
+from rollout.batch import map_arrays
 
 ROOT = Path(__file__).parent.parent
 ENVS = f"{ROOT}/tests/envs.py"
@@ -61,7 +61,7 @@ def only(shipment):
 
 
 def tensors(shipment):
-    return map_arrays(torch.from_numpy, join([shipment]))
+    return map_arrays(torch.tensor, shipment.rows)
 
 
 def assert_same(one, other):

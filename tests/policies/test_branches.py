@@ -36,9 +36,10 @@ def test_each_operation_equals_a_loop_over_the_branches(sizes):
 
 
 @pytest.mark.parametrize("sizes", [*SIZES, list(range(1, 200))])
-def test_padding_at_most_doubles_the_choices(sizes):
+def test_padding_adds_at_most_a_quarter(sizes):
     blocks = Branches(sizes).blocks(torch.zeros(1, sum(sizes)))
-    assert len(blocks) <= 8 and sum(block.numel() for block in blocks) <= 2 * sum(sizes) + 64 * 8
+    assert len(blocks) <= 10
+    assert sum(block.numel() for block in blocks) <= 1.25 * sum(sizes) + 64 * len(blocks)
 
 
 @pytest.mark.parametrize("sizes", SIZES)
