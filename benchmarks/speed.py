@@ -25,6 +25,8 @@ from benchmarks.workloads import WORKLOADS
 
 SEEDS = (0, 1, 2)
 TRIAL_SEED = 3
+# Rates are taken from this time on, however often a revision writes its metrics.
+WARM_S = 1.0
 MEMORY_LIMIT_MB = 1200
 SAVED = Path("results/speed.json")
 
@@ -54,7 +56,8 @@ def run(workload, side, variant, seed, peers=None, tree=ROOT):
         with tempfile.TemporaryDirectory() as out:
             _, seconds = timed(command(given, out), tree, PYTHONPATH=str(tree))
             lines = list(map(json.loads, Path(out, "metrics.jsonl").read_text().splitlines()))
-        first, last = next(line for line in lines if line["steps"] >= workload.skip), lines[-1]
+        warm = (one for one in lines if one["steps"] >= workload.skip and one["time_s"] >= WARM_S)
+        first, last = next(warm, lines[0]), lines[-1]
         rate = (last["steps"] - first["steps"]) / max(last["time_s"] - first["time_s"], 1e-9)
         score = last["return_mean"] or 0
     else:
@@ -154,7 +157,7 @@ def main():
     parser.add_argument("--without", default="", help="a pattern of sides to leave out, as 'RL*'")
     parser.add_argument("--plot", type=Path, default=SAVED.with_name("performance.png"))
     parser.add_argument("--against", metavar="REVISION", help="compare with it, not with peers")
-    parser.add_argument("--repeats", type=int, default=5, help="of each side, with --against")
+    parser.add_argument("--repeats", type=int, default=4, help="of each side, with --against")
     args = parser.parse_args()
     names = args.names or [*WORKLOADS, *others]
     if unknown := set(names) - {*WORKLOADS, *others}:
