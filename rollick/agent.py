@@ -16,6 +16,7 @@ from policies.policy import Inputs, Output, Policy
 from policies.spec import AGENT_PART, CLOCK_PART, MASK_KEY, BadValue
 from rollick import checkpoints, console
 from rollick.own_model import find_own
+from rollick.stored_run import open_run
 from rollout.actor import Past, to_inputs
 from rollout.process_state import Acting, ProcessState
 
@@ -26,7 +27,7 @@ Returned = TypeVar("Returned")
 def load(run: str | os.PathLike[str], best: bool = False) -> "Agent":
     """A run's latest or best policy, or a checkpoint file's. It needs no Ray or environment."""
     console.speak_up()
-    return Agent(restore_model(checkpoints.choose(run, best)))
+    return Agent(restore_model(open_run(run, best)))
 
 
 def restore_model(checkpoint: checkpoints.Checkpoint) -> Model:

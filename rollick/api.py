@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from policies.errors import UsageError
@@ -92,8 +93,10 @@ def resume(
 def build(algo: str, env: Env, settings: Values | None = None) -> tuple["Worker", "Learner"]:
     """A worker and a learner in this process, for a training loop of your own."""
     plan = make_plan(*_checked(settings, env, algo=algo, workers=0))
+    from rollick.runtime.inline import learner_apart  # imports torch, whose threads are now set up
+
     recipe = plan.recipe()
-    learner = recipe.logging_learner(plan.lessons)
+    learner = learner_apart(partial(recipe.logging_learner, plan.lessons), plan.settings.seed)
     return recipe.worker(), learner
 
 

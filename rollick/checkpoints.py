@@ -89,12 +89,6 @@ def best(run: Path) -> Checkpoint:
     return read(run / FOLDER / BEST)
 
 
-def choose(run: Any, best: bool = False) -> Checkpoint:
-    from rollick.stored_run import open_run
-
-    return open_run(run, best)
-
-
 def add_replay(run: Path, checkpoint: Checkpoint) -> None:
     """Puts the run's saved replay, if there is a whole one, into the learner's state."""
     if (path := run / FOLDER / REPLAY).exists():

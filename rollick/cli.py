@@ -202,7 +202,8 @@ def export(**options: Any) -> None:
 def check(env: str, settings: dict[str, Any]) -> None:
     """Show what Rollick sees in an environment, and what is wrong with it.
 
-    --set takes env_args.NAME and wrappers. A fault gives the exit status 1.
+    --set takes env_args.NAME, wrappers and the other settings that concern the environment.
+    A fault gives the exit status 1.
     """
     from rollick import console, presets
     from rollick.env_settings import choose_env
@@ -213,7 +214,7 @@ def check(env: str, settings: dict[str, Any]) -> None:
     chosen = choose_env(env, checked.env_args, checked.wrappers)
     console.speak_up()
     chosen.announce()
-    found = Checkup(chosen.source).run()
+    found = Checkup(chosen.source, checked).run()
     faults = [f"Fault: {fault}" for fault in found.faults.values()]
     notes = [f"Note: {note}" for note in found.notes]
     click.echo("\n".join([*found.facts, *notes, *(faults or ["No fault was found."])]))

@@ -149,10 +149,19 @@ def make_plan(checked: Settings, env: Env | None) -> Plan:
 
 def continue_plan(checked: Settings, env: Env | None, checkpoint: Checkpoint) -> Plan:
     chosen = choose_env(env, checked.env_args, checked.wrappers)
-    plan = _plan(checked, chosen, same_world(checkpoint.world, chosen.source, checked.to_dict()))
+    plan = _plan(checked, chosen, _world_of(checkpoint, checked, chosen.source))
     was = {"algo": checkpoint.settings["algo"], **checkpoint.design.to_data()}
     _refuse_change(was, {"algo": checked.algo, **plan.design.to_data()}, "when a run resumes")
     return dataclasses.replace(plan, resumed_at=checkpoint.learner["steps"])
+
+
+def _world_of(trained: Checkpoint, checked: Settings, source: EnvSource) -> World:
+    """Another `image_layout` is refused only if it would read the observations in another way."""
+    world = same_world(trained.world, source, checked.to_dict())
+    was, now = trained.settings["model"]["image_layout"], checked.model.image_layout
+    if was != now and probe(source.name, source, now, checked.model.share) != world:
+        _refuse_change({"image_layout": was}, {"image_layout": now}, "for a trained policy")
+    return world
 
 
 def _plan(checked: Settings, env: ChosenEnv, world: World) -> Plan:
@@ -170,7 +179,7 @@ def _plan_from_policy(checked: Settings, env: ChosenEnv, path: Path) -> Plan:
     if isinstance(checked, QSettings):
         taken["dueling"] = other.design.dueling
     checked = presets.check(merge(taken, checked.to_dict(given_only=True)))
-    plan = _plan(checked, env, same_world(other.world, env.source, checked.to_dict()))
+    plan = _plan(checked, env, _world_of(other, checked, env.source))
     was, now = other.design, plan.design
     continuous = any(spec.continuous for spec in other.world.groups.values())
     if was.dueling > (now.family == "q_learning") or (

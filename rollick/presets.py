@@ -54,6 +54,9 @@ _PPO = Preset(
 # Their shared advantage is noisy, and at PPO's batch, rate and horizon that noise sets a ceiling.
 _TEAM = {"model.memory": "gru", "envs": 128, "lr": 1e-3, "gamma": 0.97, "center_values": True}
 _ONE_STEP = {"envs": 32, "unroll": 16, "clip": None, "minibatch": 2**24, "lr": 2e-3}
+# Standardised advantages magnify noise once a task is solved, and under lag the policy then
+# collapses.
+_ONE_STEP |= {"normalize_advantages": False}
 _ONE_STEP_PIXELS = _PIXELS | {"minibatch": _ONE_STEP["minibatch"]}
 _REPLAY = {"model.activation": "relu", "max_grad_norm": 10.0, "lr_final": 0.1}
 _REPLAY_PIXELS = {"replay_size": 100_000, "minibatch": 64, "updates_per_step": 1 / 16, "lr": 2e-4}

@@ -98,14 +98,16 @@ class Settings(Section):
     max_workers: Maybe[Annotated[Whole, Field(ge=1, le=4096)]] = None
     """Start with the workers that fit, ask for up to this many, and use each as it arrives."""
     step_timeout_s: Seconds = 300.0
-    """A worker is replaced if one step or reset of an environment takes longer."""
+    """A worker is replaced if one step or reset of an environment takes longer. With `workers` 0
+    it ends the run, and holds only if it is not the default."""
     wait_timeout_s: Seconds = 900.0
     """The run ends if it has waited this long for a cluster to find room."""
     address: Maybe[str] = None
     """The cluster to join: by default `RAY_ADDRESS`, then a live cluster on this machine, then a
     Ray of our own. `local` forces the last."""
     envs_per_worker: Annotated[Whole, Field(ge=1, le=65_536)] = 1
-    """Environments in each worker."""
+    """Environments in each worker. Evaluation opens no more, and with 1 it plays in training's own
+    environment."""
     unroll: Annotated[Whole, Field(ge=1, le=65_536)] = 32
     """Rows of each environment in one shipment. Memory is learned across this many."""
     vectorize: Word[Literal["auto", "loop", "native"]] = "auto"

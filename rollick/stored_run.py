@@ -16,8 +16,6 @@ from policies.design import Own
 from policies.errors import UsageError
 from rollick import arguments, checkpoints, places, presets
 from rollick.checkpoints import Checkpoint
-from rollick.env_settings import with_env
-from rollick.environments import Env
 from rollick.places import CONFIG, config_path
 from rollick.settings import Settings
 from rollick.settings_file import naming_lines, read_run_settings
@@ -25,6 +23,7 @@ from rollick.stored_code import Code, StoredClass
 from rollick.validation import is_arguments, merge
 
 Values = Mapping[str, Any]
+Env = str | Callable[..., Any]
 
 MODEL_KEYS = [name + suffix for name in Own._fields for suffix in ("", "_args")]
 # The settings that matter when a policy only plays. The others say how it is trained.
@@ -169,6 +168,8 @@ def _with_call(
     config = _config_to_read(run)
     with naming_lines([config] if config.is_file() else [], asked):
         if env is not None:
+            from rollick.env_settings import with_env  # `load` does without gymnasium
+
             presets.check_env_settings(stored)
             stored = with_env(stored, env, keep_wrappers="wrappers" in asked)
         values = merge(stored, asked)

@@ -19,7 +19,7 @@ from typing import Any
 from policies.errors import UsageError, nearest
 from rollick import places
 from rollick.shadowing import PACKAGES
-from rollout.ticks import crashed
+from rollout.ticks import FAILURES, crashed
 
 # By folder, the text of each Python file under it.
 Bundle = dict[Path, dict[Path, bytes]]
@@ -138,7 +138,7 @@ def guarded(name: str, importer: Callable[[Any], Any], what: Any) -> Any:
             f"{name} needs the module {error.name!r}, which is not installed and not in the "
             "current folder. Install it, or name a file as path/to/file.py:callable."
         ) from None
-    except Exception as error:
+    except FAILURES as error:
         raise crashed(name, error) from error
 
 

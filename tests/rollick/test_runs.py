@@ -4,6 +4,7 @@ import json
 import shutil
 from functools import partial
 
+import gymnasium
 import msgpack
 import numpy as np
 import pytest
@@ -114,6 +115,19 @@ def test_resume_refuses_another_network_or_other_spaces(change, message, tmp_pat
     train(tmp_path)
     with pytest.raises(UsageError, match=message):
         rollick.resume(tmp_path, steps=400, **change)
+
+
+def test_resume_refuses_a_layout_that_reads_images_in_another_way(tmp_path):
+    train(tmp_path, steps=20, env="tests.rollick.test_runs:pictures")
+    rollick.resume(tmp_path, steps=20, settings={"model.image_layout": "channels_last"})
+    with pytest.raises(UsageError, match="`image_layout` cannot change"):
+        rollick.resume(tmp_path, steps=20, settings={"model.image_layout": "channels_first"})
+
+
+def pictures():
+    space = gymnasium.spaces.Box(0, 255, (7, 7, 3), np.uint8)
+    env = gymnasium.make("CartPole-v1")
+    return gymnasium.wrappers.TransformObservation(env, lambda _: space.sample(), space)
 
 
 def test_a_run_of_a_lambda_asks_for_its_environment(tmp_path):

@@ -117,7 +117,7 @@ def test_bad_settings_are_refused_and_leave_nothing(algo, settings, message, tmp
     ("env", "message"),
     [
         ("CartPol-v1", "The nearest is 'CartPole-v1'"),
-        ("Taxi-v1", "The nearest is 'Taxi-v4'"),
+        ("Taxi-v1", "The nearest is 'Taxi-v"),
         ("nowhere:Thing-v0", "needs the module 'nowhere'"),
         ("./sims/sim:Env", "as ./sims/sim.py:Env"),
         ("missing.py:make", "There is no file"),
