@@ -28,6 +28,7 @@ every_algorithm = pytest.mark.parametrize(("algo", "env"), CASES, ids=list(prese
 
 
 def settings_for(algo, env, folder, **settings):
+    settings["threads"] = 1
     return settings | ({"bc.demos": demonstrate(folder, env)} if algo == "bc" else {})
 
 
@@ -148,7 +149,7 @@ def test_a_gpu_computes_what_the_cpu_does(algo, env, memory, gpu, tmp_path, monk
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_a_checkpoint_resumes_on_the_other_device(algo, order, gpu, tmp_path):
     devices = ["cpu", gpu][::order]
-    before = train(tmp_path, algo, MASKED, device=devices[0]).metrics
+    before = train(tmp_path, algo, MASKED, device=devices[0], threads=1).metrics
     after = rollick.resume(tmp_path, steps=300, env=MASKED, settings={"device": devices[1]}).metrics
     assert after["updates"] > before["updates"] and after["skipped_updates"] == 0
 
