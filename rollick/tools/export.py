@@ -1,8 +1,10 @@
 """Writes a policy's greedy action as ONNX, from raw observations to what the environment takes."""
 
+import io
 import json
 import logging
 import warnings
+from contextlib import redirect_stderr
 from pathlib import Path
 
 import torch
@@ -12,23 +14,27 @@ from policies.errors import RunError
 from policies.policy import Inputs, Policy
 from policies.spec import AGENT_PART, MASK_KEY, Control, Part
 from rollick import storage
-from rollick.agent import restore_model
+from rollick.agent import Agent, restore_model
 from rollick.stored_run import open_run
+from rollick.tools.export_check import refuse_difference, tensor_name
 from rollick.tools.output import prepare
 
 OPSET = 18
 EXAMPLE_ROWS = 3  # torch would fix a size of 1 for good
+LONGEST_PROBLEM = 400
 DTYPES = {"uint8": torch.uint8, "int32": torch.int64, "float32": torch.float32}
 
 
 def export(run: str, out: str, best: bool = False) -> dict[Path, str]:
     """The files, one for each group of agents, and what each takes and gives."""
-    path = prepare(out, {".onnx": ["onnx", "onnxscript"]}, "onnx")
-    policies, written = restore_model(open_run(run, best)).policies, {}
-    for group, policy in policies.items():
-        graph = Graph(policy).eval()
-        target = path.with_suffix(f".{group}.onnx") if len(policies) > 1 else path
-        storage.write_atomically(target, _serialized(graph))
+    path = prepare(out, {".onnx": ["onnx", "onnxscript", "onnxruntime"]}, "onnx")
+    model = restore_model(open_run(run, best))
+    graphs = {group: Graph(policy).eval() for group, policy in model.policies.items()}
+    contents = {group: _checked(graph, Agent(model)) for group, graph in graphs.items()}
+    written = {}
+    for group, graph in graphs.items():
+        target = path.with_suffix(f".{group}.onnx") if len(graphs) > 1 else path
+        storage.write_atomically(target, contents[group])
         written[target] = f"takes {', '.join(graph.examples)}; gives {', '.join(graph.outputs)}"
     return written
 
@@ -42,8 +48,10 @@ class Graph(nn.Module):
         super().__init__()
         self.policy, self.spec = policy, policy.spec
         self.state_sizes = [1, policy.memory_size, policy.continuous, policy.branches.count]
-        self.outputs = [_name("action", control) for control in self.spec.controls]
-        shapes = {_name("observation", p): (p.shape, DTYPES[p.dtype]) for p in self.spec.parts}
+        self.outputs = [tensor_name("action", control) for control in self.spec.controls]
+        shapes = {
+            tensor_name("observation", p): (p.shape, DTYPES[p.dtype]) for p in self.spec.parts
+        }
         if self.spec.mask:
             shapes[MASK_KEY] = (policy.choices,), torch.bool
         if len(self.spec.agents) > 1:
@@ -55,7 +63,7 @@ class Graph(nn.Module):
 
     def forward(self, tensors: list[Tensor]) -> list[Tensor]:
         given = dict(zip(self.examples, tensors, strict=True))
-        obs = {p.name: _stored(p, given[_name("observation", p)]) for p in self.spec.parts}
+        obs = {p.name: _stored(p, given[tensor_name("observation", p)]) for p in self.spec.parts}
         if "agent" in given:
             obs[AGENT_PART] = given["agent"].unsqueeze(1)
         inputs = Inputs(obs, given.get(MASK_KEY))
@@ -75,10 +83,6 @@ class Graph(nn.Module):
         return outputs
 
 
-def _name(root: str, leaf: Part | Control) -> str:
-    return ".".join([root, *map(str, leaf.path)])
-
-
 def _stored(part: Part, x: Tensor) -> Tensor:
     """As `Part.encode` does."""
     x = x.movedim(-1, -3) if part.channels_last else x
@@ -94,23 +98,49 @@ def _decoded(control: Control, continuous: Tensor, discrete: Tensor) -> Tensor:
     return (centre + half * continuous).maximum(low).minimum(high).reshape(-1, *control.shape)
 
 
-def _serialized(graph: Graph) -> bytes:
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    batch = torch.export.Dim("batch")
+def _checked(graph: Graph, agent: Agent) -> bytes:
+    """torch's usual tracing fixes the batch size at `len(x)`. Its strict tracing does not, but
+    understands less of Python, so it comes second.
+    """
+    problems = []
+    for strict in False, True:
+        try:
+            content = _serialized(graph, strict)
+            refuse_difference(content, agent, graph.spec)
+            return content
+        except RunError as error:
+            problems.append(" ".join(str(error).split())[:LONGEST_PROBLEM].rstrip("."))
+    raise RunError(
+        f"This policy cannot be exported, and nothing was written. {problems[0]}. A module of "
+        "your own must treat each row alike and alone: use tensor operations only, and take the "
+        "batch size as `x.shape[0]`."
+    )
+
+
+def _serialized(graph: Graph, strict: bool) -> bytes:
+    examples = (list(graph.examples.values()),)
+    shapes = ([{0: torch.export.Dim("batch")}] * len(graph.examples),)
+    disabled = logging.root.manager.disable
+    logging.disable(logging.ERROR)  # torch logs and prints each attempt that fails
     try:
-        with warnings.catch_warnings(action="ignore"):  # of torch's own internals
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
+            traced: nn.Module | torch.export.ExportedProgram = graph
+            if strict:
+                traced = torch.export.export(graph, examples, dynamic_shapes=shapes, strict=True)
             program = torch.onnx.export(
-                graph,
-                (list(graph.examples.values()),),
+                traced,
+                examples,
                 input_names=list(graph.examples),
                 output_names=graph.outputs,
-                dynamic_shapes=([{0: batch}] * len(graph.examples),),
+                dynamic_shapes=shapes,
                 opset_version=OPSET,
                 dynamo=True,
                 verbose=False,
             )
-    except torch.onnx.OnnxExporterError as error:
-        raise RunError(f"torch cannot export this network: {error.__cause__ or error}") from None
+    except Exception as error:  # tracing runs the user's code
+        raise RunError(f"torch says: {error.__cause__ or error}") from None
+    finally:
+        logging.disable(disabled)
     assert program
     program.model.metadata_props["agents"] = json.dumps(graph.spec.agents, default=str)
     for node in program.model.graph.all_nodes():

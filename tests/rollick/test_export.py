@@ -9,7 +9,9 @@ from gymnasium import spaces
 import rollick
 from policies.spec import follow
 from rollick import checkpoints
+from rollick.agent import restore_model
 from rollick.tools.export import export
+from rollick.tools.export_check import refuse_difference
 from tests.envs import Crowd, Strict
 from tests.helpers import ROOT, cli, demonstrate, train
 
@@ -92,3 +94,56 @@ def test_the_command_names_the_inputs_and_outputs(tmp_path):
     done = cli("export", ROOT / "tests/data/run-1/sac", "--out", "new/a b.onnx", cwd=tmp_path)
     assert done.stdout.endswith("a b.onnx, which takes observation; gives action.\n")
     assert (done.returncode, done.stderr) == (0, "")
+
+
+def train_with_network(folder, expression):
+    source = f"""
+import torch
+class Network(torch.nn.Linear):
+    def __init__(self, inputs):
+        super().__init__(inputs, 8)
+    def forward(self, x):
+        return super().forward({expression})
+"""
+    (folder / "network.py").write_text(source)
+    env = partial(Strict, "hybrid", "info")
+    train(folder / "run", "ppo", env, lr=0.02, model__network=f"{folder}/network.py:Network")
+    return env
+
+
+def test_a_module_that_asks_for_the_length_of_its_batch_takes_any_batch(tmp_path):
+    env = train_with_network(tmp_path, "x.reshape(len(x), -1)")
+    (path,) = export(tmp_path / "run", tmp_path / "policy.onnx")
+    envs = [env() for _ in range(5)]
+    assert_acts_alike(path, rollick.load(tmp_path / "run"), envs, [None] * 5)
+
+
+@pytest.mark.parametrize(
+    ("expression", "message"),
+    [
+        ("x - x.mean(0)", "On a batch of 8, the file and `act` choose other actions"),
+        ("x if x.sum() > 0 else -x", "torch says"),
+    ],
+)
+def test_a_policy_that_exports_wrongly_leaves_no_file(expression, message, tmp_path, capfd):
+    train_with_network(tmp_path, expression)
+    capfd.readouterr()
+    with pytest.raises(rollick.RunError, match=f"nothing was written. {message}"):
+        export(tmp_path / "run", tmp_path / "policy.onnx")
+    assert not list(tmp_path.glob("policy*")) and capfd.readouterr() == ("", "")
+
+
+def test_another_choice_passes_the_check_only_in_a_near_tie(tmp_path):
+    train(tmp_path, "ppo", Strict, model__memory="gru")
+    content = next(iter(export(tmp_path, tmp_path / "policy.onnx"))).read_bytes()
+    model = restore_model(checkpoints.latest(tmp_path))
+    (policy,) = model.policies.values()
+    (bias,) = [array for array in policy.head.parameters() if array.shape == (3,)]
+    for array in policy.head.parameters():
+        array.zero_()
+    bias.copy_(bias.new_tensor([1, 1, 1.00001]))
+    refuse_difference(content, rollick.Agent(model), policy.spec)
+    for best in 0, 1, 2:
+        bias.fill_(1)[best] = 2
+        with pytest.raises(rollick.RunError, match="choose other actions"):
+            refuse_difference(content, rollick.Agent(model), policy.spec)

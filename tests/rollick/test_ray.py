@@ -1,5 +1,6 @@
 """Real Ray, in local mode."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -83,6 +84,34 @@ class TestOnTheUsersRay:
         lines = [line for line in metrics(tmp_path) if line["steps"]]
         lags = {line["policy_lag"] for line in lines if line["steps"] > lines[0]["steps"]}
         assert lines[0]["policy_lag"] == 0 and lags == {int(overlap)}
+
+    @pytest.mark.parametrize("max_lag", [2, 10**6])
+    def test_a_shipment_over_max_lag_is_dropped_and_not_counted(self, max_lag, tmp_path, caplog):
+        class Late(Counter):
+            """One worker holds its first shipment back. Only that has episodes marked `late`."""
+
+            calls, late = 0, False
+
+            def step(self, action):
+                if not self.calls:
+                    with contextlib.suppress(FileExistsError):
+                        (tmp_path / "taken").touch(exist_ok=False)
+                        self.late = wait_for((tmp_path / "go").exists)
+                self.calls += 1
+                *outcome, _ = super().step(action)
+                return *outcome, {"late": 1} if self.late and self.calls == 3 else {}
+
+        def listen(line):
+            if line["steps"] > 200:
+                (tmp_path / "go").touch()
+            return "info_late" in line or "Raise `max_lag`" in caplog.text
+
+        settings = small("appo", max_lag=max_lag, batch=24)
+        options = {"steps": 10**5, "workers": 2, "out": tmp_path / "run", "settings": settings}
+        last = rollick.train("appo", Late, callback=listen, **options).metrics
+        counted = any("info_late" in line for line in metrics(tmp_path / "run"))
+        assert counted == (max_lag > 2) == ("Raise `max_lag`" not in caplog.text)
+        assert last["steps"] == 3 * last["episodes"]  # a shipment holds six whole episodes
 
     def test_a_module_that_exits_in_the_learner_is_named_and_the_run_saved(self, tmp_path):
         settings = small("ppo", model__network=f"{ROOT}/tests/quitters.py:Network")

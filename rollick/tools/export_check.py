@@ -1,0 +1,115 @@
+"""Runs an exported policy in onnxruntime, and compares its actions with those of `Agent.act`."""
+
+from typing import Any
+
+import numpy as np
+
+from policies.errors import RunError
+from policies.spec import MASK_KEY, Control, Part, Spec
+from rollick.agent import Agent
+
+# Neither is the size that the graph was traced with.
+BATCH_SIZES = 1, 8
+STEPS = 3
+# As a share of an action's half range, or of the largest logit. Rounding stays far below it.
+TOLERANCE = 1e-3
+
+
+def tensor_name(root: str, leaf: Part | Control) -> str:
+    return ".".join([root, *map(str, leaf.path)])
+
+
+def refuse_difference(content: bytes, agent: Agent, spec: Spec) -> None:
+    """`content` is the ONNX file of the group `spec`. It is tried on random observations."""
+    import onnxruntime
+
+    options, rng = onnxruntime.SessionOptions(), np.random.default_rng(0)
+    options.log_severity_level = 4  # its errors are raised as well
+    try:
+        session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
+    except Exception as error:  # onnxruntime's errors have no other common class
+        raise RunError(f"onnxruntime cannot open the file: {error}") from None
+    for rows in BATCH_SIZES:
+        _play(session, agent, spec, rows, rng)
+
+
+def _play(session: Any, agent: Agent, spec: Spec, rows: int, rng: np.random.Generator) -> None:
+    shapes = {one.name: one.shape for one in session.get_inputs()}
+    names = [one.name for one in session.get_outputs()]
+    feed = {"agent": rng.integers(len(spec.agents), size=rows)}
+    if "state" in shapes:
+        feed["state"] = np.zeros((rows, shapes["state"][1]), np.float32)
+    states: dict[int, Any] = dict.fromkeys(range(rows))
+    for _ in range(STEPS):
+        feed |= _random_inputs(spec, rows, rng)
+        try:
+            outputs = dict(zip(names, session.run(None, {k: feed[k] for k in shapes}), strict=True))
+        except Exception as error:
+            raise RunError(f"The file fails on a batch of {rows}: {error}") from None
+        if any(len(output) != rows for output in outputs.values()):
+            raise RunError(f"The file does not give {rows} actions for a batch of {rows}.")
+        if "next_state" in outputs:
+            feed["state"] = outputs.pop("next_state")
+        for row, state in list(states.items()):
+            name = spec.agents[feed["agent"][row]]
+            obs = _nested({p.path: feed[tensor_name("observation", p)][row] for p in spec.parts})
+            mask = feed[MASK_KEY][row] if spec.mask else None
+            if name is not None:
+                obs, mask = {name: obs}, {name: mask}
+            action, states[row] = agent.act(obs, state, mask)
+            given = _nested({c.path: outputs[tensor_name("action", c)][row] for c in spec.controls})
+            try:
+                both = spec.encode_actions([action if name is None else action[name], given])
+            except ValueError as error:
+                raise RunError(f"In the file's output, {error}.") from None
+            continuous, discrete = both
+            same = np.allclose(*continuous, rtol=TOLERANCE, atol=TOLERANCE + _rounding(spec))
+            if same and (discrete[0] != discrete[1]).any():
+                logits = agent.logits(obs, state, mask)
+                same = _tied(
+                    logits if name is None else logits[name], discrete + spec.branch_starts
+                )
+                del states[row]  # the memory sees the action, so the two now part for good reason
+            if not same:
+                raise RunError(f"On a batch of {rows}, the file and `act` choose other actions.")
+
+
+def _rounding(spec: Spec) -> np.ndarray:
+    """`[C]`, in half ranges. float32 resolves a narrow range far from zero only coarsely."""
+    centre, half, _, _ = np.concatenate([control.scaling for control in spec.controls], axis=1)
+    rounding: np.ndarray = 4 * np.finfo(np.float32).eps * np.abs(centre) / half
+    return rounding
+
+
+def _tied(logits: np.ndarray, choices: np.ndarray) -> bool:
+    """Whether the two rows of `choices`, which index `logits`, are as good as each other."""
+    largest = np.abs(logits[np.isfinite(logits)]).max()
+    return bool((np.abs(logits[choices[0]] - logits[choices[1]]) <= TOLERANCE * largest).all())
+
+
+def _random_inputs(spec: Spec, rows: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
+    inputs: dict[str, np.ndarray] = {}
+    for part in spec.parts:
+        values: np.ndarray
+        if part.sizes:
+            values = rng.integers(part.sizes, size=(rows, len(part.sizes))) + part.start
+        elif part.dtype == "uint8":
+            values = rng.integers(256, size=(rows, *part.shape), dtype=np.uint8)
+        else:
+            values = rng.standard_normal((rows, *part.shape), np.float32)
+        inputs[tensor_name("observation", part)] = values.reshape(rows, *part.shape)
+    if spec.mask:
+        mask = inputs[MASK_KEY] = rng.random((rows, sum(spec.branches))) < 0.7
+        surely_legal = rng.integers(spec.branches, size=(rows, len(spec.branches)))
+        np.put_along_axis(mask, surely_legal + spec.branch_starts, True, axis=1)
+    return inputs
+
+
+def _nested(leaves: dict[tuple[Any, ...], np.ndarray]) -> Any:
+    """The value that has each leaf at its path. A dict with numbers for keys serves as a tuple."""
+    if () in leaves:
+        return leaves[()]
+    return {
+        key: _nested({path[1:]: leaf for path, leaf in leaves.items() if path[0] == key})
+        for key in {path[0] for path in leaves}
+    }
