@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from policies.errors import UsageError
-from policies.spec import AGENT_PART, Control, Part, Spec, World
+from policies.spec import AGENT_PART, BadValue, Control, Part, Spec, World
 from rollick.demos import file, minari_dataset
 from rollick.demos.file import Track
 from rollout.batch import Demos, map_arrays
@@ -42,11 +42,7 @@ def _lay(reference: str, track: Track, theirs: Spec, spec: Spec) -> Demos:
     _refuse_other_spaces(reference, theirs, spec)
     rows, obs = len(track.reward) + 1, {}
     for was, part in zip(theirs.parts, spec.parts, strict=True):
-        obs[part.name] = track.obs[part.name]
-        if was.channels_last != part.channels_last:  # `model.image_layout` says otherwise
-            obs[part.name] = np.moveaxis(
-                obs[part.name], *((1, -1) if was.channels_last else (-1, 1))
-            )
+        obs[part.name] = _read_anew(reference, track.obs[part.name], was, part)
     if len(spec.agents) > 1:
         obs[AGENT_PART] = np.full((rows, 1), spec.agents.index(track.agent))
     mask = np.ones((rows, sum(spec.branches)), dtype=bool) if spec.mask else None
@@ -56,19 +52,43 @@ def _lay(reference: str, track: Track, theirs: Spec, spec: Spec) -> Demos:
     return Demos(obs, mask, np.arange(rows) == 0, np.arange(rows) < rows - 1, *actions)
 
 
+def _read_anew(reference: str, stored: np.ndarray, was: Part, part: Part) -> np.ndarray:
+    """The run may read a Box in another way than the file: as a table, or in another layout."""
+    if was == part:
+        return stored
+    # A uint8 space from 0 to 1 was once stored as bytes, and holds the same numbers as floats.
+    is_binary = was.dtype == "uint8" and stored.max() <= 1
+    if was.kind == part.kind == "image" and was.dtype != part.dtype and not is_binary:
+        raise UsageError(
+            f"{reference} was made for other observations. Its {part.name} has {was.dtype} pixels, "
+            f"and this environment's are {part.dtype}. Record it in this environment."
+        )
+    try:
+        # Only this part's own array is passed, so there is no path to follow.
+        return dataclasses.replace(part, path=()).encode(list(was.restore(stored)))
+    except BadValue as error:
+        raise UsageError(f"In {reference}, {error}. Record it in this environment.") from None
+
+
 def _refuse_other_spaces(reference: str, theirs: Spec, spec: Spec) -> None:
     def leaves(of: Spec) -> tuple[list[Part], list[Control]]:
-        """Without what makes no difference to our arrays."""
-        parts = [dataclasses.replace(part, channels_last=False) for part in of.parts]
+        """Without what is only our way of reading a space."""
+        parts = [
+            dataclasses.replace(
+                part, kind="category" if part.sizes else "vector", dtype="", channels_last=False
+            )
+            for part in of.parts
+        ]
         return parts, [dataclasses.replace(control, dtype="") for control in of.controls]
 
-    for what, was, now in zip(
-        ("observations", "actions"), leaves(theirs), leaves(spec), strict=True
+    shown = (theirs.parts, spec.parts), (theirs.controls, spec.controls)
+    for what, was, now, (had, has) in zip(
+        ("observations", "actions"), leaves(theirs), leaves(spec), shown, strict=True
     ):
         if was != now:
             raise UsageError(
-                f"{reference} was made for other {what}. It has {_listed(was)}, and this "
-                f"environment has {_listed(now)}. Record it in this environment."
+                f"{reference} was made for other {what}. It has {_listed(had)}, and this "
+                f"environment has {_listed(has)}. Record it in this environment."
             )
 
 

@@ -37,8 +37,9 @@ def record(
     file.refuse_unwritable(path)
     match = open_match(run, episodes, seed, sample, best, env, settings=settings)
     recorder, appender, played = _Recorder(match.world), file.Appender(path, match.world), []
+    steps = match.steps()
     try:
-        for step in match.steps():
+        for step in steps:
             recorder.add(step)
             for episode in step.counted:
                 appender.append(recorder.tracks(episode.env))
@@ -51,6 +52,7 @@ def record(
         raise
     finally:
         appender.finish()
+        steps.close()
     return summarize(match.world, played)
 
 

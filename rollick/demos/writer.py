@@ -13,7 +13,7 @@ from rollick.demos import file
 from rollick.demos.file import Track
 from rollick.environments import find_env
 from rollout.probe import describe, probe
-from rollout.ticks import finite_rewards
+from rollout.returned import finite_rewards
 
 
 class DemoWriter:

@@ -48,6 +48,7 @@ class Graph(nn.Module):
         super().__init__()
         self.policy, self.spec = policy, policy.spec
         self.state_sizes = [1, policy.memory_size, policy.continuous, policy.branches.count]
+        self.scalings = [control.scaling.tolist() for control in self.spec.controls]
         self.outputs = [tensor_name("action", control) for control in self.spec.controls]
         shapes = {
             tensor_name("observation", p): (p.shape, DTYPES[p.dtype]) for p in self.spec.parts
@@ -76,7 +77,7 @@ class Graph(nn.Module):
         controls = self.spec.controls
         ranges = continuous.split([len(control.low) for control in controls], dim=1)
         choices = discrete.split([len(control.sizes) for control in controls], dim=1)
-        outputs = list(map(_decoded, controls, ranges, choices))
+        outputs = list(map(_decoded, controls, self.scalings, ranges, choices))
         if output.memory is not None:
             pieces = torch.ones_like(begun), output.memory, continuous, discrete.float()
             outputs.append(torch.cat([piece for piece in pieces if piece.shape[1]], dim=1))
@@ -90,11 +91,13 @@ def _stored(part: Part, x: Tensor) -> Tensor:
     return x - torch.tensor(part.start) if part.sizes else x
 
 
-def _decoded(control: Control, continuous: Tensor, discrete: Tensor) -> Tensor:
+def _decoded(
+    control: Control, scaling: list[list[float]], continuous: Tensor, discrete: Tensor
+) -> Tensor:
     """As `Control.decode` does."""
     if control.sizes:
         return (discrete + torch.tensor(control.start)).reshape(-1, *control.shape)
-    centre, half, low, high = torch.tensor(control.scaling.tolist())
+    centre, half, low, high = torch.tensor(scaling)
     return (centre + half * continuous).maximum(low).minimum(high).reshape(-1, *control.shape)
 
 

@@ -13,7 +13,7 @@ from pettingzoo.classic.tictactoe.tictactoe import env as tictactoe
 import rollick
 from examples.vault import Vault
 from rollick import UsageError, checkpoints, storage
-from rollick.demos import file
+from rollick.demos import file, fitting
 from tests.envs import ACTIONS, Counter, Crowd, Relay, Strict, Turns
 from tests.helpers import ENVS, ROOT, assert_same, cli, demonstrate, metrics, train
 
@@ -298,3 +298,17 @@ def test_demonstrations_stored_in_each_format_are_read_and_cloned(version, tmp_p
     assert track.discrete.tolist() == [[1], [0], [1]] and track.reward.tolist() == [1, 2, 3]
     train(tmp_path, "bc", Counter, 1000, bc__demos=str(path), lr=0.02)
     assert rollick.load(tmp_path).act_batch([[0], [1], [2]])[0] == [1, 0, 1]
+
+
+@pytest.mark.parametrize("layout", ["channels_first", "table"])
+def test_demonstrations_follow_the_runs_reading_of_an_image(layout, tmp_path):
+    box = spaces.Box(0, 255, (5, 6, 3), np.uint8, seed=0)
+    env, seen = partial(Strict, seen=spaces.Dict({"view": box})), [{"view": box.sample()}] * 2
+    demos = write(tmp_path / "demos", env, seen, [0])
+    train(tmp_path / "run", "bc", env, 9, bc__demos=demos, model__image_layout=layout)
+    world = checkpoints.latest(tmp_path / "run").world
+    assert world != file.read(tmp_path / "demos")[0]
+    assert_same(fitting.load(demos, world)["group_0"].obs, world.spec_of(None).encode(seen))
+    floats = partial(Strict, seen=spaces.Dict({"view": spaces.Box(0, 1, box.shape)}))
+    with pytest.raises(UsageError, match="has uint8 pixels, and this environment's are float32"):
+        train(tmp_path / "other", "bc", floats, bc__demos=demos)

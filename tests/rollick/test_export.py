@@ -106,7 +106,7 @@ class Network(torch.nn.Linear):
         return super().forward({expression})
 """
     (folder / "network.py").write_text(source)
-    env = partial(Strict, "hybrid", "info")
+    env = partial(Strict, "hybrid", "info", "nested")
     train(folder / "run", "ppo", env, lr=0.02, model__network=f"{folder}/network.py:Network")
     return env
 
