@@ -37,9 +37,8 @@ def record(
     file.refuse_unwritable(path)
     match = open_match(run, episodes, seed, sample, best, env, settings=settings)
     recorder, appender, played = _Recorder(match.world), file.Appender(path, match.world), []
-    steps = match.steps()
     try:
-        for step in steps:
+        for step in match.steps():
             recorder.add(step)
             for episode in step.counted:
                 appender.append(recorder.tracks(episode.env))
@@ -52,7 +51,6 @@ def record(
         raise
     finally:
         appender.finish()
-        steps.close()
     return summarize(match.world, played)
 
 

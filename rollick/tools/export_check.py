@@ -21,7 +21,7 @@ def tensor_name(root: str, leaf: Part | Control) -> str:
 
 def refuse_difference(content: bytes, agent: Agent, spec: Spec) -> None:
     """`content` is the ONNX file of the group `spec`. It is tried on random observations."""
-    import onnxruntime
+    import onnxruntime  # type: ignore[import-untyped]
 
     options, rng = onnxruntime.SessionOptions(), np.random.default_rng(0)
     options.log_severity_level = 4  # its errors are raised as well
@@ -63,7 +63,9 @@ def _play(session: Any, agent: Agent, spec: Spec, rows: int, rng: np.random.Gene
             except ValueError as error:
                 raise RunError(f"In the file's output, {error}.") from None
             continuous, discrete = both
-            same = np.allclose(*continuous, rtol=TOLERANCE, atol=TOLERANCE + _rounding(spec))
+            same = np.allclose(
+                continuous[0], continuous[1], rtol=TOLERANCE, atol=TOLERANCE + _rounding(spec)
+            )
             if same and (discrete[0] != discrete[1]).any():
                 logits = agent.logits(obs, state, mask)
                 same = _tied(
