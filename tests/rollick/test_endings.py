@@ -194,3 +194,19 @@ def test_resuming_removes_the_reason_of_the_last_ending(tmp_path):
         tmp_path, steps=400, callback=lambda _: seen.append((tmp_path / "ending.txt").exists())
     )
     assert seen and not any(seen)
+
+
+def test_a_signal_that_is_sent_twice_at_once_still_saves_and_a_later_one_leaves():
+    script = """
+import signal, time
+from rollick.interrupts import SAME_REQUEST_S, Interrupts
+with Interrupts().catching():
+    signal.raise_signal(signal.SIGTERM)
+    signal.raise_signal(signal.SIGTERM)
+    print("saving", flush=True)
+    time.sleep(2 * SAME_REQUEST_S)
+    signal.raise_signal(signal.SIGINT)
+    print("still here")
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (130, "saving\n")
