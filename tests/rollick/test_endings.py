@@ -210,3 +210,12 @@ with Interrupts().catching():
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (130, "saving\n")
+
+
+def test_returns_from_other_env_args_neither_stop_a_resumed_run_nor_stay_its_best(tmp_path):
+    run(tmp_path, f"{ENVS}:Counter", steps=400, env_args={"reward": 10.0})
+    harder = {"env_args.reward": 1.0, "stop_return": 20}
+    result = rollick.resume(tmp_path, steps=500, settings=harder)
+    assert result.reason == "steps" and result.metrics["return_mean"] == 3
+    best = checkpoints.read(tmp_path / "checkpoints/best.msgpack")
+    assert best.tally["best"] == 3 and best.learner["steps"] == result.metrics["steps"]
