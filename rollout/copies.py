@@ -41,9 +41,8 @@ def own_copy(value: Any) -> Any:
 
 
 def is_env(value: Any) -> bool:
-    """PettingZoo is told by its module's name, as it may not be installed."""
-    modules = (kind.__module__ for kind in type(value).__mro__)
-    return isinstance(value, gymnasium.Env) or "pettingzoo.utils.env" in modules
+    is_pettingzoo = not isinstance(value, type) and hasattr(value, "possible_agents")
+    return isinstance(value, gymnasium.Env) or is_pettingzoo
 
 
 def layers(env: Any) -> set[int]:
