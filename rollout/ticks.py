@@ -11,7 +11,6 @@ import numpy as np
 
 from policies.errors import RunError, UsageError
 from policies.spec import BadValue
-from rollout.returned import finite_rewards as finite_rewards
 
 MakeEnv = Callable[[], Any]
 # All that counts as an environment's failure, `sys.exit()` included.

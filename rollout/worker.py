@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -82,7 +82,9 @@ class Worker:
         self.horizon = None if design.clock else HorizonWatch()
         own, *seeds, spare = np.random.SeedSequence(config.seed).generate_state(envs + 2).tolist()
         self.noise, self.serial = Noise(own), 0
-        self.process, self.reseeding = ProcessState(own), np.random.default_rng(own)
+        # A worker with a process to itself has no caller whose state it must put back.
+        self.process = nullcontext() if config.workers else ProcessState(own)
+        self.reseeding = np.random.default_rng(own)
         self.must_reset = False  # true once evaluation has played in our environments
         self.notices: list[tuple[int, str]] = []
         self.watchdog = Watchdog(config.step_timeout_s, interrupts=not config.workers)

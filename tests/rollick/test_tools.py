@@ -5,6 +5,7 @@ import json
 from functools import partial
 
 import av
+import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -20,6 +21,7 @@ from rollick.tools.watch import watch
 from tests.envs import Counter, Crowd, Faulty, Pair, Strict, Turns
 from tests.helpers import ENVS, ROOT, cli, train
 
+TAXI = max(name for name in gymnasium.registry if name.startswith("Taxi-"))
 PLAYING = {"seed": 0, "sample": False, "best": False, "env": None}
 
 
@@ -80,7 +82,7 @@ def brief(monkeypatch):
     "env",
     [
         "Pendulum-v1",
-        "Taxi-v4",
+        TAXI,
         Courier,
         partial(Strict, "hybrid", "method"),
         Crowd,

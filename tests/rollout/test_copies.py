@@ -16,9 +16,9 @@ import rollick
 from rollick import RunError, UsageError, checkpoints
 from rollick.evaluation import open_match
 from rollout.probe import probe
-from rollout.process_state import generator_states
+from rollout.process_state import TorchModes, generator_states
 from tests.envs import Counter, Crowd, Relay, Strict
-from tests.helpers import metrics, only, parts, train
+from tests.helpers import assert_same, metrics, only, parts, train
 
 
 def weights_of(run):
@@ -142,6 +142,52 @@ def test_global_generators_follow_the_seed_and_the_callers_are_restored(tmp_path
     assert scores[0] == scores[1] and not set(scores[0]) & set(scores[2])
 
 
+class Meddling(Counter):
+    """Learns by itself at its first step, and then changes all that it can."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.ones(1, requires_grad=True)
+
+    def reset(self, **kwargs):
+        torch.set_grad_enabled(True)
+        return super().reset(**kwargs)
+
+    def step(self, action):
+        assert not TorchModes.current().flush_denormal and not torch.is_inference_mode_enabled()
+        with torch.enable_grad():
+            (self.weight * 2).sum().backward()
+        torch.set_default_dtype(torch.float64)
+        torch.set_autocast_enabled("cpu", True)
+        torch.set_grad_enabled(False)
+        torch.set_num_threads(2)
+        torch.manual_seed(7)
+        return super().step(action)
+
+
+def test_torch_state_crosses_in_neither_direction(tmp_path):
+    before = TorchModes.current()
+    train(tmp_path / "plain", "ppo", Counter, eval__every_steps=50)
+    with torch.inference_mode():
+        train(tmp_path / "meddling", "ppo", Meddling, eval__every_steps=50)
+    assert rollick.evaluate(tmp_path / "meddling")["return_mean"] == 3
+    assert_same(weights_of(tmp_path / "plain"), weights_of(tmp_path / "meddling"))
+    assert TorchModes.current() == before
+
+
+def test_gradients_are_on_in_an_environment_of_a_loop_of_ones_own():
+    class Learning(Counter):
+        def step(self, action):
+            torch.ones(1, requires_grad=True).sum().backward()
+            return super().step(action)
+
+    before = TorchModes.current(), generator_states()
+    worker, learner = parts("ppo", Learning)
+    with torch.no_grad():
+        learner.learn(worker.collect(learner.weights())[0])
+    assert learner.updates and (TorchModes.current(), generator_states()) == before
+
+
 class Hanging(Counter):
     def __init__(self, resets=0):
         super().__init__()
@@ -157,3 +203,9 @@ class Hanging(Counter):
 def test_the_time_out_holds_for_the_probes_reset():
     with pytest.raises(RunError, match=r"hung for `step_timeout_s`, 0.2 seconds, in reset\(\)"):
         probe("hanging", Hanging, timeout_s=0.2)
+
+
+@pytest.mark.parametrize("resets", [0, 1])
+def test_a_time_out_that_was_set_holds_in_this_process_too(resets, tmp_path):
+    with pytest.raises(RunError, match="hung for `step_timeout_s`"):
+        train(tmp_path, "ppo", Hanging, env_args__resets=resets, step_timeout_s=1)
