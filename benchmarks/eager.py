@@ -14,7 +14,7 @@ def mlp(sizes, activation):
     return nn.Sequential(*layers[:-1])
 
 
-def descend(optimizer, loss, max_norm=None):
+def gradient_step(optimizer, loss, max_norm=None):
     optimizer.zero_grad()
     loss.backward()
     if max_norm:
@@ -41,7 +41,7 @@ def ppo(device, minibatch, pixels=False):
         policy = Categorical(logits=actor(features), validate_args=False)
         ratio = (policy.log_prob(action[picks]) - before[picks]).exp()
         gain = torch.min(ratio * own, ratio.clamp(0.8, 1.2) * own) + 0.01 * policy.entropy()
-        descend(optimizer, mse_loss(critic(features)[:, 0], target[picks]) - gain.mean(), 0.5)
+        gradient_step(optimizer, mse_loss(critic(features)[:, 0], target[picks]) - gain.mean(), 0.5)
 
     return step
 
@@ -67,10 +67,12 @@ def sac(device, minibatch):
         rows = replay[torch.randint(len(replay), (minibatch,), device=device)]
         with torch.no_grad():
             target = rows[:, 4:5] + 0.99 * act(rows[:, 5:], targets)[0]
-        descend(optimizers[0], sum(mse_loss(critic(rows[:, :4]), target) for critic in critics))
+        gradient_step(
+            optimizers[0], sum(mse_loss(critic(rows[:, :4]), target) for critic in critics)
+        )
         value, log_prob = act(rows[:, :3], critics)
-        descend(optimizers[1], -value.mean())
-        descend(optimizers[2], (log_alpha * (1 - log_prob.detach())).mean())
+        gradient_step(optimizers[1], -value.mean())
+        gradient_step(optimizers[2], (log_alpha * (1 - log_prob.detach())).mean())
         for trailing, online in zip(targets.parameters(), critics.parameters(), strict=True):
             trailing.data.lerp_(online.data, 0.005)
 

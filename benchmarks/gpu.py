@@ -1,6 +1,6 @@
 """The learner alone, beside plain eager PyTorch, and then a whole run. It needs no extra.
 
-Our side also pays for uploading each shipment, for its targets and for the broadcast.
+Our side also pays for uploading each rollout, for its targets and for the broadcast.
 """
 
 import argparse
@@ -16,7 +16,7 @@ import torch
 import rollick
 from benchmarks import eager
 from benchmarks.workloads import PPO, SAC
-from rollick.recipe import cores
+from rollick.training.builder import cores
 
 PIXELS = {"algo": "ppo", "envs_per_worker": 32, "unroll": 32, "minibatch": 1024, "epochs": 4}
 WHOLE_RUN = {"envs_per_worker": 1024, "unroll": 32, "epochs": 1, "minibatch": 8192}
@@ -49,11 +49,11 @@ def rate(step, device, seconds):
 def ours(env, settings, device):
     worker, learner = rollick.build(settings["algo"], env, settings | {"device": device})
     while not learner.updates:
-        learner.learn(shipment := worker.collect(learner.weights())[0])
+        learner.learn(rollout := worker.collect(learner.weights())[0])
 
     def step():
         before = learner.updates
-        learner.learn(shipment._replace(serial=before))
+        learner.learn(rollout._replace(serial=before))
         return learner.updates - before
 
     return step

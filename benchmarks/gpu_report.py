@@ -15,7 +15,7 @@ import time
 from importlib.metadata import version
 from pathlib import Path
 
-from learner.device import choose_device
+from learner.device.choice import choose_device
 from policies.errors import UsageError
 
 ROOT = Path(__file__).parent.parent

@@ -54,9 +54,9 @@ def cost(algo, env, **settings):
     worker, learner = rollick.build(algo, env, {"vectorize": "loop", "threads": 1} | settings)
 
     def once():
-        shipment, _ = worker.collect(learner.weights())
-        learner.learn(shipment)
-        return sum(batch.live.size for batch in shipment.rows.groups.values())
+        rollout, _ = worker.collect(learner.weights())
+        learner.learn(rollout)
+        return sum(batch.live.size for batch in rollout.rows.groups.values())
 
     samples, seconds = once(), median_s(once, 5)
     with torch.profiler.profile(profile_memory=True) as profile:
@@ -72,9 +72,9 @@ def cost(algo, env, **settings):
 def prioritised_draw_s(size):
     settings = {"replay_size": size, "warmup": 10**9, "envs_per_worker": 64, "unroll": 64}
     worker, learner = rollick.build("apex", "CartPole-v1", settings)
-    shipment, _ = worker.collect(learner.weights())
+    rollout, _ = worker.collect(learner.weights())
     while learner.steps < size:
-        learner.learn(shipment := shipment._replace(serial=shipment.serial + 1))
+        learner.learn(rollout := rollout._replace(serial=rollout.serial + 1))
     replay, rng = learner.algorithm.replay, np.random.default_rng(0)
     return median_s(lambda: replay.prioritize(replay.draw(128).items, rng.random(128)), 500)
 

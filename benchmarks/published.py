@@ -13,8 +13,8 @@ from statistics import fmean
 from typing import NamedTuple
 
 import rollick
-from rollick.process import keep_freed_memory
-from rollick.settings_file import read_settings
+from rollick.config.files import read_settings
+from rollick.runtime.process import keep_freed_memory
 
 FILES = Path("examples/published")
 JUDGING_SEED = 1000

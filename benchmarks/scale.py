@@ -13,7 +13,7 @@ import rollick
 
 ENV = "benchmarks/tasks.py:slow_cartpole"
 SETTINGS = {"env_args.delay": 0.005, "envs_per_worker": 8, "unroll": 32, "batch": 256}
-SHIPMENT = 256
+ROLLOUT = 256
 WARM_S, MEASURED_S = 4, 26
 
 
@@ -23,12 +23,12 @@ def cpu_s(name):
 
 
 def measure(workers):
-    """The rate, and the milliseconds of CPU that one shipment costs each party."""
+    """The rate, and the milliseconds of CPU that one rollout costs each party."""
     marks, learning_s = [], [0.0]
 
     def mark(line):
         learning_s[0] += line.get("learning_s", 0)
-        # Only a line at which the count moved says when a shipment came.
+        # Only a line at which the count moved says when a rollout came.
         if line["time_s"] > WARM_S and line["steps_per_s"]:
             costs = time.process_time(), cpu_s("ray::Learner"), learning_s[0]
             marks.append((line["steps"], line["time_s"], *costs))
@@ -38,7 +38,7 @@ def measure(workers):
         settings = SETTINGS | {"address": "local", "checkpoint_every_s": 3600}
         rollick.train("appo", ENV, workers=workers, out=out, settings=settings, callback=mark)
     steps, seconds, *costs = (b - a for a, b in zip(marks[0], marks[-2], strict=True))
-    return steps / seconds, [1000 * cost / (steps / SHIPMENT) for cost in costs]
+    return steps / seconds, [1000 * cost / (steps / ROLLOUT) for cost in costs]
 
 
 def broadcast_ms():
@@ -55,7 +55,7 @@ def main():
     (one, _), (many, (driver, learner, learning)) = measure(1), measure(16)
     print(f"1 worker: {one:,.0f} steps/s; 16: {many:,.0f}, {many / one / 16:.0%} of 16 times.")
     print(
-        f"Each shipment and its broadcast: driver {driver:.1f} ms, learner {learner:.1f} ms, of "
+        f"Each rollout and its broadcast: driver {driver:.1f} ms, learner {learner:.1f} ms, of "
         f"which learning is {learning:.1f} ms."
     )
     print(*broadcast_ms(), sep="\n")

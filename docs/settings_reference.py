@@ -2,21 +2,21 @@
 
 import json
 
-from rollick import presets
-from rollick.reward_settings import (
+from rollick.config import resolve
+from rollick.config.reward_schema import (
+    CustomStreamSettings,
     GailSettings,
     NoveltySettings,
-    OwnSettings,
     SignalSettings,
     StreamSettings,
 )
-from rollick.settings import FAMILIES, ReplaySettings, RewardedSettings, Settings
-from rollick.validation import merge, section_in
+from rollick.config.schema import FAMILIES, ReplaySettings, RewardedSettings, Settings
+from rollick.config.validation import merge, section_in
 
 INTRODUCTION = """\
 # Settings
 
-<!-- Made by `make docs` from rollick/settings.py and rollick/presets.py. -->
+<!-- Made by `make docs` from rollick/config/schema.py and rollick/config/resolve.py. -->
 
 The same keys serve a YAML file, `--set KEY=VALUE` and `settings=` in Python. Write them dotted
 (`model.hidden`) or nested. Options override `--set`, which overrides the file. Numbers may be
@@ -47,7 +47,7 @@ WORKED_OUT = {
     "env": "required",
     "workers": "cores - 1, from 2 to 8",
     "envs_per_worker": "by algorithm",
-    "batch": "one shipment from each worker",
+    "batch": "one rollout from each worker",
     "epsilon_steps": "`steps` / 10",
 }
 
@@ -74,12 +74,12 @@ def page():
     lines = [INTRODUCTION]
     actor_critic, *others = FAMILIES.values()
     sections = [Settings, RewardedSettings, actor_critic, ReplaySettings, *others]
-    streams = [StreamSettings, SignalSettings, NoveltySettings, GailSettings, OwnSettings]
+    streams = [StreamSettings, SignalSettings, NoveltySettings, GailSettings, CustomStreamSettings]
     for section in sections + streams:
         lines += ["", f"## {section.__doc__}", "", "| Key | Default | Meaning |", "|---|---|---|"]
         lines += rows(section, "rewards.NAME." * (section in streams))
     lines += ["", BY_ALGORITHM]
-    for algo, preset in presets.PRESETS.items():
+    for algo, preset in resolve.PRESETS.items():
         layers = preset.always, preset.categories, preset.continuous, preset.memory, preset.pixels
         cells = (
             ", ".join(f"{k} {json.dumps(v)}".replace('"', "") for k, v in flat(merge(layer)))

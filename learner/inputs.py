@@ -8,7 +8,7 @@ from torch import Tensor
 
 from policies.policy import Inputs
 from policies.spec import AGENT_PART, CLOCK_PART
-from rollout.batch import Batch, Rows, map_arrays
+from rollout.batch import Batch, MultiAgentBatch, map_arrays
 
 
 def policy_inputs(batch: Batch) -> Inputs:
@@ -28,8 +28,8 @@ def flat(inputs: Inputs) -> Inputs:
     return map_arrays(lambda tensor: tensor.flatten(0, 2), inputs)
 
 
-def global_state(rows: Rows) -> dict[str, Tensor]:
-    """`[T + 1, B, 1, ...]`, with the parts that `policies.critics.state_parts` names."""
+def global_state(rows: MultiAgentBatch) -> dict[str, Tensor]:
+    """`[T + 1, B, 1, ...]`, with the parts that `policies.networks.critics.state_parts` names."""
     state = dict(rows.state)
     if state.keys() <= {CLOCK_PART}:
         for group, batch in rows.groups.items():
@@ -50,7 +50,7 @@ def own_outcome(batch: Batch, gamma: float) -> Outcome:
     return Outcome(batch.reward, torch.where(batch.terminated, 0, gamma), batch.live)
 
 
-def team_outcome(rows: Rows, gamma: float) -> Outcome:
+def team_outcome(rows: MultiAgentBatch, gamma: float) -> Outcome:
     """A team's reward is the sum over its agents, and it lasts as long as the episode."""
     reward = torch.stack([batch.reward.sum(2) for batch in rows.groups.values()]).sum(0)
     outcome = Outcome(reward, torch.where(rows.terminated, 0, gamma), rows.live)

@@ -1,4 +1,4 @@
-"""The learner: takes shipments, runs the algorithm, and hands out versioned weights."""
+"""The learner: takes rollouts, runs the algorithm, and hands out versioned weights."""
 
 import logging
 import time
@@ -9,22 +9,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from learner.algorithm import Algorithm, Delivery, Found, Stats, decayed
-from learner.cloning import Cloning
-from learner.graphs import Recorder
+from learner.algorithms.base import Algorithm, Delivery, Found, Stats, decayed
+from learner.algorithms.cloning import Cloning
+from learner.device.cuda_graphs import Recorder
+from learner.device.upload import Uploader
 from learner.inputs import global_state, mean_where
-from learner.league import League
 from learner.optimizer import Adam
 from learner.report import Report
 from learner.rewards.streams import Streams
+from learner.self_play import OpponentPool
 from learner.step import GradientStep, Loss
-from learner.upload import Uploader
-from policies.design import Weights
+from policies.config import Weights
 from policies.errors import RunError
 from policies.model import Model, acting_tensors, load_arrays, pack, to_arrays
-from policies.normalizer import ObservationNormalizer
+from policies.networks.normalizer import ObservationNormalizer
 from policies.spec import CLOCK_PART
-from rollout.batch import Rows, Shipment, join, map_arrays
+from rollout.batch import MultiAgentBatch, Rollout, join, map_arrays
 
 MOST_SKIPPED_IN_A_ROW = 100
 STATISTICS_EVERY_S = 0.5
@@ -35,7 +35,7 @@ HELD = (
 
 
 @dataclass(frozen=True)
-class Config:
+class LearnerConfig:
     steps: int
     lr: float
     lr_final: float
@@ -56,7 +56,7 @@ class Learner:
         self,
         model: Model,
         algorithm: Algorithm,
-        config: Config,
+        config: LearnerConfig,
         streams: Streams | None = None,
         cloning: Cloning | None = None,
         recorder: Recorder | None = None,
@@ -66,7 +66,7 @@ class Learner:
         self.optimizer = Adam(model, config.max_grad_norm)
         self.device = self.optimizer.flat.device
         self.steps = self.updates = self.version = 0
-        self.league: League | None = None
+        self.opponent_pool: OpponentPool | None = None
         self.uploader = Uploader(self.device)
         self.notices: list[tuple[int, str]] = []  # log levels and messages, for the driver
         self.step = GradientStep(self.optimizer, cloning, recorder, self.notices)
@@ -86,39 +86,41 @@ class Learner:
 
     def weights(self) -> Weights:
         vector, opponent = pack(self._acting), None
-        if self.league:
-            self.league.enter(self.steps, vector)
-            opponent = self.league.opponent(self.version)
+        if self.opponent_pool:
+            self.opponent_pool.enter(self.steps, vector)
+            opponent = self.opponent_pool.opponent(self.version)
         return Weights(self.version, self.steps, vector, opponent)
 
-    def stage(self, shipment: Shipment) -> None:
-        """Uploads a shipment ahead of `learn`. Another thread may call this."""
-        self.uploader.stage(shipment)
+    def stage(self, rollout: Rollout) -> None:
+        """Uploads a rollout ahead of `learn`. Another thread may call this."""
+        self.uploader.stage(rollout)
 
-    def learn(self, *shipments: Shipment) -> tuple[Weights, Report]:
-        """Learns from the shipments, joined in the order given."""
+    def learn(self, *rollouts: Rollout) -> tuple[Weights, Report]:
+        """Learns from the rollouts, joined in the order given."""
         began = time.perf_counter()
-        lag = self.version - sum(shipment.version for shipment in shipments) / len(shipments)
-        rows = self._clipped(self.uploader.joined(shipments))
+        lag = self.version - sum(rollout.version for rollout in rollouts) / len(rollouts)
+        rows = self._clipped(self.uploader.joined(rollouts))
         learning = time.perf_counter()
         if self.streams:
             self.streams.observe(rows)
         if self.config.overlap:
             self._observe(rows)
         self.step.schedule(self.progress, self.lr, self._cloning_weight)
-        if self.league:
-            self.league.rate([game for shipment in shipments for game in shipment.games])
+        if self.opponent_pool:
+            self.opponent_pool.rate([game for rollout in rollouts for game in rollout.games])
         columns: list[tuple[Hashable, int]] = [
-            ((s.source, b), s.serial) for s in shipments for b in range(s.rows.live.shape[1])
+            ((s.source, b), s.serial) for s in rollouts for b in range(s.rows.live.shape[1])
         ]
 
-        def on_host() -> Rows:
+        def on_host() -> MultiAgentBatch:
             if rows.live.is_cpu:
                 return rows
-            return self._clipped(map_arrays(torch.from_numpy, join(shipments)))
+            return self._clipped(map_arrays(torch.from_numpy, join(rollouts)))
 
-        delivery = Delivery(rows, on_host, columns, sum(shipment.steps for shipment in shipments))
-        self._stats = self.algorithm.update(delivery, self.progress, self._descend) or self._stats
+        delivery = Delivery(rows, on_host, columns, sum(rollout.steps for rollout in rollouts))
+        self._stats = (
+            self.algorithm.update(delivery, self.progress, self._gradient_step) or self._stats
+        )
         if not self.config.overlap:  # only now, so that the update began at the policy that acted
             self._observe(rows)
         self.steps += delivery.steps
@@ -129,8 +131,8 @@ class Learner:
         seconds = {"shipping_s": learning - began, "learning_s": now - learning}
         return weights, self._report(lag, seconds, statistics)
 
-    def compute_gradients(self, batch: Shipment) -> dict[str, np.ndarray]:
-        """The gradient of the loss on one shipment, by parameter name. Nothing is changed."""
+    def compute_gradients(self, batch: Rollout) -> dict[str, np.ndarray]:
+        """The gradient of the loss on one rollout, by parameter name. Nothing is changed."""
         rows = self._clipped(self.uploader.joined([batch]))
         loss = self.algorithm.whole_loss(rows, self.progress)
         loss = self.step.with_cloning(loss, self._cloning_weight)
@@ -152,17 +154,17 @@ class Learner:
     def _cloning_weight(self) -> float:
         return self.cloning.weight(self.steps) if self.cloning else 0.0
 
-    def _descend(self, loss: Loss[Found], samples: Any) -> Found:
+    def _gradient_step(self, loss: Loss[Found], samples: Any) -> Found:
         self.updates += 1
         return self.step(loss, samples)
 
-    def _clipped(self, rows: Rows) -> Rows:
+    def _clipped(self, rows: MultiAgentBatch) -> MultiAgentBatch:
         if (clip := self.config.reward_clip) is None:
             return rows
         groups = {g: b._replace(reward=b.reward.clamp(-clip, clip)) for g, b in rows.groups.items()}
         return rows._replace(groups=groups)
 
-    def _observe(self, rows: Rows) -> None:
+    def _observe(self, rows: MultiAgentBatch) -> None:
         """Each observation that was acted on enters the normalisers once."""
         if self.streams is None or self.config.observation_statistics == "freeze":
             return
@@ -187,8 +189,8 @@ class Learner:
             stats, schedules["bc_weight"] = stats | self.cloning.stats, self._cloning_weight
         if any(normalizer.held.any() for normalizer in self._normalizers):
             self.notices.append((logging.WARNING, HELD))
-        if self.league:
-            schedules["elo"] = self.league.rating
+        if self.opponent_pool:
+            schedules["elo"] = self.opponent_pool.rating
         tensors = {name: mean_where(live, values) for name, (values, live) in stats.items()}
         state = self.optimizer.state
         tensors |= {"grad_norm": self.optimizer.grad_norm, "skipped_updates": state["skipped"]}
@@ -212,7 +214,7 @@ class Learner:
             "optimizer": self.optimizer.to_arrays(),
             "algorithm": self.algorithm.to_arrays(),
             "streams": self.streams.to_arrays() if self.streams else {},
-            "league": self.league.to_arrays() if self.league else None,
+            "league": self.opponent_pool.to_arrays() if self.opponent_pool else None,
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
@@ -222,8 +224,8 @@ class Learner:
         self.optimizer.load_arrays(state["optimizer"])
         if self.streams:
             self.streams.load_arrays(state["streams"])
-        if self.league and state["league"]:
-            self.league.load_arrays(state["league"], list(self.model.policies.values()))
+        if self.opponent_pool and state["league"]:
+            self.opponent_pool.load_arrays(state["league"], list(self.model.policies.values()))
         if notice := self.algorithm.load_arrays(state["algorithm"]):
             self.notices.append((logging.WARNING, notice))
 

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from learner.algorithm import Found, Scalar, Stats
-from learner.cloning import Cloning
-from learner.graphs import Recorded, Recorder
+from learner.algorithms.base import Found, Scalar, Stats
+from learner.algorithms.cloning import Cloning
+from learner.device.cuda_graphs import Recorded, Recorder
+from learner.device.upload import to_device
 from learner.optimizer import Adam
-from learner.upload import to_device
 
 Loss = Callable[[Any, Scalar], tuple[Tensor, Found]]
 

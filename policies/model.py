@@ -6,15 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from policies.critics import MIXER_SIZE, Clock, Mixer, StateValue, TeamValue, TwinQ
-from policies.design import Design, Precision
-from policies.encoders import ImageEncoder, VectorEncoder
+from policies.config import ModelConfig, Precision
 from policies.errors import UsageError
-from policies.layers import Tower
-from policies.normalizer import ObservationNormalizer, RewardScale
-from policies.own import OwnModule, OwnTower, head
+from policies.networks.critics import MIXER_SIZE, Clock, Mixer, StateValue, TeamValue, TwinCritics
+from policies.networks.custom import CustomMLP, CustomModule, head
+from policies.networks.encoders import ImageEncoder, VectorEncoder
+from policies.networks.mlp import MLP
+from policies.networks.normalizer import ObservationNormalizer, RewardScale
 from policies.policy import Inputs, Policy
-from policies.spec import CLOCK_PART, World
+from policies.spec import CLOCK_PART, EnvSpec
 
 VALUE_DRAWS = 16
 
@@ -22,26 +22,28 @@ VALUE_DRAWS = 16
 class Model(nn.Module):
     """A policy for each group, and the critics that the design asks for."""
 
-    def __init__(self, world: World, design: Design, std: float = 1.0) -> None:
+    def __init__(self, env_spec: EnvSpec, model_config: ModelConfig, std: float = 1.0) -> None:
         super().__init__()
-        self.world, self.design = world, design
-        self.policies = {group: Policy(spec, design, std) for group, spec in world.groups.items()}
+        self.env_spec, self.model_config = env_spec, model_config
+        self.policies = {
+            group: Policy(spec, model_config, std) for group, spec in env_spec.groups.items()
+        }
         self.values: dict[str, StateValue] = {}
-        self.twins: dict[str, TwinQ] = {}
-        self.timed_values: dict[str, Tower | OwnTower] = {}
-        self.clock = Clock() if design.clock else None
-        self.team = TeamValue(world, design) if design.team == "critic" else None
-        self.mixer = Mixer(world, design) if design.team == "mixer" else None
+        self.twin_critics: dict[str, TwinCritics] = {}
+        self.timed_values: dict[str, MLP | CustomMLP] = {}
+        self.clock = Clock() if model_config.clock else None
+        self.team = TeamValue(env_spec, model_config) if model_config.team == "critic" else None
+        self.mixer = Mixer(env_spec, model_config) if model_config.team == "mixer" else None
         for group, policy in self.policies.items():
-            if design.family == "sac":
-                self.twins[group] = TwinQ(policy, design)
-            elif design.family == "actor_critic" and self.team is None:
-                self.values[group] = StateValue(policy.size, design)
-            elif design.family == "q_learning" and design.clock:
-                self.timed_values[group] = head(design, policy.size + 1, 1, gain=0.01)
+            if model_config.family == "sac":
+                self.twin_critics[group] = TwinCritics(policy, model_config)
+            elif model_config.family == "actor_critic" and self.team is None:
+                self.values[group] = StateValue(policy.size, model_config)
+            elif model_config.family == "q_learning" and model_config.clock:
+                self.timed_values[group] = head(model_config, policy.size + 1, 1, gain=0.01)
         # The plain dicts above keep their types and are quick to read; these register them.
         self.policy = nn.ModuleDict(self.policies)
-        self.critic = nn.ModuleDict(self.values | self.twins | self.timed_values)
+        self.critic = nn.ModuleDict(self.values | self.twin_critics | self.timed_values)
 
     def critic_features(self, features: Tensor, obs: Mapping[str, Tensor]) -> Tensor:
         """A policy's features, with the step count if the critics see it."""
@@ -67,32 +69,34 @@ class Model(nn.Module):
     def value(self, group: str, inputs: Inputs) -> Tensor:
         """`[N, streams]` in reward units: a critic's value, SAC's soft one, or the best legal Q."""
         policy = self.policies[group]
-        if self.design.family == "q_learning":
+        if self.model_config.family == "q_learning":
             best = policy.branches.max(self.q_values(group, inputs))
             return best.sum(1, keepdim=True) * policy.reward_scale.unit
         output = policy.forward(inputs)
         output = output._replace(features=self.critic_features(output.features, inputs.obs))
         if group in self.values:
             return self.values[group].in_reward_units(output.features)
-        twins = self.twins[group]
+        twin_critics = self.twin_critics[group]
         # The same draws each time, and for each row, so that a value repeats.
         generator = torch.Generator().manual_seed(0)
         half = torch.randn(VALUE_DRAWS // 2, 1, output.mean.shape[1], generator=generator)
         noises = torch.cat([half, -half]) if half.numel() else half[:1]
-        draws = [twins.soft_value(output, twins.log_temperature, x)[0] for x in noises]
-        return torch.stack(draws).mean(0).unsqueeze(1) * twins.reward_scale.unit
+        draws = [
+            twin_critics.soft_value(output, twin_critics.log_temperature, x)[0] for x in noises
+        ]
+        return torch.stack(draws).mean(0).unsqueeze(1) * twin_critics.reward_scale.unit
 
     def q_scale(self, group: str) -> RewardScale:
         """The unit of the Q-values that learn from this group's rewards."""
-        return (self.mixer or self.twins.get(group) or self.policies[group]).reward_scale
+        return (self.mixer or self.twin_critics.get(group) or self.policies[group]).reward_scale
 
     @torch.no_grad()
     def rescale_q(self, group: str, factor: Tensor) -> None:
         """Multiplies those Q-values by `factor`, so that they mean the same in a new unit."""
         if self.mixer:
             layers = [self.mixer.rest.last]
-        elif twins := self.twins.get(group):
-            layers = [twins.first.last, twins.second.last]
+        elif twin_critics := self.twin_critics.get(group):
+            layers = [twin_critics.first.last, twin_critics.second.last]
         else:
             heads = self.policies[group].head, self.timed_values.get(group)
             layers = [one.last for one in heads if one]
@@ -102,13 +106,15 @@ class Model(nn.Module):
             layer.bias[outputs].mul_(factor)
 
 
-def make_policies(world: World, design: Design, precision: Precision) -> dict[str, Policy]:
+def make_policies(
+    env_spec: EnvSpec, model_config: ModelConfig, precision: Precision
+) -> dict[str, Policy]:
     """For acting only. `unpack` gives them their weights."""
-    policies = {group: Policy(spec, design) for group, spec in world.groups.items()}
+    policies = {group: Policy(spec, model_config) for group, spec in env_spec.groups.items()}
     together = nn.ModuleDict(policies)
     set_precision(together, precision, torch.device("cpu"))
     for part in together.modules():
-        if isinstance(part, Tower | VectorEncoder):
+        if isinstance(part, MLP | VectorEncoder):
             part.only_acts()
     return policies
 
@@ -124,7 +130,7 @@ def set_precision(module: nn.Module, precision: Precision, device: torch.device)
     for part in module.modules():
         if isinstance(part, ImageEncoder):
             part.bf16 = fast and (precision == "bf16" or (precision == "auto" and part.large))
-        elif isinstance(part, Tower):
+        elif isinstance(part, MLP):
             part.bf16 = fast and precision == "bf16"
 
 
@@ -150,7 +156,7 @@ def acting_tensors(policies: Collection[Policy]) -> list[Tensor]:
         for module in policy.modules():
             if isinstance(module, ObservationNormalizer):
                 tensors += module.acting_tensors()
-            elif isinstance(module, OwnModule):
+            elif isinstance(module, CustomModule):
                 tensors += module.buffers()
     return tensors + [policy.reward_scale.unit for policy in policies]
 

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from policies import distributions as dist
 from policies.branches import ILLEGAL, Branches
-from policies.design import Design
-from policies.encoders import CategoryEncoder, Encoder
-from policies.memory import Core
-from policies.normalizer import RewardScale
-from policies.own import head
+from policies.config import ModelConfig
+from policies.networks.custom import head
+from policies.networks.encoders import CategoryEncoder, Encoder
+from policies.networks.normalizer import RewardScale
+from policies.networks.recurrent import RecurrentCore
 from policies.spec import Spec
 
 LOG_STD_RANGE = (-5.0, 2.0)
@@ -58,26 +58,30 @@ class Policy(nn.Module):
     limits: Tensor
     nothing: Tensor
 
-    def __init__(self, spec: Spec, design: Design, std: float = 1.0) -> None:
+    def __init__(self, spec: Spec, model_config: ModelConfig, std: float = 1.0) -> None:
         super().__init__()
-        self.spec, self.design = spec, design
+        self.spec, self.model_config = spec, model_config
         self.choices, self.continuous = sum(spec.branches), spec.continuous
-        self.squashed = design.family == "sac"
+        self.squashed = model_config.family == "sac"
         self.register_buffer("limits", torch.from_numpy(spec.limits.copy()), False)
         self.register_buffer("nothing", torch.zeros(0), False)
         self.branches = Branches(spec.branches)
         self.reward_scale = RewardScale()  # of Q-values
-        self.encoder = Encoder(spec.inputs, design.normalize_observations, design.own.encoder)
+        self.encoder = Encoder(
+            spec.inputs, model_config.normalize_observations, model_config.own.encoder
+        )
         self.size, self.memory_size = self.encoder.size, 0
         self.core = None
-        if design.memory != "none":
+        if model_config.memory != "none":
             self.recall = CategoryEncoder(spec.branches) if spec.branches else None
             recalled = self.continuous + (self.recall.size if self.recall else 0)
-            self.core = Core(design.memory, self.size + recalled, design.memory_size)
+            self.core = RecurrentCore(
+                model_config.memory, self.size + recalled, model_config.memory_size
+            )
             self.size += self.core.size
             self.memory_size = self.core.memory_size
-        outputs = self.choices + self.continuous * (1 + self.squashed) + design.dueling
-        self.head = head(design, self.size, outputs, gain=0.01)
+        outputs = self.choices + self.continuous * (1 + self.squashed) + model_config.dueling
+        self.head = head(model_config, self.size, outputs, gain=0.01)
         if self.continuous and not self.squashed:
             self.log_std = nn.Parameter(torch.full((self.continuous,), math.log(std)))
 
@@ -103,7 +107,7 @@ class Policy(nn.Module):
     def heads(self, features: Tensor, mask: Tensor | None, memory: Tensor | None = None) -> Output:
         scores = out = self.head.forward(features)
         mean = log_std = self.nothing.expand(out.shape[0], 0)
-        if self.design.dueling:  # Wang et al. 2016
+        if self.model_config.dueling:  # Wang et al. 2016
             advantages, value = out.split([self.choices, 1], dim=1)
             scores = self.branches.centered(advantages) + self.share_of(value)
         elif self.continuous and self.squashed:

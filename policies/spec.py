@@ -298,7 +298,7 @@ class Stack(NamedTuple):
 
 
 @dataclass(frozen=True)
-class World:
+class EnvSpec:
     """All that Rollick needs to know of an environment.
 
     `kind` is its protocol: Gymnasium with one agent or with a tuple of them, or PettingZoo's
@@ -327,7 +327,7 @@ class World:
         return {name: value for name, value in asdict(self).items() if name != "stack"}
 
     @classmethod
-    def from_data(cls, data: Mapping[str, Any]) -> "World":
+    def from_data(cls, data: Mapping[str, Any]) -> "EnvSpec":
         groups = {
             name: Spec(
                 agents=spec["agents"],

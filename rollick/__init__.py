@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from rollick.demos.recording import record
     from rollick.demos.writer import DemoWriter
     from rollick.evaluation import evaluate
-    from rollick.running import Result
+    from rollick.training.running import Result
 
 __version__ = "0.1.0"
 __all__ = [
@@ -37,7 +37,7 @@ __all__ = [
 _HOMES = {
     "Agent": "rollick.agent",
     "load": "rollick.agent",
-    "Result": "rollick.running",
+    "Result": "rollick.training.running",
     "evaluate": "rollick.evaluation",
     "record": "rollick.demos.recording",
     "DemoWriter": "rollick.demos.writer",
@@ -52,7 +52,7 @@ def __getattr__(name: str) -> Any:
     """Imports on first use, so that `rollick --help` does not wait for torch."""
     if name not in __all__:
         raise AttributeError(f"module 'rollick' has no attribute {name!r}")
-    from rollick.shadowing import refuse_shadows
+    from rollick.loading.shadowing import refuse_shadows
 
     refuse_shadows()
     return getattr(importlib.import_module(_HOMES.get(name, "rollick.api")), name)

@@ -9,15 +9,16 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 import numpy as np
 import torch
 
-from policies import selectors
+from policies import action_selection
 from policies.errors import UsageError
 from policies.model import Model, load_arrays
 from policies.policy import Inputs, Output, Policy
 from policies.spec import AGENT_PART, CLOCK_PART, MASK_KEY, BadValue
-from rollick import checkpoints, console
-from rollick.own_model import find_own
-from rollick.stored_run import open_run
-from rollout.actor import Past, to_inputs
+from rollick.loading.custom_model import find_custom
+from rollick.store import checkpoints
+from rollick.store.stored_run import open_run
+from rollick.training import console
+from rollout.inference import RecurrentState, to_inputs
 from rollout.process_state import Acting, ProcessState
 
 Arguments = ParamSpec("Arguments")
@@ -31,9 +32,11 @@ def load(run: str | os.PathLike[str], best: bool = False) -> "Agent":
 
 
 def restore_model(checkpoint: checkpoints.Checkpoint) -> Model:
-    design = dataclasses.replace(checkpoint.design, own=find_own(checkpoint.settings["model"])[0])
+    model_config = dataclasses.replace(
+        checkpoint.model_config, own=find_custom(checkpoint.settings["model"])[0]
+    )
     with ProcessState(ours=True):
-        model = Model(checkpoint.world, design)
+        model = Model(checkpoint.env_spec, model_config)
         load_arrays(model, checkpoint.learner["model"])
     return model.requires_grad_(False)
 
@@ -55,7 +58,7 @@ class _Query(NamedTuple):
     item: int
     agent: Any
     obs: Any
-    state: Past | None
+    state: RecurrentState | None
     mask: Any
 
 
@@ -68,7 +71,7 @@ class Agent:
     """
 
     def __init__(self, model: Model) -> None:
-        self._model, self._world = model, model.world
+        self._model, self._env_spec = model, model.env_spec
 
     def act(
         self, obs: Any, state: Any = None, mask: Any = None, greedy: bool = True
@@ -103,10 +106,10 @@ class Agent:
 
         With `model.clock`, `step` is the number of steps since the episode began.
         """
-        if self._model.design.family == "cloning":
+        if self._model.model_config.family == "cloning":
             raise UsageError("A cloned policy has no value: bc learns from no reward.")
         values: dict[Any, float] = {}
-        needs_mask = self._model.design.family != "actor_critic"
+        needs_mask = self._model.model_config.family != "actor_critic"
         for group, queries in self._queries([obs], [state], [mask]).items():
             if self._model.team is not None:
                 found = [self._team_value(obs, global_state, step)] * len(queries)
@@ -126,7 +129,7 @@ class Agent:
                 raise UsageError("This policy's actions are all continuous, so it has no logits.")
             inputs = self._inputs(group, queries, needs_mask=False)
             scores = self._model.q_values(group, inputs)
-            if self._model.design.family == "q_learning":
+            if self._model.model_config.family == "q_learning":
                 scores = scores * policy.reward_scale.unit
             if inputs.mask is not None:
                 scores = torch.where(inputs.mask, scores, -torch.inf)
@@ -143,7 +146,7 @@ class Agent:
         greedy: bool,
         judge: bool,
     ) -> tuple[list[Any], list[Any], dict[str, Any]]:
-        single = self._world.kind == "single"
+        single = self._env_spec.kind == "single"
         actions: list[dict[Any, Any]] = [{} for _ in observations]
         pasts = [{} if single else dict(state or {}) for state in states]
         extras: dict[Any, list[dict[Any, float]]] = {}
@@ -151,9 +154,9 @@ class Agent:
             policy, inputs = self._model.policies[group], self._inputs(group, queries, True)
             output = policy.forward(inputs)
             action = (
-                selectors.greedy(policy, output)
+                action_selection.greedy(policy, output)
                 if greedy
-                else selectors.sample(policy, output, selectors.Noise())
+                else action_selection.sample(policy, output, action_selection.Noise())
             )
             continuous, discrete, _ = action
             decoded = policy.spec.decode(continuous, discrete)
@@ -162,7 +165,9 @@ class Agent:
                 pasts[query.item][query.agent] = None
                 if output.memory is not None:
                     arrays = output.memory.numpy(), continuous, discrete
-                    pasts[query.item][query.agent] = Past(*(a[row : row + 1] for a in arrays))
+                    pasts[query.item][query.agent] = RecurrentState(
+                        *(a[row : row + 1] for a in arrays)
+                    )
             for name, numbers in (
                 self._extras(group, inputs, output, action).items() if judge else ()
             ):
@@ -177,29 +182,31 @@ class Agent:
         return list(map(self._keyed, actions)), [p[None] if single else p for p in pasts], found
 
     def _extras(
-        self, group: str, inputs: Inputs, output: Output, action: selectors.Choice
+        self, group: str, inputs: Inputs, output: Output, action: action_selection.Choice
     ) -> dict[tuple[str, ...], torch.Tensor]:
         model, extras = self._model, dict[tuple[str, ...], torch.Tensor]()
-        if model.design.family != "q_learning":
+        if model.model_config.family != "q_learning":
             policy = model.policies[group]
             log_prob, entropy = policy.log_prob(output, *map(torch.from_numpy, action[:2]))
             extras |= {("log_prob",): log_prob.sum(1), ("entropy",): entropy.sum(1)}
         # A team's critic needs the global state, which only `value` takes.
-        if model.team is None and model.design.family != "cloning":
+        if model.team is None and model.model_config.family != "cloning":
             values = model.value(group, inputs)
             extras["value",] = values[:, 0]
-            streams = zip(model.design.streams, values.unbind(1), strict=False)
-            if values.shape[1] == len(model.design.streams):  # with replay, only their sum is known
+            streams = zip(model.model_config.streams, values.unbind(1), strict=False)
+            if values.shape[1] == len(
+                model.model_config.streams
+            ):  # with replay, only their sum is known
                 extras |= {("values", name): value for name, value in streams}
         return extras
 
     def _queries(
         self, observations: Sequence[Any], states: Sequence[Any], masks: Sequence[Any]
     ) -> dict[str, list[_Query]]:
-        groups = {agent: g for g, spec in self._world.groups.items() for agent in spec.agents}
+        groups = {agent: g for g, spec in self._env_spec.groups.items() for agent in spec.agents}
         queries: dict[str, list[_Query]] = {}
         for item, (obs, state, mask) in enumerate(zip(observations, states, masks, strict=True)):
-            if self._world.kind == "single":
+            if self._env_spec.kind == "single":
                 state = {None: state}
             obs, mask = self._by_agent(obs), self._by_agent(mask) if mask is not None else {}
             for agent in obs:
@@ -210,20 +217,20 @@ class Agent:
         return queries
 
     def _by_agent(self, value: Any) -> Mapping[Any, Any]:
-        if self._world.kind == "single":
+        if self._env_spec.kind == "single":
             return {None: value}
         if isinstance(value, Mapping):
             return value
-        if self._world.kind == "tuple":
+        if self._env_spec.kind == "tuple":
             return dict(enumerate(value))
         raise UsageError(
-            f"Key observations and masks by agent, as {{{self._world.agents[0]!r}: x}}."
+            f"Key observations and masks by agent, as {{{self._env_spec.agents[0]!r}: x}}."
         )
 
     def _keyed(self, by_agent: dict[Any, Any]) -> Any:
-        if self._world.kind == "single":
+        if self._env_spec.kind == "single":
             return by_agent[None]
-        if self._world.kind == "tuple" and len(by_agent) == len(self._world.agents):
+        if self._env_spec.kind == "tuple" and len(by_agent) == len(self._env_spec.agents):
             return tuple(by_agent[agent] for agent in sorted(by_agent))
         return by_agent
 
@@ -236,22 +243,22 @@ class Agent:
             raise UsageError(f"The policy cannot take this: {error}.") from None
         obs[AGENT_PART] = np.array([[policy.spec.agents.index(query.agent)] for query in queries])
         obs[CLOCK_PART] = np.full((len(queries), 1), step, np.float32)
-        blank = Past.blank(policy, 1)
+        blank = RecurrentState.blank(policy, 1)
         pasts = [blank if query.state is None else query.state for query in queries]
-        if not all(isinstance(past, Past) for past in pasts):
+        if not all(isinstance(past, RecurrentState) for past in pasts):
             raise UsageError("`state` must be None, or what the last call returned.")
-        past = Past(*map(np.concatenate, zip(*pasts, strict=True)))
+        past = RecurrentState(*map(np.concatenate, zip(*pasts, strict=True)))
         first = np.array([query.state is None for query in queries])
         return to_inputs(obs, mask, first, past)
 
     def _team_value(self, obs: Any, global_state: Any, step: int) -> float:
-        world, team = self._world, self._model.team
+        env_spec, team = self._env_spec, self._model.team
         assert team is not None
-        if world.state and global_state is None:
+        if env_spec.state and global_state is None:
             raise UsageError("This critic judges the global state: pass global_state=env.state().")
         try:
-            state = {part.name: part.encode([global_state]) for part in world.state}
-            for group, spec in ({} if state else world.groups).items():
+            state = {part.name: part.encode([global_state]) for part in env_spec.state}
+            for group, spec in ({} if state else env_spec.groups).items():
                 seen = self._by_agent(obs)
                 for part in spec.parts:
                     absent = np.zeros((1, *part.stored_shape), part.dtype)

@@ -7,15 +7,18 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from policies.errors import UsageError
-from rollick import console, places, presets, run_folder
-from rollick.environments import Env, find_env
-from rollick.plan import continue_plan, make_plan
-from rollick.process import let_threads_sleep
-from rollick.running import Result, run_plan
-from rollick.session import Listener
-from rollick.settings import Settings
-from rollick.stored_run import open_to_resume
-from rollick.validation import given_settings, merge
+from rollick.config import resolve
+from rollick.config.schema import Settings
+from rollick.config.validation import given_settings, merge
+from rollick.loading.environments import Env, find_env
+from rollick.runtime.process import let_threads_sleep
+from rollick.store import folder as run_folder
+from rollick.store import paths
+from rollick.store.stored_run import open_to_resume
+from rollick.training import console
+from rollick.training.plan import continue_plan, make_plan
+from rollick.training.running import Result, run_plan
+from rollick.training.trainer import Listener
 
 if TYPE_CHECKING:
     from learner.learner import Learner
@@ -46,7 +49,7 @@ def train(
     checked, env = _checked(
         settings, env, algo=algo, steps=steps, workers=workers, seed=seed, out=out
     )
-    path = places.output(checked.out) if checked.out else None
+    path = paths.output(checked.out) if checked.out else None
     if path:
         run_folder.refuse_existing(path)
     plan = make_plan(checked, env)
@@ -67,7 +70,7 @@ def resume(
     callback: Listener | None = None,
 ) -> Result:
     """Continues a run from its last checkpoint, up to `steps` in all."""
-    path = places.existing(run)
+    path = paths.existing(run)
     if not path.is_dir():
         raise UsageError(f"There is no run folder {path}. Give the one that `rollick train` named.")
     with run_folder.locked(path):
@@ -95,9 +98,11 @@ def build(algo: str, env: Env, settings: Values | None = None) -> tuple["Worker"
     plan = make_plan(*_checked(settings, env, algo=algo, workers=0))
     from rollick.runtime.inline import learner_apart  # imports torch, whose threads are now set up
 
-    recipe = plan.recipe()
-    learner = learner_apart(partial(recipe.logging_learner, plan.lessons), plan.settings.seed)
-    return recipe.worker(), learner
+    builder = plan.builder()
+    learner = learner_apart(
+        partial(builder.logging_learner, plan.learner_inputs), plan.settings.seed
+    )
+    return builder.worker(), learner
 
 
 def make_env(env: Env, **env_args: Any) -> Any:
@@ -110,4 +115,4 @@ def _checked(values: Values | None, env: Env | None, **options: Any) -> tuple[Se
     let_threads_sleep()
     given = merge(given_settings(values, **options))
     named = given.pop("env", None)
-    return presets.check(given), named if env is None else env
+    return resolve.check(given), named if env is None else env

@@ -12,10 +12,10 @@ from typing import Any
 import click
 
 import rollick
-from rollick import endings, pipes
-from rollick.interrupts import INTERRUPTED
-from rollick.process import import_torch, keep_freed_memory
-from rollick.shadowing import refuse_shadows
+from rollick.loading.shadowing import refuse_shadows
+from rollick.runtime.process import import_torch, keep_freed_memory
+from rollick.training import endings, pipes
+from rollick.training.interrupts import INTERRUPTED
 
 FAILED, MISTAKE = 1, 2
 
@@ -33,7 +33,7 @@ def _assignments(_context: Any, _option: Any, texts: Sequence[str]) -> dict[str,
     """Keys stay dotted, so that `env_args.a.b` changes only `b` of a stored `a`."""
     if not texts:
         return {}
-    from rollick.settings_file import read_assignment
+    from rollick.config.files import read_assignment
 
     settings: dict[str, Any] = {}
     for key, value in (item for text in texts for item in read_assignment(text).items()):
@@ -109,14 +109,14 @@ def train(
     files = [Path(config).expanduser()] if config else []
     if algo and algo.lower().endswith((".yaml", ".yml")):
         files, algo = [Path(algo).expanduser(), *files], None
-    from rollick import presets
-    from rollick.settings_file import naming_lines, read_settings
-    from rollick.validation import given_settings, merge
+    from rollick.config import resolve
+    from rollick.config.files import naming_lines, read_settings
+    from rollick.config.validation import given_settings, merge
 
     # A mistyped setting is answered before anything slow is imported.
     given = given_settings(settings, algo=algo, env=env, **options)
     with naming_lines(files, given):
-        checked = presets.check(merge(*map(read_settings, files), given))
+        checked = resolve.check(merge(*map(read_settings, files), given))
     if "workers" in checked.model_fields_set and not checked.workers:  # else only actors need it
         import_torch()
     click.echo(f"Run folder: {rollick.train(settings=checked.to_dict(given_only=True)).out}")
@@ -205,16 +205,17 @@ def check(env: str, settings: dict[str, Any]) -> None:
     --set takes env_args.NAME, wrappers and the other settings that concern the environment.
     A fault gives the exit status 1.
     """
-    from rollick import console, presets
-    from rollick.env_settings import choose_env
-    from rollick.tools.check import Checkup
-    from rollick.validation import merge
+    from rollick.config import resolve
+    from rollick.config.env_settings import choose_env
+    from rollick.config.validation import merge
+    from rollick.tools.check import EnvCheck
+    from rollick.training import console
 
-    checked = presets.check(merge({"algo": "ppo"}, settings))
+    checked = resolve.check(merge({"algo": "ppo"}, settings))
     chosen = choose_env(env, checked.env_args, checked.wrappers)
     console.speak_up()
     chosen.announce()
-    found = Checkup(chosen.source, checked).run()
+    found = EnvCheck(chosen.source, checked).run()
     faults = [f"Fault: {fault}" for fault in found.faults.values()]
     notes = [f"Note: {note}" for note in found.notes]
     click.echo("\n".join([*found.facts, *notes, *(faults or ["No fault was found."])]))

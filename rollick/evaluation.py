@@ -5,18 +5,18 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from policies import selectors
+from policies import action_selection
 from policies.errors import UsageError
-from rollick import console
 from rollick.agent import restore_model
-from rollick.env_settings import choose_env
-from rollick.environments import Env
-from rollick.judging import summarize
-from rollick.same_world import same_world
-from rollick.stored_run import open_run, required_env
-from rollick.validation import given_settings
-from rollout.actor import Select
-from rollout.play import Match, random_play
+from rollick.config.env_settings import choose_env
+from rollick.config.validation import given_settings
+from rollick.loading.environments import Env
+from rollick.loading.same_spaces import same_spaces
+from rollick.store.stored_run import open_run, required_env
+from rollick.training import console
+from rollick.training.summary import summarize
+from rollout.evaluate import Evaluator, random_play
+from rollout.inference import Select
 
 PathLike = str | os.PathLike[str]
 
@@ -42,7 +42,7 @@ def evaluate(
     `env` and `settings`, such as `{"env_args.level": 9}`, override the run's own for this call.
     """
     match = open_match(run, episodes, seed, sample, best, env, opponent, settings=settings)
-    return summarize(match.world, match.play())
+    return summarize(match.env_spec, match.play())
 
 
 def open_match(
@@ -55,27 +55,29 @@ def open_match(
     opponent: PathLike | None = None,
     render: bool = False,
     settings: Mapping[str, Any] | None = None,
-) -> Match:
+) -> Evaluator:
     if episodes < 1 or seed < 0:
         raise UsageError("`episodes` must be at least 1, and `seed` at least 0.")
     console.speak_up()
     checkpoint = open_run(run, best, env, given_settings(settings))
-    values, world = checkpoint.settings, checkpoint.world
+    values, env_spec = checkpoint.settings, checkpoint.env_spec
     chosen = choose_env(required_env(values["env"]), values["env_args"], values["wrappers"])
     source = chosen.source
-    same_world(world, source, values)
-    noise = selectors.Noise(seed)
-    select: Select = partial(selectors.sample, noise=noise) if sample else selectors.greedy
+    same_spaces(env_spec, source, values)
+    noise = action_selection.Noise(seed)
+    select: Select = (
+        partial(action_selection.sample, noise=noise) if sample else action_selection.greedy
+    )
     policies, rival = restore_model(checkpoint).policies, None
-    if opponent is not None and len(world.agents) != 2:
-        raise UsageError(f"An opponent needs a game of two, and this has {len(world.agents)}.")
+    if opponent is not None and len(env_spec.agents) != 2:
+        raise UsageError(f"An opponent needs a game of two, and this has {len(env_spec.agents)}.")
     if opponent == "random":
         rival = policies, random_play(seed + 1)
     elif opponent is not None:
-        if (other := open_run(opponent)).world != world:
+        if (other := open_run(opponent)).env_spec != env_spec:
             raise UsageError(f"{opponent} learned with other agents or spaces. Choose another.")
         rival = restore_model(other).policies, select
     chosen.announce()
-    described = source.name, source.rendering() if render else source, world, policies, select
+    described = source.name, source.rendering() if render else source, env_spec, policies, select
     longest, envs = values["eval"]["longest"], values["envs_per_worker"]
-    return Match(*described, episodes, seed, longest, rival, envs=envs)
+    return Evaluator(*described, episodes, seed, longest, rival, envs=envs)

@@ -15,7 +15,7 @@ Tree = TypeVar("Tree")
 class Batch(NamedTuple):
     """One group's rows. Row `t` is an observation, the action chosen there, and what came of it.
 
-    `obs`, `mask` and `first` have one more row, which is the next shipment's row 0. `first` says
+    `obs`, `mask` and `first` have one more row, which is the next rollout's row 0. `first` says
     that an episode begins here, and `live` that the agent chose here, so that the row counts in a
     loss. A final observation has a row of its own that is not live, so the observation after any
     live row is in the next row. The last three fields have one row: what came before row 0.
@@ -35,7 +35,7 @@ class Batch(NamedTuple):
     previous_discrete: Array
 
 
-class Rows(NamedTuple):
+class MultiAgentBatch(NamedTuple):
     """Every group's batch, and the environment's own `state`, `live` and `terminated`, `[T, B]`."""
 
     groups: dict[str, Batch]
@@ -44,14 +44,14 @@ class Rows(NamedTuple):
     terminated: Array
 
 
-class Shipment(NamedTuple):
+class Rollout(NamedTuple):
     """Rows with the `version` of the weights that chose them, and the real `steps` among them.
 
-    A shipment continues the one of the same `source` and the `serial` before, column by column.
+    A rollout continues the one of the same `source` and the `serial` before, column by column.
     Under self-play, `games` has the opponent's rating and our result for each one that ended.
     """
 
-    rows: Rows
+    rows: MultiAgentBatch
     steps: int
     version: int
     source: tuple[int, ...]
@@ -89,9 +89,9 @@ def leaves(tree: Any) -> list[Any]:
     return found
 
 
-def join(shipments: Sequence[Shipment]) -> Rows:
-    """The shipments side by side. The result may share their memory, and must not be written to."""
-    return map_arrays(_side_by_side, *[shipment.rows for shipment in shipments])
+def join(rollouts: Sequence[Rollout]) -> MultiAgentBatch:
+    """The rollouts side by side. The result may share their memory, and must not be written to."""
+    return map_arrays(_side_by_side, *[rollout.rows for rollout in rollouts])
 
 
 def _side_by_side(*arrays: np.ndarray) -> np.ndarray:

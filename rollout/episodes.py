@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from policies.spec import World
-from rollout.ticks import Tick
+from policies.spec import EnvSpec
+from rollout.envs.base import TimeStep
 
 
 class Episode(NamedTuple):
-    """`returns` has one entry for each of the World's agents, in the environment's own units.
+    """`returns` has one entry for each of the EnvSpec's agents, in the environment's own units.
 
     Against a rival it has only ours, and `result` is 1 for a win, a half for a draw, or 0.
     """
@@ -25,8 +25,8 @@ class Episode(NamedTuple):
         return sum(self.returns) / len(self.returns)
 
 
-class Receipt(NamedTuple):
-    """The little that the driver needs to know of a shipment.
+class RolloutStats(NamedTuple):
+    """The little that the driver needs to know of a rollout.
 
     `notices` are log levels and messages for the driver's log.
     """
@@ -39,19 +39,22 @@ class Receipt(NamedTuple):
     notices: tuple[tuple[int, str], ...] = ()
 
 
-class Scoreboard:
-    def __init__(self, world: World, envs: int) -> None:
-        self.returns = {g: np.zeros(envs * len(spec.agents)) for g, spec in world.groups.items()}
+class EpisodeTracker:
+    def __init__(self, env_spec: EnvSpec, envs: int) -> None:
+        self.returns = {g: np.zeros(envs * len(spec.agents)) for g, spec in env_spec.groups.items()}
         self.lengths = np.zeros(envs, dtype=np.int64)
 
-    def add(self, stepped: np.ndarray, tick: Tick) -> list[Episode]:
+    def add(self, stepped: np.ndarray, time_step: TimeStep) -> list[Episode]:
         """Counts a step of the environments that `stepped`, and returns the episodes it ended."""
         self.lengths += stepped
-        for group, seen in tick.groups.items():
+        for group, seen in time_step.groups.items():
             self.returns[group] += seen.reward
-        for env in tick.broken:
+        for env in time_step.broken:
             self.close(env)
-        return [self.close(env, tick.infos.get(env)) for env in (~tick.live).nonzero()[0].tolist()]
+        return [
+            self.close(env, time_step.infos.get(env))
+            for env in (~time_step.live).nonzero()[0].tolist()
+        ]
 
     def close(self, env: int, info: dict[str, float] | None = None) -> Episode:
         returns: list[float] = []

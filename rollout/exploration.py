@@ -5,10 +5,10 @@ from typing import Literal
 
 import numpy as np
 
-from policies import selectors
+from policies import action_selection
+from policies.action_selection import Choice
 from policies.policy import Output, Policy
-from policies.selectors import Choice
-from rollout.actor import Select
+from rollout.inference import Select
 
 
 def ladder_places(rank: int, workers: int, envs: int) -> np.ndarray:
@@ -37,17 +37,19 @@ class Exploration:
         epsilon = np.interp(steps, [0, self.epsilon_steps], [self.epsilon_start, self.epsilon_end])
         return np.full(len(places), epsilon)
 
-    def selector(self, steps: int, places: np.ndarray, noise: selectors.Noise) -> Select:
+    def selector(self, steps: int, places: np.ndarray, noise: action_selection.Noise) -> Select:
         """For agents that live in the environments at `places [N]`."""
         if steps < self.warmup:
-            return lambda _, output: selectors.uniform(output, noise)
+            return lambda _, output: action_selection.uniform(output, noise)
         if self.exploration == "greedy":
-            return selectors.greedy
+            return action_selection.greedy
         if self.exploration == "softmax":
-            return lambda policy, output: selectors.sample(policy, output, noise, self.temperature)
+            return lambda policy, output: action_selection.sample(
+                policy, output, noise, self.temperature
+            )
         epsilon = self.epsilons(steps, places).astype(np.float32)[:, None]
 
         def select(_: Policy, output: Output) -> Choice:
-            return selectors.epsilon_greedy(output, epsilon, noise)
+            return action_selection.epsilon_greedy(output, epsilon, noise)
 
         return select

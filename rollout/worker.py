@@ -10,30 +10,30 @@ from typing import Any
 
 import numpy as np
 
-from policies.design import Design, Precision, Weights
+from policies.action_selection import Noise, greedy
+from policies.config import ModelConfig, Precision, Weights
 from policies.model import acting_tensors, make_policies, unpack
-from policies.selectors import Noise, greedy
-from policies.spec import CLOCK_PART, World
-from rollout.actor import Actor, acting_threads
-from rollout.batch import Rows, Shipment
-from rollout.envs import adapt
-from rollout.episodes import Episode, Receipt, Scoreboard
+from policies.spec import CLOCK_PART, EnvSpec
+from rollout.batch import MultiAgentBatch, Rollout
+from rollout.buffer import RolloutBuffer, TurnBuffer, by_environment
+from rollout.envs.adapters import adapt
+from rollout.envs.base import Envs, GroupStep, MakeEnv, TimeStep
+from rollout.envs.horizon import HorizonWatch
+from rollout.envs.pool import Pool
+from rollout.envs.vector import VectorEnvs
+from rollout.envs.watchdog import Watchdog
+from rollout.episodes import Episode, EpisodeTracker, RolloutStats
+from rollout.evaluate import MOST_SLOTS, Evaluator, random_play
 from rollout.exploration import Exploration, ladder_places
-from rollout.horizon import HorizonWatch
-from rollout.native import NativeEnvs
-from rollout.play import MOST_SLOTS, Match, random_play
-from rollout.pool import Pool
+from rollout.inference import PolicyRunner, acting_threads
+from rollout.opponents import PastSelf
 from rollout.process_state import Acting, ProcessState
-from rollout.rival import PastSelf
-from rollout.tape import Tape, TurnTape, by_environment
-from rollout.ticks import Envs, MakeEnv, Seen, Tick
-from rollout.watchdog import Watchdog
 
 
 @dataclass(frozen=True)
-class Config:
+class WorkerConfig:
     """`index` is the worker's place among all. `seed` gives every environment and the choice of
-    actions a random stream of their own, and tells this worker's shipments from all others.
+    actions a random stream of their own, and tells this worker's rollouts from all others.
     In a process of its own, as with `workers` above 0, an environment that raises is replaced, and
     one that hangs for `step_timeout_s` ends the process. Otherwise both end the run.
     """
@@ -56,30 +56,33 @@ class Worker:
         name: str,
         make_env: MakeEnv,
         make_vector: Callable[[int], Any] | None,
-        world: World,
-        design: Design,
+        env_spec: EnvSpec,
+        model_config: ModelConfig,
         exploration: Exploration,
-        config: Config,
+        config: WorkerConfig,
     ) -> None:
-        self.make_env, self.world, self.design = make_env, world, design
+        self.make_env, self.env_spec, self.model_config = make_env, env_spec, model_config
         self.exploration, self.config = exploration, config
         envs = config.envs_per_worker
         self.slots = config.index * envs + np.arange(envs)
         with ProcessState(ours=True):
-            self.policies = make_policies(world, design, config.precision)
+            self.policies = make_policies(env_spec, model_config, config.precision)
             self.rival = None
             if config.self_play:
-                past = make_policies(world, design, config.precision)
-                self.rival = PastSelf(world, past, self.slots)
-        self.actors = {group: Actor(policy, envs) for group, policy in self.policies.items()}
+                past = make_policies(env_spec, model_config, config.precision)
+                self.rival = PastSelf(env_spec, past, self.slots)
+        self.runners = {
+            group: PolicyRunner(policy, envs) for group, policy in self.policies.items()
+        }
         self.acting = Acting(acting_threads(self.policies.values()))
         self.tensors = acting_tensors(self.policies.values())
-        self.turns = world.kind == "turns"
-        self.tapes: dict[str, Tape | TurnTape] = {
-            group: (TurnTape if self.turns else Tape)(config.unroll) for group in world.groups
+        self.turns = env_spec.kind == "turns"
+        self.buffers: dict[str, RolloutBuffer | TurnBuffer] = {
+            group: (TurnBuffer if self.turns else RolloutBuffer)(config.unroll)
+            for group in env_spec.groups
         }
-        self.scoreboard = Scoreboard(world, envs)
-        self.horizon = None if design.clock else HorizonWatch()
+        self.episode_tracker = EpisodeTracker(env_spec, envs)
+        self.horizon = None if model_config.clock else HorizonWatch()
         own, *seeds, spare = np.random.SeedSequence(config.seed).generate_state(envs + 2).tolist()
         self.noise, self.serial = Noise(own), 0
         # A worker with a process to itself has no caller whose state it must put back.
@@ -92,17 +95,19 @@ class Worker:
         self.pool = Pool(name, *made, spare if config.workers else None, self.watchdog)
         self.envs: Envs
         if make_vector:
-            self.envs = NativeEnvs(self.pool, world)
+            self.envs = VectorEnvs(self.pool, env_spec)
         else:
-            self.envs = adapt(self.pool, world, design.reads_state)
+            self.envs = adapt(self.pool, env_spec, model_config.reads_state)
         self.clock = np.zeros((envs, 1), np.float32)  # the steps since each episode began
         with ExitStack() as stack:
             stack.callback(self.close)
             with self.process, self.watchdog.watching():
-                self.tick = self.envs.reset(seeds)
+                self.time_step = self.envs.reset(seeds)
             stack.pop_all()
 
-    def collect(self, weights: Weights, rank: tuple[int, int] = (0, 1)) -> tuple[Shipment, Receipt]:
+    def collect(
+        self, weights: Weights, rank: tuple[int, int] = (0, 1)
+    ) -> tuple[Rollout, RolloutStats]:
         """`unroll` rows of each environment. `rank` is this worker's place, and how many exist."""
         began = time.perf_counter()
         unpack(weights.vector, self.tensors)
@@ -110,12 +115,12 @@ class Worker:
             self.rival.offer(weights.opponent)
         with self.process, self.watchdog.watching():
             playing = time.perf_counter()
-            ticks, episodes, stepping_s = self._play(weights.steps, rank)
+            time_steps, episodes, stepping_s = self._play(weights.steps, rank)
             playing_s = time.perf_counter() - playing
-        steps = int(np.sum([tick.live for tick in ticks[:-1]]))
+        steps = int(np.sum([time_step.live for time_step in time_steps[:-1]]))
         origin = weights.version, self.config.seed, self.serial
         games = self.rival.games(episodes) if self.rival else ()
-        shipment = Shipment(self._rows(ticks), steps, *origin, games)
+        rollout = Rollout(self._rows(time_steps), steps, *origin, games)
         self.serial += 1
         crashes, self.pool.crashes = self.pool.crashes, []
         seconds = {"stepping_s": stepping_s, "acting_s": playing_s - stepping_s}
@@ -124,74 +129,85 @@ class Worker:
         if self.horizon and self.horizon.warning:
             notices.append((logging.WARNING, self.horizon.warning))
             self.horizon = None
-        return shipment, Receipt(steps, weights.version, episodes, seconds, crashes, tuple(notices))
+        return rollout, RolloutStats(
+            steps, weights.version, episodes, seconds, crashes, tuple(notices)
+        )
 
-    def _play(self, steps: int, rank: tuple[int, int]) -> tuple[list[Tick], list[Episode], float]:
+    def _play(
+        self, steps: int, rank: tuple[int, int]
+    ) -> tuple[list[TimeStep], list[Episode], float]:
         selectors, rival = {}, self.rival
         places = ladder_places(*rank, len(self.slots))
-        for group, actor in self.actors.items():
-            own = places.repeat(len(actor.policy.spec.agents))
+        for group, runner in self.runners.items():
+            own = places.repeat(len(runner.policy.spec.agents))
             selectors[group] = self.exploration.selector(steps, own, self.noise)
-            self.tapes[group].start(self._with_clock(self.tick.groups[group]), actor.past)
+            self.buffers[group].start(self._with_clock(self.time_step.groups[group]), runner.past)
 
-        ticks, episodes, stepping_s = [self._joint_row(self.tick)], list[Episode](), 0.0
-        while not any(tape.full for tape in self.tapes.values()):
-            before, choices, actions = self.tick, {}, {}
+        time_steps, episodes, stepping_s = [self._joint_row(self.time_step)], list[Episode](), 0.0
+        while not any(buffer.full for buffer in self.buffers.values()):
+            before, choices, actions = self.time_step, {}, {}
             with self.acting:
-                for group, actor in self.actors.items():
+                for group, runner in self.runners.items():
                     seen, select = before.groups[group], selectors[group]
-                    past, choice = actor.past, actor.choose(seen, select)
+                    past, choice = runner.past, runner.choose(seen, select)
                     choices[group] = past, choice
                     if rival:
                         choice = rival.interject(group, seen, choice, select)
-                    actions[group] = actor.policy.spec.decode(choice.continuous, choice.discrete)
+                    actions[group] = runner.policy.spec.decode(choice.continuous, choice.discrete)
             started = time.perf_counter()
-            self.tick = after = self._reset() if self.must_reset else self.envs.step(actions)
+            self.time_step = after = self._reset() if self.must_reset else self.envs.step(actions)
             stepping_s += time.perf_counter() - started
             if after.broken:
                 before = before.without(after.broken)
-                ticks[-1] = ticks[-1]._replace(live=before.live)
-            if self.design.clock:
+                time_steps[-1] = time_steps[-1]._replace(live=before.live)
+            if self.model_config.clock:
                 self.clock = (self.clock + 1) * before.live[:, None]
-            for group, tape in self.tapes.items():
+            for group, buffer in self.buffers.items():
                 seen = self._with_clock(after.groups[group])
-                tape.write(before.groups[group], *choices[group], seen)
-            ended = self.scoreboard.add(before.live, after)
+                buffer.write(before.groups[group], *choices[group], seen)
+            ended = self.episode_tracker.add(before.live, after)
             episodes += map(rival.judged, ended) if rival else ended
             if self.horizon:
-                self.horizon.add(before, after, ended, self.scoreboard.lengths)
+                self.horizon.add(before, after, ended, self.episode_tracker.lengths)
             self.pool.credit(len(self.slots), bool(ended))
-            ticks.append(self._joint_row(after))
-        return ticks, episodes, stepping_s
+            time_steps.append(self._joint_row(after))
+        return time_steps, episodes, stepping_s
 
-    def _reset(self) -> Tick:
+    def _reset(self) -> TimeStep:
         """With new seeds, or training would repeat the episodes that follow evaluation's."""
         self.must_reset = False
         return self.envs.reset(self.reseeding.integers(2**32, size=len(self.slots)).tolist())
 
-    def _with_clock(self, seen: Seen) -> Seen:
+    def _with_clock(self, seen: GroupStep) -> GroupStep:
         """Only the learner gets the clock, so it is added on the way into the batch."""
-        if not self.design.clock:
+        if not self.model_config.clock:
             return seen
         clock = self.clock.repeat(len(seen.live) // len(self.clock), axis=0)
         return seen._replace(obs=seen.obs | {CLOCK_PART: clock})
 
-    def _joint_row(self, tick: Tick) -> Tick:
+    def _joint_row(self, time_step: TimeStep) -> TimeStep:
         """What belongs to the environments as a whole, and to no group."""
-        timed = self.design.clock and self.design.reads_state
-        state = tick.state | {CLOCK_PART: self.clock} if timed else tick.state
-        return Tick({}, state, tick.live, tick.terminated)
+        timed = self.model_config.clock and self.model_config.reads_state
+        state = time_step.state | {CLOCK_PART: self.clock} if timed else time_step.state
+        return TimeStep({}, state, time_step.live, time_step.terminated)
 
-    def _rows(self, ticks: list[Tick]) -> Rows:
-        groups = {g: by_environment(tape.batch, len(self.slots)) for g, tape in self.tapes.items()}
+    def _rows(self, time_steps: list[TimeStep]) -> MultiAgentBatch:
+        groups = {
+            g: by_environment(buffer.batch, len(self.slots)) for g, buffer in self.buffers.items()
+        }
         if self.rival:
             groups = {group: self.rival.without(group, batch) for group, batch in groups.items()}
         if self.turns:  # columns keep their own time, so there are no joint rows
             live = np.any([batch.live.any(2) for batch in groups.values()], axis=0)
-            return Rows(groups, {}, live, np.zeros_like(live))
-        state = {name: np.stack([tick.state[name] for tick in ticks]) for name in ticks[0].state}
-        live = np.stack([tick.live for tick in ticks[:-1]])
-        return Rows(groups, state, live, np.stack([tick.terminated for tick in ticks[1:]]))
+            return MultiAgentBatch(groups, {}, live, np.zeros_like(live))
+        state = {
+            name: np.stack([time_step.state[name] for time_step in time_steps])
+            for name in time_steps[0].state
+        }
+        live = np.stack([time_step.live for time_step in time_steps[:-1]])
+        return MultiAgentBatch(
+            groups, state, live, np.stack([time_step.terminated for time_step in time_steps[1:]])
+        )
 
     def evaluate(self, weights: Weights, episodes: int, seed: int, longest: int) -> list[Episode]:
         """Greedily. Under self-play the other side plays at random.
@@ -201,12 +217,12 @@ class Worker:
         """
         unpack(weights.vector, self.tensors)
         opponent = (self.policies, random_play(seed)) if self.rival else None
-        described = self.pool.name, self.make_env, self.world, self.policies, greedy
-        match = partial(Match, *described, episodes, seed, longest, opponent)
+        described = self.pool.name, self.make_env, self.env_spec, self.policies, greedy
+        match = partial(Evaluator, *described, episodes, seed, longest, opponent)
         beside = self.pool.beside(self.make_env, MOST_SLOTS, seed)
         with self.process, ProcessState(seed), self.watchdog.watching(), beside:
             envs = len(self.slots)
-            if isinstance(self.envs, NativeEnvs) or (envs > 1 and beside.can_open(0, seed % 2**32)):
+            if isinstance(self.envs, VectorEnvs) or (envs > 1 and beside.can_open(0, seed % 2**32)):
                 return match(beside, envs=envs).play()
             self._cut_episodes()
             return match(self.pool, envs=1).play()
@@ -214,9 +230,9 @@ class Worker:
     def _cut_episodes(self) -> None:
         """Ends training's episodes as a time limit would, but does not count them."""
         every = range(len(self.slots))
-        self.tick, self.must_reset = self.tick.without(every), True
+        self.time_step, self.must_reset = self.time_step.without(every), True
         for env in every:
-            self.scoreboard.close(env)
+            self.episode_tracker.close(env)
         message = "Evaluation plays in the training environment, whose episode is then cut short."
         self.notices.append((logging.INFO, message))
 

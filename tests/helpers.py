@@ -10,7 +10,7 @@ import psutil
 import torch
 
 import rollick
-from rollick.presets import PRESETS
+from rollick.config.resolve import PRESETS
 from rollout.batch import map_arrays
 
 ROOT = Path(__file__).parent.parent
@@ -48,20 +48,20 @@ def parts(algo, env, **settings):
 
 
 def rounds(worker, learner, count):
-    """Runs the plain loop, and returns its last shipment."""
+    """Runs the plain loop, and returns its last rollout."""
     for _ in range(count):
-        shipment, _ = worker.collect(learner.weights())
-        learner.learn(shipment)
-    return shipment
+        rollout, _ = worker.collect(learner.weights())
+        learner.learn(rollout)
+    return rollout
 
 
-def only(shipment):
-    (batch,) = shipment.rows.groups.values()
+def only(rollout):
+    (batch,) = rollout.rows.groups.values()
     return batch
 
 
-def tensors(shipment):
-    return map_arrays(torch.tensor, shipment.rows)
+def tensors(rollout):
+    return map_arrays(torch.tensor, rollout.rows)
 
 
 def assert_same(one, other):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from learner.rewards.signal import RewardSignal, Transitions, action_size, action_vector
 from policies.branches import Branches
-from policies.layers import Tower
+from policies.networks.mlp import MLP
 from policies.spec import Spec
 
 FEATURES = 32
@@ -22,9 +22,9 @@ class Curiosity(RewardSignal):
         super().__init__(spec)
         self.read, self.branches = self.encoder(), Branches(spec.branches)
         actions = action_size(spec)
-        self.embed = Tower(self.read.size, hidden, FEATURES, "tanh", gain=1.0)
-        self.inverse = Tower(2 * FEATURES, hidden, actions, "relu", gain=0.1)
-        self.onward = Tower(FEATURES + actions, hidden, FEATURES, "relu", gain=0.1)
+        self.embed = MLP(self.read.size, hidden, FEATURES, "tanh", gain=1.0)
+        self.inverse = MLP(2 * FEATURES, hidden, actions, "relu", gain=0.1)
+        self.onward = MLP(FEATURES + actions, hidden, FEATURES, "relu", gain=0.1)
 
     def reward(self, steps: Transitions) -> Tensor:
         return self._surprise(steps, *self._features(steps))

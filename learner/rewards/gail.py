@@ -13,7 +13,7 @@ from torch.nn.functional import softplus
 from learner.demos import DemoSampler
 from learner.inputs import mean_where
 from learner.rewards.signal import RewardSignal, Transitions, action_size, action_vector
-from policies.layers import Tower, initialized
+from policies.networks.mlp import MLP, initialized
 from policies.spec import Spec
 
 BOTTLENECK = 32
@@ -22,7 +22,7 @@ MULTIPLIER_RATE = 5e-4
 
 
 @dataclass(frozen=True)
-class Config:
+class GailConfig:
     hidden: tuple[int, ...]
     actions: bool
     vail: bool
@@ -33,12 +33,12 @@ class Config:
 class Gail(RewardSignal):
     multiplier: Tensor
 
-    def __init__(self, spec: Spec, demos: DemoSampler, config: Config) -> None:
+    def __init__(self, spec: Spec, demos: DemoSampler, config: GailConfig) -> None:
         super().__init__(spec)
         self.demos, self.config, self.read = demos, config, self.encoder()
         size = self.read.size + action_size(spec) * config.actions
         outputs = 2 * BOTTLENECK if config.vail else 1
-        self.tower = Tower(size, config.hidden, outputs, "tanh", gain=0.1)
+        self.tower = MLP(size, config.hidden, outputs, "tanh", gain=0.1)
         if config.vail:
             self.judge = initialized(nn.Linear(BOTTLENECK, 1), gain=1.0)
             self.register_buffer("multiplier", torch.zeros(()))

@@ -7,7 +7,7 @@ only where the agent has often been.
 from torch import Tensor
 
 from learner.rewards.signal import RewardSignal, Transitions
-from policies.layers import Tower
+from policies.networks.mlp import MLP
 from policies.spec import Spec
 
 FEATURES = 32
@@ -19,8 +19,8 @@ class Rnd(RewardSignal):
     def __init__(self, spec: Spec, hidden: tuple[int, ...]) -> None:
         super().__init__(spec)
         self.read, self.fixed_read = self.encoder(), self.encoder().requires_grad_(False)
-        self.predict = Tower(self.read.size, hidden, FEATURES, "relu", gain=0.1)
-        self.fixed = Tower(self.read.size, hidden, FEATURES, "relu", gain=1.0).requires_grad_(False)
+        self.predict = MLP(self.read.size, hidden, FEATURES, "relu", gain=0.1)
+        self.fixed = MLP(self.read.size, hidden, FEATURES, "relu", gain=1.0).requires_grad_(False)
 
     def reward(self, steps: Transitions) -> Tensor:
         target = self.fixed.forward(self.fixed_read.forward(steps.next_obs))

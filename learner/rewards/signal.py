@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from policies.encoders import Encoder
+from policies.networks.encoders import Encoder
 from policies.spec import Spec
 
 

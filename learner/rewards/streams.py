@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from learner.algorithm import Stats
+from learner.algorithms.base import Stats
 from learner.inputs import mean_where, policy_inputs
 from learner.optimizer import Adam
 from learner.rewards.signal import RewardSignal, Transitions
-from policies.encoders import Encoder
 from policies.errors import RunError, UsageError
 from policies.model import Model, load_arrays, to_arrays
-from policies.normalizer import Normalizer
+from policies.networks.encoders import Encoder
+from policies.networks.normalizer import Normalizer
 from policies.spec import CLOCK_PART
-from rollout.batch import Batch, Rows, map_arrays
+from rollout.batch import Batch, MultiAgentBatch, map_arrays
 
 MAX_GRAD_NORM = 10.0
 # A novelty reward can be tiny throughout, and must still come out at a deviation of one.
@@ -104,14 +104,14 @@ class Streams:
         self.flows = torch.tensor([False, *novel], device=device) if any(novel) else None
         self.stats: Stats = {}
 
-    def observe(self, rows: Rows) -> None:
+    def observe(self, rows: MultiAgentBatch) -> None:
         """Call once with each new batch."""
         for group, sources in self.sources.items():
             for encoder in (encoder for source in sources for encoder in source.encoders):
                 steps = self._steps(group, rows.groups[group])
                 encoder.observe(steps.obs, steps.live)
 
-    def apart(self, rows: Rows, learn: int) -> Rows:
+    def apart(self, rows: MultiAgentBatch, learn: int) -> MultiAgentBatch:
         """With rewards `[T, B, A, S]`. The signals then learn from the first `learn` rows."""
         groups = {}
         for group, batch in rows.groups.items():
@@ -127,7 +127,7 @@ class Streams:
             groups[group] = batch._replace(reward=torch.stack(rewards, dim=3))
         return rows._replace(groups=groups)
 
-    def summed(self, rows: Rows, learn: int) -> Rows:
+    def summed(self, rows: MultiAgentBatch, learn: int) -> MultiAgentBatch:
         """With the weighted sum of the streams as the reward."""
         if self.plain:
             return rows

@@ -1,6 +1,6 @@
-"""The demonstrations file: a World, and whole episodes of its agents as our arrays.
+"""The demonstrations file: an EnvSpec, and whole episodes of its agents as our arrays.
 
-In version 1 both are in one record. In version 2 the first record has the World. Then come eight
+In version 1 both are in one record. In version 2 the first record has the EnvSpec. Then come eight
 bytes with the file's size, which are zeros until its writer has finished, and then records of
 episodes. So a copy that was cut short is told from a recording that was killed.
 """
@@ -15,8 +15,8 @@ from typing import Any, BinaryIO, Literal, NamedTuple
 import numpy as np
 
 from policies.errors import RunError, UsageError
-from policies.spec import Spec, World
-from rollick import records, storage
+from policies.spec import EnvSpec, Spec
+from rollick.store import msgpack_files, records
 
 KIND = "demonstrations"
 VERSION = 2
@@ -41,14 +41,14 @@ def refuse_unwritable(path: Path) -> None:
     """Call before the episodes are played, so that none is lost."""
     if path.exists():
         raise UsageError(f"{path} exists already. Choose another name, or delete it first.")
-    storage.refuse_unwritable(path)
+    msgpack_files.refuse_unwritable(path)
 
 
 class Appender:
     """Writes episodes as they come, and keeps none. The first ones make the file."""
 
-    def __init__(self, path: Path, world: World) -> None:
-        self._path, self._world = path.absolute(), world
+    def __init__(self, path: Path, env_spec: EnvSpec) -> None:
+        self._path, self._env_spec = path.absolute(), env_spec
         self._size_at = 0
         self._end = 0  # of the last whole record
 
@@ -72,7 +72,9 @@ class Appender:
 
     def _begin(self) -> None:
         with self._open("xb") as file:
-            storage.write_first_record(file, KIND, VERSION, {"world": self._world.to_data()})
+            msgpack_files.write_first_record(
+                file, KIND, VERSION, {"world": self._env_spec.to_data()}
+            )
             self._size_at = file.tell()
             self._write_size(file, 0)
         self._end = self._size_at + SIZE_BYTES
@@ -90,17 +92,17 @@ class Appender:
             raise RunError(f"Cannot write {self._path}: {error.strerror}.") from None
 
 
-def read(path: Path) -> tuple[World, list[Track]]:
-    with storage.reading(path, KIND, VERSION) as (version, data, rest):
+def read(path: Path) -> tuple[EnvSpec, list[Track]]:
+    with msgpack_files.reading(path, KIND, VERSION) as (version, data, rest):
         episodes = data["episodes"] if version == 1 else _appended(path, rest)
     try:
-        world = World.from_data(data["world"])
+        env_spec = EnvSpec.from_data(data["world"])
         tracks = [Track(**episode) for episode in episodes]
-        if all(_fits(world.spec_of(track.agent), track) for track in tracks):
-            return world, tracks
+        if all(_fits(env_spec.spec_of(track.agent), track) for track in tracks):
+            return env_spec, tracks
     except (ValueError, TypeError, LookupError, AttributeError):
         pass
-    raise storage.Damaged(f"{path} is damaged: its episodes do not fit its own spaces.")
+    raise msgpack_files.Damaged(f"{path} is damaged: its episodes do not fit its own spaces.")
 
 
 def _appended(path: Path, file: BinaryIO) -> list[Any]:

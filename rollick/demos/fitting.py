@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from policies.errors import UsageError
-from policies.spec import AGENT_PART, BadValue, Control, Part, Spec, World
+from policies.spec import AGENT_PART, BadValue, Control, EnvSpec, Part, Spec
 from rollick.demos import file, minari_dataset
 from rollick.demos.file import Track
 from rollout.batch import Demos, map_arrays
@@ -15,14 +15,14 @@ from rollout.batch import Demos, map_arrays
 MINARI = minari_dataset.PREFIX
 
 
-def load(reference: str, world: World) -> dict[str, Demos]:
+def load(reference: str, env_spec: EnvSpec) -> dict[str, Demos]:
     """By group. Each of the run's groups needs at least one episode."""
     is_minari = reference.startswith(MINARI) or Path(reference).is_dir()
     theirs, tracks = minari_dataset.read(reference) if is_minari else file.read(Path(reference))
     if not tracks:
         raise UsageError(f"{reference} holds no episode. Record some with `rollick record`.")
     demos = {}
-    for group, spec in world.groups.items():
+    for group, spec in env_spec.groups.items():
         own = [track for track in tracks if track.agent in spec.agents]
         if not own:
             raise UsageError(

@@ -6,14 +6,14 @@ from typing import Any
 
 from policies.errors import UsageError
 from policies.spaces import read_spec
-from policies.spec import MASK_KEY, World
+from policies.spec import MASK_KEY, EnvSpec
 from rollick.demos.file import Track
 from rollick.demos.writer import to_track
 
 PREFIX = "minari:"
 
 
-def read(reference: str) -> tuple[World, list[Track]]:
+def read(reference: str) -> tuple[EnvSpec, list[Track]]:
     """`minari:ID`, or the dataset's folder. Nothing is downloaded."""
     try:
         import minari
@@ -44,7 +44,7 @@ def read(reference: str) -> tuple[World, list[Track]]:
         )
         for episode in episodes
     ]
-    return World("single", {"group_0": spec}), tracks
+    return EnvSpec("single", {"group_0": spec}), tracks
 
 
 def _by_step(value: Any) -> list[Any]:

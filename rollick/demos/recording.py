@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from policies.spec import Spec, World
-from rollick import places
+from policies.spec import EnvSpec, Spec
 from rollick.demos import file
 from rollick.demos.file import Track
-from rollick.environments import Env
 from rollick.evaluation import open_match
-from rollick.judging import summarize
+from rollick.loading.environments import Env
+from rollick.store import paths
+from rollick.training.summary import summarize
 from rollout.batch import map_arrays
-from rollout.play import Step
+from rollout.evaluate import Step
 
 log = logging.getLogger("rollick")
 
@@ -33,10 +33,10 @@ def record(
     settings: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Plays as `evaluate` does, and returns its figures. Each episode goes to `out` as it ends."""
-    path = places.output(out)
+    path = paths.output(out)
     file.refuse_unwritable(path)
     match = open_match(run, episodes, seed, sample, best, env, settings=settings)
-    recorder, appender, played = _Recorder(match.world), file.Appender(path, match.world), []
+    recorder, appender, played = _Recorder(match.env_spec), file.Appender(path, match.env_spec), []
     try:
         for step in match.steps():
             recorder.add(step)
@@ -51,7 +51,7 @@ def record(
         raise
     finally:
         appender.finish()
-    return summarize(match.world, played)
+    return summarize(match.env_spec, played)
 
 
 class _Life:
@@ -75,12 +75,12 @@ class _Life:
 
 
 class _Recorder:
-    def __init__(self, world: World) -> None:
-        self.world = world
+    def __init__(self, env_spec: EnvSpec) -> None:
+        self.env_spec = env_spec
         self.lives: dict[int, dict[Any, list[_Life]]] = defaultdict(lambda: defaultdict(list))
 
     def add(self, step: Step) -> None:
-        for group, spec in self.world.groups.items():
+        for group, spec in self.env_spec.groups.items():
             before, after = step.before.groups[group], step.after.groups[group]
             choice = step.choices[group]
             chosen = {"mask": before.mask, "continuous": choice[0], "discrete": choice[1]}

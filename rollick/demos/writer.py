@@ -11,9 +11,9 @@ from policies.errors import UsageError
 from policies.spec import MASK_KEY, BadValue, Spec
 from rollick.demos import file
 from rollick.demos.file import Track
-from rollick.environments import find_env
-from rollout.probe import describe, probe
-from rollout.returned import finite_rewards
+from rollick.loading.environments import find_env
+from rollout.envs.probe import describe, probe
+from rollout.envs.returned import finite_rewards
 
 
 class DemoWriter:
@@ -31,10 +31,10 @@ class DemoWriter:
         file.refuse_unwritable(self._path)
         if isinstance(env, str) or callable(env):
             source = find_env(env, env_args or {})
-            self._world = probe(source.name, source)
+            self._env_spec = probe(source.name, source)
         else:
-            self._world = describe(type(env).__name__, env)
-        self._file = file.Appender(self._path, self._world)
+            self._env_spec = describe(type(env).__name__, env)
+        self._file = file.Appender(self._path, self._env_spec)
 
     def add_episode(
         self,
@@ -49,9 +49,9 @@ class DemoWriter:
 
         `observations` may end with the final one. `terminated` is false if a time limit ended it.
         """
-        if agent not in self._world.agents:
-            raise UsageError(f"`agent` is {agent!r}, but must be one of {self._world.agents}.")
-        spec = self._world.spec_of(agent)
+        if agent not in self._env_spec.agents:
+            raise UsageError(f"`agent` is {agent!r}, but must be one of {self._env_spec.agents}.")
+        spec = self._env_spec.spec_of(agent)
         track = to_track(spec, observations, actions, rewards, masks, terminated)
         self._file.append([track._replace(agent=agent)])
 

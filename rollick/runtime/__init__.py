@@ -8,8 +8,8 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Literal, Protocol
 
 from policies.errors import RunError
-from rollick import endings
-from rollick.settings import Settings
+from rollick.config.schema import Settings
+from rollick.training import endings
 
 Handle = Any
 Future = Any
@@ -63,8 +63,8 @@ class Runtime(Protocol):
     def call_pair(self, handle: Handle, method: str, *args: Any) -> tuple[Future, Future]:
         """For a method that returns a large value to pass on, and a small one to read."""
 
-    def announce(self, learner: Handle, shipment: Future) -> None:
-        """Lets a learner on a GPU upload a shipment while it is busy with earlier ones."""
+    def announce(self, learner: Handle, rollout: Future) -> None:
+        """Lets a learner on a GPU upload a rollout while it is busy with earlier ones."""
 
     def wait(self, futures: Sequence[Future], timeout: float) -> Future | None:
         """The first of `futures` that is done, or None after `timeout` seconds."""

@@ -11,12 +11,12 @@ from ray import cloudpickle
 from ray.exceptions import RayActorError, RayError, RayTaskError
 
 from policies.errors import RunError, UsageError
-from rollick import user_code
+from rollick.config.schema import Settings
+from rollick.loading import user_code
 from rollick.runtime import Lost, Role
 from rollick.runtime.cluster import connected
 from rollick.runtime.host import Learner, Worker
 from rollick.runtime.placement import Placement, local_workers
-from rollick.settings import Settings
 
 CLOSE_TIMEOUT_S = 5.0
 
@@ -62,9 +62,9 @@ class Actors:
         large, small = handle.call_pair.remote(method, *args)
         return large, small
 
-    def announce(self, learner: Any, shipment: Any) -> None:
+    def announce(self, learner: Any, rollout: Any) -> None:
         if self._placement.gpus:
-            learner.expect.remote([shipment])  # inside a list, it does not wait for the value
+            learner.expect.remote([rollout])  # inside a list, it does not wait for the value
 
     def wait(self, futures: Sequence[Any], timeout: float) -> Any:
         ready, _ = ray.wait(list(futures), timeout=timeout, fetch_local=False)

@@ -11,11 +11,11 @@ from ray import cloudpickle
 from ray.exceptions import RayError
 
 from policies.errors import UsageError
-from rollick import user_code
-from rollick.capacity import explaining_out_of_memory
-from rollick.process import import_torch, keep_freed_memory
+from rollick.loading import user_code
 from rollick.runtime import Role, explaining_exits
 from rollick.runtime.cluster import OWN_RAY
+from rollick.runtime.process import import_torch, keep_freed_memory
+from rollick.training.capacity import explaining_out_of_memory
 
 WORKER_NICENESS = 5
 
@@ -77,12 +77,12 @@ class Learner(Host):
             self.part.notices.append((logging.WARNING, message))
         return super().call(method, *args)
 
-    def expect(self, shipments: list[Any]) -> None:
+    def expect(self, rollouts: list[Any]) -> None:
         """Has each uploaded as soon as it exists, if the learner computes on a GPU."""
         if not (self.part and self.part.uploader.stages):
             return
-        for shipment in shipments:
-            shipment.future().add_done_callback(lambda f: self._staging.submit(self._stage, f))
+        for rollout in rollouts:
+            rollout.future().add_done_callback(lambda f: self._staging.submit(self._stage, f))
 
     def _stage(self, arrived: Future[Any]) -> None:
         try:

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from rollick.capacity import explaining_out_of_memory
 from rollick.runtime import Role
+from rollick.training.capacity import explaining_out_of_memory
 from rollout.process_state import ProcessState
 
 Learner = TypeVar("Learner")
@@ -57,7 +57,7 @@ class Inline:
         large, small = self.call(handle, method, *args).value
         return Done(large), Done(small)
 
-    def announce(self, learner: Any, shipment: Done) -> None:
+    def announce(self, learner: Any, rollout: Done) -> None:
         """Nothing overlaps here."""
 
     def wait(self, futures: Sequence[Done], timeout: float) -> Done:

@@ -13,8 +13,8 @@ from ray.experimental.internal_kv import _internal_kv_get
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from policies.errors import RunError, UsageError
-from rollick.recipe import cores
-from rollick.settings import Settings
+from rollick.config.schema import Settings
+from rollick.training.builder import cores
 
 NOTICE_EVERY_S = 5.0
 REPEAT_NOTICE_S = 60.0

@@ -14,20 +14,20 @@ import numpy as np
 from gymnasium import spaces
 
 from policies.spaces import read_controls
-from policies.spec import Part, Spec, World, follow
-from rollick import presets
-from rollick.environments import EnvSource
-from rollick.settings import Settings
-from rollick.vector_forms import FEWEST_ENVS, find_vector_form
-from rollout.envs import adapt
-from rollout.episodes import Episode, Scoreboard
-from rollout.horizon import HorizonWatch
-from rollout.native import NativeEnvs
-from rollout.pool import Pool
-from rollout.probe import probe
+from policies.spec import EnvSpec, Part, Spec, follow
+from rollick.config import resolve
+from rollick.config.schema import Settings
+from rollick.loading.environments import EnvSource
+from rollick.loading.vector_envs import FEWEST_ENVS, find_vector_env
+from rollout.envs.adapters import adapt
+from rollout.envs.base import FAILURES, Envs, GroupStep, TimeStep, crashed
+from rollout.envs.horizon import HorizonWatch
+from rollout.envs.pool import Pool
+from rollout.envs.probe import probe
+from rollout.envs.vector import VectorEnvs
+from rollout.envs.watchdog import Watchdog
+from rollout.episodes import Episode, EpisodeTracker
 from rollout.process_state import ProcessState, generator_states, seed_generators
-from rollout.ticks import FAILURES, Envs, Seen, Tick, crashed
-from rollout.watchdog import Watchdog
 
 MOST_STEPS, MOST_S = 20_000, 5.0
 # An episode that outlasts this much random play counts as endless.
@@ -44,26 +44,26 @@ PROTOCOLS = {
 }
 
 
-class Checkup:
+class EnvCheck:
     """`faults` spoil training; `notes` may be intended. Each fault is told once."""
 
     def __init__(self, source: EnvSource, settings: Settings | None = None) -> None:
-        self.source, self.settings = source, settings or presets.check({"algo": "ppo"})
+        self.source, self.settings = source, settings or resolve.check({"algo": "ppo"})
         if "envs_per_worker" not in self.settings.model_fields_set:
             self.settings = self.settings.model_copy(update={"envs_per_worker": FEWEST_ENVS})
         self.facts: list[str] = []
         self.notes: list[str] = []
         self.faults: dict[object, str] = {}
 
-    def run(self) -> "Checkup":
+    def run(self) -> "EnvCheck":
         name, settings = self.source.name, self.settings
         try:
             layout, share = settings.model.image_layout, settings.model.share
-            self.world = probe(name, self.source, layout, share, settings.step_timeout_s)
-            self.facts += _described(name, self.world)
+            self.env_spec = probe(name, self.source, layout, share, settings.step_timeout_s)
+            self.facts += _described(name, self.env_spec)
             self._play()
             self._repeat()
-            if make_vector := find_vector_form(settings, self.source, self.world):
+            if make_vector := find_vector_env(settings, self.source, self.env_spec):
                 self._play_vector_form(make_vector)
         except FAILURES as error:
             self.faults["stop"] = str(crashed(name, error)).removeprefix(f"In {name}, ")
@@ -79,19 +79,26 @@ class Checkup:
     def _play(self) -> None:
         rng, played, horizon = np.random.default_rng(0), list[Episode](), HorizonWatch()
         with self._pool(1) as pool:
-            envs, scoreboard = adapt(pool, self.world, with_state=True), Scoreboard(self.world, 1)
-            tick, deadline = envs.reset([SEED]), time.monotonic() + MOST_S
-            inspector = _Inspector(pool.envs[0], self.world, self.faults)
+            envs, episode_tracker = (
+                adapt(pool, self.env_spec, with_state=True),
+                EpisodeTracker(self.env_spec, 1),
+            )
+            time_step, deadline = envs.reset([SEED]), time.monotonic() + MOST_S
+            inspector = _Inspector(pool.envs[0], self.env_spec, self.faults)
             steps, stepping_s, truncated = 0, 0.0, False
             while steps < MOST_STEPS and time.monotonic() < deadline:
-                inspector.inspect(tick)
-                before, actions, began = tick, self._random(tick, rng), time.perf_counter()
-                tick = envs.step(actions)
+                inspector.inspect(time_step)
+                before, actions, began = (
+                    time_step,
+                    self._random(time_step, rng),
+                    time.perf_counter(),
+                )
+                time_step = envs.step(actions)
                 stepping_s += time.perf_counter() - began
                 steps += int(before.live[0])
-                played += (ended := scoreboard.add(before.live, tick))
-                horizon.add(before, tick, ended, scoreboard.lengths)
-                truncated |= bool(ended) and not tick.terminated[0]
+                played += (ended := episode_tracker.add(before.live, time_step))
+                horizon.add(before, time_step, ended, episode_tracker.lengths)
+                truncated |= bool(ended) and not time_step.terminated[0]
             limit = getattr(getattr(pool.envs[0], "spec", None), "max_episode_steps", None)
         self.notes += inspector.dark_images()
         self.facts.append(f"Speed: {steps / stepping_s:,.0f} steps a second, on one core.")
@@ -113,13 +120,13 @@ class Checkup:
 
     def _play_vector_form(self, make_vector: Callable[[int], Any]) -> None:
         with self._pool(1, partial(make_vector, 2)) as pool:
-            self._fingerprints(NativeEnvs(pool, self.world), [SEED])
+            self._fingerprints(VectorEnvs(pool, self.env_spec), [SEED])
 
-    def _random(self, tick: Tick, *rngs: np.random.Generator) -> dict[str, list[Any]]:
+    def _random(self, time_step: TimeStep, *rngs: np.random.Generator) -> dict[str, list[Any]]:
         """Each environment's actions come from a generator of its own."""
-        actions: dict[str, list[Any]] = {group: [] for group in self.world.groups}
-        for group, spec in self.world.groups.items():
-            seen = tick.groups[group]
+        actions: dict[str, list[Any]] = {group: [] for group in self.env_spec.groups}
+        for group, spec in self.env_spec.groups.items():
+            seen = time_step.groups[group]
             for row in range(len(seen.live)):
                 mask = 0 if seen.mask is None else seen.mask[row]
                 actions[group].append(_random_action(spec, mask, rngs[row // len(spec.agents)]))
@@ -149,22 +156,22 @@ class Checkup:
     def _draws_globally(self) -> bool:
         """Copies that share a global generator change each other's episodes, and do no harm."""
         with self._pool(1) as pool:
-            self._fingerprints(adapt(pool, self.world), [SEED])
+            self._fingerprints(adapt(pool, self.env_spec), [SEED])
             used = generator_states()
             seed_generators(SEED)
             return used != generator_states()
 
     def _in_new_copies(self, seeds: list[int]) -> list[int]:
         with self._pool(len(seeds)) as pool:
-            return self._fingerprints(adapt(pool, self.world), seeds)
+            return self._fingerprints(adapt(pool, self.env_spec), seeds)
 
     def _fingerprints(self, envs: Envs, seeds: list[int]) -> list[int]:
         """Of the first environment's first episodes, which all get the same random actions."""
-        tick, sums, steps = envs.reset(seeds), [0], 0
-        rngs = [np.random.default_rng(env) for env in range(len(tick.live))]
+        time_step, sums, steps = envs.reset(seeds), [0], 0
+        rngs = [np.random.default_rng(env) for env in range(len(time_step.live))]
         while len(sums) <= REPEATED_EPISODES and steps < REPEATED_EPISODES * REPEATED_STEPS:
-            sums[-1], over = _checksum(tick, sums[-1]), not tick.live[0]
-            tick, steps = envs.step(self._random(tick, *rngs)), steps + 1
+            sums[-1], over = _checksum(time_step, sums[-1]), not time_step.live[0]
+            time_step, steps = envs.step(self._random(time_step, *rngs)), steps + 1
             if over:
                 sums.append(0)
                 rngs[0] = np.random.default_rng(0)
@@ -174,28 +181,28 @@ class Checkup:
 class _Inspector:
     """Looks for what training does not: values outside their spaces, and spaces that change."""
 
-    def __init__(self, env: Any, world: World, faults: dict[object, str]) -> None:
-        self.env, self.world, self.faults = env, world, faults
+    def __init__(self, env: Any, env_spec: EnvSpec, faults: dict[object, str]) -> None:
+        self.env, self.env_spec, self.faults = env, env_spec, faults
         self.brightest: dict[str, int] = {}
         self.bounds = {
             (agent, part.name): _bounds(part, follow(self._space("observation", agent), part.path))
-            for agent in world.agents
-            for part in world.spec_of(agent).parts
+            for agent in env_spec.agents
+            for part in env_spec.spec_of(agent).parts
         }
 
     def _space(self, kind: str, agent: Any) -> Any:
         space = getattr(self.env, f"{kind}_space")
         return space(agent) if callable(space) else space if agent is None else space[agent]
 
-    def inspect(self, tick: Tick) -> None:
-        for group, spec in self.world.groups.items():
+    def inspect(self, time_step: TimeStep) -> None:
+        for group, spec in self.env_spec.groups.items():
             for row, agent in enumerate(spec.agents):
                 who = "" if agent is None else f"For agent {agent!r}, "
-                self._within_bounds(spec, tick.groups[group], row, who)
-                if tick.groups[group].live[row]:
+                self._within_bounds(spec, time_step.groups[group], row, who)
+                if time_step.groups[group].live[row]:
                     self._same_actions(spec, agent, who)
 
-    def _within_bounds(self, spec: Spec, seen: Seen, row: int, who: str) -> None:
+    def _within_bounds(self, spec: Spec, seen: GroupStep, row: int, who: str) -> None:
         for part in spec.parts:
             given, bounds = seen.obs[part.name][row], self.bounds[spec.agents[row], part.name]
             if part.dtype == "uint8":
@@ -232,11 +239,11 @@ def _bounds(part: Part, space: spaces.Space[Any]) -> np.ndarray | None:
         return part.arrange(np.array([space.low, space.high]).astype(np.float32))
 
 
-def _checksum(tick: Tick, before: int) -> int:
+def _checksum(time_step: TimeStep, before: int) -> int:
     """Of what the first environment gave."""
-    for seen in tick.groups.values():
+    for seen in time_step.groups.values():
         for array in (*seen.obs.values(), seen.reward):
-            before = zlib.crc32(array[: len(array) // len(tick.live)].tobytes(), before)
+            before = zlib.crc32(array[: len(array) // len(time_step.live)].tobytes(), before)
     return before
 
 
@@ -247,14 +254,14 @@ def _random_action(spec: Spec, legal: Any, rng: np.random.Generator) -> Any:
     return spec.decode(rng.uniform(-1, 1, (1, spec.continuous)), discrete)[0]
 
 
-def _described(name: str, world: World) -> Iterator[str]:
-    yield f"{name}: {PROTOCOLS[world.kind]}."
-    for spec in world.groups.values():
-        if world.kind != "single":
+def _described(name: str, env_spec: EnvSpec) -> Iterator[str]:
+    yield f"{name}: {PROTOCOLS[env_spec.kind]}."
+    for spec in env_spec.groups.values():
+        if env_spec.kind != "single":
             yield f"Agents that share a network: {', '.join(map(str, spec.agents))}"
         for part in spec.parts:
             last = "last" if part.channels_last else "first"
             yield f"  Sees {part}" + f", channels {last}" * (part.kind == "image")
         yield from (f"  Chooses {control}" for control in spec.controls)
         yield f"  Masks: {'in ' + MASK_PLACES[spec.mask] if spec.mask else 'none'}"
-    yield from (f"Global {part}" for part in world.state)
+    yield from (f"Global {part}" for part in env_spec.state)

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from policies.errors import RunError
 from policies.policy import Inputs, Policy
 from policies.spec import AGENT_PART, MASK_KEY, Control, Part
-from rollick import storage
 from rollick.agent import Agent, restore_model
-from rollick.stored_run import open_run
+from rollick.store import msgpack_files
+from rollick.store.stored_run import open_run
 from rollick.tools.export_check import refuse_difference, tensor_name
 from rollick.tools.output import prepare
 
@@ -34,7 +34,7 @@ def export(run: str, out: str, best: bool = False) -> dict[Path, str]:
     written = {}
     for group, graph in graphs.items():
         target = path.with_suffix(f".{group}.onnx") if len(graphs) > 1 else path
-        storage.write_atomically(target, contents[group])
+        msgpack_files.write_atomically(target, contents[group])
         written[target] = f"takes {', '.join(graph.examples)}; gives {', '.join(graph.outputs)}"
     return written
 

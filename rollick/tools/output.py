@@ -5,15 +5,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from policies.errors import UsageError
-from rollick import places, storage
+from rollick.store import msgpack_files, paths
 
 
 def prepare(out: str, needs: Mapping[str, Sequence[str]], extra: str) -> Path:
     """`needs` has, for each suffix that can be written, the modules of `extra` that it takes."""
-    path = places.output(out)
+    path = paths.output(out)
     if (modules := needs.get(path.suffix.lower())) is None:
         raise UsageError(f"--out must end in {' or '.join(needs)}, and is {out}.")
     if missing := [name for name in modules if not importlib.util.find_spec(name)]:
         raise UsageError(f"This needs {missing[0]}: install Rollick with its `{extra}` extra.")
-    storage.refuse_unwritable(path)
+    msgpack_files.refuse_unwritable(path)
     return path

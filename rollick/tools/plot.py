@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from policies.errors import UsageError, nearest
-from rollick import places, storage
-from rollick.run_folder import METRICS, parse_metrics
-from rollick.settings_file import dotted
-from rollick.stored_run import settings_of
+from rollick.config.files import dotted
+from rollick.store import msgpack_files, paths
+from rollick.store.folder import METRICS, parse_metrics
+from rollick.store.stored_run import settings_of
 from rollick.tools.output import prepare
 
 AXES = {"steps": ("steps", "Environment steps"), "time": ("time_s", "Seconds of training")}
@@ -51,7 +51,7 @@ def plot(runs: Sequence[str], out: str, x: str, metric: str) -> Path:
         axes.grid(alpha=0.3)
         figure.legend(loc="outside upper left", ncols=1 + (len(found) > 3), frameon=False)
         figure.savefig(file, format=path.suffix[1:].lower())
-    storage.write_atomically(path, file.getvalue())
+    msgpack_files.write_atomically(path, file.getvalue())
     return path
 
 
@@ -66,7 +66,7 @@ def curves(runs: Sequence[str], x: str, metric: str) -> list[Curve]:
 
 
 def _run_folders(run: str) -> list[Path]:
-    path = places.existing(run)
+    path = paths.existing(run)
     if not (found := sorted(file.parent for file in path.rglob(METRICS))):
         raise UsageError(
             f"There is no run with metrics in {path}. Give run folders, or their parent."

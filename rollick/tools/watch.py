@@ -14,12 +14,12 @@ import numpy as np
 
 from policies.errors import UsageError
 from policies.spec import snapshot
-from rollick import storage
 from rollick.evaluation import open_match
+from rollick.store import msgpack_files
 from rollick.tools.output import prepare
-from rollout.play import Match
-from rollout.pool import Pool
-from rollout.ticks import FAILURES, crashed
+from rollout.envs.base import FAILURES, crashed
+from rollout.envs.pool import Pool
+from rollout.evaluate import Evaluator
 
 USUAL_FPS = 30
 CHANNELS = (1, 3, 4)
@@ -39,12 +39,12 @@ def watch(run: str, out: str, episodes: int, frames: int, **playing: Any) -> Pat
         content = (_gif if path.suffix.lower() == ".gif" else _mp4)(pictures, camera.fps)
         if next(film, None) is not None:
             log.warning("The film is cut at %s frames. Raise --frames for more.", f"{frames:,}")
-    storage.write_atomically(path, content)
+    msgpack_files.write_atomically(path, content)
     return path
 
 
 class _Camera:
-    def __init__(self, match: Match) -> None:
+    def __init__(self, match: Evaluator) -> None:
         self.match, self.fps = match, float(USUAL_FPS)
         self._taken: list[np.ndarray] = []
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import psutil
 
 import rollick
-from rollick import checkpoints
+from rollick.store import checkpoints
 from tests.cluster.simulator import LENGTH
 from tests.helpers import metrics, small
 

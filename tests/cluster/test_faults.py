@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 import rollick
-from rollick import checkpoints
 from rollick.runtime.cluster import connected
+from rollick.store import checkpoints
 from tests.cluster.runs import (
     SIMULATOR,
     as_arguments,
@@ -63,7 +63,7 @@ class TestARunGoesOn:
         assert_sound(tmp_path / "run", 6000)
 
     def test_when_one_worker_is_slow(self, tmp_path):
-        """It would take minutes over one shipment."""
+        """It would take minutes over one rollout."""
         last = train(tmp_path, "appo", (tmp_path / "slow").touch)
         assert not (tmp_path / "slow").exists() and last["workers_lost"] == 0
         assert last["time_s"] < 16 * 10
@@ -114,7 +114,7 @@ def test_after_kill_9_no_process_is_left_and_resume_goes_on(moment, tmp_path):
         saved = checkpoints.latest(run)
         done = saved.learner["steps"]
         # The line that a save writes comes when the learner has finished what it has in hand.
-        assert metrics(run)[-1]["time_s"] - saved.tally["time_s"] < every_s + 2
+        assert metrics(run)[-1]["time_s"] - saved.counters["time_s"] < every_s + 2
     assert moment != "saving" or list(run.glob("checkpoints/*.partial"))
     rollick.resume(run, steps=done + 3000, workers=0)
     assert_sound(run, done + 3000)

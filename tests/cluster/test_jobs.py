@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from rollick import checkpoints
+from rollick.store import checkpoints
 from tests.cluster.runs import (
     SIMULATOR_FILE,
     as_arguments,

@@ -51,7 +51,7 @@ def test_a_run_goes_on_when_a_whole_node_is_lost(cluster, tmp_path):
     def listen(line):
         return line["workers_lost"] and line["workers"] == 2 and line["steps"] >= 6000
 
-    # Shipments of this size lie in the lost node's object store.
+    # Rollouts of this size lie in the lost node's object store.
     large = {"envs_per_worker": 64, "unroll": 64, "delay": 0, "minibatch": 256}
     train(tmp_path, "ppo", trouble, steps=10**7, listen=listen, **large)
     assert {one.node for one in seeded(tmp_path)} == {"spot", "other", "new"}

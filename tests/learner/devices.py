@@ -5,7 +5,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
-from policies.layers import plain_tower
+from policies.networks.mlp import plain_mlp
 
 on_each_device = pytest.mark.parametrize(
     "device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True
@@ -36,7 +36,7 @@ class Tracer:
 
 def plainly(tower, x, frozen=False):
     """A Tower's forward pass as on a GPU."""
-    return plain_tower(x, tower.activation, *(t.detach() if frozen else t for t in tower._tensors))
+    return plain_mlp(x, tower.activation, *(t.detach() if frozen else t for t in tower._tensors))
 
 
 def floats(found):

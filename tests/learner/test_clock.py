@@ -31,10 +31,10 @@ def test_only_critics_read_it(algo):
     sizes = [len(parts(algo, env, model__clock=on)[1].weights().vector) for on in (False, True)]
     assert sizes[0] == sizes[1]
     worker, learner = parts(algo, env, model__clock=True, rewards__curiosity={})
-    shipment = rounds(worker, learner, 3)
-    before = learner.compute_gradients(shipment)
-    for arrays in (shipment.rows.state, *(batch.obs for batch in shipment.rows.groups.values())):
+    rollout = rounds(worker, learner, 3)
+    before = learner.compute_gradients(rollout)
+    for arrays in (rollout.rows.state, *(batch.obs for batch in rollout.rows.groups.values())):
         if "#clock" in arrays:
             arrays["#clock"] += 2
-    after = learner.compute_gradients(shipment)
+    after = learner.compute_gradients(rollout)
     assert any(not np.allclose(before[k], after[k]) for k in before if not k.startswith("policy"))

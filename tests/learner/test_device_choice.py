@@ -11,7 +11,7 @@ import pytest
 import torch
 from ray.exceptions import RayActorError
 
-from learner.device import choose_device
+from learner.device.choice import choose_device
 from policies.errors import UsageError
 from rollick.runtime import host
 from tests.helpers import ROOT, metrics, parts, train
@@ -62,30 +62,30 @@ def test_the_log_and_the_metrics_name_the_device(device, tmp_path, caplog):
 
 
 @pytest.fixture
-def actor(monkeypatch):
-    """A learner's actor without Ray, and a function that announces a shipment to it."""
+def runner(monkeypatch):
+    """A learner's actor without Ray, and a function that announces a rollout to it."""
     monkeypatch.setattr(host.ray, "get_gpu_ids", lambda: [0])
-    actor = host.Learner()
-    _, actor.part = parts("ppo", "CartPole-v1", device="cpu")
+    runner = host.Learner()
+    _, runner.part = parts("ppo", "CartPole-v1", device="cpu")
 
     def announce(outcome):
         future = Future()
         (future.set_exception if isinstance(outcome, Exception) else future.set_result)(outcome)
-        actor.expect([SimpleNamespace(future=lambda: future)])
-        actor._staging.submit(int).result()
-        return [text for level, text in actor.call("standing").notices if level > logging.INFO]
+        runner.expect([SimpleNamespace(future=lambda: future)])
+        runner._staging.submit(int).result()
+        return [text for level, text in runner.call("standing").notices if level > logging.INFO]
 
-    return actor, announce
+    return runner, announce
 
 
-def test_staging_reports_its_error_once_and_never_runs_on_the_cpu(actor):
-    actor, announce = actor
-    assert announce("not a shipment") == []
-    actor.part.uploader.stages = True
+def test_staging_reports_its_error_once_and_never_runs_on_the_cpu(runner):
+    runner, announce = runner
+    assert announce("not a rollout") == []
+    runner.part.uploader.stages = True
     assert announce(RayActorError()) == []  # the driver replaces a lost worker
-    (notice,) = announce("not a shipment")
+    (notice,) = announce("not a rollout")
     assert "no attribute 'rows'" in notice
-    assert announce("not a shipment") == []
+    assert announce("not a rollout") == []
 
 
 # Ray is told of a GPU whether or not there is one. The first probe holds it, as another job.

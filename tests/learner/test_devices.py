@@ -10,10 +10,10 @@ from torch.utils._pytree import tree_leaves
 
 import rollick
 from learner.step import GradientStep
-from policies.layers import Tower
-from rollick import presets
-from rollick.plan import make_plan
-from rollick.validation import merge
+from policies.networks.mlp import MLP
+from rollick.config import resolve
+from rollick.config.validation import merge
+from rollick.training.plan import make_plan
 from rollout.batch import map_arrays
 from tests.envs import Crowd, Strict
 from tests.helpers import ALGORITHMS, assert_same, demonstrate, parts, rounds, small, train
@@ -22,9 +22,9 @@ from tests.learner.devices import Tracer, plainly
 MASKED = partial(Crowd, "branches", "info", "nested")
 HYBRID = partial(Crowd, "hybrid", "info", "nested")
 CASES = [
-    (a, MASKED if presets.PRESETS[a].family == "q_learning" else HYBRID) for a in presets.PRESETS
+    (a, MASKED if resolve.PRESETS[a].family == "q_learning" else HYBRID) for a in resolve.PRESETS
 ]
-every_algorithm = pytest.mark.parametrize(("algo", "env"), CASES, ids=list(presets.PRESETS))
+every_algorithm = pytest.mark.parametrize(("algo", "env"), CASES, ids=list(resolve.PRESETS))
 
 
 def settings_for(algo, env, folder, **settings):
@@ -44,12 +44,12 @@ class OnlyMeta(TorchDispatchMode):
 
 def steps_on_meta(algo, env, settings, monkeypatch):
     plan = make_plan(
-        presets.check(merge(small(algo, **settings), {"algo": algo, "workers": 0})), env
+        resolve.check(merge(small(algo, **settings), {"algo": algo, "workers": 0})), env
     )
     worker, on_cpu = parts(algo, env, **settings)
     with monkeypatch.context() as patch:  # parameters stay the same objects, as on the way to a GPU
         patch.setattr(torch.__future__, "_swap_module_params_on_conversion", True)
-        learner, step = plan.recipe().learner_on("meta", plan.lessons), GradientStep.plain
+        learner, step = plan.builder().learner_on("meta", plan.learner_inputs), GradientStep.plain
 
     def guarded(*arguments):
         with OnlyMeta():
@@ -92,7 +92,7 @@ def test_so_do_reward_signals_and_the_cloning_loss(algo, tmp_path, monkeypatch):
 
 @every_algorithm
 def test_a_step_traces_whole_and_its_replay_learns_the_same(algo, env, tmp_path, monkeypatch):
-    monkeypatch.setattr(Tower, "forward", plainly)
+    monkeypatch.setattr(MLP, "forward", plainly)
     settings, states = settings_for(algo, env, tmp_path, model__memory="none", steps=200), []
     if algo in ("ppo", "mappo"):
         settings["epochs"] = 2  # over many steps, Adam magnifies differences in rounding
@@ -107,7 +107,7 @@ def test_a_step_traces_whole_and_its_replay_learns_the_same(algo, env, tmp_path,
     map_arrays(partial(np.testing.assert_allclose, atol=1e-4), *states)
 
 
-def test_staged_shipments_teach_the_same_and_dropped_ones_are_forgotten():
+def test_staged_rollouts_teach_the_same_and_dropped_ones_are_forgotten():
     (worker, plain), (_, staging) = parts("a3c", HYBRID), parts("a3c", HYBRID)
     dropped, first, second = (worker.collect(plain.weights())[0] for _ in range(3))
     plain.stage(second)
@@ -128,14 +128,14 @@ def test_staged_shipments_teach_the_same_and_dropped_ones_are_forgotten():
 def test_a_gpu_computes_what_the_cpu_does(algo, env, memory, gpu, tmp_path, monkeypatch):
     settings = settings_for(algo, env, tmp_path, model__memory=memory, precision="fp32")
     (worker, cpu), (_, other) = (parts(algo, env, device=d, **settings) for d in ("cpu", gpu))
-    shipment = rounds(worker, cpu, 3)
+    rollout = rounds(worker, cpu, 3)
     other.restore(cpu.state())
     with monkeypatch.context() as patch:  # the two devices draw other numbers
         patch.setattr(torch, "randn_like", torch.zeros_like)
         patch.setattr(
             torch, "randint", lambda high, size, device: torch.arange(*size).to(device) % high
         )
-        gradients = [learner.compute_gradients(shipment) for learner in (other, cpu)]
+        gradients = [learner.compute_gradients(rollout) for learner in (other, cpu)]
     map_arrays(partial(np.testing.assert_allclose, atol=1e-3), *gradients)
     rounds(worker, other, 8)
     assert other.statistics()["skipped_updates"] == 0
@@ -157,8 +157,8 @@ def test_a_checkpoint_resumes_on_the_other_device(algo, order, gpu, tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("algo", "more"), [("ppo", {}), ("dqn", {"replay_on_device": True})])
 def test_a_gpu_learner_learns_through_ray(algo, more, gpu, tmp_path, caplog):
-    goal = 200 if gpu == "cuda" else 50
-    settings = {"device": "auto" if gpu == "cuda" else gpu, "stop_return": goal} | more
+    td_target = 200 if gpu == "cuda" else 50
+    settings = {"device": "auto" if gpu == "cuda" else gpu, "stop_return": td_target} | more
     run = rollick.train(algo, "CartPole-v1", steps=300_000, out=tmp_path, settings=settings)
-    assert run.metrics["return_mean"] >= goal and run.metrics["device_cuda"] == (gpu == "cuda")
+    assert run.metrics["return_mean"] >= td_target and run.metrics["device_cuda"] == (gpu == "cuda")
     assert "CUDA graph" not in caplog.text and "Uploading" not in caplog.text

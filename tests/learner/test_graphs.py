@@ -7,11 +7,11 @@ import pytest
 import torch
 from torch import nn
 
-from learner import graphs
-from learner.graphs import CudaRecorder
+from learner.device import cuda_graphs
+from learner.device.cuda_graphs import CudaRecorder
 from learner.optimizer import ALIGNMENT, Adam
 from learner.step import GradientStep
-from policies.layers import Tower
+from policies.networks.mlp import MLP
 from tests.envs import Strict
 from tests.helpers import assert_same, demonstrate, parts, rounds
 from tests.learner.devices import Tracer, floats, on_each_device, plainly
@@ -35,7 +35,7 @@ class Network(nn.Module):
         return error.mean(), {"error": error}
 
 
-def descend(recorder, losses=(Network.loss,), count=8, device="cpu", sizes=(5,)):
+def gradient_step(recorder, losses=(Network.loss,), count=8, device="cpu", sizes=(5,)):
     """All that the steps leave behind, and the step. The schedules stand still at first."""
     torch.manual_seed(0)
     network, found = Network().to(device), []
@@ -160,8 +160,8 @@ WRONG = {
 
 @pytest.mark.parametrize("wrong", WRONG)
 def test_a_wrong_recorder_changes_nothing_and_gives_one_notice(wrong):
-    found, step = descend(WRONG[wrong]())
-    torch.testing.assert_close(found, descend(None)[0], rtol=0, atol=0)
+    found, step = gradient_step(WRONG[wrong]())
+    torch.testing.assert_close(found, gradient_step(None)[0], rtol=0, atol=0)
     ((level, message),) = step.notices
     assert level == logging.WARNING and "cannot be a CUDA graph" in message
 
@@ -169,8 +169,8 @@ def test_a_wrong_recorder_changes_nothing_and_gives_one_notice(wrong):
 @pytest.mark.parametrize("recorder", [Again, Tracer])
 def test_losses_of_equal_shapes_and_shapes_of_one_loss_each_get_their_graph(recorder):
     given = {"losses": (Network.loss, Network.other_loss), "sizes": (5, 4)}
-    found, step = descend(recorder(), **given)
-    torch.testing.assert_close(found, descend(None, **given)[0], rtol=0, atol=0)
+    found, step = gradient_step(recorder(), **given)
+    torch.testing.assert_close(found, gradient_step(None, **given)[0], rtol=0, atol=0)
     assert len(step.recorded.graphs) == 4 and not step.notices
 
 
@@ -181,27 +181,27 @@ def test_a_replay_that_goes_stale_later_is_caught_by_a_later_check():
             floats(result)[0].add_(self.owner.optimizer.state["step"] > 10)
             return result
 
-    assert not descend(Stale(), count=10)[1].notices
-    assert len(descend(Stale(), count=25)[1].notices) == 1
+    assert not gradient_step(Stale(), count=10)[1].notices
+    assert len(gradient_step(Stale(), count=25)[1].notices) == 1
 
 
 def test_ctrl_c_during_the_check_leaves_the_state_from_before_the_step():
     with pytest.raises(KeyboardInterrupt):
-        descend(recorder := FailsAfterStep("replay", KeyboardInterrupt))
-    before = descend(None, count=graphs.REHEARSALS)[1].optimizer.tensors()
+        gradient_step(recorder := FailsAfterStep("replay", KeyboardInterrupt))
+    before = gradient_step(None, count=cuda_graphs.REHEARSALS)[1].optimizer.tensors()
     torch.testing.assert_close(recorder.owner.optimizer.tensors(), before, rtol=0, atol=0)
 
 
 def test_an_error_of_the_loss_itself_is_raised_and_not_blamed_on_the_graph():
     with pytest.raises(ZeroDivisionError):
-        descend(recorder := Tracer(), [lambda *_: 1 / 0])
+        gradient_step(recorder := Tracer(), [lambda *_: 1 / 0])
     assert not recorder.owner.notices
 
 
 def test_a_new_loss_at_every_step_is_never_recorded_and_is_not_kept():
-    recorded = graphs.Recorded(lambda loss, x: loss(x), Tracer())
+    recorded = cuda_graphs.Recorded(lambda loss, x: loss(x), Tracer())
     assert [int(recorded(partial(torch.add, n), torch.ones(1))) for n in range(40)][-1] == 40
-    assert not recorded.graphs and len(recorded._rehearsals) <= graphs.MOST_GRAPHS
+    assert not recorded.graphs and len(recorded._rehearsals) <= cuda_graphs.MOST_GRAPHS
 
 
 def reads_back(network, x, progress):
@@ -210,8 +210,8 @@ def reads_back(network, x, progress):
 
 
 def test_a_step_that_branches_on_data_runs_plainly():
-    found, step = descend(Tracer(), [reads_back])
-    torch.testing.assert_close(found, descend(None, [reads_back])[0], rtol=0, atol=0)
+    found, step = gradient_step(Tracer(), [reads_back])
+    torch.testing.assert_close(found, gradient_step(None, [reads_back])[0], rtol=0, atol=0)
     assert len(step.notices) == 1
 
 
@@ -220,18 +220,18 @@ def test_a_step_that_branches_on_data_runs_plainly():
 def test_compute_gradients_leaves_cloning_recordable_and_its_statistic_current(
     algo, device, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(Tower, "forward", plainly)
+    monkeypatch.setattr(MLP, "forward", plainly)
     env = partial(Strict, "hybrid", "info", "nested")
     worker, learner = parts(algo, env, bc__demos=demonstrate(tmp_path, env), device=device)
     if device == "cpu":
         learner.step.record_with(Tracer())
     cloning, seen = learner.cloning or learner.algorithm.cloning, set()
     for _ in range(8):
-        shipment, _ = worker.collect(learner.weights())
+        rollout, _ = worker.collect(learner.weights())
         before = learner.statistics().get("bc_loss")
-        learner.compute_gradients(shipment)
+        learner.compute_gradients(rollout)
         assert learner.statistics().get("bc_loss") == before
-        learner.learn(shipment)
+        learner.learn(rollout)
         assert not any(values.requires_grad for values, _ in cloning.stats.values())
         seen.add(learner.statistics()["bc_loss"])
     assert len(seen) == 8 and len(learner.step.recorded.graphs) == 1
@@ -244,12 +244,12 @@ def test_aligned_parameters_learn_the_same_and_share_their_saved_state(monkeypat
     aligned = parts("a3c", env, device="cpu")[1]
     offsets = [{p.data_ptr() % 16 for p in one.model.parameters()} for one in (packed, aligned)]
     assert offsets[0] != {0} and offsets[1] == {0}
-    shipment = rounds(worker, packed, 2)
+    rollout = rounds(worker, packed, 2)
     aligned.restore(packed.state())
     assert_same(aligned.state(), packed.state())
     for learner in (packed, aligned):
         torch.manual_seed(0)
-        learner.learn(shipment)
+        learner.learn(rollout)
     for part in ("model", "optimizer"):
         torch.testing.assert_close(aligned.state()[part], packed.state()[part])
 
@@ -257,9 +257,9 @@ def test_aligned_parameters_learn_the_same_and_share_their_saved_state(monkeypat
 @pytest.mark.gpu
 def test_cuda_graphs_pass_their_check_and_equal_plain_steps(cuda):
     given = {"losses": (Network.loss, Network.other_loss), "device": cuda, "count": 25}
-    found, step = descend(CudaRecorder(), **given)
+    found, step = gradient_step(CudaRecorder(), **given)
     assert not step.notices and len(step.recorded.graphs) == 2
-    torch.testing.assert_close(found, descend(None, **given)[0], rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(found, gradient_step(None, **given)[0], rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.gpu
@@ -268,8 +268,8 @@ def test_after_a_failed_capture_the_gpu_goes_on_as_before(fails_in, cuda):
     recorder, stream = CudaRecorder(), torch.cuda.current_stream()
     if fails_in == "capture":
         recorder.rehearse = lambda step: step()
-    found, step = descend(recorder, [reads_back], device=cuda)
+    found, step = gradient_step(recorder, [reads_back], device=cuda)
     assert len(step.notices) == 1 and torch.cuda.current_stream() == stream
-    expected = descend(None, [reads_back], device=cuda)[0]
+    expected = gradient_step(None, [reads_back], device=cuda)[0]
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
-    assert not descend(CudaRecorder(), device=cuda)[1].notices
+    assert not gradient_step(CudaRecorder(), device=cuda)[1].notices

@@ -7,7 +7,8 @@ import torch
 from torch.testing import assert_close
 
 from learner.optimizer import Adam
-from rollick import RunError, storage
+from rollick import RunError
+from rollick.store import msgpack_files
 from rollout.batch import map_arrays
 from tests.envs import Counter, Crowd, Strict, Turns
 from tests.helpers import ACTOR_CRITIC, ALGORITHMS, assert_same, only, parts, rounds
@@ -48,9 +49,9 @@ def test_a_gradient_that_is_not_finite_changes_nothing(bad):
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_computed_gradients_are_copies_and_applying_them_moves_the_weights(algo):
     worker, learner = parts(algo, MASKED)
-    shipment = rounds(worker, learner, 2)
+    rollout = rounds(worker, learner, 2)
     before = learner.state()
-    gradients = learner.compute_gradients(shipment)
+    gradients = learner.compute_gradients(rollout)
     kept, weights = copy.deepcopy(gradients), learner.weights()
     assert_same(learner.state(), before)
     learner.apply_gradients(gradients)
@@ -61,29 +62,29 @@ def test_computed_gradients_are_copies_and_applying_them_moves_the_weights(algo)
 
 
 @pytest.mark.parametrize("algo", ALGORITHMS)
-def test_shipments_are_never_written_to(algo):
+def test_rollouts_are_never_written_to(algo):
     worker, learner = parts(algo, MASKED, reward_clip=0.1)
-    shipment = rounds(worker, learner, 2)
-    before = copy.deepcopy(shipment.rows)
-    learner.learn(shipment)
-    assert_same(shipment.rows, before)
+    rollout = rounds(worker, learner, 2)
+    before = copy.deepcopy(rollout.rows)
+    learner.learn(rollout)
+    assert_same(rollout.rows, before)
 
 
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_a_restored_learner_takes_the_same_update(algo, tmp_path):
     more = {} if algo in ACTOR_CRITIC else {"save_replay": True}
     worker, learner = parts(algo, MASKED, model__memory="lstm", steps=500, **more)
-    shipment = rounds(worker, learner, 4)._replace(source=(9,))
-    storage.save(tmp_path / "state", "state", 1, learner.state())
+    rollout = rounds(worker, learner, 4)._replace(source=(9,))
+    msgpack_files.save(tmp_path / "state", "state", 1, learner.state())
     _, restored = parts(algo, MASKED, model__memory="lstm", steps=500, seed=5, **more)
-    restored.restore(storage.load(tmp_path / "state", "state", 1))
+    restored.restore(msgpack_files.load(tmp_path / "state", "state", 1))
     assert restored.lr == learner.lr < learner.config.lr
     updates = learner.updates
     for one in (learner, restored):
         torch.manual_seed(1)
         if more:
             one.algorithm.replay.rng = np.random.default_rng(1)
-        one.learn(shipment)
+        one.learn(rollout)
     assert learner.updates > updates
     assert_same(restored.state()["model"], learner.state()["model"])
 
@@ -94,9 +95,9 @@ def test_a_restored_learner_takes_the_same_update(algo, tmp_path):
 )
 def test_junk_in_rows_that_are_not_live_changes_no_gradient(algo, env, memory):
     worker, learner = parts(algo, env, model__memory=memory)
-    shipment = rounds(worker, learner, 3)
-    spoiled, rng = copy.deepcopy(shipment), np.random.default_rng(0)
-    team = learner.model.design.team != "none"  # its state and reward cover absent agents too
+    rollout = rounds(worker, learner, 3)
+    spoiled, rng = copy.deepcopy(rollout), np.random.default_rng(0)
+    team = learner.model.model_config.team != "none"  # its state and reward cover absent agents too
     for batch in spoiled.rows.groups.values():
         idle = ~batch.live
         batch.discrete[idle] = 1 - batch.discrete[idle].clip(max=1)
@@ -107,7 +108,7 @@ def test_junk_in_rows_that_are_not_live_changes_no_gradient(algo, env, memory):
             for part in batch.obs.values():
                 part[:-1][padding] = rng.integers(3, size=part[:-1][padding].shape)
     gradients = []
-    for one in (shipment, spoiled):
+    for one in (rollout, spoiled):
         torch.manual_seed(0)
         gradients.append(learner.compute_gradients(one))
     map_arrays(partial(np.testing.assert_allclose, atol=1e-6), *gradients)
@@ -125,11 +126,11 @@ def test_variants_of_the_loss_change_the_update(option):
 
 def test_the_normaliser_counts_each_step_once_and_travels_with_the_weights():
     worker, learner = parts("ppo", Counter)
-    shipments = [worker.collect(learner.weights())[0] for _ in range(3)]
-    weights, _ = learner.learn(*shipments)
-    seen = np.concatenate([only(s).obs["observation"][:-1][only(s).live] for s in shipments])
+    rollouts = [worker.collect(learner.weights())[0] for _ in range(3)]
+    weights, _ = learner.learn(*rollouts)
+    seen = np.concatenate([only(s).obs["observation"][:-1][only(s).live] for s in rollouts])
     worker.collect(weights)
-    for policy in (learner.model.policies["group_0"], worker.actors["group_0"].policy):
+    for policy in (learner.model.policies["group_0"], worker.runners["group_0"].policy):
         scaled = policy.encoder({"observation": torch.from_numpy(seen)})
         assert (scaled.mean().item(), scaled.std(correction=0).item()) == pytest.approx(
             (0, 1), abs=1e-5
@@ -153,8 +154,8 @@ def test_without_overlap_each_update_begins_at_the_policy_that_acted(monkeypatch
 def test_a_batch_in_chunks_teaches_what_it_does_whole(algo, memory, monkeypatch):
     states = []
     for most in (10**9, 1):
-        monkeypatch.setattr("learner.actor_critic.MOST_NUMBERS_AT_ONCE", most)
-        monkeypatch.setattr("policies.encoders.OBSERVED_AT_ONCE", most)
+        monkeypatch.setattr("learner.algorithms.ppo.MOST_NUMBERS_AT_ONCE", most)
+        monkeypatch.setattr("policies.networks.encoders.OBSERVED_AT_ONCE", most)
         worker, learner = parts(algo, MASKED, model__memory=memory, minibatch=8, epochs=2)
         rounds(worker, learner, 1)
         states.append(learner.state()["model"])

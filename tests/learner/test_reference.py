@@ -54,8 +54,8 @@ class Noise(gymnasium.Env):
 class Rollout:
     """Tensors `[T(+1), B, ...]`. The observation after the step at `t` is at `t + 1`."""
 
-    def __init__(self, shipment):
-        batch = only(shipment)
+    def __init__(self, rollout):
+        batch = only(rollout)
         names = "mask", "live", "continuous", "discrete", "log_prob", "reward", "terminated"
         arrays = {name: getattr(batch, name) for name in names}
         (arrays["obs"],) = batch.obs.values()
@@ -187,13 +187,13 @@ class PlainPpo:
                 gain = torch.min(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
                 loss = settings["value_weight"] * (output[:-1] - target) ** 2 - gain
                 loss = loss - settings["entropy_weight"] * remaining * entropy
-                self.descend(loss.flatten()[torch.stack(picks)].mean())
+                self.gradient_step(loss.flatten()[torch.stack(picks)].mean())
                 self.clipped_ratios += int((gain < ratio * advantage)[rollout.live].sum())
         if not settings["overlap"]:
             self.seen.append(rollout.obs[:-1][rollout.live])
         self.steps += len(rollout.steps)
 
-    def descend(self, loss):
+    def gradient_step(self, loss):
         self.optimizer.zero_grad()
         loss.backward()
         limit = self.settings["max_grad_norm"]
@@ -225,10 +225,10 @@ def test_three_whole_ppo_updates(action, overlap, monkeypatch):
     plain, acting = PlainPpo(trainable(learner), settings), learner.weights()
     orders = draws_of("randperm", monkeypatch)
     for _ in range(3):
-        shipment, _ = worker.collect(acting if overlap else learner.weights())
+        rollout, _ = worker.collect(acting if overlap else learner.weights())
         acting = learner.weights()
-        learner.learn(shipment)
-        plain.update(Rollout(shipment), orders)
+        learner.learn(rollout)
+        plain.update(Rollout(rollout), orders)
         assert_agree(trainable(learner), plain.weights)
     assert plain.clipped_ratios and 0 < plain.clipped_gradients < learner.updates == 36
 
@@ -307,21 +307,21 @@ def trained(algo, action, **settings):
     worker, learner = learner_of(algo, action, lr=0.01, model__activation="relu", **settings)
     seen = [only(rounds(worker, learner, 1)) for _ in range(3)]
     seen = [next(iter(batch.obs.values()))[:-1][batch.live] for batch in seen]
-    shipment, _ = worker.collect(learner.weights())
+    rollout, _ = worker.collect(learner.weights())
     assert learner.updates > 5
-    return learner, shipment, [torch.tensor(obs).double() for obs in seen]
+    return learner, rollout, [torch.tensor(obs).double() for obs in seen]
 
 
 @pytest.mark.parametrize("n_step", [1, 3])
 @pytest.mark.parametrize("action", ["continuous", "hybrid"])
 def test_a_whole_sac_gradient(action, n_step, monkeypatch):
-    learner, shipment, seen = trained("sac", action, n_step=n_step, entropy_share=0.4)
-    state, rollout = learner.state(), Rollout(shipment)
+    learner, rollout, seen = trained("sac", action, n_step=n_step, entropy_share=0.4)
+    state, rollout = learner.state(), Rollout(rollout)
     plain = PlainSac(trainable(learner), doubles(state["algorithm"]["target"]), action == "hybrid")
     unit = state["model"][CRITIC + "reward_scale.unit"].item()
     assert 2 < unit < 5
     noises = draws_of("randn_like", monkeypatch)
-    ours = doubles(learner.compute_gradients(shipment))
+    ours = doubles(learner.compute_gradients(rollout))
     loss = plain.loss(rollout, standardize(rollout.obs, seen), unit, n_step, 0.4, noises)
     assert_agree(ours, gradients_of(loss, plain.weights))
 
@@ -329,8 +329,8 @@ def test_a_whole_sac_gradient(action, n_step, monkeypatch):
 @pytest.mark.parametrize("huber", [False, True])
 def test_a_whole_double_dqn_gradient_with_either_loss(huber):
     """Van Hasselt et al. 2016. Huber's loss is half the square up to an error of 1, then linear."""
-    learner, shipment, seen = trained("dqn", "discrete", huber=huber, dueling=False, n_step=2)
-    state, rollout, weights = learner.state(), Rollout(shipment), trainable(learner)
+    learner, rollout, seen = trained("dqn", "discrete", huber=huber, dueling=False, n_step=2)
+    state, rollout, weights = learner.state(), Rollout(rollout), trainable(learner)
     x, unit = standardize(rollout.obs, seen), state["model"][POLICY + "reward_scale.unit"].item()
     online = mlp(weights, POLICY + "head", x, torch.relu)
     # The target network has the statistics of the time when it was copied.
@@ -341,13 +341,15 @@ def test_a_whole_double_dqn_gradient_with_either_loss(huber):
     lagging = mlp(target, POLICY + "head", (rollout.obs - mean) / variance.sqrt(), torch.relu)
     starts, errors = torch.tensor([0, BRANCHES[0]]), []
     for t, b in rollout.steps:
-        goal, end = n_step_rewards(rollout, t, b, 2)
-        goal = goal / unit
+        td_target, end = n_step_rewards(rollout, t, b, 2)
+        td_target = td_target / unit
         if not rollout.terminated[end - 1, b]:
             best = [one.mode for one in categoricals(online[end, b], rollout.mask[end, b])]
-            goal = goal + GAMMA ** (end - t) * lagging[end, b, starts + torch.stack(best)].sum()
-        errors.append(online[t, b, starts + rollout.discrete[t, b]].sum() - goal)
+            td_target = (
+                td_target + GAMMA ** (end - t) * lagging[end, b, starts + torch.stack(best)].sum()
+            )
+        errors.append(online[t, b, starts + rollout.discrete[t, b]].sum() - td_target)
     error = torch.stack(errors).abs()
     assert error.min() < 1 < error.max()
     loss = torch.where(error < 1, error**2 / 2, error - 0.5) if huber else error**2
-    assert_agree(doubles(learner.compute_gradients(shipment)), gradients_of(loss.mean(), weights))
+    assert_agree(doubles(learner.compute_gradients(rollout)), gradients_of(loss.mean(), weights))

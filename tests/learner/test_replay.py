@@ -7,7 +7,7 @@ import torch
 from gymnasium import spaces
 
 import rollick
-from learner.priorities import SumTree
+from learner.replay.sum_tree import SumTree
 from learner.returns import n_step
 from rollick import UsageError
 from tests.envs import Counter, Strict
@@ -35,7 +35,7 @@ def windows(replay, count=3000):
 
 @pytest.mark.parametrize("prioritized", [False, True])
 @pytest.mark.parametrize("ending", ["terminated", "truncated"])
-def test_windows_join_shipments_and_stop_at_an_episodes_end(ending, prioritized):
+def test_windows_join_rollouts_and_stop_at_an_episodes_end(ending, prioritized):
     *_, replay = filled(partial(Counter, 4, ending), 25, unroll=3, prioritized=prioritized)
     last = ending == "truncated"
     assert windows(replay) == {
@@ -122,8 +122,8 @@ def test_importance_weights_lie_between_zero_and_one(monkeypatch):
     loss = objective.loss
 
     def watched(targets):
-        goal = targets.goals["group_0"]
-        weights.append(goal.weight * goal.live.sum())
+        td_target = targets.td_targets["group_0"]
+        weights.append(td_target.weight * td_target.live.sum())
         return loss(targets)
 
     monkeypatch.setattr(objective, "loss", watched)
@@ -158,6 +158,8 @@ def test_stacked_frames_are_stored_once_and_come_back_whole(algo, unroll, paddin
 
 
 def test_a_million_atari_steps_take_under_8_gb(monkeypatch):
-    monkeypatch.setattr("learner.replay._refuse_too_large", lambda *_: None)  # none is written
+    monkeypatch.setattr(
+        "learner.replay.buffer._refuse_too_large", lambda *_: None
+    )  # none is written
     _, learner = rollick.build("dqn", "ALE/Pong-v5", {"replay_size": 10**6, "envs_per_worker": 1})
     assert 84 * 84 * 10**6 < learner.algorithm.replay.nbytes < 8e9

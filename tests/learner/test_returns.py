@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from learner.actor_critic import clipped_gain
+from learner.algorithms.ppo import clipped_gain
 from learner.returns import gae, n_step, shortfall, vtrace
 
 T, B, GAMMA = 12, 30, 0.9

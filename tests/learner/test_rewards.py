@@ -11,7 +11,7 @@ from gymnasium import spaces
 import rollick
 from learner.returns import across_episodes, gae
 from rollick import UsageError
-from rollick.presets import PRESETS
+from rollick.config.resolve import PRESETS
 from tests.envs import NUMBER, Counter, Crowd, Strict
 from tests.helpers import (
     ALGORITHMS,
@@ -47,8 +47,8 @@ def signal_of(learner):
     return source.signal
 
 
-def steps_of(learner, shipment):
-    ((group, batch),) = tensors(shipment).groups.items()
+def steps_of(learner, rollout):
+    ((group, batch),) = tensors(rollout).groups.items()
     return learner.streams._steps(group, batch)
 
 
@@ -72,13 +72,13 @@ def test_the_signals_are_saved_and_take_the_same_update_afterwards(algo, tmp_pat
     (worker, learner), (_, other) = (
         parts(algo, Strict, rewards=rewards, seed=seed, **saved) for seed in (0, 1)
     )
-    shipment = rounds(worker, learner, 4)
+    rollout = rounds(worker, learner, 4)
     other.restore(learner.state())
     assert_same(learner.state()["streams"], other.state()["streams"])
     gradients = []
     for one in (learner, other):
         torch.manual_seed(0)
-        gradients.append(one.compute_gradients(shipment))
+        gradients.append(one.compute_gradients(rollout))
     assert_same(*gradients)
 
 
@@ -190,7 +190,7 @@ def test_a_signal_in_the_users_file_counts_each_step_once_and_resumes(tmp_path):
     own = {"signal": VISITS, "args": {"planes": 4}, "minibatch": 8}
     train(tmp_path, "ppo", "CartPole-v1", rewards__visits=own)
     last = rollick.resume(tmp_path, steps=300).metrics
-    (saved,) = rollick.checkpoints.latest(tmp_path).learner["streams"].values()
+    (saved,) = rollick.store.checkpoints.latest(tmp_path).learner["streams"].values()
     assert saved["module"]["signal.visits"].sum() == last["steps"]
 
 

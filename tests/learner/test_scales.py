@@ -11,7 +11,7 @@ from gymnasium.wrappers import TransformObservation, TransformReward
 
 import rollick
 from policies.model import pack
-from policies.normalizer import ObservationNormalizer, RewardScale
+from policies.networks.normalizer import ObservationNormalizer, RewardScale
 from tests.envs import Counter
 from tests.helpers import ACTOR_CRITIC, ALGORITHMS, only, parts, rounds, train
 
@@ -63,14 +63,14 @@ def test_a_new_unit_changes_no_q_value(algo):
     rounds(worker, learner, 3)
     algorithm, rows = learner.algorithm, learner.algorithm.replay.draw(8).rows
     rows.groups["group_0"].reward[:] = 0  # the targets are then the next values
-    for twins in learner.model.twins.values():
-        twins.log_temperature.data.fill_(-50)
+    for twin_critics in learner.model.twin_critics.values():
+        twin_critics.log_temperature.data.fill_(-50)
 
     @torch.no_grad()
     def next_values():
         torch.manual_seed(0)
-        (goal,) = algorithm.objective.targets(rows, 1, algorithm.target).goals.values()
-        return goal.target * learner.model.q_scale("group_0").unit
+        (td_target,) = algorithm.objective.targets(rows, 1, algorithm.target).td_targets.values()
+        return td_target.target * learner.model.q_scale("group_0").unit
 
     before, larger = next_values(), learner.algorithm.replay.draw(8).rows
     larger.groups["group_0"].reward[:] = 1000
@@ -106,9 +106,9 @@ def test_a_softmax_over_q_values_has_its_temperature_in_reward_units():
 
 def test_frozen_statistics_stay_as_they_were_saved(tmp_path):
     train(tmp_path, "ppo", "CartPole-v1")
-    before = rollick.checkpoints.latest(tmp_path).learner["model"]
+    before = rollick.store.checkpoints.latest(tmp_path).learner["model"]
     rollick.resume(tmp_path, steps=300, settings={"observation_statistics": "freeze"})
-    after = rollick.checkpoints.latest(tmp_path).learner["model"]
+    after = rollick.store.checkpoints.latest(tmp_path).learner["model"]
     same = {name for name in before if np.array_equal(before[name], after[name])}
     assert {name for name in before if "encoder" in name} <= same < set(before)
 

@@ -39,7 +39,7 @@ def test_the_target_maximum_uses_the_next_mask(double):
     best = values[legal.int().argmax(3)] if double else (values * legal).amax(3)
     expected = batch.reward + 0.5 * best * ~batch.terminated
     assert len(best[batch.live].unique()) == 3
-    assert_close(targets.goals["group_0"].target[batch.live], expected[batch.live])
+    assert_close(targets.td_targets["group_0"].target[batch.live], expected[batch.live])
 
 
 @pytest.mark.parametrize("lam", [None, 0])
@@ -48,9 +48,14 @@ def test_the_team_value_goes_on_after_a_death_and_counts_who_is_there(ending, la
     settings = {"dueling": False, "n_step": 1, "gamma": 0.5, "unroll": 5, "lam": lam}
     worker, learner = parts("vdn", partial(Relay, ending), **settings)
     set_outputs(learner.algorithm.target.policies["group_0"].head, [100.0, 100])
-    goal = targets_of(worker, learner)[1].goals["team"]
-    assert goal.target[:4, 0, 0].tolist() == [50, 5 + 50, 1 + 50, 1 + 50 * (ending == "truncated")]
-    assert goal.live[:, 0, 0].tolist() == [1, 1, 1, 1, 0]
+    td_target = targets_of(worker, learner)[1].td_targets["team"]
+    assert td_target.target[:4, 0, 0].tolist() == [
+        50,
+        5 + 50,
+        1 + 50,
+        1 + 50 * (ending == "truncated"),
+    ]
+    assert td_target.live[:, 0, 0].tolist() == [1, 1, 1, 1, 0]
 
 
 def test_no_illegal_value_reaches_the_mixer():
@@ -61,21 +66,21 @@ def test_no_illegal_value_reaches_the_mixer():
     for batch in rows.groups.values():
         batch.mask[:] = torch.tensor([True, True, False])
     algorithm = learner.algorithm
-    before = algorithm.objective.targets(rows, 8, algorithm.target).goals["team"].target
+    before = algorithm.objective.targets(rows, 8, algorithm.target).td_targets["team"].target
     for policy in (*algorithm.target.policies.values(), *learner.model.policies.values()):
         set_outputs(policy.head, [0.0, 0, 1000])
     assert_close(
-        algorithm.objective.targets(rows, 8, algorithm.target).goals["team"].target, before
+        algorithm.objective.targets(rows, 8, algorithm.target).td_targets["team"].target, before
     )
 
 
 @pytest.mark.parametrize("algo", ["qmix", "mappo"])
 def test_the_global_state_feeds_the_judge_and_not_the_policy(algo):
     worker, learner = parts(algo, Relay)
-    shipment, _ = worker.collect(learner.weights())
-    before = learner.compute_gradients(shipment)
-    shipment.rows.state["state"][:] *= -1
-    after = learner.compute_gradients(shipment)
+    rollout, _ = worker.collect(learner.weights())
+    before = learner.compute_gradients(rollout)
+    rollout.rows.state["state"][:] *= -1
+    after = learner.compute_gradients(rollout)
     assert any((before[name] != after[name]).any() for name in before if "policy" not in name)
     assert [part.name for part in learner.model.policies["group_0"].spec.inputs] == [
         "observation",
@@ -87,17 +92,17 @@ def hybrid_sac():
     space = spaces.Tuple((spaces.Discrete(4), spaces.Box(-1, 1, (2,))))
     worker, learner = parts("sac", partial(Strict, space, "info"), entropy_share=0.5)
     batch = tensors(worker.collect(learner.weights())[0]).groups["group_0"]
-    policy, twins = learner.model.policies["group_0"], learner.model.twins["group_0"]
-    return learner, policy, twins, batch
+    policy, twin_critics = learner.model.policies["group_0"], learner.model.twin_critics["group_0"]
+    return learner, policy, twin_critics, batch
 
 
 def test_sacs_soft_value_is_the_lesser_expectation_plus_both_bonuses():
-    _, policy, twins, batch = hybrid_sac()
+    _, policy, twin_critics, batch = hybrid_sac()
     set_outputs(policy.head, [0.0] * 8)
-    set_outputs(twins.first, [1.0, 2, 3, 4])
-    set_outputs(twins.second, [5.0, 6, 7, 8])
+    set_outputs(twin_critics.first, [1.0, 2, 3, 4])
+    set_outputs(twin_critics.second, [5.0, 6, 7, 8])
     output, mask = policy.forward(flat(policy_inputs(batch))), batch.mask.flatten(0, 2)
-    value, _ = twins.soft_value(output, torch.tensor([0.1, 0.3]).log(), torch.zeros(2))
+    value, _ = twin_critics.soft_value(output, torch.tensor([0.1, 0.3]).log(), torch.zeros(2))
     legal = mask.sum(1)
     expected = (mask * torch.arange(1, 5)).sum(1) / legal + 0.3 * legal.log()
     assert_close(value, expected + 0.1 * math.log(2 * math.pi))

@@ -5,9 +5,9 @@ from gymnasium import spaces
 from torch import distributions as reference
 from torch.testing import assert_close
 
+from policies import action_selection
 from policies import distributions as dist
-from policies import selectors
-from policies.design import Design
+from policies.config import ModelConfig
 from policies.policy import Inputs, Policy
 from policies.spaces import read_spec
 from tests.envs import NUMBER
@@ -15,8 +15,8 @@ from tests.envs import NUMBER
 HYBRID = spaces.Tuple((spaces.MultiDiscrete([2, 4]), spaces.Box(-1, 1, (2,))))
 
 
-def output_of(space, count, mask=None, gain=1.0, **design):
-    policy = Policy(read_spec((None,), NUMBER, space), Design(hidden=(), **design))
+def output_of(space, count, mask=None, gain=1.0, **model_config):
+    policy = Policy(read_spec((None,), NUMBER, space), ModelConfig(hidden=(), **model_config))
     torch.nn.init.normal_(policy.head.last.bias, std=gain)
     masks = None if mask is None else torch.tensor(mask).bool().expand(count, -1)
     return policy, policy.forward(Inputs({"observation": torch.zeros(count, 1)}, masks))
@@ -24,8 +24,8 @@ def output_of(space, count, mask=None, gain=1.0, **design):
 
 @torch.no_grad()
 def drawn(policy, output):
-    choice = selectors.sample(policy, output, selectors.Noise(0))
-    return selectors.Choice(*map(torch.from_numpy, choice))
+    choice = action_selection.sample(policy, output, action_selection.Noise(0))
+    return action_selection.Choice(*map(torch.from_numpy, choice))
 
 
 def test_log_probabilities_and_entropies_match_torchs():
@@ -81,11 +81,11 @@ def test_exploration_is_uniform_over_legal_actions_and_for_each_agent_apart():
     policy.head.last.bias.copy_(torch.tensor([0.0, 9, 1, 0]))  # the highest is illegal
     mask = torch.tensor([True, False, True, True]).expand(60_000, -1)
     output = policy.forward(Inputs({"observation": torch.zeros(60_000, 1)}, mask))
-    noise, epsilon = selectors.Noise(0), np.full((60_000, 1), 0.3)
+    noise, epsilon = action_selection.Noise(0), np.full((60_000, 1), 0.3)
     for action, shares in [
-        (selectors.epsilon_greedy(output, epsilon, noise), [0.1, 0, 0.8, 0.1]),
-        (selectors.uniform(output, noise), [1 / 3, 0, 1 / 3, 1 / 3]),
-        (selectors.greedy(policy, output), [0.0, 0, 1, 0]),
+        (action_selection.epsilon_greedy(output, epsilon, noise), [0.1, 0, 0.8, 0.1]),
+        (action_selection.uniform(output, noise), [1 / 3, 0, 1 / 3, 1 / 3]),
+        (action_selection.greedy(policy, output), [0.0, 0, 1, 0]),
     ]:
         counts = torch.from_numpy(action.discrete).flatten().bincount(minlength=4)
         assert counts[1] == 0

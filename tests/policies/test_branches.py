@@ -6,9 +6,9 @@ import torch
 from gymnasium import spaces
 from torch.testing import assert_close
 
-from policies import selectors
+from policies import action_selection
 from policies.branches import Branches
-from policies.design import Design
+from policies.config import ModelConfig
 from policies.policy import Inputs, Policy
 from policies.spaces import read_spec
 from tests.envs import NUMBER
@@ -45,15 +45,18 @@ def test_padding_adds_at_most_a_quarter(sizes):
 @pytest.mark.parametrize("sizes", SIZES)
 @torch.no_grad()
 def test_every_way_to_choose_is_legal_and_a_draw_has_the_learners_log_probability(sizes):
-    policy = Policy(read_spec((None,), NUMBER, spaces.MultiDiscrete(sizes)), Design())
+    policy = Policy(read_spec((None,), NUMBER, spaces.MultiDiscrete(sizes)), ModelConfig())
     policy.head.last.weight.mul_(300)
     mask = torch.rand(50, sum(sizes)) < 0.5
     mask[:, np.cumsum(sizes) - 1] = True
     output = policy.forward(Inputs({"observation": torch.randn(50, 1)}, mask))
-    noise = selectors.Noise(0)
-    drawn, greedy = selectors.sample(policy, output, noise), selectors.greedy(policy, output)
-    never = selectors.epsilon_greedy(output, np.zeros((50, 1)), noise)
-    for choice in (drawn, greedy, selectors.uniform(output, noise)):
+    noise = action_selection.Noise(0)
+    drawn, greedy = (
+        action_selection.sample(policy, output, noise),
+        action_selection.greedy(policy, output),
+    )
+    never = action_selection.epsilon_greedy(output, np.zeros((50, 1)), noise)
+    for choice in (drawn, greedy, action_selection.uniform(output, noise)):
         assert (choice.discrete < sizes).all()
         assert policy.branches.chosen(mask, torch.from_numpy(choice.discrete)).all()
     assert (never.discrete == greedy.discrete).all()

@@ -4,16 +4,16 @@ import torch
 from gymnasium import spaces
 from torch.testing import assert_close
 
-from policies.critics import Mixer, StateValue
-from policies.design import Design
-from policies.encoders import Encoder
-from policies.layers import Tower, plain_tower
-from policies.memory import Core
+from policies.config import ModelConfig
 from policies.model import Model, acting_tensors, make_policies, pack, set_precision, unpack
+from policies.networks.critics import Mixer, StateValue
+from policies.networks.encoders import Encoder
+from policies.networks.mlp import MLP, plain_mlp
+from policies.networks.recurrent import RecurrentCore
 from policies.policy import Inputs
 from policies.spaces import read_parts, read_spec
-from policies.spec import World
-from rollout.probe import probe
+from policies.spec import EnvSpec
+from rollout.envs.probe import probe
 from tests.envs import NESTED, Relay
 
 
@@ -29,19 +29,19 @@ def assert_same_values_and_gradients(fast, plain, inputs):
     ("rows", "hidden"), [(5, []), (5, [8]), (300, [32, 16]), (260, [128, 128])]
 )
 @pytest.mark.parametrize("onednn", {False, torch.backends.mkldnn.is_available()})
-def test_the_fused_tower_equals_the_plain_one(activation, rows, hidden, onednn, monkeypatch):
-    monkeypatch.setattr("policies.layers._ONEDNN", onednn)
-    tower, x = Tower(6, hidden, 3, activation, 1.0), torch.randn(rows, 6, requires_grad=True)
+def test_the_fused_mlp_equals_the_plain_one(activation, rows, hidden, onednn, monkeypatch):
+    monkeypatch.setattr("policies.networks.mlp._ONEDNN", onednn)
+    tower, x = MLP(6, hidden, 3, activation, 1.0), torch.randn(rows, 6, requires_grad=True)
     for tensor in tower.parameters():
         tensor.data += 0.1 * torch.randn_like(tensor)
-    plain = plain_tower(x, activation, *tower._tensors)
+    plain = plain_mlp(x, activation, *tower._tensors)
     assert_same_values_and_gradients(tower(x), plain, [x, *tower.parameters()])
     frozen = torch.autograd.grad(tower(x, frozen=True).sum(), tower._tensors, allow_unused=True)
     assert set(frozen) == {None}
 
 
-def test_a_second_derivative_through_the_fused_tower_is_right():
-    tower, x = Tower(4, [8, 8], 2, "tanh", 1.0), torch.randn(5, 4, requires_grad=True)
+def test_a_second_derivative_through_the_fused_mlp_is_right():
+    tower, x = MLP(4, [8, 8], 2, "tanh", 1.0), torch.randn(5, 4, requires_grad=True)
 
     def penalty(output):
         return torch.autograd.grad(output.sum(), x, create_graph=True)[0].square().sum()
@@ -51,7 +51,7 @@ def test_a_second_derivative_through_the_fused_tower_is_right():
 
 
 def test_a_second_derivative_through_the_fused_gru_is_refused():
-    core, x = Core("gru", 3, 4), torch.randn(6, 3, requires_grad=True)
+    core, x = RecurrentCore("gru", 3, 4), torch.randn(6, 3, requires_grad=True)
     output, _ = core(x, torch.zeros(6, dtype=torch.bool), torch.zeros(2, 4))
     with pytest.raises(RuntimeError, match="no second derivative"):
         torch.autograd.grad(output.sum(), x, create_graph=True)
@@ -62,8 +62,11 @@ def test_a_second_derivative_through_the_fused_gru_is_refused():
 @torch.no_grad()
 def test_a_policy_that_only_acts_equals_the_learners(activation, rows):
     spec = read_spec((None,), spaces.Box(-99, 99, (5,)), spaces.Discrete(3))
-    world, design = World("single", {"a": spec}), Design(activation=activation)
-    learning, acting = Model(world, design).policies, make_policies(world, design, "fp32")
+    env_spec, model_config = EnvSpec("single", {"a": spec}), ModelConfig(activation=activation)
+    learning, acting = (
+        Model(env_spec, model_config).policies,
+        make_policies(env_spec, model_config, "fp32"),
+    )
     inputs = Inputs({"observation": 20 * torch.randn(rows, 5)})  # some are clipped
     for _ in range(2):
         for tensor in (tensors := acting_tensors(learning.values())):
@@ -76,7 +79,7 @@ def test_a_policy_that_only_acts_equals_the_learners(activation, rows):
 @pytest.mark.skipif(not torch.cpu._is_avx512_bf16_supported(), reason="needs a CPU with bf16")
 def test_bf16_stays_near_fp32():
     parts = read_parts(spaces.Box(0, 255, (2, 40, 40), np.uint8), "x", "auto")
-    network = torch.nn.Sequential(Encoder(parts, False), Tower(512, [256], 3, "relu", 1.0))
+    network = torch.nn.Sequential(Encoder(parts, False), MLP(512, [256], 3, "relu", 1.0))
     obs, found = {"x": torch.randint(256, (64, 2, 40, 40), dtype=torch.uint8)}, []
     for precision in ("fp32", "bf16"):
         set_precision(network, precision, torch.device("cpu"))
@@ -89,7 +92,7 @@ def test_bf16_stays_near_fp32():
 
 @pytest.mark.parametrize("kind", ["gru", "lstm"])
 def test_a_sequence_equals_its_steps_one_by_one(kind):
-    core, rows, columns = Core(kind, 5, 7), 9, 4
+    core, rows, columns = RecurrentCore(kind, 5, 7), 9, 4
     for tensor in core.parameters():
         tensor.data += 0.1 * torch.randn_like(tensor)
     x, first = torch.randn(rows, columns, 5, requires_grad=True), torch.rand(rows, columns) < 0.3
@@ -124,7 +127,11 @@ def test_normalisers_pool_each_counted_sample_once_and_leave_categories_alone():
 
 
 def test_following_the_scale_of_returns_changes_no_prediction():
-    critic, x, counts = StateValue(3, Design()), torch.randn(9, 3), torch.ones(50, dtype=torch.bool)
+    critic, x, counts = (
+        StateValue(3, ModelConfig()),
+        torch.randn(9, 3),
+        torch.ones(50, dtype=torch.bool),
+    )
     critic.observe(torch.randn(50, 1), counts)
     before = critic.in_reward_units(x)
     critic.observe(100 * torch.randn(50, 1) + 30, counts)
@@ -133,8 +140,8 @@ def test_following_the_scale_of_returns_changes_no_prediction():
 
 
 def test_the_mixer_never_falls_when_an_agents_value_rises():
-    world: World = probe("relay", Relay)
+    env_spec: EnvSpec = probe("relay", Relay)
     q = torch.randn(500, 3, requires_grad=True)
-    team = Mixer(world, Design())(q, 5 * torch.randn(500, 1))
+    team = Mixer(env_spec, ModelConfig())(q, 5 * torch.randn(500, 1))
     (slopes,) = torch.autograd.grad(team.sum(), q)
     assert slopes.min() >= 0 and slopes.max() > 0

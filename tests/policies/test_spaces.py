@@ -6,8 +6,8 @@ from gymnasium import spaces
 
 from policies.errors import UsageError
 from policies.spaces import read_spec
-from policies.spec import BadValue, World, follow
-from rollout.probe import probe
+from policies.spec import BadValue, EnvSpec, follow
+from rollout.envs.probe import probe
 from tests.envs import ACTIONS, NESTED, NUMBER, PICTURE, Strict, draw
 from tests.helpers import assert_same
 
@@ -60,7 +60,7 @@ def random_space(rng, depth=2):
 def test_values_of_any_space_go_to_a_batch_and_back(seed):
     space = random_space(rng := np.random.default_rng(seed))
     spec, values = spec_of(space, space), [draw(space, rng) for _ in range(5)]
-    assert World.from_data(World("single", {"g": spec}).to_data()).groups["g"] == spec
+    assert EnvSpec.from_data(EnvSpec("single", {"g": spec}).to_data()).groups["g"] == spec
     for value, back in zip(values, spec.decode(*spec.encode_actions(values)), strict=True):
         assert space.contains(back)
         np.testing.assert_allclose(*(spaces.flatten(space, x) for x in (value, back)), atol=1e-5)

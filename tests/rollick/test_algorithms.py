@@ -10,7 +10,7 @@ from pettingzoo.classic.tictactoe.tictactoe import env as tictactoe
 import rollick
 from examples.two_step import TwoStep
 from examples.vault import Vault
-from rollick.presets import PRESETS
+from rollick.config.resolve import PRESETS
 from tests.envs import ACTIONS, Counter, Crowd, Pair, Strict
 from tests.helpers import ACTOR_CRITIC, ALGORITHMS, only, parts, rounds, train
 

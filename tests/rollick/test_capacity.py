@@ -10,9 +10,10 @@ from torch import nn
 
 import rollick
 from policies.errors import RunError, UsageError
-from rollick import capacity, presets
-from rollick.plan import make_plan
-from rollick.validation import merge
+from rollick.config import resolve
+from rollick.config.validation import merge
+from rollick.training import capacity
+from rollick.training.plan import make_plan
 from rollout.batch import leaves
 from tests.envs import Crowd
 from tests.helpers import small, train
@@ -64,13 +65,13 @@ def test_the_message_names_what_to_lower(algo, settings, named, one_gigabyte):
 
 
 def plan_of(algo, env, settings):
-    return make_plan(presets.check(merge(settings, {"algo": algo, "workers": 0})), env)
+    return make_plan(resolve.check(merge(settings, {"algo": algo, "workers": 0})), env)
 
 
 def test_a_worker_checks_its_own_machine(one_gigabyte):
-    recipe = plan_of("dqn", "CartPole-v1", {"model.hidden": [8192] * 4}).recipe()
+    builder = plan_of("dqn", "CartPole-v1", {"model.hidden": [8192] * 4}).builder()
     with pytest.raises(UsageError, match="container's limit"):
-        recipe.worker()
+        builder.worker()
 
 
 @pytest.mark.parametrize("memory", ["none", "lstm"])
@@ -78,12 +79,15 @@ def test_a_worker_checks_its_own_machine(one_gigabyte):
 def test_the_sizes_are_lower_bounds_and_not_far_off(algo, memory):
     settings = small(algo, model__hidden=[384, 384], model__memory=memory, device="cpu")
     plan = plan_of(algo, partial(Crowd, "branches", "info", "nested"), settings)
-    recipe = plan.recipe()
-    learner, sizes = recipe.learner(plan.lessons), (plan.world, plan.design, recipe.values)
+    builder = plan.builder()
+    learner, sizes = (
+        builder.learner(plan.learner_inputs),
+        (plan.env_spec, plan.model_config, builder.values),
+    )
     foreseen = sum(need.nbytes for need in capacity.model_needs(*sizes, trained=True))
     assert 0.2 < foreseen / (capacity.TRAINED_COPIES * learner.optimizer.flat.nbytes) <= 1
-    shipped = sum(a.nbytes for a in leaves(recipe.worker().collect(learner.weights())[0].rows))
-    assert 0.5 < capacity.shipment_need(*sizes).nbytes / shipped <= 1
+    shipped = sum(a.nbytes for a in leaves(builder.worker().collect(learner.weights())[0].rows))
+    assert 0.5 < capacity.rollout_need(*sizes).nbytes / shipped <= 1
 
 
 V1 = "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file 30\ntotal_rss 9\n"

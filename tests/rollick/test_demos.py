@@ -12,8 +12,9 @@ from pettingzoo.classic.tictactoe.tictactoe import env as tictactoe
 
 import rollick
 from examples.vault import Vault
-from rollick import UsageError, checkpoints, storage
+from rollick import UsageError
 from rollick.demos import file, fitting
+from rollick.store import checkpoints, msgpack_files
 from tests.envs import ACTIONS, Counter, Crowd, Relay, Strict, Turns
 from tests.helpers import ENVS, ROOT, assert_same, cli, demonstrate, metrics, train
 
@@ -227,7 +228,9 @@ def test_unfit_demonstrations_are_refused_before_training(algo, key, fault, mess
     elif fault in ("cut", "blank"):
         path.write_bytes(path.read_bytes()[: 300 * (fault == "cut")])
     elif fault == "empty":
-        storage.save(path, file.KIND, 1, {"world": file.read(path)[0].to_data(), "episodes": []})
+        msgpack_files.save(
+            path, file.KIND, 1, {"world": file.read(path)[0].to_data(), "episodes": []}
+        )
     elif fault == "checkpoint":
         path = checkpoints.listed(tmp_path / "teacher")[0]
     env = {
@@ -244,8 +247,8 @@ def test_no_change_inside_a_file_with_a_right_checksum_crashes_the_reader(tmp_pa
     env = partial(Strict, "hybrid", "info", "nested")
     path, rng = tmp_path / "demos.msgpack", np.random.default_rng(0)
     demonstrate(tmp_path, env, episodes=1)
-    world, tracks = file.read(path)
-    whole = {"world": world.to_data(), "episodes": tuple(track._asdict() for track in tracks)}
+    env_spec, tracks = file.read(path)
+    whole = {"world": env_spec.to_data(), "episodes": tuple(track._asdict() for track in tracks)}
     junk = None, -1, "text", (), {}, np.zeros(2), np.full((1, 1), np.nan)
 
     def damage(node):
@@ -258,7 +261,7 @@ def test_no_change_inside_a_file_with_a_right_checksum_crashes_the_reader(tmp_pa
 
     refused = 0
     for _ in range(200):
-        storage.save(path, file.KIND, 1, damage(whole))
+        msgpack_files.save(path, file.KIND, 1, damage(whole))
         try:
             rollick.build("bc", env, {"bc.demos": str(path), "model.hidden": []})
         except UsageError:
@@ -306,9 +309,9 @@ def test_demonstrations_follow_the_runs_reading_of_an_image(layout, tmp_path):
     env, seen = partial(Strict, seen=spaces.Dict({"view": box})), [{"view": box.sample()}] * 2
     demos = write(tmp_path / "demos", env, seen, [0])
     train(tmp_path / "run", "bc", env, 9, bc__demos=demos, model__image_layout=layout)
-    world = checkpoints.latest(tmp_path / "run").world
-    assert world != file.read(tmp_path / "demos")[0]
-    assert_same(fitting.load(demos, world)["group_0"].obs, world.spec_of(None).encode(seen))
+    env_spec = checkpoints.latest(tmp_path / "run").env_spec
+    assert env_spec != file.read(tmp_path / "demos")[0]
+    assert_same(fitting.load(demos, env_spec)["group_0"].obs, env_spec.spec_of(None).encode(seen))
     floats = partial(Strict, seen=spaces.Dict({"view": spaces.Box(0, 1, box.shape)}))
     with pytest.raises(UsageError, match="has uint8 pixels, and this environment's are float32"):
         train(tmp_path / "other", "bc", floats, bc__demos=demos)

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import rollick
-from rollick import checkpoints
+from rollick.store import checkpoints
 from tests.envs import Counter, Faulty
 from tests.helpers import ENVS, ROLLICK, ROOT, metrics, small, train
 
@@ -199,7 +199,7 @@ def test_resuming_removes_the_reason_of_the_last_ending(tmp_path):
 def test_a_signal_that_is_sent_twice_at_once_still_saves_and_a_later_one_leaves():
     script = """
 import signal, time
-from rollick.interrupts import SAME_REQUEST_S, Interrupts
+from rollick.training.interrupts import SAME_REQUEST_S, Interrupts
 with Interrupts().catching():
     signal.raise_signal(signal.SIGTERM)
     signal.raise_signal(signal.SIGTERM)

@@ -8,8 +8,8 @@ from gymnasium import spaces
 
 import rollick
 from policies.spec import follow
-from rollick import checkpoints
 from rollick.agent import restore_model
+from rollick.store import checkpoints
 from rollick.tools.export import export
 from rollick.tools.export_check import refuse_difference
 from tests.envs import Crowd, Strict
@@ -84,7 +84,9 @@ def test_each_group_of_agents_gets_a_file(algo, tmp_path):
     train(tmp_path, algo, partial(Crowd, "discrete", "info"), lr=0.02)
     files = export(tmp_path, tmp_path / "team.onnx")
     assert [path.name for path in files] == ["team.group_0.onnx", "team.group_1.onnx"]
-    for path, spec in zip(files, checkpoints.latest(tmp_path).world.groups.values(), strict=True):
+    for path, spec in zip(
+        files, checkpoints.latest(tmp_path).env_spec.groups.values(), strict=True
+    ):
         names = [*spec.agents] * 2
         envs = [Crowd("discrete", "info").envs[name] for name in names]
         assert_acts_alike(path, rollick.load(tmp_path), envs, names)

@@ -7,9 +7,10 @@ import pytest
 from pettingzoo.classic.tictactoe.tictactoe import raw_env as tictactoe
 
 import rollick
-from learner.league import Config, League
-from rollick import checkpoints, presets
-from rollick.console import name_limit
+from learner.self_play import OpponentPool, SelfPlayConfig
+from rollick.config import resolve
+from rollick.store import checkpoints
+from rollick.training.console import name_limit
 from tests.envs import Counter, Pair, Relay, Strict, Turns
 from tests.helpers import assert_same, metrics, only, parts, train
 
@@ -51,7 +52,7 @@ def test_the_time_is_split_by_stage(tmp_path):
 )
 def test_the_end_of_a_run_names_its_limit(stepping, acting, learning, said):
     spent = {"stepping_s": stepping, "acting_s": acting, "learning_s": learning}
-    settings = presets.check({"algo": "ppo", "workers": 2})
+    settings = resolve.check({"algo": "ppo", "workers": 2})
     assert re.search(said, name_limit(spent | {"time_s": 10, "worker_s": 20}, settings))
 
 
@@ -63,13 +64,13 @@ def test_under_self_play_only_our_seat_is_learned_from(env):
 
 
 def test_the_rating_settles_where_the_results_put_it_and_the_pool_keeps_its_anchor():
-    league = League(Config(seed=0, size=3, every_steps=10), np.zeros(1))
+    opponent_pool = OpponentPool(SelfPlayConfig(seed=0, size=3, every_steps=10), np.zeros(1))
     for steps in range(1, 300):
-        league.rate([(1000, 1)] * 10 + [(1000, 0)])  # ten to one is 400 points
-        league.enter(steps, np.full(1, steps))
-    league.rate([(1000, 1)] * 10 + [(1000, 0)])
-    assert league.rating == pytest.approx(1400, abs=10)
-    assert {league.opponent(version).vector.item() for version in range(50)} == {0, 280, 290}
+        opponent_pool.rate([(1000, 1)] * 10 + [(1000, 0)])  # ten to one is 400 points
+        opponent_pool.enter(steps, np.full(1, steps))
+    opponent_pool.rate([(1000, 1)] * 10 + [(1000, 0)])
+    assert opponent_pool.rating == pytest.approx(1400, abs=10)
+    assert {opponent_pool.opponent(version).vector.item() for version in range(50)} == {0, 280, 290}
 
 
 @pytest.mark.parametrize("algo", ["ppo", "dqn"])

@@ -5,8 +5,8 @@ import itertools
 import pytest
 
 import rollick
-from rollick.tally import Tally
 from rollick.tools.plot import curves
+from rollick.training.metrics import Metrics
 from tests.envs import Counter
 from tests.helpers import ENVS, metrics, small, train
 
@@ -25,7 +25,7 @@ def test_each_of_a_short_runs_batches_gets_a_line_with_its_own_statistics(algo, 
 
 
 def test_a_million_batches_add_only_a_few_hundred_lines():
-    tally = Tally(None)
+    tally = Metrics(None)
     assert sum(tally.count_batch() for _ in range(10**6)) < 350
 
 

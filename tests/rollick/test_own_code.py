@@ -11,7 +11,8 @@ import torch
 import yaml
 
 import rollick
-from rollick import UsageError, checkpoints
+from rollick import UsageError
+from rollick.store import checkpoints
 from tests.envs import Counter, Crowd
 from tests.helpers import ROOT, cli, metrics, train
 

@@ -15,8 +15,8 @@ import pytest
 import ray
 
 import rollick
-from rollick import checkpoints
 from rollick.runtime.cluster import connected
+from rollick.store import checkpoints
 from tests.envs import Counter, Crowd, Faulty, Recorded
 from tests.helpers import (
     ALGORITHMS,
@@ -58,7 +58,7 @@ class TestOnTheUsersRay:
         assert_same(*(checkpoints.latest(tmp_path / name).learner["model"] for name in "ab"))
         assert len(list(tmp_path.glob("closed-*"))) == len(list(tmp_path.glob("opened-*"))) > 12
 
-    def test_a_run_of_one_shipment_a_batch_resumes_on_two_workers_that_both_work(self, tmp_path):
+    def test_a_run_of_one_rollout_a_batch_resumes_on_two_workers_that_both_work(self, tmp_path):
         rollick.train("ppo", Signed, steps=48, workers=0, out=tmp_path / "a", settings=small("ppo"))
         shutil.copytree(tmp_path / "a", tmp_path / "b")
         for name in "ab":
@@ -86,9 +86,9 @@ class TestOnTheUsersRay:
         assert lines[0]["policy_lag"] == 0 and lags == {int(overlap)}
 
     @pytest.mark.parametrize("max_lag", [2, 10**6])
-    def test_a_shipment_over_max_lag_is_dropped_and_not_counted(self, max_lag, tmp_path, caplog):
+    def test_a_rollout_over_max_lag_is_dropped_and_not_counted(self, max_lag, tmp_path, caplog):
         class Late(Counter):
-            """One worker holds its first shipment back. Only that has episodes marked `late`."""
+            """One worker holds its first rollout back. Only that has episodes marked `late`."""
 
             calls, late = 0, False
 
@@ -111,7 +111,7 @@ class TestOnTheUsersRay:
         last = rollick.train("appo", Late, callback=listen, **options).metrics
         counted = any("info_late" in line for line in metrics(tmp_path / "run"))
         assert counted == (max_lag > 2) == ("Raise `max_lag`" not in caplog.text)
-        assert last["steps"] == 3 * last["episodes"]  # a shipment holds six whole episodes
+        assert last["steps"] == 3 * last["episodes"]  # a rollout holds six whole episodes
 
     def test_a_module_that_exits_in_the_learner_is_named_and_the_run_saved(self, tmp_path):
         settings = small("ppo", model__network=f"{ROOT}/tests/quitters.py:Network")

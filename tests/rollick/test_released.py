@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import rollick
-from rollick.stored_run import open_to_resume
+from rollick.store.stored_run import open_to_resume
 from tests.helpers import ROOT, metrics
 
 SAMPLES = ROOT / "tests/data/run-1"
@@ -38,7 +38,7 @@ def test_a_setting_that_a_stored_run_lacks_takes_the_released_behaviour(run, nor
 @pytest.mark.parametrize("name", ["memory", "streams", "self-play", "images"])
 def test_a_stored_run_gives_the_values_and_logits_that_it_did(name, run):
     agent = rollick.load(run)
-    env = rollick.make_env(rollick.checkpoints.latest(run).settings["env"])
+    env = rollick.make_env(rollick.store.checkpoints.latest(run).settings["env"])
     for seed, (value, logits) in enumerate(json.loads((run / "outputs.json").read_text())):
         if name == "self-play":
             env.reset(seed=seed)

@@ -12,7 +12,9 @@ import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import rollick
-from rollick import UsageError, checkpoints, run_folder, storage
+from rollick import UsageError
+from rollick.store import checkpoints, msgpack_files
+from rollick.store import folder as run_folder
 from tests.envs import Strict
 from tests.helpers import ENVS, assert_same, metrics, small
 
@@ -159,7 +161,7 @@ def test_an_unknown_format_version_is_refused(tmp_path):
 
 
 def test_an_array_of_objects_is_never_read(tmp_path):
-    pointer = msgpack.ExtType(storage.ARRAY, msgpack.packb(["|O", [1], b"\1" * 8]))
-    storage.save(tmp_path / "file", "checkpoint", 1, {"settings": pointer})
+    pointer = msgpack.ExtType(msgpack_files.ARRAY, msgpack.packb(["|O", [1], b"\1" * 8]))
+    msgpack_files.save(tmp_path / "file", "checkpoint", 1, {"settings": pointer})
     with pytest.raises(UsageError, match="is damaged"):
         rollick.load(tmp_path / "file")

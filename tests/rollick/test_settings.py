@@ -6,11 +6,12 @@ import pytest
 
 import rollick
 from docs.settings_reference import page
-from rollick import UsageError, presets
-from rollick.env_settings import choose_env
-from rollick.plan import make_plan
-from rollick.settings_file import read_assignment, read_settings
-from rollick.validation import merge
+from rollick import UsageError
+from rollick.config import resolve
+from rollick.config.env_settings import choose_env
+from rollick.config.files import read_assignment, read_settings
+from rollick.config.validation import merge
+from rollick.training.plan import make_plan
 from tests.helpers import ROOT, train
 
 CLEAN = "algo: ppo\nlr: 0.0003\nsteps: 1000000\nmodel:\n  hidden: [8, 8]\nout: née ici/a b\n"
@@ -19,7 +20,7 @@ CLEAN = "algo: ppo\nlr: 0.0003\nsteps: 1000000\nmodel:\n  hidden: [8, 8]\nout: n
 def checked(tmp_path, content):
     path = tmp_path / "my réglages.yaml"
     path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return presets.check(merge(read_settings(path)))
+    return resolve.check(merge(read_settings(path)))
 
 
 @pytest.mark.parametrize(
@@ -176,7 +177,7 @@ def test_assignments_follow_yaml_except_for_paths():
     ],
 )
 def test_a_value_is_read_as_it_is_meant(assignment, value, warning, caplog):
-    found = presets.check(merge({"algo": "ppo"}, read_assignment(assignment)))
+    found = resolve.check(merge({"algo": "ppo"}, read_assignment(assignment)))
     assert getattr(found, assignment.partition("=")[0].partition(".")[0]) == value
     assert warning in caplog.text and bool(warning) == bool(caplog.text)
 
@@ -242,7 +243,7 @@ def test_large_images_take_one_gradient_step_for_a_batch(algo):
         space = gymnasium.spaces.Box(0, 255, (84, 84, 3), np.uint8)
         return gymnasium.wrappers.TransformObservation(env, lambda _: space.sample(), space)
 
-    settings = make_plan(presets.check({"algo": algo, "workers": 0}), make).settings
+    settings = make_plan(resolve.check({"algo": algo, "workers": 0}), make).settings
     assert settings.minibatch == settings.batch == 512 and settings.epochs == 1
 
 

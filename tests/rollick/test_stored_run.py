@@ -11,8 +11,9 @@ import pytest
 import yaml
 
 import rollick
-from rollick import UsageError, checkpoints
-from rollick.stored_run import open_run, open_to_resume
+from rollick import UsageError
+from rollick.store import checkpoints
+from rollick.store.stored_run import open_run, open_to_resume
 from tests.helpers import cli, small, train
 
 

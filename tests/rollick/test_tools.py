@@ -14,8 +14,8 @@ from PIL import Image
 
 from examples.courier import Courier
 from rollick import UsageError
-from rollick.environments import find_env
-from rollick.tools.check import Checkup
+from rollick.loading.environments import find_env
+from rollick.tools.check import EnvCheck
 from rollick.tools.plot import curves, plot
 from rollick.tools.watch import watch
 from tests.envs import Counter, Crowd, Faulty, Pair, Strict, Turns
@@ -93,7 +93,7 @@ def brief(monkeypatch):
     ],
 )
 def test_a_sound_environment_has_no_fault(env):
-    found = Checkup(find_env(env, {})).run()
+    found = EnvCheck(find_env(env, {})).run()
     assert not found.faults and any(fact.startswith("Speed") for fact in found.facts)
 
 
@@ -114,7 +114,7 @@ def test_a_sound_environment_has_no_fault(env):
     ],
 )
 def test_each_fault_is_named_once(env, fault):
-    (found,) = Checkup(find_env(env, {})).run().faults.values()
+    (found,) = EnvCheck(find_env(env, {})).run().faults.values()
     assert fault in found
 
 

@@ -17,10 +17,12 @@ import pydantic
 import pytest
 import yaml
 
-from rollick import UsageError, checkpoints, presets, storage
-from rollick.settings_file import HEADER, read_settings, to_yaml
-from rollick.validation import merge
-from rollick.values import decode, encode, tags_in
+from rollick import UsageError
+from rollick.config import resolve
+from rollick.config.files import HEADER, read_settings, to_yaml
+from rollick.config.validation import merge
+from rollick.config.values import decode, encode, tags_in
+from rollick.store import checkpoints, msgpack_files
 
 Point = collections.namedtuple("Point", "x y")
 
@@ -131,13 +133,13 @@ def test_settings_survive_a_round_trip(seed, tmp_path):
     given = [*LEAVES, *(random_value(rng) for _ in range(100))]
     settings = {"algo": "ppo", "env_args": {f"a{n}": encode(x) for n, x in enumerate(given)}}
     (tmp_path / "config.yaml").write_text(HEADER + to_yaml(settings))
-    storage.save(tmp_path / "saved", "checkpoint", 2, settings)
+    msgpack_files.save(tmp_path / "saved", "checkpoint", 2, settings)
     for read in (
         read_settings(tmp_path / "config.yaml"),
         yaml.safe_load((tmp_path / "config.yaml").read_text()),
-        checkpoints._with_lists(storage.load(tmp_path / "saved", "checkpoint", 2)),
+        checkpoints._with_lists(msgpack_files.load(tmp_path / "saved", "checkpoint", 2)),
     ):
-        found = presets.check(merge(read)).to_dict()["env_args"]
+        found = resolve.check(merge(read)).to_dict()["env_args"]
         assert_identical([decode(value, "a") for value in found.values()], given)
 
 

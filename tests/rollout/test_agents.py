@@ -5,7 +5,7 @@ import pytest
 from pettingzoo.classic.tictactoe.tictactoe import env as tictactoe
 
 from rollick import RunError
-from rollout.probe import probe
+from rollout.envs.probe import probe
 from tests.envs import Crowd, Pair, Relay, Strict, Turns
 from tests.helpers import only, parts
 
@@ -27,8 +27,8 @@ def test_only_a_list_of_rewards_makes_tuples_a_team():
 @pytest.mark.parametrize("ending", ["terminated", "truncated"])
 def test_agents_die_join_late_or_never_act(ending):
     worker, learner = parts("mappo", partial(Relay, ending), unroll=5, minibatch=5)
-    shipment, receipt = worker.collect(learner.weights())
-    batch, rows, ended = only(shipment), shipment.rows, ending == "terminated"
+    rollout, rollout_stats = worker.collect(learner.weights())
+    batch, rows, ended = only(rollout), rollout.rows, ending == "terminated"
     early, late, ghost = range(3)
     assert batch.live[:, 0].T.tolist() == [[1, 1, 0, 0, 0], [0, 0, 1, 1, 0], [0] * 5]
     assert batch.reward[:, 0, early].tolist() == [0, 5, 0, 0, 0]
@@ -39,11 +39,11 @@ def test_agents_die_join_late_or_never_act(ending):
     assert rows.live[:, 0].tolist() == [1, 1, 1, 1, 0]
     assert rows.terminated[:, 0].tolist() == [0, 0, 0, ended, 0]
     assert rows.state["state"][:, 0, 0].tolist() == [0, 10, 20, 30, 40, 0]
-    assert receipt.steps == 3 * 4 and receipt.episodes[0].returns == (5, 2, 0)
+    assert rollout_stats.steps == 3 * 4 and rollout_stats.episodes[0].returns == (5, 2, 0)
 
 
 def decisions(worker, learner, count):
-    """Each column's live rows over several shipments: seen, reward, terminated, seen next."""
+    """Each column's live rows over several rollouts: seen, reward, terminated, seen next."""
     columns = {}
     for _ in range(count):
         batch = only(worker.collect(learner.weights())[0])

@@ -6,24 +6,26 @@ from functools import partial
 import numpy as np
 import pytest
 
-from policies.design import Weights
+from policies.config import Weights
 from policies.model import acting_tensors
 from policies.spec import CLOCK_PART
-from rollick import presets
-from rollick.plan import make_plan
-from rollick.validation import merge
+from rollick.config import resolve
+from rollick.config.validation import merge
+from rollick.training.plan import make_plan
 from tests.envs import Counter, Faulty, Relay, Turns
 from tests.helpers import only, parts, small
 
 
 def clocked(algo, env, count=3, **settings):
-    recipe = make_plan(presets.check(merge(small(algo, **settings), {"algo": algo})), env).recipe()
-    design = dataclasses.replace(recipe.design, clock=True)
-    worker = dataclasses.replace(recipe, design=design).worker()
+    builder = make_plan(
+        resolve.check(merge(small(algo, **settings), {"algo": algo})), env
+    ).builder()
+    model_config = dataclasses.replace(builder.model_config, clock=True)
+    worker = dataclasses.replace(builder, model_config=model_config).worker()
     size = sum(tensor.numel() for tensor in acting_tensors(worker.policies.values()))
-    shipments = [worker.collect(Weights(0, 0, np.ones(size, np.float32)))[0] for _ in range(count)]
+    rollouts = [worker.collect(Weights(0, 0, np.ones(size, np.float32)))[0] for _ in range(count)]
     worker.close()
-    return shipments
+    return rollouts
 
 
 @pytest.mark.parametrize("env", [Counter, partial(Faulty, "raise", 12), Turns])
@@ -35,19 +37,19 @@ def test_the_clock_is_the_time_that_these_environments_show(env):
 
 def test_the_clock_runs_in_a_native_vector_form():
     settings = {"vectorize": "native", "env_args.max_episode_steps": 3}
-    (shipment,) = clocked("ppo", "CartPole-v1", 1, **settings)
-    assert only(shipment).obs[CLOCK_PART][:, 0, 0, 0].tolist() == [0, 1, 2, 3] * 2 + [0]
+    (rollout,) = clocked("ppo", "CartPole-v1", 1, **settings)
+    assert only(rollout).obs[CLOCK_PART][:, 0, 0, 0].tolist() == [0, 1, 2, 3] * 2 + [0]
 
 
 def test_a_late_joiner_and_the_state_get_the_environments_clock():
-    (shipment,) = clocked("mappo", Relay, 1)
+    (rollout,) = clocked("mappo", Relay, 1)
     expected = [0, 1, 2, 3, 4, 0, 1, 2, 3]
-    assert only(shipment).obs[CLOCK_PART][:, 0, :, 0].T.tolist() == [expected] * 3
-    assert shipment.rows.state[CLOCK_PART][:, 0, 0].tolist() == expected
+    assert only(rollout).obs[CLOCK_PART][:, 0, :, 0].T.tolist() == [expected] * 3
+    assert rollout.rows.state[CLOCK_PART][:, 0, 0].tolist() == expected
 
 
 @pytest.mark.parametrize("algo", ["ppo", "vdn"])
 def test_a_state_that_no_network_reads_is_not_fetched(algo, monkeypatch):
     worker, learner = parts(algo, Relay)
     monkeypatch.delattr(Relay, "state")
-    assert worker.world.state and worker.collect(learner.weights())[0].rows.state == {}
+    assert worker.env_spec.state and worker.collect(learner.weights())[0].rows.state == {}

@@ -13,9 +13,10 @@ from pettingzoo.classic.tictactoe.tictactoe import raw_env as tictactoe
 from pettingzoo.utils import BaseParallelWrapper
 
 import rollick
-from rollick import RunError, UsageError, checkpoints
+from rollick import RunError, UsageError
 from rollick.evaluation import open_match
-from rollout.probe import probe
+from rollick.store import checkpoints
+from rollout.envs.probe import probe
 from rollout.process_state import TorchModes, generator_states
 from tests.envs import Counter, Crowd, Relay, Strict
 from tests.helpers import assert_same, metrics, only, parts, train
@@ -75,9 +76,9 @@ def test_a_training_episode_that_evaluation_interrupts_is_cut_as_by_a_time_limit
     worker, learner = parts("ppo", Licensed, envs_per_worker=1, unroll=3, minibatch=3)
     worker.collect(learner.weights())
     assert [one.score for one in worker.evaluate(learner.weights(), 2, 0, 99)] == [5, 5]
-    shipment, receipt = worker.collect(learner.weights())
-    batch = only(shipment)
-    assert batch.obs["observation"].ravel().tolist() == [3, 0, 1, 2] and not receipt.episodes
+    rollout, rollout_stats = worker.collect(learner.weights())
+    batch = only(rollout)
+    assert batch.obs["observation"].ravel().tolist() == [3, 0, 1, 2] and not rollout_stats.episodes
     assert batch.live.ravel().tolist() == [0, 1, 1] and batch.first.ravel().tolist() == [0, 1, 0, 0]
 
 

@@ -8,8 +8,8 @@ import pytest
 from gymnasium import spaces
 from pettingzoo.classic.tictactoe.tictactoe import raw_env as tictactoe
 
-from rollick.environments import find_env
-from rollick.tools.check import Checkup
+from rollick.loading.environments import find_env
+from rollick.tools.check import EnvCheck
 from tests.helpers import parts, train
 
 CLOCKS = {
@@ -44,7 +44,7 @@ class Walk(gymnasium.Env):
 def notices(env, **settings):
     worker, learner = parts("ppo", env, envs_per_worker=12, unroll=100, **settings)
     receipts = [worker.collect(learner.weights())[1] for _ in range(2)]
-    return [message for receipt in receipts for _, message in receipt.notices]
+    return [message for rollout_stats in receipts for _, message in rollout_stats.notices]
 
 
 @pytest.mark.parametrize("env", [Walk, partial(Walk, ending="both"), partial(Walk, early=0.02)])
@@ -73,8 +73,8 @@ def test_model_clock_ends_the_warning():
 
 def test_check_and_the_training_log_name_it(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr("rollick.tools.check.MOST_STEPS", 1000)
-    (note,) = Checkup(find_env(Walk, {})).run().notes
+    (note,) = EnvCheck(find_env(Walk, {})).run().notes
     assert note.startswith("Every episode ends with `terminated` at step 30")
-    assert not Checkup(find_env(Walk, {"clock": "count"})).run().notes
+    assert not EnvCheck(find_env(Walk, {"clock": "count"})).run().notes
     train(tmp_path, "ppo", Walk, 1000)
     assert caplog.text.count(note) == 1

@@ -8,7 +8,7 @@ import pytest
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import rollick
-from rollout.native import NativeEnvs
+from rollout.envs.vector import VectorEnvs
 from tests.envs import Counter, Strict
 from tests.helpers import assert_same, only, parts
 
@@ -34,7 +34,7 @@ def register(monkeypatch):
 
 def gathered(env, vectorize, count=3, **settings):
     worker, learner = parts("ppo", env, vectorize=vectorize, **settings)
-    assert isinstance(worker.envs, NativeEnvs) == (vectorize == "native")
+    assert isinstance(worker.envs, VectorEnvs) == (vectorize == "native")
     return [worker.collect(learner.weights()) for _ in range(count)]
 
 
@@ -48,8 +48,10 @@ def test_rows_steps_and_episodes_equal_the_loops(ending, register):
 
 
 def test_nested_observations_and_hybrid_actions_pass_through(register):
-    ((_, receipt),) = gathered(register(partial(Strict, "hybrid", None, "nested")), "native", 1)
-    assert receipt.episodes
+    ((_, rollout_stats),) = gathered(
+        register(partial(Strict, "hybrid", None, "nested")), "native", 1
+    )
+    assert rollout_stats.episodes
 
 
 def assert_steps_and_ends_as_single_ones_do(name, state_of, **settings):
@@ -114,8 +116,8 @@ def test_atari_stacks_and_ends_alike_in_both_forms(vectorize):
 @pytest.mark.parametrize("vectorize", ["loop", "native"])
 def test_ataris_time_limit_counts_the_agents_steps(vectorize):
     settings = {"env_args.max_episode_steps": 20, "envs_per_worker": 1, "unroll": 45}
-    ((_, receipt),) = gathered("ALE/Pong-v5", vectorize, 1, **settings)
-    assert [episode.length for episode in receipt.episodes] == [20, 20]
+    ((_, rollout_stats),) = gathered("ALE/Pong-v5", vectorize, 1, **settings)
+    assert [episode.length for episode in rollout_stats.episodes] == [20, 20]
 
 
 @pytest.mark.parametrize("mode", [AutoresetMode.SAME_STEP, AutoresetMode.DISABLED])
@@ -123,11 +125,11 @@ def test_other_autoreset_modes_are_refused_and_auto_takes_the_loop(mode, registe
     env = register(Counter, mode)
     with pytest.raises(rollick.UsageError, match=r"not at the next step. Set it to auto or loop"):
         parts("ppo", env, vectorize="native")
-    assert not isinstance(parts("ppo", env, envs_per_worker=8)[0].envs, NativeEnvs)
+    assert not isinstance(parts("ppo", env, envs_per_worker=8)[0].envs, VectorEnvs)
 
 
 def test_auto_takes_the_vector_form_unless_there_are_wrappers():
-    assert isinstance(parts("ppo", "CartPole-v1", envs_per_worker=8)[0].envs, NativeEnvs)
+    assert isinstance(parts("ppo", "CartPole-v1", envs_per_worker=8)[0].envs, VectorEnvs)
     wrappers = ["gymnasium.wrappers:FlattenObservation"]
     worker, _ = parts("ppo", "CartPole-v1", envs_per_worker=8, wrappers=wrappers)
-    assert not isinstance(worker.envs, NativeEnvs)
+    assert not isinstance(worker.envs, VectorEnvs)

@@ -14,8 +14,8 @@ from pettingzoo.utils import BaseParallelWrapper, parallel_to_aec
 
 from policies.spec import BadValue
 from rollick import RunError, UsageError
-from rollick.environments import find_env
-from rollick.tools.check import Checkup
+from rollick.loading.environments import find_env
+from rollick.tools.check import EnvCheck
 from tests.envs import NUMBER, Counter, Pair, Relay, Strict, Turns
 from tests.helpers import assert_same, only, parts, rounds, tensors
 from tests.policies.test_spaces import spec_of
@@ -44,8 +44,8 @@ def each(change):
 
 def gathered(env, algo="ppo"):
     worker, learner = parts(algo, env)
-    shipment, receipt = worker.collect(learner.weights())
-    return shipment.rows, receipt.episodes
+    rollout, rollout_stats = worker.collect(learner.weights())
+    return rollout.rows, rollout_stats.episodes
 
 
 def assert_plays_alike(env, plain, algo="ppo"):
@@ -137,7 +137,7 @@ class Masked(Counter):
 def test_any_other_form_is_refused_by_name_in_training_and_by_check(env, message):
     with pytest.raises((UsageError, RunError)) as caught:
         gathered(env)
-    (fault,) = Checkup(find_env(env, {})).run().faults.values()
+    (fault,) = EnvCheck(find_env(env, {})).run().faults.values()
     for said in (str(caught.value), fault):
         assert message in said and "Traceback" not in said
 

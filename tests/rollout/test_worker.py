@@ -16,15 +16,15 @@ from tests.helpers import assert_same, only, parts, rounds, tensors
 @pytest.mark.parametrize("ending", ["terminated", "truncated", "both"])
 def test_the_final_observation_has_a_row_that_is_not_live(ending):
     worker, learner = parts("ppo", partial(Counter, 3, ending), unroll=6, minibatch=6)
-    shipment, receipt = worker.collect(learner.weights())
-    batch = only(shipment)
+    rollout, rollout_stats = worker.collect(learner.weights())
+    batch = only(rollout)
     assert batch.obs["observation"][:, 0].ravel().tolist() == [0, 1, 2, 3, 0, 1, 2]
     assert batch.first[:, 0, 0].tolist() == [1, 0, 0, 0, 1, 0, 0]
     assert batch.live[:, 0, 0].tolist() == [1, 1, 1, 0, 1, 1]
     assert batch.reward[:, 0, 0].tolist() == [1, 1, 1, 0, 1, 1]
     assert batch.terminated[:, 0, 0].tolist() == [0, 0, ending != "truncated", 0, 0, 0]
-    assert shipment.steps == receipt.steps == 3 * 5
-    assert [(episode.length, episode.score) for episode in receipt.episodes] == [(3, 3)] * 3
+    assert rollout.steps == rollout_stats.steps == 3 * 5
+    assert [(episode.length, episode.score) for episode in rollout_stats.episodes] == [(3, 3)] * 3
     following = only(worker.collect(learner.weights())[0])
     assert following.obs["observation"][:3, 0].ravel().tolist() == [2, 3, 0]
 
@@ -86,8 +86,8 @@ def test_a_fault_stops_the_worker_at_that_step(fault, message):
 
 
 def test_no_two_environments_share_a_seed_and_all_are_closed(tmp_path):
-    from rollick import presets
-    from rollick.plan import make_plan
+    from rollick.config import resolve
+    from rollick.training.plan import make_plan
 
     for seed in (0, 1):
         given = {
@@ -96,9 +96,9 @@ def test_no_two_environments_share_a_seed_and_all_are_closed(tmp_path):
             "envs_per_worker": 4,
             "env_args": {"folder": tmp_path},
         }
-        plan = make_plan(presets.check(given), Recorded)
+        plan = make_plan(resolve.check(given), Recorded)
         for index, start in (0, 0), (1, 0), (0, 500):
-            plan.recipe().worker(start, index).close()
+            plan.builder().worker(start, index).close()
     seeds = [path.name.split("-")[1] for path in tmp_path.glob("seed-*")]
     assert len(set(seeds) - {"0"}) == len(seeds) - 2 == 2 * 3 * 4  # the probes use 0
     assert len(list(tmp_path.glob("closed-*"))) == len(list(tmp_path.glob("opened-*")))

@@ -1,0 +1,1 @@
+"""The updates: one file for each."""

@@ -1,0 +1,1 @@
+"""The learner's device: its choice, uploads to it, and CUDA graphs."""

@@ -1,0 +1,297 @@
+"""The replay ring.
+
+It is made of blocks of `unroll` rows, one for each column of a rollout, and each block points to
+the one that continues it. A rollout's last row is written as row 0 of the block that its
+environment will fill next, so no observation is stored twice. If that rollout never comes, as
+when a worker is replaced, the row stays not live, and returns stop there as at a truncation.
+A block is always newer than the one that points to it, so the ring never leaves a stale pointer.
+"""
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from learner.device.upload import to_device
+from learner.replay import frame_stack
+from learner.replay.sum_tree import SumTree
+from policies.config import ModelConfig
+from policies.errors import UsageError
+from policies.spec import CLOCK_PART, EnvSpec, Part
+from rollout.batch import Batch, MultiAgentBatch, leaves, map_arrays
+
+SMALLEST_PRIORITY = 1e-6
+LARGEST_SAVED = 2 * 2**30
+
+
+@dataclass(frozen=True)
+class ReplayConfig:
+    """`free_bytes` is the memory that `device` has, and `all_envs` counts all environments."""
+
+    replay_size: int
+    unroll: int
+    n_step: int
+    burn_in: int = 0
+    prioritized: bool = False
+    priority_exponent: float = 0.6
+    save_replay: bool = False
+    all_envs: int = 1
+    free_bytes: float = math.inf
+    device: str = "cpu"
+
+
+class Draw(NamedTuple):
+    """Windows side by side, `[L(+1), count, ...]`, and the `items` they start at.
+
+    `odds [count]` is proportional to each one's chance of being drawn.
+    """
+
+    rows: MultiAgentBatch
+    items: np.ndarray
+    odds: np.ndarray
+
+
+class Replay:
+    """An item is a row with its `n_step` successors, or with memory a block and its burn-in."""
+
+    def __init__(
+        self, env_spec: EnvSpec, model_config: ModelConfig, config: ReplayConfig, seed: int
+    ) -> None:
+        self.config, self.unroll, self.sequences = (
+            config,
+            config.unroll,
+            model_config.remembered > 0,
+        )
+        self.window = config.burn_in + config.unroll if self.sequences else config.n_step
+        # Every environment keeps one block reserved, and needs another to fill.
+        self.blocks = max(-(-config.replay_size // self.unroll), config.all_envs) + config.all_envs
+        layout = _layout(env_spec, model_config, self.blocks * self.unroll, self.blocks)
+        self.device = torch.device(config.device)
+        stacked: dict[str, Any] = {}
+        if env_spec.stack:
+            ((group, spec),) = env_spec.groups.items()
+            stacked = frame_stack.layout(spec.parts[0], env_spec.stack, self.blocks, self.unroll)
+            self.stacked_part = spec.parts[0].name
+            del layout.groups[group].obs[self.stacked_part]
+        self.nbytes = sum(array.nbytes for array in leaves(layout) + leaves(stacked))
+        _refuse_too_large(self.nbytes, config)
+        self.ring, self.stacked = map_arrays(self._zeros, layout), map_arrays(self._zeros, stacked)
+        self.frames = (
+            frame_stack.Frames(self.stacked, env_spec.stack, self.unroll)
+            if env_spec.stack
+            else None
+        )
+        self.following = np.zeros(self.blocks, dtype=np.int64)
+        self.opens = np.zeros(self.blocks, dtype=bool)  # nothing comes before this block
+        self.drawable = np.zeros(self.blocks * (1 if self.sequences else self.unroll), dtype=bool)
+        self.tree = SumTree(len(self.drawable)) if config.prioritized else None
+        self.highest = 1.0
+        self.allocated = self.steps = 0
+        self.reserved: dict[tuple[Hashable, int], int] = {}
+        self.rng = np.random.default_rng(seed)
+
+    def _zeros(self, like: np.ndarray) -> Tensor:
+        """numpy's zeros take memory only once they are written to."""
+        return torch.from_numpy(np.zeros(like.shape, like.dtype)).to(self.device)
+
+    def _index(self, array: np.ndarray) -> Tensor:
+        return to_device(torch.from_numpy(np.ascontiguousarray(array)), self.device)
+
+    def add(
+        self, rows: MultiAgentBatch, columns: Sequence[tuple[Hashable, int]], steps: int
+    ) -> None:
+        """`rows` are on the CPU. A column continues the one of its name and the serial before."""
+        oldest = self.allocated + 2 * len(columns) - self.blocks
+        self.reserved = {column: at for column, at in self.reserved.items() if at >= oldest}
+        fresh = [column for column in columns if column not in self.reserved]
+        self.reserved.update(zip(fresh, self._allocate(len(fresh), opens=True), strict=True))
+        blocks = np.array([self.reserved.pop(column) for column in columns]) % self.blocks
+        onward = self._allocate(len(columns), opens=False)
+        self.reserved.update(zip([(name, n + 1) for name, n in columns], onward, strict=True))
+        self.following[blocks] = np.array(onward) % self.blocks
+
+        live = rows.live.numpy().T
+        rows = map_arrays(lambda tensor: to_device(tensor, self.device), rows)
+        own, following = self._index(blocks), self._index(self.following[blocks])
+        inside, after = self._index(self._rows_of(blocks).T), following * self.unroll
+
+        def write(ring: Tensor, new: Tensor) -> None:
+            if not ring.numel():
+                return
+            if len(ring) == self.blocks and len(new) == 1:  # what came before row 0
+                ring[own] = new[0]
+                return
+            ring[inside] = new[: self.unroll]
+            if len(new) > self.unroll:
+                ring[after] = new[-1]
+
+        map_arrays(write, self.ring, rows)
+        if self.frames:
+            (batch,) = rows.groups.values()
+            self.frames.write(own, batch.obs[self.stacked_part][:-1], batch.first[:-1])
+            self.frames.write(following, batch.obs[self.stacked_part][-1:], batch.first[-1:])
+        self._mark(blocks, live.any(1) if self.sequences else live.ravel())
+        self.steps += steps
+
+    def _rows_of(self, blocks: np.ndarray) -> np.ndarray:
+        return blocks[:, None] * self.unroll + np.arange(self.unroll)
+
+    def _allocate(self, count: int, opens: bool) -> range:
+        """Empties the oldest blocks, and returns how many were allocated before each."""
+        serials = range(self.allocated, self.allocated + count)
+        self.allocated += count
+        if count:
+            blocks = np.array(serials) % self.blocks
+            rows = self._index(self._rows_of(blocks).ravel())
+            self.ring.live[rows] = False
+            for batch in self.ring.groups.values():
+                batch.live[rows] = False
+                if batch.mask is not None:
+                    batch.mask[rows] = True
+            self.following[blocks], self.opens[blocks] = blocks, opens
+            self._mark(blocks, False)
+        return serials
+
+    def _mark(self, blocks: np.ndarray, drawable: np.ndarray | bool) -> None:
+        """A new item gets the highest priority so far, so that it is soon drawn."""
+        items = blocks if self.sequences else self._rows_of(blocks).ravel()
+        self.drawable[items] = drawable
+        if self.tree:
+            self.tree.set(items, self.drawable[items] * self.highest)
+
+    @property
+    def ready(self) -> bool:
+        """In a turn-based game, a first rollout may hold no finished row."""
+        return bool(self.drawable.any())
+
+    def draw(self, count: int) -> Draw:
+        items = self.tree.draw(count, self.rng) if self.tree else self._uniform(count)
+        rows = np.empty((self.window + 1, count), dtype=np.int64)
+        rows[0] = items * self.unroll if self.sequences else items
+        for row in range(self.window):
+            block, offset = np.divmod(rows[row], self.unroll)
+            onward = self.following[block] * self.unroll
+            rows[row + 1] = np.where(offset == self.unroll - 1, onward, rows[row] + 1)
+        seen, start = self._index(rows), self._index(rows[:1] // self.unroll)
+
+        def take(tree: Any, index: Tensor) -> Any:
+            flat = index.flatten()
+            return map_arrays(lambda t: t.index_select(0, flat).unflatten(0, index.shape), tree)
+
+        at = dict.fromkeys(("obs", "mask", "first"), seen)
+        at |= dict.fromkeys(("memory", "previous_continuous", "previous_discrete"), start)
+        groups = {
+            group: Batch(*(take(t, at.get(name, seen[:-1])) for name, t in ring._asdict().items()))
+            for group, ring in self.ring.groups.items()
+        }
+        if self.frames:
+            next(iter(groups.values())).obs[self.stacked_part] = self.frames.read(seen)
+        live, terminated = take(self.ring.live, seen[:-1]), take(self.ring.terminated, seen[:-1])
+        if self.sequences:
+            # These rows only warm the memory. The window before learns from them, if there is one.
+            opens = self._index(self.opens[items])
+            live[: self.config.burn_in] &= opens
+            for batch in groups.values():
+                batch.live[: self.config.burn_in] &= opens.unsqueeze(1)
+        odds = self.tree.leaves[items] if self.tree else np.ones(count)
+        return Draw(
+            MultiAgentBatch(groups, take(self.ring.state, seen), live, terminated), items, odds
+        )
+
+    def _uniform(self, count: int) -> np.ndarray:
+        used = len(self.drawable) // self.blocks * min(self.allocated, self.blocks)
+        items = self.rng.integers(used, size=count)
+        while len(empty := np.flatnonzero(~self.drawable[items])):
+            items[empty] = self.rng.integers(used, size=len(empty))
+        return items
+
+    def prioritize(self, items: np.ndarray, errors: np.ndarray) -> None:
+        """An error that is not finite leaves its item's priority as it was."""
+        assert self.tree
+        fine = np.isfinite(errors)
+        priorities = (
+            errors[fine].astype(float) + SMALLEST_PRIORITY
+        ) ** self.config.priority_exponent
+        self.highest = float(priorities.max(initial=self.highest))
+        self.tree.set(items[fine], priorities)
+
+    def to_arrays(self) -> dict[str, Any]:
+        used = min(self.allocated, self.blocks)
+        arrays = [t[: len(t) // self.blocks * used].cpu().numpy().copy() for t in self._tensors()]
+        counters = {"allocated": self.allocated, "steps": self.steps, "highest": self.highest}
+        return counters | {"shape": self._shape(), "arrays": arrays}
+
+    def load_arrays(self, saved: Mapping[str, Any]) -> bool:
+        """Says whether they fitted: the ring's settings may have changed since."""
+        if tuple(saved["shape"]) != self._shape():
+            return False
+        self.allocated, self.steps = saved["allocated"], saved["steps"]
+        self.highest = saved["highest"]
+        tensors, arrays = self._tensors(), list(saved["arrays"])
+        # Version 1 holds a global state that nothing reads, before the ring's last two arrays.
+        end = len(arrays) - len(self.stacked) - 2
+        del arrays[end - (len(arrays) - len(tensors)) : end]
+        for tensor, values in zip(tensors, arrays, strict=True):
+            tensor[: len(values)] = torch.tensor(values)
+        if self.tree:
+            items = np.arange(len(self.drawable))
+            self.tree.set(items, self.tree.leaves[items])
+        return True
+
+    def _shape(self) -> tuple[int, ...]:
+        return self.blocks, self.unroll, int(self.config.prioritized), len(self.stacked)
+
+    def _tensors(self) -> list[Tensor]:
+        arrays: list[np.ndarray] = [self.following, self.opens, self.drawable]
+        arrays += [self.tree.leaves[: len(self.drawable)]] if self.tree else []
+        return [*map(torch.from_numpy, arrays), *leaves(self.ring), *leaves(self.stacked)]
+
+
+def _layout(
+    env_spec: EnvSpec, model_config: ModelConfig, rows: int, blocks: int
+) -> MultiAgentBatch:
+    """Arrays of the ring's shapes and types that take no memory."""
+
+    def like(dtype: Any, *shape: int) -> np.ndarray:
+        return np.broadcast_to(np.zeros((), dtype), shape)
+
+    def parts(described: Sequence[Part], *lead: int) -> dict[str, np.ndarray]:
+        arrays = {part.name: like(part.dtype, *lead, *part.stored_shape) for part in described}
+        return arrays | ({CLOCK_PART: like(np.float32, *lead, 1)} if model_config.clock else {})
+
+    groups, memory_size = {}, model_config.remembered
+    for group, spec in env_spec.groups.items():
+        each, start = (rows, len(spec.agents)), (blocks, len(spec.agents))
+        remembers = memory_size > 0
+        groups[group] = Batch(
+            obs=parts(spec.parts, *each),
+            mask=like(bool, *each, sum(spec.branches)) if spec.mask else None,
+            first=like(bool, *each),
+            live=like(bool, *each),
+            continuous=like(np.float32, *each, spec.continuous),
+            discrete=like(np.int64, *each, len(spec.branches)),
+            log_prob=None,
+            reward=like(np.float32, *each),
+            terminated=like(bool, *each),
+            memory=like(np.float32, *start, memory_size),
+            previous_continuous=like(np.float32, *start, spec.continuous * remembers),
+            previous_discrete=like(np.int64, *start, len(spec.branches) * remembers),
+        )
+    state = parts(env_spec.state, rows) if model_config.reads_state else {}
+    return MultiAgentBatch(groups, state, like(bool, rows), like(bool, rows))
+
+
+def _refuse_too_large(nbytes: int, config: ReplayConfig) -> None:
+    room, what = config.free_bytes, "of memory are free"
+    if config.save_replay and room > LARGEST_SAVED:
+        room, what = LARGEST_SAVED, "is the most that `save_replay` writes"
+    if nbytes > room:
+        raise UsageError(
+            f"A replay of {config.replay_size:,} rows takes {nbytes / 1e9:.1f} GB, and "
+            f"{room / 1e9:.1f} GB {what}. Lower `replay_size` to about "
+            f"{int(0.8 * config.replay_size * room / nbytes):,}."
+        )

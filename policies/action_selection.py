@@ -1,0 +1,130 @@
+"""Turns a policy's output into actions. Illegal choices are never taken.
+
+Call these under `torch.no_grad`. They work in numpy: on a few dozen rows the cost is in the calls,
+and numpy's are several times cheaper than torch's.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+
+from policies import distributions as dist
+from policies.branches import ILLEGAL
+from policies.policy import Output, Policy
+
+NUMBERS_DRAWN_AHEAD = 2**14
+
+
+class Choice(NamedTuple):
+    """`continuous [N, C]`, unclipped, and `discrete [N, K]`.
+
+    `log_prob [N, C + K]` is there if the choice was drawn from an actor-critic's policy.
+    """
+
+    continuous: np.ndarray
+    discrete: np.ndarray
+    log_prob: np.ndarray | None = None
+
+
+class Noise:
+    """Random numbers from a stream of their own, drawn many steps ahead, as each call is dear.
+
+    Without a seed they come from torch's global stream, as they are needed.
+    """
+
+    def __init__(self, seed: int | None = None) -> None:
+        self._generator = None if seed is None else torch.Generator().manual_seed(seed)
+        self._ahead: dict[tuple[str, tuple[int, ...]], list[np.ndarray]] = {}
+
+    def draw(
+        self, kind: Literal["uniform", "normal", "gumbel"], shape: tuple[int, ...]
+    ) -> np.ndarray:
+        if not (ahead := self._ahead.get((kind, shape))):
+            steps = NUMBERS_DRAWN_AHEAD // max(math.prod(shape), 64) if self._generator else 0
+            maker = torch.randn if kind == "normal" else torch.rand
+            numbers = maker((steps + 1, *shape), generator=self._generator)
+            if kind == "gumbel":
+                numbers.clamp_(min=1e-20).log_().neg_().log_().neg_()
+            ahead = self._ahead[kind, shape] = list(numbers.numpy())
+        return ahead.pop()
+
+
+def greedy(policy: Policy, output: Output) -> Choice:
+    continuous, discrete = policy.likeliest(output)
+    return Choice(continuous.numpy(), discrete.numpy())
+
+
+def sample(policy: Policy, output: Output, noise: Noise, temperature: float = 1.0) -> Choice:
+    """A Gaussian for the continuous part, and for each branch a masked softmax (by Gumbel-max).
+
+    Over Q-values, `temperature` is in the environment's reward units.
+    """
+    count, log_probs = output.mean.shape[0], []
+    continuous, discrete = np.empty((count, 0), np.float32), np.empty((count, 0), np.int64)
+    if policy.continuous:
+        mean, log_std = output.mean.numpy(), output.log_std.numpy()
+        normal = noise.draw("normal", mean.shape)
+        continuous = mean + np.exp(log_std) * normal
+        continuous = np.tanh(continuous) if policy.squashed else continuous
+        log_probs.append(dist.gaussian_log_prob(normal, log_std))
+    if policy.choices:
+        if policy.model_config.family == "q_learning":
+            temperature /= policy.reward_scale.unit.item()
+        blocks = output.branches.blocks(output.scores)
+        drawn = [_draw(block.numpy(), noise, temperature) for block in blocks]
+        discrete, log_prob = (_by_branch(output, arrays) for arrays in zip(*drawn, strict=True))
+        log_probs.append(log_prob)
+    if policy.model_config.family != "actor_critic":
+        return Choice(continuous, discrete)
+    joined = log_probs[0] if len(log_probs) == 1 else np.concatenate(log_probs, axis=1)
+    return Choice(continuous, discrete, joined)
+
+
+def _draw(scores: np.ndarray, noise: Noise, temperature: float) -> tuple[np.ndarray, np.ndarray]:
+    """From one block of branches, the choices and their log-probabilities."""
+    logits = np.subtract(scores, np.maximum.reduce(scores), order="C")
+    if temperature != 1:
+        with np.errstate(over="ignore"):  # an illegal choice may become -inf
+            logits /= temperature
+    discrete = (logits + noise.draw("gumbel", logits.shape)).argmax(0)
+    chosen = logits[discrete, *_every_place(discrete.shape)]
+    return discrete, chosen - np.log(np.add.reduce(np.exp(logits)))
+
+
+def uniform(output: Output, noise: Noise) -> Choice:
+    """Any legal action, each as likely as the next."""
+    blocks = [block.numpy() for block in output.branches.blocks(output.scores)]
+    discrete = _any_legal(output, blocks, noise)
+    return Choice(noise.draw("uniform", output.mean.shape) * 2 - 1, discrete)
+
+
+def epsilon_greedy(output: Output, epsilon: np.ndarray, noise: Noise) -> Choice:
+    """The best legal action, or with probability `epsilon [N, 1]` a uniform legal one."""
+    explores = noise.draw("uniform", epsilon.shape) < epsilon
+    blocks = [block.numpy() for block in output.branches.blocks(output.scores)]
+    best = _by_branch(output, [block.argmax(0) for block in blocks])
+    discrete = np.where(explores, _any_legal(output, blocks, noise), best)
+    return Choice(np.empty((len(best), 0), np.float32), discrete)
+
+
+def _any_legal(output: Output, blocks: Sequence[np.ndarray], noise: Noise) -> np.ndarray:
+    draws = [noise.draw("uniform", block.shape) for block in blocks]
+    if output.legal is not None or not output.branches.even:
+        draws = [np.where(b == ILLEGAL, -1, draw) for b, draw in zip(blocks, draws, strict=True)]
+    return _by_branch(output, [draw.argmax(0) for draw in draws])
+
+
+def _by_branch(output: Output, blocks: Sequence[np.ndarray]) -> np.ndarray:
+    """A result for each block as one array, `[N, K]`."""
+    if len(blocks) == 1:
+        return blocks[0]
+    return np.concatenate(blocks, axis=1)[:, output.branches.order.numpy()]
+
+
+@functools.lru_cache(16)
+def _every_place(shape: tuple[int, ...]) -> tuple[np.ndarray, ...]:
+    return tuple(np.indices(shape))

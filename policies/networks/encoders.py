@@ -1,0 +1,167 @@
+"""Turns the parts of an observation into one row of features."""
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from policies.config import NATURE_SIDE
+from policies.networks.custom import custom_encoder
+from policies.networks.mlp import initialized
+from policies.networks.normalizer import ObservationNormalizer
+from policies.spec import Part
+
+# Statistics take in this many numbers at a time, which bounds their wider copies.
+OBSERVED_AT_ONCE = 2**20
+# More choices than this are embedded, not one-hot, so that the cost does not grow with them.
+MOST_ONE_HOT = 64
+EMBEDDING = 64
+# By the image's shorter side: (channels, kernel, stride) of each layer, and the features after.
+SMALL_SIDE = 10
+NATURE_CNN = ((32, 8, 4), (64, 4, 2), (64, 3, 1)), 512
+SMALL_CNN = ((16, 4, 2), (32, 3, 2)), 128
+
+
+class VectorEncoder(nn.Module):
+    def __init__(self, part: Part, clip: bool = True) -> None:
+        super().__init__()
+        self.size = part.stored_shape[0]
+        self.normalizer = ObservationNormalizer(self.size, clip)
+        self._arrays: list[np.ndarray] = []
+
+    def only_acts(self) -> None:
+        """As an MLP's."""
+        self._arrays = [tensor.numpy() for tensor in self.normalizer.acting_tensors()]
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self._arrays:
+            return self.normalizer.forward(x)
+        scale, center, limit = self._arrays
+        normalized = (x.numpy() - center) * scale
+        return torch.from_numpy(np.minimum(np.maximum(normalized, -limit), limit))
+
+    def observe(self, x: Tensor, counts: Tensor) -> None:
+        rows = max(1, OBSERVED_AT_ONCE // self.size)
+        for chunk in zip(x.split(rows), counts.split(rows), strict=True):
+            self.normalizer.update(*chunk)
+
+
+class ImageEncoder(nn.Module):
+    """The Nature CNN (Mnih et al. 2015), a smaller one, or for a tiny grid just its cells.
+
+    Each channel is normalised as a whole, which also suits grids whose bytes are small codes.
+    """
+
+    def __init__(self, part: Part, convolve: bool, clip: bool) -> None:
+        super().__init__()
+        channels, height, width = part.stored_shape
+        self.normalizer = ObservationNormalizer(
+            channels, clip, 1 / 255 if part.dtype == "uint8" else 1.0
+        )
+        self.size = channels * height * width
+        self.large, self.bf16 = min(height, width) >= NATURE_SIDE, False
+        self.layers = nn.Sequential(nn.Flatten())
+        if convolve and min(height, width) >= SMALL_SIDE:
+            convolutions, self.size = NATURE_CNN if self.large else SMALL_CNN
+            layers: list[nn.Module] = []
+            for out, kernel, stride in convolutions:
+                layers += [initialized(nn.Conv2d(channels, out, kernel, stride)), nn.ReLU(True)]
+                channels = out
+                height, width = (height - kernel) // stride + 1, (width - kernel) // stride + 1
+            dense = initialized(nn.Linear(channels * height * width, self.size))
+            self.layers = nn.Sequential(*layers, nn.Flatten(), dense, nn.ReLU())
+
+    def forward(self, x: Tensor) -> Tensor:
+        """The normalised image, which `features` takes."""
+        scale, center, limit = (t[:, None, None] for t in self.normalizer.acting_tensors())
+        x = x.to(scale.dtype, copy=True).sub_(center).mul_(scale)
+        return x.clamp_min_(-limit).clamp_max_(limit)  # eight times as fast as both at once
+
+    def features(self, x: Tensor) -> Tensor:
+        if len(self.layers) == 1:
+            return x.flatten(1)
+        # Changing the layout and the type in one copy takes twice as long as in two.
+        x = x.contiguous(memory_format=torch.channels_last)
+        if not self.bf16:
+            return self.layers(x)
+        with torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False):
+            return self.layers(x).float()
+
+    def observe(self, x: Tensor, counts: Tensor) -> None:
+        wide = torch.float32 if x.dtype == torch.uint8 else torch.float64  # to hold the squares
+        means, variances = [], []
+        for chunk in x.split(max(1, OBSERVED_AT_ONCE // x[0].numel())):
+            pixels = chunk.flatten(2).to(wide)
+            means.append(pixels.mean(2))
+            variances.append((pixels - means[-1].unsqueeze(2)).square_().mean(2))
+        self.normalizer.update(torch.cat(means), counts, torch.cat(variances))
+
+
+class CategoryEncoder(nn.Module):
+    offsets: Tensor
+
+    def __init__(self, sizes: Sequence[int]) -> None:
+        super().__init__()
+        self.register_buffer("offsets", torch.tensor([0, *accumulate(sizes)][:-1]), False)
+        self.size = sum(sizes)
+        self.table = None
+        if max(sizes) > MOST_ONE_HOT:
+            self.table = nn.Parameter(torch.randn(self.size, EMBEDDING) / len(sizes) ** 0.5)
+            self.size = EMBEDDING
+
+    def forward(self, x: Tensor) -> Tensor:
+        index = x + self.offsets
+        if self.table is not None:
+            return nn.functional.embedding(index, self.table).sum(1)
+        return torch.zeros(x.shape[0], self.size, device=x.device).scatter_(1, index, 1.0)
+
+
+class Encoder(nn.Module):
+    """`{name: [N, ...]}` to `[N, size]`. Categories are never normalised."""
+
+    def __init__(
+        self, parts: Sequence[Part], normalize: bool, own: Callable[[Any], Any] | None = None
+    ) -> None:
+        super().__init__()
+        self.normalize = normalize
+        self._by_name: dict[str, VectorEncoder | ImageEncoder | CategoryEncoder] = {}
+        for part in parts:
+            if part.kind == "category":
+                self._by_name[part.name] = CategoryEncoder(part.sizes)
+            elif part.kind == "image":
+                self._by_name[part.name] = ImageEncoder(part, not own, normalize)
+            else:
+                self._by_name[part.name] = VectorEncoder(part, normalize)
+        self.parts = nn.ModuleList(self._by_name.values())
+        self.size = sum(encoder.size for encoder in self._by_name.values())
+        self.own = None
+        if own:
+            shapes: dict[str, tuple[int, ...]] = {k: (e.size,) for k, e in self._by_name.items()}
+            shapes |= {part.name: part.stored_shape for part in parts if part.kind == "image"}
+            self.own = custom_encoder(own, shapes)
+            self.size = self.own.size
+
+    def forward(self, obs: Mapping[str, Tensor]) -> Tensor:
+        return self.features(self.prepare(obs))
+
+    def prepare(self, obs: Mapping[str, Tensor]) -> list[Tensor]:
+        """Each part as floats: normalised, one-hot or embedded."""
+        return [encoder.forward(obs[name]) for name, encoder in self._by_name.items()]
+
+    def features(self, prepared: Sequence[Tensor]) -> Tensor:
+        if self.own:
+            return self.own.forward(dict(zip(self._by_name, prepared, strict=True)))
+        features = [
+            encoder.features(x) if type(encoder) is ImageEncoder else x
+            for encoder, x in zip(self._by_name.values(), prepared, strict=True)
+        ]
+        return features[0] if len(features) == 1 else torch.cat(features, dim=1)
+
+    def observe(self, obs: Mapping[str, Tensor], counts: Tensor) -> None:
+        """Adds the rows where `counts [N]` is true to the normalisers."""
+        for name, encoder in self._by_name.items():
+            if self.normalize and not isinstance(encoder, CategoryEncoder):
+                encoder.observe(obs[name], counts)

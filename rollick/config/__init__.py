@@ -1,0 +1,1 @@
+"""Settings: reading, checking and resolving them."""

@@ -1,0 +1,17 @@
+"""What earlier releases did where today's has a setting with another default."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rollick.config.validation import merge
+
+# The setting, the algorithms whose stored runs may lack it, and how those runs behaved.
+BEHAVIOUR = [
+    ("normalize_rewards", ("dqn", "apex", "r2d2", "iql", "vdn", "qmix", "sac"), False),
+]
+
+
+def with_released_behaviour(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A run that was stored before a setting existed does not take that setting's default."""
+    then = {key: value for key, algos, value in BEHAVIOUR if stored.get("algo") in algos}
+    return merge(stored, then, stored)

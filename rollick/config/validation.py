@@ -1,0 +1,219 @@
+"""Merges layers of settings, checks them, and says what is wrong in the user's terms."""
+
+import dataclasses
+import difflib
+import logging
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+
+from policies.errors import UsageError, nearest
+from rollick.config.reward_schema import RewardSettings
+from rollick.config.schema import FAMILIES, Settings
+from rollick.config.types import Section
+
+DEEPEST_KEY = 4
+
+log = logging.getLogger("rollick")
+
+
+class BadSetting(UsageError):
+    """`key` is the setting at fault, by which its line in a file is found."""
+
+    def __init__(self, message: str, key: str = "") -> None:
+        super().__init__(message)
+        self.key = key
+
+
+def section_in(annotation: Any) -> type[Section] | None:
+    for option in get_args(annotation) or (annotation,):
+        if isinstance(option, type) and issubclass(option, Section):
+            return option
+    return None
+
+
+def keys(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
+    for name, field in section.model_fields.items():
+        if inner := section_in(field.annotation):
+            yield from keys(inner, f"{prefix}{name}.")
+        else:
+            yield prefix + name
+
+
+def is_arguments(name: object) -> bool:
+    """Whether the setting holds keyword arguments for the user's code."""
+    return name in ("env_args", "encoder_args", "network_args", "args")
+
+
+def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Later layers win, key by key. `a.b` is the key `b` in the section `a`.
+
+    An argument's value is replaced whole, and its keys are left alone. Only a dotted key, such
+    as `env_args.config.vehicles`, reaches inside one.
+    """
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        for key, value in layer.items():
+            head, dot, rest = str(key).partition(".")
+            known = merged[head] if isinstance(merged.get(head), Mapping) else {}
+            if is_arguments(head) and dot:
+                value = _with_item(known, rest, value, head)
+            elif is_arguments(head) and isinstance(value, Mapping):
+                value = {**known, **value}
+            elif dot or isinstance(value, Mapping):
+                value = merge(known, {rest: value} if dot else value)
+            merged[head] = value
+    return merged
+
+
+def _with_item(container: Any, path: str, value: Any, where: str) -> Any:
+    """A copy of a dict or a dataclass, with `value` at the dotted `path`."""
+    name, _, rest = path.partition(".")
+    if isinstance(container, Mapping | None):
+        container = container or {}
+        by_text = {str(key): key for key in container}
+        if path in by_text:
+            return {**container, by_text[path]: value}
+        key = by_text.get(name, name)
+        item = _with_item(container.get(key), rest, value, f"{where}.{name}") if rest else value
+        return {**container, key: item}
+    if name in getattr(container, "__dataclass_fields__", ()):
+        item = (
+            _with_item(getattr(container, name), rest, value, f"{where}.{name}") if rest else value
+        )
+        return dataclasses.replace(container, **{name: item})
+    raise BadSetting(
+        f"`{where}` is {container!r:.80}, which has no key `{name}`. Give the whole value.",
+        f"{where}.{path}",
+    )
+
+
+def given_settings(settings: Mapping[str, Any] | None, **options: Any) -> dict[str, Any]:
+    """A call's `settings`, then those of its `options` that are not None. Keys stay as written."""
+    if not isinstance(settings, Mapping | None):
+        raise UsageError("`settings` must be a dict, such as {'lr': 3e-4}.")
+    warn_of_repeats(settings or {}, "`settings`")
+    return {**(settings or {}), **{key: x for key, x in options.items() if x is not None}}
+
+
+def warn_of_repeats(layer: Mapping[str, Any], where: str) -> None:
+    for key, count in Counter(_written_keys(layer, "", 0)).items():
+        if count > 1:
+            log.warning("%s gives `%s` both nested and dotted. The later one holds.", where, key)
+
+
+def _written_keys(layer: Mapping[str, Any], prefix: str, depth: int) -> Iterator[str]:
+    for key, value in layer.items():
+        if isinstance(value, Mapping) and depth < DEEPEST_KEY:
+            yield from _written_keys(value, f"{prefix}{key}.", depth + 1)
+        elif isinstance(key, str):
+            yield prefix + key
+
+
+def validate(family: str, values: Mapping[str, Any]) -> Settings:
+    try:
+        return FAMILIES[family].model_validate(values)
+    except ValidationError as invalid:
+        # A setting that is a word or a mapping fails as both. The fitting complaint is kept.
+        errors = [one for one in invalid.errors() if not _is_mapping_for_word(one)]
+        error = (errors or invalid.errors())[0]
+    key = ".".join(part for part in error["loc"] if isinstance(part, str) and "[" not in part)
+    value = error["input"]
+    while error["type"] == "extra_forbidden" and isinstance(value, Mapping) and value:
+        inner, value = next(iter(value.items()))
+        key += f".{inner}"
+    raise BadSetting(_explained(error, key, family, values["algo"]), key)
+
+
+def _is_mapping_for_word(error: Mapping[str, Any]) -> bool:
+    return bool(error["type"] == "literal_error" and isinstance(error["input"], Mapping))
+
+
+# What people write for a choice, where the nearest spelling would mislead.
+MEANT = {
+    "device": {
+        r"gpu": "For a GPU, write 'cuda'",
+        r"(cuda|gpu)?:?\d+": "Write 'cuda', and choose the card with CUDA_VISIBLE_DEVICES",
+        r"mps|metal|tpu|xpu": "Only NVIDIA GPUs are used, so write 'cpu'",
+    },
+    "model.memory": {
+        r"false|off|no|0|mlp|": "For no memory, write 'none'",
+        r"true|on|yes|1|rnn|transformer": "For memory, write 'gru' or 'lstm'",
+    },
+    "precision": {
+        r"(fp|float)?16|half|mixed|bfloat16": "The 16-bit format is 'bf16'",
+        r"(fp|float|tf)?(32|64)|full|float|double": "The widest format is 'fp32'",
+    },
+    "vectorize": {r"false|off|no|none": "For none, write 'loop'", r"true|on|yes": "Write 'native'"},
+    "model.image_layout": {
+        r"n?hwc|last": "Write 'channels_last'",
+        r"n?chw|first": "Write 'channels_first'",
+    },
+    "exploration": {r"boltzmann?": "Write 'softmax'", r".*greedy": "Write 'epsilon'"},
+}
+
+
+def _advice(key: str, given: str, choices: list[str]) -> str:
+    for pattern, advice in MEANT.get(key, {}).items():
+        if re.fullmatch(pattern, given.lower()):
+            return f". {advice}"
+    close = difflib.get_close_matches(given.lower(), choices, n=1)
+    return f". The nearest is {close[0]!r}" if close else ""
+
+
+def _explained(error: Mapping[str, Any], key: str, family: str, algo: str) -> str:
+    if error["type"] == "missing" and key.endswith(".signal"):
+        stream = key.split(".")[1]
+        return (
+            f"There is no reward stream `{stream}`. The nearest is "
+            f"`rewards.{nearest(stream, RewardSettings.model_fields)}`. For one of your own, name "
+            f"its class in `{key}`."
+        )
+    if error["type"] == "missing":
+        return f"The setting `{key}` is missing. Give it too."
+    if error["type"] == "extra_forbidden":
+        return _unknown(key, family, algo)
+    problem = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    if error["type"] == "literal_error":
+        choices = error["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
+        problem += _advice(key, str(error["input"]), choices)
+    elif error["type"] == "tuple_type":
+        problem = "it should be a list, such as [64,64]"
+    elif error["type"] == "list_type":
+        problem = "it should be a list, in [brackets]"
+    elif error["type"] in ("model_type", "dict_type"):
+        problem = f"it is a section; set its keys as {key}.NAME"
+        if key.startswith("rewards.") and key.count(".") == 1:
+            problem = f"set its weight as {key}.weight, or turn it off with false"
+    return f"The setting `{key}` cannot be {error['input']!r:.80}: {problem}."
+
+
+# What other libraries call our settings.
+SYNONYMS = {
+    "learning_rate": "lr",
+    "n_steps": "unroll",
+    "n_epochs": "epochs",
+    "num_workers": "workers",
+    "n_envs": "envs_per_worker",
+    "total_timesteps": "steps",
+    "gae_lambda": "lam",
+    "ent_coef": "entropy_weight",
+    "vf_coef": "value_weight",
+    "learning_starts": "warmup",
+    "buffer_size": "replay_size",
+}
+
+
+def _unknown(key: str, family: str, algo: str) -> str:
+    own = list(keys(FAMILIES[family]))
+    names = {name.rpartition(".")[2]: name for name in own} | {name: name for name in own}
+    names |= {theirs: ours for theirs, ours in SYNONYMS.items() if ours in own}
+    close = names[nearest(key, names)]
+    if any(key in keys(other) for other in FAMILIES.values()):
+        return f"The setting `{key}` means nothing to {algo}. The nearest that does is `{close}`."
+    if difflib.get_close_matches(key.lower(), names):
+        return f"There is no setting `{key}`. Did you mean `{close}`?"
+    return f"There is no setting `{key}`. The nearest is `{close}`; docs/settings.md lists all."

@@ -1,0 +1,264 @@
+"""Turns the values of users' arguments into plain data, and back. No pickle is involved.
+
+Numbers, text, lists and dicts are stored as they are. Any other value becomes a dict with a tag,
+such as `{"$tuple": [3, 0]}`, which YAML and msgpack both hold. A value that has no such form
+becomes `{"$missing": its type}`, and must be given again.
+"""
+
+import argparse
+import base64
+import copy
+import dataclasses
+import datetime
+import enum
+import io
+import operator
+import os
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from decimal import Decimal
+from fractions import Fraction
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel
+
+from policies.errors import UsageError
+from rollick.config.types import Scientific
+from rollick.loading import user_code
+
+MISSING = "$missing"
+DEEPEST = 30
+LARGEST_ARRAY_BYTES = 2**25
+LARGEST_READABLE_ARRAY = 100
+
+Find = Callable[[str], Any]
+
+
+def _base64(content: bytes) -> str:
+    return base64.b64encode(content).decode()
+
+
+def _pairs(mapping: dict[Any, Any]) -> list[list[Any]]:
+    return [list(pair) for pair in mapping.items()]
+
+
+def _npy(array: np.ndarray) -> str:
+    np.save(file := io.BytesIO(), array, allow_pickle=False)
+    return _base64(file.getvalue())
+
+
+# For each type: its tag, the simpler value that stands for it, and the way back.
+FORMS: dict[type, tuple[str, Callable[[Any], Any], Callable[[Any], Any]]] = {
+    tuple: ("$tuple", list, tuple),
+    set: ("$set", lambda x: sorted(x, key=repr), set),
+    frozenset: ("$frozenset", lambda x: sorted(x, key=repr), frozenset),
+    dict: ("$dict", _pairs, dict),
+    OrderedDict: ("$ordereddict", _pairs, OrderedDict),
+    Counter: ("$counter", dict, Counter),
+    defaultdict: (
+        "$defaultdict",
+        lambda x: [x.default_factory, dict(x)],
+        lambda x: defaultdict(*x),
+    ),
+    deque: ("$deque", lambda x: [list(x), x.maxlen], lambda x: deque(*x)),
+    range: ("$range", lambda x: [x.start, x.stop, x.step], lambda x: range(*x)),
+    slice: ("$slice", lambda x: [x.start, x.stop, x.step], lambda x: slice(*x)),
+    int: ("$int", hex, lambda x: int(x, 16)),
+    complex: ("$complex", lambda x: [x.real, x.imag], lambda x: complex(*x)),
+    Decimal: ("$decimal", str, Decimal),
+    Fraction: ("$fraction", str, Fraction),
+    str: (
+        "$str",
+        lambda x: x.encode(errors="surrogatepass"),
+        lambda x: x.decode(errors="surrogatepass"),
+    ),
+    bytes: ("$bytes", _base64, base64.b64decode),
+    bytearray: ("$bytearray", _base64, lambda x: bytearray(base64.b64decode(x))),
+    type(Path()): ("$path", os.fspath, Path),
+    PurePosixPath: ("$posixpath", os.fspath, PurePosixPath),
+    PureWindowsPath: ("$windowspath", os.fspath, PureWindowsPath),
+    datetime.date: ("$date", str, datetime.date.fromisoformat),
+    datetime.time: ("$time", str, datetime.time.fromisoformat),
+    datetime.datetime: ("$datetime", str, datetime.datetime.fromisoformat),
+    datetime.timedelta: (
+        "$timedelta",
+        lambda x: [x.days, x.seconds, x.microseconds],
+        lambda x: datetime.timedelta(*x),
+    ),
+    np.ndarray: ("$npy", _npy, lambda x: np.load(io.BytesIO(base64.b64decode(x)))),
+}
+BUILDERS = {tag: build for tag, _, build in FORMS.values()}
+NAMING_TAGS = "$name", "$class", "$state"
+TAGS = {*BUILDERS, *NAMING_TAGS, MISSING, "$array", "$numpy", "$dtype"}
+
+
+def encode(value: Any, within: tuple[int, ...] = ()) -> Any:
+    """The plain form of `value`. `within` has the ids of the values that contain it."""
+    kind = type(value)
+    if kind is Scientific:
+        return float(value)
+    if _is_plain_scalar(value):
+        return value
+    if id(value) in within or len(within) > DEEPEST:
+        return {MISSING: f"{kind.__name__} that contains itself, or nests too deep"}
+    within = (*within, id(value))
+    if kind is list:
+        return [encode(item, within) for item in value]
+    if kind is dict and all(map(_is_plain_key, value)):
+        return {key: encode(item, within) for key, item in value.items()}
+    form = _tagged(value) or {MISSING: kind.__name__}
+    return {key: encode(item, within) for key, item in form.items()}
+
+
+def _is_plain_scalar(value: Any) -> bool:
+    if type(value) is int:
+        return -(2**63) <= value < 2**63
+    if type(value) is str:  # a file name may hold surrogates, which UTF-8 cannot
+        return value.isascii() or value.encode(errors="ignore").decode() == value
+    return value is None or type(value) in (bool, float)
+
+
+def _is_plain_key(key: Any) -> bool:
+    return type(key) in (str, int) and _is_plain_scalar(key) and key not in TAGS
+
+
+def _tagged(value: Any) -> dict[str, Any] | None:
+    """One level of the plain form, or None if `value` has none."""
+    kind = type(value)
+    if isinstance(value, np.dtype):
+        return {"$dtype": np.zeros(0, value)}
+    if kind is np.ndarray or isinstance(value, np.generic):
+        return _tagged_numpy(value)
+    if kind in FORMS:
+        tag, simplify, _ = FORMS[kind]
+        zone = getattr(value, "tzinfo", None)  # text keeps an offset, but not a zone's rules
+        return {tag: simplify(value)} if isinstance(zone, datetime.timezone | None) else None
+    if reference := user_code.name_of(value):
+        return {"$name": reference}
+    if not _is_record(kind) or not (reference := user_code.name_of(kind)):
+        return None
+    if isinstance(value, enum.Enum):
+        if value.name in kind.__members__:
+            return {"$name": f"{reference}.{value.name}"}
+        return {"$class": reference, "value": value.value}
+    state = _attributes(value)
+    given = state
+    if dataclasses.is_dataclass(kind):
+        given = {f.name: state.get(f.name) for f in dataclasses.fields(kind) if f.init}
+    with suppress(Exception):  # a constructor may want other arguments, or change these
+        if _same(_attributes(kind(**_copied(given))), state):
+            return {"$class": reference, **given}
+    return {"$state": reference, **state} if dataclasses.is_dataclass(kind) else None
+
+
+def _tagged_numpy(value: Any) -> dict[str, Any] | None:
+    dtype, is_array = value.dtype, isinstance(value, np.ndarray)
+    if dtype.hasobject or value.nbytes > LARGEST_ARRAY_BYTES:
+        return None
+    ordinary = dtype.kind in "biuf" and dtype.itemsize <= 8 and dtype.isnative
+    if ordinary and 0 < value.size <= LARGEST_READABLE_ARRAY:
+        return {"$array" if is_array else "$numpy": value.tolist(), "dtype": dtype.name}
+    return {"$npy": _npy(value)} if is_array else {"$numpy": np.asarray(value)}
+
+
+def _is_record(kind: Any) -> bool:
+    """Whether the class only holds named values. No other class is called when a run opens."""
+    return isinstance(kind, type) and (
+        dataclasses.is_dataclass(kind)
+        or issubclass(kind, enum.Enum | SimpleNamespace | argparse.Namespace | BaseModel)
+        or (issubclass(kind, tuple) and hasattr(kind, "_asdict"))
+    )
+
+
+def _attributes(record: Any) -> dict[str, Any]:
+    if isinstance(record, tuple):
+        return dict(record._asdict())  # type: ignore[attr-defined]
+    fields = dataclasses.fields(record) if dataclasses.is_dataclass(record) else ()
+    declared = {f.name: getattr(record, f.name) for f in fields if hasattr(record, f.name)}
+    return declared | getattr(record, "__dict__", {})
+
+
+def _copied(fields: dict[str, Any]) -> dict[str, Any]:
+    """A trial of a constructor must not change the user's own lists, dicts and arrays."""
+    mutable = list, dict, set, np.ndarray
+    return {key: copy.copy(x) if isinstance(x, mutable) else x for key, x in fields.items()}
+
+
+def _same(one: dict[str, Any], other: dict[str, Any]) -> bool:
+    return one.keys() == other.keys() and all(
+        one[key] is other[key] or repr(encode(one[key])) == repr(encode(other[key])) for key in one
+    )
+
+
+def decode(plain: Any, key: str, find: Find = user_code.named) -> Any:
+    """The value that `plain` stands for. One with no tag in it is returned itself, not a copy.
+
+    `key` is its setting, for messages, and `find` turns a stored name into a class or function.
+    """
+    return _decode(plain, key, find, ())
+
+
+def _decode(plain: Any, key: str, find: Find, within: tuple[int, ...]) -> Any:
+    if type(plain) is Scientific:
+        return float(plain)
+    if type(plain) not in (list, dict) or id(plain) in within:
+        return plain
+    within = (*within, id(plain))
+    if type(plain) is list:
+        items = [_decode(item, key, find, within) for item in plain]
+        return plain if all(map(operator.is_, items, plain)) else items
+    tag = next((name for name in plain if name in TAGS), None)
+    parts = {
+        name: _decode(item, key if name == tag else f"{key}.{name}", find, within)
+        for name, item in plain.items()
+    }
+    if tag is None:
+        return plain if all(map(operator.is_, parts.values(), plain.values())) else parts
+    if tag == MISSING:
+        raise UsageError(f"The run could not store `{key}` ({plain[tag]}). {give_again(key)}")
+    try:
+        return _build(tag, parts.pop(tag), parts, find)
+    except Exception as error:
+        raise UsageError(
+            f"`{key}` cannot be restored: {str(error).rstrip('.')}. {give_again(key)}"
+        ) from None
+
+
+def give_again(key: str) -> str:
+    return f"Give it again: settings={{{key!r}: ...}} in Python, or --set {key}=VALUE."
+
+
+def _build(tag: str, content: Any, others: dict[str, Any], find: Find) -> Any:
+    if tag in ("$array", "$numpy"):
+        array = np.array(content, **others)
+        return array if tag == "$array" else array[()]
+    if tag in ("$class", "$state"):
+        if not _is_record(kind := find(content)):
+            raise TypeError(f"{content} is not a dataclass, a named tuple or an enum")
+        if tag == "$class":
+            return kind(**others)
+        record = object.__new__(kind)
+        for name, item in others.items():
+            object.__setattr__(record, name, item)
+        return record
+    if others:
+        raise TypeError(f"a {tag[1:]} is given whole, and has no key {next(iter(others))!r}")
+    if tag == "$dtype":
+        return content.dtype
+    return find(content) if tag == "$name" else BUILDERS[tag](content)
+
+
+def tags_in(plain: Any, key: str = "") -> Iterator[tuple[str, str, Any]]:
+    """Each tag in a plain form, as the setting that holds it, the tag and its content."""
+    if isinstance(plain, list):
+        for item in plain:
+            yield from tags_in(item, key)
+    elif isinstance(plain, dict):
+        for name, item in plain.items():
+            if name in TAGS:
+                yield key, name, item
+            yield from tags_in(item, key if name in TAGS else f"{key}.{name}".removeprefix("."))

@@ -1,0 +1,1 @@
+"""Finding and loading the user's environments and code."""

@@ -1,0 +1,191 @@
+"""Finds the environment that a user names, in a form that can be sent to workers."""
+
+import dataclasses
+import importlib
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import gymnasium
+from gymnasium.envs import registration
+from gymnasium.envs.registration import get_env_id, load_env_creator, parse_env_id
+
+from policies.errors import UsageError, nearest
+from rollick.config.schema import Settings
+from rollick.loading import user_code
+from rollout.envs.atari import is_atari, make_atari
+from rollout.envs.copies import held_by, is_env, own_copy
+
+Env = str | Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class EnvSource:
+    """Call it to make one environment.
+
+    `reference` finds it again in another process, and is None for a lambda or the like.
+    `registered` are the user's own Gymnasium ids, which a worker would not know otherwise.
+    """
+
+    name: str
+    reference: str | None
+    target: registration.EnvSpec | Callable[..., Any]
+    args: dict[str, Any]
+    registered: tuple[registration.EnvSpec, ...]
+    wrappers: tuple[Callable[[Any], Any], ...]
+
+    @property
+    def atari(self) -> bool:
+        return isinstance(self.target, registration.EnvSpec) and is_atari(self.target, self.args)
+
+    @property
+    def lent(self) -> list[Any]:
+        """The environments that exist already, and that a call may give or wrap."""
+        return [*held_by(self.target), *filter(is_env, self.args.values())]
+
+    def __call__(self) -> Any:
+        env = self._make(own_copy(self.args))
+        for wrap in self.wrappers:
+            env = wrap(env)
+        return env
+
+    def rendering(self) -> "EnvSource":
+        """The same, with `render()` giving pictures if it can be asked to."""
+        args = self.args | {"render_mode": "rgb_array"}
+        try:
+            _check_arguments(self.name, self.target, args)
+        except UsageError:
+            return self
+        return dataclasses.replace(self, args=args)
+
+    def _make(self, args: dict[str, Any]) -> Any:
+        for spec in self.registered:
+            gymnasium.registry.setdefault(spec.id, spec)
+        if not isinstance(self.target, registration.EnvSpec):
+            return self.target(**args)
+        try:
+            if self.atari:
+                return make_atari(self.target, args)
+            # Both wrappers check, at every step, what our own loop guarantees or checks.
+            spec = dataclasses.replace(self.target, order_enforce=False)
+            return gymnasium.make(spec, **({"disable_env_checker": True} | args))
+        except gymnasium.error.DependencyNotInstalled as error:
+            raise UsageError(f"{self.name} needs another package: {error}") from None
+
+
+def timeout_here(values: Mapping[str, Any]) -> float | None:
+    """The time-out for an environment in the user's own process.
+
+    `workers: 0` is for debuggers, so there it holds only if it is not the default.
+    """
+    timeout_s: float = values["step_timeout_s"]
+    is_default = timeout_s == Settings.model_fields["step_timeout_s"].default
+    return None if is_default and values["workers"] == 0 else timeout_s
+
+
+def find_env(env: Env | None, args: Mapping[str, Any], wrappers: Sequence[Any] = ()) -> EnvSource:
+    target: registration.EnvSpec | Callable[..., Any]
+    if callable(env):
+        reference, target = user_code.reference_to(env), env
+        name = reference or getattr(env, "__name__", "the environment")
+    elif isinstance(env, str) and env.strip():
+        name = env.strip()
+        reference, target = look_up(name)
+    elif is_env(env):
+        raise UsageError(
+            f"`env` is one {type(env).__name__}, but Rollick makes its own copies. Give the class, "
+            "or a callable that makes a new one at each call."
+        )
+    else:
+        raise UsageError(
+            "`env` must be a Gymnasium id such as CartPole-v1, `module:callable`, "
+            f"`path/to/file.py:callable`, or in Python a callable that makes one. It is {env!r}."
+        )
+    _check_arguments(name, target, args)
+    own = tuple(_portable(spec) for spec in gymnasium.registry.values() if _is_users(spec))
+    return EnvSource(name, reference, target, dict(args), own, tuple(map(_wrapper, wrappers)))
+
+
+def _wrapper(given: Any) -> Callable[[Any], Any]:
+    args: Any = {}
+    if isinstance(given, Mapping) and len(given) == 1:
+        ((given, args),) = given.items()
+    wrap = user_code.find("wrappers", given)[1]
+    try:
+        inspect.signature(user_code.loaded(wrap)).bind(None, **args)
+    except TypeError as error:
+        raise UsageError(f"`wrappers`: the arguments do not fit {given}: {error}.") from None
+    return partial(_wrapped, wrap, args)
+
+
+def _wrapped(wrap: Callable[..., Any], args: dict[str, Any], env: Any) -> Any:
+    return wrap(env, **own_copy(args))
+
+
+def look_up(name: str) -> tuple[str, registration.EnvSpec | Callable[..., Any]]:
+    """The lasting reference for a name, and the spec or callable that it stands for."""
+    place, _, last = name.rpartition(":")
+    if name.endswith(".py"):
+        raise UsageError(f"Say what in {name} makes the environment, as {name}:make_env.")
+    if not place:
+        return name, _registered(name, None)
+    reference, module, found = user_code.look_in(name)
+    return reference, found or _registered(last, module)
+
+
+def _registered(env_id: str, module: ModuleType | None) -> registration.EnvSpec:
+    try:
+        namespace, name, _ = parse_env_id(env_id)
+    except gymnasium.error.Error:
+        namespace, name = None, env_id
+    if namespace == "ALE" and module is None:
+        user_code.guarded(env_id, importlib.import_module, "ale_py")
+    stem = get_env_id(namespace, name, None)
+    versions = [
+        s for s in gymnasium.registry.values() if (s.namespace, s.name) == (namespace, name)
+    ]
+    newest = max(versions, key=lambda spec: spec.version or 0, default=None)
+    if spec := gymnasium.registry.get(env_id) or (newest if env_id == stem else None):
+        return _portable(spec)
+    own = user_code.callables_in(module) if module else []
+    close = newest.id if newest else nearest(env_id, [*gymnasium.registry, *own])
+    hint = "" if module else " An id from another package is written as package:id."
+    raise UsageError(f"There is no environment {env_id!r}. The nearest is {close!r}.{hint}")
+
+
+def _is_users(spec: registration.EnvSpec) -> bool:
+    """A file that was named as the environment's registers its ids again on a worker."""
+    module = user_code.module_of(spec.entry_point)
+    return bool(module and user_code.is_users(module) and not hasattr(module, "__rollick_file__"))
+
+
+def _portable(spec: registration.EnvSpec) -> registration.EnvSpec:
+    """A worker's `__main__` is not the user's script, so what is named there goes by value."""
+    if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
+        creator: Any = load_env_creator(spec.entry_point)
+        return dataclasses.replace(spec, entry_point=creator)
+    return spec
+
+
+def _check_arguments(name: str, target: Any, args: Mapping[str, Any]) -> None:
+    given = dict(args)
+    if isinstance(target, registration.EnvSpec):
+        if not given:
+            return
+        for own in ("max_episode_steps", "disable_env_checker"):  # of gymnasium.make
+            given.pop(own, None)
+        given, target = target.kwargs | given, target.entry_point
+        if isinstance(target, str):
+            target = user_code.guarded(name, load_env_creator, target)
+    try:
+        signature = inspect.signature(user_code.loaded(target))
+    except ValueError:  # written in C
+        return
+    try:
+        signature.bind(**given)
+    except TypeError as error:
+        takes = ", ".join(signature.parameters) or "none"
+        raise UsageError(f"`env_args` do not fit {name}: {error}. It takes: {takes}.") from None

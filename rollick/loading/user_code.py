@@ -1,0 +1,245 @@
+"""Finds what a user names in their own files, and carries those files to other nodes."""
+
+import functools
+import importlib
+import importlib.abc
+import importlib.util
+import re
+import sys
+import sysconfig
+import tempfile
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from policies.errors import UsageError, nearest
+from rollick.loading.shadowing import PACKAGES
+from rollick.store import paths
+from rollout.envs.base import FAILURES, crashed
+
+# By folder, the text of each Python file under it.
+Bundle = dict[Path, dict[Path, bytes]]
+
+LARGEST_BUNDLE = 20_000_000
+
+# The packages that hold a run's stored code have names that begin so.
+STORED_PREFIX = "rollick_stored_"
+
+_moved: dict[Path, Path] = {}
+
+
+@dataclass(frozen=True)
+class InFile:
+    """A callable in a user's file. It is pickled as its place, and loaded where it is called."""
+
+    path: Path
+    name: str
+
+    def load(self) -> Any:
+        return getattr(_load_file(self.path), self.name)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.load()(*args, **kwargs)
+
+
+def look_in(reference: str) -> tuple[str, ModuleType, Callable[..., Any] | None]:
+    """For `module:name` or `file.py:name`: the reference to store, the module, and the callable
+    of that name if there is one.
+    """
+    place, _, name = reference.rpartition(":")
+    module = module_at(place, reference)
+    found = getattr(module, name, None)
+    if not place.endswith(".py"):
+        if found is None and name.isidentifier():
+            _refuse_other_module(place, name, module)
+        return reference, module, found if callable(found) else None
+    path = Path(place).expanduser().resolve()
+    return f"{paths.lasting(path)}:{name}", module, InFile(path, name) if callable(found) else None
+
+
+def _refuse_other_module(place: str, name: str, module: ModuleType) -> None:
+    """`sim:Env` may import a folder or an installed package, where a file was meant."""
+    file, meant = getattr(module, "__file__", None), Path(f"{place}.py")
+    if meant.is_file() and not (file and meant.samefile(file)):
+        raise UsageError(f"`{place}` imports {module}, not {meant}. Write {meant}:{name}.")
+    if file is None and hasattr(module, "__path__"):
+        raise UsageError(f"`{place}` is a folder. Name the file in it, as {place}/FILE.py:{name}.")
+
+
+def module_at(place: str, reference: str = "") -> ModuleType:
+    """Imports a module by its name, or a file by its path."""
+    reference = reference or place
+    if place.endswith(".py"):
+        if not (path := Path(place).expanduser().resolve()).is_file():
+            raise UsageError(
+                f"There is no file {path}. If a run's file has moved, name its new place with "
+                "--env, or in the run's config.yaml."
+            )
+        return guarded(reference, _load_file, path)
+    as_file = f"{place}.py{reference.removeprefix(place)}"
+    if not place or place.startswith(".") or re.search(r"[/\\]", place):
+        example = as_file if place else "path/to/file.py:name"
+        raise UsageError(f"{reference} names no module. Name a file with its suffix, as {example}.")
+    try:
+        return guarded(reference, importlib.import_module, place)
+    except UsageError:
+        if place not in sys.modules and Path(f"{place}.py").is_file() and _is_hidden(place):
+            raise UsageError(
+                f"Python cannot import {place!r} from here. Write {as_file}."
+            ) from None
+        raise
+
+
+def _is_hidden(module: str) -> bool:
+    return "." in module or importlib.util.find_spec(module) is None
+
+
+def named(reference: str) -> Any:
+    """The class, function or member of an enum that `name_of` gave `reference` for."""
+    place, _, name = reference.rpartition(":")
+    try:
+        return functools.reduce(getattr, name.split("."), module_at(place, reference))
+    except AttributeError:
+        where = "the running script" if place == "__main__" else place
+        raise UsageError(f"{where} has no {name}.") from None
+
+
+def find(key: str, given: Any) -> tuple[str | None, Callable[..., Any]]:
+    """The callable that the setting `key` names or is, and the reference to store for it."""
+    if callable(given):
+        return reference_to(given), given
+    if not isinstance(given, str) or ":" not in given:
+        raise UsageError(f"`{key}` must be `path/to/file.py:name` or `module:name`, not {given!r}.")
+    reference, module, found = look_in(given.strip())
+    if found is None:
+        place, _, name = given.rpartition(":")
+        close = nearest(name, ["nothing", *callables_in(module)])
+        raise UsageError(f"`{key}`: {place} has no callable {name!r}. The nearest is {close!r}.")
+    return reference, found
+
+
+def loaded(target: Any) -> Any:
+    return target.load() if isinstance(target, InFile) else target
+
+
+def callables_in(module: ModuleType) -> list[str]:
+    return [name for name, value in vars(module).items() if callable(value)]
+
+
+def guarded(name: str, importer: Callable[[Any], Any], what: Any) -> Any:
+    try:
+        return importer(what)
+    except ModuleNotFoundError as error:
+        raise UsageError(
+            f"{name} needs the module {error.name!r}, which is not installed and not in the "
+            "current folder. Install it, or name a file as path/to/file.py:callable."
+        ) from None
+    except FAILURES as error:
+        raise crashed(name, error) from error
+
+
+class _Files(importlib.abc.MetaPathFinder):
+    """Makes users' files importable, each under a name of its own.
+
+    A worker needs that name to unpickle an argument whose class is in such a file.
+    """
+
+    def __init__(self) -> None:
+        self.paths: dict[str, Path] = {}
+
+    def add(self, path: Path) -> str:
+        if self not in sys.meta_path:
+            sys.meta_path.append(self)
+        name = f"{path.stem}_{zlib.crc32(bytes(path)):x}".replace(".", "_")
+        self.paths[name] = path
+        return name
+
+    def find_spec(self, fullname: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        if (file := self.paths.get(fullname)) is None:
+            return None
+        folder = _moved.get(file.parent, file.parent)
+        if str(folder) not in sys.path:  # so that it can import the files beside it
+            sys.path.append(str(folder))
+        return importlib.util.spec_from_file_location(fullname, folder / file.name)
+
+
+_files = _Files()
+
+
+@functools.cache
+def _load_file(path: Path) -> ModuleType:
+    module = importlib.import_module(_files.add(path))
+    vars(module).update(__rollick_file__=True, __rollick_place__=paths.lasting(path))
+    return module
+
+
+def module_of(target: Any) -> ModuleType | None:
+    text = isinstance(target, str)
+    return sys.modules.get(target.partition(":")[0] if text else getattr(target, "__module__", ""))
+
+
+def name_of(target: Any) -> str | None:
+    """Where a class or a function is defined, as `module:name` or `file.py:name`."""
+    name = getattr(target, "__qualname__", None)
+    if not isinstance(name, str) or not callable(target) or not (module := module_of(target)):
+        return None
+    found: Any = module
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    if found is not target:
+        return None
+    place = vars(module).get("__rollick_place__", module.__name__)
+    return f"{place}:{name}"
+
+
+def reference_to(function: Callable[..., Any]) -> str | None:
+    """Nothing in `__main__` has one: importing that script would start its training again."""
+    reference = name_of(function)
+    if not reference or reference.startswith("__main__:") or "." in function.__qualname__:
+        return None
+    return reference
+
+
+def is_users(module: ModuleType) -> bool:
+    return is_users_file(module.__name__, str(vars(module).get("__file__", "")))
+
+
+def is_users_file(module: str, file: str) -> bool:
+    ours = module.partition(".")[0] in ("rollick", *PACKAGES) or module.startswith(STORED_PREFIX)
+    return not (ours or "-packages" in file or file.startswith(sysconfig.get_path("stdlib")))
+
+
+def bundle() -> Bundle:
+    """The user's modules that are imported, then up to a limit the Python files beside them."""
+    imported: dict[Path, Path] = {}
+    for name, module in list(sys.modules.items()):
+        file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+        if file and Path(file).is_absolute() and file.endswith(".py") and is_users(module):
+            path = Path(file)
+            depth = name.count(".") + (path.name == "__init__.py")
+            if path.is_file() and depth < len(path.parents):
+                imported[path] = path.parents[depth]
+    beside = {other: root for path, root in imported.items() for other in path.parent.glob("*.py")}
+    files: Bundle = {}
+    room = LARGEST_BUNDLE
+    for path, root in (imported | beside).items():
+        if path.is_file() and (room := room - path.stat().st_size) >= 0:
+            files.setdefault(root, {})[path.relative_to(root)] = path.read_bytes()
+    return files
+
+
+def unbundle(files: Bundle) -> None:
+    """Makes importable a copy of each folder that this machine lacks."""
+    for root, texts in files.items():
+        for name in texts:
+            _files.add(root / name)
+        if not all((root / name).is_file() for name in texts):
+            _moved[root] = copy = Path(tempfile.mkdtemp(prefix="rollick-code-"))
+            for name, text in texts.items():
+                (copy / name).parent.mkdir(parents=True, exist_ok=True)
+                (copy / name).write_bytes(text)
+            sys.path.append(str(copy))

@@ -1,0 +1,176 @@
+"""Writes a run's folder: its settings, its metrics and its TensorBoard events."""
+
+import codecs
+import contextlib
+import itertools
+import json
+import re
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import filelock
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from policies.errors import RunError, UsageError
+from rollick.config.files import HEADER, config_path, to_yaml
+from rollick.store import checkpoints, paths
+from rollick.store.msgpack_files import write_atomically
+
+METRICS = "metrics.jsonl"
+SUPERSEDED = "metrics.superseded.jsonl"
+ENDING = "ending.txt"
+LOCK = ".lock"
+
+
+def refuse_existing(path: Path) -> None:
+    if path.exists() and not path.is_dir():
+        raise UsageError(f"{path} is a file. `out` must be a new or empty folder.")
+    if any(one.exists() for one in (config_path(path), path / METRICS, path / checkpoints.FOLDER)):
+        raise UsageError(
+            f"{path} already holds a run. Use `rollick resume` on it, or choose another --out."
+        )
+
+
+def parse_metrics(line: bytes) -> dict[str, Any] | None:
+    """A line of `metrics.jsonl`, or None if it is blank, damaged or no JSON object."""
+    try:
+        metrics = json.loads(_cleaned(line))
+    except (ValueError, RecursionError):
+        return None
+    return metrics if isinstance(metrics, dict) else None
+
+
+def _cleaned(line: bytes) -> bytes:
+    """Without an editor's byte order mark, or the zeros that a power cut can leave."""
+    return line.removeprefix(codecs.BOM_UTF8).lstrip(b"\0")
+
+
+def fresh_path(algo: str, env: str) -> Path:
+    """A new folder under `runs/`. Making it here keeps two runs from choosing the same."""
+    label = re.sub(r"[^\w.-]+", "-", env.rpartition(":")[2]).strip("-")
+    stem = f"{algo}-{label}-{time.strftime('%Y%m%d-%H%M%S')}"
+    for count in itertools.count(1):
+        path = paths.runs() / (stem if count == 1 else f"{stem}-{count}")
+        with _writing(path, UsageError), contextlib.suppress(FileExistsError):
+            path.mkdir(parents=True)
+            return path.resolve()
+    raise AssertionError
+
+
+@contextlib.contextmanager
+def _writing(path: Path, error_type: type[Exception] = RunError) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise error_type(f"Cannot write to {path}: {error.strerror}.") from None
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Keeps other processes from writing the folder. One that stays empty is removed."""
+    lock = filelock.FileLock(path / LOCK, blocking=False)
+    with _writing(path, UsageError):
+        path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise UsageError(f"Another process is training in {path}. Stop it first.") from None
+    try:
+        yield
+    finally:
+        if not config_path(path).exists():
+            (path / LOCK).unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                path.rmdir()
+        lock.release()
+
+
+class RunFolder:
+    """A new run has its settings from the start, so that it can resume whenever it is killed.
+
+    Nothing else is written until there is something to report, and a false start leaves no run.
+    """
+
+    def __init__(self, path: Path, settings: Mapping[str, Any]) -> None:
+        self.path, self._config = path, (HEADER + to_yaml(settings)).encode()
+        self._start, self._start_s = 0, 0.0
+        self._events: RecordWriter | None = None
+        self._config_path = config_path(path)
+        self._untried = not self._config_path.exists()
+        if self._untried:
+            write_atomically(self._config_path, self._config)
+
+    def rewind(self, steps: int, time_s: float) -> None:
+        """The run goes on from here. Later metrics are set aside at the next report."""
+        if self._events:
+            self._events.close()
+        self._start, self._start_s, self._events = steps, time_s, None
+
+    def _begin(self) -> RecordWriter:
+        self._untried = False
+        write_atomically(self._config_path, self._config)
+        (self.path / ENDING).unlink(missing_ok=True)
+        self._set_aside_newer_metrics()
+        name = f"events.out.tfevents.{time.time_ns()}.rollick"
+        events = RecordWriter((self.path / name).open("wb", buffering=0))
+        # From this version on, a start event makes TensorBoard drop what a resume went back on.
+        events.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
+        start = Event(step=self._start + 1, session_log={"status": "START"})
+        events.write(start.SerializeToString())
+        return events
+
+    def _set_aside_newer_metrics(self) -> None:
+        """Each line is judged alone, so a damaged one takes no other with it."""
+        path = self.path / METRICS
+        content = path.read_bytes() if path.exists() else b""
+        kept, aside = list[bytes](), list[bytes]()
+        for line in content.splitlines():
+            if line.strip():
+                (kept if self._stays(line) else aside).append(_cleaned(line) + b"\n")
+        if aside:
+            with (self.path / SUPERSEDED).open("ab") as file:
+                file.writelines(aside)
+        if b"".join(kept) != content:
+            write_atomically(path, b"".join(kept))
+
+    def _stays(self, line: bytes) -> bool:
+        if (metrics := parse_metrics(line)) is None:
+            return False
+        limits = {"steps": self._start, "time_s": self._start_s}
+        return not any(
+            isinstance(metrics.get(key), int | float) and metrics[key] > limit
+            for key, limit in limits.items()
+        )
+
+    def report(self, metrics: Mapping[str, Any]) -> None:
+        values = [
+            Summary.Value(tag=name, simple_value=value)
+            for name, value in metrics.items()
+            if value is not None and name != "steps"
+        ]
+        event = Event(wall_time=time.time(), step=metrics["steps"], summary=Summary(value=values))
+        with _writing(self.path):
+            self._events = self._events or self._begin()
+            with (self.path / METRICS).open("a") as file:
+                file.write(json.dumps(metrics) + "\n")
+            self._events.write(event.SerializeToString())
+
+    def save(self, checkpoint: checkpoints.Checkpoint, best: bool) -> None:
+        with _writing(self.path):
+            self._events = self._events or self._begin()
+            checkpoints.save(self.path, checkpoint, best)
+
+    def note_ending(self, reason: str) -> None:
+        if not self._untried:
+            with contextlib.suppress(OSError):  # a full disk may be the reason
+                (self.path / ENDING).write_text(reason + "\n", "utf-8", "backslashreplace")
+
+    def close(self) -> None:
+        if self._untried:
+            self._config_path.unlink()
+        if self._events:
+            self._events.close()

@@ -1,0 +1,207 @@
+"""Opens a stored run, in the same way for every command.
+
+Its settings come from three layers, and a later one wins: the newest checkpoint, then
+`config.yaml`, then the call.
+"""
+
+import dataclasses
+import logging
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from policies.config import CustomModules
+from policies.errors import UsageError
+from rollick.config import arguments, resolve
+from rollick.config.files import naming_lines, read_run_settings
+from rollick.config.schema import Settings
+from rollick.config.validation import is_arguments, merge
+from rollick.loading.stored_code import Code, StoredClass
+from rollick.store import checkpoints, paths
+from rollick.store.checkpoints import Checkpoint
+from rollick.store.paths import CONFIG, config_path
+
+Values = Mapping[str, Any]
+Env = str | Callable[..., Any]
+
+MODEL_KEYS = [name + suffix for name in CustomModules._fields for suffix in ("", "_args")]
+# The settings that matter when a policy only plays. The others say how it is trained.
+PLAYING = ["env", "env_args", "wrappers", "eval.longest", "envs_per_worker", "step_timeout_s"]
+PLAYING += [f"model.{name}" for name in MODEL_KEYS]
+MOST_KEYS_NAMED = 6
+
+log = logging.getLogger("rollick")
+
+
+def open_run(
+    run: str | os.PathLike[str],
+    best: bool = False,
+    env: Env | None = None,
+    asked: Values | None = None,
+) -> Checkpoint:
+    """The policy that a user means, with the settings under which it plays.
+
+    `run` is a folder, or a checkpoint file, which stands alone. In the result, `env` may be a
+    callable, and `model.encoder` and `model.network` a StoredClass.
+    """
+    path, asked = paths.existing(run), asked or {}
+    if others := [key for key, _ in _leaves(merge(asked)) if not _plays(key)]:
+        raise UsageError(
+            f"`{others[0]}` has no effect when a policy only plays. "
+            f"These settings have: {', '.join(PLAYING)}."
+        )
+    latest = checkpoints.latest(path)
+    chosen = checkpoints.best(path) if best and path.is_dir() else latest
+    saved, edited = latest.settings, _with_config(path, latest.settings, _plays)
+    values = saved | {key: edited[key] for key in PLAYING if key in saved}
+    values["eval"] = saved["eval"] | {"longest": edited["eval"]["longest"]}
+    # The best policy may be older than a change of the model's code, and then keeps its own.
+    own = {key: edited["model"][key] for key in MODEL_KEYS}
+    own = {key: value for key, value in own.items() if not _equal(value, saved["model"][key])}
+    values["model"] = chosen.settings["model"] | own
+    checked, env = _with_call(path, _with_code(values, chosen), env, asked)
+    return dataclasses.replace(chosen, settings=checked.to_dict() | {"env": env})
+
+
+def open_to_resume(
+    path: Path, env: Env | None, asked: Values
+) -> tuple[Settings, Env, Checkpoint | None]:
+    """The settings and environment to go on with, and the checkpoint if the run has saved one."""
+    unsaved = not checkpoints.has_any(path) and _config_to_read(path).is_file()
+    latest = None if unsaved else checkpoints.latest(path)
+    values = _with_config(path, latest.settings if latest else {}, lambda key: bool(latest))
+    if "workers" in asked:
+        values["max_workers"] = None
+    elif asked.get("max_workers"):
+        values.pop("workers", None)
+    checked, env = _with_call(path, _with_code(values, latest) if latest else values, env, asked)
+    if latest:
+        named = dict(_leaves(merge(asked))).keys() - {"env", "out"}
+        _log_changes("The call", values, checked.to_dict(), lambda key: key in named)
+    return checked, required_env(env), latest
+
+
+def settings_of(run: Path) -> dict[str, Any]:
+    """A run's settings in plain form. It need not have a whole checkpoint."""
+    saved: Values = {}
+    with suppress(UsageError):
+        saved = checkpoints.latest(run).settings
+    return _with_config(run, saved, lambda key: False)
+
+
+def required_env(env: Env | None) -> Env:
+    if env is None:
+        raise UsageError(
+            "This run's environment was made in Python, so the run cannot name it. "
+            "Pass it again: --env path/to/file.py:callable, or env= in Python."
+        )
+    return env
+
+
+def _plays(key: str) -> bool:
+    return any(key == one or key.startswith(f"{one}.") for one in PLAYING)
+
+
+def _config_to_read(run: Path) -> Path:
+    """A folder that holds only a user's settings file starts from that file."""
+    return config_path(run) if config_path(run).exists() else run / CONFIG
+
+
+def _with_config(run: Path, saved: Values, matters: Callable[[str], bool]) -> dict[str, Any]:
+    """The checkpoint's settings with the file's laid over them. It logs what `matters`."""
+    if not (config := _config_to_read(run)).is_file():
+        return dict(saved)
+    if config.name != CONFIG:
+        log.info("The run's settings are in %s. The %s beside it is not read.", config, CONFIG)
+    written = merge(read_run_settings(config, saved))
+    values = _overlaid(config, saved, written)
+    if lacking := [key for key in _lacking(saved, written) if matters(key)]:
+        more = len(lacking) - MOST_KEYS_NAMED
+        names = ", ".join(lacking[:MOST_KEYS_NAMED]) + (f" and {more} more" if more > 0 else "")
+        log.warning("%s lacks %s. The checkpoint's values fill in.", config, names)
+    _log_changes(config.name, saved, values, matters)
+    return values
+
+
+def _overlaid(config: Path, saved: Values, written: Values) -> dict[str, Any]:
+    """A set of arguments is one setting here, so that deleting an argument removes it."""
+    values = dict(saved)
+    for key, value in written.items():
+        if not _is_section(key, saved.get(key)):
+            values[key] = value
+        elif isinstance(value, Mapping | None):
+            values[key] = _overlaid(config, saved[key], value or {})
+        elif key in ("model", "eval"):
+            raise UsageError(f"{config}: `{key}` is a section; set its keys as {key}.NAME.")
+        else:
+            values[key] = value
+    return values
+
+
+def _is_section(key: str, value: Any) -> bool:
+    return isinstance(value, Mapping) and not is_arguments(key) and key != "image_layout"
+
+
+def _lacking(saved: Values, written: Any, prefix: str = "") -> Iterator[str]:
+    for key, value in saved.items():
+        if _is_section(key, value) and isinstance(written.get(key), Mapping | None):
+            yield from _lacking(value, written.get(key) or {}, f"{prefix}{key}.")
+        elif key not in written:
+            yield prefix + key
+
+
+def _with_code(values: dict[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
+    """Where a module's name is the checkpoint's, so is its code."""
+    model = dict(values["model"])
+    for name, code in checkpoint.code.items():
+        if model[name] == checkpoint.settings["model"][name]:
+            model[name] = StoredClass(model[name], Code(**code))
+    return values | {"model": model}
+
+
+def _with_call(
+    run: Path, stored: dict[str, Any], env: Env | None, asked: Values
+) -> tuple[Settings, Env | None]:
+    env = asked.get("env") if env is None else env
+    asked = {key: value for key, value in asked.items() if key != "env"}
+    config = _config_to_read(run)
+    with naming_lines([config] if config.is_file() else [], asked):
+        if env is not None:
+            from rollick.config.env_settings import with_env  # `load` does without gymnasium
+
+            resolve.check_env_settings(stored)
+            stored = with_env(stored, env, keep_wrappers="wrappers" in asked)
+        values = merge(stored, asked)
+        env = values.pop("env", None)
+        return resolve.check(values), env
+
+
+def _leaves(values: Values, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each setting and each argument, by its dotted key."""
+    for key, value in values.items():
+        if not isinstance(value, Mapping):
+            yield f"{prefix}{key}", list(value) if isinstance(value, tuple) else value
+        elif is_arguments(key):
+            yield from ((f"{prefix}{key}.{name}", item) for name, item in value.items())
+        else:
+            yield from _leaves(value, f"{prefix}{key}.")
+
+
+def _equal(one: Any, other: Any) -> bool:
+    return repr(one) == repr(other)  # NaN equals itself here, and 1 differs from True
+
+
+def _log_changes(
+    source: str, before: Values, after: Values, matters: Callable[[str], bool]
+) -> None:
+    was, now = dict(_leaves(before)), dict(_leaves(after))
+    for key in filter(matters, was | now):
+        if key not in now:
+            log.info("%s removes `%s`, which was %s.", source, key, arguments.shown(was[key]))
+        elif key not in was:
+            log.info("%s sets `%s` to %s.", source, key, arguments.shown(now[key]))
+        elif not _equal(was[key], now[key]):
+            old, new = arguments.shown(was[key]), arguments.shown(now[key])
+            log.info("%s changes `%s` from %s to %s.", source, key, old, new)

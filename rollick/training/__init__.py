@@ -1,0 +1,1 @@
+"""The driver: it plans a run, builds its parts, and keeps them working."""

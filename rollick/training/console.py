@@ -1,0 +1,84 @@
+"""What a run says while it trains: a live line on a terminal, plain lines anywhere else."""
+
+import logging
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+
+from rollick.config.schema import Settings
+from rollick.training.pipes import guarded
+
+PLAIN_LINE_EVERY_S = 5.0
+BUSY = 0.7
+
+log = logging.getLogger("rollick")
+
+
+class _Handler(logging.Handler):
+    """Finds standard error anew each time, as the live line takes it over."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        Console(file=guarded(sys.stderr)).out(record.getMessage(), highlight=False)
+
+
+def speak_up() -> None:
+    """Sends our log to standard error, unless the user's program has set up logging."""
+    if not log.hasHandlers():
+        log.addHandler(_Handler())
+        log.setLevel(log.level or logging.INFO)
+
+
+def describe(metrics: Mapping[str, Any]) -> str:
+    mean = "none yet" if metrics["return_mean"] is None else f"{metrics['return_mean']:.4g}"
+    return (
+        f"{metrics['steps']:,} steps, return {mean}, {metrics['episodes']:,} episodes, "
+        f"{metrics['steps'] / max(metrics['time_s'], 1e-9):,.0f} steps/s"
+    )
+
+
+def name_limit(spent: Mapping[str, float], settings: Settings) -> str:
+    """From the seconds of each stage, which side held the run back and what would help."""
+    total = max(spent["time_s"], 1e-9)
+    learner = spent["learning_s"] / total
+    workers = (spent["stepping_s"] + spent["acting_s"]) / max(spent["worker_s"], total)
+    if settings.workers and max(learner, workers) < BUSY:
+        side, fix = (
+            "Neither side was",
+            "raise `envs_per_worker`, or lower `workers` if cores are few",
+        )
+    elif learner > workers:
+        fewer = "`epochs`" if hasattr(settings, "epochs") else "`updates_per_step`"
+        side, fix = "The learner was", f"lower {fewer} and raise `minibatch`, or use a GPU"
+    elif spent["acting_s"] > spent["stepping_s"]:
+        side, fix = "Acting was", "raise `envs_per_worker` or `workers`"
+    else:
+        side, fix = "The environment was", "raise `workers`"
+    return (
+        f"{side} the limit (learning took {learner:.0%} of the time, and gathering "
+        f"{workers:.0%}). To go faster, {fix}."
+    )
+
+
+@contextmanager
+def progress(total: int) -> Iterator[Callable[[Mapping[str, Any]], None]]:
+    console = Console(file=guarded(sys.stderr))
+    if console.is_terminal and log.isEnabledFor(logging.INFO):
+        columns = BarColumn(20), TextColumn("{task.description}"), TimeRemainingColumn()
+        with Progress(*columns, console=console, transient=True, refresh_per_second=2) as bar:
+            task = bar.add_task("starting", total=total)
+            yield lambda m: bar.update(task, completed=m["steps"], description=describe(m))
+        return
+    last = -PLAIN_LINE_EVERY_S
+
+    def show(metrics: Mapping[str, Any]) -> None:
+        nonlocal last
+        if time.monotonic() - last >= PLAIN_LINE_EVERY_S:
+            last = time.monotonic()
+            log.info("%s", describe(metrics))
+
+    yield show

@@ -1,0 +1,125 @@
+"""The driver's counters, and the line of metrics that they make."""
+
+import math
+import time
+from collections import defaultdict, deque
+from collections.abc import Mapping
+from statistics import fmean
+from typing import Any
+
+from learner.report import Report
+from rollick.store.checkpoints import Checkpoint
+from rollick.training.summary import info_means
+from rollout.episodes import RolloutStats
+
+RECENT = 100
+# A line of metrics is due when the number of batches has grown by this share. That gives a line
+# for each of the first 50 batches, and about 75 more for each tenfold after them.
+GROWTH_PER_LINE = 1 / 25
+STAGES = "stepping_s", "acting_s", "shipping_s", "learning_s"
+
+
+class Metrics:
+    """`sent` counts the steps on their way to the learner as well as those it has reported.
+
+    `spent` adds up the seconds of each stage since this process took up the run.
+    """
+
+    def __init__(self, checkpoint: Checkpoint | None) -> None:
+        saved: Mapping[str, Any] = checkpoint.learner | checkpoint.counters if checkpoint else {}
+        self.steps = self.sent = saved.get("steps", 0)
+        self.updates, self.version = saved.get("updates", 0), saved.get("version", 0)
+        self.episodes, self.time_s = saved.get("episodes", 0), saved.get("time_s", 0.0)
+        self.returns: deque[float] = deque(saved.get("returns", ()), RECENT)
+        self.lengths: deque[int] = deque(saved.get("lengths", ()), RECENT)
+        self.env_failures, self.best = saved.get("env_failures", 0), saved.get("best", -math.inf)
+        self.statistics: dict[str, float] = {}
+        self._lags: list[float] = []
+        self._lag = 0.0
+        self.infos: deque[dict[str, float] | None] = deque(maxlen=RECENT)
+        self.spent: dict[str, float] = defaultdict(float)
+        self._seconds = dict.fromkeys(STAGES, 0.0)
+        self._steps_then = self.steps
+        self._batches = self._batches_then = 0
+        self.start_clock()
+
+    def start_clock(self) -> None:
+        self._origin = time.monotonic() - self.time_s
+
+    def stand_at(self, report: Report) -> None:
+        """What was sent beyond this never arrived."""
+        self.steps = self.sent = report.steps
+        self.updates, self.version = report.updates, report.version
+
+    def is_best(self, score: float | None) -> bool:
+        """Whether no checkpoint so far had a higher score: by default, the mean recent return."""
+        if score is None:
+            score = fmean(self.returns) if self.returns else -math.inf
+        self.best = max(self.best, score)
+        return bool(score == self.best)
+
+    def state(self) -> dict[str, Any]:
+        """As of the last line of metrics."""
+        recent = {"returns": list(self.returns), "lengths": list(self.lengths)}
+        counters = ("episodes", "time_s", "env_failures", "best")
+        return recent | {name: getattr(self, name) for name in counters}
+
+    @property
+    def since_line_s(self) -> float:
+        return float(time.monotonic() - self._origin - self.time_s)
+
+    def count_batch(self) -> bool:
+        """Counts a batch that goes to the learner, and says whether it gets a line of metrics."""
+        self._batches += 1
+        due = self._batches - self._batches_then >= int(self._batches_then * GROWTH_PER_LINE)
+        if due:
+            self._batches_then = self._batches
+        return due
+
+    def add_receipt(self, rollout_stats: RolloutStats) -> None:
+        self.sent += rollout_stats.steps
+        self.episodes += len(rollout_stats.episodes)
+        self.returns.extend(episode.score for episode in rollout_stats.episodes)
+        self.lengths.extend(episode.length for episode in rollout_stats.episodes)
+        self.infos.extend(episode.info for episode in rollout_stats.episodes)
+        self._spend(rollout_stats.seconds)
+
+    def add_report(self, report: Report) -> None:
+        self.steps, self.updates, self.version = report.steps, report.updates, report.version
+        self.statistics |= report.statistics
+        self._lags.append(report.lag)
+        self._spend(report.seconds)
+
+    def _spend(self, seconds: Mapping[str, float]) -> None:
+        for stage, more in seconds.items():
+            self._seconds[stage] += more
+            self.spent[stage] += more
+
+    def reached(self, target: float | None) -> bool:
+        return target is not None and len(self.returns) == RECENT and fmean(self.returns) >= target
+
+    def line(self, workers: int) -> dict[str, Any]:
+        """Rates and seconds are since the line before, and seconds are summed over processes."""
+        elapsed = self.since_line_s
+        self.time_s += elapsed
+        self.spent["time_s"] += elapsed
+        self.spent["worker_s"] += elapsed * workers
+        self._lag = fmean(self._lags) if self._lags else self._lag
+        metrics = {
+            "steps": self.steps,
+            "updates": self.updates,
+            "time_s": self.time_s,
+            "episodes": self.episodes,
+            "return_mean": fmean(self.returns) if self.returns else None,
+            "length_mean": fmean(self.lengths) if self.lengths else None,
+            "env_failures": self.env_failures,
+            "policy_lag": self._lag,
+            "steps_per_s": (self.steps - self._steps_then) / max(elapsed, 1e-9),
+            "workers": workers,
+            **self._seconds,
+            "waiting_s": max(elapsed * (workers + 1) - sum(self._seconds.values()), 0.0),
+            **info_means(self.infos),
+            **{name: x if math.isfinite(x) else None for name, x in self.statistics.items()},
+        }
+        self._lags, self._seconds, self._steps_then = [], dict.fromkeys(STAGES, 0.0), self.steps
+        return metrics

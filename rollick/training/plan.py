@@ -1,0 +1,216 @@
+"""A run's settings, environment and spaces, all checked."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from policies.config import ModelConfig
+from policies.errors import UsageError
+from policies.spec import EnvSpec
+from rollick.config import advice, resolve
+from rollick.config.env_settings import ChosenEnv, choose_env, task_of
+from rollick.config.schema import QSettings, ReplaySettings, Settings
+from rollick.config.validation import merge
+from rollick.loading import user_code
+from rollick.loading.custom_model import find_custom
+from rollick.loading.environments import Env, EnvSource, timeout_here
+from rollick.loading.same_spaces import same_spaces
+from rollick.loading.vector_envs import find_vector_env
+from rollick.store import checkpoints, paths
+from rollick.store.checkpoints import Checkpoint
+from rollick.store.stored_run import open_run
+from rollick.training import learner_inputs
+from rollick.training.builder import Builder
+from rollout.envs.probe import probe
+
+log = logging.getLogger("rollick")
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`code` is the source of the user's own modules. `resumed_at` is the step that the run stood
+    at when it was opened, if it had a checkpoint.
+    """
+
+    settings: Settings
+    env: ChosenEnv
+    env_spec: EnvSpec
+    learner_inputs: learner_inputs.LearnerInputs
+    model_config: ModelConfig
+    code: dict[str, Any]
+    resumed_at: int | None = None
+
+    @property
+    def source(self) -> EnvSource:
+        return self.env.source
+
+    @property
+    def preset(self) -> resolve.Preset:
+        return resolve.PRESETS[self.settings.algo]
+
+    def stored_settings(self) -> dict[str, Any]:
+        """What `config.yaml` holds. `env` or a `signal` is null where only Python can supply it."""
+        values = self.settings.to_dict() | self.env.stored
+        del values["out"]
+        for key, value in self.learner_inputs.stored.items():
+            *sections, name = key.split(".")
+            section = values
+            for one in sections:
+                section = section[one]
+            section[name] = value
+        if values["observation_statistics"] == "reset":  # which happens once
+            values["observation_statistics"] = "update"
+        return values
+
+    def checkpoint(self, learner: dict[str, Any], counters: dict[str, Any]) -> Checkpoint:
+        described = self.stored_settings(), self.env_spec, self.model_config
+        return Checkpoint(*described, learner, counters, self.code, self.env.fingerprint)
+
+    def builder(self) -> Builder:
+        values = self.stored_settings() | {"targets": self.preset.targets}
+        values["all_workers"] = self.settings.all_workers
+        vector = find_vector_env(self.settings, self.source, self.env_spec)
+        return Builder(
+            values, self.env_spec, self.model_config, self.source.name, self.source, vector
+        )
+
+    def announce(self, given: Mapping[str, Any], checkpoint: Checkpoint | None) -> None:
+        """Logs what the run is about to do, and what the user may not expect of it."""
+        self.env.announce()
+        advice.name_streams(self.settings)
+        advice.warn_of_unstored(self.stored_settings())
+        advice.warn_of_idle(self.settings, self.env_spec, given)
+        done = checkpoint.learner["steps"] if checkpoint else 0
+        has_replay = checkpoint is not None and "replay" in checkpoint.learner["algorithm"]
+        advice.warn_of_no_update(self.settings, done, has_replay)
+        if self.settings.observation_statistics != "update" and not (
+            checkpoint or self.learner_inputs.policy
+        ):
+            log.warning(
+                "`observation_statistics` is %s, but a new run has no statistics yet. It is meant "
+                "for `resume` and `start_from`.",
+                self.settings.observation_statistics,
+            )
+
+    def saved_in(self, run: Path) -> Checkpoint | None:
+        """The state to go on from, or None if the run has never saved."""
+        if not checkpoints.has_any(run):
+            return None
+        return self.ready_to_resume(run, checkpoints.latest(run))
+
+    def ready_to_resume(self, run: Path, checkpoint: Checkpoint) -> Checkpoint:
+        """Adds the saved replay, and takes out what no longer holds under this plan."""
+        if isinstance(self.settings, ReplaySettings) and self.settings.save_replay:
+            checkpoints.add_replay(run, checkpoint)
+        if self.resumed_at is None or checkpoint.learner["steps"] > self.resumed_at:
+            return checkpoint  # this plan wrote it
+        if self.settings.observation_statistics == "reset":
+            _reset_statistics(checkpoint.learner["model"])
+        for name in self._outdated_scores(checkpoint):
+            checkpoint.counters.pop(name, None)
+        return checkpoint
+
+    def _outdated_scores(self, checkpoint: Checkpoint) -> tuple[str, ...]:
+        was, now = checkpoint.settings, self.stored_settings()
+        # A checkpoint of version 1 has no fingerprint, and its environment is taken to be the same.
+        remade = checkpoint.fingerprint not in ("", self.env.fingerprint)
+        if remade or task_of(was) != task_of(now):
+            log.info(
+                "The environment has changed, so earlier scores are no longer the ones to beat."
+            )
+            return "best", "returns", "lengths"
+        how = [one["eval"]["every_steps"] and one["eval"]["longest"] for one in (was, now)]
+        return ("best",) if how[0] != how[1] else ()
+
+
+def _reset_statistics(arrays: dict[str, np.ndarray]) -> None:
+    """With a count of 0, the next batch replaces a normaliser's statistics."""
+    for name in arrays:
+        if name.endswith("normalizer.count"):
+            arrays[name] = np.zeros_like(arrays[name])
+
+
+def make_plan(checked: Settings, env: Env | None) -> Plan:
+    chosen = choose_env(checked.env if env is None else env, checked.env_args, checked.wrappers)
+    source = chosen.source
+    if checked.start_from:
+        return _plan_from_policy(checked, chosen, paths.existing(checked.start_from))
+    # Before the defaults are filled in, `workers` is 0 also where the user did not say so.
+    given = {"step_timeout_s": checked.step_timeout_s, "workers": None}
+    timeout_s = timeout_here(given | checked.to_dict(given_only=True))
+    env_spec = probe(
+        source.name, source, checked.model.image_layout, checked.model.share, timeout_s
+    )
+    for spec in env_spec.groups.values():
+        for part in spec.parts:
+            if part.kind == "image":
+                layout = "last" if part.channels_last else "first"
+                log.info("%s %s is an image, channels %s.", part.name, part.shape, layout)
+    return _plan(checked, chosen, env_spec)
+
+
+def continue_plan(checked: Settings, env: Env | None, checkpoint: Checkpoint) -> Plan:
+    chosen = choose_env(env, checked.env_args, checked.wrappers)
+    plan = _plan(checked, chosen, _world_of(checkpoint, checked, chosen.source))
+    was = {"algo": checkpoint.settings["algo"], **checkpoint.model_config.to_data()}
+    _refuse_change(was, {"algo": checked.algo, **plan.model_config.to_data()}, "when a run resumes")
+    return dataclasses.replace(plan, resumed_at=checkpoint.learner["steps"])
+
+
+def _world_of(trained: Checkpoint, checked: Settings, source: EnvSource) -> EnvSpec:
+    """Another `image_layout` is refused only if it would read the observations in another way."""
+    env_spec = same_spaces(trained.env_spec, source, checked.to_dict())
+    was, now = trained.settings["model"]["image_layout"], checked.model.image_layout
+    if was != now and probe(source.name, source, now, checked.model.share) != env_spec:
+        _refuse_change({"image_layout": was}, {"image_layout": now}, "for a trained policy")
+    return env_spec
+
+
+def _plan(checked: Settings, env: ChosenEnv, env_spec: EnvSpec) -> Plan:
+    settings = resolve.resolve(checked, env_spec, env.source.atari)
+    given, own = learner_inputs.gather(settings, env_spec), find_custom(vars(settings.model))
+    given.stored.update(own.stored)
+    if settings.callback:
+        given.stored["callback"] = user_code.find("callback", settings.callback)[0]
+    return Plan(
+        settings, env, env_spec, given, resolve.model_config(settings, own.makers), own.code
+    )
+
+
+def _plan_from_policy(checked: Settings, env: ChosenEnv, path: Path) -> Plan:
+    other = open_run(path)
+    taken = {key: other.settings[key] for key in ("model", "normalize_observations")}
+    if isinstance(checked, QSettings):
+        taken["dueling"] = other.model_config.dueling
+    checked = resolve.check(merge(taken, checked.to_dict(given_only=True)))
+    plan = _plan(checked, env, _world_of(other, checked, env.source))
+    was, now = other.model_config, plan.model_config
+    continuous = any(spec.continuous for spec in other.env_spec.groups.values())
+    if was.dueling > (now.family == "q_learning") or (
+        continuous and (was.family == "sac") != (now.family == "sac")
+    ):
+        raise UsageError(
+            f"{checked.algo} cannot start from this policy of {other.settings['algo']}, whose "
+            "outputs mean something else. Record it with `rollick record`, and set `bc.demos`."
+        )
+    judges = dict.fromkeys(("family", "streams", "team"))
+    _refuse_change(was.to_data() | judges, now.to_data() | judges, "from that of `start_from`")
+    arrays = other.learner["model"].items()
+    plan.learner_inputs.policy.update({name: a for name, a in arrays if name.startswith("policy.")})
+    if checked.observation_statistics == "reset":
+        _reset_statistics(plan.learner_inputs.policy)
+    plan.learner_inputs.stored["start_from"] = paths.lasting(path)
+    return plan
+
+
+def _refuse_change(was: Mapping[str, Any], now: Mapping[str, Any], when: str) -> None:
+    if changed := [name for name in was if was[name] != now[name]]:
+        raise UsageError(
+            f"`{changed[0]}` cannot change {when}: it was {was[changed[0]]!r}. "
+            "Put it back, or train a new run."
+        )

@@ -1,0 +1,110 @@
+"""Runs a plan from its start to its end. Every ending saves, and gives its reason."""
+
+import logging
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from policies.errors import RunError
+from rollick.loading import user_code
+from rollick.runtime import open_runtime
+from rollick.store import checkpoints
+from rollick.store import folder as run_folder
+from rollick.training import console, endings, pipes
+from rollick.training.plan import Plan
+from rollick.training.schedules import flow
+from rollick.training.trainer import Listener, Trainer
+
+log = logging.getLogger("rollick")
+
+
+@dataclass(frozen=True)
+class Result:
+    """The run folder, the last line of its metrics, and what ended the run."""
+
+    out: Path
+    metrics: dict[str, Any]
+    reason: endings.Reason = "steps"
+
+
+def run_plan(
+    plan: Plan,
+    path: Path,
+    checkpoint: checkpoints.Checkpoint | None,
+    callback: Listener | None,
+    default_workers: bool,
+) -> Result:
+    settings, builder = plan.settings, plan.builder()
+    named = user_code.find("callback", settings.callback)[1] if settings.callback else None
+    trainer = None
+    with ExitStack() as stack:
+        stack.callback(pipes.closed.clear)  # the program may go on to another run
+        folder = run_folder.RunFolder(path, plan.stored_settings())
+        stack.callback(folder.close)
+        log.info("Training %s on %s, in %s.", settings.algo, plan.source.name, path)
+        signals = stack.enter_context(ExitStack())  # ours stay in place until Ray has ended
+        actors = ExitStack()
+        stack.callback(_close, actors)
+        try:
+            runtime = actors.enter_context(open_runtime(settings, default_workers))
+            trainer = Trainer(plan, builder, runtime, folder, checkpoint)
+            signals.enter_context(trainer.interrupts.catching())
+            with console.progress(settings.steps) as show:
+                trainer.listeners = [one for one in (show, named, callback) if one]
+                trainer.run(flow)
+            if trainer.interrupts.cause:
+                raise KeyboardInterrupt
+            if trainer.reason is None:
+                raise RunError("Its output was closed, as by `head`. Send it to a file instead.")
+        except BaseException as error:
+            _end_early(error, trainer, folder)
+            if isinstance(error, SystemExit) and not isinstance(error, endings.CallbackExit):
+                raise endings.exit_as_error(error) from None
+            raise
+        _sum_up(trainer)
+        _give_reason(folder, logging.INFO, f"The run ended: {endings.REASONS[trainer.reason]}.")
+    return Result(path, trainer.last_line, trainer.reason)
+
+
+def _end_early(error: BaseException, trainer: Trainer | None, folder: run_folder.RunFolder) -> None:
+    """Saves what there is, and says what happened. It raises nothing: `error` is what to tell."""
+    if trainer:
+        try:
+            trainer.rescue()
+        except (Exception, SystemExit) as second:
+            log.warning("The latest steps could not be saved: %s.", endings.describe(second))
+    if trainer and trainer.interrupts.cause and isinstance(error, KeyboardInterrupt):
+        _sum_up(trainer)
+        reason = f"Interrupted by {trainer.interrupts.cause}."
+    elif isinstance(error, KeyboardInterrupt):
+        reason = "Interrupted."
+    elif trainer and (trainer.last_line or trainer.saved_steps):
+        reason = f"The run ended early: {endings.describe(error)}."
+    else:
+        return  # the run never began, and the error says all
+    if trainer and trainer.saved_steps:
+        reason += f" It is saved at step {trainer.saved_steps:,}."
+    _give_reason(folder, logging.WARNING, reason)
+    if trainer and trainer.saved_steps:
+        log.info("`rollick resume` continues the run in %s.", folder.path)
+
+
+def _sum_up(trainer: Trainer) -> None:
+    if trainer.last_line:
+        log.info("%s.", console.describe(trainer.last_line))
+        log.info("%s", console.name_limit(trainer.metrics.spent, trainer.plan.settings))
+
+
+def _give_reason(folder: run_folder.RunFolder, level: int, reason: str) -> None:
+    """The folder keeps it too, as nobody may be reading the log."""
+    folder.note_ending(reason)
+    log.log(level, "%s", reason)
+
+
+def _close(actors: ExitStack) -> None:
+    """The run is saved by now, so an environment's `close` does not change its outcome."""
+    try:
+        actors.close()
+    except (Exception, SystemExit) as error:
+        log.warning("An environment could not be closed: %s.", endings.describe(error))

@@ -1,0 +1,36 @@
+"""What is said of a set of episodes. No torch here: the driver does without it."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from statistics import fmean, pstdev
+from typing import Any
+
+from policies.spec import EnvSpec
+from rollout.episodes import Episode
+
+MOST_INFO_KEYS = 32
+
+
+def summarize(env_spec: EnvSpec, played: Sequence[Episode]) -> dict[str, Any]:
+    scores = [episode.score for episode in played]
+    result: dict[str, Any] = {
+        "return_mean": fmean(scores),
+        "return_std": pstdev(scores),
+        "length_mean": fmean(episode.length for episode in played),
+        "episodes": len(played),
+    }
+    if played[0].result is not None:
+        for name, outcome in ("wins", 1), ("draws", 0.5), ("losses", 0):
+            result[name] = fmean(episode.result == outcome for episode in played)
+    elif env_spec.kind != "single":
+        means = map(fmean, zip(*(episode.returns for episode in played), strict=True))
+        result["return_by_agent"] = dict(zip(map(str, env_spec.agents), means, strict=True))
+    return result | info_means(episode.info for episode in played)
+
+
+def info_means(infos: Iterable[Mapping[str, float] | None]) -> dict[str, float]:
+    """Each key's mean over the episodes that gave it."""
+    found = defaultdict(list)
+    for key, value in (item for info in infos if info for item in info.items()):
+        found[key].append(value)
+    return {f"info_{key}": fmean(found[key]) for key in sorted(found)[:MOST_INFO_KEYS]}

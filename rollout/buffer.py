@@ -1,0 +1,146 @@
+"""Writes one group's steps into a Batch."""
+
+import numpy as np
+
+from policies.action_selection import Choice
+from rollout.batch import Batch, map_arrays
+from rollout.envs.base import GroupStep
+from rollout.inference import RecurrentState
+
+
+def blank_batch(unroll: int, seen: GroupStep, past: RecurrentState) -> Batch:
+    """Rows `[T(+1), N, ...]` that are not live, with masks that allow everything."""
+
+    def rows(like: np.ndarray, count: int = unroll) -> np.ndarray:
+        return np.zeros((count, *like.shape), like.dtype)
+
+    parts = past.continuous.shape[1] + past.discrete.shape[1]
+    return Batch(
+        obs={name: rows(part, unroll + 1) for name, part in seen.obs.items()},
+        mask=None if seen.mask is None else ~rows(seen.mask, unroll + 1),
+        first=rows(seen.first, unroll + 1),
+        live=rows(seen.live),
+        continuous=rows(past.continuous),
+        discrete=rows(past.discrete),
+        log_prob=np.zeros((unroll, len(seen.live), parts), np.float32),
+        reward=rows(seen.reward),
+        terminated=rows(seen.terminated),
+        memory=past.memory[None].copy(),
+        previous_continuous=past.continuous[None].copy(),
+        previous_discrete=past.discrete[None].copy(),
+    )
+
+
+def by_environment(batch: Batch, envs: int) -> Batch:
+    """`[T, N, ...]` as `[T, B, A, ...]`."""
+    return map_arrays(lambda a: a.reshape(len(a), envs, a.shape[1] // envs, *a.shape[2:]), batch)
+
+
+class RolloutBuffer:
+    """For agents that step together: every step is one row of every column."""
+
+    def __init__(self, unroll: int) -> None:
+        self.unroll = unroll
+
+    def start(self, seen: GroupStep, past: RecurrentState) -> None:
+        self.batch, self.row = blank_batch(self.unroll, seen, past), 0
+        self._observe(seen)
+
+    def write(
+        self, before: GroupStep, past: RecurrentState, choice: Choice, after: GroupStep
+    ) -> None:
+        """One step: what was seen and remembered, what was chosen, and what came of it."""
+        batch, row = self.batch, self.row
+        batch.live[row] = before.live
+        batch.continuous[row] = choice.continuous
+        batch.discrete[row] = choice.discrete
+        if choice.log_prob is not None:
+            batch.log_prob[row] = choice.log_prob
+        batch.reward[row] = after.reward
+        batch.terminated[row] = after.terminated
+        self.row += 1
+        self._observe(after)
+
+    def _observe(self, seen: GroupStep) -> None:
+        for name, part in seen.obs.items():
+            self.batch.obs[name][self.row] = part
+        if self.batch.mask is not None:
+            self.batch.mask[self.row] = seen.mask
+        self.batch.first[self.row] = seen.first
+
+    @property
+    def full(self) -> bool:
+        return self.row == self.unroll
+
+
+class TurnBuffer:
+    """For turn-based games: a column holds only its agent's own decisions.
+
+    A row is completed at that agent's next turn, or at the end. Each column's last row closes this
+    batch as its bootstrap and opens the next, with its action if one was chosen.
+    """
+
+    def __init__(self, unroll: int) -> None:
+        self.unroll = unroll
+        self.rows: np.ndarray | None = None
+
+    def start(self, seen: GroupStep, past: RecurrentState) -> None:
+        if self.rows is None:
+            self.batch = blank_batch(self.unroll, seen, past)
+            self.rows = np.full(len(seen.live), -1)
+            self.waiting = np.zeros(len(seen.live), dtype=bool)  # chose, and has not heard back
+            self.then = map_arrays(np.copy, past)  # what those remembered before they chose
+            self._observe(seen)
+            return
+        pairs = zip(self.then, past, strict=True)
+        before = RecurrentState(
+            *(np.where(self.waiting[:, None], then, now) for then, now in pairs)
+        )
+        old, new = self.batch, blank_batch(self.unroll, seen, before)
+        begun, waiting = np.flatnonzero(self.rows >= 0), np.flatnonzero(self.waiting)
+        for columns, fields in (begun, _SEEN), (waiting, _CHOSEN):
+
+            def carry(to: np.ndarray, of: np.ndarray, columns: np.ndarray = columns) -> None:
+                to[0, columns] = of[self.rows[columns], columns]  # type: ignore[index]
+
+            for field in fields:
+                map_arrays(carry, getattr(new, field), getattr(old, field))
+        self.batch, self.rows = new, np.minimum(self.rows, 0)
+
+    def write(
+        self, before: GroupStep, past: RecurrentState, choice: Choice, after: GroupStep
+    ) -> None:
+        assert self.rows is not None and after.present is not None
+        batch, chose = self.batch, np.flatnonzero(before.live)
+        for field, values in zip(_CHOSEN, choice, strict=True):
+            if values is not None:
+                getattr(batch, field)[self.rows[chose], chose] = values[chose]
+        for then, now in zip(self.then, past, strict=True):
+            then[chose] = now[chose]
+        self.waiting[chose] = True
+        self.waiting &= ~after.first  # only after a crash does an episode leave one unanswered
+        heard = np.flatnonzero(after.present & self.waiting)
+        at = self.rows[heard], heard
+        batch.live[at] = True
+        batch.reward[at], batch.terminated[at] = after.reward[heard], after.terminated[heard]
+        self.waiting[heard] = False
+        self._observe(after)
+
+    def _observe(self, seen: GroupStep) -> None:
+        assert self.rows is not None and seen.present is not None
+        self.rows += seen.present
+        at = self.rows[seen.present], np.flatnonzero(seen.present)
+
+        def put(to: np.ndarray, of: np.ndarray) -> None:
+            to[at] = of[at[1]]
+
+        for field in _SEEN:
+            map_arrays(put, getattr(self.batch, field), getattr(seen, field))
+
+    @property
+    def full(self) -> bool:
+        return self.rows is not None and bool(self.rows.max() == self.unroll)
+
+
+_SEEN = ("obs", "mask", "first")
+_CHOSEN = ("continuous", "discrete", "log_prob")

@@ -1,0 +1,1 @@
+"""The adapters between environments and workers."""

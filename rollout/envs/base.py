@@ -1,0 +1,98 @@
+"""What every environment adapter gives the worker, whatever the environment's protocol."""
+
+import re
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from types import MappingProxyType
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from policies.errors import RunError, UsageError
+from policies.spec import BadValue
+
+MakeEnv = Callable[[], Any]
+# All that counts as an environment's failure, `sys.exit()` included.
+FAILURES = (Exception, SystemExit)
+_UNKNOWN_TO_RESET = re.compile(r"\breset\(\) got an unexpected keyword argument '(seed|options)'")
+
+
+class GroupStep(NamedTuple):
+    """One group after a step. Arrays are `[N, ...]`, for `N = B * A` agents, environment first.
+
+    `reward` and `terminated` belong to each agent's latest action. `live` says who must choose
+    now. In a turn-based game only the agents that are `present` have a new observation.
+    """
+
+    obs: dict[str, np.ndarray]
+    mask: np.ndarray | None
+    first: np.ndarray
+    live: np.ndarray
+    reward: np.ndarray
+    terminated: np.ndarray
+    present: np.ndarray | None = None
+
+
+class TimeStep(NamedTuple):
+    """`B` environments after a step. One that is not `live` has ended, and resets at the next.
+
+    Those that are `broken` raised instead. Their step never happened, and a new episode begins.
+    `infos` has, for those that ended, the numbers in their last `info`.
+    """
+
+    groups: dict[str, GroupStep]
+    state: dict[str, np.ndarray]
+    live: np.ndarray
+    terminated: np.ndarray
+    broken: Sequence[int] = ()
+    infos: Mapping[int, dict[str, float]] = MappingProxyType({})
+
+    def without(self, envs: Sequence[int]) -> "TimeStep":
+        """With nobody live in `envs`, so that their observations are final ones."""
+        stays = ~np.isin(np.arange(len(self.live)), envs)
+        groups = {
+            group: seen._replace(live=seen.live & stays.repeat(len(seen.live) // len(stays)))
+            for group, seen in self.groups.items()
+        }
+        return self._replace(groups=groups, live=self.live & stays)
+
+
+class Envs(Protocol):
+    def reset(self, seeds: Sequence[int]) -> TimeStep:
+        """Begins an episode in the pool's first environments, one for each seed."""
+
+    def step(self, actions: Mapping[str, list[Any]]) -> TimeStep:
+        """Takes `N` actions for each group. Those of agents that are not live are ignored."""
+
+
+@contextmanager
+def blame(
+    name: str, agents: Sequence[Any], error_type: type[Exception] = RunError
+) -> Iterator[None]:
+    """Says in which environment and for which agent a bad value came."""
+    try:
+        yield
+    except BadValue as error:
+        agent = agents[error.index % len(agents)]
+        who = "" if agent is None else f", for agent {agent!r}"
+        raise error_type(f"In {name}{who}, {error}. Fix that in the environment.") from None
+
+
+def crashed(name: str, error: BaseException) -> Exception:
+    """An environment's own exception, with its traceback as text so that it can cross processes."""
+    if isinstance(error, RunError | UsageError):
+        return error
+    if isinstance(error, BadValue):
+        return RunError(f"In {name}, {error}. Fix that in the environment.")
+    if isinstance(error, SystemExit):
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        return RunError(
+            f"{name} called sys.exit({error.code!r}), in {place.filename}, line {place.lineno}. "
+            "An environment must not end the program: return terminated=True, or raise an error."
+        )
+    if isinstance(error, TypeError) and _UNKNOWN_TO_RESET.search(str(error)):
+        return UsageError(
+            f"In {name}, {error}. Define it as reset(self, *, seed=None, options=None)."
+        )
+    return RunError(f"{name} raised an exception:\n\n{''.join(traceback.format_exception(error))}")

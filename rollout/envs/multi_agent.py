@@ -1,0 +1,111 @@
+"""Steps environments of several agents, and lays their moments out by group."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from policies.errors import RunError
+from policies.spec import BadValue, EnvSpec, Spec, snapshot
+from rollout.envs.base import FAILURES, GroupStep, TimeStep, blame
+from rollout.envs.pettingzoo import GAMES, Game, GameStep
+from rollout.envs.pool import Pool
+from rollout.envs.returned import finite_rewards
+
+
+class MultiAgentEnvs:
+    def __init__(self, pool: Pool, env_spec: EnvSpec) -> None:
+        self.pool, self.name, self.env_spec = pool, pool.name, env_spec
+        self.places = {
+            agent: (group, len(spec.agents), index)
+            for group, spec in env_spec.groups.items()
+            for index, agent in enumerate(spec.agents)
+        }
+        self.games: list[Game] = []
+        self.live: list[Any] = []
+
+    def reset(self, seeds: Sequence[int]) -> TimeStep:
+        starts = [self.pool.begin(index, self._start, seed) for index, seed in enumerate(seeds)]
+        self.live = [()] * len(starts)
+        return self._time_step(starts, [])
+
+    def step(self, actions: Mapping[str, list[Any]]) -> TimeStep:
+        results, broken = [], []
+        for env, (game, live) in enumerate(zip(self.games, self.live, strict=True)):
+            own = {
+                agent: actions[group][env * count + index]
+                for agent, (group, count, index) in self.places.items()
+                if agent in live
+            }
+            self.pool.watchdog.beats += 1
+            try:
+                results.append(
+                    self._with_state(game, game.step(own)) if live else self._start(game.env, None)
+                )
+            except FAILURES as error:
+                broken.append(env)
+                results.append(self.pool.replace(env, self._start, error))
+        return self._time_step(results, broken)
+
+    def _start(self, env: Any, seed: int | None) -> tuple[Game, GameStep, Any]:
+        game = GAMES[self.env_spec.kind](env, self.env_spec)
+        if not (moment := game.reset(seed)).live:
+            raise RunError(f"{self.name} has no agent to act after reset().")
+        return self._with_state(game, moment)
+
+    def _with_state(self, game: Game, moment: GameStep) -> tuple[Game, GameStep, Any]:
+        return game, moment, snapshot(game.env.state()) if self.env_spec.state else None
+
+    def _time_step(self, results: list[tuple[Game, GameStep, Any]], broken: list[int]) -> TimeStep:
+        self.games, moments, states = map(list, zip(*results, strict=True))
+        terminated = [
+            not moment.live and all(agent in moment.terminated for agent in acted)
+            for moment, acted in zip(moments, self.live, strict=True)
+        ]
+        self.live = [moment.live for moment in moments]
+        groups = {}
+        for group, spec in self.env_spec.groups.items():
+            with blame(self.name, spec.agents):
+                groups[group] = self._seen(spec, moments)
+        with blame(self.name, (None,)):
+            state = {part.name: part.encode(states) for part in self.env_spec.state}
+        live = np.array(list(map(bool, self.live)))
+        infos = {env: m.info or {} for env, m in enumerate(moments) if not m.live}
+        return TimeStep(groups, state, live, np.array(terminated), broken, infos)
+
+    def _seen(self, spec: Spec, moments: list[GameStep]) -> GroupStep:
+        cells = [(moment, agent) for moment in moments for agent in spec.agents]
+        present = np.array([moment.obs.get(agent) is not None for moment, agent in cells])
+        live = np.array([agent in moment.live for moment, agent in cells])
+        mask = None
+        if spec.mask:
+            anything = np.ones(sum(spec.branches), dtype=bool)
+            mask = spec.encode_masks([m.masks.get(agent, anything) for m, agent in cells])
+        return GroupStep(
+            obs=_observations(spec, cells, present),
+            mask=mask,
+            first=np.array([agent in moment.first for moment, agent in cells]),
+            live=live,
+            reward=finite_rewards([moment.rewards.get(agent, 0.0) for moment, agent in cells]),
+            terminated=np.array([agent in moment.terminated for moment, agent in cells]),
+            present=np.array([a in m.obs for m, a in cells])
+            if self.env_spec.kind == "turns"
+            else None,
+        )
+
+
+def _observations(
+    spec: Spec, cells: list[tuple[GameStep, Any]], present: np.ndarray
+) -> dict[str, np.ndarray]:
+    """Zeros stand for an agent that is not there."""
+    if present.all():
+        return spec.encode([moment.obs[agent] for moment, agent in cells])
+    obs = {p.name: np.zeros((len(cells), *p.stored_shape), p.dtype) for p in spec.parts}
+    if rows := np.flatnonzero(present).tolist():
+        try:
+            found = spec.encode([cells[row][0].obs[cells[row][1]] for row in rows])
+        except BadValue as error:
+            raise BadValue(rows[error.index], str(error)) from None
+        for name, part in found.items():
+            obs[name][rows] = part
+    return obs

@@ -1,0 +1,132 @@
+"""Holds the environments themselves: makes them, replaces one that raises, and closes them."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import Any, TypeVar
+
+import numpy as np
+
+from policies.errors import RunError, UsageError
+from policies.spec import BadValue
+from rollout.envs.base import FAILURES, MakeEnv, crashed
+from rollout.envs.copies import layers
+from rollout.envs.watchdog import Watchdog
+from rollout.process_state import seed_generators
+
+Start = TypeVar("Start")
+# Crashes more frequent than one in this many steps are not "now and then".
+STEPS_PER_CRASH = 200
+
+
+class Pool:
+    """Without a `seed` for their successors, an environment's exception is raised at once.
+
+    With one, each environment may crash twice, and there may be three crashes more, before an
+    episode must have ended or enough steps must have passed.
+
+    It seeds the global generators, so use it inside a ProcessState. The environments that
+    `make_env.lent` lists existed before and belong to the caller, so they are never closed.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        make_env: MakeEnv,
+        count: int,
+        seed: int | None = None,
+        watchdog: Watchdog | None = None,
+    ) -> None:
+        self.name, self.watchdog = name, watchdog or Watchdog()
+        self.envs: list[Any] = [None] * count
+        self.crashes: list[str] = []
+        self._make_env, self._lent = make_env, getattr(make_env, "lent", ())
+        self._taken: set[int] = set()  # the ids of the open environments and of all they wrap
+        self._layers: dict[int, set[int]] = {}
+        self._rng = None if seed is None else np.random.default_rng(seed)
+        self._tolerated = 2 * count + 3
+        self._since_episode, self._debt = 0, 0.0
+
+    def beside(self, make_env: MakeEnv, count: int, seed: int) -> "Pool":
+        """Another pool, that is watched and forgiven as this one is, and shares nothing with it."""
+        pool = Pool(self.name, make_env, count, seed if self._rng else None, self.watchdog)
+        pool._taken |= self._taken
+        return pool
+
+    def __enter__(self) -> "Pool":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def open(self, index: int, seed: int) -> Any:
+        """The environment at `index`, which is made unless it is open."""
+        if self.envs[index] is None:
+            seed_generators(seed)
+            with self.watchdog.watching(making=True):
+                env = self._make_env()
+            if not self._taken.isdisjoint(own := layers(env)):
+                raise UsageError(
+                    f"{self.name} gave the same environment twice, so its copies would step one "
+                    "object. Make a new one at each call, as `lambda: MyEnv()` does, or set "
+                    "`envs_per_worker` to 1."
+                )
+            self._taken |= own
+            self._layers[index], self.envs[index] = own, env
+        return self.envs[index]
+
+    def can_open(self, index: int, seed: int) -> bool:
+        """For a copy that can be done without, as when licences have run out."""
+        with suppress(*FAILURES):
+            self.open(index, seed)
+        return self.envs[index] is not None
+
+    def begin(self, index: int, reset: Callable[[Any, int], Start], seed: int) -> Start:
+        """Returns what `reset(env, seed)` does for the environment at `index`."""
+        while True:
+            try:
+                env = self.open(index, seed)
+                seed_generators(seed)  # again, as a constructor may have set a fixed seed
+                self.watchdog.beats += 1
+                return reset(env, seed)
+            except FAILURES as error:
+                seed = self._discard(index, error)
+
+    def replace(
+        self, index: int, reset: Callable[[Any, int], Start], error: BaseException
+    ) -> Start:
+        return self.begin(index, reset, self._discard(index, error))
+
+    def credit(self, steps: int, episode_ended: bool) -> None:
+        self._debt = max(self._debt - steps / STEPS_PER_CRASH, 0)
+        self._since_episode *= not episode_ended
+
+    def _discard(self, index: int, error: BaseException) -> int:
+        """Returns the seed of the successor, if there is to be one."""
+        problem = crashed(self.name, error)
+        if self._rng is None or isinstance(error, RunError | UsageError | BadValue):
+            raise problem from None
+        self._since_episode, self._debt = self._since_episode + 1, self._debt + 1
+        if max(self._since_episode, self._debt) > self._tolerated:
+            raise RunError(f"Too many failures to go on. {problem}") from None
+        self.crashes.append(str(problem))
+        with suppress(RunError):
+            self.close_one(index)
+        return int(self._rng.integers(2**32))
+
+    def close_one(self, index: int) -> None:
+        env, self.envs[index] = self.envs[index], None
+        own = self._layers.pop(index, set())
+        self._taken -= own
+        if hasattr(env, "close") and own.isdisjoint(map(id, self._lent)):
+            try:
+                env.close()
+            except SystemExit:
+                pass  # `close` often ends with pygame.quit() and sys.exit()
+            except Exception as error:
+                raise crashed(self.name, error) from None
+
+    def close(self) -> None:
+        """Every environment is closed, even if another's `close` raises."""
+        with ExitStack() as stack:
+            for index in range(len(self.envs)):
+                stack.callback(self.close_one, index)

@@ -1,0 +1,211 @@
+"""Plays whole episodes, for judging and showing a policy. Nothing is learned."""
+
+import copy
+import logging
+import math
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.random import SeedSequence
+
+from policies.action_selection import Choice, Noise, greedy, uniform
+from policies.policy import Output, Policy
+from policies.spec import EnvSpec
+from rollout.batch import map_arrays
+from rollout.envs.adapters import adapt
+from rollout.envs.base import MakeEnv, TimeStep
+from rollout.envs.pool import Pool
+from rollout.episodes import Episode, EpisodeTracker
+from rollout.inference import PolicyRunner, Select, acting_threads
+from rollout.opponents import Opponent
+from rollout.process_state import Acting, ProcessState
+
+MOST_SLOTS = 24  # even, so that a rival has each seat as often
+# Keeps these seeds apart from every worker's.
+SEED_STREAM = 2
+
+log = logging.getLogger("rollick")
+
+
+class Step(NamedTuple):
+    """One step of all environments. Those in `ended` begin anew; `counted` are their episodes,
+    but for any beyond the number asked for.
+    """
+
+    before: TimeStep
+    choices: dict[str, Choice]
+    after: TimeStep
+    ended: list[int]
+    counted: list[Episode]
+
+
+def random_play(seed: int) -> Select:
+    return partial(_uniform, noise=Noise(seed))
+
+
+def _uniform(_: Policy, output: Output, noise: Noise) -> Choice:
+    return uniform(output, noise)
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    """The episodes are shared out among slots, each with a seed of its own. At most `envs` copies
+    of the environment are open, and play the slots in waves, so their number changes no result.
+
+    An `opponent` takes one seat of each game. A given `pool` is played in, and left open. `look`
+    is shown the first environment after its reset and after each step.
+    """
+
+    name: str
+    make_env: MakeEnv
+    env_spec: EnvSpec
+    policies: Mapping[str, Policy]
+    select: Select
+    episodes: int
+    seed: int
+    longest: int
+    opponent: tuple[Mapping[str, Policy], Select] | None = None
+    pool: Pool | None = None
+    look: Callable[[Any], None] = lambda env: None
+    envs: int = MOST_SLOTS
+
+    def play(self) -> list[Episode]:
+        with ProcessState(self.seed):
+            return [episode for step in self._steps() for episode in step.counted]
+
+    def steps(self) -> Iterator[Step]:
+        """Between two steps, the caller has its own generators and torch modes."""
+        state, steps = ProcessState(self.seed), self._steps()
+        try:
+            while True:
+                with state:
+                    step = next(steps, None)
+                if step is None:
+                    return
+                yield step
+        finally:
+            with state:
+                steps.close()
+
+    def _steps(self) -> Generator[Step, None, None]:
+        """Each slot plays a set share: the first episodes to finish are the short ones."""
+        left, copies, cut = self.episodes, 0, False
+        own = Pool(self.name, self.make_env, MOST_SLOTS)
+        with nullcontext(self.pool) if self.pool else own as pool:
+            while left:  # a slot whose episode is cut leaves the rest of its share to new slots
+                count = min(left, MOST_SLOTS)
+                sequence = SeedSequence((self.seed, left, 0, SEED_STREAM))
+                seeds = sequence.generate_state(count).tolist()
+                shares = [len(range(slot, left, count)) for slot in range(count)]
+                copies = copies or self._open_copies(pool, seeds)
+                for start in range(0, count, copies):
+                    wave = slice(start, min(start + copies, count))
+                    for step in self._wave(pool, wave, seeds, shares[wave]):
+                        left -= len(step.counted)
+                        cut |= any(step.after.live[episode.env] for episode in step.counted)
+                        yield step
+        if cut:
+            log.warning("An episode was cut at `eval.longest`, %s steps.", f"{self.longest:,}")
+
+    def _open_copies(self, pool: Pool, seeds: list[int]) -> int:
+        """Returns how many there are: the fewest that need no more waves than `envs` would."""
+        most = math.ceil(len(seeds) / math.ceil(len(seeds) / self.envs))
+        if most > 1 and not self._copies_differ(pool, seeds):
+            pool.close()  # so that a list of scenarios begins again
+            return 1
+        return next((n for n in range(1, most) if not pool.can_open(n, seeds[n])), most)
+
+    def _copies_differ(self, pool: Pool, seeds: list[int]) -> bool:
+        """Whether several copies are known to play other episodes, as one does one after another.
+
+        An environment that takes its next scenario at each reset would play the first in each.
+        """
+        envs = adapt(pool, self.env_spec)
+        first, again = (_start_of(envs.reset(seeds[:1]), 0) for _ in range(2))
+        if first != again or not pool.can_open(1, seeds[1]):
+            return False
+        both = envs.reset([seeds[1], seeds[0]])
+        return first != _start_of(both, 0) or first != _start_of(both, 1)
+
+    def _wave(self, pool: Pool, wave: slice, seeds: list[int], owed: list[int]) -> Iterator[Step]:
+        envs, players = adapt(pool, self.env_spec), _Players(self, wave, len(seeds))
+        episode_tracker, time_step = (
+            EpisodeTracker(self.env_spec, len(owed)),
+            envs.reset(seeds[wave]),
+        )
+        cut: list[int] = []
+        self.look(pool.envs[0])
+        while any(owed):
+            choices, actions = players.choose(time_step)
+            before, time_step = time_step, envs.step(actions)
+            self.look(pool.envs[0])
+            finished = episode_tracker.add(before.live, time_step)
+            pool.credit(len(owed), bool(finished))
+            endless = np.flatnonzero(episode_tracker.lengths >= self.longest).tolist()
+            finished += [episode_tracker.close(env) for env in endless]
+            counted = [players.judged(episode) for episode in finished if owed[episode.env]]
+            for episode in counted:
+                owed[episode.env] = 0 if episode.env in endless else owed[episode.env] - 1
+            ended = [episode.env for episode in finished]
+            yield Step(before.without(cut) if cut else before, choices, time_step, ended, counted)
+            cut += endless
+
+
+class _Players:
+    """Chooses for the slots of one `wave`, out of `count`.
+
+    Noise and rounding depend on a batch's shape. Where they matter, the batch is filled up to
+    `count` slots with repeated rows, and every wave draws the same noise.
+    """
+
+    def __init__(self, match: Evaluator, wave: slice, count: int) -> None:
+        self.size, self.env_spec = wave.stop - wave.start, match.env_spec
+        discrete = not any(spec.continuous for spec in match.env_spec.groups.values())
+        if match.select is greedy and discrete and not match.opponent:
+            wave, count = slice(0, self.size), self.size
+        self.wave, self.rows = wave, (np.arange(count) - wave.start) % self.size
+        selects = match.select, match.opponent[1] if match.opponent else match.select
+        self.select, self.theirs = selects if wave.stop == count else copy.deepcopy(selects)
+        self.runners = {
+            group: PolicyRunner(policy, count) for group, policy in match.policies.items()
+        }
+        self.rival = match.opponent and Opponent(
+            match.env_spec, match.opponent[0], np.arange(count)
+        )
+        self.acting = Acting(acting_threads(match.policies.values()))
+
+    def choose(self, time_step: TimeStep) -> tuple[dict[str, Choice], dict[str, list[Any]]]:
+        """Our choices, and the actions to take."""
+        choices, actions = {}, {}
+        with self.acting:
+            for group, runner in self.runners.items():
+                spec, seen = runner.policy.spec, time_step.groups[group]
+                if len(self.rows) > self.size:
+                    seen = map_arrays(partial(_slots, self.rows, len(spec.agents)), seen)
+                ours = taken = runner.choose(seen, self.select)
+                if self.rival:
+                    taken = self.rival.interject(group, seen, ours, self.theirs)
+                own = slice(self.wave.start * len(spec.agents), self.wave.stop * len(spec.agents))
+                choices[group] = Choice(ours.continuous[own], ours.discrete[own])
+                actions[group] = spec.decode(taken.continuous[own], taken.discrete[own])
+        return choices, actions
+
+    def judged(self, episode: Episode) -> Episode:
+        if not self.rival:
+            return episode
+        in_slot = episode._replace(env=self.wave.start + episode.env)
+        return self.rival.judged(in_slot)._replace(env=episode.env)
+
+
+def _slots(rows: np.ndarray, agents: int, array: np.ndarray) -> np.ndarray:
+    """The agents of the environments `rows`, from `[B * A, ...]`."""
+    return array[(rows[:, None] * agents + np.arange(agents)).ravel()]
+
+
+def _start_of(time_step: TimeStep, env: int) -> list[bytes]:
+    parts = [part for seen in time_step.groups.values() for part in seen.obs.values()]
+    return [part.reshape(len(time_step.live), -1)[env].tobytes() for part in parts]
