@@ -2,7 +2,7 @@
 
 import json
 
-from rollick.config import resolve
+from rollick.algorithms import ALGORITHMS
 from rollick.config.reward_schema import (
     CustomStreamSettings,
     GailSettings,
@@ -10,13 +10,19 @@ from rollick.config.reward_schema import (
     SignalSettings,
     StreamSettings,
 )
-from rollick.config.schema import FAMILIES, ReplaySettings, RewardedSettings, Settings
+from rollick.config.schema import (
+    BUILT_IN_SETTINGS,
+    OnPolicySettings,
+    ReplaySettings,
+    RewardedSettings,
+    Settings,
+)
 from rollick.config.validation import merge, section_in
 
 INTRODUCTION = """\
 # Settings
 
-<!-- Made by `make docs` from rollick/config/schema.py and rollick/config/resolve.py. -->
+<!-- Made by `make docs` from rollick/config/schema.py and rollick/algorithms. -->
 
 The same keys serve a YAML file, `--set KEY=VALUE` and `settings=` in Python. Write them dotted
 (`model.hidden`) or nested. Options override `--set`, which overrides the file. Numbers may be
@@ -72,15 +78,15 @@ def rows(section, prefix=""):
 
 def page():
     lines = [INTRODUCTION]
-    actor_critic, *others = FAMILIES.values()
-    sections = [Settings, RewardedSettings, actor_critic, ReplaySettings, *others]
+    actor_critic, *others = BUILT_IN_SETTINGS
+    sections = [Settings, RewardedSettings, OnPolicySettings, actor_critic, ReplaySettings, *others]
     streams = [StreamSettings, SignalSettings, NoveltySettings, GailSettings, CustomStreamSettings]
     for section in sections + streams:
         lines += ["", f"## {section.__doc__}", "", "| Key | Default | Meaning |", "|---|---|---|"]
         lines += rows(section, "rewards.NAME." * (section in streams))
     lines += ["", BY_ALGORITHM]
-    for algo, preset in resolve.PRESETS.items():
-        layers = preset.always, preset.categories, preset.continuous, preset.memory, preset.pixels
+    for algo, algorithm in ALGORITHMS.items():
+        layers = vars(algorithm.defaults).values()
         cells = (
             ", ".join(f"{k} {json.dumps(v)}".replace('"', "") for k, v in flat(merge(layer)))
             for layer in layers

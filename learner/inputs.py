@@ -24,8 +24,13 @@ def policy_inputs(batch: Batch) -> Inputs:
     return Inputs(obs, batch.mask, batch.first, continuous, discrete, batch.memory)
 
 
+def as_samples(tensor: Tensor) -> Tensor:
+    """`[T, B, A, ...]` as `[T * B * A, ...]`."""
+    return tensor.flatten(0, 2)
+
+
 def flat(inputs: Inputs) -> Inputs:
-    return map_arrays(lambda tensor: tensor.flatten(0, 2), inputs)
+    return map_arrays(as_samples, inputs)
 
 
 def global_state(rows: MultiAgentBatch) -> dict[str, Tensor]:

@@ -1,27 +1,29 @@
-"""The learner: takes rollouts, runs the algorithm, and hands out versioned weights."""
+"""The learner: takes rollouts, runs the algorithm's update, and hands out versioned weights."""
 
 import logging
 import time
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
-from learner.algorithms.base import Algorithm, Delivery, Found, Stats, decayed
-from learner.algorithms.cloning import Cloning
-from learner.device.cuda_graphs import Recorder
+from learner.algorithms.base import TEAM, Delivery, Update
+from learner.cloning import Cloning
 from learner.device.upload import Uploader
-from learner.inputs import global_state, mean_where
-from learner.optimizer import Adam
-from learner.report import Report
-from learner.rewards.streams import Streams
+from learner.inputs import as_samples, global_state
+from learner.optimizer import Optimizer
+from learner.report import Means, Report
+from learner.schedules import Schedule, learning_rate
 from learner.self_play import OpponentPool
-from learner.step import GradientStep, Loss
+from learner.statistics import NO_GROUP
+from learner.step import AddedLosses, GradientStep
+from learner.user_errors import naming_files
 from policies.config import Weights
 from policies.errors import RunError
-from policies.model import Model, acting_tensors, load_arrays, pack, to_arrays
+from policies.model import acting_tensors, load_arrays, pack, to_arrays
 from policies.networks.normalizer import ObservationNormalizer
 from policies.spec import CLOCK_PART
 from rollout.batch import MultiAgentBatch, Rollout, join, map_arrays
@@ -36,45 +38,52 @@ HELD = (
 
 @dataclass(frozen=True)
 class LearnerConfig:
+    """`user_files` hold the user's algorithm and losses, and are named in their errors."""
+
     steps: int
     lr: float
     lr_final: float
+    lr_schedule: Schedule
     max_grad_norm: float
-    reward_clip: float | None = None
-    overlap: bool = True
-    observation_statistics: str = "update"
+    reward_clip: float | None
+    overlap: bool
+    freeze_statistics: bool
+    user_files: Collection[str]
 
 
 class Learner:
     """Public: `learn`, `weights`, `compute_gradients` and `apply_gradients`.
 
-    The loss of `cloning` is added to the algorithm's. `bc` itself has neither that nor `streams`.
-    With a `recorder`, gradient steps are recorded and replayed.
+    The loss of `cloning` and the `added` ones are minimised together with the update's own.
     """
 
     def __init__(
-        self,
-        model: Model,
-        algorithm: Algorithm,
-        config: LearnerConfig,
-        streams: Streams | None = None,
-        cloning: Cloning | None = None,
-        recorder: Recorder | None = None,
+        self, update: Update, config: LearnerConfig, cloning: Cloning | None, added: AddedLosses
     ) -> None:
-        self.model, self.algorithm, self.config = model, algorithm, config
-        self.streams, self.cloning = streams, cloning
-        self.optimizer = Adam(model, config.max_grad_norm)
-        self.device = self.optimizer.flat.device
-        self.steps = self.updates = self.version = 0
+        self.update, self.config, self.cloning = update, config, cloning
+        self.model, self.streams = update.model, update.streams
+        self.added = nn.ModuleDict({group: nn.ModuleDict(own) for group, own in added.items()})
+        self.optimizer = Optimizer(
+            self.model,
+            update,
+            self.added,
+            update.parameter_groups(),
+            config.lr,
+            config.max_grad_norm,
+        )
+        self.device = self.optimizer.device
+        self.steps = self.version = 0
         self.opponent_pool: OpponentPool | None = None
         self.uploader = Uploader(self.device)
         self.notices: list[tuple[int, str]] = []  # log levels and messages, for the driver
-        self.step = GradientStep(self.optimizer, cloning, recorder, self.notices)
-        self._acting = acting_tensors(model.policies.values())
-        self._normalizers = [m for m in model.modules() if isinstance(m, ObservationNormalizer)]
-        self._stats: Stats = {}
-        self._taken = self._updates_then = 0
-        self._reported = 0.0
+        update.step = self.step = GradientStep(update, self.optimizer, cloning, added, self.notices)
+        self._acting = acting_tensors(self.model.policies.values())
+        self._normalizers = [m for m in self.model.modules() if type(m) is ObservationNormalizer]
+        self._taken, self._updates_then, self._reported = 0.0, 0, 0.0
+
+    @property
+    def updates(self) -> int:
+        return self.step.updates
 
     @property
     def progress(self) -> float:
@@ -82,7 +91,13 @@ class Learner:
 
     @property
     def lr(self) -> float:
-        return decayed(self.config.lr, self.config.lr_final, self.progress)
+        config = self.config
+        scheduled = learning_rate(config.lr_schedule, config.lr, config.lr_final, self.progress)
+        return scheduled * self.update.lr_factor
+
+    @property
+    def _cloning_weight(self) -> float:
+        return self.cloning.weight(self.steps) if self.cloning else 0.0
 
     def weights(self) -> Weights:
         vector, opponent = pack(self._acting), None
@@ -99,33 +114,21 @@ class Learner:
         """Learns from the rollouts, joined in the order given."""
         began = time.perf_counter()
         lag = self.version - sum(rollout.version for rollout in rollouts) / len(rollouts)
-        rows = self._clipped(self.uploader.joined(rollouts))
+        delivery = self._delivery(rollouts)
         learning = time.perf_counter()
-        if self.streams:
-            self.streams.observe(rows)
+        self.streams.observe(delivery.rows)
         if self.config.overlap:
-            self._observe(rows)
-        self.step.schedule(self.progress, self.lr, self._cloning_weight)
+            self._observe(delivery.rows)
         if self.opponent_pool:
             self.opponent_pool.rate([game for rollout in rollouts for game in rollout.games])
-        columns: list[tuple[Hashable, int]] = [
-            ((s.source, b), s.serial) for s in rollouts for b in range(s.rows.live.shape[1])
-        ]
-
-        def on_host() -> MultiAgentBatch:
-            if rows.live.is_cpu:
-                return rows
-            return self._clipped(map_arrays(torch.from_numpy, join(rollouts)))
-
-        delivery = Delivery(rows, on_host, columns, sum(rollout.steps for rollout in rollouts))
-        self._stats = (
-            self.algorithm.update(delivery, self.progress, self._gradient_step) or self._stats
-        )
+        self.step.schedule(self.progress, self.lr, self._cloning_weight)
+        with naming_files(self.config.user_files):
+            self.update.update(delivery)
         if not self.config.overlap:  # only now, so that the update began at the policy that acted
-            self._observe(rows)
+            self._observe(delivery.rows)
         self.steps += delivery.steps
         self.version += 1
-        weights, now, statistics = self.weights(), time.perf_counter(), {}
+        weights, now, statistics = self.weights(), time.perf_counter(), Means()
         if now > self._reported + STATISTICS_EVERY_S:
             self._reported, statistics = now, self.statistics()
         seconds = {"shipping_s": learning - began, "learning_s": now - learning}
@@ -134,29 +137,35 @@ class Learner:
     def compute_gradients(self, batch: Rollout) -> dict[str, np.ndarray]:
         """The gradient of the loss on one rollout, by parameter name. Nothing is changed."""
         rows = self._clipped(self.uploader.joined([batch]))
-        loss = self.algorithm.whole_loss(rows, self.progress)
-        loss = self.step.with_cloning(loss, self._cloning_weight)
-        gradients = zip(self.optimizer.parameters, self.optimizer.gradients(loss), strict=True)
-        return {name: gradient.cpu().numpy().copy() for name, gradient in gradients}
+        self.update.progress = self.progress
+        with naming_files(self.config.user_files):
+            minibatch = self.update.whole_batch(rows)
+            loss, _ = self.step.total_loss(self.update.loss, minibatch, self._cloning_weight)
+            gradients = self.optimizer.gradients(loss)
+        return {name: gradient.cpu().numpy().copy() for name, gradient in gradients.items()}
 
     def apply_gradients(self, gradients: Mapping[str, np.ndarray]) -> None:
         """Takes one optimiser step. Gradients that are not finite are passed over."""
-        parameters = self.optimizer.parameters
-        shapes = {name: tuple(parameter.shape) for name, parameter in parameters.items()}
+        shapes = {name: tuple(p.shape) for name, p in self.optimizer.parameters.items()}
         if shapes != {name: np.shape(gradient) for name, gradient in gradients.items()}:
             raise ValueError(f"Expected what compute_gradients returns, with the shapes {shapes}.")
-        tensors = [torch.tensor(gradients[name]).to(self.optimizer.flat) for name in parameters]
+        tensors = {k: torch.tensor(a).to(self.device, torch.float32) for k, a in gradients.items()}
         self.optimizer.apply(tensors, self.lr)
-        self.updates += 1
+        self.step.updates += 1
         self.version += 1
 
-    @property
-    def _cloning_weight(self) -> float:
-        return self.cloning.weight(self.steps) if self.cloning else 0.0
+    def _delivery(self, rollouts: tuple[Rollout, ...]) -> Delivery:
+        rows = self._clipped(self.uploader.joined(rollouts))
+        columns: list[tuple[Hashable, int]] = [
+            ((one.source, b), one.serial) for one in rollouts for b in range(one.rows.live.shape[1])
+        ]
 
-    def _gradient_step(self, loss: Loss[Found], samples: Any) -> Found:
-        self.updates += 1
-        return self.step(loss, samples)
+        def on_host() -> MultiAgentBatch:
+            if rows.live.is_cpu:
+                return rows
+            return self._clipped(map_arrays(torch.from_numpy, join(rollouts)))
+
+        return Delivery(rows, on_host, columns, sum(rollout.steps for rollout in rollouts))
 
     def _clipped(self, rows: MultiAgentBatch) -> MultiAgentBatch:
         if (clip := self.config.reward_clip) is None:
@@ -166,43 +175,54 @@ class Learner:
 
     def _observe(self, rows: MultiAgentBatch) -> None:
         """Each observation that was acted on enters the normalisers once."""
-        if self.streams is None or self.config.observation_statistics == "freeze":
+        if self.config.freeze_statistics or not self.update.observes_rollouts:
             return
         for group, batch in rows.groups.items():
-            obs = map_arrays(lambda part: part[:-1].flatten(0, 2), batch.obs)
+            obs = map_arrays(lambda part: as_samples(part[:-1]), batch.obs)
             self.model.policies[group].encoder.observe(obs, batch.live.flatten())
             if self.model.clock:
                 self.model.clock.observe(obs[CLOCK_PART], batch.live.flatten())
-        if judge := self.model.team or self.model.mixer:
-            state = map_arrays(lambda part: part[:-1].flatten(0, 2), global_state(rows))
-            judge.encoder.observe(state, rows.live.flatten())
+        if reader := self.model.team or self.model.mixer:
+            state = map_arrays(lambda part: as_samples(part[:-1]), global_state(rows))
+            reader.encoder.observe(state, rows.live.flatten())
 
-    @torch.no_grad()
-    def statistics(self) -> dict[str, float]:
-        """Of the latest gradient step. This is the one place that reads the device's numbers."""
-        stats, schedules = self._stats, {"lr": self.lr}
-        schedules["device_cuda"] = int(self.device.type == "cuda")
-        if self.streams:
-            self.streams.refuse_faults()
-            stats = stats | self.streams.stats
+    def statistics(self) -> Means:
+        """Means over the gradient steps since the last call. Only this reads the device's numbers.
+
+        With several groups, `GROUP/NAME` is one group's, and `NAME` is over all of them.
+        """
+        self.streams.refuse_faults()
+        means, units = Means(), self.update.metric_units()
+        for name, by_group in self.update.statistics.take().items():
+            for group, (total, count) in by_group.items():
+                if not count:
+                    continue
+                mean = total / count * units.get((name, group), 1)
+                means.add(name, mean, count)
+                if len(self.model.policies) > 1 and group not in (NO_GROUP, TEAM):
+                    means.add(f"{group}/{name}", mean, count)
+        means.update(lr=self.lr, device_cuda=int(self.device.type == "cuda"))
+        means["skipped_updates"] = self._skipped_updates()
         if self.cloning:
-            stats, schedules["bc_weight"] = stats | self.cloning.stats, self._cloning_weight
+            means["bc_weight"] = self._cloning_weight
+        if self.opponent_pool:
+            means["elo"] = self.opponent_pool.rating
         if any(normalizer.held.any() for normalizer in self._normalizers):
             self.notices.append((logging.WARNING, HELD))
-        if self.opponent_pool:
-            schedules["elo"] = self.opponent_pool.rating
-        tensors = {name: mean_where(live, values) for name, (values, live) in stats.items()}
-        state = self.optimizer.state
-        tensors |= {"grad_norm": self.optimizer.grad_norm, "skipped_updates": state["skipped"]}
-        *values, taken = torch.stack([*tensors.values(), state["step"]]).tolist()
+        return means
+
+    def _skipped_updates(self) -> float:
+        """Ends the run if no step has been taken for long."""
+        taken, skipped = self.optimizer.counts()
         if taken != self._taken or taken >= 2**24:  # where a float32 stops counting
             self._taken, self._updates_then = taken, self.updates
         elif self.updates - self._updates_then >= MOST_SKIPPED_IN_A_ROW:
+            files = "".join(f" Check the losses in {file}." for file in self.config.user_files)
             raise RunError(
-                "The loss is no longer finite, so nothing is being learned. "
-                "Lower `lr`, and keep `normalize_rewards` and `normalize_observations` on."
+                "The loss is no longer finite, so nothing is being learned. Lower `lr`, and keep "
+                f"`normalize_rewards` and `normalize_observations` on.{files}"
             )
-        return dict(zip(tensors, values, strict=True)) | schedules
+        return skipped
 
     def state(self) -> dict[str, Any]:
         """All that continuing needs, as plain data and numpy copies."""
@@ -210,32 +230,41 @@ class Learner:
             "steps": self.steps,
             "updates": self.updates,
             "version": self.version,
+            "lr_factor": self.update.lr_factor,
             "model": to_arrays(self.model),
+            "modules": to_arrays(self.update),
+            "losses": {name: to_arrays(loss) for name, loss in self._added_losses().items()},
             "optimizer": self.optimizer.to_arrays(),
-            "algorithm": self.algorithm.to_arrays(),
-            "streams": self.streams.to_arrays() if self.streams else {},
+            "algorithm": self.update.to_arrays(),
+            "streams": self.streams.to_arrays(),
             "league": self.opponent_pool.to_arrays() if self.opponent_pool else None,
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self.steps, self.updates, self.version = state["steps"], state["updates"], state["version"]
-        self._updates_then = self.updates
+        """A checkpoint of version 1 has no `lr_factor`, `modules` or `losses`."""
+        self.steps, self.version = state["steps"], state["version"]
+        self.step.updates = self._updates_then = state["updates"]
+        self.update.lr_factor = state.get("lr_factor", 1.0)
         load_arrays(self.model, state["model"])
+        load_arrays(self.update, state.get("modules", {}))
+        for name, loss in self._added_losses().items():
+            if name in state.get("losses", {}):  # otherwise it was added on resuming
+                load_arrays(loss, state["losses"][name])
         self.optimizer.load_arrays(state["optimizer"])
-        if self.streams:
-            self.streams.load_arrays(state["streams"])
+        self.streams.load_arrays(state["streams"])
         if self.opponent_pool and state["league"]:
             self.opponent_pool.load_arrays(state["league"], list(self.model.policies.values()))
-        if notice := self.algorithm.load_arrays(state["algorithm"]):
+        if notice := self.update.load_arrays(state["algorithm"]):
             self.notices.append((logging.WARNING, notice))
+
+    def _added_losses(self) -> dict[str, nn.Module]:
+        return {f"{g}/{k}": loss for g, own in self.step.added.items() for k, loss in own.items()}
 
     def standing(self) -> Report:
         """The counters, and what the user should know about how the learner started."""
-        return self._report(0.0, {}, {})
+        return self._report(0.0, {}, Means())
 
-    def _report(
-        self, lag: float, seconds: dict[str, float], statistics: dict[str, float]
-    ) -> Report:
+    def _report(self, lag: float, seconds: dict[str, float], statistics: Means) -> Report:
         notices = self.notices.copy()
         self.notices.clear()
         return Report(self.steps, self.updates, self.version, lag, seconds, statistics, notices)

@@ -3,6 +3,30 @@
 from typing import NamedTuple
 
 
+class Means(dict[str, float]):
+    """Statistics by name. `counts` has the samples behind each mean.
+
+    A name without a count, such as `lr`, holds its latest value.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.counts: dict[str, float] = {}
+
+    def add(self, name: str, mean: float, count: float) -> None:
+        before = self.counts.get(name, 0)
+        self[name] = (self[name] * before + mean * count) / (before + count) if before else mean
+        self.counts[name] = before + count
+
+    def pool(self, other: "Means") -> None:
+        for name, mean in other.items():
+            self.add(name, mean, other.counts.get(name, 0))
+
+    def restart(self) -> None:
+        """Each mean stands until there is a new one, and then no longer counts."""
+        self.counts.clear()
+
+
 class Report(NamedTuple):
     """Where the learner stands after a call. `lag` is the mean age of the acting weights.
 
@@ -15,5 +39,5 @@ class Report(NamedTuple):
     version: int
     lag: float
     seconds: dict[str, float]
-    statistics: dict[str, float]
+    statistics: Means
     notices: list[tuple[int, str]]

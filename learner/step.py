@@ -1,43 +1,59 @@
 """One gradient step: plain, or recorded and replayed."""
 
-from collections.abc import Callable
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from learner.algorithms.base import Found, Scalar, Stats
-from learner.algorithms.cloning import Cloning
+from learner.algorithms.base import TEAM, Loss, LossFunction, Minibatch, Scalar, Update
+from learner.cloning import Cloning
 from learner.device.cuda_graphs import Recorded, Recorder
 from learner.device.upload import to_device
-from learner.optimizer import Adam
+from learner.optimizer import Optimizer
+from learner.statistics import NO_GROUP, Stats
+from rollout.batch import map_arrays
 
-Loss = Callable[[Any, Scalar], tuple[Tensor, Found]]
+# By group, then by the name of its metric.
+AddedLosses = Mapping[str, Mapping[str, Loss]]
 
 
 class StepInputs(NamedTuple):
     """All that varies from one gradient step to the next."""
 
-    samples: Any
+    minibatch: Minibatch
     progress: Scalar
     lr: Scalar
     cloning_weight: Scalar
 
 
+class StepStats(NamedTuple):
+    """`own` are the update's statistics, by entry. `added` are single numbers, by group."""
+
+    own: dict[str, Stats]
+    added: dict[str, dict[str, Tensor]]
+
+
 class GradientStep:
-    """Adds the loss of `cloning` to the one given. With a `recorder`, steps are replayed."""
+    """Minimises an update's loss, plus that of `cloning` and the `added` ones.
+
+    `updates` counts minibatches, however many steps each gets.
+    """
 
     def __init__(
         self,
-        optimizer: Adam,
+        update: Update,
+        optimizer: Optimizer,
         cloning: Cloning | None,
-        recorder: Recorder | None,
+        added: AddedLosses,
         notices: list[tuple[int, str]],
     ) -> None:
-        self.optimizer, self.cloning, self.notices = optimizer, cloning, notices
+        self.update, self.optimizer, self.cloning, self.added = update, optimizer, cloning, added
+        self.notices = notices
         self.recorded: Recorded | None = None
-        if recorder:
-            self.record_with(recorder)
+        self.in_training_mode: list[torch.nn.Module] = []
+        self.updates = 0
+        self._last: tuple[Any, Any] = None, None
 
     def record_with(self, recorder: Recorder) -> None:
         self.recorded = Recorded(self.plain, recorder, self.optimizer.tensors, self._notify)
@@ -47,29 +63,72 @@ class GradientStep:
 
     def schedule(self, progress: float, lr: float, cloning_weight: float) -> None:
         """Sets the schedules' values for the steps that follow."""
+        self.update.run_progress = self.update.progress = progress
         self._schedules: Any = progress, lr, cloning_weight
         if self.recorded:
-            device = self.optimizer.flat.device
+            device = self.optimizer.device
             self._schedules = to_device(torch.tensor(self._schedules), device).unbind()
 
-    def __call__(self, loss: Loss[Found], samples: Any) -> Found:
-        found, stats = (self.recorded or self.plain)(loss, StepInputs(samples, *self._schedules))
-        if self.cloning and stats:
-            self.cloning.stats = stats
-        return found
+    def __call__(
+        self, loss: LossFunction, minibatch: Minibatch, groups: Collection[str] | None = None
+    ) -> dict[str, Stats]:
+        task = loss, self.optimizer.stepping(groups)
+        self.updates += minibatch is not self._last[0] or task == self._last[1]
+        self._last = minibatch, task
+        inputs = StepInputs(minibatch, *self._schedules)
+        if self.recorded:  # its next call overwrites these
+            stats = map_arrays(torch.clone, self.recorded(task, inputs))
+        else:
+            stats = self.plain(task, inputs)
+        for group, own in stats.own.items():
+            self.update.statistics.add(group, own, minibatch[group].live)
+        for group, added in stats.added.items():
+            self.update.statistics.add(group, added)
+        return {group: {**own, "live": minibatch[group].live} for group, own in stats.own.items()}
 
-    def plain(self, loss_of: Loss[Found], inputs: StepInputs) -> tuple[Found, Stats]:
-        """Cloning's statistics are a result too, because a replay runs none of this Python."""
-        loss, found = loss_of(inputs.samples, inputs.progress)
-        loss, stats = self._add_cloning(loss, inputs.cloning_weight)
-        self.optimizer.apply(self.optimizer.gradients(loss), inputs.lr, loss)
-        return found, stats
+    def plain(self, task: tuple[LossFunction, tuple[str, ...]], inputs: StepInputs) -> StepStats:
+        """Every statistic is a result, because a replay runs none of this Python."""
+        loss, groups = task
+        self.update.progress = inputs.progress
+        for module in self.in_training_mode:
+            module.train()
+        try:
+            total, stats = self.total_loss(loss, inputs.minibatch, inputs.cloning_weight)
+        finally:
+            for module in self.in_training_mode:
+                module.eval()
+        grad_norm = self.optimizer.minimize(total, inputs.lr, groups)
+        stats.added[NO_GROUP] = {"grad_norm": grad_norm}
+        return stats
 
-    def with_cloning(self, loss: Tensor, weight: Scalar) -> Tensor:
-        return self._add_cloning(loss, weight)[0]
+    def total_loss(
+        self, loss: LossFunction, minibatch: Minibatch, cloning_weight: Scalar
+    ) -> tuple[Tensor, StepStats]:
+        terms, stats = [], StepStats({}, {})
+        for group, samples in minibatch.items():
+            term, stats.own[group] = _checked(loss(group, samples), samples.live)
+            terms.append(term)
+        if self.cloning and (isinstance(cloning_weight, Tensor) or cloning_weight):
+            for group, shown in self.cloning.draw().items():
+                term = shown.mean(self.cloning.loss(group, shown))
+                stats.added[group] = {"bc_loss": term}
+                terms.append(cloning_weight * term)
+        for group, added in self.added.items():
+            samples = minibatch[group] if group in minibatch else minibatch[TEAM].groups[group]
+            output = self.update.model.policies[group].forward(samples.inputs)
+            for name, module in added.items():
+                terms.append(samples.mean(module(output, samples)))
+                stats.added.setdefault(group, {})[name] = terms[-1]
+        return sum(terms[1:], terms[0]), stats
 
-    def _add_cloning(self, loss: Tensor, weight: Scalar) -> tuple[Tensor, Stats]:
-        if self.cloning and (isinstance(weight, Tensor) or weight):
-            cloning_loss, stats = self.cloning.loss()
-            return loss + weight * cloning_loss, stats
-        return loss, {}
+
+def _checked(returned: Any, live: Tensor) -> tuple[Tensor, Stats]:
+    if not (isinstance(returned, tuple) and len(returned) == 2 and isinstance(returned[1], dict)):
+        raise TypeError("a loss function must return the loss and a dict of statistics")
+    loss, stats = returned
+    if not isinstance(loss, Tensor) or loss.dim():
+        raise TypeError("a loss must be a tensor of one number, as samples.mean(losses) gives")
+    for name, value in stats.items():
+        if not isinstance(value, Tensor) or (value.dim() and value.shape != live.shape):
+            raise TypeError(f"the statistic {name!r} must be a tensor of shape () or [N]")
+    return loss, stats

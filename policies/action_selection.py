@@ -22,7 +22,7 @@ NUMBERS_DRAWN_AHEAD = 2**14
 class Choice(NamedTuple):
     """`continuous [N, C]`, unclipped, and `discrete [N, K]`.
 
-    `log_prob [N, C + K]` is there if the choice was drawn from an actor-critic's policy.
+    `log_prob [N, C + K]` is there if the choice was drawn from the policy.
     """
 
     continuous: np.ndarray
@@ -31,7 +31,7 @@ class Choice(NamedTuple):
 
 
 class Noise:
-    """Random numbers from a stream of their own, drawn many steps ahead, as each call is dear.
+    """Random numbers from a stream of their own, drawn many steps ahead, as each call is expensive.
 
     Without a seed they come from torch's global stream, as they are needed.
     """
@@ -54,7 +54,7 @@ class Noise:
 
 
 def greedy(policy: Policy, output: Output) -> Choice:
-    continuous, discrete = policy.likeliest(output)
+    continuous, discrete = policy.greedy(output)
     return Choice(continuous.numpy(), discrete.numpy())
 
 
@@ -63,25 +63,42 @@ def sample(policy: Policy, output: Output, noise: Noise, temperature: float = 1.
 
     Over Q-values, `temperature` is in the environment's reward units.
     """
+    if (own := policy.sample(output)) is not None:
+        return _with_log_prob(policy, output, own[0].numpy(), own[1].numpy())
     count, log_probs = output.mean.shape[0], []
     continuous, discrete = np.empty((count, 0), np.float32), np.empty((count, 0), np.int64)
     if policy.continuous:
         mean, log_std = output.mean.numpy(), output.log_std.numpy()
         normal = noise.draw("normal", mean.shape)
         continuous = mean + np.exp(log_std) * normal
-        continuous = np.tanh(continuous) if policy.squashed else continuous
         log_probs.append(dist.gaussian_log_prob(normal, log_std))
     if policy.choices:
-        if policy.model_config.family == "q_learning":
+        if policy.has_q_values:
             temperature /= policy.reward_scale.unit.item()
         blocks = output.branches.blocks(output.scores)
         drawn = [_draw(block.numpy(), noise, temperature) for block in blocks]
         discrete, log_prob = (_by_branch(output, arrays) for arrays in zip(*drawn, strict=True))
         log_probs.append(log_prob)
-    if policy.model_config.family != "actor_critic":
-        return Choice(continuous, discrete)
+    if policy.squashed and policy.continuous:
+        return _with_log_prob(policy, output, np.tanh(continuous), discrete)
     joined = log_probs[0] if len(log_probs) == 1 else np.concatenate(log_probs, axis=1)
     return Choice(continuous, discrete, joined)
+
+
+def _with_log_prob(
+    policy: Policy, output: Output, continuous: np.ndarray, discrete: np.ndarray
+) -> Choice:
+    if not policy.has_log_prob:
+        return Choice(continuous, discrete)
+    log_prob, _ = policy.log_prob(output, torch.from_numpy(continuous), torch.from_numpy(discrete))
+    return Choice(continuous, discrete, log_prob.numpy())
+
+
+def noisy(policy: Policy, output: Output, noise: Noise, deviation: float) -> Choice:
+    """The greedy action, with Gaussian noise on its continuous part, cut to the bounds."""
+    continuous, discrete, _ = greedy(policy, output)
+    continuous = continuous + deviation * noise.draw("normal", continuous.shape)
+    return Choice(continuous.clip(*policy.spec.limits), discrete)
 
 
 def _draw(scores: np.ndarray, noise: Noise, temperature: float) -> tuple[np.ndarray, np.ndarray]:
@@ -102,12 +119,14 @@ def uniform(output: Output, noise: Noise) -> Choice:
     return Choice(noise.draw("uniform", output.mean.shape) * 2 - 1, discrete)
 
 
-def epsilon_greedy(output: Output, epsilon: np.ndarray, noise: Noise) -> Choice:
+def epsilon_greedy(policy: Policy, output: Output, epsilon: np.ndarray, noise: Noise) -> Choice:
     """The best legal action, or with probability `epsilon [N, 1]` a uniform legal one."""
     explores = noise.draw("uniform", epsilon.shape) < epsilon
     blocks = [block.numpy() for block in output.branches.blocks(output.scores)]
     best = _by_branch(output, [block.argmax(0) for block in blocks])
     discrete = np.where(explores, _any_legal(output, blocks, noise), best)
+    if policy.continuous:
+        return Choice(greedy(policy, output).continuous, discrete)
     return Choice(np.empty((len(best), 0), np.float32), discrete)
 
 

@@ -96,6 +96,10 @@ class Branches(nn.Module):
     def entropy(self, log_probs: Tensor) -> Tensor:
         return -self.sum(log_probs.exp() * log_probs)
 
+    def share(self, value: Tensor) -> Tensor:
+        """The branches' Q-values are summed, so each takes a share of a state's value."""
+        return value if self.count == 1 else value / self.count
+
     def centered(self, scores: Tensor) -> Tensor:
         """`[N, M]`: each score less the mean of its branch."""
         if self.count == 1:

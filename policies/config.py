@@ -1,12 +1,13 @@
-"""The shape of the networks, and what travels from the learner to the workers. No torch here."""
+"""Plain descriptions of the networks, of exploration, and of the weights. No torch here."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
-Family = Literal["actor_critic", "q_learning", "sac", "cloning"]
+HeadKind = Literal["stochastic", "squashed", "deterministic", "q"]
+CriticKind = Literal["none", "value", "twin"]
 Activation = Literal["tanh", "relu"]
 Memory = Literal["none", "gru", "lstm"]
 Team = Literal["none", "critic", "sum", "mixer"]
@@ -16,23 +17,38 @@ Precision = Literal["auto", "fp32", "bf16"]
 NATURE_SIDE = 36
 
 
+# The user's modules that the `model` settings name. The others come from their algorithm.
+NAMED_MODULES = "encoder", "network"
+# A checkpoint of version 1 names a family, which stands for a head and a critic.
+FAMILIES = {
+    "actor_critic": ("stochastic", "value"),
+    "q_learning": ("q", "none"),
+    "sac": ("squashed", "twin"),
+    "cloning": ("stochastic", "none"),
+}
+
+
 class CustomModules(NamedTuple):
     """What makes the user's own modules, if any."""
 
     encoder: Callable[[Any], Any] | None = None
     network: Callable[[Any], Any] | None = None
+    head: Callable[..., Any] | None = None
+    critic: Callable[..., Any] | None = None
 
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """With an EnvSpec, all that is needed to build a Model. Checkpoints hold all but `own`.
+    """With an EnvSpec, all that is needed to build a Model. Checkpoints hold all but `custom`.
 
-    `streams` names the rewards, the environment's first. An actor-critic has a head for each.
-    `team` says what judges the agents together: a critic on the global state, the sum of their
-    Q-values, or a mixer of them. With `clock`, critics also see the episode's step count.
+    `streams` names the rewards, the environment's first. A "value" critic has an output for each.
+    `team` says how the agents are valued together: by a critic on the global state, by the sum of
+    their Q-values, or by a mixer of them. With `team_encoder`, the user's encoder reads that state.
+    With `clock`, critics also see the episode's step count.
     """
 
-    family: Family = "actor_critic"
+    head: HeadKind | Literal["custom"] = "stochastic"
+    critic: CriticKind | Literal["custom"] = "value"
     hidden: tuple[int, ...] = (64, 64)
     activation: Activation = "tanh"
     memory: Memory = "none"
@@ -42,10 +58,19 @@ class ModelConfig:
     dueling: bool = False
     team: Team = "none"
     clock: bool = False
-    own: CustomModules = field(default=CustomModules(), compare=False)
+    team_encoder: bool = False
+    custom: CustomModules = field(default=CustomModules(), compare=False)
 
     def to_data(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "own"}
+        return {name: value for name, value in vars(self).items() if name != "custom"}
+
+    @classmethod
+    def from_data(cls, data: Mapping[str, Any]) -> "ModelConfig":
+        fields = dict(data)
+        if "family" in fields:
+            fields["head"], critic = FAMILIES[fields.pop("family")]
+            fields["critic"] = "none" if fields["team"] == "critic" else critic
+        return cls(**fields)
 
     @property
     def reads_state(self) -> bool:
@@ -56,6 +81,35 @@ class ModelConfig:
     def remembered(self) -> int:
         """The numbers that an agent carries from one step to the next."""
         return self.memory_size * {"none": 0, "gru": 1, "lstm": 2}[self.memory]
+
+
+@dataclass(frozen=True)
+class Exploration:
+    """How workers choose actions. Until the global step reaches `warmup`, they choose uniformly.
+
+    `softmax` draws from the policy, at `temperature`. `epsilon` is epsilon-greedy on a schedule,
+    and `ladder` with a fixed epsilon for each environment. `gaussian` adds noise of the deviation
+    `noise`, in halves of the range, to the greedy continuous action. `greedy` does not explore.
+    """
+
+    kind: Literal["softmax", "epsilon", "ladder", "gaussian", "greedy"] = "softmax"
+    temperature: float = 1.0
+    epsilon_start: float = 1.0
+    epsilon_end: float = 0.05
+    epsilon_steps: int = 1
+    noise: float = 0.1
+    warmup: int = 0
+
+    def __post_init__(self) -> None:
+        if self.kind not in (kinds := get_args(self.__annotations__["kind"])):
+            raise ValueError(f"An Exploration is one of {kinds}, not {self.kind!r}.")
+
+    def epsilons(self, steps: int, places: np.ndarray) -> np.ndarray:
+        """The epsilon of the environments at `places` on the ladder, from 0 to 1."""
+        if self.kind == "ladder":  # Horgan et al. 2018
+            return 0.4 ** (1 + 7 * places)
+        epsilon = np.interp(steps, [0, self.epsilon_steps], [self.epsilon_start, self.epsilon_end])
+        return np.full(len(places), epsilon)
 
 
 class OpponentWeights(NamedTuple):

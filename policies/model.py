@@ -1,5 +1,6 @@
 """All the networks of a run, and the flat vector in which the acting ones travel."""
 
+import math
 from collections.abc import Collection, Mapping
 
 import numpy as np
@@ -8,42 +9,64 @@ from torch import Tensor, nn
 
 from policies.config import ModelConfig, Precision
 from policies.errors import UsageError
-from policies.networks.critics import MIXER_SIZE, Clock, Mixer, StateValue, TeamValue, TwinCritics
-from policies.networks.custom import CustomMLP, CustomModule, head
+from policies.heads import QPolicy, StochasticPolicy, make_policy
+from policies.networks.critics import CRITICS, Critic
+from policies.networks.custom import CustomMLP, make_mlp
 from policies.networks.encoders import ImageEncoder, VectorEncoder
 from policies.networks.mlp import MLP
 from policies.networks.normalizer import ObservationNormalizer, RewardScale
-from policies.policy import Inputs, Policy
-from policies.spec import CLOCK_PART, EnvSpec
+from policies.networks.team import MIXER_SIZE, Mixer, TeamValue
+from policies.policy import Inputs, Output, Policy
+from policies.spec import CLOCK_PART, EnvSpec, Part
 
-VALUE_DRAWS = 16
+
+class Clock(VectorEncoder):
+    """The episode's step count, as one more feature for critics."""
+
+    def __init__(self) -> None:
+        super().__init__(Part(CLOCK_PART, (), "vector", (1,), "float32"))
 
 
 class Model(nn.Module):
-    """A policy for each group, and the critics that the design asks for."""
+    """A policy for each group, and the critics that the config asks for.
 
-    def __init__(self, env_spec: EnvSpec, model_config: ModelConfig, std: float = 1.0) -> None:
+    With the clock, a Q-policy's group has a `timed_values` network, which adds to its Q-values.
+    """
+
+    def __init__(self, env_spec: EnvSpec, config: ModelConfig) -> None:
         super().__init__()
-        self.env_spec, self.model_config = env_spec, model_config
+        self.env_spec, self.config = env_spec, config
         self.policies = {
-            group: Policy(spec, model_config, std) for group, spec in env_spec.groups.items()
+            group: make_policy(spec, config) for group, spec in env_spec.groups.items()
         }
-        self.values: dict[str, StateValue] = {}
-        self.twin_critics: dict[str, TwinCritics] = {}
+        self.clock = Clock() if config.clock else None
+        self.team = TeamValue(env_spec, config) if config.team == "critic" else None
+        self.mixer = Mixer(env_spec, config) if config.team == "mixer" else None
+        self.critics: dict[str, Critic] = {}
         self.timed_values: dict[str, MLP | CustomMLP] = {}
-        self.clock = Clock() if model_config.clock else None
-        self.team = TeamValue(env_spec, model_config) if model_config.team == "critic" else None
-        self.mixer = Mixer(env_spec, model_config) if model_config.team == "mixer" else None
         for group, policy in self.policies.items():
-            if model_config.family == "sac":
-                self.twin_critics[group] = TwinCritics(policy, model_config)
-            elif model_config.family == "actor_critic" and self.team is None:
-                self.values[group] = StateValue(policy.size, model_config)
-            elif model_config.family == "q_learning" and model_config.clock:
-                self.timed_values[group] = head(model_config, policy.size + 1, 1, gain=0.01)
+            size = policy.size + config.clock
+            if make := config.custom.critic or CRITICS.get(config.critic):
+                self.critics[group] = make(size, policy.spec, config)
+            elif policy.has_q_values and config.clock:
+                self.timed_values[group] = make_mlp(config, size, 1, gain=0.01)
         # The plain dicts above keep their types and are quick to read; these register them.
         self.policy = nn.ModuleDict(self.policies)
-        self.critic = nn.ModuleDict(self.values | self.twin_critics | self.timed_values)
+        self.critic = nn.ModuleDict(self.critics | self.timed_values)
+        _to_evaluation_mode(self)
+
+    def set_deviation(self, deviation: float) -> None:
+        """Sets the Gaussians whose deviation is a parameter of its own."""
+        for policy in self.policies.values():
+            if isinstance(policy, StochasticPolicy) and policy.continuous:
+                policy.log_std.data.fill_(math.log(deviation))
+
+    def for_critic(self, group: str, inputs: Inputs) -> Output:
+        """The policy's output, with the `features` that the group's critic takes."""
+        output = self.policies[group].forward(inputs)
+        if self.clock is None:
+            return output
+        return output._replace(features=self.critic_features(output.features, inputs.obs))
 
     def critic_features(self, features: Tensor, obs: Mapping[str, Tensor]) -> Tensor:
         """A policy's features, with the step count if the critics see it."""
@@ -59,59 +82,59 @@ class Model(nn.Module):
 
     def q_values(self, group: str, inputs: Inputs) -> Tensor:
         """`[N, M]`. The step count adds the same to every choice, so acting does without it."""
-        policy = self.policies[group]
-        output = policy.forward(inputs)
         if group not in self.timed_values:
-            return output.scores
-        value = self.timed_values[group].forward(self.critic_features(output.features, inputs.obs))
-        return output.scores + policy.share_of(value)
+            return self.policies[group].forward(inputs).scores
+        output = self.for_critic(group, inputs)
+        return output.scores + output.branches.share(
+            self.timed_values[group].forward(output.features)
+        )
+
+    def has_value(self, group: str) -> bool:
+        return group in self.critics or self.policies[group].has_q_values
 
     def value(self, group: str, inputs: Inputs) -> Tensor:
-        """`[N, streams]` in reward units: a critic's value, SAC's soft one, or the best legal Q."""
+        """`[N, streams]` in reward units: the critic's value, or else the best legal Q."""
+        if critic := self.critics.get(group):
+            value = critic.value(self.for_critic(group, inputs))
+            return value.view(len(value), -1) * critic.reward_scale.unit
         policy = self.policies[group]
-        if self.model_config.family == "q_learning":
-            best = policy.branches.max(self.q_values(group, inputs))
-            return best.sum(1, keepdim=True) * policy.reward_scale.unit
-        output = policy.forward(inputs)
-        output = output._replace(features=self.critic_features(output.features, inputs.obs))
-        if group in self.values:
-            return self.values[group].in_reward_units(output.features)
-        twin_critics = self.twin_critics[group]
-        # The same draws each time, and for each row, so that a value repeats.
-        generator = torch.Generator().manual_seed(0)
-        half = torch.randn(VALUE_DRAWS // 2, 1, output.mean.shape[1], generator=generator)
-        noises = torch.cat([half, -half]) if half.numel() else half[:1]
-        draws = [
-            twin_critics.soft_value(output, twin_critics.log_temperature, x)[0] for x in noises
-        ]
-        return torch.stack(draws).mean(0).unsqueeze(1) * twin_critics.reward_scale.unit
+        best = policy.branches.max(self.q_values(group, inputs))
+        return best.sum(1, keepdim=True) * policy.reward_scale.unit
 
     def q_scale(self, group: str) -> RewardScale:
         """The unit of the Q-values that learn from this group's rewards."""
-        return (self.mixer or self.twin_critics.get(group) or self.policies[group]).reward_scale
+        policy = self.policies[group]
+        owner = policy if policy.has_q_values else self.critics.get(group, policy)
+        return (self.mixer or owner).reward_scale
 
     @torch.no_grad()
     def rescale_q(self, group: str, factor: Tensor) -> None:
         """Multiplies those Q-values by `factor`, so that they mean the same in a new unit."""
+        policy, critic = self.policies[group], self.critics.get(group)
+        layers = critic.output_layers() if critic else []
         if self.mixer:
             layers = [self.mixer.rest.last]
-        elif twin_critics := self.twin_critics.get(group):
-            layers = [twin_critics.first.last, twin_critics.second.last]
-        else:
-            heads = self.policies[group].head, self.timed_values.get(group)
-            layers = [one.last for one in heads if one]
+        elif isinstance(policy, QPolicy):
+            layers += [one.last for one in (policy.head, self.timed_values.get(group)) if one]
         outputs = slice(MIXER_SIZE if self.mixer else 0, None)  # not its hidden layer's biases
         for layer in layers:
             layer.weight[outputs].mul_(factor)
             layer.bias[outputs].mul_(factor)
 
 
+def _to_evaluation_mode(module: nn.Module) -> None:
+    """An RNN of torch's has no other use for the mode than to refuse gradients in evaluation."""
+    for part in module.modules():
+        part.training = isinstance(part, nn.RNNBase) and not part.dropout
+
+
 def make_policies(
-    env_spec: EnvSpec, model_config: ModelConfig, precision: Precision
+    env_spec: EnvSpec, config: ModelConfig, precision: Precision
 ) -> dict[str, Policy]:
     """For acting only. `unpack` gives them their weights."""
-    policies = {group: Policy(spec, model_config) for group, spec in env_spec.groups.items()}
+    policies = {group: make_policy(spec, config) for group, spec in env_spec.groups.items()}
     together = nn.ModuleDict(policies)
+    _to_evaluation_mode(together)
     set_precision(together, precision, torch.device("cpu"))
     for part in together.modules():
         if isinstance(part, MLP | VectorEncoder):
@@ -156,8 +179,10 @@ def acting_tensors(policies: Collection[Policy]) -> list[Tensor]:
         for module in policy.modules():
             if isinstance(module, ObservationNormalizer):
                 tensors += module.acting_tensors()
-            elif isinstance(module, CustomModule):
-                tensors += module.buffers()
+            elif not type(module).__module__.startswith(
+                "policies."
+            ):  # as a batch norm's statistics
+                tensors += module.buffers(recurse=False)
     return tensors + [policy.reward_scale.unit for policy in policies]
 
 

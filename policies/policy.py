@@ -1,21 +1,17 @@
-"""The network that acts: encoders, then a core, then heads."""
+"""The network that acts: encoders, then a recurrent core, then a head."""
 
-import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from policies import distributions as dist
 from policies.branches import ILLEGAL, Branches
 from policies.config import ModelConfig
-from policies.networks.custom import head
+from policies.networks.custom import make_mlp
 from policies.networks.encoders import CategoryEncoder, Encoder
 from policies.networks.normalizer import RewardScale
 from policies.networks.recurrent import RecurrentCore
 from policies.spec import Spec
-
-LOG_STD_RANGE = (-5.0, 2.0)
 
 
 class Inputs(NamedTuple):
@@ -34,12 +30,14 @@ class Inputs(NamedTuple):
 
 
 class Output(NamedTuple):
-    """`scores [T * N, M]` are logits or Q-values of the `branches`, masked where not `legal`.
+    """What a policy computes for `N` samples. `raw` is its head's last layer.
 
-    `mean` and `log_std` are `[T * N, C]`. `memory` is what to pass after a single row.
+    `scores [N, M]` are the logits or Q-values of all `branches`, and hugely negative where not
+    `legal`. `mean` and `log_std` are `[N, C]`. `memory` is what to pass after a single row.
     """
 
     features: Tensor
+    raw: Tensor
     scores: Tensor
     legal: Tensor | None
     mean: Tensor
@@ -49,47 +47,76 @@ class Output(NamedTuple):
 
 
 class Policy(nn.Module):
-    """One group's network. Critics read its `features`, so images and memory are computed once.
+    """One group's network. A subclass says what the outputs of its head mean.
 
-    Plain vectors need no weights to become features, and then policy and critic share none.
-    `std` is where a Gaussian's deviation starts, unless the head gives that.
+    Critics read its `features`, so images and memory are computed once. Plain vectors need no
+    weights to become features, and then policy and critic share none.
     """
+
+    squashed = False  # whether a continuous action is the tanh of the Gaussian's draw
+    has_log_prob = False
+    has_q_values = False
 
     limits: Tensor
     nothing: Tensor
 
-    def __init__(self, spec: Spec, model_config: ModelConfig, std: float = 1.0) -> None:
+    def __init__(self, spec: Spec, config: ModelConfig) -> None:
         super().__init__()
-        self.spec, self.model_config = spec, model_config
+        self.spec, self.config = spec, config
         self.choices, self.continuous = sum(spec.branches), spec.continuous
-        self.squashed = model_config.family == "sac"
         self.register_buffer("limits", torch.from_numpy(spec.limits.copy()), False)
         self.register_buffer("nothing", torch.zeros(0), False)
         self.branches = Branches(spec.branches)
         self.reward_scale = RewardScale()  # of Q-values
-        self.encoder = Encoder(
-            spec.inputs, model_config.normalize_observations, model_config.own.encoder
-        )
+        self.encoder = Encoder(spec.inputs, config.normalize_observations, config.custom.encoder)
         self.size, self.memory_size = self.encoder.size, 0
         self.core = None
-        if model_config.memory != "none":
+        if config.memory != "none":
             self.recall = CategoryEncoder(spec.branches) if spec.branches else None
             recalled = self.continuous + (self.recall.size if self.recall else 0)
-            self.core = RecurrentCore(
-                model_config.memory, self.size + recalled, model_config.memory_size
-            )
+            self.core = RecurrentCore(config.memory, self.size + recalled, config.memory_size)
             self.size += self.core.size
             self.memory_size = self.core.memory_size
-        outputs = self.choices + self.continuous * (1 + self.squashed) + model_config.dueling
-        self.head = head(model_config, self.size, outputs, gain=0.01)
-        if self.continuous and not self.squashed:
-            self.log_std = nn.Parameter(torch.full((self.continuous,), math.log(std)))
+        self.head = make_mlp(config, self.size, self.output_size(), gain=0.01)
+
+    def output_size(self) -> int:
+        """The width of the head's last layer."""
+        return self.choices + self.continuous
+
+    def split(self, raw: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The head's last layer as unmasked `scores [N, M]`, `mean [N, C]` and `log_std [N, C]`."""
+        raise NotImplementedError(f"{type(self).__name__} needs a method split(self, raw).")
+
+    def greedy(self, output: Output) -> tuple[Tensor, Tensor]:
+        """The likeliest action: `continuous [N, C]` and `discrete [N, K]`."""
+        continuous = output.mean.tanh() if self.squashed else output.mean
+        return continuous, self.branches.argmax(output.scores)
+
+    def sample(self, output: Output) -> tuple[Tensor, Tensor] | None:
+        """A drawn action, or None for a Gaussian and a softmax, which workers draw faster."""
+        return None
+
+    def log_prob(self, output: Output, continuous: Tensor, discrete: Tensor) -> tuple[Tensor, ...]:
+        """An action's log-probability, and the entropy, for each of its parts: `[N, C + K]`."""
+        parts = [self.continuous_log_prob(output, continuous)] if self.continuous else []
+        if self.choices:
+            log_probs = self.branches.log_softmax(output.scores)
+            chosen = self.branches.chosen(log_probs, discrete)
+            parts.append((chosen, self.branches.entropy(log_probs)))
+        if len(parts) == 1:
+            return parts[0]
+        return tuple(torch.cat(pair, dim=1) for pair in zip(*parts, strict=True))
+
+    def continuous_log_prob(self, output: Output, action: Tensor) -> tuple[Tensor, Tensor]:
+        """The log-density and the entropy of each continuous dimension, both `[N, C]`."""
+        raise NotImplementedError(f"{type(self).__name__} has no density of continuous actions.")
 
     def forward(self, inputs: Inputs) -> Output:
         features, memory = self.features(inputs)
         return self.heads(features, inputs.mask, memory)
 
     def features(self, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
+        """What the head and the critics read, `[N, size]`, and the memory after it."""
         features = self.encoder.forward(inputs.obs)
         if (core := self.core) is None:
             return features, None
@@ -101,57 +128,20 @@ class Policy(nn.Module):
             previous = torch.cat([previous, self.recall.forward(discrete)], dim=1)
         previous = torch.where(first.unsqueeze(1), 0, previous)
         remembered, memory = core.forward(torch.cat([features, previous], dim=1), first, memory)
-        # The heads see the present directly too, and need not wait for the core to relay it.
+        # The head sees the present directly too, and need not wait for the core to relay it.
         return torch.cat([features, remembered], dim=1), memory
 
     def heads(self, features: Tensor, mask: Tensor | None, memory: Tensor | None = None) -> Output:
-        scores = out = self.head.forward(features)
-        mean = log_std = self.nothing.expand(out.shape[0], 0)
-        if self.model_config.dueling:  # Wang et al. 2016
-            advantages, value = out.split([self.choices, 1], dim=1)
-            scores = self.branches.centered(advantages) + self.share_of(value)
-        elif self.continuous and self.squashed:
-            scores, mean, log_std = out.split([self.choices, self.continuous, self.continuous], 1)
-            log_std = log_std.clamp(*LOG_STD_RANGE)
-        elif self.continuous:
-            scores, mean = out.split([self.choices, self.continuous], dim=1)
-            log_std = self.log_std.expand_as(mean)
+        raw = self.head.forward(features)
+        scores, mean, log_std = self.split(raw)
         if mask is not None:
             scores = torch.where(mask, scores, ILLEGAL)
-        return Output(features, scores, mask, mean, log_std, memory, self.branches)
+        return Output(features, raw, scores, mask, mean, log_std, memory, self.branches)
 
-    def share_of(self, value: Tensor) -> Tensor:
-        """The branches' Q-values are summed, so each takes a share of a state's value."""
-        return value if self.branches.count == 1 else value / self.branches.count
-
-    def likeliest(self, output: Output) -> tuple[Tensor, Tensor]:
-        """The greedy action: `[N, C]` and `[N, K]`."""
-        continuous = output.mean.tanh() if self.squashed else output.mean
-        return continuous, self.branches.argmax(output.scores)
+    def empty(self, like: Tensor) -> Tensor:
+        """`[N, 0]`, for a part that the action does not have."""
+        return self.nothing.expand(like.shape[0], 0)
 
     def executed(self, continuous: Tensor) -> Tensor:
         """A continuous action as the environment ran it, on our scale."""
         return continuous.clamp(self.limits[0], self.limits[1])
-
-    def log_prob(self, output: Output, continuous: Tensor, discrete: Tensor) -> tuple[Tensor, ...]:
-        """An action's log-probability, and the entropy, for each of its parts: `[N, C + K]`.
-
-        A squashed policy's entropy has no closed form, and is estimated from this one action.
-        """
-        log_probs, entropies = [], []
-        if self.continuous and self.squashed:
-            raw = continuous.clamp(-1 + 1e-6, 1 - 1e-6).atanh()
-            noise = (raw - output.mean) / output.log_std.exp()
-            log_probs.append(dist.squash(output.mean, output.log_std, noise)[1])
-            entropies.append(-log_probs[0])
-        elif self.continuous:
-            noise = (continuous - output.mean) / output.log_std.exp()
-            log_probs.append(dist.gaussian_log_prob(noise, output.log_std))
-            entropies.append(dist.gaussian_entropy(output.log_std))
-        if self.choices:
-            all_choices = self.branches.log_softmax(output.scores)
-            log_probs.append(self.branches.chosen(all_choices, discrete))
-            entropies.append(self.branches.entropy(all_choices))
-        if len(log_probs) == 1:
-            return log_probs[0], entropies[0]
-        return torch.cat(log_probs, dim=1), torch.cat(entropies, dim=1)

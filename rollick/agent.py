@@ -14,7 +14,9 @@ from policies.errors import UsageError
 from policies.model import Model, load_arrays
 from policies.policy import Inputs, Output, Policy
 from policies.spec import AGENT_PART, CLOCK_PART, MASK_KEY, BadValue
+from rollick.config.resolve import with_classes_of
 from rollick.loading.custom_model import find_custom
+from rollick.loading.stored_code import Code
 from rollick.store import checkpoints
 from rollick.store.stored_run import open_run
 from rollick.training import console
@@ -28,16 +30,25 @@ Returned = TypeVar("Returned")
 def load(run: str | os.PathLike[str], best: bool = False) -> "Agent":
     """A run's latest or best policy, or a checkpoint file's. It needs no Ray or environment."""
     console.speak_up()
-    return Agent(restore_model(open_run(run, best)))
+    checkpoint = open_run(run, best)
+    if checkpoint.model_config.critic != "custom":
+        return Agent(restore_model(checkpoint))
+    with_critics = functools.cache(functools.partial(restore_model, checkpoint, True))
+    return Agent(restore_model(checkpoint), with_critics)
 
 
-def restore_model(checkpoint: checkpoints.Checkpoint) -> Model:
-    model_config = dataclasses.replace(
-        checkpoint.model_config, own=find_custom(checkpoint.settings["model"])[0]
-    )
+def restore_model(checkpoint: checkpoints.Checkpoint, custom_critics: bool = False) -> Model:
+    """The code of a user's algorithm is run only for its own head, or for its `custom_critics`."""
+    config, arrays = checkpoint.model_config, checkpoint.learner["model"]
+    custom = find_custom(checkpoint.settings["model"]).makers
+    if config.head == "custom" or custom_critics:
+        algorithm = Code(**checkpoint.code["algorithm"]).named(checkpoint.settings["algo"])
+        custom = with_classes_of(algorithm, custom)
+    elif config.critic == "custom":
+        arrays = {name: array for name, array in arrays.items() if not name.startswith("critic.")}
     with ProcessState(ours=True):
-        model = Model(checkpoint.env_spec, model_config)
-        load_arrays(model, checkpoint.learner["model"])
+        model = Model(checkpoint.env_spec, dataclasses.replace(config, custom=custom))
+        load_arrays(model, arrays)
     return model.requires_grad_(False)
 
 
@@ -70,7 +81,8 @@ class Agent:
     call returned. The agent itself keeps none, so threads can share it.
     """
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, with_critics: Callable[[], Model] | None = None) -> None:
+        self._with_critics = with_critics or (lambda: model)
         self._model, self._env_spec = model, model.env_spec
 
     def act(
@@ -106,16 +118,17 @@ class Agent:
 
         With `model.clock`, `step` is the number of steps since the episode began.
         """
-        if self._model.model_config.family == "cloning":
-            raise UsageError("A cloned policy has no value: bc learns from no reward.")
+        model = self._with_critics()
+        if not (model.team or all(map(model.has_value, model.policies))):
+            raise UsageError("This policy has no value: like bc, its algorithm has no critic.")
         values: dict[Any, float] = {}
-        needs_mask = self._model.model_config.family != "actor_critic"
+        needs_mask = model.config.critic != "value"
         for group, queries in self._queries([obs], [state], [mask]).items():
             if self._model.team is not None:
                 found = [self._team_value(obs, global_state, step)] * len(queries)
             else:
                 inputs = self._inputs(group, queries, needs_mask, step)
-                found = self._model.value(group, inputs)[:, 0].tolist()
+                found = model.value(group, inputs)[:, 0].tolist()
             values |= {query.agent: value for query, value in zip(queries, found, strict=True)}
         return self._keyed(values)
 
@@ -129,7 +142,7 @@ class Agent:
                 raise UsageError("This policy's actions are all continuous, so it has no logits.")
             inputs = self._inputs(group, queries, needs_mask=False)
             scores = self._model.q_values(group, inputs)
-            if self._model.model_config.family == "q_learning":
+            if policy.has_q_values:
                 scores = scores * policy.reward_scale.unit
             if inputs.mask is not None:
                 scores = torch.where(inputs.mask, scores, -torch.inf)
@@ -185,18 +198,15 @@ class Agent:
         self, group: str, inputs: Inputs, output: Output, action: action_selection.Choice
     ) -> dict[tuple[str, ...], torch.Tensor]:
         model, extras = self._model, dict[tuple[str, ...], torch.Tensor]()
-        if model.model_config.family != "q_learning":
-            policy = model.policies[group]
+        if (policy := model.policies[group]).has_log_prob:
             log_prob, entropy = policy.log_prob(output, *map(torch.from_numpy, action[:2]))
             extras |= {("log_prob",): log_prob.sum(1), ("entropy",): entropy.sum(1)}
         # A team's critic needs the global state, which only `value` takes.
-        if model.team is None and model.model_config.family != "cloning":
+        if model.has_value(group):
             values = model.value(group, inputs)
             extras["value",] = values[:, 0]
-            streams = zip(model.model_config.streams, values.unbind(1), strict=False)
-            if values.shape[1] == len(
-                model.model_config.streams
-            ):  # with replay, only their sum is known
+            streams = zip(model.config.streams, values.unbind(1), strict=False)
+            if values.shape[1] == len(model.config.streams):  # with replay, only their sum is known
                 extras |= {("values", name): value for name, value in streams}
         return extras
 

@@ -22,6 +22,7 @@ from rollick.training.trainer import Listener
 
 if TYPE_CHECKING:
     from learner.learner import Learner
+    from rollick.algorithms.spec import Algorithm
     from rollout.worker import Worker
 
 PathLike = str | os.PathLike[str]
@@ -31,7 +32,7 @@ log = logging.getLogger("rollick")
 
 
 def train(
-    algo: str | None = None,
+    algo: "str | Algorithm | None" = None,
     env: Env | None = None,
     *,
     steps: int | None = None,
@@ -93,15 +94,19 @@ def resume(
         return run_plan(plan, path, checkpoint, callback, default_workers)
 
 
-def build(algo: str, env: Env, settings: Values | None = None) -> tuple["Worker", "Learner"]:
+def build(
+    algo: "str | Algorithm", env: Env, settings: Values | None = None
+) -> tuple["Worker", "Learner"]:
     """A worker and a learner in this process, for a training loop of your own."""
     plan = make_plan(*_checked(settings, env, algo=algo, workers=0))
     from rollick.runtime.inline import learner_apart  # imports torch, whose threads are now set up
 
     builder = plan.builder()
-    learner = learner_apart(
-        partial(builder.logging_learner, plan.learner_inputs), plan.settings.seed
-    )
+    learner = learner_apart(partial(builder.learner, plan.learner_inputs), plan.settings.seed)
+    for level, message in learner.standing().notices:  # there is no driver to log them
+        log.log(level, "%s", message)
+    if learner.step.recorded:
+        learner.step.recorded.notify = log.log
     return builder.worker(), learner
 
 

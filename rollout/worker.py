@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from policies.action_selection import Noise, greedy
-from policies.config import ModelConfig, Precision, Weights
+from policies.config import Exploration, ModelConfig, Precision, Weights
 from policies.model import acting_tensors, make_policies, unpack
 from policies.spec import CLOCK_PART, EnvSpec
 from rollout.batch import MultiAgentBatch, Rollout
@@ -24,7 +24,7 @@ from rollout.envs.vector import VectorEnvs
 from rollout.envs.watchdog import Watchdog
 from rollout.episodes import Episode, EpisodeTracker, RolloutStats
 from rollout.evaluate import MOST_SLOTS, Evaluator, random_play
-from rollout.exploration import Exploration, ladder_places
+from rollout.exploration import ladder_places, selector
 from rollout.inference import PolicyRunner, acting_threads
 from rollout.opponents import PastSelf
 from rollout.process_state import Acting, ProcessState
@@ -140,7 +140,7 @@ class Worker:
         places = ladder_places(*rank, len(self.slots))
         for group, runner in self.runners.items():
             own = places.repeat(len(runner.policy.spec.agents))
-            selectors[group] = self.exploration.selector(steps, own, self.noise)
+            selectors[group] = selector(self.exploration, steps, own, self.noise)
             self.buffers[group].start(self._with_clock(self.time_step.groups[group]), runner.past)
 
         time_steps, episodes, stepping_s = [self._joint_row(self.time_step)], list[Episode](), 0.0

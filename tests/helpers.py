@@ -10,14 +10,16 @@ import psutil
 import torch
 
 import rollick
-from rollick.config.resolve import PRESETS
+from rollick import algorithms
 from rollout.batch import map_arrays
 
 ROOT = Path(__file__).parent.parent
 ENVS = f"{ROOT}/tests/envs.py"
 ROLLICK = [sys.executable, "-m", "rollick"]
-ALGORITHMS = [algo for algo in PRESETS if algo != "bc"]  # which has tests of its own
-ACTOR_CRITIC = [algo for algo in PRESETS if PRESETS[algo].family == "actor_critic"]
+ALGORITHMS = [algo for algo in algorithms.ALGORITHMS if algo != "bc"]  # which has tests of its own
+ACTOR_CRITIC = [
+    algo for algo in algorithms.ALGORITHMS if algorithms.ALGORITHMS[algo].data == "rollouts"
+]
 
 
 def small(algo, **settings):

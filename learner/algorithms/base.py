@@ -1,22 +1,85 @@
-"""What the learner asks of an algorithm."""
+"""What the learner asks of an algorithm's update, and what it gives it."""
 
-from collections.abc import Callable, Hashable, Mapping
-from typing import Any, NamedTuple, Protocol, TypeVar
+from collections.abc import Callable, Collection, Hashable, Mapping
+from typing import Any, NamedTuple, Protocol
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
+from learner.inputs import mean_where
+from learner.optimizer import ParameterGroup
+from learner.replay.buffer import Replay
+from learner.rewards.streams import Streams
+from learner.statistics import Statistics, Stats
+from policies.model import Model
+from policies.policy import Inputs, Output, Policy
 from rollout.batch import MultiAgentBatch
 
-# By name, a value for each sample and which samples count. They are averaged only when reported.
-Stats = dict[str, tuple[Tensor, Tensor]]
 # A schedule's value: a number, or under a CUDA graph a tensor of one.
 Scalar = Any
-Found = TypeVar("Found")
+# The key of a minibatch's entry that belongs to all agents together.
+TEAM = "team"
 
 
-class GradientStepper(Protocol):
-    def __call__(self, loss: Callable[[Any, Scalar], tuple[Tensor, Found]], samples: Any) -> Found:
-        """One gradient step on `loss(samples, progress)`. The next may overwrite what it found."""
+class Samples(NamedTuple):
+    """`N` steps of one group of agents. Only those that are `live [N]` may count in a loss.
+
+    `continuous [N, C]` and `discrete [N, K]` are the action. The other fields are there where an
+    update has them: the value to regress on, each sample's share of the loss under prioritised
+    replay, the advantage, and the log-probability and the value from before the update.
+    """
+
+    inputs: Inputs
+    continuous: Tensor
+    discrete: Tensor
+    live: Tensor
+    target: Any = None
+    weight: Any = None
+    advantage: Any = None
+    log_prob: Any = None
+    value: Any = None
+
+    def mean(self, losses: Tensor, weighted: bool = False) -> Tensor:
+        """The mean of `losses [N]` over the live samples, `weighted` for a TD loss."""
+        if losses.shape != self.live.shape:
+            raise ValueError(
+                f"mean() takes one loss for each sample, {tuple(self.live.shape)}, and got "
+                f"{tuple(losses.shape)}"
+            )
+        if weighted:
+            return losses.where(self.live, 0).dot(self.weight)
+        return mean_where(self.live, losses)
+
+
+class TeamSamples(NamedTuple):
+    """`N` steps of a whole team, with the global `state`. The other fields are as in Samples.
+
+    `groups` has the agents' own samples, `[N * A, ...]`, unless they are entries of the minibatch.
+    """
+
+    state: dict[str, Tensor]
+    live: Tensor
+    target: Tensor
+    groups: dict[str, Samples]
+    weight: Any = None
+    value: Any = None
+
+
+# Samples by group, or TeamSamples under `TEAM`.
+Minibatch = dict[str, Any]
+# Takes one entry of a minibatch with its key, and gives one number and statistics.
+LossFunction = Callable[[str, Any], tuple[Tensor, Stats]]
+
+
+class Step(Protocol):
+    def __call__(
+        self, loss: LossFunction, minibatch: Minibatch, groups: Collection[str] | None = None
+    ) -> dict[str, Stats]:
+        """One gradient step on the sum of `loss` over the minibatch's entries.
+
+        Only the parameter `groups` named move, by default all. It returns each entry's statistics,
+        with its `live` among them.
+        """
 
 
 class Delivery(NamedTuple):
@@ -31,22 +94,86 @@ class Delivery(NamedTuple):
     steps: int
 
 
-class Algorithm(Protocol):
-    """`progress` runs from 0 to 1 over the run's steps. Statistics stay on the device."""
+class Context(NamedTuple):
+    """What an update is built from, beside its settings. `replay` is there if it asks for one."""
 
-    def update(self, delivery: Delivery, progress: float, gradient_step: GradientStepper) -> Stats:
-        """Learns from new rows, calling `gradient_step` for each gradient step."""
+    model: Model
+    streams: Streams
+    statistics: Statistics
+    replay: Replay | None = None
+    cloning: Any = None
 
-    def whole_loss(self, rows: MultiAgentBatch, progress: float) -> Tensor:
-        """The loss on all of `rows` at once. It changes nothing."""
+
+class Update(nn.Module):
+    """An algorithm's learning rule. Modules and parameters that it keeps as attributes are moved
+    to the device, trained and saved.
+
+    `run_progress` runs from 0 to 1 over the run's steps. A loss must read it as `progress`, which
+    under a CUDA graph is a tensor. `lr_factor` multiplies the learning rates.
+    """
+
+    model: Model
+    step: Step
+    # Whether the workers' observations enter the normalisers.
+    observes_rollouts = True
+
+    def __init__(self, context: Context) -> None:
+        super().__init__()
+        vars(self)["model"] = context.model  # not a submodule: the learner saves it apart
+        self.streams, self.statistics = context.streams, context.statistics
+        self.progress: Scalar = 0.0
+        self.run_progress, self.lr_factor = 0.0, 1.0
+
+    def parameter_groups(self) -> dict[str, ParameterGroup]:
+        """Groups that can step apart. All other parameters are the group `main`."""
+        return {}
+
+    def update(self, delivery: Delivery) -> None:
+        """Learns from new rows, calling `self.step` for each gradient step."""
+        raise NotImplementedError
+
+    def learn(self, minibatch: Minibatch) -> dict[str, Stats]:
+        """Learns from one minibatch, and returns its statistics. By default in one step."""
+        return self.step(self.loss, minibatch)
+
+    def loss(self, group: str, samples: Any) -> tuple[Tensor, Stats]:
+        """The loss on one group's samples, and numbers for the metrics: `[N]`, or single ones.
+
+        It must not read a tensor's value or change shapes, so that it can be a CUDA graph.
+        """
+        raise NotImplementedError(
+            f"{type(self).__name__} needs a method loss(self, group, samples)."
+        )
+
+    def whole_batch(self, rows: MultiAgentBatch) -> Minibatch:
+        """All of `rows` as one minibatch, for `compute_gradients`. It changes nothing."""
+        raise NotImplementedError
+
+    def metric_units(self) -> dict[tuple[str, str], float]:
+        """By name and group, the factor that takes a statistic to the environment's units."""
+        return {}
 
     def to_arrays(self) -> dict[str, Any]:
-        """What continuing needs, besides the model and the optimiser."""
+        """What continuing needs, besides the modules and the optimiser."""
+        return {}
 
     def load_arrays(self, arrays: Mapping[str, Any]) -> str | None:
-        """Returns what the user should know of it, if anything."""
+        """Returns what the user should know of the restored state, if anything."""
+        return None
 
 
-def decayed(start: float, final_share: float, progress: Scalar) -> Scalar:
-    """Falls in a straight line from `start` to `final_share` of it."""
-    return start * (1 - (1 - final_share) * progress)
+class Loss(nn.Module):
+    """A term that is added to the algorithm's loss. Each group of agents gets its own.
+
+    Its parameters are trained and saved with the run.
+    """
+
+    policy: Policy
+
+    def __init__(self, policy: Policy) -> None:
+        super().__init__()
+        vars(self)["policy"] = policy  # not a submodule: it belongs to the model
+
+    def forward(self, output: Output, samples: Samples) -> torch.Tensor:
+        """The term for each sample, `[N]`, from the policy's `output` on `samples.inputs`."""
+        raise NotImplementedError(f"{type(self).__name__} needs forward(self, output, samples).")

@@ -1,119 +1,108 @@
-"""The Q-learning family: DQN, Ape-X, R2D2, IQL, VDN and QMIX.
+"""Q-learning: DQN, Ape-X, R2D2, IQL, VDN and QMIX.
 
 Each regresses Q(s, a) on a bootstrapped return. VDN and QMIX do so for the team, whose value is
 the sum of its agents' values or a monotonic mix of them.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from learner.algorithms.base import Stats
+from learner import losses
+from learner.algorithms.base import TEAM, Context, Minibatch, TeamSamples
 from learner.algorithms.off_policy import (
-    Targets,
-    TDTarget,
-    choices,
+    OffPolicyConfig,
+    ReplayUpdate,
     evaluate_at,
+    first_rows,
     pick,
-    weighted_mean,
 )
-from learner.inputs import Outcome, global_state, own_outcome, policy_inputs, team_outcome
-from learner.returns import gae, n_step
+from learner.inputs import Outcome, global_state, policy_inputs, team_outcome
+from learner.returns import gae
+from learner.statistics import Stats
 from policies.model import Model
 from policies.policy import Inputs
 from rollout.batch import MultiAgentBatch, map_arrays
 
-TEAM = "team"
 
-
-@dataclass(frozen=True)
-class QLearningConfig:
-    gamma: float
-    n_step: int
+class QLearningConfig(OffPolicyConfig, Protocol):
     lam: float | None
     double: bool
     huber: bool
+    target_every: int
 
 
-class QLearning:
-    def __init__(self, model: Model, config: QLearningConfig) -> None:
-        self.model, self.config = model, config
+class QLearning(ReplayUpdate):
+    settings: QLearningConfig
 
-    def targets(self, rows: MultiAgentBatch, length: int, target: Model) -> Targets:
+    def __init__(self, context: Context, settings: QLearningConfig) -> None:
+        super().__init__(context, settings, target_every=settings.target_every)
+
+    def next_value(self, group: str, inputs: Inputs) -> Tensor:
+        """Double Q-learning lets the online network choose (van Hasselt et al. 2016)."""
+        policy, q = self.model.policies[group], self.target.q_values(group, inputs)
+        if not self.settings.double:
+            return policy.branches.max(q).sum(1)
+        best = policy.branches.argmax(policy.forward(inputs).scores)
+        return policy.branches.chosen(q, best).sum(1)
+
+    def td_target(
+        self, outcome: Outcome, length: int, value_at: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        if self.settings.lam is None:
+            return super().td_target(outcome, length, value_at)
+        reward, discount, live = outcome
+        every_row = torch.arange(len(live) + 1, device=live.device).view(-1, 1, 1)
+        value = value_at(every_row.expand(-1, *live.shape[1:]))
+        return (value[:-1] + gae(reward, discount, value, live, self.settings.lam))[:length]
+
+    def loss(self, group: str, samples: Any) -> tuple[Tensor, Stats]:
+        q = self.q_value(group, samples)
+        each = losses.td_loss(q, samples.target, self.settings.huber)
+        stats = {"q_loss": each, "q_mean": q, "td_error": q.detach() - samples.target}
+        return each.where(samples.live, 0).dot(samples.weight), stats
+
+    def q_value(self, group: str, samples: Any) -> Tensor:
+        """Of the actions taken, `[N]`."""
+        q = self.model.q_values(group, samples.inputs)
+        return self.model.policies[group].branches.chosen(q, samples.discrete).sum(1)
+
+
+class TeamQLearning(QLearning):
+    """VDN (Sunehag et al. 2018), or with a mixer QMIX (Rashid et al. 2018)."""
+
+    def targets(self, rows: MultiAgentBatch, length: int) -> Minibatch:
         inputs = {group: policy_inputs(batch) for group, batch in rows.groups.items()}
+        state = global_state(rows) if self.model.mixer else {}
 
-        def best_q(group: str, seen: Inputs) -> Tensor:
-            """Branches add up. Double Q-learning lets the online network choose."""
-            policy, q = self.model.policies[group], target.q_values(group, seen)
-            if not self.config.double:
-                return policy.branches.max(q).sum(1)
-            best = policy.branches.argmax(policy.forward(seen).scores)
-            return policy.branches.chosen(q, best).sum(1)
-
-        def own_value(group: str, at: Tensor) -> Tensor:
-            return evaluate_at(partial(best_q, group), inputs[group], at)
-
-        def team_value(at: Tensor) -> Tensor:
+        def value_at(at: Tensor) -> Tensor:
             values = []
             for group, batch in rows.groups.items():
-                # Who is still there, or was when a truncation came.
+                # An agent counts if it is still there, or was when a truncation came.
                 stays = batch.first[1:] | (batch.live & ~batch.terminated)
                 each = at.expand(-1, -1, stays.shape[2])
                 there = torch.cat([batch.live[:1], stays]).gather(0, each)
-                values.append(torch.where(there, own_value(group, each), 0).flatten(0, 1))
-            return _mix(target, values, map_arrays(lambda t: pick(t, at), state)).view(at.shape)
-
-        td_targets = {}
-        if self.model.model_config.team == "none":
-            for group, batch in rows.groups.items():
-                outcome = own_outcome(batch, self.config.gamma)
-                td_targets[group] = self._td_target(outcome, length, partial(own_value, group))
-        else:
-            state = global_state(rows) if target.mixer else {}
-            td_target = self._td_target(team_outcome(rows, self.config.gamma), length, team_value)
-            td_targets[TEAM] = td_target._replace(
-                state=map_arrays(lambda part: part[:length], state)
+                value = evaluate_at(partial(self.next_value, group), inputs[group], each)
+                values.append(torch.where(there, value, 0).flatten(0, 1))
+            return _mix(self.target, values, map_arrays(partial(pick, rows=at), state)).view(
+                at.shape
             )
-        return Targets(
-            {g: choices(b, inputs[g], length) for g, b in rows.groups.items()}, td_targets
-        )
 
-    def _td_target(
-        self, outcome: Outcome, length: int, value_at: Callable[[Tensor], Tensor]
-    ) -> TDTarget:
-        reward, discount, live = outcome
-        if self.config.lam is None:
-            total, onward, end = n_step(reward, discount, live, self.config.n_step, length)
-            return TDTarget(total + onward * value_at(end), live[:length])
-        every_row = torch.arange(len(live) + 1, device=live.device).view(-1, 1, 1)
-        value = value_at(every_row.expand(-1, *live.shape[1:]))
-        returns = value[:-1] + gae(reward, discount, value, live, self.config.lam)
-        return TDTarget(returns[:length], live[:length])
+        outcome = team_outcome(rows, self.settings.gamma)
+        target = self.td_target(outcome, length, value_at)
+        groups = {g: first_rows(batch, inputs[g], length) for g, batch in rows.groups.items()}
+        first_state = map_arrays(lambda part: part[:length], state)
+        return {TEAM: TeamSamples(first_state, outcome.live[:length], target, groups)}
 
-    def loss(self, targets: Targets) -> tuple[Tensor, dict[str, Tensor], Stats]:
-        q = {}
-        for group, own in targets.choices.items():
-            scores = self.model.q_values(group, own.inputs)
-            q[group] = self.model.policies[group].branches.chosen(scores, own.discrete).sum(1)
-        if team := targets.td_targets.get(TEAM):
-            values = [
-                torch.where(own.live, q[group], 0).view(len(team.live), -1)
-                for group, own in targets.choices.items()
-            ]
-            q = {TEAM: _mix(self.model, values, team.state or {})}
-
-        distance = functional.huber_loss if self.config.huber else functional.mse_loss
-        losses, errors = [], {}
-        for name, td_target in targets.td_targets.items():
-            each = distance(q[name], td_target.target, reduction="none")
-            losses.append(weighted_mean(td_target, each))
-            errors[name] = q[name].detach() - td_target.target
-            stats = {"q_loss": (each, td_target.live), "q_mean": (q[name], td_target.live)}
-        return sum(losses[1:], losses[0]), errors, stats
+    def q_value(self, group: str, samples: Any) -> Tensor:
+        values = []
+        for name, own in samples.groups.items():
+            q = torch.where(own.live, super().q_value(name, own), 0)
+            values.append(q.view(len(samples.live), -1))
+        return _mix(self.model, values, samples.state)
 
 
 def _mix(model: Model, values: list[Tensor], state: dict[str, Tensor]) -> Tensor:

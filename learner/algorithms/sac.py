@@ -5,96 +5,81 @@ memory are shared, and only the critics train them (Yarats et al. 2021).
 """
 
 import math
-from dataclasses import dataclass
-from functools import partial
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor
 
-from learner.algorithms.base import Stats
-from learner.algorithms.off_policy import Targets, TDTarget, choices, evaluate_at, weighted_mean
-from learner.inputs import mean_where, own_outcome, policy_inputs
-from learner.returns import n_step
+from learner import losses
+from learner.algorithms.base import Context, Samples
+from learner.algorithms.off_policy import OffPolicyConfig, ReplayUpdate
+from learner.statistics import Stats
 from policies.model import Model
-from policies.policy import Inputs, Output, Policy
-from rollout.batch import MultiAgentBatch
+from policies.networks.critics import TwinCritics
+from policies.policy import Inputs, Output
 
 
-@dataclass(frozen=True)
-class SACConfig:
-    gamma: float
-    n_step: int
+class SACConfig(OffPolicyConfig, Protocol):
+    tau: float
     entropy_weight: float
     entropy_share: float
 
 
-class SoftActorCritic:
-    def __init__(self, model: Model, config: SACConfig) -> None:
-        self.model, self.config = model, config
-        for twin_critics in model.twin_critics.values():
-            twin_critics.log_temperature.data.fill_(math.log(config.entropy_weight))
+class SAC(ReplayUpdate):
+    settings: SACConfig
 
-    def targets(self, rows: MultiAgentBatch, length: int, target: Model) -> Targets:
-        def soft_value(group: str, seen: Inputs) -> Tensor:
-            output = self.model.policies[group].forward(seen)
-            output = output._replace(features=target.critic_features(output.features, seen.obs))
-            log_temperature = self.model.twin_critics[group].log_temperature
-            noise = torch.randn_like(output.mean)
-            return target.twin_critics[group].soft_value(output, log_temperature, noise)[0]
+    def __init__(self, context: Context, settings: SACConfig) -> None:
+        for group in context.model.critics:
+            log_temperature = _critics(context.model, group).log_temperature
+            log_temperature.data.fill_(math.log(settings.entropy_weight))
+        super().__init__(context, settings, tau=settings.tau)
 
-        targets = Targets({}, {})
-        for group, batch in rows.groups.items():
-            inputs = policy_inputs(batch)
-            outcome = own_outcome(batch, self.config.gamma)
-            total, onward, end = n_step(*outcome, self.config.n_step, length)
-            value = evaluate_at(partial(soft_value, group), inputs, end)
-            targets.choices[group] = choices(batch, inputs, length)
-            targets.td_targets[group] = TDTarget(total + onward * value, batch.live[:length])
-        return targets
+    def next_value(self, group: str, inputs: Inputs) -> Tensor:
+        output = self.model.policies[group].forward(inputs)
+        output = output._replace(features=self.target.critic_features(output.features, inputs.obs))
+        log_temperature = _critics(self.model, group).log_temperature
+        noise = torch.randn_like(output.mean)
+        return _critics(self.target, group).soft_value(output, log_temperature, noise)[0]
 
-    def loss(self, targets: Targets) -> tuple[Tensor, dict[str, Tensor], Stats]:
+    def loss(self, group: str, samples: Samples) -> tuple[Tensor, Stats]:
         """The three losses reach separate weights, so one step on their sum serves all."""
-        losses, errors = [], {}
-        for group, own in targets.choices.items():
-            policy, twin_critics, td_target = (
-                self.model.policies[group],
-                self.model.twin_critics[group],
-                targets.td_targets[group],
-            )
-            features, _ = policy.features(own.inputs)
+        policy, critics = self.model.policies[group], _critics(self.model, group)
+        features, _ = policy.features(samples.inputs)
+        critic_features = self.model.critic_features(features, samples.inputs.obs)
 
-            critic_features = self.model.critic_features(features, own.inputs.obs)
-            q = twin_critics.forward(critic_features, own.continuous)
-            if policy.choices:
-                q = q.gather(2, (own.discrete + policy.branches.starts).expand(2, -1, -1))
-            error = q.sum(2) - td_target.target
-            critic_loss = 0.5 * error.square().sum(0)
+        q = critics.forward(critic_features, samples.continuous)
+        if policy.choices:
+            q = q.gather(2, (samples.discrete + policy.branches.starts).expand(2, -1, -1))
+        q = q.sum(2)
+        q_loss = losses.soft_q_loss(q, samples.target)
 
-            output = policy.heads(features.detach(), own.inputs.mask)
-            output = output._replace(features=critic_features.detach())
-            noise = torch.randn_like(output.mean)
-            value, entropy = twin_critics.soft_value(output, twin_critics.log_temperature, noise)
+        output = policy.heads(features.detach(), samples.inputs.mask)
+        output = output._replace(features=critic_features.detach())
+        noise = torch.randn_like(output.mean)
+        value, entropy = critics.soft_value(output, critics.log_temperature, noise)
 
-            surplus = entropy.detach() - self.target_entropy(policy, output)
-            temperature_loss = surplus @ twin_critics.log_temperature
+        wanted = self.target_entropy(output)
+        temperature_loss = losses.temperature_loss(critics.log_temperature, entropy, wanted)
 
-            losses.append(weighted_mean(td_target, critic_loss))
-            losses.append(mean_where(own.live, temperature_loss - value))
-            errors[group] = error.detach()[0]
-            temperature = twin_critics.log_temperature.detach()[0].exp()
-            found = {"q_loss": critic_loss, "q_mean": value, "temperature": temperature}
-            stats = {name: (x, own.live) for name, x in found.items()}
-            stats["entropy"] = entropy.detach().sum(1), own.live
-        return sum(losses[1:], losses[0]), errors, stats
+        stats = {"q_loss": q_loss, "q_mean": value, "td_error": q.detach()[0] - samples.target}
+        stats["temperature"] = critics.log_temperature.detach()[0].exp()
+        stats["entropy"] = entropy.detach().sum(1)
+        if policy.continuous:
+            stats["action_std"] = output.log_std.detach().exp().mean(1)
+        return samples.mean(q_loss, weighted=True) + samples.mean(temperature_loss - value), stats
 
-    def target_entropy(self, policy: Policy, output: Output) -> Tensor:
+    def target_entropy(self, output: Output) -> Tensor:
         """`[N, parts]`: minus the continuous size, and a share of each branch's greatest entropy.
 
         That counts legal choices only. A fixed target could not be met under masks.
         """
-        count, branches = len(output.mean), policy.branches
-        targets = [output.mean.new_full((count, int(policy.continuous > 0)), -policy.continuous)]
+        (count, continuous), branches = output.mean.shape, output.branches
+        targets = [output.mean.new_full((count, int(continuous > 0)), -continuous)]
         if branches.count:
             legal = branches.sizes if output.legal is None else branches.sum(output.legal.float())
-            targets.append((self.config.entropy_share * legal.log()).expand(count, -1))
+            targets.append((self.settings.entropy_share * legal.log()).expand(count, -1))
         return torch.cat(targets, dim=1)
+
+
+def _critics(model: Model, group: str) -> TwinCritics:
+    return cast(TwinCritics, model.critics[group])

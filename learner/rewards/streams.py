@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from learner.algorithms.base import Stats
 from learner.inputs import mean_where, policy_inputs
-from learner.optimizer import Adam
+from learner.optimizer import Adam, gradients_of
 from learner.rewards.signal import RewardSignal, Transitions
+from learner.statistics import Statistics
 from policies.errors import RunError, UsageError
 from policies.model import Model, load_arrays, to_arrays
 from policies.networks.encoders import Encoder
@@ -44,8 +45,8 @@ class _Source(nn.Module):
         self.deviation = Normalizer(1, floor=SMALLEST_VARIANCE)
         self.to(device)
         self.encoders = [module for module in signal.modules() if isinstance(module, Encoder)]
-        learns = any(parameter.requires_grad for parameter in signal.parameters())
-        self.optimizer = Adam(signal, MAX_GRAD_NORM) if learns else None
+        trained = {name: p for name, p in signal.named_parameters() if p.requires_grad}
+        self.optimizer = Adam(trained, MAX_GRAD_NORM) if trained else None
         self.sound = torch.ones((), dtype=torch.bool, device=device)
 
     @torch.no_grad()
@@ -64,11 +65,10 @@ class _Source(nn.Module):
             self.deviation.update(reward.unsqueeze(1), steps.live)
         return reward * self.deviation.scale
 
-    def learn(self, steps: Transitions, count: int) -> Stats:
-        """One pass over the first `count` steps."""
-        stats: Stats = {}
+    def learn(self, steps: Transitions, count: int, report: Callable[..., None]) -> None:
+        """One pass over the first `count` steps. `report` gets the losses and `live`."""
         if type(self.signal).losses is RewardSignal.losses:
-            return stats
+            return
         size = min(self.stream.minibatch, count)
         order = torch.randperm(count, device=steps.live.device)
         for picks in order[: count - count % size].split(size):
@@ -77,11 +77,9 @@ class _Source(nn.Module):
                 continue
             loss = mean_where(some.live, torch.stack(list(losses.values())).sum(0))
             if self.optimizer:
-                self.optimizer.apply(self.optimizer.gradients(loss), self.stream.lr, loss)
-            stats = {
-                f"{self.stream.name}_{k}_loss": (x.detach(), some.live) for k, x in losses.items()
-            }
-        return stats
+                gradients = gradients_of(loss, list(self.optimizer.parameters.values()))
+                self.optimizer.apply(gradients, self.stream.lr, loss)
+            report({f"{self.stream.name}_{k}_loss": x for k, x in losses.items()}, some.live)
 
 
 class Streams:
@@ -90,7 +88,7 @@ class Streams:
     A stream of weight 0 is not `heeded`. Its value would shape the layers that all heads share.
     """
 
-    def __init__(self, model: Model, streams: Sequence[Stream]) -> None:
+    def __init__(self, model: Model, streams: Sequence[Stream], statistics: Statistics) -> None:
         self.model, device = model, next(model.parameters()).device
         self.sources = {
             group: [_Source(s, s.make(group), device) for s in streams if s.make]
@@ -102,7 +100,7 @@ class Streams:
         self.heeded = (self.weights != 0).float()
         self.gammas = torch.tensor([stream.gamma for stream in streams], device=device)
         self.flows = torch.tensor([False, *novel], device=device) if any(novel) else None
-        self.stats: Stats = {}
+        self.statistics = statistics
 
     def observe(self, rows: MultiAgentBatch) -> None:
         """Call once with each new batch."""
@@ -115,16 +113,17 @@ class Streams:
         """With rewards `[T, B, A, S]`. The signals then learn from the first `learn` rows."""
         groups = {}
         for group, batch in rows.groups.items():
-            rewards = [batch.reward]
+            rewards, report = {"env_reward": batch.reward}, partial(self.statistics.add, group)
             if sources := self.sources[group]:
                 steps = self._steps(group, batch)
-                self.stats["env_reward"] = batch.reward, batch.live
             for source in sources:
-                rewards.append(source.reward(steps, adapt=learn > 0).view_as(batch.reward))
-                self.stats[f"{source.stream.name}_reward"] = rewards[-1], batch.live
+                reward = source.reward(steps, adapt=learn > 0).view_as(batch.reward)
+                rewards[f"{source.stream.name}_reward"] = reward
                 if learn:
-                    self.stats |= source.learn(steps, batch.live[:learn].numel())
-            groups[group] = batch._replace(reward=torch.stack(rewards, dim=3))
+                    source.learn(steps, batch.live[:learn].numel(), report)
+            if sources and learn:
+                report({name: x.flatten() for name, x in rewards.items()}, batch.live.flatten())
+            groups[group] = batch._replace(reward=torch.stack([*rewards.values()], dim=3))
         return rows._replace(groups=groups)
 
     def summed(self, rows: MultiAgentBatch, learn: int) -> MultiAgentBatch:

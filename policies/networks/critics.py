@@ -1,48 +1,63 @@
-"""The networks that judge. Workers never hold them."""
-
-import dataclasses
+"""The critics of one group of agents. Only the learner holds them."""
 
 import torch
 from torch import Tensor, nn
 
 from policies import distributions as dist
 from policies.config import ModelConfig
-from policies.networks.custom import head
-from policies.networks.encoders import Encoder, VectorEncoder
+from policies.networks.custom import CustomMLP, make_mlp
 from policies.networks.mlp import MLP
 from policies.networks.normalizer import Normalizer, RewardScale
-from policies.policy import Output, Policy
-from policies.spec import CLOCK_PART, EnvSpec, Part
+from policies.policy import Output
+from policies.spec import Spec
 
 # Returns that hardly vary are not blown up into noise.
 SMALLEST_RETURN_VARIANCE = 1e-4
-MIXER_SIZE = 32
-HYPERNETWORK = (64,)
+VALUE_DRAWS = 16
 
 
-class Clock(VectorEncoder):
-    """The episode's step count, as one more feature for critics."""
+class Critic(nn.Module):
+    """Estimates returns from `size` features: the policy's, and with `model.clock` the step count.
 
-    def __init__(self) -> None:
-        super().__init__(Part(CLOCK_PART, (), "vector", (1,), "float32"))
+    It learns in the unit of its `reward_scale`.
+    """
+
+    def __init__(self, size: int, spec: Spec, config: ModelConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.reward_scale = RewardScale()
+
+    def mlp(self, inputs: int, outputs: int, gain: float = 1.0) -> MLP | CustomMLP:
+        """A new network as the `model` settings describe it. Its output layer is `last`."""
+        return make_mlp(self.config, inputs, outputs, gain)
+
+    def value(self, output: Output) -> Tensor:
+        """The value of the policy that gave `output`, `[N]`. `agent.value` reports it."""
+        raise NotImplementedError(f"{type(self).__name__} needs a method value(self, output).")
+
+    def output_layers(self) -> list[nn.Linear]:
+        """The layers to multiply when the unit changes, so that every value keeps its meaning."""
+        return []
 
 
-class StateValue(nn.Module):
+class StateValue(Critic):
     """`[N, size]` features to `[N, streams]` values, in deviations from the mean return.
 
     `returns` restores them to the unit of `reward_scale`.
     """
 
-    def __init__(self, size: int, model_config: ModelConfig) -> None:
-        super().__init__()
-        self.tower = head(
-            model_config, size + model_config.clock, len(model_config.streams), gain=1.0
-        )
-        self.reward_scale = RewardScale(len(model_config.streams))
-        self.returns = Normalizer(len(model_config.streams), floor=SMALLEST_RETURN_VARIANCE)
+    def __init__(self, size: int, spec: Spec, config: ModelConfig) -> None:
+        super().__init__(size, spec, config)
+        self.tower = self.mlp(size, len(config.streams))  # checkpoints know it by this name
+        self.reward_scale = RewardScale(len(config.streams))
+        self.returns = Normalizer(len(config.streams), floor=SMALLEST_RETURN_VARIANCE)
 
     def forward(self, features: Tensor) -> Tensor:
         return self.tower.forward(features)
+
+    def value(self, output: Output) -> Tensor:
+        """This critic has one for each stream: `[N, streams]`."""
+        return self.returns.restore(self.forward(output.features))
 
     def in_reward_units(self, features: Tensor) -> Tensor:
         return self.returns.restore(self.forward(features)) * self.reward_scale.unit
@@ -67,26 +82,20 @@ class StateValue(nn.Module):
         last.bias.copy_(torch.where(fitted, self.returns.forward(bias), last.bias))
 
 
-class TwinCritics(nn.Module):
+class TwinCritics(Critic):
     """SAC's two critics. Each takes the continuous action and scores every discrete choice."""
 
-    def __init__(self, policy: Policy, model_config: ModelConfig) -> None:
-        super().__init__()
-        self.reward_scale = RewardScale()
-        sizes = policy.size + model_config.clock + policy.continuous, max(policy.choices, 1)
-        self.first, self.second = (
-            head(model_config, *sizes, gain=1.0),
-            head(model_config, *sizes, gain=1.0),
-        )
+    def __init__(self, size: int, spec: Spec, config: ModelConfig) -> None:
+        super().__init__(size, spec, config)
+        sizes = size + spec.continuous, max(sum(spec.branches), 1)
+        self.first, self.second = self.mlp(*sizes), self.mlp(*sizes)
         # One temperature for the continuous part, if there is one, then one for each branch.
-        parts = bool(policy.continuous) + len(policy.spec.branches)
-        self.log_temperature = nn.Parameter(torch.zeros(parts))
+        self.log_temperature = nn.Parameter(torch.zeros(bool(spec.continuous) + len(spec.branches)))
 
     def forward(self, features: Tensor, continuous: Tensor, frozen: bool = False) -> Tensor:
         """`[2, N, M]`. With no branches there is one choice."""
         x = torch.cat([features, continuous], dim=1)
-        towers = self.first, self.second
-        return torch.stack([tower.forward(x, frozen) for tower in towers])
+        return torch.stack([self.first.forward(x, frozen), self.second.forward(x, frozen)])
 
     def soft_value(
         self, output: Output, log_temperature: Tensor, noise: Tensor
@@ -108,48 +117,16 @@ class TwinCritics(nn.Module):
         entropy = torch.cat(entropies, dim=1)
         return q.sum(2).amin(0) + entropy @ log_temperature.detach().exp(), entropy
 
+    def value(self, output: Output) -> Tensor:
+        """The soft value. The draws are the same each time and for each row, so that it repeats."""
+        generator = torch.Generator().manual_seed(0)
+        half = torch.randn(VALUE_DRAWS // 2, 1, output.mean.shape[1], generator=generator)
+        noises = torch.cat([half, -half]) if half.numel() else half[:1]
+        draws = [self.soft_value(output, self.log_temperature, noise)[0] for noise in noises]
+        return torch.stack(draws).mean(0)
 
-class TeamValue(nn.Module):
-    """MAPPO's critic: the value of the global state."""
-
-    def __init__(self, env_spec: EnvSpec, model_config: ModelConfig) -> None:
-        super().__init__()
-        self.encoder = Encoder(state_parts(env_spec), model_config.normalize_observations)
-        self.critic = StateValue(self.encoder.size, model_config)
-
-
-class Mixer(nn.Module):
-    """QMIX (Rashid et al. 2018): a team value that never falls when an agent's value rises."""
-
-    def __init__(self, env_spec: EnvSpec, model_config: ModelConfig) -> None:
-        super().__init__()
-        self.encoder = Encoder(state_parts(env_spec), model_config.normalize_observations)
-        self.reward_scale = RewardScale()
-        size, agents = self.encoder.size + model_config.clock, len(env_spec.agents)
-        self.first = MLP(size, HYPERNETWORK, agents * MIXER_SIZE, "relu", gain=0.3)
-        self.rest = MLP(size, HYPERNETWORK, 2 * MIXER_SIZE + 1, "relu", gain=0.1)
-        # It starts near the plain sum. At zero, `abs` would pass no gradient for a constant state.
-        nn.init.uniform_(self.first.last.bias, 0, 0.5)
-        nn.init.constant_(self.rest.last.bias[MIXER_SIZE:-1], 4 / MIXER_SIZE)
-
-    def forward(self, q: Tensor, features: Tensor) -> Tensor:
-        """The agents' values `[N, A]` and the state's features to the team's value, `[N]`."""
-        first = self.first.forward(features).abs().view(*q.shape, MIXER_SIZE)
-        bias, second, value = self.rest.forward(features).split([MIXER_SIZE, MIXER_SIZE, 1], dim=1)
-        hidden = nn.functional.elu((q.unsqueeze(2) * first).sum(1) + bias)
-        return (hidden * second.abs()).sum(1) + value.squeeze(1)
+    def output_layers(self) -> list[nn.Linear]:
+        return [self.first.last, self.second.last]
 
 
-def state_parts(env_spec: EnvSpec) -> tuple[Part, ...]:
-    """The parts of `env.state()`, or else of all the agents' observations side by side."""
-    return env_spec.state or tuple(
-        dataclasses.replace(
-            part,
-            name=f"{group}/{part.name}",
-            shape=(len(spec.agents) * part.stored_shape[0], *part.stored_shape[1:]),
-            sizes=part.sizes * len(spec.agents),
-            channels_last=False,
-        )
-        for group, spec in env_spec.groups.items()
-        for part in spec.parts
-    )
+CRITICS: dict[str, type[Critic]] = {"value": StateValue, "twin": TwinCritics}

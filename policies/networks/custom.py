@@ -1,7 +1,7 @@
 """Fits the user's own modules into our networks.
 
-They always run in evaluation mode: acting and learning must compute the same thing, which dropout
-and batch statistics would not.
+They run in evaluation mode, so that acting and learning compute the same thing. One with
+`training_mode = True` is in training mode during a gradient step, where the algorithm allows it.
 """
 
 from collections.abc import Callable, Mapping
@@ -49,7 +49,7 @@ def custom_encoder(
 
 
 class CustomMLP(nn.Module):
-    """A Tower whose hidden layers are the user's."""
+    """An MLP whose hidden layers are the user's."""
 
     def __init__(self, make: Callable[[Any], Any], inputs: int, outputs: int, gain: float) -> None:
         super().__init__()
@@ -63,8 +63,8 @@ class CustomMLP(nn.Module):
         return self.last(self.hidden(x))
 
 
-def head(model_config: ModelConfig, inputs: int, outputs: int, gain: float) -> MLP | CustomMLP:
+def make_mlp(config: ModelConfig, inputs: int, outputs: int, gain: float) -> MLP | CustomMLP:
     """The layers from features to a policy's or a critic's outputs."""
-    if model_config.own.network:
-        return CustomMLP(model_config.own.network, inputs, outputs, gain)
-    return MLP(inputs, model_config.hidden, outputs, model_config.activation, gain)
+    if config.custom.network:
+        return CustomMLP(config.custom.network, inputs, outputs, gain)
+    return MLP(inputs, config.hidden, outputs, config.activation, gain)

@@ -1,9 +1,11 @@
-"""Every setting, with its type, range and meaning. `presets` holds the defaults that vary."""
+"""Every setting, with its type, range and meaning. An algorithm's spec has its own defaults."""
 
-from typing import Annotated, Literal
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from policies.spec import EnvSpec
 from rollick.config.reward_schema import (
     CloningLossSettings,
     CloningSettings,
@@ -32,6 +34,8 @@ from rollick.config.types import (
 )
 
 Layout = Word[Literal["auto", "channels_first", "channels_last", "table"]]
+# Keys, with spaces between them, that nothing reads, and why.
+Unused = tuple[str, str]
 
 
 class ModelSettings(Section):
@@ -75,7 +79,7 @@ class Settings(Section):
     """Every algorithm"""
 
     algo: str
-    """The algorithm."""
+    """The name of a built-in algorithm, or `path/to/file.py:NAME` for your own."""
     env: str | None = None
     """A Gymnasium id, `module:callable` or `path/to/file.py:callable`."""
     env_args: Arguments = Field({})
@@ -128,6 +132,11 @@ class Settings(Section):
     """Adam's learning rate at the start."""
     lr_final: Share = 0.0
     """The share of `lr` that is left at the last step."""
+    lr_schedule: Word[Literal["linear", "constant", "cosine", "adaptive"]] = "linear"
+    """`linear` and `cosine` fall from `lr` to `lr_final`. `adaptive` changes the rate after each
+    round, to keep `approx_kl` near `target_kl`."""
+    losses: Listed = Field([])
+    """Your own terms to add to the loss: `path/to/file.py:Class` or `{that: {argument: value}}`."""
     minibatch: Rows = 256
     """Rows in one gradient step. With memory, it is rounded down to whole sequences."""
     max_grad_norm: Positive = 0.5
@@ -154,12 +163,43 @@ class Settings(Section):
     def streams(self) -> dict[str, StreamSettings]:
         return {}
 
+    def derived_defaults(self) -> dict[str, Any]:
+        """The defaults that follow from other settings."""
+        return {}
+
+    def unused(self, env_spec: EnvSpec) -> Iterator[Unused]:
+        """The settings that nothing reads, given the others and the environment."""
+        if self.model.memory == "none":
+            yield "model.memory_size bc.sequence", "without `model.memory`"
+        if not self.model.encoder:
+            yield "model.encoder_args", "without `model.encoder`"
+        if self.model.network:
+            yield "model.hidden", "with `model.network`"
+        else:
+            yield "model.network_args", "without `model.network`"
+        if env_spec.kind == "single":
+            yield "model.share", "with one agent"
+        if not self.workers:
+            yield "address wait_timeout_s", "with `workers` 0, which uses no Ray"
+        if not self.eval.every_steps:
+            yield "eval.episodes", "without `eval.every_steps`"
+        if self.device == "cpu":
+            yield "graphs replay_on_device", "with `device` cpu"
+        if not self.normalize_observations:
+            yield "observation_statistics", "without `normalize_observations`"
+        if self.lr_schedule in ("constant", "adaptive"):
+            yield "lr_final", f"with `lr_schedule` {self.lr_schedule}"
+
 
 class BcSettings(Settings):
     """bc"""
 
     updates_per_step: Annotated[Real, Field(gt=0, le=1000)] = 0.25
     """Gradient steps for each environment step. The steps themselves only show the return."""
+
+    def unused(self, env_spec: EnvSpec) -> Iterator[Unused]:
+        yield from super().unused(env_spec)
+        yield "model.clock", "without a critic"
 
 
 class RewardedSettings(Settings):
@@ -183,9 +223,20 @@ class RewardedSettings(Settings):
     def streams(self) -> dict[str, StreamSettings]:
         return self.rewards.streams()
 
+    def derived_defaults(self) -> dict[str, Any]:
+        if not self.self_play:
+            return {}
+        evaluation = {"every_steps": max(self.steps // 20, 1), "episodes": 500}
+        return {"self_play_every_steps": max(self.steps // 40, 1), "eval": evaluation}
 
-class ActorCriticSettings(RewardedSettings):
-    """ppo, mappo, appo, impala and a3c"""
+    def unused(self, env_spec: EnvSpec) -> Iterator[Unused]:
+        yield from super().unused(env_spec)
+        if not self.self_play:
+            yield "self_play_pool self_play_every_steps", "without `self_play`"
+
+
+class OnPolicySettings(RewardedSettings):
+    """Algorithms that learn from fresh rollouts"""
 
     batch: Rows = 2048
     """Rows in one round: a whole number of rollouts."""
@@ -197,30 +248,49 @@ class ActorCriticSettings(RewardedSettings):
     """Except in rounds: a rollout is dropped if it is this many versions older than usual."""
     lam: Share = 0.95
     """Lambda of GAE or V-trace. 1 gives n-step returns."""
-    clip: Maybe[Positive] = 0.2
-    """How far the probability ratio may move in a round. `null` is the plain policy gradient."""
-    clip_final: Share = 1.0
-    """The share of `clip` that is left at the last step."""
-    clip_each_part: bool = False
-    """Clip the ratio of each branch and continuous dimension, not of the joint action."""
     value_clip: Maybe[Positive] = None
     """How far a value may move in a round, on the critic's scale."""
     value_weight: Weight = 0.5
     """Of the critic's loss."""
-    entropy_weight: Weight = 0.01
-    """Of the entropy bonus at the start."""
-    entropy_final: Share = 0.0
-    """The share of `entropy_weight` that is left at the last step."""
     std_start: Positive = 1.0
     """The first deviation of continuous actions, in halves of their range. It is learned."""
     normalize_advantages: bool = True
     """Standardise the advantages of each batch."""
     center_values: bool = False
     """Shift the critic so that each batch's mean error is 0. For short episodes cut by a limit."""
+    target_kl: Maybe[Positive] = None
+    """A round's remaining epochs are left out once an epoch's mean `approx_kl` is above this."""
+
+    def unused(self, env_spec: EnvSpec) -> Iterator[Unused]:
+        yield from super().unused(env_spec)
+        if not any(spec.continuous for spec in env_spec.groups.values()):
+            yield "std_start", "without continuous actions"
+
+
+class ActorCriticSettings(OnPolicySettings):
+    """ppo, mappo, appo, impala, a2c and a3c"""
+
+    clip: Maybe[Positive] = 0.2
+    """How far the probability ratio may move in a round. `null` is the plain policy gradient."""
+    clip_final: Share = 1.0
+    """The share of `clip` that is left at the last step."""
+    clip_each_part: bool = False
+    """Clip the ratio of each branch and continuous dimension, not of the joint action."""
+    entropy_weight: Weight = 0.01
+    """Of the entropy bonus at the start."""
+    entropy_final: Share = 0.0
+    """The share of `entropy_weight` that is left at the last step."""
+
+    def unused(self, env_spec: EnvSpec) -> Iterator[Unused]:
+        yield from super().unused(env_spec)
+        if self.clip is None:
+            yield "clip_final", "without `clip`"
+        if not self.entropy_weight:
+            yield "entropy_final", "with `entropy_weight` 0"
 
 
 class ReplaySettings(RewardedSettings):
-    """Q-learning and sac"""
+    """Algorithms with a replay"""
 
     updates_per_step: Annotated[Real, Field(gt=0, le=1000)] = 0.125
     """Gradient steps for each environment step after the warm-up, whatever the workers."""
@@ -242,6 +312,11 @@ class ReplaySettings(RewardedSettings):
     """0 draws uniformly, and 1 in proportion to the error."""
     priority_correction: Share = 0.4
     """The exponent of the importance weights at the start. It rises to 1."""
+
+    def unused(self, env_spec: EnvSpec) -> Iterator[Unused]:
+        yield from super().unused(env_spec)
+        if not self.prioritized:
+            yield "priority_exponent priority_correction", "without `prioritized`"
 
 
 class QSettings(ReplaySettings):
@@ -270,6 +345,17 @@ class QSettings(ReplaySettings):
     temperature: Positive = 1.0
     """Of the softmax, in reward units."""
 
+    def derived_defaults(self) -> dict[str, Any]:
+        return super().derived_defaults() | {"epsilon_steps": max(self.steps // 10, 1)}
+
+    def unused(self, env_spec: EnvSpec) -> Iterator[Unused]:
+        yield from super().unused(env_spec)
+        why = f"with `exploration` {self.exploration}"
+        if self.exploration != "epsilon":
+            yield "epsilon_start epsilon_end epsilon_steps", why
+        if self.exploration != "softmax":
+            yield "temperature", why
+
 
 class SacSettings(ReplaySettings):
     """sac"""
@@ -281,10 +367,10 @@ class SacSettings(ReplaySettings):
     entropy_share: Annotated[Real, Field(ge=0, lt=1)] = 0.3
     """A branch's target entropy, as a share of the log of its number of legal choices."""
 
+    def unused(self, env_spec: EnvSpec) -> Iterator[Unused]:
+        yield from super().unused(env_spec)
+        if not any(spec.branches for spec in env_spec.groups.values()):
+            yield "entropy_share", "without discrete actions"
 
-FAMILIES: dict[str, type[Settings]] = {
-    "actor_critic": ActorCriticSettings,
-    "q_learning": QSettings,
-    "sac": SacSettings,
-    "cloning": BcSettings,
-}
+
+BUILT_IN_SETTINGS = ActorCriticSettings, QSettings, SacSettings, BcSettings

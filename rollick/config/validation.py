@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 
 from policies.errors import UsageError, nearest
 from rollick.config.reward_schema import RewardSettings
-from rollick.config.schema import FAMILIES, Settings
+from rollick.config.schema import BUILT_IN_SETTINGS, Settings
 from rollick.config.types import Section
 
 DEEPEST_KEY = 4
@@ -113,9 +113,9 @@ def _written_keys(layer: Mapping[str, Any], prefix: str, depth: int) -> Iterator
             yield prefix + key
 
 
-def validate(family: str, values: Mapping[str, Any]) -> Settings:
+def validate(schema: type[Settings], values: Mapping[str, Any]) -> Settings:
     try:
-        return FAMILIES[family].model_validate(values)
+        return schema.model_validate(values)
     except ValidationError as invalid:
         # A setting that is a word or a mapping fails as both. The fitting complaint is kept.
         errors = [one for one in invalid.errors() if not _is_mapping_for_word(one)]
@@ -125,7 +125,7 @@ def validate(family: str, values: Mapping[str, Any]) -> Settings:
     while error["type"] == "extra_forbidden" and isinstance(value, Mapping) and value:
         inner, value = next(iter(value.items()))
         key += f".{inner}"
-    raise BadSetting(_explained(error, key, family, values["algo"]), key)
+    raise BadSetting(_explained(error, key, schema, values["algo"]), key)
 
 
 def _is_mapping_for_word(error: Mapping[str, Any]) -> bool:
@@ -164,7 +164,7 @@ def _advice(key: str, given: str, choices: list[str]) -> str:
     return f". The nearest is {close[0]!r}" if close else ""
 
 
-def _explained(error: Mapping[str, Any], key: str, family: str, algo: str) -> str:
+def _explained(error: Mapping[str, Any], key: str, schema: type[Settings], algo: str) -> str:
     if error["type"] == "missing" and key.endswith(".signal"):
         stream = key.split(".")[1]
         return (
@@ -175,7 +175,7 @@ def _explained(error: Mapping[str, Any], key: str, family: str, algo: str) -> st
     if error["type"] == "missing":
         return f"The setting `{key}` is missing. Give it too."
     if error["type"] == "extra_forbidden":
-        return _unknown(key, family, algo)
+        return _unknown(key, schema, algo)
     problem = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     if error["type"] == "literal_error":
         choices = error["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
@@ -207,12 +207,12 @@ SYNONYMS = {
 }
 
 
-def _unknown(key: str, family: str, algo: str) -> str:
-    own = list(keys(FAMILIES[family]))
+def _unknown(key: str, schema: type[Settings], algo: str) -> str:
+    own = list(keys(schema))
     names = {name.rpartition(".")[2]: name for name in own} | {name: name for name in own}
     names |= {theirs: ours for theirs, ours in SYNONYMS.items() if ours in own}
     close = names[nearest(key, names)]
-    if any(key in keys(other) for other in FAMILIES.values()):
+    if any(key in keys(other) for other in BUILT_IN_SETTINGS):
         return f"The setting `{key}` means nothing to {algo}. The nearest that does is `{close}`."
     if difflib.get_close_matches(key.lower(), names):
         return f"There is no setting `{key}`. Did you mean `{close}`?"

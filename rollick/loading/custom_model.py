@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-from policies.config import CustomModules
+from policies.config import NAMED_MODULES, CustomModules
 from policies.errors import UsageError
 from rollick.config import arguments, values
 from rollick.loading import stored_code, user_code
@@ -24,7 +24,7 @@ class CustomModel(NamedTuple):
 
 def find_custom(model: Mapping[str, Any]) -> CustomModel:
     makers, stored, code = {}, dict[str, Any](), {}
-    for name in CustomModules._fields:
+    for name in NAMED_MODULES:
         key, given = f"model.{name}", model.get(name)
         if not given:
             stored[f"{key}_args"] = {}

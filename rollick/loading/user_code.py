@@ -204,6 +204,17 @@ def reference_to(function: Callable[..., Any]) -> str | None:
     return reference
 
 
+def reference_to_value(value: object) -> str | None:
+    """The name that `value` has at the top of a file other than the running script."""
+    for name, module in list(sys.modules.items()):
+        if name != "__main__" and isinstance(module, ModuleType) and is_users(module):
+            for key in (key for key, found in vars(module).items() if found is value):
+                return (
+                    f"{vars(module).get('__rollick_place__', vars(module).get('__file__'))}:{key}"
+                )
+    return None
+
+
 def is_users(module: ModuleType) -> bool:
     return is_users_file(module.__name__, str(vars(module).get("__file__", "")))
 

@@ -14,7 +14,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from policies.errors import RunError, UsageError
 from rollick.config.schema import Settings
-from rollick.training.builder import cores
+from rollick.runtime.process import cores
 
 NOTICE_EVERY_S = 5.0
 REPEAT_NOTICE_S = 60.0

@@ -41,3 +41,7 @@ def import_torch() -> None:
     importlib.import_module("torch")
     gc.freeze()
     gc.enable()
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -14,7 +14,7 @@ from rollick.store import msgpack_files
 from rollick.store.paths import CONFIG as CONFIG
 
 VERSION = 2
-REPLAY_VERSION = 1
+REPLAY_VERSION = 2
 FOLDER = "checkpoints"
 BEST = "best.msgpack"
 REPLAY = "replay.msgpack"
@@ -27,7 +27,7 @@ log = logging.getLogger("rollick")
 class Checkpoint:
     """`learner` is `Learner.state()`, and `counters` are the driver's.
 
-    `code` has the source of the user's encoder and network, and `fingerprint` stands for an
+    `code` has the source of the user's modules, and `fingerprint` stands for an
     environment that `settings` cannot name. Version 1 has neither.
     """
 
@@ -80,7 +80,7 @@ def read(path: Path) -> Checkpoint:
     data = msgpack_files.load(path, "checkpoint", VERSION)
     try:
         data["env_spec"] = EnvSpec.from_data(data.pop("world"))
-        data["model_config"] = ModelConfig(**data.pop("design"))
+        data["model_config"] = ModelConfig.from_data(data.pop("design"))
         data["counters"] = data.pop("tally")
         data["settings"] = with_released_behaviour(_with_lists(data["settings"]))
         return Checkpoint(**data)

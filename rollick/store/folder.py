@@ -52,7 +52,7 @@ def _cleaned(line: bytes) -> bytes:
 def fresh_path(algo: str, env: str) -> Path:
     """A new folder under `runs/`. Making it here keeps two runs from choosing the same."""
     label = re.sub(r"[^\w.-]+", "-", env.rpartition(":")[2]).strip("-")
-    stem = f"{algo}-{label}-{time.strftime('%Y%m%d-%H%M%S')}"
+    stem = f"{algo.rpartition(':')[2]}-{label}-{time.strftime('%Y%m%d-%H%M%S')}"
     for count in itertools.count(1):
         path = paths.runs() / (stem if count == 1 else f"{stem}-{count}")
         with _writing(path, UsageError), contextlib.suppress(FileExistsError):

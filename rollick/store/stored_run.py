@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from policies.config import CustomModules
+from policies.config import NAMED_MODULES
 from policies.errors import UsageError
 from rollick.config import arguments, resolve
 from rollick.config.files import naming_lines, read_run_settings
@@ -26,7 +26,7 @@ from rollick.store.paths import CONFIG, config_path
 Values = Mapping[str, Any]
 Env = str | Callable[..., Any]
 
-MODEL_KEYS = [name + suffix for name in CustomModules._fields for suffix in ("", "_args")]
+MODEL_KEYS = [name + suffix for name in NAMED_MODULES for suffix in ("", "_args")]
 # The settings that matter when a policy only plays. The others say how it is trained.
 PLAYING = ["env", "env_args", "wrappers", "eval.longest", "envs_per_worker", "step_timeout_s"]
 PLAYING += [f"model.{name}" for name in MODEL_KEYS]
@@ -61,7 +61,7 @@ def open_run(
     own = {key: edited["model"][key] for key in MODEL_KEYS}
     own = {key: value for key, value in own.items() if not _equal(value, saved["model"][key])}
     values["model"] = chosen.settings["model"] | own
-    checked, env = _with_call(path, _with_code(values, chosen), env, asked)
+    checked, env = _with_call(path, _with_code(values, chosen), env, asked, resolve.check_to_play)
     return dataclasses.replace(chosen, settings=checked.to_dict() | {"env": env})
 
 
@@ -156,13 +156,17 @@ def _with_code(values: dict[str, Any], checkpoint: Checkpoint) -> dict[str, Any]
     """Where a module's name is the checkpoint's, so is its code."""
     model = dict(values["model"])
     for name, code in checkpoint.code.items():
-        if model[name] == checkpoint.settings["model"][name]:
+        if name in NAMED_MODULES and model[name] == checkpoint.settings["model"][name]:
             model[name] = StoredClass(model[name], Code(**code))
     return values | {"model": model}
 
 
 def _with_call(
-    run: Path, stored: dict[str, Any], env: Env | None, asked: Values
+    run: Path,
+    stored: dict[str, Any],
+    env: Env | None,
+    asked: Values,
+    check: Callable[[Values], Settings] = resolve.check,
 ) -> tuple[Settings, Env | None]:
     env = asked.get("env") if env is None else env
     asked = {key: value for key, value in asked.items() if key != "env"}
@@ -175,7 +179,7 @@ def _with_call(
             stored = with_env(stored, env, keep_wrappers="wrappers" in asked)
         values = merge(stored, asked)
         env = values.pop("env", None)
-        return resolve.check(values), env
+        return check(values), env
 
 
 def _leaves(values: Values, prefix: str = "") -> Iterator[tuple[str, Any]]:

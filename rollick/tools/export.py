@@ -72,7 +72,7 @@ class Graph(nn.Module):
             begun, memory, continuous, discrete = given["state"].split(self.state_sizes, dim=1)
             inputs = Inputs(obs, inputs.mask, begun[:, 0] == 0, continuous, discrete.long(), memory)
         output = self.policy.forward(inputs)
-        continuous, discrete = self.policy.likeliest(output)
+        continuous, discrete = self.policy.greedy(output)
 
         controls = self.spec.controls
         ranges = continuous.split([len(control.low) for control in controls], dim=1)

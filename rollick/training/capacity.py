@@ -4,7 +4,7 @@ Every size here is a lower bound, so nothing is refused that could have run.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from policies.config import ModelConfig
+from policies.config import NAMED_MODULES, ModelConfig
 from policies.errors import RunError, UsageError
 from policies.spec import EnvSpec, Part
+from rollick.config.reward_schema import GailSettings, NoveltySettings
+from rollick.config.schema import OnPolicySettings, RewardedSettings, Settings
 
 # A weight, Adam's two moments, and the gradient both in pieces and flat.
 TRAINED_COPIES = 5
@@ -93,58 +95,61 @@ def _file_cache(statistics: Path, prefix: str) -> int:
 
 
 def model_needs(
-    env_spec: EnvSpec, model_config: ModelConfig, values: Mapping[str, Any], trained: bool
+    env_spec: EnvSpec, model_config: ModelConfig, settings: Settings, trained: bool
 ) -> list[Need]:
     """The dense layers and the memory cells: all of them, or only those that act."""
-    towers = {"actor_critic": 2, "sac": 3}.get(model_config.family, 1)
-    towers = towers if trained and model_config.team == "none" else 1
+    networks = {"value": 2, "twin": 3}.get(model_config.critic, 1)
+    networks = networks if trained and model_config.team == "none" else 1
     gates = {"none": 0, "gru": 3, "lstm": 4}[model_config.memory]
     dense = cells = 0
     for spec in env_spec.groups.values():
-        inputs = 0 if model_config.own.encoder else _vector_size(spec.inputs)
+        inputs = 0 if model_config.custom.encoder else _vector_size(spec.inputs)
         dense += (
-            0 if model_config.own.network else towers * _weights([inputs, *model_config.hidden, 1])
+            0
+            if model_config.custom.network
+            else networks * _weights([inputs, *model_config.hidden, 1])
         )
         cells += gates * model_config.memory_size**2
     counts = {"model.hidden": dense, "model.memory_size": cells}
-    for name, stream in values.get("rewards", {}).items() if trained else ():
-        if not stream.get("signal"):
-            each = _weights(stream.get("hidden", ())) * {"rnd": 1, "curiosity": 3}.get(name, 1)
+    for name, stream in settings.streams().items() if trained else ():
+        if isinstance(stream, NoveltySettings | GailSettings):
+            each = _weights(stream.hidden) * {"rnd": 1, "curiosity": 3}.get(name, 1)
             counts[f"rewards.{name}.hidden"] = each * len(env_spec.groups)
     size = 4 * (TRAINED_COPIES if trained else ACTING_COPIES)
     return [Need(size * count, "The model", f"`{key}`") for key, count in counts.items()]
 
 
-def rollout_need(env_spec: EnvSpec, model_config: ModelConfig, values: Mapping[str, Any]) -> Need:
-    steps = values["envs_per_worker"] * values["unroll"]
+def rollout_need(env_spec: EnvSpec, model_config: ModelConfig, settings: Settings) -> Need:
+    steps = settings.envs_per_worker * settings.unroll
     what = f"A worker's rollout of {steps:,} time steps"
     return Need(steps * _step_bytes(env_spec, model_config), what, ROLLOUT_FIX)
 
 
-def batch_need(env_spec: EnvSpec, model_config: ModelConfig, values: Mapping[str, Any]) -> Need:
+def batch_need(env_spec: EnvSpec, model_config: ModelConfig, settings: Settings) -> Need:
     """One copy of what the learner is given at once."""
-    if values.get("batch", 0) <= values["envs_per_worker"] * values["unroll"]:
-        return rollout_need(env_spec, model_config, values)
-    what = f"A batch of {values['batch']:,} time steps"
+    rollout = settings.envs_per_worker * settings.unroll
+    if not isinstance(settings, OnPolicySettings) or settings.batch <= rollout:
+        return rollout_need(env_spec, model_config, settings)
+    what = f"A batch of {settings.batch:,} time steps"
     return Need(
-        values["batch"] * _step_bytes(env_spec, model_config), what, f"`batch`, {ROLLOUT_FIX}"
+        settings.batch * _step_bytes(env_spec, model_config), what, f"`batch`, {ROLLOUT_FIX}"
     )
 
 
-def minibatch_needs(
-    env_spec: EnvSpec, model_config: ModelConfig, values: Mapping[str, Any]
-) -> list[Need]:
+def minibatch_needs(env_spec: EnvSpec, model_config: ModelConfig, settings: Settings) -> list[Need]:
     """The inputs as floats and the hidden layers' outputs, which a gradient step keeps."""
-    hidden = 0 if model_config.own.network else sum(model_config.hidden)
+    hidden = 0 if model_config.custom.network else sum(model_config.hidden)
     each = [
         (len(spec.agents), 4 * (hidden + sum(math.prod(part.stored_shape) for part in spec.parts)))
         for spec in env_spec.groups.values()
     ]
-    size = values["minibatch"]
-    nbytes = size * sum(row * (1 if model_config.family == "cloning" else n) for n, row in each)
+    size = settings.minibatch
+    nbytes = size * sum(
+        row * (n if isinstance(settings, RewardedSettings) else 1) for n, row in each
+    )
     needs = [Need(nbytes, f"A minibatch of {size:,} time steps", "`minibatch`")]
-    if model_config.family != "cloning" and values["bc"]["demos"]:
-        size = values["bc"]["minibatch"]
+    if isinstance(settings, RewardedSettings) and settings.bc.demos:
+        size = settings.bc.minibatch
         nbytes = size * sum(row for _, row in each)
         needs.append(Need(nbytes, f"A minibatch of {size:,} demonstrations", "`bc.minibatch`"))
     return needs
@@ -181,7 +186,7 @@ def weights_within(room: Room, copies: int, model_config: ModelConfig) -> Iterat
     from torch.nn.modules.module import register_module_parameter_registration_hook
     from torch.nn.parameter import is_lazy
 
-    own = [f"`model.{key}`" for key, make in model_config.own._asdict().items() if make]
+    own = [f"`model.{key}`" for key in NAMED_MODULES if getattr(model_config.custom, key)]
     lower = f"the size of {' or '.join(own)}" if own else "`model.hidden` or the observation size"
     seen: set[int] = set()
     need = Need(0, "The model", lower)

@@ -5,7 +5,7 @@ The driver reads and checks all of it before anything is started.
 
 import inspect
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,12 +26,13 @@ log = logging.getLogger("rollick")
 
 @dataclass(frozen=True)
 class LearnerInputs:
-    """`demos` is by section (`bc`, `gail`) and group, and `signals` has each class with its
-    arguments. `stored` is how the stored settings name all of it.
+    """`demos` is by section (`bc`, `gail`) and group, and `signals` and `losses` have each class
+    with its arguments. `stored` is how the stored settings name all of it.
     """
 
     demos: dict[str, dict[str, Demos]] = field(default_factory=dict)
     signals: dict[str, tuple[Callable[..., Any], dict[str, Any]]] = field(default_factory=dict)
+    losses: list[tuple[Callable[..., Any], dict[str, Any]]] = field(default_factory=list)
     stored: dict[str, Any] = field(default_factory=dict)
     policy: dict[str, np.ndarray] = field(default_factory=dict)
 
@@ -58,6 +59,8 @@ def gather(settings: Settings, env_spec: EnvSpec) -> LearnerInputs:
                     "a positive reward pays for staying alive. See `rewards.gail.form`."
                 )
         elif isinstance(stream, CustomStreamSettings):
+            from learner.rewards.signal import RewardSignal  # the user's file imports torch anyway
+
             key = f"rewards.{name}.signal"
             if stream.signal is None:
                 raise UsageError(f"The run could not store `{key}`. {values.give_again(key)}")
@@ -65,18 +68,32 @@ def gather(settings: Settings, env_spec: EnvSpec) -> LearnerInputs:
             args = arguments.to_pass(f"rewards.{name}.args", stream.args, signal)
             learner_inputs.stored[f"rewards.{name}.args"] = arguments.to_store(args)
             learner_inputs.signals[name] = signal, args
-            _check_signal(name, user_code.loaded(signal), args)
+            _check_class(f"`{key}`", user_code.loaded(signal), RewardSignal, args)
+    learner_inputs.stored["losses"] = [_add_loss(learner_inputs, one) for one in settings.losses]
     return learner_inputs
 
 
-def _check_signal(name: str, signal: Any, args: dict[str, Any]) -> None:
-    from learner.rewards.signal import RewardSignal  # the user's file has imported torch already
+def _add_loss(inputs: LearnerInputs, given: Any) -> Any:
+    """Returns the entry to store for it."""
+    from learner.algorithms.base import Loss  # the user's file imports torch anyway
 
-    if not (isinstance(signal, type) and issubclass(signal, RewardSignal)):
-        raise UsageError(f"`rewards.{name}.signal` must be a subclass of rollick.RewardSignal.")
+    args: Any = {}
+    if isinstance(given, Mapping) and len(given) == 1:
+        ((given, args),) = given.items()
+    if given is None:
+        raise UsageError("The run could not store one of its `losses`. Give them again.")
+    reference, loss = user_code.find("losses", given)
+    passed = arguments.to_pass("losses", args or {}, loss)
+    _check_class(f"`losses`: {reference or loss}", user_code.loaded(loss), Loss, passed)
+    inputs.losses.append((loss, passed))
+    return {reference: arguments.to_store(passed)} if reference and passed else reference
+
+
+def _check_class(what: str, found: Any, base: type, args: dict[str, Any]) -> None:
+    public = "rollick.extend.Loss" if base.__name__ == "Loss" else f"rollick.{base.__name__}"
+    if not (isinstance(found, type) and issubclass(found, base)):
+        raise UsageError(f"{what} must be a subclass of {public}.")
     try:
-        inspect.signature(signal).bind(None, **args)
+        inspect.signature(found).bind(None, **args)
     except TypeError as error:
-        raise UsageError(
-            f"`rewards.{name}.args` do not fit {signal.__name__}(spec, ...): {error}."
-        ) from None
+        raise UsageError(f"{what}: the arguments do not fit {found.__name__}: {error}.") from None

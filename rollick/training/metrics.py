@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from statistics import fmean
 from typing import Any
 
-from learner.report import Report
+from learner.report import Means, Report
 from rollick.store.checkpoints import Checkpoint
 from rollick.training.summary import info_means
 from rollout.episodes import RolloutStats
@@ -33,7 +33,7 @@ class Metrics:
         self.returns: deque[float] = deque(saved.get("returns", ()), RECENT)
         self.lengths: deque[int] = deque(saved.get("lengths", ()), RECENT)
         self.env_failures, self.best = saved.get("env_failures", 0), saved.get("best", -math.inf)
-        self.statistics: dict[str, float] = {}
+        self.statistics = Means()
         self._lags: list[float] = []
         self._lag = 0.0
         self.infos: deque[dict[str, float] | None] = deque(maxlen=RECENT)
@@ -86,7 +86,7 @@ class Metrics:
 
     def add_report(self, report: Report) -> None:
         self.steps, self.updates, self.version = report.steps, report.updates, report.version
-        self.statistics |= report.statistics
+        self.statistics.pool(report.statistics)
         self._lags.append(report.lag)
         self._spend(report.seconds)
 
@@ -122,4 +122,5 @@ class Metrics:
             **{name: x if math.isfinite(x) else None for name, x in self.statistics.items()},
         }
         self._lags, self._seconds, self._steps_then = [], dict.fromkeys(STAGES, 0.0), self.steps
+        self.statistics.restart()
         return metrics

@@ -12,11 +12,13 @@ import numpy as np
 from policies.config import ModelConfig
 from policies.errors import UsageError
 from policies.spec import EnvSpec
+from rollick.algorithms.registry import find_algorithm
+from rollick.algorithms.spec import Algorithm
 from rollick.config import advice, resolve
 from rollick.config.env_settings import ChosenEnv, choose_env, task_of
-from rollick.config.schema import QSettings, ReplaySettings, Settings
-from rollick.config.validation import merge
-from rollick.loading import user_code
+from rollick.config.schema import ReplaySettings, Settings
+from rollick.config.validation import merge, validate
+from rollick.loading import stored_code, user_code
 from rollick.loading.custom_model import find_custom
 from rollick.loading.environments import Env, EnvSource, timeout_here
 from rollick.loading.same_spaces import same_spaces
@@ -50,8 +52,8 @@ class Plan:
         return self.env.source
 
     @property
-    def preset(self) -> resolve.Preset:
-        return resolve.PRESETS[self.settings.algo]
+    def algorithm(self) -> Algorithm:
+        return find_algorithm(self.settings.algo)[1]
 
     def stored_settings(self) -> dict[str, Any]:
         """What `config.yaml` holds. `env` or a `signal` is null where only Python can supply it."""
@@ -72,12 +74,10 @@ class Plan:
         return Checkpoint(*described, learner, counters, self.code, self.env.fingerprint)
 
     def builder(self) -> Builder:
-        values = self.stored_settings() | {"targets": self.preset.targets}
-        values["all_workers"] = self.settings.all_workers
+        stored = validate(type(self.settings), self.stored_settings())
         vector = find_vector_env(self.settings, self.source, self.env_spec)
-        return Builder(
-            values, self.env_spec, self.model_config, self.source.name, self.source, vector
-        )
+        described = self.env_spec, self.model_config, self.source.name, self.source, vector
+        return Builder(self.algorithm, stored, *described)
 
     def announce(self, given: Mapping[str, Any], checkpoint: Checkpoint | None) -> None:
         """Logs what the run is about to do, and what the user may not expect of it."""
@@ -157,9 +157,17 @@ def make_plan(checked: Settings, env: Env | None) -> Plan:
 def continue_plan(checked: Settings, env: Env | None, checkpoint: Checkpoint) -> Plan:
     chosen = choose_env(env, checked.env_args, checked.wrappers)
     plan = _plan(checked, chosen, _world_of(checkpoint, checked, chosen.source))
-    was = {"algo": checkpoint.settings["algo"], **checkpoint.model_config.to_data()}
-    _refuse_change(was, {"algo": checked.algo, **plan.model_config.to_data()}, "when a run resumes")
-    return dataclasses.replace(plan, resumed_at=checkpoint.learner["steps"])
+    config = dataclasses.replace(
+        plan.model_config, team_encoder=checkpoint.model_config.team_encoder
+    )
+    # The file of a user's algorithm may have moved.
+    was = {
+        "algo": checkpoint.settings["algo"].rpartition(":")[2],
+        **checkpoint.model_config.to_data(),
+    }
+    now = {"algo": checked.algo.rpartition(":")[2], **config.to_data()}
+    _refuse_change(was, now, "when a run resumes")
+    return dataclasses.replace(plan, model_config=config, resumed_at=checkpoint.learner["steps"])
 
 
 def _world_of(trained: Checkpoint, checked: Settings, source: EnvSource) -> EnvSpec:
@@ -177,29 +185,30 @@ def _plan(checked: Settings, env: ChosenEnv, env_spec: EnvSpec) -> Plan:
     given.stored.update(own.stored)
     if settings.callback:
         given.stored["callback"] = user_code.find("callback", settings.callback)[0]
-    return Plan(
-        settings, env, env_spec, given, resolve.model_config(settings, own.makers), own.code
-    )
+    algorithm, code = find_algorithm(settings.algo)[1], own.code
+    config = resolve.model_config(settings, algorithm, own.makers)
+    if "custom" in (config.head, config.critic):
+        code["algorithm"] = vars(stored_code.collect([settings.algo.rpartition(":")[0]]))
+    return Plan(settings, env, env_spec, given, config, code)
 
 
 def _plan_from_policy(checked: Settings, env: ChosenEnv, path: Path) -> Plan:
     other = open_run(path)
     taken = {key: other.settings[key] for key in ("model", "normalize_observations")}
-    if isinstance(checked, QSettings):
+    if "dueling" in type(checked).model_fields:
         taken["dueling"] = other.model_config.dueling
     checked = resolve.check(merge(taken, checked.to_dict(given_only=True)))
     plan = _plan(checked, env, _world_of(other, checked, env.source))
     was, now = other.model_config, plan.model_config
     continuous = any(spec.continuous for spec in other.env_spec.groups.values())
-    if was.dueling > (now.family == "q_learning") or (
-        continuous and (was.family == "sac") != (now.family == "sac")
-    ):
+    alike = was.head == now.head or not (continuous or "custom" in (was.head, now.head))
+    if not alike or was.dueling > now.dueling:
         raise UsageError(
             f"{checked.algo} cannot start from this policy of {other.settings['algo']}, whose "
             "outputs mean something else. Record it with `rollick record`, and set `bc.demos`."
         )
-    judges = dict.fromkeys(("family", "streams", "team"))
-    _refuse_change(was.to_data() | judges, now.to_data() | judges, "from that of `start_from`")
+    free = dict.fromkeys(("head", "critic", "streams", "team", "team_encoder", "clock"))
+    _refuse_change(was.to_data() | free, now.to_data() | free, "from that of `start_from`")
     arrays = other.learner["model"].items()
     plan.learner_inputs.policy.update({name: a for name, a in arrays if name.startswith("policy.")})
     if checked.observation_statistics == "reset":

@@ -6,7 +6,7 @@ The driver handles only futures and receipts here. Rows and weights pass from ac
 import itertools
 from collections import deque
 
-from rollick.config.schema import ActorCriticSettings
+from rollick.config.schema import OnPolicySettings
 from rollick.runtime import Future
 from rollick.training.trainer import RolloutRequest, Trainer
 from rollick.training.workers import WorkerHandle
@@ -15,11 +15,11 @@ from rollout.episodes import RolloutStats
 
 def flow(trainer: Trainer) -> None:
     settings = trainer.plan.settings
-    if not isinstance(settings, ActorCriticSettings):
+    if not isinstance(settings, OnPolicySettings):
         as_they_arrive(trainer, 1, overlap=True, max_lag=None)
         return
     rollouts = settings.batch // (settings.envs_per_worker * settings.unroll)
-    rounds, workers = trainer.plan.preset.rounds, trainer.runtime.workers
+    rounds, workers = trainer.plan.algorithm.rounds, trainer.runtime.workers
     at_once = 2 * rollouts if settings.overlap else rollouts
     if (rounds or not settings.overlap) and workers > at_once:
         trainer.warn_once(

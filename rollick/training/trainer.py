@@ -247,7 +247,7 @@ class Trainer:
             if self._hear_learner() and self._learning:
                 self._report()
                 self._tell()
-        self.metrics.statistics |= self._ask_learner("statistics")
+        self.metrics.statistics.pool(self._ask_learner("statistics"))
         state, judged = self._ask_learner("state"), {}
         try:
             if judge and self.plan.settings.eval.every_steps:
@@ -269,7 +269,7 @@ class Trainer:
         if not self.unsaved:
             return
         with suppress(RunError, UsageError):  # they may be what the run failed on
-            self.metrics.statistics |= self._ask_learner("statistics")
+            self.metrics.statistics.pool(self._ask_learner("statistics"))
         state = self._ask_learner("state")
         if _holds_nan({name: part for name, part in state.items() if name != "algorithm"}):
             raise RunError("The learner's state holds NaN.")
@@ -314,7 +314,7 @@ class Trainer:
         self._log(report.notices)
         self.weights = batch.weights
         if batch.statistics is not None:
-            self.metrics.statistics |= self.runtime.get(batch.statistics)
+            self.metrics.statistics.pool(self.runtime.get(batch.statistics))
         return batch.statistics is not None
 
     def warn_once(self, message: str) -> None:

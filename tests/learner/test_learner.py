@@ -83,7 +83,7 @@ def test_a_restored_learner_takes_the_same_update(algo, tmp_path):
     for one in (learner, restored):
         torch.manual_seed(1)
         if more:
-            one.algorithm.replay.rng = np.random.default_rng(1)
+            one.update.replay.rng = np.random.default_rng(1)
         one.learn(rollout)
     assert learner.updates > updates
     assert_same(restored.state()["model"], learner.state()["model"])
@@ -97,7 +97,7 @@ def test_junk_in_rows_that_are_not_live_changes_no_gradient(algo, env, memory):
     worker, learner = parts(algo, env, model__memory=memory)
     rollout = rounds(worker, learner, 3)
     spoiled, rng = copy.deepcopy(rollout), np.random.default_rng(0)
-    team = learner.model.model_config.team != "none"  # its state and reward cover absent agents too
+    team = learner.model.config.team != "none"  # its state and reward cover absent agents too
     for batch in spoiled.rows.groups.values():
         idle = ~batch.live
         batch.discrete[idle] = 1 - batch.discrete[idle].clip(max=1)
@@ -140,9 +140,9 @@ def test_the_normaliser_counts_each_step_once_and_travels_with_the_weights():
 
 def test_without_overlap_each_update_begins_at_the_policy_that_acted(monkeypatch):
     worker, learner = parts("ppo", "CartPole-v1", overlap=False, lr=0.02)
-    targets, found = learner.algorithm.targets, []
+    targets, found = learner.update.targets, []
     monkeypatch.setattr(
-        learner.algorithm, "targets", lambda *a, **k: found.append(targets(*a, **k)) or found[-1]
+        learner.update, "targets", lambda *a, **k: found.append(targets(*a, **k)) or found[-1]
     )
     for _ in range(4):
         batch = only(rounds(worker, learner, 1))
@@ -154,7 +154,7 @@ def test_without_overlap_each_update_begins_at_the_policy_that_acted(monkeypatch
 def test_a_batch_in_chunks_teaches_what_it_does_whole(algo, memory, monkeypatch):
     states = []
     for most in (10**9, 1):
-        monkeypatch.setattr("learner.algorithms.ppo.MOST_NUMBERS_AT_ONCE", most)
+        monkeypatch.setattr("learner.updates.ppo.MOST_NUMBERS_AT_ONCE", most)
         monkeypatch.setattr("policies.networks.encoders.OBSERVED_AT_ONCE", most)
         worker, learner = parts(algo, MASKED, model__memory=memory, minibatch=8, epochs=2)
         rounds(worker, learner, 1)

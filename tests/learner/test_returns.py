@@ -2,9 +2,9 @@
 
 import pytest
 import torch
+from learner.updates.ppo import clipped_gain
 from torch.testing import assert_close
 
-from learner.algorithms.ppo import clipped_gain
 from learner.returns import gae, n_step, shortfall, vtrace
 
 T, B, GAMMA = 12, 30, 0.9

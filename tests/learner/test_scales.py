@@ -61,9 +61,9 @@ def test_values_are_given_in_the_environments_units(algo, reward, tmp_path):
 def test_a_new_unit_changes_no_q_value(algo):
     worker, learner = parts(algo, cartpole, model__clock=True)
     rounds(worker, learner, 3)
-    algorithm, rows = learner.algorithm, learner.algorithm.replay.draw(8).rows
+    algorithm, rows = learner.update, learner.update.replay.draw(8).rows
     rows.groups["group_0"].reward[:] = 0  # the targets are then the next values
-    for twin_critics in learner.model.twin_critics.values():
+    for twin_critics in learner.model.critics.values():
         twin_critics.log_temperature.data.fill_(-50)
 
     @torch.no_grad()
@@ -72,7 +72,7 @@ def test_a_new_unit_changes_no_q_value(algo):
         (td_target,) = algorithm.objective.targets(rows, 1, algorithm.target).td_targets.values()
         return td_target.target * learner.model.q_scale("group_0").unit
 
-    before, larger = next_values(), learner.algorithm.replay.draw(8).rows
+    before, larger = next_values(), learner.update.replay.draw(8).rows
     larger.groups["group_0"].reward[:] = 1000
     algorithm._in_q_units(larger, adapt=True)
     assert learner.model.q_scale("group_0").unit > 10 and before.abs().max() > 0

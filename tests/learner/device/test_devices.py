@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 import rollick
 from learner.step import GradientStep
 from policies.networks.mlp import MLP
+from rollick import algorithms
 from rollick.config import resolve
 from rollick.config.validation import merge
 from rollick.training.plan import make_plan
@@ -22,9 +23,9 @@ from tests.learner.devices import Tracer, plainly
 MASKED = partial(Crowd, "branches", "info", "nested")
 HYBRID = partial(Crowd, "hybrid", "info", "nested")
 CASES = [
-    (a, MASKED if resolve.PRESETS[a].family == "q_learning" else HYBRID) for a in resolve.PRESETS
+    (a, MASKED if algorithms.ALGORITHMS[a].head == "q" else HYBRID) for a in algorithms.ALGORITHMS
 ]
-every_algorithm = pytest.mark.parametrize(("algo", "env"), CASES, ids=list(resolve.PRESETS))
+every_algorithm = pytest.mark.parametrize(("algo", "env"), CASES, ids=list(algorithms.ALGORITHMS))
 
 
 def settings_for(algo, env, folder, **settings):

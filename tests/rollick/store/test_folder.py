@@ -120,7 +120,7 @@ def test_resume_refuses_another_network_or_other_spaces(change, message, tmp_pat
 
 
 def test_resume_refuses_a_layout_that_reads_images_in_another_way(tmp_path):
-    train(tmp_path, steps=20, env="tests.rollick.test_runs:pictures")
+    train(tmp_path, steps=20, env="tests.rollick.store.test_folder:pictures")
     rollick.resume(tmp_path, steps=20, settings={"model.image_layout": "channels_last"})
     with pytest.raises(UsageError, match="`image_layout` cannot change"):
         rollick.resume(tmp_path, steps=20, settings={"model.image_layout": "channels_first"})

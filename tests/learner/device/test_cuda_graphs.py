@@ -225,7 +225,7 @@ def test_compute_gradients_leaves_cloning_recordable_and_its_statistic_current(
     worker, learner = parts(algo, env, bc__demos=demonstrate(tmp_path, env), device=device)
     if device == "cpu":
         learner.step.record_with(Tracer())
-    cloning, seen = learner.cloning or learner.algorithm.cloning, set()
+    cloning, seen = learner.cloning or learner.update.cloning, set()
     for _ in range(8):
         rollout, _ = worker.collect(learner.weights())
         before = learner.statistics().get("bc_loss")

@@ -10,7 +10,7 @@ from pettingzoo.classic.tictactoe.tictactoe import env as tictactoe
 import rollick
 from examples.two_step import TwoStep
 from examples.vault import Vault
-from rollick.config.resolve import PRESETS
+from rollick import algorithms
 from tests.envs import ACTIONS, Counter, Crowd, Pair, Strict
 from tests.helpers import ACTOR_CRITIC, ALGORITHMS, only, parts, rounds, train
 
@@ -25,8 +25,8 @@ def play(agent, env):
         else:
             mask = info.get("action_mask")
         action, state = agent.act(obs, state, mask, greedy=False)
-        obs, _, ended, _, info = env.step(action)
-        if not env.agents if isinstance(env, Crowd) else ended:
+        obs, _, ended, cut, info = env.step(action)
+        if not env.agents if isinstance(env, Crowd) else ended or cut:
             return
 
 
@@ -38,7 +38,7 @@ def test_every_algorithm_with_every_action_masks_memory_and_agents(
     algo, action, memory, agents, tmp_path
 ):
     env = partial(agents, action, "info", "nested")
-    if PRESETS[algo].family == "q_learning" and action in ("box", "hybrid"):
+    if algorithms.ALGORITHMS[algo].head == "q" and action in ("box", "hybrid"):
         with pytest.raises(rollick.UsageError, match=r"needs discrete actions.*sac"):
             train(tmp_path, algo, env, model__memory=memory)
         return
@@ -49,7 +49,7 @@ def test_every_algorithm_with_every_action_masks_memory_and_agents(
 
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_turn_based_games_train_or_are_refused(algo, tmp_path):
-    if PRESETS[algo].team != "none":
+    if algorithms.ALGORITHMS[algo].team != "none":
         with pytest.raises(rollick.UsageError, match=r"turn-based. Use (ppo|iql)"):
             train(tmp_path, algo, tictactoe)
         return

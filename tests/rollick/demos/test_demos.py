@@ -285,7 +285,7 @@ def test_a_minari_dataset_reads_as_the_same_episodes_from_the_writer(name, tmp_p
             writer.add_episode(observations, actions)
     env.create_dataset("mine-v0")
     ours, *theirs = (
-        rollick.build("bc", name, {"bc.demos": str(demos)})[1].algorithm.cloning.demos["group_0"]
+        rollick.build("bc", name, {"bc.demos": str(demos)})[1].update.cloning.demos["group_0"]
         for demos in (tmp_path / "demos", "minari:mine-v0", tmp_path / "mine-v0")
     )
     for sampler in theirs:

@@ -19,7 +19,7 @@ NEVER = 10**9
 def filled(env, count, algo="dqn", **settings):
     worker, learner = parts(algo, env, warmup=NEVER, **settings)
     rounds(worker, learner, count)
-    return worker, learner, learner.algorithm.replay
+    return worker, learner, learner.update.replay
 
 
 def windows(replay, count=3000):
@@ -72,7 +72,7 @@ def test_a_worker_that_the_ring_has_lapped_starts_afresh():
 def test_sequences_start_from_stored_memory_and_every_row_is_learned_from(burn_in):
     worker, learner = parts("r2d2", partial(Counter, NEVER), warmup=NEVER, burn_in=burn_in)
     stored = {8 * i: only(rounds(worker, learner, 1)).memory[0, :, 0] for i in range(5)}
-    batch = learner.algorithm.replay.draw(300).rows.groups["group_0"]
+    batch = learner.update.replay.draw(300).rows.groups["group_0"]
     seen = batch.obs["observation"][:-1, :, 0, 0]
     assert set(seen[batch.live[..., 0]].tolist()) == set(range(40))
     for start, memory, live in zip(
@@ -118,7 +118,7 @@ def test_errors_of_zero_or_nan_leave_the_tree_sound():
 
 def test_importance_weights_lie_between_zero_and_one(monkeypatch):
     worker, learner = parts("apex", Strict)
-    objective, weights = learner.algorithm.objective, []
+    objective, weights = learner.update, []
     loss = objective.loss
 
     def watched(targets):
@@ -162,4 +162,4 @@ def test_a_million_atari_steps_take_under_8_gb(monkeypatch):
         "learner.replay.buffer._refuse_too_large", lambda *_: None
     )  # none is written
     _, learner = rollick.build("dqn", "ALE/Pong-v5", {"replay_size": 10**6, "envs_per_worker": 1})
-    assert 84 * 84 * 10**6 < learner.algorithm.replay.nbytes < 8e9
+    assert 84 * 84 * 10**6 < learner.update.replay.nbytes < 8e9

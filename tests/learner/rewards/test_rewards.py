@@ -10,8 +10,7 @@ from gymnasium import spaces
 
 import rollick
 from learner.returns import across_episodes, gae
-from rollick import UsageError
-from rollick.config.resolve import PRESETS
+from rollick import UsageError, algorithms
 from tests.envs import NUMBER, Counter, Crowd, Strict
 from tests.helpers import (
     ALGORITHMS,
@@ -55,7 +54,7 @@ def steps_of(learner, rollout):
 @pytest.mark.parametrize(("agents", "memory"), [(Strict, "none"), (Crowd, "gru")])
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_every_algorithm_takes_every_stream_and_cloning(algo, agents, memory, tmp_path):
-    action = "branches" if PRESETS[algo].family == "q_learning" else "hybrid"
+    action = "branches" if algorithms.ALGORITHMS[algo].head == "q" else "hybrid"
     env = partial(agents, action, "info", "nested")
     demos = demonstrate(tmp_path, env)
     settings = {"rewards": every_stream(demos), "bc.demos": demos, "model.memory": memory}
@@ -112,7 +111,7 @@ def test_only_a_novelty_streams_value_outlasts_a_termination(novelty):
     settings = {"lam": 1, "normalize_rewards": False, "unroll": 64, "rewards": {"own": own}}
     worker, learner = parts("ppo", partial(Counter, 1), **settings)
     rows = learner.streams.apart(tensors(worker.collect(learner.weights())[0]), learn=0)
-    (targets,) = learner.algorithm.targets(rows, adapt=False).groups.values()
+    (targets,) = learner.update.targets(rows, adapt=False).groups.values()
     assert targets.value.target[0, 0, 0].tolist() == pytest.approx([1, 2 if novelty else 1])
 
 

@@ -21,9 +21,7 @@ def set_outputs(tower, values):
 def targets_of(worker, learner):
     rows = tensors(worker.collect(learner.weights())[0])
     with torch.no_grad():
-        return rows, learner.algorithm.objective.targets(
-            rows, len(rows.live), learner.algorithm.target
-        )
+        return rows, learner.update.targets(rows, len(rows.live), learner.update.target)
 
 
 @pytest.mark.parametrize("double", [False, True])
@@ -31,7 +29,7 @@ def test_the_target_maximum_uses_the_next_mask(double):
     settings = {"double": double, "dueling": False, "n_step": 1, "gamma": 0.5}
     worker, learner = parts("dqn", partial(Strict, mask="info"), **settings)
     set_outputs(learner.model.policies["group_0"].head, [3.0, 2, 1])
-    set_outputs(learner.algorithm.target.policies["group_0"].head, [10.0, 20, 30])
+    set_outputs(learner.update.target.policies["group_0"].head, [10.0, 20, 30])
     rows, targets = targets_of(worker, learner)
     batch = rows.groups["group_0"]
     values = torch.tensor([10.0, 20, 30])
@@ -47,7 +45,7 @@ def test_the_target_maximum_uses_the_next_mask(double):
 def test_the_team_value_goes_on_after_a_death_and_counts_who_is_there(ending, lam):
     settings = {"dueling": False, "n_step": 1, "gamma": 0.5, "unroll": 5, "lam": lam}
     worker, learner = parts("vdn", partial(Relay, ending), **settings)
-    set_outputs(learner.algorithm.target.policies["group_0"].head, [100.0, 100])
+    set_outputs(learner.update.target.policies["group_0"].head, [100.0, 100])
     td_target = targets_of(worker, learner)[1].td_targets["team"]
     assert td_target.target[:4, 0, 0].tolist() == [
         50,
@@ -60,12 +58,12 @@ def test_the_team_value_goes_on_after_a_death_and_counts_who_is_there(ending, la
 
 def test_no_illegal_value_reaches_the_mixer():
     worker, learner = parts("qmix", partial(Crowd, mask="info"), dueling=False, n_step=1)
-    for policy in learner.algorithm.target.policies.values():
+    for policy in learner.update.target.policies.values():
         set_outputs(policy.head, [0.0, 0, 0])
     rows = tensors(worker.collect(learner.weights())[0])
     for batch in rows.groups.values():
         batch.mask[:] = torch.tensor([True, True, False])
-    algorithm = learner.algorithm
+    algorithm = learner.update
     before = algorithm.objective.targets(rows, 8, algorithm.target).td_targets["team"].target
     for policy in (*algorithm.target.policies.values(), *learner.model.policies.values()):
         set_outputs(policy.head, [0.0, 0, 1000])
@@ -92,7 +90,7 @@ def hybrid_sac():
     space = spaces.Tuple((spaces.Discrete(4), spaces.Box(-1, 1, (2,))))
     worker, learner = parts("sac", partial(Strict, space, "info"), entropy_share=0.5)
     batch = tensors(worker.collect(learner.weights())[0]).groups["group_0"]
-    policy, twin_critics = learner.model.policies["group_0"], learner.model.twin_critics["group_0"]
+    policy, twin_critics = learner.model.policies["group_0"], learner.model.critics["group_0"]
     return learner, policy, twin_critics, batch
 
 
@@ -111,7 +109,7 @@ def test_sacs_soft_value_is_the_lesser_expectation_plus_both_bonuses():
 def test_sacs_entropy_target_counts_legal_actions_only():
     learner, policy, _, batch = hybrid_sac()
     output = policy.forward(flat(policy_inputs(batch)))
-    target = learner.algorithm.objective.target_entropy(policy, output)
+    target = learner.update.target_entropy(policy, output)
     assert target[:, 0].unique().tolist() == [-2]
     assert_close(target[:, 1], 0.5 * batch.mask.flatten(0, 2).sum(1).log())
 

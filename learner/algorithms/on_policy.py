@@ -1,0 +1,276 @@
+"""What updates on fresh rollouts share: advantages, value targets, minibatches and epochs."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from learner import losses
+from learner.algorithms.base import TEAM, Context, Delivery, Minibatch, Samples, TeamSamples, Update
+from learner.inputs import (
+    Outcome,
+    as_samples,
+    dealt,
+    global_state,
+    mean_where,
+    own_outcome,
+    policy_inputs,
+    team_outcome,
+    unbound,
+)
+from learner.returns import Lambda, across_episodes, gae, shortfall, vtrace
+from learner.schedules import Schedule
+from learner.statistics import Stats
+from policies.networks.critics import StateValue
+from policies.policy import Inputs
+from rollout.batch import MultiAgentBatch, leaves, map_arrays
+
+# GAE does not correct for the acting policy, so its samples are weighted, by at most this.
+LARGEST_WEIGHT = 2.0
+# A batch is valued and shuffled in chunks of this size, so that no whole copy of it is made.
+MOST_NUMBERS_AT_ONCE = 2**22
+# An adaptive learning rate moves by this factor in a round, within this range of `lr`.
+LR_STEP, LR_RANGE = 1.5, (0.01, 10.0)
+
+# The statistics of each minibatch of an epoch, by group.
+Epoch = Sequence[Mapping[str, Stats]]
+
+
+class OnPolicyConfig(Protocol):
+    lam: float
+    epochs: int
+    minibatch: int
+    value_clip: float | None
+    value_weight: float
+    normalize_advantages: bool
+    normalize_rewards: bool
+    center_values: bool
+    target_kl: float | None
+    lr_schedule: Schedule
+
+
+class OnPolicyUpdate(Update):
+    """Its Samples have `advantage [N]` and `log_prob [N, parts]`, and for `value_loss` their
+    `target` and `value`. It needs the critic "value", or a team's. Advantages are GAE, or with
+    `vtrace` corrected for the policy that acted.
+    """
+
+    def __init__(self, context: Context, settings: OnPolicyConfig, vtrace: bool = False) -> None:
+        super().__init__(context)
+        self.settings, self.vtrace = settings, vtrace
+
+    def update(self, delivery: Delivery) -> None:
+        batch = self.with_advantages(delivery.rows, adapt=True)
+        for _ in range(self.settings.epochs):
+            epoch = [self.learn(minibatch) for minibatch in self.minibatches(batch)]
+            if self.passes_target_kl(epoch):
+                break
+        self.adapt_lr(epoch)
+
+    def whole_batch(self, rows: MultiAgentBatch) -> Minibatch:
+        return map_arrays(as_samples, self.with_advantages(rows, adapt=False))
+
+    def with_advantages(self, rows: MultiAgentBatch, adapt: bool) -> Minibatch:
+        """`rows` as samples, still `[T, B, A, ...]`.
+
+        With `adapt`, reward signals learn from them, and critics take on their level and scale.
+        """
+        rows = self.streams.apart(rows, learn=len(rows.live) if adapt else 0)
+        with torch.no_grad():
+            return self._samples(rows, adapt)
+
+    def _samples(self, rows: MultiAgentBatch, adapt: bool) -> Minibatch:
+        batch: Minibatch = {}
+        team: Minibatch = {}
+        if self.model.team is not None:
+            state = global_state(rows)
+            (predicted,) = _in_chunks(self._team_value, state)
+            outcome, finals = team_outcome(rows, 1.0), ~rows.live.unsqueeze(2)
+            advantage, target, value = self._estimate(TEAM, predicted, outcome, finals, None, adapt)
+            state = map_arrays(lambda part: part[:-1], state)
+            team[TEAM] = TeamSamples(state, outcome.live, target, {}, value=value)
+
+        for group, own in rows.groups.items():
+            inputs = policy_inputs(own)
+            # The last row has no action; any will do there.
+            actions = (torch.cat([a, a[:1]]) for a in (own.continuous, own.discrete))
+            log_prob, *outputs = _in_chunks(partial(self._evaluate, group), inputs, *actions)
+            ratio = torch.where(own.live, (log_prob[:-1] - own.log_prob).sum(3).exp(), 1)
+            inputs = map_arrays(lambda tensor: tensor[: len(rows.live)], inputs)
+            samples = Samples(
+                inputs, own.continuous, own.discrete, own.live, log_prob=log_prob[:-1]
+            )
+            if not team:
+                outcome, finals = own_outcome(own, 1.0), ~own.live & own.first[1:]
+                advantage, target, value = self._estimate(
+                    group, outputs[0], outcome, finals, ratio, adapt
+                )
+                samples = samples._replace(target=target, value=value)
+            weight = ratio.clamp(max=1 if self.vtrace else LARGEST_WEIGHT)
+            batch[group] = samples._replace(advantage=torch.where(own.live, advantage * weight, 0))
+        return batch | team
+
+    def _critic(self, group: str) -> StateValue:
+        critic = self.model.team.critic if self.model.team else self.model.critics.get(group)
+        if not isinstance(critic, StateValue):
+            raise TypeError('advantages need an Algorithm with critic="value"')
+        return critic
+
+    def _team_value(self, state: dict[str, Tensor]) -> list[Tensor]:
+        return [self._critic(TEAM).forward(self.model.state_features(state))]
+
+    def _evaluate(self, group: str, inputs: Inputs, *action: Tensor) -> list[Tensor]:
+        """The action's log-probability, and the output of the group's critic if it has one."""
+        policy = self.model.policies[group]
+        output = policy.forward(inputs)
+        found = [policy.log_prob(output, *action)[0]]
+        if self.model.team is None:
+            features = self.model.critic_features(output.features, inputs.obs)
+            found.append(self._critic(group).forward(features))
+        return found
+
+    def _estimate(
+        self,
+        group: str,
+        predicted: Tensor,
+        outcome: Outcome,
+        finals: Tensor,
+        ratio: Tensor | None,
+        adapt: bool,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Each row's advantage, and by stream its value target and value on the critic's scale.
+
+        `predicted` is the critic's output, and `finals` are the rows between two episodes.
+        """
+        settings, streams, critic = self.settings, self.streams, self._critic(group)
+        live = outcome.live
+        if adapt and settings.normalize_rewards:
+            factor = critic.reward_scale.update(as_samples(outcome.reward), live.flatten())
+            critic.returns.rescale(factor)
+        reward, value = outcome.reward / critic.reward_scale.unit, critic.returns.restore(predicted)
+        discount, counts = outcome.discount.unsqueeze(3) * streams.gammas, live.unsqueeze(3)
+        lam: Lambda = settings.lam
+        if streams.flows is not None:
+            discount = torch.where(streams.flows, streams.gammas, discount)
+            reward, discount, value, counts, lam = across_episodes(
+                reward, discount, value, counts, lam, finals.unsqueeze(3) & streams.flows
+            )
+        if adapt and settings.center_values:
+            value = value + critic.lift(shortfall(reward, discount, value, counts) * streams.heeded)
+        if self.vtrace and ratio is not None:
+            target, advantage = vtrace(reward, discount, value, counts, ratio.unsqueeze(3), lam)
+        else:
+            advantage = gae(reward, discount, value, counts, lam)
+            target = value[:-1] + advantage
+        if adapt and settings.normalize_rewards:
+            critic.observe(as_samples(target), live.flatten())
+        target, value = critic.returns.forward(target), critic.returns.forward(value[:-1])
+        if adapt:
+            explained = _explained_variance(value[..., 0], target[..., 0], live)
+            self.statistics.add(group, {"explained_variance": explained})
+
+        weights = (streams.weights * critic.reward_scale.unit).double()
+        spread = (weights / critic.returns.scale).norm().clamp(min=1e-100)
+        advantage = advantage @ (weights / spread).to(advantage.dtype)
+        if settings.normalize_advantages:
+            advantage = advantage - mean_where(live, advantage)
+            advantage = advantage * (mean_where(live, advantage.square()) + 1e-12).rsqrt()
+        return advantage, target, value
+
+    def minibatches(self, batch: Minibatch) -> Iterator[Minibatch]:
+        """One epoch of shuffled rows, or with memory of shuffled columns.
+
+        The last minibatch is padded with rows from the first, to keep its shape.
+        """
+        live = next(iter(batch.values())).live
+        length, envs = live.shape[:2]
+        if (
+            self.settings.minibatch >= length * envs
+        ):  # one holds all, so there is nothing to shuffle
+            yield map_arrays(as_samples, batch)
+            return
+        recurrent = self.model.config.memory != "none"
+        if not recurrent:
+            batch = map_arrays(lambda tensor: tensor.flatten(0, 1).unsqueeze(0), batch)
+        columns = envs if recurrent else envs * length
+        size = max(self.settings.minibatch // (length if recurrent else 1), 1)
+        order = torch.randperm(columns, device=live.device)
+        order = torch.cat([order, order[: -columns % size]])
+        for some in order.split(max(_columns_at_once(leaves(batch)) // size, 1) * size):
+            count = len(some) // size
+            yield from unbound(map_arrays(partial(_in_order, some, count), batch), count)
+
+    def value_loss(
+        self, group: str, features: Tensor, samples: Samples | TeamSamples
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """The critic's loss on its `features`, `[N]`, and that of each stream as statistics."""
+        value = self._critic(group).forward(features)
+        error = losses.value_loss(value, samples.target, samples.value, self.settings.value_clip)
+        if not self.streams.plain:
+            error = error * self.streams.heeded
+        names = ["value_loss", *(f"{name}_value_loss" for name in self.model.config.streams[1:])]
+        return error.sum(1), dict(zip(names, error.detach().unbind(1), strict=True))
+
+    def passes_target_kl(self, epoch: Epoch) -> bool:
+        target = self.settings.target_kl
+        return target is not None and _largest_kl(epoch) > target
+
+    def adapt_lr(self, epoch: Epoch) -> None:
+        """From a round's last epoch, steers the KL towards its target (Rudin et al. 2021)."""
+        if self.settings.lr_schedule != "adaptive" or not self.settings.target_kl:
+            self.lr_factor = 1.0
+            return
+        share = _largest_kl(epoch) / self.settings.target_kl
+        change = 1 / LR_STEP if share > 2 else LR_STEP if 0 < share < 0.5 else 1
+        self.lr_factor = min(max(self.lr_factor * change, LR_RANGE[0]), LR_RANGE[1])
+
+
+def _largest_kl(epoch: Epoch) -> float:
+    """The mean `approx_kl` of the group that moved most. It waits for the device."""
+    groups = [group for group, stats in epoch[0].items() if "approx_kl" in stats]
+    if not groups:
+        raise ValueError('`target_kl` needs a loss that reports "approx_kl" for each sample')
+    means = []
+    for group in groups:
+        live, kl = (torch.cat([stats[group][k] for stats in epoch]) for k in ("live", "approx_kl"))
+        means.append(mean_where(live, kl))
+    return float(torch.stack(means).detach().max())
+
+
+def _explained_variance(value: Tensor, target: Tensor, live: Tensor) -> Tensor:
+    """1 where the critic foresaw its targets, 0 where it did no better than their mean."""
+    both = torch.stack([target - value, target]).flatten(1)
+    live, count = live.flatten(), live.sum().clamp(min=1)
+    centered = both - torch.where(live, both, 0).sum(1, keepdim=True) / count
+    residual, total = torch.where(live, centered, 0).square().sum(1)
+    return torch.where(total > 0, 1 - residual / total, 0)
+
+
+def _in_chunks(function: Callable[..., list[Tensor]], *trees: Any) -> list[Tensor]:
+    """`function` of samples `[N, ...]`, over `[T, B, A, ...]`, a few columns at a time."""
+    tensors = [tensor for tree in trees for tensor in leaves(tree)]
+    length, envs, agents = tensors[0].shape[:3]
+    size, results = _columns_at_once(tensors), []
+    for start in range(0, envs, size):
+        columns = partial(_samples_of, slice(start, start + size))
+        found = function(*(map_arrays(columns, tree) for tree in trees))
+        results.append([x.view(length, -1, agents, x.shape[1]) for x in found])
+    return [torch.cat(chunks, dim=1) for chunks in zip(*results, strict=True)]
+
+
+def _samples_of(columns: slice, tensor: Tensor) -> Tensor:
+    return as_samples(tensor[:, columns])
+
+
+def _columns_at_once(tensors: list[Tensor]) -> int:
+    """How many columns of these `[T, B, ...]` tensors make one chunk."""
+    return max(MOST_NUMBERS_AT_ONCE // sum(t.numel() // t.shape[1] for t in tensors), 1)
+
+
+def _in_order(order: Tensor, count: int, tensor: Tensor) -> Tensor:
+    """`tensor[:, order]`, dealt. With one row, selecting along the first axis is much faster."""
+    if len(tensor) == 1:
+        return dealt(tensor[0].index_select(0, order).unsqueeze(0), count)
+    return dealt(tensor.index_select(1, order), count)

@@ -1,0 +1,62 @@
+"""Losses as pure functions of tensors. Each gives one value for each sample."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+# A larger log-ratio would overflow, and is far past any clip.
+LARGEST_LOG_RATIO = 20
+
+
+def policy_gradient(log_prob: Tensor, advantage: Tensor) -> Tensor:
+    """REINFORCE with a baseline (Williams 1992). All are `[N, ...]`."""
+    return -log_prob * advantage
+
+
+def clipped_surrogate(log_ratio: Tensor, advantage: Tensor, clip: Tensor | float) -> Tensor:
+    """PPO's loss (Schulman et al. 2017, equation 7). All are `[N, ...]`.
+
+    min(r A, clip(r) A) equals r A capped at A + clip |A|, which is cheaper to differentiate.
+    """
+    cap = advantage + clip * advantage.abs()
+    return -(log_ratio.clamp(max=LARGEST_LOG_RATIO).exp() * advantage).clamp(max=cap)
+
+
+def value_loss(value: Tensor, target: Tensor, before: Tensor, clip: float | None) -> Tensor:
+    """The squared error, `[N, ...]`. With `clip`, moving further than that from `before` gains
+    nothing (Engstrom et al. 2020).
+    """
+    error = functional.mse_loss(value, target, reduction="none")
+    if clip is None:
+        return error
+    near = before + (value - before).clamp(-clip, clip)
+    return torch.maximum(error, (near - target).square())
+
+
+def approximate_kl(log_ratio: Tensor) -> Tensor:
+    """An estimate of KL(old, new) that is never negative, from `log(new / old)` (Schulman 2020)."""
+    return log_ratio.clamp(max=LARGEST_LOG_RATIO).expm1() - log_ratio
+
+
+def td_loss(q: Tensor, target: Tensor, huber: bool) -> Tensor:
+    """The squared TD error, or its Huber loss (Mnih et al. 2015). All are `[N]`."""
+    return (functional.huber_loss if huber else functional.mse_loss)(q, target, reduction="none")
+
+
+def soft_q_loss(q: Tensor, target: Tensor) -> Tensor:
+    """Half the squared error of `q [critics, N]`, summed over the critics (Haarnoja et al. 2018,
+    equation 5).
+    """
+    return 0.5 * (q - target).square().sum(0)
+
+
+def temperature_loss(log_temperature: Tensor, entropy: Tensor, target_entropy: Tensor) -> Tensor:
+    """Raises each of `log_temperature [parts]` while its `entropy [N, parts]` is below the target
+    (Haarnoja et al. 2018, equation 18).
+    """
+    return (entropy.detach() - target_entropy) @ log_temperature
+
+
+def negative_log_likelihood(log_prob: Tensor) -> Tensor:
+    """Behavioural cloning (Pomerleau 1989), from `log_prob [N, parts]` of the shown actions."""
+    return -log_prob.sum(1)

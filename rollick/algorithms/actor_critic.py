@@ -1,0 +1,70 @@
+"""ppo, mappo, appo, impala, a2c and a3c."""
+
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+from rollick.algorithms.spec import Algorithm, Defaults
+from rollick.config.schema import ActorCriticSettings
+
+if TYPE_CHECKING:
+    from learner.algorithms.base import Context, Update
+
+
+def _update(context: "Context", settings: ActorCriticSettings, vtrace: bool = False) -> "Update":
+    from learner.algorithms.ppo import PPO
+
+    return PPO(context, settings, vtrace)
+
+
+# The Nature CNN's last layer serves as the hidden one.
+_PIXELS = {"model.hidden": (), "envs": 16, "unroll": 32, "lr": 5e-4}
+
+PPO = Algorithm(
+    settings=ActorCriticSettings,
+    update=_update,
+    data="rollouts",
+    critic="value",
+    rounds=True,
+    defaults=Defaults(
+        always={"envs": 64, "unroll": 32, "epochs": 6, "minibatch": 256, "lr": 2e-3},
+        # Little carries over from one category to the next, so each must be explored for itself.
+        categories={"entropy_weight": 0.03},
+        continuous={"envs": 32, "unroll": 64, "epochs": 10, "lr": 1e-3, "entropy_weight": 0.0},
+        memory={"epochs": 4, "minibatch": 512},
+        pixels=_PIXELS | {"minibatch": 256, "epochs": 3, "clip": 0.1},
+    ),
+)
+
+# Agents that see only part of the world, and have no memory, go round in circles when greedy.
+# Their shared advantage is noisy, and at PPO's batch, rate and horizon that noise sets a ceiling.
+_TEAM = {"model.memory": "gru", "envs": 128, "lr": 1e-3, "gamma": 0.97, "center_values": True}
+MAPPO = replace(
+    PPO,
+    critic="none",
+    team="critic",
+    defaults=replace(
+        PPO.defaults,
+        always={**PPO.defaults.always, **_TEAM},
+        memory={"epochs": 4, "minibatch": 1024},
+    ),
+)
+
+APPO = replace(
+    PPO,
+    update=partial(_update, vtrace=True),
+    rounds=False,
+    defaults=Defaults(
+        always={"envs": 64, "unroll": 32, "epochs": 2, "minibatch": 256, "lr": 2e-3},
+        continuous={"epochs": 4, "lr": 1e-3, "entropy_weight": 0.0},
+        memory={"minibatch": 512},
+        pixels=_PIXELS | {"minibatch": 256, "epochs": 1, "clip": 0.1},
+    ),
+)
+
+# Standardised advantages magnify noise once a task is solved, and under lag the policy collapses.
+_ONE_STEP = {"envs": 32, "unroll": 16, "clip": None, "minibatch": 2**24, "lr": 2e-3}
+_ONE_STEP |= {"normalize_advantages": False}
+IMPALA = replace(APPO, defaults=Defaults(always=_ONE_STEP, pixels=_PIXELS))
+A2C = replace(PPO, defaults=Defaults(always=_ONE_STEP | {"lam": 1.0}, pixels=_PIXELS))
+A3C = replace(A2C, rounds=False, one_rollout=True)

@@ -1,0 +1,223 @@
+"""Builds the learner from the settings. This runs in the learner's own process."""
+
+import logging
+import re
+import sys
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+
+from learner.algorithms.base import Context, Loss, Update
+from learner.cloning import Cloning, CloningConfig
+from learner.demos import DemoSampler
+from learner.device.choice import choose_device
+from learner.device.cuda_graphs import CudaRecorder
+from learner.learner import Learner, LearnerConfig
+from learner.replay.buffer import Replay, ReplayConfig
+from learner.rewards.curiosity import Curiosity
+from learner.rewards.gail import Gail, GailConfig
+from learner.rewards.rnd import Rnd
+from learner.rewards.signal import RewardSignal
+from learner.rewards.streams import Stream, Streams
+from learner.self_play import OpponentPool, SelfPlayConfig
+from learner.statistics import Statistics
+from learner.user_errors import naming_files
+from policies.model import Model, load_arrays, set_precision, to_arrays
+from rollick.config.reward_schema import GailSettings, NoveltySettings, SignalSettings
+from rollick.config.schema import OnPolicySettings, ReplaySettings, RewardedSettings
+from rollick.loading import user_code
+from rollick.runtime.process import cores
+from rollick.training import capacity
+from rollick.training.builder import Builder
+from rollick.training.learner_inputs import LearnerInputs
+
+# Below this many parameters a second thread costs more than it saves.
+WORTH_THREADS = 100_000
+NEVER = 10**15
+
+
+def build_learner(
+    builder: Builder, inputs: LearnerInputs, state: Mapping[str, Any] | None
+) -> Learner:
+    device = choose_device(builder.settings.device)
+    seed = (builder.settings.seed + (state["steps"] if state else 0)) % 2**63
+    # `torch.manual_seed` also seeds the GPU, which a learner on the CPU must leave alone.
+    (torch.manual_seed if device.name == "cuda" else torch.default_generator.manual_seed)(seed)
+    with capacity.explaining_out_of_memory("learner"), naming_files(_user_files(builder, inputs)):
+        learner = learner_on(device.name, builder, inputs)
+        learner.notices.append(device.notice)
+        if state:
+            learner.restore(state)
+    return learner
+
+
+def learner_on(device: str, builder: Builder, inputs: LearnerInputs) -> Learner:
+    settings = builder.settings
+    # What cannot fit is refused first, because initialising a large model takes minutes.
+    replay = _replay(builder, device)
+    model = _model(builder, inputs, device)
+    torch.set_flush_denormal(True)  # Adam's moments of idle units decay into these slow numbers
+    torch.set_num_threads(settings.threads or _threads(builder, model))
+
+    cloning, statistics = _cloning(builder, inputs, model), Statistics()
+    streams = Streams(model, _streams(builder, inputs, model), statistics)
+    update = builder.algorithm.update(
+        Context(model, streams, statistics, replay, cloning), settings
+    )
+    if not isinstance(update, Update):
+        raise TypeError("the Algorithm's `update` must be a subclass of Update")
+    config = LearnerConfig(
+        steps=settings.steps,
+        lr=settings.lr,
+        lr_final=settings.lr_final,
+        lr_schedule=settings.lr_schedule,
+        max_grad_norm=settings.max_grad_norm,
+        reward_clip=settings.reward_clip if isinstance(settings, RewardedSettings) else None,
+        overlap=not isinstance(settings, OnPolicySettings) or settings.overlap,
+        freeze_statistics=settings.observation_statistics == "freeze",
+        user_files=_user_files(builder, inputs),
+    )
+    beside = cloning if builder.algorithm.data != "demonstrations" else None
+    learner = Learner(update.to(device), config, beside, _added_losses(inputs, model, device))
+
+    _allow_training_mode(builder, learner)
+    if device == "cuda" and settings.graphs:
+        learner.step.record_with(CudaRecorder())
+    if isinstance(settings, RewardedSettings) and settings.self_play:
+        every_steps = settings.self_play_every_steps or NEVER
+        pool = SelfPlayConfig(settings.seed, settings.self_play_pool, every_steps)
+        learner.opponent_pool = OpponentPool(pool, learner.weights().vector)
+    return learner
+
+
+def _user_files(builder: Builder, inputs: LearnerInputs) -> list[str]:
+    algorithm = builder.algorithm
+    losses = [user_code.loaded(make) for make, _ in inputs.losses]
+    modules = map(
+        user_code.module_of, (algorithm.update, algorithm.head, algorithm.critic, *losses)
+    )
+    ours = "learner.", "policies.", "rollick."
+    own = [m for m in modules if m and not m.__name__.startswith(ours)]
+    files = {m.__file__ for m in own if m.__name__ not in sys.stdlib_module_names}
+    return sorted(filter(None, files))
+
+
+def _model(builder: Builder, inputs: LearnerInputs, device: str) -> Model:
+    config, settings = builder.model_config, builder.settings
+    # Parts of a user's module may be frozen later, and then have no gradient or moments.
+    copies = capacity.ACTING_COPIES if any(config.custom) else capacity.TRAINED_COPIES
+    with capacity.weights_within(capacity.room_on(device), copies, config):
+        model = Model(builder.env_spec, config)
+    if isinstance(settings, OnPolicySettings):
+        model.set_deviation(settings.std_start)
+    if inputs.policy:
+        others = {k: a for k, a in to_arrays(model).items() if not k.startswith("policy.")}
+        load_arrays(model, others | inputs.policy)
+    set_precision(model.to(device), settings.precision, torch.device(device))
+    return model
+
+
+def _threads(builder: Builder, model: Model) -> int:
+    if sum(parameter.numel() for parameter in model.parameters()) < WORTH_THREADS:
+        return 1
+    # Unless it learns from fresh rollouts, a large network leaves workers waiting most of the time.
+    busy = builder.settings.workers // (1 if builder.algorithm.data == "rollouts" else 2)
+    return max(cores() - busy, 1)
+
+
+def _replay(builder: Builder, device: str) -> Replay | None:
+    """Also refuses a model or a batch that cannot fit. The replay gets what they leave."""
+    settings = builder.settings
+    sizes = builder.env_spec, builder.model_config, settings
+    batch = capacity.batch_need(*sizes)
+    needs = [*capacity.model_needs(*sizes, trained=True), *capacity.minibatch_needs(*sizes)]
+    # The batch is there twice: as it arrived, and joined into one.
+    spare = {
+        device: capacity.room_on(device).after([*needs, batch._replace(nbytes=2 * batch.nbytes)])
+    }
+    if device != "cpu":
+        spare["cpu"] = capacity.host_room().after([batch])
+    if not isinstance(settings, ReplaySettings):
+        return None
+    device = device if settings.replay_on_device else "cpu"
+    config = ReplayConfig(
+        replay_size=settings.replay_size,
+        unroll=settings.unroll,
+        n_step=settings.n_step,
+        burn_in=settings.burn_in,
+        prioritized=settings.prioritized,
+        priority_exponent=settings.priority_exponent,
+        save_replay=settings.save_replay,
+        all_envs=settings.envs_per_worker * settings.all_workers,
+        free_bytes=spare[device].nbytes,
+        device=device,
+    )
+    return Replay(builder.env_spec, builder.model_config, config, torch.initial_seed())
+
+
+def _cloning(builder: Builder, inputs: LearnerInputs, model: Model) -> Cloning | None:
+    if "bc" not in inputs.demos:
+        return None
+    settings = builder.settings
+    config = CloningConfig(settings.minibatch, settings.bc.sequence)
+    if isinstance(settings, RewardedSettings):
+        bc = settings.bc
+        config = CloningConfig(bc.minibatch, bc.sequence, bc.weight, bc.steps)
+    return Cloning(model, {g: _sampler(inputs, model, "bc", g) for g in model.policies}, config)
+
+
+def _sampler(inputs: LearnerInputs, model: Model, section: str, group: str) -> DemoSampler:
+    return DemoSampler(inputs.demos[section][group], next(model.parameters()).device)
+
+
+def _streams(builder: Builder, inputs: LearnerInputs, model: Model) -> list[Stream]:
+    settings = builder.settings
+    if not isinstance(settings, RewardedSettings):
+        return [Stream("env", weight=1.0, gamma=1.0)]
+
+    def signal(name: str, own: SignalSettings, group: str) -> RewardSignal:
+        spec = builder.env_spec.groups[group]
+        if isinstance(own, GailSettings):
+            config = GailConfig(own.hidden, own.actions, own.vail, own.form, own.penalty)
+            return Gail(spec, _sampler(inputs, model, "gail", group), config)
+        if isinstance(own, NoveltySettings):
+            return (Rnd if name == "rnd" else Curiosity)(spec, own.hidden)
+        make, args = inputs.signals[name]
+        return make(spec, **args)
+
+    streams = []
+    for name, own in settings.streams().items():
+        gamma = settings.gamma if own.gamma is None else own.gamma
+        if isinstance(own, SignalSettings):
+            make = partial(signal, name, own)
+            streams.append(Stream(name, own.weight, gamma, make, own.lr, own.minibatch))
+        else:
+            streams.append(Stream(name, own.weight, gamma))
+    return streams
+
+
+def _added_losses(inputs: LearnerInputs, model: Model, device: str) -> dict[str, dict[str, Loss]]:
+    """By group and metric. The class `ActionPrior` has the metric `action_prior_loss`."""
+    added: dict[str, dict[str, Loss]] = {}
+    for group, policy in model.policies.items():
+        for make, args in inputs.losses:
+            loss, own = make(policy, **args).to(device), added.setdefault(group, {})
+            stem = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(loss).__name__).lower()
+            name = f"{stem.removesuffix('_loss')}_loss"
+            own[f"{name}_{len(own)}" if name in own else name] = loss
+    return added
+
+
+def _allow_training_mode(builder: Builder, learner: Learner) -> None:
+    """Modules with `training_mode = True` are in it during a gradient step's loss."""
+    asking = [m for m in learner.model.modules() if getattr(m, "training_mode", False)]
+    if builder.algorithm.allows_training_mode:
+        learner.step.in_training_mode = asking
+    elif asking:
+        message = (
+            f"{type(asking[0]).__name__} asks for training mode, and stays in evaluation mode: "
+            f"{builder.settings.algo} must compute the very policy that acted."
+        )
+        learner.notices.append((logging.WARNING, message))
