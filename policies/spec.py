@@ -351,6 +351,8 @@ def snapshot(value: Any) -> Any:
     """A copy that its giver cannot overwrite, with torch's tensors as numpy arrays."""
     if isinstance(value, np.ndarray):
         return value.copy()
+    if type(value) is dict:  # most observations that are no array; a call for each would be felt
+        return {k: x.copy() if type(x) is np.ndarray else snapshot(x) for k, x in value.items()}
     if value is None or isinstance(value, (int, float, str, np.generic)):
         return value
     if isinstance(value, (list, tuple)):

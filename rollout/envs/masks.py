@@ -9,6 +9,7 @@ from gymnasium import spaces
 from policies.errors import RunError
 from policies.spaces import read_spec
 from policies.spec import MASK_KEY, Spec, flatten_mask, snapshot
+from rollout.envs.returned import MAPPINGS
 
 MaskSource = Literal["observation", "info", "method"] | None
 
@@ -28,7 +29,7 @@ def read_mask(source: MaskSource, env: Any, obs: Any, info: Mapping[str, Any]) -
         mask = env.get_wrapper_attr("action_masks")
     else:
         holder = obs if source == "observation" else info
-        mask = holder.get(MASK_KEY) if isinstance(holder, Mapping) else None
+        mask = holder.get(MASK_KEY) if isinstance(holder, MAPPINGS) else None
     return snapshot(mask() if callable(mask) else mask)
 
 

@@ -131,22 +131,26 @@ class ParallelGame(Game):
         acted = set(actions)  # the environment may empty the dict
         obs, rewards, terminations, truncations, infos = step_values(self.env.step(actions))
         obs, infos = snapshot(by_agent("observations", obs, self.specs)), read_info(infos)
-        rewards = {a: read_reward(r) for a, r in by_agent("rewards", rewards, self.specs).items()}
+        pairs = by_agent("rewards", rewards, self.specs).items()
+        rewards = {agent: r if type(r) is float else read_reward(r) for agent, r in pairs}
         ended = self._flagged("terminations", terminations)
         cut = self._flagged("truncations", truncations) - ended
         live = set(self.env.agents) - ended - cut
         # Only a truncation with a final observation can be bootstrapped from.
-        cut = {agent for agent in cut if obs.get(agent) is not None}
+        if cut:
+            cut = {agent for agent in cut if obs.get(agent) is not None}
         masks = self._masks(live, cut, obs, infos)
         moment = GameStep(obs, masks, live, live - acted, rewards, acted - live - cut)
-        if live:
+        if live or all(type(info) is dict and not info for info in infos.values()):
             return moment
         own = [info for info in infos.values() if isinstance(info, Mapping)]
         return moment._replace(info=numbers_in(infos, *own))
 
     def _flagged(self, name: str, flags: Any) -> set[Any]:
         """One flag, alone or under the key "__all__", speaks for the agents that have none."""
-        if not isinstance(flags, dict | Mapping):
+        if type(flags) is dict and flags.keys() == self.specs.keys():
+            return {a for a, flag in flags.items() if flag is not False and read_flag(name, flag)}
+        if not isinstance(flags, Mapping):
             return set(self.specs) if read_flag(name, flags) else set()
         pairs = by_agent(name, flags, self.specs).items()
         raised = {agent for agent, flag in pairs if flag is not False and read_flag(name, flag)}

@@ -13,6 +13,8 @@ import numpy as np
 
 from policies.spec import LARGEST_FLOAT32, BadValue, snapshot
 
+# These are built once, as a union is slow to build. `dict` is quicker to test than Mapping.
+MAPPINGS, SEQUENCES, TRUTH_VALUES = (dict, Mapping), (tuple, list), (bool, np.bool_)
 NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 LARGEST_SIGNED_SEED = 2**31 - 1
 
@@ -29,9 +31,9 @@ def call_reset(env: Any, seed: int | None) -> Any:
 
 def reset_values(returned: Any) -> tuple[Any, Any]:
     """The observation and the info."""
-    if isinstance(returned, tuple | list) and len(returned) == 2:
+    if isinstance(returned, SEQUENCES) and len(returned) == 2:
         obs, info = returned
-        if info is None or isinstance(info, Mapping) or is_info_list(info):
+        if info is None or isinstance(info, MAPPINGS) or is_info_list(info):
             return obs, info
     raise BadValue(
         0, f"reset() must return (observation, info), with a dict as info, not {shown(returned)}"
@@ -40,7 +42,7 @@ def reset_values(returned: Any) -> tuple[Any, Any]:
 
 def step_values(returned: Any) -> Sequence[Any]:
     """The observation, reward, `terminated`, `truncated` and info."""
-    if not isinstance(returned, tuple | list):
+    if not isinstance(returned, SEQUENCES):
         found = shown(returned)
     elif len(returned) != 5:
         found = f"{len(returned)} values"
@@ -55,7 +57,7 @@ def step_values(returned: Any) -> Sequence[Any]:
 
 def read_flag(name: str, value: Any) -> bool:
     """None and anything empty are false. Text is refused, as "False" would count as true."""
-    if isinstance(value, bool | np.bool_):
+    if isinstance(value, TRUTH_VALUES):
         return bool(value)
     value = snapshot(value)
     if value is None or (isinstance(value, str | list | tuple | dict) and not value):
@@ -115,7 +117,7 @@ def is_info_list(info: Any) -> bool:
 
 
 def read_info(info: Any) -> Mapping[str, Any]:
-    if isinstance(info, Mapping):
+    if isinstance(info, MAPPINGS):
         return info
     if info is None or (isinstance(info, str | list | tuple) and not info):
         return {}
@@ -135,6 +137,8 @@ def numbers_in(*infos: Mapping[str, Any]) -> dict[str, float]:
 
 def by_agent(name: str, values: Any, agents: Mapping[Any, Any]) -> Mapping[Any, Any]:
     """One of PettingZoo's dicts. Agents may be missing, but not every key may be a stranger's."""
+    if type(values) is dict and values.keys() == agents.keys():
+        return values
     if values is None:
         return {}
     if not isinstance(values, Mapping):
