@@ -8,7 +8,8 @@ from torch.testing import assert_close
 from policies import action_selection
 from policies import distributions as dist
 from policies.config import ModelConfig
-from policies.policy import Inputs, Policy
+from policies.heads import make_policy
+from policies.policy import Inputs
 from policies.spaces import read_spec
 from tests.envs import NUMBER
 
@@ -16,7 +17,7 @@ HYBRID = spaces.Tuple((spaces.MultiDiscrete([2, 4]), spaces.Box(-1, 1, (2,))))
 
 
 def output_of(space, count, mask=None, gain=1.0, **model_config):
-    policy = Policy(read_spec((None,), NUMBER, space), ModelConfig(hidden=(), **model_config))
+    policy = make_policy(read_spec((None,), NUMBER, space), ModelConfig(hidden=(), **model_config))
     torch.nn.init.normal_(policy.head.last.bias, std=gain)
     masks = None if mask is None else torch.tensor(mask).bool().expand(count, -1)
     return policy, policy.forward(Inputs({"observation": torch.zeros(count, 1)}, masks))
@@ -77,13 +78,13 @@ def test_one_legal_action_among_thousands_has_no_entropy_and_finite_gradients(ga
 
 @torch.no_grad()
 def test_exploration_is_uniform_over_legal_actions_and_for_each_agent_apart():
-    policy, _ = output_of(spaces.Discrete(4), 1, family="q_learning")
+    policy, _ = output_of(spaces.Discrete(4), 1, head="q")
     policy.head.last.bias.copy_(torch.tensor([0.0, 9, 1, 0]))  # the highest is illegal
     mask = torch.tensor([True, False, True, True]).expand(60_000, -1)
     output = policy.forward(Inputs({"observation": torch.zeros(60_000, 1)}, mask))
     noise, epsilon = action_selection.Noise(0), np.full((60_000, 1), 0.3)
     for action, shares in [
-        (action_selection.epsilon_greedy(output, epsilon, noise), [0.1, 0, 0.8, 0.1]),
+        (action_selection.epsilon_greedy(policy, output, epsilon, noise), [0.1, 0, 0.8, 0.1]),
         (action_selection.uniform(output, noise), [1 / 3, 0, 1 / 3, 1 / 3]),
         (action_selection.greedy(policy, output), [0.0, 0, 1, 0]),
     ]:

@@ -9,7 +9,8 @@ from torch.testing import assert_close
 from policies import action_selection
 from policies.branches import Branches
 from policies.config import ModelConfig
-from policies.policy import Inputs, Policy
+from policies.heads import make_policy
+from policies.policy import Inputs
 from policies.spaces import read_spec
 from tests.envs import NUMBER
 
@@ -45,7 +46,7 @@ def test_padding_adds_at_most_a_quarter(sizes):
 @pytest.mark.parametrize("sizes", SIZES)
 @torch.no_grad()
 def test_every_way_to_choose_is_legal_and_a_draw_has_the_learners_log_probability(sizes):
-    policy = Policy(read_spec((None,), NUMBER, spaces.MultiDiscrete(sizes)), ModelConfig())
+    policy = make_policy(read_spec((None,), NUMBER, spaces.MultiDiscrete(sizes)), ModelConfig())
     policy.head.last.weight.mul_(300)
     mask = torch.rand(50, sum(sizes)) < 0.5
     mask[:, np.cumsum(sizes) - 1] = True
@@ -55,7 +56,7 @@ def test_every_way_to_choose_is_legal_and_a_draw_has_the_learners_log_probabilit
         action_selection.sample(policy, output, noise),
         action_selection.greedy(policy, output),
     )
-    never = action_selection.epsilon_greedy(output, np.zeros((50, 1)), noise)
+    never = action_selection.epsilon_greedy(policy, output, np.zeros((50, 1)), noise)
     for choice in (drawn, greedy, action_selection.uniform(output, noise)):
         assert (choice.discrete < sizes).all()
         assert policy.branches.chosen(mask, torch.from_numpy(choice.discrete)).all()

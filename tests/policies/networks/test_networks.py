@@ -6,15 +6,16 @@ from torch.testing import assert_close
 
 from policies.config import ModelConfig
 from policies.model import Model, acting_tensors, make_policies, pack, set_precision, unpack
-from policies.networks.critics import Mixer, StateValue
+from policies.networks.critics import StateValue
 from policies.networks.encoders import Encoder
 from policies.networks.mlp import MLP, plain_mlp
 from policies.networks.recurrent import RecurrentCore
+from policies.networks.team import Mixer
 from policies.policy import Inputs
 from policies.spaces import read_parts, read_spec
 from policies.spec import EnvSpec
 from rollout.envs.probe import probe
-from tests.envs import NESTED, Relay
+from tests.envs import NESTED, NUMBER, Relay
 
 
 def assert_same_values_and_gradients(fast, plain, inputs):
@@ -31,23 +32,23 @@ def assert_same_values_and_gradients(fast, plain, inputs):
 @pytest.mark.parametrize("onednn", {False, torch.backends.mkldnn.is_available()})
 def test_the_fused_mlp_equals_the_plain_one(activation, rows, hidden, onednn, monkeypatch):
     monkeypatch.setattr("policies.networks.mlp._ONEDNN", onednn)
-    tower, x = MLP(6, hidden, 3, activation, 1.0), torch.randn(rows, 6, requires_grad=True)
-    for tensor in tower.parameters():
+    mlp, x = MLP(6, hidden, 3, activation, 1.0), torch.randn(rows, 6, requires_grad=True)
+    for tensor in mlp.parameters():
         tensor.data += 0.1 * torch.randn_like(tensor)
-    plain = plain_mlp(x, activation, *tower._tensors)
-    assert_same_values_and_gradients(tower(x), plain, [x, *tower.parameters()])
-    frozen = torch.autograd.grad(tower(x, frozen=True).sum(), tower._tensors, allow_unused=True)
+    plain = plain_mlp(x, activation, *mlp._tensors)
+    assert_same_values_and_gradients(mlp(x), plain, [x, *mlp.parameters()])
+    frozen = torch.autograd.grad(mlp(x, frozen=True).sum(), mlp._tensors, allow_unused=True)
     assert set(frozen) == {None}
 
 
 def test_a_second_derivative_through_the_fused_mlp_is_right():
-    tower, x = MLP(4, [8, 8], 2, "tanh", 1.0), torch.randn(5, 4, requires_grad=True)
+    mlp, x = MLP(4, [8, 8], 2, "tanh", 1.0), torch.randn(5, 4, requires_grad=True)
 
     def penalty(output):
         return torch.autograd.grad(output.sum(), x, create_graph=True)[0].square().sum()
 
-    weights = [x, *tower._tensors[:-1]]  # the last bias is not in the slope
-    assert_same_values_and_gradients(penalty(tower(x)), penalty(tower.plain(x)), weights)
+    weights = [x, *mlp._tensors[:-1]]  # the last bias is not in the slope
+    assert_same_values_and_gradients(penalty(mlp(x)), penalty(mlp.plain(x)), weights)
 
 
 def test_a_second_derivative_through_the_fused_gru_is_refused():
@@ -128,7 +129,7 @@ def test_normalisers_pool_each_counted_sample_once_and_leave_categories_alone():
 
 def test_following_the_scale_of_returns_changes_no_prediction():
     critic, x, counts = (
-        StateValue(3, ModelConfig()),
+        StateValue(3, read_spec((None,), NUMBER, NUMBER), ModelConfig()),
         torch.randn(9, 3),
         torch.ones(50, dtype=torch.bool),
     )
