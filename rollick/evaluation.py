@@ -1,4 +1,4 @@
-"""Judges a run's policy by playing whole episodes."""
+"""Evaluates a run's policy by playing whole episodes."""
 
 import os
 from collections.abc import Mapping
@@ -68,16 +68,16 @@ def open_match(
     select: Select = (
         partial(action_selection.sample, noise=noise) if sample else action_selection.greedy
     )
-    policies, rival = restore_model(checkpoint).policies, None
+    policies, other_side = restore_model(checkpoint).policies, None
     if opponent is not None and len(env_spec.agents) != 2:
         raise UsageError(f"An opponent needs a game of two, and this has {len(env_spec.agents)}.")
     if opponent == "random":
-        rival = policies, random_play(seed + 1)
+        other_side = policies, random_play(seed + 1)
     elif opponent is not None:
         if (other := open_run(opponent)).env_spec != env_spec:
             raise UsageError(f"{opponent} learned with other agents or spaces. Choose another.")
-        rival = restore_model(other).policies, select
+        other_side = restore_model(other).policies, select
     chosen.announce()
     described = source.name, source.rendering() if render else source, env_spec, policies, select
     longest, envs = values["eval"]["longest"], values["envs_per_worker"]
-    return Evaluator(*described, episodes, seed, longest, rival, envs=envs)
+    return Evaluator(*described, episodes, seed, longest, other_side, envs=envs)

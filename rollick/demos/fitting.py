@@ -16,21 +16,23 @@ MINARI = minari_dataset.PREFIX
 
 
 def load(reference: str, env_spec: EnvSpec) -> dict[str, Demos]:
-    """By group. Each of the run's groups needs at least one episode."""
+    """The demonstrations by group. Each of the run's groups needs at least one episode."""
     is_minari = reference.startswith(MINARI) or Path(reference).is_dir()
     theirs, tracks = minari_dataset.read(reference) if is_minari else file.read(Path(reference))
     if not tracks:
         raise UsageError(f"{reference} holds no episode. Record some with `rollick record`.")
     demos = {}
     for group, spec in env_spec.groups.items():
-        own = [track for track in tracks if track.agent in spec.agents]
-        if not own:
+        of_group = [track for track in tracks if track.agent in spec.agents]
+        if not of_group:
             raise UsageError(
                 f"{reference} was made for {_who(list({t.agent: 0 for t in tracks}))}, and has no "
                 f"episode for {_who(list(spec.agents))}. Record it in this environment."
             )
-        laid = [_lay(reference, track, theirs.spec_of(track.agent), spec) for track in own]
-        demos[group] = map_arrays(lambda *arrays: np.concatenate(arrays), *laid)
+        episodes = [
+            _as_rows(reference, track, theirs.spec_of(track.agent), spec) for track in of_group
+        ]
+        demos[group] = map_arrays(lambda *arrays: np.concatenate(arrays), *episodes)
     return demos
 
 
@@ -38,7 +40,7 @@ def lengths_vary(demos: Demos) -> bool:
     return len(set(np.diff([*demos.first.nonzero()[0], len(demos.first)]))) > 1
 
 
-def _lay(reference: str, track: Track, theirs: Spec, spec: Spec) -> Demos:
+def _as_rows(reference: str, track: Track, theirs: Spec, spec: Spec) -> Demos:
     _refuse_other_spaces(reference, theirs, spec)
     rows, obs = len(track.reward) + 1, {}
     for was, part in zip(theirs.parts, spec.parts, strict=True):
@@ -72,7 +74,7 @@ def _read_anew(reference: str, stored: np.ndarray, was: Part, part: Part) -> np.
 
 def _refuse_other_spaces(reference: str, theirs: Spec, spec: Spec) -> None:
     def leaves(of: Spec) -> tuple[list[Part], list[Control]]:
-        """Without what is only our way of reading a space."""
+        """The spaces' parts and controls, without Rollick's choices of dtype and layout."""
         parts = [
             dataclasses.replace(
                 part, kind="category" if part.sizes else "vector", dtype="", channels_last=False

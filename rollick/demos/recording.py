@@ -54,20 +54,20 @@ def record(
     return summarize(match.env_spec, played)
 
 
-class _Life:
+class _AgentEpisode:
     """One agent, from its first decision to its end."""
 
     def __init__(self, spec: Spec, agent: Any, obs: dict[str, np.ndarray]) -> None:
-        self.spec, self.agent, self.seen = spec, agent, [obs]
+        self.spec, self.agent, self.observations = spec, agent, [obs]
         self.chosen: list[dict[str, Any]] = []
         self.rewards: list[float] = []
         self.terminated = False
 
     def track(self) -> Track:
-        """A last decision that was never answered is left out."""
+        """The episode as arrays. A last action that got no reward and observation is left out."""
         obs, chosen = (
             map_arrays(lambda *rows: np.stack(rows), *series)
-            for series in (self.seen, self.chosen[: len(self.rewards)])
+            for series in (self.observations, self.chosen[: len(self.rewards)])
         )
         chosen["continuous"] = chosen["continuous"].clip(*self.spec.limits)
         reward = np.array(self.rewards, dtype=np.float32)
@@ -77,7 +77,9 @@ class _Life:
 class _Recorder:
     def __init__(self, env_spec: EnvSpec) -> None:
         self.env_spec = env_spec
-        self.lives: dict[int, dict[Any, list[_Life]]] = defaultdict(lambda: defaultdict(list))
+        self.episodes: dict[int, dict[Any, list[_AgentEpisode]]] = defaultdict(
+            lambda: defaultdict(list)
+        )
 
     def add(self, step: Step) -> None:
         for group, spec in self.env_spec.groups.items():
@@ -86,22 +88,29 @@ class _Recorder:
             chosen = {"mask": before.mask, "continuous": choice[0], "discrete": choice[1]}
             for column in range(len(before.live)):
                 env, index = divmod(column, len(spec.agents))
-                lives = self.lives[env][spec.agents[index]]
+                episodes = self.episodes[env][spec.agents[index]]
                 if before.live[column] and before.first[column]:
-                    lives.append(_Life(spec, spec.agents[index], _row(before.obs, column)))
+                    episodes.append(
+                        _AgentEpisode(spec, spec.agents[index], _row(before.obs, column))
+                    )
                 if before.live[column]:
-                    lives[-1].chosen.append(_row(chosen, column))
-                waiting = lives and len(lives[-1].chosen) > len(lives[-1].rewards)
+                    episodes[-1].chosen.append(_row(chosen, column))
+                waiting = episodes and len(episodes[-1].chosen) > len(episodes[-1].rewards)
                 if waiting and (after.present is None or after.present[column]):
-                    lives[-1].seen.append(_row(after.obs, column))
-                    lives[-1].rewards.append(after.reward[column])
-                    lives[-1].terminated = bool(after.terminated[column])
+                    episodes[-1].observations.append(_row(after.obs, column))
+                    episodes[-1].rewards.append(after.reward[column])
+                    episodes[-1].terminated = bool(after.terminated[column])
 
     def tracks(self, env: int) -> list[Track]:
-        return [life.track() for own in self.lives[env].values() for life in own if life.rewards]
+        return [
+            one.track()
+            for episodes in self.episodes[env].values()
+            for one in episodes
+            if one.rewards
+        ]
 
     def forget(self, env: int) -> None:
-        self.lives.pop(env, None)
+        self.episodes.pop(env, None)
 
 
 def _row(arrays: dict[str, Any], column: int) -> dict[str, Any]:

@@ -17,16 +17,16 @@ Role = Literal["worker", "learner"]
 
 
 class Lost(RunError):
-    """A call has no result. With `own` its actor is gone; otherwise something that it needed is."""
+    """A call has no result: its actor died, or else one of its arguments was lost."""
 
-    def __init__(self, message: str, own: bool = True) -> None:
+    def __init__(self, message: str, actor_died: bool = True) -> None:
         super().__init__(message)
-        self.own = own
+        self.actor_died = actor_died
 
 
 @contextmanager
 def explaining_exits(role: Role) -> Iterator[None]:
-    """For an actor's calls. Ray would end the actor at `sys.exit`, and not say who called it.
+    """Turns a `sys.exit` in an actor into an error that names its place, which Ray would not.
 
     A worker is then replaced. The learner stays alive, so that its state can be saved.
     """
@@ -35,7 +35,7 @@ def explaining_exits(role: Role) -> Iterator[None]:
     except Exception:
         raise
     except BaseException as error:
-        if hasattr(error, "ray_terminate_msg"):  # Ray's own, on SIGTERM
+        if hasattr(error, "ray_terminate_msg"):  # Ray raises this on SIGTERM
             raise
         message = f"In the {role}, {endings.describe(error)}."
         raise (Lost(message) if role == "worker" else RunError(message)) from None
@@ -51,17 +51,17 @@ class Runtime(Protocol):
     needed: int
 
     def start(self, role: Role, build: Callable[[], Any]) -> tuple[Handle, Future]:
-        """The future is done once `build` has run."""
+        """Starts an actor. The future is done once `build` has run in it."""
 
     def stop(self, handle: Handle) -> None: ...
 
     def explain_wait(self, waited_s: float, begun: bool) -> None:
-        """Call while the run can do nothing but wait. Says what for, or gives up."""
+        """Logs which resources an idle run is waiting for, or raises if none will come."""
 
     def call(self, handle: Handle, method: str, *args: Any) -> Future: ...
 
     def call_pair(self, handle: Handle, method: str, *args: Any) -> tuple[Future, Future]:
-        """For a method that returns a large value to pass on, and a small one to read."""
+        """Calls a method that returns a large value to pass on, and a small one to read."""
 
     def announce(self, learner: Handle, rollout: Future) -> None:
         """Lets a learner on a GPU upload a rollout while it is busy with earlier ones."""

@@ -80,11 +80,11 @@ class Actors:
             if isinstance(cause, UsageError | RunError):
                 raise cause from None
             if isinstance(cause, RayError):  # an argument came from an actor or node that is gone
-                raise Lost(_gist(cause), own=False) from None
+                raise Lost(_gist(cause), actor_died=False) from None
             raise RunError(f"An actor failed:\n{error}") from None
         except RayError as error:
-            own = isinstance(error, RayActorError | ray.exceptions.OutOfMemoryError)
-            raise Lost(_gist(error), own) from None
+            actor_died = isinstance(error, RayActorError | ray.exceptions.OutOfMemoryError)
+            raise Lost(_gist(error), actor_died) from None
 
     def close(self) -> None:
         """A worker that is still busy after `CLOSE_TIMEOUT_S` ends without closing."""
@@ -101,7 +101,7 @@ class Actors:
 
 
 def _gist(error: BaseException) -> str:
-    """Ray's first and last lines. Between them are ids."""
+    """The first and last lines of Ray's message. The lines between them hold only ids."""
     lines = str(error).strip().splitlines() or [type(error).__name__]
     return " ".join(dict.fromkeys([lines[0], lines[-1].strip().partition(" Worker exit")[0]]))[:400]
 

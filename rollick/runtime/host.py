@@ -78,7 +78,7 @@ class Learner(Host):
         return super().call(method, *args)
 
     def expect(self, rollouts: list[Any]) -> None:
-        """Has each uploaded as soon as it exists, if the learner computes on a GPU."""
+        """Uploads each rollout as soon as it exists, if the learner computes on a GPU."""
         if not (self.part and self.part.uploader.stages):
             return
         for rollout in rollouts:
@@ -88,6 +88,6 @@ class Learner(Host):
         try:
             self.part.stage(arrived.result())
         except RayError:
-            pass  # the worker failed or was lost, which the driver learns from its receipt
+            pass  # the worker failed or was lost, which the driver learns from its RolloutStats
         except Exception as error:
             self._staging_error = error

@@ -21,7 +21,7 @@ class Done:
 
 
 class Inline:
-    """The learner has generators and torch modes of its own, as a worker has by itself."""
+    """Gives the learner separate random generators and torch modes. A worker keeps its own."""
 
     workers = needed = 1
 
@@ -39,10 +39,10 @@ class Inline:
         return part, Done(None)
 
     def stop(self, handle: Any) -> None:
-        """Nothing is ever lost here."""
+        """Does nothing, because no actor is lost in this process."""
 
     def explain_wait(self, waited_s: float, begun: bool) -> None:
-        """Nothing is ever waited for."""
+        """Does nothing, because every call is done when it returns."""
 
     def call(self, handle: Any, method: str, *args: Any) -> Done:
         values = [arg.value if type(arg) is Done else arg for arg in args]
@@ -58,7 +58,7 @@ class Inline:
         return Done(large), Done(small)
 
     def announce(self, learner: Any, rollout: Done) -> None:
-        """Nothing overlaps here."""
+        """Does nothing, because gathering and learning do not overlap in one process."""
 
     def wait(self, futures: Sequence[Done], timeout: float) -> Done:
         return futures[0]
@@ -74,7 +74,7 @@ def open_inline() -> Iterator[Inline]:
 
 
 def learner_apart(build: Callable[[], Learner], seed: int) -> Learner:
-    """For a loop of the user's own: a learner that leaves the caller's process state alone.
+    """Builds a learner for a user's loop, which leaves the caller's process state alone.
 
     Its random numbers follow from `seed` and its progress, so a restored learner draws the same.
     """

@@ -55,15 +55,15 @@ class Placement:
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
         return {"num_cpus": 0, "scheduling_strategy": here}
 
-    def explain_wait(self, waited_s: float, begun: bool, placed: int, learner: bool) -> None:
-        """`placed` workers have a process, and with `learner` so has that."""
+    def explain_wait(self, waited_s: float, begun: bool, placed: int, learner_placed: bool) -> None:
+        """Logs what the cluster lacks, or gives up. `placed` workers have a process already."""
         now = time.monotonic()
         if waited_s < NOTICE_EVERY_S or now - self._looked < NOTICE_EVERY_S:
             return
         self._looked, has, free = now, ray.cluster_resources(), ray.available_resources()
         workers = 1 if begun else self.needed
         cpus = max(workers - placed, 0) * self.cpus
-        gpus = self.gpus * (not learner)
+        gpus = 0 if learner_placed else self.gpus
         if self_started() or not (cpus or gpus):
             return  # they are on their way
         state = (
@@ -79,14 +79,15 @@ class Placement:
             raise UsageError(f"{state}, and it is not growing. {fix}, or add nodes.")
         if waited_s > self.timeout_s:
             raise RunError(f"{state}. No room came within `wait_timeout_s`, {self.timeout_s:g} s.")
-        state += "; nodes are starting" * growing
+        if growing:
+            state += "; nodes are starting"
         if state != self._said[0] or now - self._said[1] > REPEAT_NOTICE_S:
             self._said = state, now
             log.info("Waiting. %s.", state)
 
 
 def _gpus_to_reserve(device: str, free: dict[str, float]) -> int:
-    """Whether the learner can use the GPU is for it to find out, and to report."""
+    """Goes by Ray's count of GPUs. The learner itself finds out whether it can use one."""
     listed = bool(ray.cluster_resources().get("GPU"))
     if device == "cuda":
         return int(listed or not self_started())  # a cluster may still grow one
@@ -103,7 +104,7 @@ def self_started() -> bool:
 
 
 def local_workers(settings: Settings) -> int:
-    """No more will ever arrive here, so `max_workers` gives as many as fit."""
+    """One machine does not grow, so there `max_workers` gives at most one worker a core."""
     return min(settings.max_workers, cores()) if settings.max_workers else settings.workers
 
 

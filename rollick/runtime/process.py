@@ -1,4 +1,4 @@
-"""Tunes how a process manages its memory and threads. Only `let_threads_sleep` is for a user's."""
+"""Tunes a process's memory and threads. Only `let_threads_sleep` runs in a user's program."""
 
 import ctypes
 import gc
@@ -32,7 +32,7 @@ def let_threads_sleep() -> None:
 
 
 def import_torch() -> None:
-    """It makes a great many objects and no garbage, so the collector need never look at them.
+    """Imports torch with the garbage collector off: it makes many objects and no garbage.
 
     That saves a fifth of the import's time, counting the exit.
     """

@@ -41,7 +41,7 @@ class Checkpoint:
 
 
 def listed(run: Path) -> list[Path]:
-    """Newest first. Files with other names, such as a user's copies, are not ours."""
+    """The run's checkpoints, newest first. Files with other names, such as copies, are left out."""
     found = (run / FOLDER).glob("step-*.msgpack")
     return sorted((one for one in found if re.fullmatch(r"step-\d{16}", one.stem)), reverse=True)
 
@@ -56,7 +56,7 @@ def save(run: Path, checkpoint: Checkpoint, best: bool) -> None:
     # A replay is large and only `resume` needs it, so there is one, in a file of its own.
     if replay := checkpoint.learner["algorithm"].pop("replay", None):
         msgpack_files.save(path.with_name(REPLAY), "replay", REPLAY_VERSION, replay)
-    for target in (path, *[path.with_name(BEST)] * best):
+    for target in (path, path.with_name(BEST)) if best else (path,):
         msgpack_files.save(target, "checkpoint", VERSION, _to_data(checkpoint))
     # A higher step than this can only be a damaged file that `resume` passed over.
     for old in [one for one in listed(run) if one <= path][KEPT:]:
@@ -66,12 +66,10 @@ def save(run: Path, checkpoint: Checkpoint, best: bool) -> None:
 
 
 def _to_data(checkpoint: Checkpoint) -> dict[str, Any]:
-    """The format has names of its own for three of the fields."""
+    """The file format has other names for three of the fields."""
     data = dict(vars(checkpoint))
-    data["world"], data["design"] = (
-        data.pop("env_spec").to_data(),
-        data.pop("model_config").to_data(),
-    )
+    data["world"] = data.pop("env_spec").to_data()
+    data["design"] = data.pop("model_config").to_data()
     data["tally"] = data.pop("counters")
     return data
 

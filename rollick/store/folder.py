@@ -45,7 +45,7 @@ def parse_metrics(line: bytes) -> dict[str, Any] | None:
 
 
 def _cleaned(line: bytes) -> bytes:
-    """Without an editor's byte order mark, or the zeros that a power cut can leave."""
+    """Removes an editor's byte order mark, and the zeros that a power cut can leave."""
     return line.removeprefix(codecs.BOM_UTF8).lstrip(b"\0")
 
 
@@ -100,8 +100,8 @@ class RunFolder:
         self._start, self._start_s = 0, 0.0
         self._events: RecordWriter | None = None
         self._config_path = config_path(path)
-        self._untried = not self._config_path.exists()
-        if self._untried:
+        self._unused = not self._config_path.exists()
+        if self._unused:
             write_atomically(self._config_path, self._config)
 
     def rewind(self, steps: int, time_s: float) -> None:
@@ -111,7 +111,7 @@ class RunFolder:
         self._start, self._start_s, self._events = steps, time_s, None
 
     def _begin(self) -> RecordWriter:
-        self._untried = False
+        self._unused = False
         write_atomically(self._config_path, self._config)
         (self.path / ENDING).unlink(missing_ok=True)
         self._set_aside_newer_metrics()
@@ -124,7 +124,7 @@ class RunFolder:
         return events
 
     def _set_aside_newer_metrics(self) -> None:
-        """Each line is judged alone, so a damaged one takes no other with it."""
+        """Each line is checked alone, so a damaged one takes no other with it."""
         path = self.path / METRICS
         content = path.read_bytes() if path.exists() else b""
         kept, aside = list[bytes](), list[bytes]()
@@ -165,12 +165,12 @@ class RunFolder:
             checkpoints.save(self.path, checkpoint, best)
 
     def note_ending(self, reason: str) -> None:
-        if not self._untried:
+        if not self._unused:
             with contextlib.suppress(OSError):  # a full disk may be the reason
                 (self.path / ENDING).write_text(reason + "\n", "utf-8", "backslashreplace")
 
     def close(self) -> None:
-        if self._untried:
+        if self._unused:
             self._config_path.unlink()
         if self._events:
             self._events.close()

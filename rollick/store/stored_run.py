@@ -58,9 +58,8 @@ def open_run(
     values = saved | {key: edited[key] for key in PLAYING if key in saved}
     values["eval"] = saved["eval"] | {"longest": edited["eval"]["longest"]}
     # The best policy may be older than a change of the model's code, and then keeps its own.
-    own = {key: edited["model"][key] for key in MODEL_KEYS}
-    own = {key: value for key, value in own.items() if not _equal(value, saved["model"][key])}
-    values["model"] = chosen.settings["model"] | own
+    changed = [key for key in MODEL_KEYS if not _equal(edited["model"][key], saved["model"][key])]
+    values["model"] = chosen.settings["model"] | {key: edited["model"][key] for key in changed}
     checked, env = _with_call(path, _with_code(values, chosen), env, asked, resolve.check_to_play)
     return dataclasses.replace(chosen, settings=checked.to_dict() | {"env": env})
 
@@ -153,7 +152,7 @@ def _lacking(saved: Values, written: Any, prefix: str = "") -> Iterator[str]:
 
 
 def _with_code(values: dict[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
-    """Where a module's name is the checkpoint's, so is its code."""
+    """A module that has the same name as in the checkpoint gets the code stored there."""
     model = dict(values["model"])
     for name, code in checkpoint.code.items():
         if name in NAMED_MODULES and model[name] == checkpoint.settings["model"][name]:

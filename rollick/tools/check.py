@@ -64,7 +64,7 @@ class EnvCheck:
             self._play()
             self._repeat()
             if make_vector := find_vector_env(settings, self.source, self.env_spec):
-                self._play_vector_form(make_vector)
+                self._play_vector_env(make_vector)
         except FAILURES as error:
             self.faults["stop"] = str(crashed(name, error)).removeprefix(f"In {name}, ")
         return self
@@ -79,20 +79,15 @@ class EnvCheck:
     def _play(self) -> None:
         rng, played, horizon = np.random.default_rng(0), list[Episode](), HorizonWatch()
         with self._pool(1) as pool:
-            envs, episode_tracker = (
-                adapt(pool, self.env_spec, with_state=True),
-                EpisodeTracker(self.env_spec, 1),
-            )
+            envs = adapt(pool, self.env_spec, with_state=True)
+            episode_tracker = EpisodeTracker(self.env_spec, 1)
             time_step, deadline = envs.reset([SEED]), time.monotonic() + MOST_S
             inspector = _Inspector(pool.envs[0], self.env_spec, self.faults)
             steps, stepping_s, truncated = 0, 0.0, False
             while steps < MOST_STEPS and time.monotonic() < deadline:
                 inspector.inspect(time_step)
-                before, actions, began = (
-                    time_step,
-                    self._random(time_step, rng),
-                    time.perf_counter(),
-                )
+                before, actions = time_step, self._random(time_step, rng)
+                began = time.perf_counter()
                 time_step = envs.step(actions)
                 stepping_s += time.perf_counter() - began
                 steps += int(before.live[0])
@@ -118,7 +113,7 @@ class EnvCheck:
         elif not truncated and not horizon.is_fixed:
             self.notes.append(f"No time limit was seen. Can a policy play for ever? {fix}")
 
-    def _play_vector_form(self, make_vector: Callable[[int], Any]) -> None:
+    def _play_vector_env(self, make_vector: Callable[[int], Any]) -> None:
         with self._pool(1, partial(make_vector, 2)) as pool:
             self._fingerprints(VectorEnvs(pool, self.env_spec), [SEED])
 
@@ -126,9 +121,9 @@ class EnvCheck:
         """Each environment's actions come from a generator of its own."""
         actions: dict[str, list[Any]] = {group: [] for group in self.env_spec.groups}
         for group, spec in self.env_spec.groups.items():
-            seen = time_step.groups[group]
-            for row in range(len(seen.live)):
-                mask = 0 if seen.mask is None else seen.mask[row]
+            step = time_step.groups[group]
+            for row in range(len(step.live)):
+                mask = 0 if step.mask is None else step.mask[row]
                 actions[group].append(_random_action(spec, mask, rngs[row // len(spec.agents)]))
         return actions
 
@@ -166,7 +161,7 @@ class EnvCheck:
             return self._fingerprints(adapt(pool, self.env_spec), seeds)
 
     def _fingerprints(self, envs: Envs, seeds: list[int]) -> list[int]:
-        """Of the first environment's first episodes, which all get the same random actions."""
+        """Checksums of the first environment's first episodes, which get the same actions."""
         time_step, sums, steps = envs.reset(seeds), [0], 0
         rngs = [np.random.default_rng(env) for env in range(len(time_step.live))]
         while len(sums) <= REPEATED_EPISODES and steps < REPEATED_EPISODES * REPEATED_STEPS:
@@ -202,12 +197,12 @@ class _Inspector:
                 if time_step.groups[group].live[row]:
                     self._same_actions(spec, agent, who)
 
-    def _within_bounds(self, spec: Spec, seen: GroupStep, row: int, who: str) -> None:
+    def _within_bounds(self, spec: Spec, step: GroupStep, row: int, who: str) -> None:
         for part in spec.parts:
-            given, bounds = seen.obs[part.name][row], self.bounds[spec.agents[row], part.name]
+            given, bounds = step.obs[part.name][row], self.bounds[spec.agents[row], part.name]
             if part.dtype == "uint8":
                 self.brightest[part.name] = max(given.max(), self.brightest.get(part.name, 0))
-            if bounds is None or not (seen.live[row] or given.any()):  # zeros stand for nobody
+            if bounds is None or not (step.live[row] or given.any()):  # an absent agent has zeros
                 continue
             if (outside := (given < bounds[0]) | (given > bounds[1])).any():
                 found, low, high = (array[outside][0] for array in (given, *bounds))
@@ -240,9 +235,9 @@ def _bounds(part: Part, space: spaces.Space[Any]) -> np.ndarray | None:
 
 
 def _checksum(time_step: TimeStep, before: int) -> int:
-    """Of what the first environment gave."""
-    for seen in time_step.groups.values():
-        for array in (*seen.obs.values(), seen.reward):
+    """Extends the checksum `before` by the first environment's observations and rewards."""
+    for step in time_step.groups.values():
+        for array in (*step.obs.values(), step.reward):
             before = zlib.crc32(array[: len(array) // len(time_step.live)].tobytes(), before)
     return before
 
@@ -260,8 +255,8 @@ def _described(name: str, env_spec: EnvSpec) -> Iterator[str]:
         if env_spec.kind != "single":
             yield f"Agents that share a network: {', '.join(map(str, spec.agents))}"
         for part in spec.parts:
-            last = "last" if part.channels_last else "first"
-            yield f"  Sees {part}" + f", channels {last}" * (part.kind == "image")
+            layout = ", channels last" if part.channels_last else ", channels first"
+            yield f"  Sees {part}{layout if part.kind == 'image' else ''}"
         yield from (f"  Chooses {control}" for control in spec.controls)
         yield f"  Masks: {'in ' + MASK_PLACES[spec.mask] if spec.mask else 'none'}"
     yield from (f"Global {part}" for part in env_spec.state)

@@ -85,7 +85,7 @@ class Graph(nn.Module):
 
 
 def _stored(part: Part, x: Tensor) -> Tensor:
-    """As `Part.encode` does."""
+    """Lays out an observation as `Part.encode` does, in torch."""
     x = x.movedim(-1, -3) if part.channels_last else x
     x = x.reshape(-1, *part.stored_shape)
     return x - torch.tensor(part.start) if part.sizes else x
@@ -94,7 +94,7 @@ def _stored(part: Part, x: Tensor) -> Tensor:
 def _decoded(
     control: Control, scaling: list[list[float]], continuous: Tensor, discrete: Tensor
 ) -> Tensor:
-    """As `Control.decode` does."""
+    """Converts an action as `Control.decode` does, in torch."""
     if control.sizes:
         return (discrete + torch.tensor(control.start)).reshape(-1, *control.shape)
     centre, half, low, high = torch.tensor(scaling)

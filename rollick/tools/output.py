@@ -9,7 +9,7 @@ from rollick.store import msgpack_files, paths
 
 
 def prepare(out: str, needs: Mapping[str, Sequence[str]], extra: str) -> Path:
-    """`needs` has, for each suffix that can be written, the modules of `extra` that it takes."""
+    """Checks and returns the path. `needs` maps each suffix to the modules of `extra` it needs."""
     path = paths.output(out)
     if (modules := needs.get(path.suffix.lower())) is None:
         raise UsageError(f"--out must end in {' or '.join(needs)}, and is {out}.")

@@ -42,14 +42,15 @@ def plot(runs: Sequence[str], out: str, x: str, metric: str) -> Path:
         figure = Figure((8, 4.5), 120, layout="constrained")
         axes = figure.subplots()
         for curve in found:
-            label = curve.label + f" ({curve.runs} runs)" * (curve.runs > 1)
-            (line,) = axes.plot(curve.x, curve.mean, label=label, marker="o" * (len(curve.x) == 1))
+            label = f"{curve.label} ({curve.runs} runs)" if curve.runs > 1 else curve.label
+            marker = "o" if len(curve.x) == 1 else ""
+            (line,) = axes.plot(curve.x, curve.mean, label=label, marker=marker)
             axes.fill_between(curve.x, curve.low, curve.high, fc=line.get_color(), alpha=0.2)
         axes.set(xlabel=AXES[x][1], ylabel=metric, xlim=(0, None))
         axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
         axes.spines.right.set_visible(False)
         axes.grid(alpha=0.3)
-        figure.legend(loc="outside upper left", ncols=1 + (len(found) > 3), frameon=False)
+        figure.legend(loc="outside upper left", ncols=2 if len(found) > 3 else 1, frameon=False)
         figure.savefig(file, format=path.suffix[1:].lower())
     msgpack_files.write_atomically(path, file.getvalue())
     return path
@@ -62,7 +63,7 @@ def curves(runs: Sequence[str], x: str, metric: str) -> list[Curve]:
         settings.pop("seed", None)
         groups[tuple(settings.items())].append(_points(folder, x, metric))
     alike = list(map(dict, groups))
-    return [_curve(_label(dict(own), alike), points) for own, points in groups.items()]
+    return [_curve(_label(dict(key), alike), points) for key, points in groups.items()]
 
 
 def _run_folders(run: str) -> list[Path]:
@@ -103,10 +104,10 @@ def _curve(label: str, runs: Sequence[np.ndarray]) -> Curve:
     return Curve(label, len(runs), x, np.nanmean(y, 0), np.nanmin(y, 0), np.nanmax(y, 0))
 
 
-def _label(own: Mapping[str, str], groups: Sequence[Mapping[str, str]]) -> str:
+def _label(settings: Mapping[str, str], groups: Sequence[Mapping[str, str]]) -> str:
     """The algorithm and the environment, and what sets these runs apart from others with both."""
-    task = own.get("algo"), own.get("env")
-    rivals = [other for other in groups if (other.get("algo"), other.get("env")) == task]
-    apart = [f"{k}={v}" for k, v in own.items() if any(other.get(k) != v for other in rivals)]
+    task = settings.get("algo"), settings.get("env")
+    peers = [other for other in groups if (other.get("algo"), other.get("env")) == task]
+    apart = [f"{k}={v}" for k, v in settings.items() if any(other.get(k) != v for other in peers)]
     env = "" if task[1] in (None, "None") else f" on {str(task[1]).rpartition(':')[2]}"
     return ", ".join([f"{task[0]}{env}", *apart[:MOST_DIFFERENCES_NAMED]])

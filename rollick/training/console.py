@@ -20,7 +20,7 @@ log = logging.getLogger("rollick")
 
 
 class _Handler(logging.Handler):
-    """Finds standard error anew each time, as the live line takes it over."""
+    """Looks up `sys.stderr` for each record, because the progress bar replaces it."""
 
     def emit(self, record: logging.LogRecord) -> None:
         Console(file=guarded(sys.stderr)).out(record.getMessage(), highlight=False)
@@ -42,7 +42,7 @@ def describe(metrics: Mapping[str, Any]) -> str:
 
 
 def name_limit(spent: Mapping[str, float], settings: Settings) -> str:
-    """From the seconds of each stage, which side held the run back and what would help."""
+    """Names the run's bottleneck from the seconds of each stage, and says what would help."""
     total = max(spent["time_s"], 1e-9)
     learner = spent["learning_s"] / total
     workers = (spent["stepping_s"] + spent["acting_s"]) / max(spent["worker_s"], total)

@@ -16,7 +16,7 @@ LONGEST_SUMMARY = 300
 
 
 class CallbackExit(SystemExit):
-    """A callback's `sys.exit`. That is the user's own decision, where a simulator's is a fault."""
+    """A callback's `sys.exit`, which is the user's decision. A simulator's exit is a fault."""
 
 
 def describe(error: BaseException) -> str:

@@ -22,7 +22,7 @@ class Interrupts:
 
     @contextmanager
     def catching(self) -> Iterator[None]:
-        """Enter after `ray.init`, which sets a SIGTERM handler of its own."""
+        """Handles the signals. Enter it after `ray.init`, which installs a SIGTERM handler."""
         numbers = [signal.SIGINT, signal.SIGTERM]
         # `nohup` ignores SIGHUP, and a program may have its own use for it.
         if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:

@@ -39,15 +39,15 @@ class Metrics:
         self.infos: deque[dict[str, float] | None] = deque(maxlen=RECENT)
         self.spent: dict[str, float] = defaultdict(float)
         self._seconds = dict.fromkeys(STAGES, 0.0)
-        self._steps_then = self.steps
-        self._batches = self._batches_then = 0
+        self._steps_at_line = self.steps
+        self._batches = self._batches_at_line = 0
         self.start_clock()
 
     def start_clock(self) -> None:
         self._origin = time.monotonic() - self.time_s
 
     def stand_at(self, report: Report) -> None:
-        """What was sent beyond this never arrived."""
+        """Takes over the learner's counters. Steps that were sent beyond them never arrived."""
         self.steps = self.sent = report.steps
         self.updates, self.version = report.updates, report.version
 
@@ -59,7 +59,7 @@ class Metrics:
         return bool(score == self.best)
 
     def state(self) -> dict[str, Any]:
-        """As of the last line of metrics."""
+        """The counters that a checkpoint stores. `time_s` is that of the last line of metrics."""
         recent = {"returns": list(self.returns), "lengths": list(self.lengths)}
         counters = ("episodes", "time_s", "env_failures", "best")
         return recent | {name: getattr(self, name) for name in counters}
@@ -71,12 +71,12 @@ class Metrics:
     def count_batch(self) -> bool:
         """Counts a batch that goes to the learner, and says whether it gets a line of metrics."""
         self._batches += 1
-        due = self._batches - self._batches_then >= int(self._batches_then * GROWTH_PER_LINE)
+        due = self._batches - self._batches_at_line >= int(self._batches_at_line * GROWTH_PER_LINE)
         if due:
-            self._batches_then = self._batches
+            self._batches_at_line = self._batches
         return due
 
-    def add_receipt(self, rollout_stats: RolloutStats) -> None:
+    def add_rollout(self, rollout_stats: RolloutStats) -> None:
         self.sent += rollout_stats.steps
         self.episodes += len(rollout_stats.episodes)
         self.returns.extend(episode.score for episode in rollout_stats.episodes)
@@ -114,13 +114,13 @@ class Metrics:
             "length_mean": fmean(self.lengths) if self.lengths else None,
             "env_failures": self.env_failures,
             "policy_lag": self._lag,
-            "steps_per_s": (self.steps - self._steps_then) / max(elapsed, 1e-9),
+            "steps_per_s": (self.steps - self._steps_at_line) / max(elapsed, 1e-9),
             "workers": workers,
             **self._seconds,
             "waiting_s": max(elapsed * (workers + 1) - sum(self._seconds.values()), 0.0),
             **info_means(self.infos),
             **{name: x if math.isfinite(x) else None for name, x in self.statistics.items()},
         }
-        self._lags, self._seconds, self._steps_then = [], dict.fromkeys(STAGES, 0.0), self.steps
+        self._lags, self._seconds, self._steps_at_line = [], dict.fromkeys(STAGES, 0.0), self.steps
         self.statistics.restart()
         return metrics

@@ -41,5 +41,5 @@ def guarded(stream: TextIO) -> TextIO:
 
 
 def guard_standard_streams() -> None:
-    """For a process of our own, where it also covers what the user's code prints."""
+    """Guards all output of the `rollick` command, including what the user's code prints."""
     sys.stdout, sys.stderr = guarded(sys.stdout), guarded(sys.stderr)

@@ -43,7 +43,7 @@ def run_plan(
         folder = run_folder.RunFolder(path, plan.stored_settings())
         stack.callback(folder.close)
         log.info("Training %s on %s, in %s.", settings.algo, plan.source.name, path)
-        signals = stack.enter_context(ExitStack())  # ours stay in place until Ray has ended
+        signals = stack.enter_context(ExitStack())  # our handlers stay until Ray has ended
         actors = ExitStack()
         stack.callback(_close, actors)
         try:
@@ -68,7 +68,7 @@ def run_plan(
 
 
 def _end_early(error: BaseException, trainer: Trainer | None, folder: run_folder.RunFolder) -> None:
-    """Saves what there is, and says what happened. It raises nothing: `error` is what to tell."""
+    """Saves the run and logs why it ended. It raises nothing, as that would hide `error`."""
     if trainer:
         try:
             trainer.rescue()
@@ -97,13 +97,13 @@ def _sum_up(trainer: Trainer) -> None:
 
 
 def _give_reason(folder: run_folder.RunFolder, level: int, reason: str) -> None:
-    """The folder keeps it too, as nobody may be reading the log."""
+    """Logs the reason, and writes it to the run folder in case nobody reads the log."""
     folder.note_ending(reason)
     log.log(level, "%s", reason)
 
 
 def _close(actors: ExitStack) -> None:
-    """The run is saved by now, so an environment's `close` does not change its outcome."""
+    """Ends the actors. The run is saved by now, so a failing `close` gets only a warning."""
     try:
         actors.close()
     except (Exception, SystemExit) as error:

@@ -1,4 +1,4 @@
-"""What is said of a set of episodes. No torch here: the driver does without it."""
+"""Summary statistics of a set of episodes. The driver uses this, so it imports no torch."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence

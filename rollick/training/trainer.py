@@ -181,11 +181,11 @@ class Trainer:
         try:
             rollout_stats: RolloutStats = self.runtime.get(order.rollout_stats)
         except Lost as error:
-            if not error.own:
+            if not error.actor_died:
                 raise
             self.worker_pool.lose(order.worker, error)
             return None
-        self.worker_pool.delivered()
+        self.worker_pool.note_delivery()
         self._log(rollout_stats.notices)
         self.metrics.env_failures += len(rollout_stats.crashes)
         if rollout_stats.crashes and rollout_stats.crashes[-1] != self._last_crash:
@@ -204,7 +204,7 @@ class Trainer:
         statistics = self.runtime.call(self.learner, "statistics") if due else None
         self._learning.append(Learning(weights, report, statistics))
         for _, rollout_stats in delivered:
-            self.metrics.add_receipt(rollout_stats)
+            self.metrics.add_rollout(rollout_stats)
         settings = self.plan.settings
         save, judge = (
             bool(every and self.metrics.sent // every > before // every)

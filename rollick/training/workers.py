@@ -9,8 +9,8 @@ from typing import Any
 from policies.errors import RunError
 from rollick.runtime import Future, Handle, Lost, Runtime
 
-# How often one place may lose its worker with no rollout from anywhere in between: before the
-# run's first rollout, and after it.
+# How many workers of one index may be lost while no worker delivers a rollout. The first limit
+# holds until the run's first rollout, and the second after it.
 MOST_LOSSES_AT_FIRST = 2
 MOST_LOSSES = 5
 
@@ -19,7 +19,7 @@ log = logging.getLogger("rollick")
 
 @dataclass(eq=False)
 class WorkerHandle:
-    """`generation` counts those that had this `index` before."""
+    """A worker's actor. `generation` counts the earlier workers that had this `index`."""
 
     index: int
     generation: int
@@ -36,42 +36,42 @@ class WorkerPool:
         self._losses: dict[int, int] = {}
         self._delivered = False
         for index in range(runtime.workers):
-            self._hire(index, 0)
+            self._start(index, 0)
 
-    def _hire(self, index: int, generation: int) -> None:
+    def _start(self, index: int, generation: int) -> None:
         handle, built = self.runtime.start("worker", partial(self._build, index, generation))
         self.starting[built] = WorkerHandle(index, generation, handle)
 
     def admit(self, built: Future) -> None:
-        member = self.starting.pop(built)
+        worker = self.starting.pop(built)
         try:
             self.runtime.get(built)
         except Lost as error:
-            self._replace(member, error)
+            self._replace(worker, error)
             return
-        self.ready = sorted([*self.ready, member], key=lambda one: one.index)
-        if self._delivered and not member.generation:
+        self.ready = sorted([*self.ready, worker], key=lambda one: one.index)
+        if self._delivered and not worker.generation:
             log.info("%d of %d workers are in use.", len(self.ready), self.runtime.workers)
 
-    def delivered(self) -> None:
+    def note_delivery(self) -> None:
         self._losses.clear()
         self._delivered = True
 
-    def lose(self, member: WorkerHandle, error: Lost) -> None:
-        if member in self.ready:
-            self.ready.remove(member)
-            self._replace(member, error)
+    def lose(self, worker: WorkerHandle, error: Lost) -> None:
+        if worker in self.ready:
+            self.ready.remove(worker)
+            self._replace(worker, error)
 
-    def _replace(self, member: WorkerHandle, error: Lost) -> None:
-        self.runtime.stop(member.handle)
-        losses = self._losses[member.index] = self._losses.get(member.index, 0) + 1
+    def _replace(self, worker: WorkerHandle, error: Lost) -> None:
+        self.runtime.stop(worker.handle)
+        losses = self._losses[worker.index] = self._losses.get(worker.index, 0) + 1
         if losses >= (MOST_LOSSES if self._delivered else MOST_LOSSES_AT_FIRST):
             raise RunError(
-                f"Worker {member.index} was lost {losses} times with no step delivered. The "
+                f"Worker {worker.index} was lost {losses} times with no step delivered. The "
                 "environment may be ending the process, running out of memory, or hanging for "
                 "`step_timeout_s`, in which case its traceback is above. Try it with `workers` 0. "
                 f"The last loss: {error}"
             )
-        log.warning("Worker %d was lost, and is being replaced. %s", member.index, error)
+        log.warning("Worker %d was lost, and is being replaced. %s", worker.index, error)
         self.replaced += 1
-        self._hire(member.index, member.generation + 1)
+        self._start(worker.index, worker.generation + 1)

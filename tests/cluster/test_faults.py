@@ -96,26 +96,26 @@ rollick.cli.main()
 """
 
 
-@pytest.mark.parametrize("moment", ["starting", "training", "saving"])
-def test_after_kill_9_no_process_is_left_and_resume_goes_on(moment, tmp_path):
+@pytest.mark.parametrize("phase", ["starting", "training", "saving"])
+def test_after_kill_9_no_process_is_left_and_resume_goes_on(phase, tmp_path):
     run, every_s = tmp_path / "run", 1
-    program = [sys.executable, "-c", KILLED_WHILE_SAVING] if moment == "saving" else ROLLICK
+    program = [sys.executable, "-c", KILLED_WHILE_SAVING] if phase == "saving" else ROLLICK
     driver = psutil.Popen([*program, *arguments(tmp_path, checkpoint_every_s=every_s)])
-    wait_for(learners if moment == "starting" else lambda: checkpoints.listed(run))
+    wait_for(learners if phase == "starting" else lambda: checkpoints.listed(run))
     family = driver.children(recursive=True)
-    if moment == "training":
+    if phase == "training":
         wait_for(lambda: len(metrics(run)) > 3)
-    if moment != "saving":
+    if phase != "saving":
         driver.kill()
     assert driver.wait(120) == -signal.SIGKILL and len(family) > 3
     assert_all_end(family)
     done = 0
-    if moment != "starting":
+    if phase != "starting":
         saved = checkpoints.latest(run)
         done = saved.learner["steps"]
         # The line that a save writes comes when the learner has finished what it has in hand.
         assert metrics(run)[-1]["time_s"] - saved.counters["time_s"] < every_s + 2
-    assert moment != "saving" or list(run.glob("checkpoints/*.partial"))
+    assert phase != "saving" or list(run.glob("checkpoints/*.partial"))
     rollick.resume(run, steps=done + 3000, workers=0)
     assert_sound(run, done + 3000)
 

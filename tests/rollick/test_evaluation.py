@@ -77,9 +77,9 @@ def test_the_rating_settles_where_the_results_put_it_and_the_pool_keeps_its_anch
 def test_self_play_beats_random_play_and_resumes_its_pool(algo, tmp_path):
     settings = {"self_play": True, "eval.episodes": 48, "eval.every_steps": 10_000}
     last = rollick.train(algo, tictactoe, steps=25_000, workers=0, out=tmp_path, settings=settings)
-    judged = rollick.evaluate(tmp_path, 200, best=True, opponent="random")
+    result = rollick.evaluate(tmp_path, 200, best=True, opponent="random")
     assert last.metrics["elo"] > 1020 and last.metrics["eval_wins"] > 0.6
-    assert judged["wins"] > 0.65 and judged["wins"] + judged["draws"] + judged[
+    assert result["wins"] > 0.65 and result["wins"] + result["draws"] + result[
         "losses"
     ] == pytest.approx(1)
     assert rollick.evaluate(tmp_path, 2, opponent=tmp_path)["return_mean"] == 0

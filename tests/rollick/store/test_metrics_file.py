@@ -25,8 +25,8 @@ def test_each_of_a_short_runs_batches_gets_a_line_with_its_own_statistics(algo, 
 
 
 def test_a_million_batches_add_only_a_few_hundred_lines():
-    tally = Metrics(None)
-    assert sum(tally.count_batch() for _ in range(10**6)) < 350
+    counters = Metrics(None)
+    assert sum(counters.count_batch() for _ in range(10**6)) < 350
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ import yaml
 
 import rollick
 from rollick import UsageError
+from rollick.config.files import read_settings
 from rollick.store import checkpoints
 from rollick.store.stored_run import open_run, open_to_resume
 from tests.helpers import cli, small, train
@@ -174,7 +175,7 @@ def test_the_same_lambda_again_keeps_the_scores(tmp_path, caplog):
 def test_large_arguments_open_again(prices, tmp_path):
     train(tmp_path / "a", "ppo", Sim, 20, env_args={"prices": prices})
     assert score(tmp_path / "a") == pytest.approx(3000)
-    assert rollick.settings_file.read_settings(tmp_path / "a/config.yaml")["env_args"]
+    assert read_settings(tmp_path / "a/config.yaml")["env_args"]
 
 
 def test_a_config_cut_anywhere_gives_the_checkpoints_settings(tmp_path, caplog):

@@ -16,8 +16,8 @@ from tests.envs import Crowd, Strict
 from tests.helpers import ROOT, cli, demonstrate, train
 
 TYPES = {"float": np.float32, "int64": np.int64, "uint8": np.uint8, "bool": bool}
-OWN = {"model.encoder": f"{ROOT}/examples/own_parts.py:Encoder"}
-OWN |= {"model.network": f"{ROOT}/examples/own_parts.py:Residual"}
+CUSTOM = {"model.encoder": f"{ROOT}/examples/own_parts.py:Encoder"}
+CUSTOM |= {"model.network": f"{ROOT}/examples/own_parts.py:Residual"}
 
 
 def at(value, name):
@@ -59,7 +59,7 @@ def assert_acts_alike(path, agent, envs, names):
         ("ppo", "hybrid", "info", "nested", {"model.memory": "lstm"}),
         ("appo", spaces.Box(0, np.inf, (2,)), None, None, {"model.memory": "gru"}),
         ("impala", "binary", "observation", spaces.Box(0, 255, (2, 40, 40), np.uint8), {}),
-        ("a3c", "discrete", "method", "nested", OWN),
+        ("a3c", "discrete", "method", "nested", CUSTOM),
         ("dqn", "discrete", "info", spaces.Discrete(100, start=3), {}),
         ("apex", "branches", None, None, {"dueling": False}),
         ("r2d2", "branches", "info", None, {}),

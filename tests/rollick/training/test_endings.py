@@ -218,4 +218,4 @@ def test_returns_from_other_env_args_neither_stop_a_resumed_run_nor_stay_its_bes
     result = rollick.resume(tmp_path, steps=500, settings=harder)
     assert result.reason == "steps" and result.metrics["return_mean"] == 3
     best = checkpoints.read(tmp_path / "checkpoints/best.msgpack")
-    assert best.tally["best"] == 3 and best.learner["steps"] == result.metrics["steps"]
+    assert best.counters["best"] == 3 and best.learner["steps"] == result.metrics["steps"]
