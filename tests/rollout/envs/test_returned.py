@@ -316,7 +316,6 @@ def test_a_time_limit_bootstraps_through_legal_actions_only(algo):
     worker, learner = parts(algo, env, **settings)
     rows = tensors(rounds(worker, learner, 24 if algo == "sac" else 16))
     with torch.no_grad():
-        targets = learner.update.targets(rows, 8, learner.update.target)
-    (goal,) = targets.goals.values()
-    found = goal.target[goal.live] * learner.model.q_scale("group_0").unit
+        (samples,) = learner.update.targets(rows, 8).values()
+    found = samples.target[samples.live] * learner.model.q_scale("group_0").unit
     assert found.tolist() == pytest.approx([-5] * 12, abs=0.3)
