@@ -1,0 +1,3 @@
+algo: dqn
+env: Acrobot-v1
+steps: 100000

@@ -1,0 +1,10 @@
+algo: dqn
+env: MountainCar-v0
+steps: 120000
+gamma: 0.98
+n_step: 5
+lr: 0.002
+epsilon_steps: 10000
+epsilon_end: 0.02
+target_every: 100
+rewards.rnd.weight: 0.3

@@ -1,0 +1,10 @@
+algo: ppo
+env: ALE/Pong-v5
+steps: 1800000
+model.encoder: examples/published/small_cnn.py:SmallCNN
+lr: 0.0007
+lr_final: 0.2
+clip: 0.2
+minibatch: 128
+epochs: 3
+lam: 0.9

@@ -1,0 +1,37 @@
+# Your own machines, over SSH. Each needs rsync and Python 3.11 or later, in the same version.
+# Put in their addresses and your login. Then, from the top of the checkout:
+#
+#   RAY_UP_enable_autoscaler_v2=0 ray up examples/ssh_cluster.yaml
+#   ray submit examples/ssh_cluster.yaml examples/submit.py -- algo=ppo env=CartPole-v1 workers=8
+#   ray down examples/ssh_cluster.yaml
+#
+# Under Ray's default autoscaler (v2), the workers of such a cluster do not start.
+cluster_name: rollick-ssh
+provider:
+  type: local
+  head_ip: 192.0.2.10
+  worker_ips: [192.0.2.11, 192.0.2.12]
+auth:
+  ssh_user: me
+  ssh_private_key: ~/.ssh/id_ed25519
+
+file_mounts:
+  ~/checkout: .
+rsync_exclude: ["**/.git", "**/.git/**"]
+rsync_filter: [.gitignore]
+
+setup_commands:
+  - python3 -m venv ~/rollick-venv
+  - cd ~/checkout && ~/rollick-venv/bin/pip install --constraint constraints.txt '.[cluster]'
+  - grep -q rollick-venv ~/.bashrc || echo 'PATH=~/rollick-venv/bin:$PATH' >>~/.bashrc
+
+# SSH_CONNECTION's third word is the address at which a machine was reached.
+head_start_ray_commands:
+  - ray stop
+  - ray start --head --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats
+    --node-ip-address=$(echo $SSH_CONNECTION | cut -d' ' -f3)
+    --autoscaling-config=~/ray_bootstrap_config.yaml
+worker_start_ray_commands:
+  - ray stop
+  - ray start --address=$RAY_HEAD_IP:6379 --disable-usage-stats
+    --node-ip-address=$(echo $SSH_CONNECTION | cut -d' ' -f3)

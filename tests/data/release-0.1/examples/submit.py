@@ -1,0 +1,21 @@
+"""Trains on a cluster, with settings given as key=value:
+
+    ray submit cluster.yaml examples/submit.py -- algo=appo env=CartPole-v1 max_workers=32
+
+`ray submit` uploads only this file, and runs it in the head's home folder, where the checkout is
+`checkout/`. It does not quote arguments, so they must hold no spaces, brackets or quotes.
+"""
+
+import sys
+
+import yaml
+
+import rollick
+
+if __name__ == "__main__":
+    pairs = [argument.partition("=") for argument in sys.argv[1:]]
+    try:
+        result = rollick.train(settings={key: yaml.safe_load(value) for key, _, value in pairs})
+    except (rollick.UsageError, rollick.RunError) as error:
+        sys.exit(f"Error: {error}")
+    print(f"Run folder: {result.out}")
