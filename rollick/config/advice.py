@@ -28,7 +28,7 @@ def name_streams(settings: Settings) -> None:
 
 def warn_of_unstored(stored: Mapping[str, Any]) -> None:
     if stored["env"] is None:
-        log.info("The environment has no name to store. Pass it again to open this run.")
+        log.info("The environment has no importable name to store. Pass it again to open this run.")
     for name, stream in stored.get("rewards", {}).items():
         if stream.get("signal", "") is None:
             log.warning("`rewards.%s.signal` has no name to store. Give it again to resume.", name)
@@ -72,7 +72,7 @@ def warn_of_no_update(settings: Settings, done: int, replay_saved: bool) -> None
 
 
 def warn_of_idle(settings: Settings, env_spec: EnvSpec, given: Mapping[str, Any]) -> None:
-    """A value that is a default is passed over, since a run's `config.yaml` lists them all."""
+    """Warns of settings that have no effect. Defaults get no warning: `config.yaml` has all."""
     algorithm = find_algorithm(settings.algo)[1]
     layers = vars(algorithm.defaults).values()
     usual = [type(settings).model_construct(algo=settings.algo).to_dict(), *map(merge, layers)]

@@ -19,7 +19,7 @@ _SHORT.maxdict = 12
 
 
 def parameters(function: Any) -> Mapping[str, inspect.Parameter] | None:
-    """None for a callable that does not tell, such as one written in C."""
+    """The callable's parameters, or None if it has no signature, as some written in C."""
     try:
         return inspect.signature(user_code.loaded(function)).parameters
     except (ValueError, TypeError):
@@ -29,7 +29,7 @@ def parameters(function: Any) -> Mapping[str, inspect.Parameter] | None:
 def to_pass(
     key: str, given: Mapping[str, Any], function: Any, find: values.Find | None = None
 ) -> dict[str, Any]:
-    """Stored forms become values, and `1e3` an int where `function` takes one."""
+    """Decodes stored arguments. `1e3` becomes an int where `function` takes an int."""
     passed, find = {}, find or partial(_named_beside, function)
     for name, value in given.items():
         if type(value) is Scientific and value.is_integer() and _takes_int(function, name):

@@ -17,19 +17,17 @@ from policies.errors import UsageError
 from rollick.config import arguments, values
 from rollick.config.types import as_whole
 from rollick.loading import user_code
-from rollick.loading.environments import Env, EnvSource, find_env, look_up
-
-# gymnasium.make takes these for any id.
-MAKE_ARGUMENTS = "max_episode_steps", "disable_env_checker"
+from rollick.loading.environments import MAKE_ARGUMENTS, Env, EnvSource, find_env, look_up
 
 log = logging.getLogger("rollick")
 
 
 @dataclass(frozen=True)
 class ChosenEnv:
-    """`stored` has the three settings in plain form, from before any environment could change them.
+    """A run's environment, and how the run stores it.
 
-    `fingerprint` tells apart the callables that have no name to store, and is empty for others.
+    `stored` has the three settings, encoded before any environment could change their values.
+    `fingerprint` tells apart callables that have no importable name, and is empty for others.
     """
 
     source: EnvSource
@@ -42,7 +40,7 @@ class ChosenEnv:
 
 
 def choose_env(env: Env | None, env_args: Mapping[str, Any], wrappers: list[Any]) -> ChosenEnv:
-    target = _target(env)  # first, as the classes of its arguments may lie beside its file
+    target = _target(env)  # first, as its arguments' classes may be in files beside it
     args = arguments.to_pass("env_args", env_args, _function(target) if env_args else None)
     if isinstance(target, registration.EnvSpec) and type(args.get("max_episode_steps")) in (
         float,
@@ -79,7 +77,7 @@ class _Wrapper:
 def _wrapper(given: Any) -> _Wrapper:
     args: Any = {}
     if isinstance(given, Mapping) and values.MISSING in given:
-        values.decode(given, "wrappers")  # asks for it
+        values.decode(given, "wrappers")  # raises the error that asks for the wrapper
     if isinstance(given, Mapping) and len(given) == 1:
         ((given, args),) = given.items()
     if not isinstance(args, Mapping | None):
@@ -130,7 +128,7 @@ def _contents(function: Any) -> Any:
 
 
 def with_env(stored: Mapping[str, Any], env: Env, keep_wrappers: bool) -> dict[str, Any]:
-    """A run's settings with the environment that a call names in place of its own.
+    """A run's settings, with `env` in place of the run's environment.
 
     What `env` itself fixes wins over the stored arguments: a partial's arguments, and those that
     another id is registered with. Another environment gets the stored arguments that it takes.
@@ -182,18 +180,20 @@ def short_name(reference: str | None) -> str | None:
 
 
 def task_of(settings: Mapping[str, Any]) -> str:
-    """Equal for two runs' stored settings if they name one environment, arguments and wrappers."""
+    """A key that is equal for runs with the same environment, arguments and wrappers."""
     wrappers = [one if isinstance(one, dict) else {one: {}} for one in settings["wrappers"]]
-    named = [(short_name(name), _placeless(args)) for one in wrappers for name, args in one.items()]
-    args = sorted(_placeless(settings["env_args"]).items())
+    named = [
+        (short_name(name), _without_files(args)) for one in wrappers for name, args in one.items()
+    ]
+    args = sorted(_without_files(settings["env_args"]).items())
     return repr([short_name(settings["env"]), args, named])
 
 
-def _placeless(plain: Any) -> Any:
+def _without_files(plain: Any) -> Any:
     """A stored value, without the files that its classes are in."""
     if isinstance(plain, dict):
         return {
-            key: item.rpartition(":")[2] if key in values.NAMING_TAGS else _placeless(item)
+            key: item.rpartition(":")[2] if key in values.NAMING_TAGS else _without_files(item)
             for key, item in plain.items()
         }
-    return [_placeless(item) for item in plain] if isinstance(plain, list) else plain
+    return [_without_files(item) for item in plain] if isinstance(plain, list) else plain

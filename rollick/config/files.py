@@ -1,4 +1,4 @@
-"""Settings in files, and after `--set KEY=`."""
+"""Reads settings from files and from `--set KEY=VALUE`."""
 
 import json
 import re
@@ -26,7 +26,7 @@ PATH_KEYS = ".demos", ".signal", "model.encoder", "model.network"
 
 
 def read_settings(path: Path) -> dict[str, Any]:
-    """A user's file, which is limited in size unless a run wrote it."""
+    """Reads a settings file. Its size is limited, unless a run wrote it."""
     content = _read(path, LARGEST_FILE + 1)
     if _format(content.decode(json.detect_encoding(content), "replace")):
         return read_run_settings(path, {})
@@ -36,7 +36,7 @@ def read_settings(path: Path) -> dict[str, Any]:
 
 
 def read_run_settings(path: Path, saved: Mapping[str, Any]) -> dict[str, Any]:
-    """A run's own file. If it ends partway through a `saved` setting, that one is left out."""
+    """Reads a run's `config.yaml`. A `saved` setting that the file's end cuts is left out."""
     content = _read(path, -1)
     starts = [found.start() for found in re.finditer(rb"^\w", content, re.MULTILINE)]
     if starts:
@@ -87,7 +87,7 @@ def _parse(path: Path, content: bytes, deepest: int) -> dict[str, Any]:
 
 @contextmanager
 def naming_lines(paths: Sequence[Path], overrides: Mapping[str, Any]) -> Iterator[None]:
-    """Adds to the complaint about a setting the file and the line that gave it."""
+    """Adds the file and the line of a bad setting to its error message."""
     try:
         yield
     except BadSetting as error:

@@ -1,4 +1,4 @@
-"""What earlier releases did where today's has a setting with another default."""
+"""The values that stored runs take for settings that were added after they were trained."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -6,18 +6,18 @@ from pydantic import ConfigDict, Field, model_validator
 
 from rollick.config.types import (
     Arguments,
+    Choice,
     Layers,
     Maybe,
-    Place,
+    PathText,
     Positive,
+    Proportion,
     Real,
     Rows,
     Section,
-    Share,
     Steps,
     Weight,
     Whole,
-    Word,
 )
 
 
@@ -25,44 +25,49 @@ class StreamSettings(Section):
     """Every reward stream"""
 
     weight: Real = 1.0
-    """Of this stream in the sum."""
-    gamma: Maybe[Share] = None
-    """Actor-critic only: this stream's own discount. By default `gamma`."""
+    """Weight of this stream's reward in the total."""
+    gamma: Maybe[Proportion] = None
+    """Discount factor of this stream, for actor-critic algorithms only. By default it is
+    `gamma`."""
 
 
 class SignalSettings(StreamSettings):
     """Every stream but env"""
 
     lr: Positive = 1e-3
-    """Of the signal's networks."""
+    """Learning rate of the reward signal's networks."""
     minibatch: Rows = 256
-    """Rows in one of their gradient steps. They pass once over what the policy learns from."""
+    """Number of samples in one gradient step of the reward signal's networks. They make one pass
+    over the data that the policy learns from."""
 
 
 class NoveltySettings(SignalSettings):
     """The streams curiosity and rnd"""
 
     weight: Real = 0.1
-    """Of this stream in the sum. Its rewards have a deviation of about 1."""
+    """Weight of this stream's reward in the total. That reward has a standard deviation of about
+    1."""
     hidden: Layers = (64, 64)
-    """Layer sizes of its networks."""
+    """Sizes of the hidden layers of the reward signal's networks."""
 
 
 class GailSettings(SignalSettings):
     """The stream gail"""
 
-    demos: Place
-    """A demonstrations file, a Minari dataset's folder, or `minari:ID`."""
+    demos: PathText
+    """The demonstrations to imitate: a file, a Minari dataset's folder, or `minari:ID`."""
     actions: bool = True
     """The discriminator sees actions as well as observations."""
     vail: bool = False
-    """The variational form: a noisy bottleneck whose KL is held near 0.5."""
-    form: Word[Literal["positive", "logit"]] = "positive"
-    """The reward: -log(1 - D), which pays for staying alive, or the logit of D."""
+    """Use VAIL: the discriminator has a variational bottleneck, whose KL is held near 0.5."""
+    form: Choice[Literal["positive", "logit"]] = "positive"
+    """Form of the reward. `positive` is -log(1 - D), which favours long episodes, and `logit` is
+    the logit of the discriminator's output D."""
     penalty: Weight = 1.0
-    """Of the gradient penalty. With less, a policy loses its noise before it has learned."""
+    """Weight of the discriminator's gradient penalty. With a lower one, the policy may stop
+    exploring before it has learned."""
     hidden: Layers = (64, 64)
-    """Layer sizes of the discriminator."""
+    """Sizes of the discriminator's hidden layers."""
 
 
 class CustomStreamSettings(SignalSettings):
@@ -71,11 +76,11 @@ class CustomStreamSettings(SignalSettings):
     signal: Any
     """Your subclass of `rollick.RewardSignal`, as `path/to/file.py:Class` or `module:Class`."""
     args: Arguments = Field({})
-    """Keyword arguments for it."""
+    """Keyword arguments for the class in `signal`."""
 
 
 class RewardSettings(Section):
-    """Any other name is a stream of the user's own."""
+    """The reward streams by name. A name that is not built in is a custom stream."""
 
     model_config = ConfigDict(extra="allow")
     __pydantic_extra__: dict[str, CustomStreamSettings] = Field(init=False)
@@ -94,31 +99,32 @@ class RewardSettings(Section):
         on: dict[str, Any] = {
             name: {} if x is None or x is True else x for name, x in given.items()
         }
-        if on.get("env") is False:  # it is always the first stream
+        if on.get("env") is False:  # stream 0 is always the environment's, so it stays
             on["env"] = {"weight": 0.0}
         return {name: stream for name, stream in on.items() if stream is not False}
 
     def streams(self) -> dict[str, StreamSettings]:
-        """Those that are on. The environment's comes first."""
-        own = sorted(self.__pydantic_extra__.items())
+        """The streams that are on, with the environment's first."""
+        custom = sorted(self.__pydantic_extra__.items())
         known = [(name, getattr(self, name)) for name in type(self).model_fields]
-        return {name: stream for name, stream in known + own if stream is not None}
+        return {name: stream for name, stream in known + custom if stream is not None}
 
     def to_dict(self, given_only: bool = False) -> dict[str, Any]:
         return {name: x for name, x in super().to_dict(given_only).items() if x is not None}
 
 
 class CloningSettings(Section):
-    demos: Maybe[Place] = None
-    """A demonstrations file, a Minari dataset's folder, or `minari:ID`, to clone."""
+    demos: Maybe[PathText] = None
+    """The demonstrations to clone: a file, a Minari dataset's folder, or `minari:ID`."""
     sequence: Annotated[Whole, Field(ge=2, le=65_536)] = 32
-    """With memory: rows in one sequence. Its first half may serve only to warm the memory."""
+    """With memory, the length of a demonstrated sequence. Its first half may serve only to warm up
+    the recurrent state."""
 
 
 class CloningLossSettings(CloningSettings):
     weight: Weight = 1.0
-    """Of the cloning loss at the start."""
+    """Weight of the behavioural cloning loss at the start of training."""
     steps: Maybe[Steps] = None
-    """Steps over which that weight falls to 0. By default `steps`."""
+    """Environment steps over which `bc.weight` falls to 0. By default it is `steps`."""
     minibatch: Rows = 128
-    """Demonstrated rows beside each gradient step."""
+    """Number of demonstrated samples in the cloning loss of each gradient step."""

@@ -14,65 +14,68 @@ from rollick.config.reward_schema import (
 )
 from rollick.config.types import (
     Arguments,
-    Bare,
-    Callee,
+    CallableOrName,
+    Choice,
+    Items,
     Layers,
-    Listed,
     Maybe,
-    Place,
+    MayBeEmpty,
+    PathText,
     Positive,
+    Proportion,
     Real,
     Rows,
     Seconds,
     Section,
-    Share,
     Steps,
     Weight,
     Whole,
     Width,
-    Word,
 )
 
-Layout = Word[Literal["auto", "channels_first", "channels_last", "table"]]
-# Keys, with spaces between them, that nothing reads, and why.
+Layout = Choice[Literal["auto", "channels_first", "channels_last", "table"]]
+# The keys of settings that have no effect, separated by spaces, and the reason.
 Unused = tuple[str, str]
 
 
 class ModelSettings(Section):
     hidden: Layers = (64, 64)
-    """Layer sizes of each head, after the encoders and the memory."""
-    activation: Word[Literal["tanh", "relu"]] = "tanh"
-    """Between those layers."""
-    memory: Word[Literal["none", "gru", "lstm"]] = "none"
-    """The recurrent core. It also sees the previous action."""
+    """Sizes of the hidden layers of the policy and of each critic, after the encoder and the
+    memory."""
+    activation: Choice[Literal["tanh", "relu"]] = "tanh"
+    """Activation function of the hidden layers."""
+    memory: Choice[Literal["none", "gru", "lstm"]] = "none"
+    """Recurrent layer after the encoder. It also gets the previous action."""
     memory_size: Width = 64
-    """Units in the core."""
+    """Number of units in the recurrent layer."""
     image_layout: Layout | dict[str, Layout] = "auto"
     """How a Box of two or more axes is read: as an image with `channels_first` or `channels_last`,
     or as a `table` of numbers. A mapping gives this by key of a Dict observation, as
     `{jobs: table}`."""
     clock: bool = False
-    """Critics and the dueling value also see the episode's step count. For a real horizon that the
-    observation does not show."""
+    """Give the episode's step count to the critics and the dueling value. Use it for a finite
+    horizon that the observation does not show."""
     share: bool = True
-    """Agents with equal spaces share one network. `false` gives each its own."""
-    encoder: Callee = None
-    """Your module from the observation's parts to features, as `path/to/file.py:Class`."""
+    """Agents with equal spaces share one network. `false` gives each agent its own."""
+    encoder: CallableOrName = None
+    """Custom module that turns the observation's parts into features, as
+    `path/to/file.py:Class`."""
     encoder_args: Arguments = Field(default={})
-    """Keyword arguments for it."""
-    network: Callee = None
-    """Your module in place of the `hidden` layers of each head."""
+    """Keyword arguments for `model.encoder`."""
+    network: CallableOrName = None
+    """Custom module that replaces the `model.hidden` layers, as `path/to/file.py:Class`."""
     network_args: Arguments = Field(default={})
-    """Keyword arguments for it."""
+    """Keyword arguments for `model.network`."""
 
 
 class EvalSettings(Section):
     every_steps: Maybe[Steps] = None
-    """Judge the policy greedily in separate environments this often, and keep the best."""
+    """Environment steps between evaluations of the greedy policy. The policy with the highest
+    return is kept as the best checkpoint."""
     episodes: Annotated[Whole, Field(ge=1, le=10**6)] = 20
-    """Episodes each time."""
+    """Number of episodes in each evaluation during training."""
     longest: Steps = 100_000
-    """An episode that is judged, recorded or watched is cut after this many steps."""
+    """An episode that is evaluated, recorded or watched is truncated after this many steps."""
 
 
 class Settings(Section):
@@ -81,83 +84,92 @@ class Settings(Section):
     algo: str
     """The name of a built-in algorithm, or `path/to/file.py:NAME` for your own."""
     env: str | None = None
-    """A Gymnasium id, `module:callable` or `path/to/file.py:callable`."""
+    """The environment: a Gymnasium id, `module:callable` or `path/to/file.py:callable`."""
     env_args: Arguments = Field({})
     """Keyword arguments for the environment, as `env_args.NAME`, or `env_args.NAME.KEY` for a
     key of a dict."""
-    wrappers: Listed = Field([])
-    """Applied in order: `path/to/file.py:Class`, `module:Class`, or `{that: {argument: value}}`."""
+    wrappers: Items = Field([])
+    """Environment wrappers, applied in order. Each is `path/to/file.py:Class` or `module:Class`, or
+    with arguments `{module:Class: {argument: value}}`."""
     callback: Maybe[str] = None
-    """A function, as `path/to/file.py:name`, that gets each line of metrics. True stops the run."""
+    """A function, as `path/to/file.py:name`, that gets each line of metrics. It stops the run by
+    returning True."""
     steps: Steps = 1_000_000
-    """Environment steps to train for. Schedules run over these."""
+    """Total number of environment steps to train for. Schedules run over this many."""
     stop_return: Maybe[Real] = None
-    """Stop when the mean return of the last 100 episodes reaches this."""
+    """Training stops when the mean return of the last 100 episodes reaches this value."""
     seed: Annotated[Whole, Field(ge=0, lt=2**63)] = 0
-    """Seeds the networks, every environment and every choice of action."""
-    out: Maybe[Place] = None
-    """The run folder. By default a new one under `runs/`."""
+    """Random seed of the networks, the environments and the sampling of actions."""
+    out: Maybe[PathText] = None
+    """The run folder. By default it is a new folder under `runs/`."""
     workers: Annotated[Whole, Field(ge=0, le=4096)] = 0
-    """Ray workers. 0 runs in this process, without Ray."""
+    """Number of Ray rollout workers. 0 trains in this process, without Ray."""
     max_workers: Maybe[Annotated[Whole, Field(ge=1, le=4096)]] = None
-    """Start with the workers that fit, ask for up to this many, and use each as it arrives."""
+    """Most workers to ask the cluster for. Training starts with those that fit, and uses each
+    further one as it arrives."""
     step_timeout_s: Seconds = 300.0
-    """A worker is replaced if one step or reset of an environment takes longer. With `workers` 0
-    it ends the run, and holds only if it is not the default."""
+    """A worker is replaced if one step or reset of an environment takes more than this many
+    seconds. With `workers` 0 the run ends instead, and only a value other than the default
+    applies."""
     wait_timeout_s: Seconds = 900.0
-    """The run ends if it has waited this long for a cluster to find room."""
+    """The run ends if it has waited this many seconds for a cluster's resources."""
     address: Maybe[str] = None
-    """The cluster to join: by default `RAY_ADDRESS`, then a live cluster on this machine, then a
-    Ray of our own. `local` forces the last."""
+    """Address of the Ray cluster to join. By default it is `RAY_ADDRESS`, else a live cluster on
+    this machine, else a new local Ray. `local` always starts a new one."""
     envs_per_worker: Annotated[Whole, Field(ge=1, le=65_536)] = 1
-    """Environments in each worker. Evaluation opens no more, and with 1 it plays in training's own
-    environment."""
+    """Number of environments in each worker. Evaluation opens at most this many, and with 1 it
+    plays in the training environment itself."""
     unroll: Annotated[Whole, Field(ge=1, le=65_536)] = 32
-    """Rows of each environment in one rollout. Memory is learned across this many."""
-    vectorize: Word[Literal["auto", "loop", "native"]] = "auto"
-    """`loop` steps one Python environment after another, and `native` the environment's own
-    vector form. `auto` takes that form where it behaves the same, from 8 environments up."""
-    device: Word[Literal["auto", "cpu", "cuda"]] = "auto"
-    """Where the learner computes. `auto` takes a GPU if one is free and works. The log says which,
-    and why."""
-    precision: Word[Literal["auto", "fp32", "bf16"]] = "auto"
-    """Where the hardware has it, `auto` computes the CNN of large images in bf16, and on a GPU
-    all else in TF32. `bf16` adds small images and, on a CPU, wide dense layers."""
+    """Rollout length: the steps of each environment in one rollout. It is also the sequence length
+    for training `model.memory`."""
+    vectorize: Choice[Literal["auto", "loop", "native"]] = "auto"
+    """How a worker steps its environments: `loop` one after another, `native` as the id's own
+    vector environment. `auto` is `native` from 8 environments up, if both behave the same."""
+    device: Choice[Literal["auto", "cpu", "cuda"]] = "auto"
+    """The learner's device. `auto` takes a GPU if one is free and works. The log gives the choice
+    and the reason."""
+    precision: Choice[Literal["auto", "fp32", "bf16"]] = "auto"
+    """Floating-point precision. Where the hardware supports it, `auto` computes the CNN of large
+    images in bf16, and on a GPU all else in TF32. `bf16` also uses bf16 for small images and, on a
+    CPU, for wide dense layers."""
     graphs: bool = True
     """On a GPU, replay the gradient step as a CUDA graph, if that agrees with the plain step."""
     threads: Maybe[Annotated[Whole, Field(ge=1, le=1024)]] = None
-    """The learner's CPU threads. By default one for a small network, else the idle cores."""
-    model: Bare[ModelSettings] = ModelSettings()
+    """Number of CPU threads of the learner. By default it is one for a small network, and otherwise
+    the number of idle cores."""
+    model: MayBeEmpty[ModelSettings] = ModelSettings()
     lr: Positive = 1e-3
-    """Adam's learning rate at the start."""
-    lr_final: Share = 0.0
-    """The share of `lr` that is left at the last step."""
-    lr_schedule: Word[Literal["linear", "constant", "cosine", "adaptive"]] = "linear"
-    """`linear` and `cosine` fall from `lr` to `lr_final`. `adaptive` changes the rate after each
-    round, to keep `approx_kl` near `target_kl`."""
-    losses: Listed = Field([])
-    """Your own terms to add to the loss: `path/to/file.py:Class` or `{that: {argument: value}}`."""
+    """Adam's learning rate at the start of training."""
+    lr_final: Proportion = 0.0
+    """Learning rate at the last step, as a fraction of `lr`."""
+    lr_schedule: Choice[Literal["linear", "constant", "cosine", "adaptive"]] = "linear"
+    """Schedule of the learning rate. `linear` and `cosine` fall from `lr` to `lr` x `lr_final`.
+    `adaptive` changes the rate after each batch, to keep `approx_kl` near `target_kl`."""
+    losses: Items = Field([])
+    """Custom terms to add to the algorithm's loss. Each is `path/to/file.py:Class`, or with
+    arguments `{path/to/file.py:Class: {argument: value}}`."""
     minibatch: Rows = 256
-    """Rows in one gradient step. With memory, it is rounded down to whole sequences."""
+    """Number of samples in one gradient step. With memory, it is rounded down to whole
+    sequences."""
     max_grad_norm: Positive = 0.5
-    """The gradient is scaled down to at most this norm."""
+    """Gradient clipping: the gradient is scaled down to at most this norm."""
     normalize_observations: bool = True
-    """Standardise vectors by entry and images by channel, with running statistics."""
-    observation_statistics: Word[Literal["update", "freeze", "reset"]] = "update"
-    """Whether those statistics follow new observations. `reset` forgets the stored ones once, when
-    a run resumes or starts from another, and then updates them."""
-    start_from: Maybe[Place] = None
+    """Standardise observations with running statistics: vectors by entry, and images by channel."""
+    observation_statistics: Choice[Literal["update", "freeze", "reset"]] = "update"
+    """Whether the running statistics of observations are updated or frozen. `reset` discards the
+    stored ones once, when a run resumes or starts from another, and then updates them."""
+    start_from: Maybe[PathText] = None
     """A run folder or checkpoint, whose policy and `model` settings this run begins with."""
-    bc: Bare[CloningSettings] = CloningSettings()
-    eval: Bare[EvalSettings] = EvalSettings()
+    bc: MayBeEmpty[CloningSettings] = CloningSettings()
+    eval: MayBeEmpty[EvalSettings] = EvalSettings()
     checkpoint_every_s: Seconds = 60.0
     """Seconds between checkpoints."""
     checkpoint_every_steps: Maybe[Steps] = None
-    """Also save, and report, whenever this many more steps are done."""
+    """Environment steps between further checkpoints, each with a line of metrics."""
 
     @property
     def all_workers(self) -> int:
-        """The most that will step environments. With `workers` 0, this process is one."""
+        """The largest number of workers. With `workers` 0, this process counts as one."""
         return self.max_workers or self.workers or 1
 
     def streams(self) -> dict[str, StreamSettings]:
@@ -168,7 +180,7 @@ class Settings(Section):
         return {}
 
     def unused(self, env_spec: EnvSpec) -> Iterator[Unused]:
-        """The settings that nothing reads, given the others and the environment."""
+        """The settings that have no effect, given the others and the environment."""
         if self.model.memory == "none":
             yield "model.memory_size bc.sequence", "without `model.memory`"
         if not self.model.encoder:
@@ -195,7 +207,8 @@ class BcSettings(Settings):
     """bc"""
 
     updates_per_step: Annotated[Real, Field(gt=0, le=1000)] = 0.25
-    """Gradient steps for each environment step. The steps themselves only show the return."""
+    """Gradient steps for each environment step. The environment is played only to report the
+    return."""
 
     def unused(self, env_spec: EnvSpec) -> Iterator[Unused]:
         yield from super().unused(env_spec)
@@ -205,20 +218,23 @@ class BcSettings(Settings):
 class RewardedSettings(Settings):
     """Every algorithm but bc"""
 
-    gamma: Share = 0.99
-    """The discount."""
+    gamma: Proportion = 0.99
+    """Discount factor of future rewards."""
     reward_clip: Maybe[Positive] = None
-    """Learn from the environment's rewards cut to this size. Reported returns are never cut."""
+    """The environment's rewards are clipped to this magnitude for learning. Reported returns are
+    never clipped."""
     normalize_rewards: bool = True
-    """Learn values in a unit that follows the size of the rewards, so that any size works."""
+    """Scale rewards and value targets by running statistics, so that rewards of any magnitude are
+    learned alike."""
     self_play: bool = False
-    """In a game of two, one seat is taken by a past policy from a pool."""
+    """In a game of two agents, train against earlier policies from an opponent pool."""
     self_play_pool: Annotated[Whole, Field(ge=2, le=1000)] = 12
-    """Policies in that pool: the untrained one, and the latest."""
+    """Number of policies in the opponent pool, which keeps the untrained one and the latest
+    ones."""
     self_play_every_steps: Maybe[Steps] = None
-    """Steps between additions to it. By default a fortieth of `steps`."""
-    rewards: Bare[RewardSettings] = RewardSettings()
-    bc: Bare[CloningLossSettings] = CloningLossSettings()
+    """Environment steps between additions to the opponent pool. By default it is `steps` / 40."""
+    rewards: MayBeEmpty[RewardSettings] = RewardSettings()
+    bc: MayBeEmpty[CloningLossSettings] = CloningLossSettings()
 
     def streams(self) -> dict[str, StreamSettings]:
         return self.rewards.streams()
@@ -239,27 +255,32 @@ class OnPolicySettings(RewardedSettings):
     """Algorithms that learn from fresh rollouts"""
 
     batch: Rows = 2048
-    """Rows in one round: a whole number of rollouts."""
+    """Number of samples that are gathered for one update. It must be a whole number of rollouts."""
     epochs: Annotated[Whole, Field(ge=1, le=1000)] = 1
-    """Passes over each batch."""
+    """Number of passes over each batch."""
     overlap: bool = True
-    """Gather the next batch while this one is learned."""
+    """Gather the next batch while the learner trains on this one."""
     max_lag: Annotated[Whole, Field(ge=0)] = 20
-    """Except in rounds: a rollout is dropped if it is this many versions older than usual."""
-    lam: Share = 0.95
+    """A rollout is dropped if its policy lag exceeds the usual one by this many versions. It does
+    not apply to `ppo`, `mappo` and `a2c`, which run in rounds."""
+    lam: Proportion = 0.95
     """Lambda of GAE or V-trace. 1 gives n-step returns."""
     value_clip: Maybe[Positive] = None
-    """How far a value may move in a round, on the critic's scale."""
+    """Clip range of the value loss: how far a value may move in one batch's update, on the critic's
+    scale."""
     value_weight: Weight = 0.5
-    """Of the critic's loss."""
+    """Weight of the critic's loss in the total."""
     std_start: Positive = 1.0
-    """The first deviation of continuous actions, in halves of their range. It is learned."""
+    """Initial standard deviation of continuous actions, in units of half their range. It is then
+    learned."""
     normalize_advantages: bool = True
     """Standardise the advantages of each batch."""
     center_values: bool = False
-    """Shift the critic so that each batch's mean error is 0. For short episodes cut by a limit."""
+    """Shift the critic's values so that each batch's mean error is 0. It helps where short episodes
+    end at a time limit."""
     target_kl: Maybe[Positive] = None
-    """A round's remaining epochs are left out once an epoch's mean `approx_kl` is above this."""
+    """A batch's remaining epochs are skipped once an epoch's mean `approx_kl` is above this
+    value."""
 
     def unused(self, env_spec: EnvSpec) -> Iterator[Unused]:
         yield from super().unused(env_spec)
@@ -271,15 +292,16 @@ class ActorCriticSettings(OnPolicySettings):
     """ppo, mappo, appo, impala, a2c and a3c"""
 
     clip: Maybe[Positive] = 0.2
-    """How far the probability ratio may move in a round. `null` is the plain policy gradient."""
-    clip_final: Share = 1.0
-    """The share of `clip` that is left at the last step."""
+    """PPO's clip range for the probability ratio. `null` gives the plain policy gradient."""
+    clip_final: Proportion = 1.0
+    """Clip range at the last step, as a fraction of `clip`."""
     clip_each_part: bool = False
-    """Clip the ratio of each branch and continuous dimension, not of the joint action."""
+    """Clip the probability ratio of each discrete branch and continuous dimension separately,
+    instead of that of the joint action."""
     entropy_weight: Weight = 0.01
-    """Of the entropy bonus at the start."""
-    entropy_final: Share = 0.0
-    """The share of `entropy_weight` that is left at the last step."""
+    """Weight of the entropy bonus at the start of training."""
+    entropy_final: Proportion = 0.0
+    """Weight of the entropy bonus at the last step, as a fraction of `entropy_weight`."""
 
     def unused(self, env_spec: EnvSpec) -> Iterator[Unused]:
         yield from super().unused(env_spec)
@@ -293,25 +315,28 @@ class ReplaySettings(RewardedSettings):
     """Algorithms with a replay"""
 
     updates_per_step: Annotated[Real, Field(gt=0, le=1000)] = 0.125
-    """Gradient steps for each environment step after the warm-up, whatever the workers."""
+    """Gradient steps for each environment step after `warmup`, for any number of workers."""
     warmup: Annotated[Whole, Field(ge=0, le=10**15)] = 1000
-    """Steps of uniformly random actions before learning starts."""
+    """Environment steps with uniformly random actions before learning starts."""
     replay_size: Annotated[Whole, Field(ge=1, le=10**12)] = 100_000
-    """Rows kept."""
+    """Capacity of the replay buffer, in steps."""
     save_replay: bool = False
-    """Save the replay with each checkpoint, up to 2 GB. Otherwise `resume` refills it."""
+    """Save the replay buffer with each checkpoint, which limits its size to 2 GB. Without this,
+    `resume` refills it."""
     replay_on_device: bool = False
-    """Keep the replay in the GPU's memory, if the learner has one."""
+    """Keep the replay buffer in GPU memory, if the learner has a GPU."""
     n_step: Annotated[Whole, Field(ge=1, le=1000)] = 3
-    """Rewards to add up before bootstrapping."""
+    """Number of rewards in an n-step target, before it bootstraps."""
     burn_in: Annotated[Whole, Field(ge=0, le=65_536)] = 0
-    """With memory: rows that warm it before each sequence of `unroll` rows."""
+    """With memory, the number of steps that warm up the recurrent state before each sequence of
+    `unroll` steps."""
     prioritized: bool = False
-    """Draw rows or sequences by the size of their last error."""
-    priority_exponent: Share = 0.6
-    """0 draws uniformly, and 1 in proportion to the error."""
-    priority_correction: Share = 0.4
-    """The exponent of the importance weights at the start. It rises to 1."""
+    """Prioritised replay: sample steps or sequences by the magnitude of their last TD error."""
+    priority_exponent: Proportion = 0.6
+    """Exponent of the priorities (alpha). 0 samples uniformly, and 1 in proportion to the TD
+    error."""
+    priority_correction: Proportion = 0.4
+    """Exponent of prioritised replay's importance weights (beta) at the start. It rises to 1."""
 
     def unused(self, env_spec: EnvSpec) -> Iterator[Unused]:
         yield from super().unused(env_spec)
@@ -323,27 +348,30 @@ class QSettings(ReplaySettings):
     """dqn, apex, r2d2, iql, vdn and qmix"""
 
     double: bool = True
-    """The online network chooses the next action, and the target network values it."""
+    """Double Q-learning: the online network chooses the next action, and the target network values
+    it."""
     dueling: bool = True
-    """Separate outputs for the state's value and the actions' advantages."""
+    """Dueling network: separate outputs for the state's value and the actions' advantages."""
     huber: bool = False
-    """Huber loss in place of the squared error. It discounts rare large errors, such as those at
-    an episode's end."""
-    lam: Maybe[Share] = None
-    """Use TD(lambda) targets: over the sequence, or without memory over `n_step` rows."""
+    """Use the Huber loss in place of the squared error. It gives less weight to rare large errors,
+    such as those at an episode's end."""
+    lam: Maybe[Proportion] = None
+    """Lambda of TD(lambda) targets, over the sequence or, without memory, over `n_step` steps.
+    `null` gives n-step targets."""
     target_every: Steps = 200
-    """Updates between copies to the target network."""
-    exploration: Word[Literal["epsilon", "ladder", "softmax"]] = "epsilon"
-    """Epsilon-greedy on a schedule; the same with a fixed epsilon for each environment, from 0.4
-    down to 0.4^8; or a softmax over the legal Q-values."""
-    epsilon_start: Share = 1.0
-    """Epsilon at the first step."""
-    epsilon_end: Share = 0.05
-    """Epsilon from `epsilon_steps` on."""
+    """Gradient steps between copies of the online network to the target network."""
+    exploration: Choice[Literal["epsilon", "ladder", "softmax"]] = "epsilon"
+    """How workers explore. `epsilon` is epsilon-greedy on a schedule. `ladder` gives each
+    environment a fixed epsilon, from 0.4 down to 0.4^8. `softmax` samples from a softmax over the
+    legal Q-values."""
+    epsilon_start: Proportion = 1.0
+    """Probability of a random action at the first step."""
+    epsilon_end: Proportion = 0.05
+    """Probability of a random action from `epsilon_steps` on."""
     epsilon_steps: Steps = 1
-    """Steps over which epsilon falls. By default a tenth of `steps`."""
+    """Environment steps over which epsilon falls from `epsilon_start` to `epsilon_end`."""
     temperature: Positive = 1.0
-    """Of the softmax, in reward units."""
+    """Temperature of `softmax` exploration, in the environment's reward units."""
 
     def derived_defaults(self) -> dict[str, Any]:
         return super().derived_defaults() | {"epsilon_steps": max(self.steps // 10, 1)}
@@ -361,11 +389,13 @@ class SacSettings(ReplaySettings):
     """sac"""
 
     tau: Annotated[Real, Field(gt=0, le=1)] = 0.005
-    """How far the target critics move to the online ones at each update."""
+    """Polyak averaging rate: the fraction by which the target critics move towards the online ones
+    at each gradient step."""
     entropy_weight: Positive = 0.2
-    """The temperatures at the start. They are learned."""
+    """Initial value of the entropy temperatures (alpha). They are then learned."""
     entropy_share: Annotated[Real, Field(ge=0, lt=1)] = 0.3
-    """A branch's target entropy, as a share of the log of its number of legal choices."""
+    """Target entropy of a discrete branch, as a fraction of the log of its number of legal
+    choices."""
 
     def unused(self, env_spec: EnvSpec) -> Iterator[Unused]:
         yield from super().unused(env_spec)

@@ -1,4 +1,4 @@
-"""The types that settings have, read as people write them."""
+"""The types of settings, with parsers for the usual ways of writing numbers and words."""
 
 import logging
 import os
@@ -23,7 +23,7 @@ class Scientific(float):
 
 
 def _number(value: Any) -> Any:
-    """Reads `1e6` and `1_000` typed as text. `true` is no number."""
+    """Reads `1e6` and `1_000` typed as text. A bool is refused."""
     if isinstance(value, bool):
         raise ValueError("it should be a number")
     if not isinstance(value, str):
@@ -36,7 +36,7 @@ def _number(value: Any) -> Any:
 
 
 def _count(value: Any, name: str | None) -> Any:
-    """Also reads `100k`, `1.5M` and `1,000,000`."""
+    """Reads a number, and also counts such as `100k`, `1.5M` and `1,000,000`."""
     text = value.strip() if isinstance(value, str) else ""
     if GROUPED.fullmatch(text):
         return int(re.sub(r"\D", "", text))
@@ -84,19 +84,19 @@ def _word(value: Any) -> Any:
 
 T = TypeVar("T")
 Maybe = Annotated[T | None, BeforeValidator(_nothing)]
-Word = Annotated[T, BeforeValidator(_word)]
-# A key with nothing after it, as when all the lines under it are commented out.
-Bare = Annotated[T, BeforeValidator(lambda value: {} if value is None else value)]
-Arguments = Bare[dict[str, Any]]
-Listed = Annotated[list[Any], BeforeValidator(lambda value: [] if value is None else value)]
-Callee = Annotated[Any, BeforeValidator(_nothing)]
-Place = Annotated[str, BeforeValidator(_path)]
+Choice = Annotated[T, BeforeValidator(_word)]
+# A section may be empty in YAML, as when all the lines under its key are commented out.
+MayBeEmpty = Annotated[T, BeforeValidator(lambda value: {} if value is None else value)]
+Arguments = MayBeEmpty[dict[str, Any]]
+Items = Annotated[list[Any], BeforeValidator(lambda value: [] if value is None else value)]
+CallableOrName = Annotated[Any, BeforeValidator(_nothing)]
+PathText = Annotated[str, BeforeValidator(_path)]
 Whole = Annotated[int, BeforeValidator(_whole)]
 Real = Annotated[float, BeforeValidator(_number)]
 Positive = Annotated[Real, Field(gt=0)]
 Seconds = Annotated[Positive, BeforeValidator(_seconds)]
 Weight = Annotated[Real, Field(ge=0)]
-Share = Annotated[Real, Field(ge=0, le=1)]
+Proportion = Annotated[Real, Field(ge=0, le=1)]
 Steps = Annotated[Whole, Field(ge=1, le=10**15)]
 Rows = Annotated[Whole, Field(ge=1, le=2**24)]
 Width = Annotated[Whole, Field(ge=1, le=16_384)]
@@ -104,7 +104,7 @@ Layers = Annotated[tuple[Width, ...], Field(max_length=32)]
 
 
 class Section(BaseModel):
-    """The text under a field is its entry in the settings reference."""
+    """A group of settings. A field's docstring is its entry in the settings reference."""
 
     model_config = ConfigDict(
         extra="forbid",

@@ -117,7 +117,7 @@ def validate(schema: type[Settings], values: Mapping[str, Any]) -> Settings:
     try:
         return schema.model_validate(values)
     except ValidationError as invalid:
-        # A setting that is a word or a mapping fails as both. The fitting complaint is kept.
+        # A setting that is a word or a mapping gets an error for each. Keep the relevant one.
         errors = [one for one in invalid.errors() if not _is_mapping_for_word(one)]
         error = (errors or invalid.errors())[0]
     key = ".".join(part for part in error["loc"] if isinstance(part, str) and "[" not in part)
@@ -204,13 +204,30 @@ SYNONYMS = {
     "vf_coef": "value_weight",
     "learning_starts": "warmup",
     "buffer_size": "replay_size",
+    "batch_size": "minibatch",
+    "clip_range": "clip",
+    "clip_range_vf": "value_clip",
+    "normalize_advantage": "normalize_advantages",
+    "log_std_init": "std_start",
+    "net_arch": "model.hidden",
+    "policy_kwargs.net_arch": "model.hidden",
+    "policy_kwargs.activation_fn": "model.activation",
+    "gradient_steps": "updates_per_step",
+    "train_freq": "updates_per_step",
+    "target_update_interval": "target_every",
+    "exploration_initial_eps": "epsilon_start",
+    "exploration_final_eps": "epsilon_end",
+    "exploration_fraction": "epsilon_steps",
+    "eval_freq": "eval.every_steps",
+    "n_eval_episodes": "eval.episodes",
+    "env_kwargs": "env_args",
 }
 
 
 def _unknown(key: str, schema: type[Settings], algo: str) -> str:
-    own = list(keys(schema))
-    names = {name.rpartition(".")[2]: name for name in own} | {name: name for name in own}
-    names |= {theirs: ours for theirs, ours in SYNONYMS.items() if ours in own}
+    known = list(keys(schema))
+    names = {name.rpartition(".")[2]: name for name in known} | {name: name for name in known}
+    names |= {theirs: ours for theirs, ours in SYNONYMS.items() if ours in known}
     close = names[nearest(key, names)]
     if any(key in keys(other) for other in BUILT_IN_SETTINGS):
         return f"The setting `{key}` means nothing to {algo}. The nearest that does is `{close}`."

@@ -51,7 +51,7 @@ def _npy(array: np.ndarray) -> str:
     return _base64(file.getvalue())
 
 
-# For each type: its tag, the simpler value that stands for it, and the way back.
+# For each type: its tag, a function to a simpler value, and the inverse function.
 FORMS: dict[type, tuple[str, Callable[[Any], Any], Callable[[Any], Any]]] = {
     tuple: ("$tuple", list, tuple),
     set: ("$set", lambda x: sorted(x, key=repr), set),

@@ -1,4 +1,4 @@
-"""YAML as people mean it. YAML 1.1 reads `010` as 8, `1:30` as 90 and `out: 1.10` as 1.1."""
+"""Reads YAML without the surprises of YAML 1.1, where `010` is 8 and `1:30` is 90."""
 
 import logging
 import re
@@ -26,7 +26,7 @@ log = logging.getLogger("rollick")
 
 
 class _Loader(Composer, CSafeLoader):
-    """Refuses what would take forever. The parser is the one in C, as arguments can be large."""
+    """Refuses aliases, deep nesting and repeated keys. It parses in C, for large arguments."""
 
     def __init__(self, text: str, deepest: int) -> None:
         CSafeLoader.__init__(self, text)
@@ -97,7 +97,7 @@ def parse(
         if (node := loader.get_single_node()) is None:
             return None
         if not literal:
-            _as_meant(loader, node, key.split(".") if key else [], where)
+            _retag(loader, node, key.split(".") if key else [], where)
         return loader.construct_document(node)
     except yaml.MarkedYAMLError as error:
         raise UsageError(_explained(error, text, where, in_file=not key)) from None
@@ -107,10 +107,10 @@ def parse(
         raise UsageError(f"{where}: {error}. Put quotes around a value that is text.") from None
 
 
-def _as_meant(loader: _Loader, node: yaml.Node, path: list[str], where: str) -> None:
+def _retag(loader: _Loader, node: yaml.Node, path: list[str], where: str) -> None:
     if isinstance(node, yaml.SequenceNode):
         for item in node.value:
-            _as_meant(loader, item, path, where)
+            _retag(loader, item, path, where)
     elif isinstance(node, yaml.MappingNode):
         for key, item in node.value:
             if isinstance(key, yaml.ScalarNode) and not key.style:
@@ -119,7 +119,7 @@ def _as_meant(loader: _Loader, node: yaml.Node, path: list[str], where: str) -> 
                 if key.value.lower() in SWITCH_WORDS or (key.tag == INT and ":" in key.value):
                     key.tag = STR
                 _read_as_decimal(key)
-            _as_meant(loader, item, path + str(key.value).split("."), where)
+            _retag(loader, item, path + str(key.value).split("."), where)
     elif isinstance(node, yaml.ScalarNode) and not node.style and path:
         if node.value != node.value.strip():  # a no-break space, from a web page
             node.value = node.value.strip()
@@ -127,7 +127,7 @@ def _as_meant(loader: _Loader, node: yaml.Node, path: list[str], where: str) -> 
         if node.tag in (INT, FLOAT) and ":" in node.value:
             node.tag = STR
         if path[0] == "wrappers" or any(map(is_arguments, path)):
-            _argument_as_meant(node, f"{where}: `{'.'.join(path)}`")
+            _retag_argument(node, f"{where}: `{'.'.join(path)}`")
         elif path[-1] in TEXT_SETTINGS and node.tag != NULL:
             node.tag = STR
         elif GROUPED_BY_POINT.fullmatch(node.value):
@@ -145,7 +145,7 @@ def _read_as_decimal(node: yaml.ScalarNode) -> bool:
     return abs(number) > 7
 
 
-def _argument_as_meant(node: yaml.ScalarNode, name: str) -> None:
+def _retag_argument(node: yaml.ScalarNode, name: str) -> None:
     """An argument has no declared type, so a reading that may surprise is pointed out."""
     written, read = node.value, None
     if _read_as_decimal(node):

@@ -15,7 +15,7 @@ log = logging.getLogger("rollick")
 
 
 class CustomModel(NamedTuple):
-    """What makes each module, how the stored settings name it, and the code to store for it."""
+    """The custom modules' constructors, their settings as stored, and their source code."""
 
     makers: CustomModules
     stored: dict[str, Any]

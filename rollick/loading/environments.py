@@ -20,11 +20,13 @@ from rollout.envs.atari import is_atari, make_atari
 from rollout.envs.copies import held_by, is_env, own_copy
 
 Env = str | Callable[..., Any]
+# gymnasium.make takes these for any id.
+MAKE_ARGUMENTS = "max_episode_steps", "disable_env_checker"
 
 
 @dataclass(frozen=True)
 class EnvSource:
-    """Call it to make one environment.
+    """A picklable factory: each call makes one environment.
 
     `reference` finds it again in another process, and is None for a lambda or the like.
     `registered` are the user's own Gymnasium ids, which a worker would not know otherwise.
@@ -43,7 +45,7 @@ class EnvSource:
 
     @property
     def lent(self) -> list[Any]:
-        """The environments that exist already, and that a call may give or wrap."""
+        """The caller's existing environments, which a call may return or wrap."""
         return [*held_by(self.target), *filter(is_env, self.args.values())]
 
     def __call__(self) -> Any:
@@ -53,7 +55,7 @@ class EnvSource:
         return env
 
     def rendering(self) -> "EnvSource":
-        """The same, with `render()` giving pictures if it can be asked to."""
+        """This source with `render_mode="rgb_array"`, if the environment takes that argument."""
         args = self.args | {"render_mode": "rgb_array"}
         try:
             _check_arguments(self.name, self.target, args)
@@ -105,8 +107,8 @@ def find_env(env: Env | None, args: Mapping[str, Any], wrappers: Sequence[Any] =
             f"`path/to/file.py:callable`, or in Python a callable that makes one. It is {env!r}."
         )
     _check_arguments(name, target, args)
-    own = tuple(_portable(spec) for spec in gymnasium.registry.values() if _is_users(spec))
-    return EnvSource(name, reference, target, dict(args), own, tuple(map(_wrapper, wrappers)))
+    users = tuple(_portable(spec) for spec in gymnasium.registry.values() if _is_users(spec))
+    return EnvSource(name, reference, target, dict(args), users, tuple(map(_wrapper, wrappers)))
 
 
 def _wrapper(given: Any) -> Callable[[Any], Any]:
@@ -126,7 +128,7 @@ def _wrapped(wrap: Callable[..., Any], args: dict[str, Any], env: Any) -> Any:
 
 
 def look_up(name: str) -> tuple[str, registration.EnvSpec | Callable[..., Any]]:
-    """The lasting reference for a name, and the spec or callable that it stands for."""
+    """The reference to store for a name, and the spec or callable that it stands for."""
     place, _, last = name.rpartition(":")
     if name.endswith(".py"):
         raise UsageError(f"Say what in {name} makes the environment, as {name}:make_env.")
@@ -150,20 +152,20 @@ def _registered(env_id: str, module: ModuleType | None) -> registration.EnvSpec:
     newest = max(versions, key=lambda spec: spec.version or 0, default=None)
     if spec := gymnasium.registry.get(env_id) or (newest if env_id == stem else None):
         return _portable(spec)
-    own = user_code.callables_in(module) if module else []
-    close = newest.id if newest else nearest(env_id, [*gymnasium.registry, *own])
+    defined = user_code.callables_in(module) if module else []
+    close = newest.id if newest else nearest(env_id, [*gymnasium.registry, *defined])
     hint = "" if module else " An id from another package is written as package:id."
     raise UsageError(f"There is no environment {env_id!r}. The nearest is {close!r}.{hint}")
 
 
 def _is_users(spec: registration.EnvSpec) -> bool:
-    """A file that was named as the environment's registers its ids again on a worker."""
+    """Whether workers must be sent this id. The environment's own file registers its ids there."""
     module = user_code.module_of(spec.entry_point)
     return bool(module and user_code.is_users(module) and not hasattr(module, "__rollick_file__"))
 
 
 def _portable(spec: registration.EnvSpec) -> registration.EnvSpec:
-    """A worker's `__main__` is not the user's script, so what is named there goes by value."""
+    """A worker's `__main__` is not the user's script, so a class from it is sent by value."""
     if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
         creator: Any = load_env_creator(spec.entry_point)
         return dataclasses.replace(spec, entry_point=creator)
@@ -175,8 +177,8 @@ def _check_arguments(name: str, target: Any, args: Mapping[str, Any]) -> None:
     if isinstance(target, registration.EnvSpec):
         if not given:
             return
-        for own in ("max_episode_steps", "disable_env_checker"):  # of gymnasium.make
-            given.pop(own, None)
+        for key in MAKE_ARGUMENTS:
+            given.pop(key, None)
         given, target = target.kwargs | given, target.entry_point
         if isinstance(target, str):
             target = user_code.guarded(name, load_env_creator, target)

@@ -1,4 +1,4 @@
-"""The source of a run's own encoder and network, which its checkpoints carry.
+"""The source of a run's custom encoder and network, which its checkpoints carry.
 
 Weights mean something only with the code that they were trained with, and by the time a run is
 opened its files may have changed, or be on another machine.
@@ -24,15 +24,15 @@ from typing import Any
 from policies.errors import UsageError
 from rollick.loading import user_code
 
-# By module, the text that its file had when it was first seen. Python keeps a module that it has
+# By module, the text that its file had when it was first read. Python keeps a module that it has
 # imported, whatever then happens to the file, until a reload gives it a new spec.
 _imported: dict[str, tuple[ModuleSpec, bytes]] = {}
 
 
 @dataclass(frozen=True)
 class Code:
-    """`modules` has each module's path and text, by name. `places` has the module for each file
-    or module that the settings name.
+    """Stored source code. `modules` has each module's path and text, by name. `places` has the
+    module for each file or module that the settings name.
     """
 
     places: dict[str, str]
@@ -78,11 +78,11 @@ def collect(places: Iterable[str]) -> Code:
     """The user's modules at `places`, and those of the user's that they import at any depth."""
     names = {place: user_code.module_at(place).__name__ for place in places}
     modules: dict[str, tuple[str, bytes]] = {}
-    waiting, seen = list(names.values()), {"", "__main__"}
+    waiting, visited = list(names.values()), {"", "__main__"}
     while waiting:
-        if (name := waiting.pop()) in seen:
+        if (name := waiting.pop()) in visited:
             continue
-        seen.add(name)
+        visited.add(name)
         spec = _spec(name)
         path = spec.origin if spec else None
         if spec and path and path.endswith(".py") and user_code.is_users_file(name, path):
@@ -152,8 +152,8 @@ class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             return
         path, text = self.code.modules[name]
         place = next((place for place, one in self.code.places.items() if one == name), name)
-        own_builtins = vars(builtins) | {"__import__": self._import}
-        vars(module).update(__file__=path, __builtins__=own_builtins, __rollick_place__=place)
+        stored_builtins = vars(builtins) | {"__import__": self._import}
+        vars(module).update(__file__=path, __builtins__=stored_builtins, __rollick_place__=place)
         label = f"{path} (as stored in {self.package})"  # so that tracebacks show the stored lines
         lines = importlib.util.decode_source(text).splitlines(keepends=True)
         linecache.cache[label] = len(text), None, lines, label

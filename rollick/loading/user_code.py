@@ -197,7 +197,7 @@ def name_of(target: Any) -> str | None:
 
 
 def reference_to(function: Callable[..., Any]) -> str | None:
-    """Nothing in `__main__` has one: importing that script would start its training again."""
+    """The importable name of `function`. None in `__main__`, whose import would train again."""
     reference = name_of(function)
     if not reference or reference.startswith("__main__:") or "." in function.__qualname__:
         return None

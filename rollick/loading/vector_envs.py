@@ -1,4 +1,4 @@
-"""Finds an environment's native vector form, where it behaves like a loop over the environment."""
+"""Finds an id's native vector environment, if that behaves like a loop over single ones."""
 
 import importlib.util
 import logging
@@ -19,9 +19,9 @@ from rollout.envs.atari import make_atari_vector
 from rollout.envs.copies import own_copy
 from rollout.process_state import ProcessState
 
-# With fewer environments, one step of a vector form costs more than the loop's.
+# With fewer environments, one step of a vector environment costs more than the loop's.
 FEWEST_ENVS = 8
-# EnvPool's other tasks differ from their namesakes, as its Pendulum does at full speed.
+# EnvPool's other tasks differ from Gymnasium's, as its Pendulum does at top angular speed.
 ENVPOOL_TASKS = ("Acrobot-v1", "MountainCar-v0", "MountainCarContinuous-v0")
 
 MakeVector = Callable[[int], Any]
@@ -44,16 +44,16 @@ def find_vector_env(settings: Settings, source: EnvSource, env_spec: EnvSpec) ->
         raise UsageError(
             f"`vectorize` is native, but {source.name} {why_not}. Set it to auto or loop."
         ) from None
-    log.info("Workers step the native vector form of %s.", source.name)
+    log.info("Workers step the native vector environment of %s.", source.name)
     return make
 
 
 def _candidate(source: EnvSource, env_spec: EnvSpec) -> MakeVector:
     spec = source.target
     if not isinstance(spec, registration.EnvSpec):
-        raise UsageError("is no Gymnasium id")
+        raise UsageError("is not a Gymnasium id")
     if source.wrappers or spec.additional_wrappers:
-        raise UsageError("has wrappers, which a vector form would not run")
+        raise UsageError("has wrappers, which a vector environment would not run")
     if env_spec.kind != "single" or any(group.mask for group in env_spec.groups.values()):
         raise UsageError("has masks or several agents")
     if spec.vector_entry_point and source.atari:
@@ -63,7 +63,7 @@ def _candidate(source: EnvSource, env_spec: EnvSpec) -> MakeVector:
     pooled = spec.id in ENVPOOL_TASKS and str(spec.entry_point).startswith("gymnasium.")
     if pooled and not (source.args or spec.kwargs) and importlib.util.find_spec("envpool"):
         return partial(_EnvPool, spec)
-    raise UsageError("has no vector form")
+    raise UsageError("has no vector environment")
 
 
 def _gymnasium(spec: registration.EnvSpec, args: dict[str, Any], count: int) -> Any:
@@ -93,13 +93,13 @@ def _compare(make: MakeVector, env_spec: EnvSpec) -> None:
     try:
         vector = make(2)
     except Exception as error:
-        raise UsageError(f"could not be made in its vector form ({error})") from None
+        raise UsageError(f"could not be made as a vector environment ({error})") from None
     try:
         mode = vector.metadata.get("autoreset_mode")
         spaces = vector.single_observation_space, vector.single_action_space
     finally:
         vector.close()
     if mode not in (AutoresetMode.NEXT_STEP, AutoresetMode.NEXT_STEP.value):
-        raise UsageError(f"resets as {mode} in its vector form, and not at the next step")
+        raise UsageError(f"has a vector environment with autoreset mode {mode}, not next-step")
     if [read_spec((None,), *spaces, None, env_spec.parts)] != [*env_spec.groups.values()]:
-        raise UsageError("has other spaces in its vector form")
+        raise UsageError("has other spaces in its vector environment")
