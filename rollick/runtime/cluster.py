@@ -4,19 +4,15 @@ import inspect
 import logging
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import ray
-from ray._private import ray_constants, services
-from ray._private.node import Node
-from ray._private.utils import read_ray_address
-from ray._raylet import persist_port  # type: ignore[attr-defined]
 
 from policies.errors import UsageError
+from rollick.runtime import private
 
 log = logging.getLogger("rollick")
 
@@ -31,7 +27,12 @@ LOCAL_ENVIRONMENT = {
     "RAY_enable_metrics_collection": "0",
     "RAY_enable_pipe_based_agent_to_parent_health_check": "1",
 }
-AGENTS = ray_constants.PROCESS_TYPE_DASHBOARD_AGENT, ray_constants.PROCESS_TYPE_RUNTIME_ENV_AGENT
+CONSTANTS = "ray._private.ray_constants"
+NODE = "ray._private.node.Node"
+POPEN = "ray._private.services.ConsolePopen"
+PYTHON_COMMAND = "ray._private.services._build_python_executable_command_memory_profileable"
+START_RAYLET = "ray._private.services.start_raylet"
+AGENTS = "DASHBOARD_AGENT", "RUNTIME_ENV_AGENT"
 # -1 says that there is none. The last must be a port, and is called only for a runtime environment.
 AGENT_PORTS = {"METRICS_AGENT": -1, "METRICS_EXPORT": -1, "DASHBOARD_AGENT_LISTEN": -1}
 AGENT_PORTS |= {"RUNTIME_ENV_AGENT": 1}
@@ -41,8 +42,10 @@ def running_cluster() -> str | None:
     """The address of a cluster to join, if there is one. Starts nothing."""
     if address := os.environ.get("RAY_ADDRESS"):
         return address
-    address = read_ray_address()  # `ray start` writes it, and a crash leaves it behind
-    return address if address and address in services.find_gcs_addresses() else None
+    # `ray start` writes the address to a file, and a crash leaves that behind.
+    address = private.find("ray._private.utils.read_ray_address")()
+    find_running = private.find("ray._private.services.find_gcs_addresses")
+    return address if address and address in find_running() else None
 
 
 @contextmanager
@@ -54,7 +57,6 @@ def connected(address: str | None, actors: int) -> Iterator[None]:
     address = address or running_cluster() or "local"
     with ExitStack() as stack:
         if address == "local":
-            log.info("Starting Ray on this machine, on loopback only.")
             _start_local(stack, actors)
         else:
             log.info("Joining the Ray cluster at %s.", address)
@@ -68,45 +70,72 @@ def connected(address: str | None, actors: int) -> Iterator[None]:
         yield
 
 
-def _without_agents() -> AbstractContextManager[Any]:
-    """The raylet insists on two agents, for the dashboard and for runtime environments.
-
-    We use neither, they slow the start, and they outlive a killed driver by a minute. So each is
-    `cat`, which ends when the raylet's pipe closes. The raylet waits until their ports are on file.
-    """
-    command = services._build_python_executable_command_memory_profileable
-    start = services.start_raylet
-
-    def start_raylet(*args: Any, **kwargs: Any) -> Any:
-        given = inspect.signature(start).bind(*args, **kwargs).arguments
-        for agent, port in AGENT_PORTS.items():
-            name = getattr(ray._raylet, f"{agent}_PORT_NAME")
-            persist_port(given["session_dir"], given["node_id"], name, port)
-        return start(*args, **kwargs)
-
-    return mock.patch.multiple(
-        services,
-        start_raylet=start_raylet,
-        _build_python_executable_command_memory_profileable=lambda kind, *args, **kwargs: (
-            ["sh", "-c", "exec cat"] if kind in AGENTS else command(kind, *args, **kwargs)
-        ),
-    )
-
-
 def _start_local(stack: ExitStack, actors: int) -> None:
-    stack.enter_context(mock.patch.dict(os.environ, LOCAL_ENVIRONMENT))
-    # `import ray` has read the same variables already, so they reach only its child processes.
-    off: dict[str, Any] = {"ENABLE_RAY_CLUSTER": False, "RAY_ENABLE_UV_RUN_RUNTIME_ENV": False}
-    stack.enter_context(mock.patch.multiple(ray_constants, **off))
-    stack.enter_context(_without_agents())
+    """Every guard is in place before Ray starts, so a name that has moved starts nothing."""
+    stack.enter_context(_environment(LOCAL_ENVIRONMENT))
+    for name, replacement in _guards().items():
+        stack.enter_context(private.replaced(name, replacement))
+    log.info("Starting Ray on this machine, on loopback only.")
+    stack.callback(ray.shutdown)
+    # Ray starts one process ahead for each CPU, so every actor finds one waiting.
+    ray.init("local", num_cpus=actors, include_dashboard=False, logging_level=logging.ERROR)
+
+
+def _guards() -> dict[str, Any]:
+    """What replaces each of Ray's private names while a local Ray runs."""
+    guards = {
+        # `import ray` has read LOCAL_ENVIRONMENT's variables already, so they reach only children.
+        f"{CONSTANTS}.ENABLE_RAY_CLUSTER": False,
+        f"{CONSTANTS}.RAY_ENABLE_UV_RUN_RUNTIME_ENV": False,
+        # The API server starts even without the dashboard, and asks the cloud metadata addresses
+        # where it runs. The monitor is the autoscaler. Actors need neither.
+        f"{NODE}.start_api_server": lambda *args, **kwargs: None,
+        f"{NODE}.start_monitor": lambda *args, **kwargs: None,
+        # The raylet insists on two agents, for the dashboard and for runtime environments. We use
+        # neither, they slow the start, and they outlive a killed driver by a minute.
+        PYTHON_COMMAND: _command_without_agents(),
+        START_RAYLET: _start_raylet_without_agents(),
+    }
     if sys.platform == "linux":  # elsewhere, Ray ends its processes through our process group
         # A closing terminal and `timeout` signal the whole group, and the learner must live to
         # be saved. Ray's processes still end with their parent.
-        apart = partial(services.ConsolePopen, start_new_session=True)
-        stack.enter_context(mock.patch.object(services, "ConsolePopen", apart))
-    stack.callback(ray.shutdown)
-    # The API server starts even without the dashboard, and asks the cloud metadata addresses where
-    # it runs. The monitor is the autoscaler. Actors need neither.
-    with mock.patch.multiple(Node, start_api_server=mock.DEFAULT, start_monitor=mock.DEFAULT):
-        # Ray starts one process ahead for each CPU, so every actor finds its own waiting.
-        ray.init("local", num_cpus=actors, include_dashboard=False, logging_level=logging.ERROR)
+        guards[POPEN] = partial(private.find(POPEN), start_new_session=True)
+    return guards
+
+
+def _command_without_agents() -> Callable[..., Any]:
+    """Runs `cat` in place of each agent. It ends when the raylet's pipe closes."""
+    command = private.find(PYTHON_COMMAND)
+    agents = [private.find(f"{CONSTANTS}.PROCESS_TYPE_{agent}") for agent in AGENTS]
+    return lambda kind, *args, **kwargs: (
+        ["sh", "-c", "exec cat"] if kind in agents else command(kind, *args, **kwargs)
+    )
+
+
+def _start_raylet_without_agents() -> Callable[..., Any]:
+    """Writes the files of the agents' ports, which the raylet waits for."""
+    start, persist_port = private.find(START_RAYLET), private.find("ray._raylet.persist_port")
+    ports = {private.find(f"ray._raylet.{k}_PORT_NAME"): port for k, port in AGENT_PORTS.items()}
+    signature = inspect.signature(start)
+    if not {"session_dir", "node_id"} <= signature.parameters.keys():
+        raise private.moved(f"{START_RAYLET}(session_dir, node_id)")
+
+    def start_raylet(*args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(*args, **kwargs).arguments
+        for name, port in ports.items():
+            persist_port(given["session_dir"], given["node_id"], name, port)
+        return start(*args, **kwargs)
+
+    return start_raylet
+
+
+@contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    """Sets `variables`. Afterwards it removes them, and whatever Ray has set."""
+    before = os.environ.copy()
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)

@@ -6,20 +6,25 @@ import time
 from typing import Any
 
 import ray
-from ray._private import ray_constants, worker
-from ray.autoscaler.v2.sdk import get_cluster_status
-from ray.autoscaler.v2.utils import is_autoscaler_v2
-from ray.experimental.internal_kv import _internal_kv_get
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from policies.errors import RunError, UsageError
 from rollick.config.schema import Settings
+from rollick.runtime import private
 from rollick.runtime.process import cores
 
 NOTICE_EVERY_S = 5.0
 REPEAT_NOTICE_S = 60.0
 # An autoscaler that can add a node starts to within a few of its five-second rounds.
 GROWTH_TIMEOUT_S = 30.0
+
+# Ray's private names are looked up on import, so that a missing one is found before a run starts.
+GLOBAL_NODE = "ray._private.worker._global_node"
+private.find(GLOBAL_NODE)
+STATUS_KEY = private.find("ray._private.ray_constants.DEBUG_AUTOSCALING_STATUS")
+get_cluster_status = private.find("ray.autoscaler.v2.sdk.get_cluster_status")
+is_autoscaler_v2 = private.find("ray.autoscaler.v2.utils.is_autoscaler_v2")
+internal_kv_get = private.find("ray.experimental.internal_kv._internal_kv_get")
 
 log = logging.getLogger("rollick")
 
@@ -100,7 +105,8 @@ def _gpus_to_reserve(device: str, free: dict[str, float]) -> int:
 
 
 def self_started() -> bool:
-    return bool(worker._global_node and worker._global_node.head)
+    node = private.find(GLOBAL_NODE)
+    return bool(node and node.head)
 
 
 def local_workers(settings: Settings) -> int:
@@ -112,6 +118,6 @@ def _is_growing() -> bool:
     if is_autoscaler_v2():
         status = get_cluster_status(ray.get_runtime_context().gcs_address)
         return bool(status.pending_nodes or status.pending_launches)
-    status = json.loads(_internal_kv_get(ray_constants.DEBUG_AUTOSCALING_STATUS) or "{}")
+    status = json.loads(internal_kv_get(STATUS_KEY) or "{}")
     report = status.get("autoscaler_report", {})
     return bool(report.get("pending_nodes") or report.get("pending_launches"))
