@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
@@ -38,7 +38,7 @@ def load(run: str | os.PathLike[str], best: bool = False) -> "Agent":
 
 
 def restore_model(checkpoint: checkpoints.Checkpoint, custom_critics: bool = False) -> Model:
-    """The code of a user's algorithm is run only for its own head, or for its `custom_critics`."""
+    """The code of a user's algorithm is run only for a custom head, or for `custom_critics`."""
     config, arrays = checkpoint.model_config, checkpoint.learner["model"]
     custom = find_custom(checkpoint.settings["model"]).makers
     if config.head == "custom" or custom_critics:
@@ -53,7 +53,7 @@ def restore_model(checkpoint: checkpoints.Checkpoint, custom_critics: bool = Fal
 
 
 def _acting(method: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
-    """Without gradients, and whatever autocast or default dtype the calling program has set."""
+    """Runs `method` without gradients, and without the caller's autocast and default dtype."""
 
     @functools.wraps(method)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Returned:
@@ -73,6 +73,30 @@ class _Query(NamedTuple):
     mask: Any
 
 
+class _Decision(NamedTuple):
+    """What a group's policy chose for its `queries`, with a row for each."""
+
+    group: str
+    queries: list[_Query]
+    inputs: Inputs
+    output: Output
+    choice: action_selection.Choice
+
+    def states(self) -> list[RecurrentState | None]:
+        """Each query's state for the next call, which is None for a policy without memory."""
+        rows = range(len(self.queries))
+        if self.output.memory is None:
+            return [None for _ in rows]
+        arrays = self.output.memory.numpy(), self.choice.continuous, self.choice.discrete
+        return [RecurrentState(*(array[row : row + 1] for array in arrays)) for row in rows]
+
+
+def _scatter(items: list[dict[Any, Any]], queries: list[_Query], values: Iterable[Any]) -> None:
+    """Puts each query's value into its item of the call, under its agent."""
+    for query, value in zip(queries, values, strict=True):
+        items[query.item][query.agent] = value
+
+
 class Agent:
     """Takes observations as the environment gives them, and gives actions as it takes them.
 
@@ -85,13 +109,15 @@ class Agent:
         self._with_critics = with_critics or (lambda: model)
         self._model, self._env_spec = model, model.env_spec
 
+    @_acting
     def act(
         self, obs: Any, state: Any = None, mask: Any = None, greedy: bool = True
     ) -> tuple[Any, Any]:
         """The action, and the state for the next call."""
-        actions, states, _ = self._act([obs], [state], [mask], greedy, judge=False)
-        return actions[0], states[0]
+        decisions = self._decide([obs], [state], [mask], greedy)
+        return self._actions(decisions, 1)[0], self._next_states(decisions, [state])[0]
 
+    @_acting
     def act_batch(
         self,
         observations: Sequence[Any],
@@ -108,7 +134,9 @@ class Agent:
         states, masks = nothing if states is None else states, nothing if masks is None else masks
         if not len(observations) == len(states) == len(masks):
             raise UsageError("Give one state and one mask for each observation, or None for all.")
-        return self._act(observations, states, masks, greedy, judge=True)
+        decisions, items = self._decide(observations, states, masks, greedy), len(observations)
+        actions, states = self._actions(decisions, items), self._next_states(decisions, states)
+        return actions, states, self._extras(decisions, items)
 
     @_acting
     def value(
@@ -150,56 +178,55 @@ class Agent:
             logits |= {query.agent: row for query, row in zip(queries, joined, strict=True)}
         return self._keyed(logits)
 
-    @_acting
-    def _act(
-        self,
-        observations: Sequence[Any],
-        states: Sequence[Any],
-        masks: Sequence[Any],
-        greedy: bool,
-        judge: bool,
-    ) -> tuple[list[Any], list[Any], dict[str, Any]]:
-        single = self._env_spec.kind == "single"
-        actions: list[dict[Any, Any]] = [{} for _ in observations]
-        pasts = [{} if single else dict(state or {}) for state in states]
-        extras: dict[Any, list[dict[Any, float]]] = {}
+    def _decide(
+        self, observations: Sequence[Any], states: Sequence[Any], masks: Sequence[Any], greedy: bool
+    ) -> list[_Decision]:
+        """Runs each group's policy once, on all of the group's observations."""
+        decisions = []
         for group, queries in self._queries(observations, states, masks).items():
             policy, inputs = self._model.policies[group], self._inputs(group, queries, True)
             output = policy.forward(inputs)
-            action = (
-                action_selection.greedy(policy, output)
-                if greedy
-                else action_selection.sample(policy, output, action_selection.Noise())
-            )
-            continuous, discrete, _ = action
-            decoded = policy.spec.decode(continuous, discrete)
-            for row, query in enumerate(queries):
-                actions[query.item][query.agent] = decoded[row]
-                pasts[query.item][query.agent] = None
-                if output.memory is not None:
-                    arrays = output.memory.numpy(), continuous, discrete
-                    pasts[query.item][query.agent] = RecurrentState(
-                        *(a[row : row + 1] for a in arrays)
-                    )
-            for name, numbers in (
-                self._extras(group, inputs, output, action).items() if judge else ()
-            ):
-                column = extras.setdefault(name, [{} for _ in observations])
-                for query, number in zip(queries, numbers.tolist(), strict=True):
-                    column[query.item][query.agent] = number
-        found: dict[str, Any] = {}
-        for (name, *stream), column in extras.items():
-            keyed = [self._keyed(one) for one in column]
-            place = found.setdefault(name, {}) if stream else found
-            place[stream[0] if stream else name] = np.array(keyed) if single else keyed
-        return list(map(self._keyed, actions)), [p[None] if single else p for p in pasts], found
+            if greedy:
+                choice = action_selection.greedy(policy, output)
+            else:
+                choice = action_selection.sample(policy, output, action_selection.Noise())
+            decisions.append(_Decision(group, queries, inputs, output, choice))
+        return decisions
 
-    def _extras(
-        self, group: str, inputs: Inputs, output: Output, action: action_selection.Choice
-    ) -> dict[tuple[str, ...], torch.Tensor]:
+    def _actions(self, decisions: list[_Decision], items: int) -> list[Any]:
+        actions: list[dict[Any, Any]] = [{} for _ in range(items)]
+        for one in decisions:
+            spec = self._model.policies[one.group].spec
+            _scatter(actions, one.queries, spec.decode(one.choice.continuous, one.choice.discrete))
+        return list(map(self._keyed, actions))
+
+    def _next_states(self, decisions: list[_Decision], states: Sequence[Any]) -> list[Any]:
+        """An agent that had no observation in this call keeps its state."""
+        single = self._env_spec.kind == "single"
+        by_agent = [{} if single else dict(state or {}) for state in states]
+        for one in decisions:
+            _scatter(by_agent, one.queries, one.states())
+        return [state[None] for state in by_agent] if single else by_agent
+
+    def _extras(self, decisions: list[_Decision], items: int) -> dict[str, Any]:
+        columns: dict[tuple[str, ...], list[dict[Any, float]]] = {}
+        for one in decisions:
+            for path, numbers in self._group_extras(one).items():
+                column = columns.setdefault(path, [{} for _ in range(items)])
+                _scatter(column, one.queries, numbers.tolist())
+        extras: dict[str, Any] = {}
+        for path, column in columns.items():
+            keyed = list(map(self._keyed, column))
+            section = extras.setdefault(path[0], {}) if len(path) > 1 else extras
+            section[path[-1]] = np.array(keyed) if self._env_spec.kind == "single" else keyed
+        return extras
+
+    def _group_extras(self, decision: _Decision) -> dict[tuple[str, ...], torch.Tensor]:
+        """One number for each query, under a key that is the path to its place in `extras`."""
+        group, _, inputs, output, choice = decision
         model, extras = self._model, dict[tuple[str, ...], torch.Tensor]()
         if (policy := model.policies[group]).has_log_prob:
-            log_prob, entropy = policy.log_prob(output, *map(torch.from_numpy, action[:2]))
+            log_prob, entropy = policy.log_prob(output, *map(torch.from_numpy, choice[:2]))
             extras |= {("log_prob",): log_prob.sum(1), ("entropy",): entropy.sum(1)}
         # A team's critic needs the global state, which only `value` takes.
         if model.has_value(group):
@@ -254,25 +281,25 @@ class Agent:
         obs[AGENT_PART] = np.array([[policy.spec.agents.index(query.agent)] for query in queries])
         obs[CLOCK_PART] = np.full((len(queries), 1), step, np.float32)
         blank = RecurrentState.blank(policy, 1)
-        pasts = [blank if query.state is None else query.state for query in queries]
-        if not all(isinstance(past, RecurrentState) for past in pasts):
+        states = [blank if query.state is None else query.state for query in queries]
+        if not all(isinstance(state, RecurrentState) for state in states):
             raise UsageError("`state` must be None, or what the last call returned.")
-        past = RecurrentState(*map(np.concatenate, zip(*pasts, strict=True)))
+        joined = RecurrentState(*map(np.concatenate, zip(*states, strict=True)))
         first = np.array([query.state is None for query in queries])
-        return to_inputs(obs, mask, first, past)
+        return to_inputs(obs, mask, first, joined)
 
     def _team_value(self, obs: Any, global_state: Any, step: int) -> float:
         env_spec, team = self._env_spec, self._model.team
         assert team is not None
         if env_spec.state and global_state is None:
-            raise UsageError("This critic judges the global state: pass global_state=env.state().")
+            raise UsageError("This critic reads the global state: pass global_state=env.state().")
         try:
             state = {part.name: part.encode([global_state]) for part in env_spec.state}
             for group, spec in ({} if state else env_spec.groups).items():
-                seen = self._by_agent(obs)
+                given = self._by_agent(obs)
                 for part in spec.parts:
                     absent = np.zeros((1, *part.stored_shape), part.dtype)
-                    rows = [part.encode([seen[a]]) if a in seen else absent for a in spec.agents]
+                    rows = [part.encode([given[a]]) if a in given else absent for a in spec.agents]
                     state[f"{group}/{part.name}"] = np.concatenate(rows, axis=1)
         except BadValue as error:
             raise UsageError(f"The critic cannot take this: {error}.") from None
