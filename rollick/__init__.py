@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from learner.rewards.signal import RewardSignal, Transitions
     from policies.errors import RunError, UsageError
     from rollick.agent import Agent, load
-    from rollick.api import build, make_env, resume, train
+    from rollick.api import build, make_env, resume, save, train
     from rollick.demos.recording import record
     from rollick.demos.writer import DemoWriter
     from rollick.evaluation import evaluate
@@ -31,6 +31,7 @@ __all__ = [
     "make_env",
     "record",
     "resume",
+    "save",
     "train",
 ]
 

@@ -2,8 +2,10 @@
 
 import logging
 import os
+import weakref
 from collections.abc import Mapping
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from policies.errors import UsageError
@@ -17,8 +19,9 @@ from rollick.store import paths
 from rollick.store.stored_run import open_to_resume
 from rollick.training import console
 from rollick.training.plan import continue_plan, make_plan
+from rollick.training.reporting import Callback
 from rollick.training.running import Result, run_plan
-from rollick.training.trainer import Listener
+from rollick.training.user_loop import UserLoop
 
 if TYPE_CHECKING:
     from learner.learner import Learner
@@ -29,6 +32,7 @@ PathLike = str | os.PathLike[str]
 Values = Mapping[str, Any]
 
 log = logging.getLogger("rollick")
+_loops: "weakref.WeakKeyDictionary[Learner, UserLoop]" = weakref.WeakKeyDictionary()
 
 
 def train(
@@ -40,7 +44,7 @@ def train(
     seed: int | None = None,
     out: PathLike | None = None,
     settings: Values | None = None,
-    callback: Listener | None = None,
+    callback: Callback | None = None,
 ) -> Result:
     """Trains a new policy. The arguments override `settings`, whose keys may be dotted or nested.
 
@@ -68,7 +72,7 @@ def resume(
     workers: int | None = None,
     env: Env | None = None,
     settings: Values | None = None,
-    callback: Listener | None = None,
+    callback: Callback | None = None,
 ) -> Result:
     """Continues a run from its last checkpoint, up to `steps` in all."""
     path = paths.existing(run)
@@ -107,7 +111,21 @@ def build(
         log.log(level, "%s", message)
     if learner.step.recorded:
         learner.step.recorded.notify = log.log
-    return builder.worker(), learner
+    worker = builder.worker()
+    loop = _loops[learner] = UserLoop(plan)
+    worker.collect = loop.counting(worker.collect, learner)  # type: ignore[method-assign]
+    return worker, learner
+
+
+def save(learner: "Learner", out: PathLike) -> Path:
+    """Writes a learner from `build` as a run folder, and returns the folder's path.
+
+    Each call adds a checkpoint, and the metrics of the episodes that its worker has played.
+    """
+    if learner not in _loops:
+        raise UsageError("`save` takes the learner that `rollick.build` returned, and a folder.")
+    _loops[learner].save(learner, path := paths.output(out))
+    return path
 
 
 def make_env(env: Env, **env_args: Any) -> Any:

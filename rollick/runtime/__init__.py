@@ -15,6 +15,9 @@ Handle = Any
 Future = Any
 Role = Literal["worker", "learner"]
 
+# The driver waits at most this long at a time, so that it notices a signal.
+POLL_S = 0.2
+
 
 class Lost(RunError):
     """A call has no result: its actor died, or else one of its arguments was lost."""

@@ -89,6 +89,11 @@ def locked(path: Path) -> Iterator[None]:
         lock.release()
 
 
+def _append_event(path: Path, event: Event) -> None:
+    with path.open("ab") as file:
+        RecordWriter(file).write(event.SerializeToString())
+
+
 class RunFolder:
     """A new run has its settings from the start, so that it can resume whenever it is killed.
 
@@ -98,7 +103,7 @@ class RunFolder:
     def __init__(self, path: Path, settings: Mapping[str, Any]) -> None:
         self.path, self._config = path, (HEADER + to_yaml(settings)).encode()
         self._start, self._start_s = 0, 0.0
-        self._events: RecordWriter | None = None
+        self._events: Path | None = None
         self._config_path = config_path(path)
         self._unused = not self._config_path.exists()
         if self._unused:
@@ -106,21 +111,18 @@ class RunFolder:
 
     def rewind(self, steps: int, time_s: float) -> None:
         """The run goes on from here. Later metrics are set aside at the next report."""
-        if self._events:
-            self._events.close()
         self._start, self._start_s, self._events = steps, time_s, None
 
-    def _begin(self) -> RecordWriter:
+    def _begin(self) -> Path:
+        """Prepares the folder for what follows, and returns a new file of events."""
         self._unused = False
         write_atomically(self._config_path, self._config)
         (self.path / ENDING).unlink(missing_ok=True)
         self._set_aside_newer_metrics()
-        name = f"events.out.tfevents.{time.time_ns()}.rollick"
-        events = RecordWriter((self.path / name).open("wb", buffering=0))
+        events = self.path / f"events.out.tfevents.{time.time_ns()}.rollick"
         # From this version on, a start event makes TensorBoard drop what a resume went back on.
-        events.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
-        start = Event(step=self._start + 1, session_log={"status": "START"})
-        events.write(start.SerializeToString())
+        _append_event(events, Event(wall_time=time.time(), file_version="brain.Event:2"))
+        _append_event(events, Event(step=self._start + 1, session_log={"status": "START"}))
         return events
 
     def _set_aside_newer_metrics(self) -> None:
@@ -157,7 +159,7 @@ class RunFolder:
             self._events = self._events or self._begin()
             with (self.path / METRICS).open("a") as file:
                 file.write(json.dumps(metrics) + "\n")
-            self._events.write(event.SerializeToString())
+            _append_event(self._events, event)
 
     def save(self, checkpoint: checkpoints.Checkpoint, best: bool) -> None:
         with _writing(self.path):
@@ -170,7 +172,6 @@ class RunFolder:
                 (self.path / ENDING).write_text(reason + "\n", "utf-8", "backslashreplace")
 
     def close(self) -> None:
+        """Removes the settings of a run that never wrote anything else."""
         if self._unused:
             self._config_path.unlink()
-        if self._events:
-            self._events.close()

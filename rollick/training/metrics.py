@@ -26,6 +26,10 @@ class Metrics:
     """
 
     def __init__(self, checkpoint: Checkpoint | None) -> None:
+        self.reset(checkpoint)
+
+    def reset(self, checkpoint: Checkpoint | None) -> None:
+        """Goes back to the checkpoint's counters, or without one to a new run's."""
         saved: Mapping[str, Any] = checkpoint.learner | checkpoint.counters if checkpoint else {}
         self.steps = self.sent = saved.get("steps", 0)
         self.updates, self.version = saved.get("updates", 0), saved.get("version", 0)
@@ -39,7 +43,7 @@ class Metrics:
         self.infos: deque[dict[str, float] | None] = deque(maxlen=RECENT)
         self.spent: dict[str, float] = defaultdict(float)
         self._seconds = dict.fromkeys(STAGES, 0.0)
-        self._steps_at_line = self.steps
+        self._steps_at_line, self._updates_at_start = self.steps, self.updates
         self._batches = self._batches_at_line = 0
         self.start_clock()
 
@@ -65,8 +69,14 @@ class Metrics:
         return recent | {name: getattr(self, name) for name in counters}
 
     @property
-    def since_line_s(self) -> float:
-        return float(time.monotonic() - self._origin - self.time_s)
+    def clock_s(self) -> float:
+        """The seconds of training until now."""
+        return float(time.monotonic() - self._origin)
+
+    @property
+    def has_return_and_loss(self) -> bool:
+        """A checkpoint keeps no losses, so after a resume they need a new update."""
+        return bool(self.returns and self.updates > self._updates_at_start)
 
     def count_batch(self) -> bool:
         """Counts a batch that goes to the learner, and says whether it gets a line of metrics."""
@@ -98,20 +108,26 @@ class Metrics:
     def reached(self, target: float | None) -> bool:
         return target is not None and len(self.returns) == RECENT and fmean(self.returns) >= target
 
-    def line(self, workers: int) -> dict[str, Any]:
-        """Rates and seconds are since the line before, and seconds are summed over processes."""
-        elapsed = self.since_line_s
-        self.time_s += elapsed
-        self.spent["time_s"] += elapsed
-        self.spent["worker_s"] += elapsed * workers
-        self._lag = fmean(self._lags) if self._lags else self._lag
-        metrics = {
+    def progress(self) -> dict[str, Any]:
+        """The first metrics of a line: how far the run has come, and its recent episodes."""
+        return {
             "steps": self.steps,
             "updates": self.updates,
             "time_s": self.time_s,
             "episodes": self.episodes,
             "return_mean": fmean(self.returns) if self.returns else None,
             "length_mean": fmean(self.lengths) if self.lengths else None,
+        }
+
+    def line(self, workers: int) -> dict[str, Any]:
+        """Rates and seconds are since the line before, and seconds are summed over processes."""
+        elapsed = self.clock_s - self.time_s
+        self.time_s += elapsed
+        self.spent["time_s"] += elapsed
+        self.spent["worker_s"] += elapsed * workers
+        self._lag = fmean(self._lags) if self._lags else self._lag
+        metrics = {
+            **self.progress(),
             "env_failures": self.env_failures,
             "policy_lag": self._lag,
             "steps_per_s": (self.steps - self._steps_at_line) / max(elapsed, 1e-9),

@@ -13,8 +13,9 @@ from rollick.store import checkpoints
 from rollick.store import folder as run_folder
 from rollick.training import console, endings, pipes
 from rollick.training.plan import Plan
-from rollick.training.schedules import flow
-from rollick.training.trainer import Listener, Trainer
+from rollick.training.reporting import Callback
+from rollick.training.schedules import run_schedule
+from rollick.training.trainer import Trainer
 
 log = logging.getLogger("rollick")
 
@@ -32,7 +33,7 @@ def run_plan(
     plan: Plan,
     path: Path,
     checkpoint: checkpoints.Checkpoint | None,
-    callback: Listener | None,
+    callback: Callback | None,
     default_workers: bool,
 ) -> Result:
     settings, builder = plan.settings, plan.builder()
@@ -51,8 +52,8 @@ def run_plan(
             trainer = Trainer(plan, builder, runtime, folder, checkpoint)
             signals.enter_context(trainer.interrupts.catching())
             with console.progress(settings.steps) as show:
-                trainer.listeners = [one for one in (show, named, callback) if one]
-                trainer.run(flow)
+                trainer.reporter.callbacks = [one for one in (show, named, callback) if one]
+                trainer.run(run_schedule)
             if trainer.interrupts.cause:
                 raise KeyboardInterrupt
             if trainer.reason is None:
@@ -64,35 +65,36 @@ def run_plan(
             raise
         _sum_up(trainer)
         _give_reason(folder, logging.INFO, f"The run ended: {endings.REASONS[trainer.reason]}.")
-    return Result(path, trainer.last_line, trainer.reason)
+    return Result(path, trainer.reporter.last_line, trainer.reason)
 
 
 def _end_early(error: BaseException, trainer: Trainer | None, folder: run_folder.RunFolder) -> None:
     """Saves the run and logs why it ended. It raises nothing, as that would hide `error`."""
     if trainer:
         try:
-            trainer.rescue()
+            trainer.checkpointer.rescue()
         except (Exception, SystemExit) as second:
             log.warning("The latest steps could not be saved: %s.", endings.describe(second))
+    saved_steps = trainer.checkpointer.saved_steps if trainer else 0
     if trainer and trainer.interrupts.cause and isinstance(error, KeyboardInterrupt):
         _sum_up(trainer)
         reason = f"Interrupted by {trainer.interrupts.cause}."
     elif isinstance(error, KeyboardInterrupt):
         reason = "Interrupted."
-    elif trainer and (trainer.last_line or trainer.saved_steps):
+    elif trainer and (trainer.reporter.last_line or saved_steps):
         reason = f"The run ended early: {endings.describe(error)}."
     else:
         return  # the run never began, and the error says all
-    if trainer and trainer.saved_steps:
-        reason += f" It is saved at step {trainer.saved_steps:,}."
+    if saved_steps:
+        reason += f" It is saved at step {saved_steps:,}."
     _give_reason(folder, logging.WARNING, reason)
-    if trainer and trainer.saved_steps:
+    if saved_steps:
         log.info("`rollick resume` continues the run in %s.", folder.path)
 
 
 def _sum_up(trainer: Trainer) -> None:
-    if trainer.last_line:
-        log.info("%s.", console.describe(trainer.last_line))
+    if trainer.reporter.last_line:
+        log.info("%s.", console.describe(trainer.reporter.last_line))
         log.info("%s", console.name_limit(trainer.metrics.spent, trainer.plan.settings))
 
 

@@ -8,19 +8,15 @@ import rollick
 from rollick.tools.plot import curves
 from rollick.training.metrics import Metrics
 from tests.envs import Counter
-from tests.helpers import ENVS, metrics, small, train
+from tests.helpers import ENVS, metrics, train
 
 
 @pytest.mark.parametrize("algo", ["ppo", "appo", "dqn"])
 def test_each_of_a_short_runs_batches_gets_a_line_with_its_own_statistics(algo, tmp_path):
-    heard, steps = [], 50 * 24
-    values = small(algo, lr=0.01, lr_final=0, env_args={"length": 10**6})
-    rollick.train(
-        algo, Counter, steps=steps, workers=0, out=tmp_path, settings=values, callback=heard.append
-    )
-    assert heard == metrics(tmp_path)
-    assert {line["steps"] for line in heard} == set(range(24, steps + 1, 24))
-    for line in heard:
+    steps = 50 * 24
+    train(tmp_path, algo, Counter, steps, lr=0.01, lr_final=0, env_args={"length": 10**6})
+    assert {line["steps"] for line in metrics(tmp_path)} == set(range(24, steps + 1, 24))
+    for line in metrics(tmp_path):
         assert line["lr"] == pytest.approx(0.01 * (1 - line["steps"] / steps))
 
 

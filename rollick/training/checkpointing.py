@@ -1,0 +1,98 @@
+"""Saves a run while it trains, and after it has failed."""
+
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from policies.errors import RunError, UsageError
+from rollick.store.folder import RunFolder
+from rollick.training.learner_handle import LearnerHandle
+from rollick.training.metrics import Metrics
+from rollick.training.plan import Plan
+from rollick.training.reporting import Reporter
+
+
+class Checkpointer:
+    """Each save also writes a line of metrics, which describes exactly the state that is saved."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        folder: RunFolder,
+        learner: LearnerHandle,
+        metrics: Metrics,
+        reporter: Reporter,
+    ) -> None:
+        self._plan, self._folder, self._learner = plan, folder, learner
+        self._metrics, self._reporter = metrics, reporter
+        self.mark_saved()
+
+    def mark_saved(self) -> None:
+        self._saved_at, self.saved_steps = time.monotonic(), self._metrics.sent
+
+    @property
+    def unsaved(self) -> bool:
+        return bool(self._metrics.sent > self.saved_steps)
+
+    @property
+    def is_due(self) -> bool:
+        """Whether there is something to save, and `checkpoint_every_s` have passed."""
+        every_s = self._plan.settings.checkpoint_every_s
+        return time.monotonic() - self._saved_at >= every_s and self.unsaved
+
+    def save(self, evaluate: Callable[[], Mapping[str, float]] | None = None) -> None:
+        """Lets the learner finish, and saves its state with the scores that `evaluate` gives."""
+        while self._learner.pending:
+            if self._learner.receive_report() and self._learner.pending:
+                self._reporter.report()
+        self._metrics.statistics.pool(self._learner.ask("statistics"))
+        state = self._learner.ask("state")
+        scores: Mapping[str, float] = {}
+        try:
+            if evaluate and self._plan.settings.eval.every_steps:
+                # An evaluation can be long, and the process may not live to see its end.
+                self._write_checkpoint(state, best=False)
+                scores = evaluate()
+        finally:
+            self._write_line_and_checkpoint(state, scores)
+        self._reporter.run_callbacks()
+
+    def rescue(self) -> None:
+        """After an exception, saves what the learner still has. No callback is run."""
+        if not self.unsaved:
+            return
+        while self._learner.pending:
+            with suppress(RunError, UsageError):
+                self._learner.receive_report()
+        self._metrics.stand_at(self._learner.ask("standing"))
+        if not self.unsaved:
+            return
+        with suppress(RunError, UsageError):  # reading them may be what the run failed on
+            self._metrics.statistics.pool(self._learner.ask("statistics"))
+        state = self._learner.ask("state")
+        if _holds_nan({name: part for name, part in state.items() if name != "algorithm"}):
+            raise RunError("The learner's state holds NaN.")
+        self._write_line_and_checkpoint(state, {})
+
+    def _write_line_and_checkpoint(
+        self, state: dict[str, Any], scores: Mapping[str, float]
+    ) -> None:
+        self._reporter.write_line(scores)
+        # In a run with evaluations, only a checkpoint that has one can be the best.
+        competes = bool(scores) or not self._plan.settings.eval.every_steps
+        best = competes and self._metrics.is_best(scores.get("eval_return_mean"))
+        self._write_checkpoint(state, best)
+
+    def _write_checkpoint(self, state: dict[str, Any], best: bool) -> None:
+        self._folder.save(self._plan.checkpoint(state, self._metrics.state()), best)
+        self.mark_saved()
+        self._learner.losses_since_save = 0
+
+
+def _holds_nan(value: Any) -> bool:
+    if isinstance(value, dict):
+        return any(map(_holds_nan, value.values()))
+    return isinstance(value, np.ndarray | float) and bool(np.isnan(value).any())

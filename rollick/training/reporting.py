@@ -1,0 +1,90 @@
+"""Sends lines of metrics to the run folder and the callbacks, and actors' notices to the log."""
+
+import logging
+import reprlib
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from rollick.store.folder import RunFolder
+from rollick.training.endings import CallbackExit
+from rollick.training.metrics import Metrics
+
+REPORT_EVERY_S = 1.0
+
+Callback = Callable[[Mapping[str, Any]], object]
+
+log = logging.getLogger("rollick")
+
+
+class Notices:
+    """Logs each message once, however many actors send it."""
+
+    def __init__(self) -> None:
+        self._logged: set[str] = set()
+
+    def log(self, notices: Iterable[tuple[int, str]]) -> None:
+        for level, message in notices:
+            if message not in self._logged:
+                self._logged.add(message)
+                log.log(level, "%s", message)
+
+    def warn(self, message: str) -> None:
+        self.log([(logging.WARNING, message)])
+
+
+class Reporter:
+    """There is a line every second and at every save, and some batches get an extra one.
+
+    The folder gets every line. So do the `callbacks`, except for the extra lines from before
+    there is a return and a loss to report, as a callback may count on finding both.
+    """
+
+    def __init__(
+        self, metrics: Metrics, folder: RunFolder, count_workers: Callable[[], tuple[int, int]]
+    ) -> None:
+        """`count_workers()` gives how many workers are in use, and how many have been lost."""
+        self._metrics, self._folder, self._count_workers = metrics, folder, count_workers
+        self.callbacks: list[Callback] = []
+        self.last_line: dict[str, Any] = {}
+        self.stop_requested = False
+        self.rewind()
+
+    def rewind(self) -> None:
+        """Goes on from the step and the time at which the metrics now stand."""
+        self._folder.rewind(self._metrics.steps, self._metrics.time_s)
+        self._called_at_s = self._metrics.time_s
+
+    @property
+    def is_due(self) -> bool:
+        """Whether the callbacks have had no line for `REPORT_EVERY_S`."""
+        return self._metrics.clock_s - self._called_at_s >= REPORT_EVERY_S
+
+    def report(self) -> None:
+        """Writes a line between two saves, and passes it on unless it is too early for that."""
+        for_callbacks = self.is_due or self._metrics.has_return_and_loss
+        self.write_line()
+        if for_callbacks:
+            self.run_callbacks()
+
+    def write_line(self, scores: Mapping[str, float] | None = None) -> None:
+        workers, lost = self._count_workers()
+        self.last_line = {**self._metrics.line(workers), "workers_lost": lost, **(scores or {})}
+        self._folder.report(self.last_line)
+
+    def run_callbacks(self) -> None:
+        """Gives each the last line. One that returns a true value asks the run to stop."""
+        self._called_at_s = self._metrics.time_s
+        for callback in self.callbacks:
+            try:
+                answer = callback(dict(self.last_line))
+            except SystemExit as error:
+                raise CallbackExit(error.code) from error
+            if answer and not isinstance(answer, bool | np.bool_) and not self.stop_requested:
+                log.warning(
+                    "The callback returned %s, which counts as True and stops the run. "
+                    "To go on, return None.",
+                    reprlib.repr(answer),
+                )
+            self.stop_requested |= bool(answer)
