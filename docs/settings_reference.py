@@ -28,12 +28,13 @@ The same keys serve a YAML file, `--set KEY=VALUE` and `settings=` in Python. Wr
 (`model.hidden`) or nested. Options override `--set`, which overrides the file. Numbers may be
 written as `3e-4`, `1e6` or `1_000_000`, and counts also as `100k`, `1.5M` or `1,000,000`. A key
 that is unknown, given twice, out of range or meaningless to the algorithm is refused. One that does
-nothing beside your other settings gets a warning. A file of yours may have up to 100 kB, and no
-YAML aliases.
+nothing beside your other settings gets a warning. A file of yours may have up to 100 kB and
+20 levels, and no YAML aliases.
 
 In an argument for your own code, `010` is 10 and `9:30` is text. `1e3` is an int where the
 parameter's annotation or default is one. `no`, `off` and `1.10` are false, false and 1.1, with a
-warning: put quotes around text. Naming a reward stream turns it on, even as `rewards.rnd: null`,
+warning: put quotes around text. `None`, `(3, 0)` and `9,81` are text, also with a warning: write
+`null`, `{$tuple: [3, 0]}` or `9.81`. Naming a reward stream turns it on, even as `rewards.rnd: null`,
 and `rewards.rnd: false` turns it off.
 
 A default in the tables holds unless the [algorithm's own](#defaults-by-algorithm) replaces it.
@@ -42,14 +43,14 @@ A run's `config.yaml` has every value that it used."""
 BY_ALGORITHM = """\
 ## Defaults by algorithm
 
-Each later column is laid over the earlier ones, where it applies. Large images are those of 36
+Where a later column applies, it overrides the earlier ones. Large images are those of 36
 pixels a side or more. `envs` is the number of environments over all workers, from which
 `envs_per_worker` follows (at least 4). Atari games also get `reward_clip: 1`.
 
 | Algorithm | Always | Only categories observed | Continuous actions | Memory | Large images |
 |---|---|---|---|---|---|"""
 
-WORKED_OUT = {
+DERIVED = {
     "env": "required",
     "workers": "cores - 1, from 2 to 8",
     "envs_per_worker": "by algorithm",
@@ -72,7 +73,7 @@ def rows(section, prefix=""):
             yield from rows(inner, f"{name}.")
             continue
         default = "required" if field.is_required() else f"`{json.dumps(field.default)}`"
-        default = WORKED_OUT.get(prefix + name, default.replace('"', ""))
+        default = DERIVED.get(prefix + name, default.replace('"', ""))
         yield f"| `{prefix}{name}` | {default} | {' '.join(field.description.split())} |"
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import ROOT, metrics
+from tests.helpers import ROOT, metrics, train
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 
@@ -43,12 +43,30 @@ def test_whole_programs_run(page, run):
     run(sys.executable, "-c", program)
 
 
+def test_the_commands_for_runs_run(run, tmp_path):
+    script = re.sub(
+        r"--steps (\d)e5", r"--steps \1e3 --workers 0", "".join(blocks("docs/runs.md", "sh"))
+    )
+    run("bash", "-ec", script.replace("--episodes 100", "--episodes 3"))
+    assert metrics(tmp_path / "runs/a")[-1]["steps"] >= 2000
+    assert (tmp_path / "a.gif").exists() and (tmp_path / "curves.png").exists()
+
+
+def test_the_metrics_page_has_every_key(tmp_path):
+    page = (ROOT / "docs/metrics.md").read_text()
+    for algo in ("ppo", "sac"):
+        keys = train(tmp_path / algo, algo, "Pendulum-v1").metrics
+        assert [key for key in keys if f"`{key}`" not in page] == []
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_and_named_files_exist(page):
     text = page.read_text()
     for target, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", text):
         assert (page.parent / target).exists()
-        assert not anchor or f"# {anchor}\n" in (page.parent / target).read_text().lower()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings]
     for name in re.findall(
         r"\b(?:examples|tests|learner|policies|rollout|rollick)/[\w/]+\.\w+", text
     ):
