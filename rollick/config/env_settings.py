@@ -12,6 +12,7 @@ from typing import Any
 
 from gymnasium.envs import registration
 from gymnasium.envs.registration import load_env_creator
+from gymnasium.wrappers import NormalizeObservation
 
 from policies.errors import UsageError
 from rollick.config import arguments, values
@@ -86,6 +87,12 @@ def _wrapper(given: Any) -> _Wrapper:
     if isinstance(given, partial) and not given.args:
         given, args = given.func, given.keywords | dict(args)
     reference, wrap = user_code.find("wrappers", given)
+    if isinstance(wrap, type) and issubclass(wrap, NormalizeObservation):
+        log.warning(
+            "`wrappers`: the statistics of %s are not saved, so an opened run gets other "
+            "observations than it learned from. Leave it out: Rollick normalises observations.",
+            wrap.__name__,
+        )
     args = arguments.to_pass("wrappers", args, wrap)
     stored: Any = {reference: arguments.to_store(args)} if args else reference
     if reference is None:

@@ -306,7 +306,9 @@ class ActorCriticSettings(OnPolicySettings):
     def unused(self, env_spec: EnvSpec) -> Iterator[Unused]:
         yield from super().unused(env_spec)
         if self.clip is None:
-            yield "clip_final", "without `clip`"
+            yield "clip_final clip_each_part", "without `clip`"
+        if self.epochs == 1 and self.lr_schedule != "adaptive":
+            yield "target_kl", "with `epochs` 1, unless `lr_schedule` is adaptive"
         if not self.entropy_weight:
             yield "entropy_final", "with `entropy_weight` 0"
 

@@ -152,6 +152,7 @@ MEANT = {
         r"n?hwc|last": "Write 'channels_last'",
         r"n?chw|first": "Write 'channels_first'",
     },
+    "lr_schedule": {r"false|off|no|none|fixed|flat": "For no schedule, write 'constant'"},
     "exploration": {r"boltzmann?": "Write 'softmax'", r".*greedy": "Write 'epsilon'"},
 }
 

@@ -21,6 +21,13 @@ STR, INT, FLOAT, BOOL, NULL = (
 SCIENTIFIC = "!scientific"
 TEXT_SETTINGS = "out", "start_from", "address", "demos"
 SWITCH_WORDS = "on", "off", "yes", "no"
+# What YAML reads as text, though it looks like another value, and how to write that value.
+NOT_MEANT_AS_TEXT = {
+    r"None": "For Python's None, write null",
+    r"\([-+.\d\s]+(,.*)?\)": "For a tuple, write {$tuple: [3, 0]}",
+    r"[-+]?[\d.]+(,\s*[-+]?[\d.]+)+": "Write a number as 9.81 or 1000, and a list as [9, 81]",
+    r"[-+]?inf": "For infinity, write .inf or -.inf",
+}
 
 log = logging.getLogger("rollick")
 
@@ -156,6 +163,10 @@ def _retag_argument(node: yaml.ScalarNode, name: str) -> None:
         read = str(float(written))
     elif node.tag == FLOAT and re.fullmatch(r"[^.]+[eE].+|.+[eE]\d+", written):
         node.tag = SCIENTIFIC
+    elif node.tag == STR:
+        for pattern, advice in NOT_MEANT_AS_TEXT.items():
+            if re.fullmatch(pattern, written):
+                log.warning("%s is %s, which is read as text. %s.", name, written, advice)
     if read:
         log.warning(
             "%s is %s, which is read as %s. Write that, or put quotes around it if it is text.",

@@ -2,8 +2,10 @@
 
 import dataclasses
 import importlib
+import importlib.util
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from types import ModuleType
@@ -155,7 +157,20 @@ def _registered(env_id: str, module: ModuleType | None) -> registration.EnvSpec:
     defined = user_code.callables_in(module) if module else []
     close = newest.id if newest else nearest(env_id, [*gymnasium.registry, *defined])
     hint = "" if module else " An id from another package is written as package:id."
+    if path := _as_module(env_id, module):
+        raise UsageError(
+            f"{path} is a module. Name what makes the environment in it, as {path}:NAME. "
+            "In PettingZoo's modules, NAME is parallel_env or env."
+        )
     raise UsageError(f"There is no environment {env_id!r}. The nearest is {close!r}.{hint}")
+
+
+def _as_module(name: str, package: ModuleType | None) -> str | None:
+    """The full name, if `a.b` or `a:b` is the module `b` of a package `a`."""
+    path = f"{package.__name__}.{name}" if package else name
+    with suppress(ImportError, ValueError):
+        return path if "." in path and importlib.util.find_spec(path) else None
+    return None
 
 
 def _is_users(spec: registration.EnvSpec) -> bool:

@@ -1,14 +1,22 @@
 """Checks that an environment is like the one that a run learned in."""
 
-import dataclasses
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import zip_longest
 from typing import Any
 
 from policies.errors import UsageError
-from policies.spec import EnvSpec
+from policies.spec import Control, EnvSpec, Part
+from rollick.config.arguments import shown
 from rollick.loading.environments import EnvSource, timeout_here
 from rollout.envs.probe import probe
+
+PROTOCOLS = {
+    "single": "one agent",
+    "tuple": "a Tuple of agents",
+    "parallel": "agents that act in parallel",
+    "turns": "agents that take turns",
+}
 
 
 def same_spaces(trained: EnvSpec, source: EnvSource, values: Mapping[str, Any]) -> EnvSpec:
@@ -24,18 +32,34 @@ def same_spaces(trained: EnvSpec, source: EnvSource, values: Mapping[str, Any]) 
         was, now = _first_difference(trained, found)
         raise UsageError(
             f"{source.name} is not like the environment that this run learned in. "
-            f"The run has {was}, and this has {now}."
+            f"The run has {was}, and this has {now}. Put back the run's `env`, `env_args` and "
+            "`wrappers`, or train a new run."
         )
     return found
 
 
-def _first_difference(was: Any, now: Any) -> tuple[Any, Any]:
-    if isinstance(was, EnvSpec) or hasattr(was, "controls"):
-        was, now = ([getattr(x, f.name) for f in dataclasses.fields(x)] for x in (was, now))
-    elif isinstance(was, dict) and was.keys() == now.keys():
-        was, now = list(was.values()), list(now.values())
-    if isinstance(was, list):
-        return _first_difference(
-            *next(pair for pair in zip(was, now, strict=True) if pair[0] != pair[1])
-        )
-    return was, now
+def _first_difference(was: EnvSpec, now: EnvSpec) -> tuple[object, object]:
+    pairs = zip_longest(_facts(was), _facts(now), fillvalue="nothing more")
+    return next((pair for pair in pairs if pair[0] != pair[1]), (was, now))
+
+
+def _facts(env_spec: EnvSpec) -> Iterator[str]:
+    yield PROTOCOLS[env_spec.kind]
+    yield f"the groups of agents {[list(spec.agents) for spec in env_spec.groups.values()]}"
+    for spec in env_spec.groups.values():
+        yield f"the parts {', '.join(part.name for part in spec.parts)}"
+        yield from (f"{part.name} with {_described(part)}" for part in spec.parts)
+        yield f"{len(spec.controls)} parts of an action"
+        yield from (f"action{list(one.path) or ''} with {_described(one)}" for one in spec.controls)
+        yield f"action masks from its {spec.mask}" if spec.mask else "no action masks"
+    yield from (f"{part.name} with {_described(part)}" for part in env_spec.state)
+
+
+def _described(leaf: Part | Control) -> str:
+    if leaf.sizes:
+        start = f", counted from {shown(list(leaf.start))}" if any(leaf.start) else ""
+        return f"{shown(list(leaf.sizes))} choices{start}"
+    shape = f"shape {leaf.shape} and type {leaf.dtype}"
+    if isinstance(leaf, Part):
+        return shape
+    return f"{shape}, from {shown(list(leaf.low))} to {shown(list(leaf.high))}"

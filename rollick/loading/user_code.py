@@ -4,6 +4,7 @@ import functools
 import importlib
 import importlib.abc
 import importlib.util
+import pkgutil
 import re
 import sys
 import sysconfig
@@ -134,6 +135,13 @@ def guarded(name: str, importer: Callable[[Any], Any], what: Any) -> Any:
     try:
         return importer(what)
     except ModuleNotFoundError as error:
+        package = (error.name or "").rpartition(".")[0]
+        folders = getattr(sys.modules.get(package), "__path__", [])
+        if there := [f"{package}.{one.name}" for one in pkgutil.iter_modules(folders)]:
+            raise UsageError(
+                f"{name} needs the module {error.name!r}, which {package} does not have. The "
+                f"nearest is {nearest(str(error.name), there)!r}."
+            ) from None
         raise UsageError(
             f"{name} needs the module {error.name!r}, which is not installed and not in the "
             "current folder. Install it, or name a file as path/to/file.py:callable."

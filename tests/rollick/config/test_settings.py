@@ -80,6 +80,7 @@ def test_a_file_that_cannot_be_read_is_refused_with_the_cause(content, message, 
         ("pppo", {}, "no algorithm 'pppo'. The nearest is 'ppo'"),
         ("trpo", {}, "For a policy gradient, use ppo"),
         ("ppo", {"device": "gpu"}, "For a GPU, write 'cuda'"),
+        ("ppo", {"lr_schedule": None}, "For no schedule, write 'constant'"),
         ("ppo", {"device": "cuda:1"}, "CUDA_VISIBLE_DEVICES"),
         ("ppo", {"model.memory": False}, "For no memory, write 'none'"),
         ("ppo", {"model.image_layout": {"a": "tabel"}}, "`model.image_layout.a` .* is 'table'"),
@@ -123,6 +124,10 @@ def test_bad_settings_are_refused_and_leave_nothing(algo, settings, message, tmp
         ("CartPol-v1", "The nearest is 'CartPole-v1'"),
         ("Taxi-v1", "The nearest is 'Taxi-v"),
         ("nowhere:Thing-v0", "needs the module 'nowhere'"),
+        ("mpe2.simple_sprad_v4:env", "The nearest is 'mpe2.simple_spread_v4'"),
+        ("mpe2.simple_spread_v4", "as mpe2.simple_spread_v4:NAME"),
+        ("mpe2:simple_spread_v4", "as mpe2.simple_spread_v4:NAME"),
+        ("sims.v1/Thing-v0", "There is no environment"),
         ("./sims/sim:Env", "as ./sims/sim.py:Env"),
         ("missing.py:make", "There is no file"),
         (f"{ROOT}/examples/vault.py", "vault.py:make_env"),
@@ -153,6 +158,20 @@ def test_a_file_that_is_named_as_a_module_gets_advice(env, message, tmp_path, mo
         rollick.make_env(env)
 
 
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [
+        ("FrozenLake8x8-v1", r"has observation with \[16\] choices, and this .* \[64\] choices"),
+        ("CartPole-v1", r"this has observation with shape \(4,\) and type float32"),
+        ("mpe2.simple_spread_v4:env", "has one agent, and this has agents that take turns"),
+    ],
+)
+def test_other_spaces_are_refused_with_the_difference(env, message, tmp_path):
+    train(tmp_path, "ppo", "FrozenLake-v1", 10)
+    with pytest.raises(UsageError, match=message):
+        rollick.evaluate(tmp_path, env=env)
+
+
 def test_assignments_follow_yaml_except_for_paths():
     assert read_assignment("model.hidden=[64,64]") == {"model.hidden": [64, 64]}
     assert read_assignment("env_args.g=1e1") == {"env_args.g": 10.0}
@@ -173,6 +192,11 @@ def test_assignments_follow_yaml_except_for_paths():
         ("env_args.a=9:30", {"a": "9:30"}, ""),
         ("env_args.a=no", {"a": False}, "is read as false"),
         ("env_args.a=1.10", {"a": 1.1}, "is read as 1.1"),
+        ("env_args.a=None", {"a": "None"}, "write null"),
+        ("env_args.a='None'", {"a": "None"}, ""),
+        ("env_args.a=(3, 0)", {"a": "(3, 0)"}, "$tuple"),
+        ("env_args.a=9,81", {"a": "9,81"}, "9.81"),
+        ("env_args.a=inf", {"a": "inf"}, "write .inf"),
         ("env_args.a='010'", {"a": "010"}, ""),
         ("env_args.a=#fff", {"a": "#fff"}, ""),
         ("env_args.a={on: 1, a.b: 2}", {"a": {"on": 1, "a.b": 2}}, ""),
@@ -218,6 +242,8 @@ def test_1e3_is_an_int_for_a_parameter_that_takes_one():
         ("ppo", {"rewards.env": False}, "no reward to learn from"),
         ("ppo", {"model.memory_size": 9}, "`model.memory_size` does nothing without"),
         ("ppo", {"std_start": 0.5}, "`std_start` does nothing without continuous actions"),
+        ("a2c", {"target_kl": 0.1}, "`target_kl` does nothing with `epochs` 1"),
+        ("ppo", {"wrappers": ["gymnasium.wrappers:NormalizeObservation"]}, "are not saved"),
         ("apex", {"epsilon_end": 0.1}, "`epsilon_end` does nothing with `exploration` ladder"),
         ("ppo", {"eval": {"longest": 5}, "eval.longest": 6}, "`eval.longest` both nested and"),
         ("dqn", {"warmup": 500}, "may end without an update"),
