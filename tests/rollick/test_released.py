@@ -1,4 +1,4 @@
-"""Runs that the first release stored. They open, act as they did, and go on."""
+"""Stored runs of every format version. They open, act as they did, and resume."""
 
 import json
 import shutil
@@ -7,19 +7,20 @@ import numpy as np
 import pytest
 
 import rollick
+from rollick.store.msgpack_files import load_with_version
 from rollick.store.stored_run import open_to_resume
 from tests.helpers import ROOT, metrics
 
-SAMPLES = ROOT / "tests/data/run-1"
+SAMPLES = {path.name: path for path in sorted(ROOT.glob("tests/data/run-*/*"))}
 
 
 @pytest.fixture
 def run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
-    return shutil.copytree(SAMPLES / name, tmp_path / name)
+    return shutil.copytree(SAMPLES[name], tmp_path / name)
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in SAMPLES.iterdir()))
+@pytest.mark.parametrize("name", SAMPLES)
 def test_a_stored_run_scores_as_it_did_and_resumes(run):
     expected = json.loads((run / "evaluation.json").read_text())
     assert rollick.evaluate(run, 20)["return_mean"] == pytest.approx(expected["return_mean"])
@@ -27,6 +28,14 @@ def test_a_stored_run_scores_as_it_did_and_resumes(run):
     last = rollick.resume(run, steps=before[-1]["steps"] + 50).metrics
     assert last["updates"] > before[-1]["updates"] and last["skipped_updates"] == 0
     assert metrics(run)[: len(before)] == before
+
+
+@pytest.mark.parametrize(("name", "version"), [("memory", 1), ("sac", 1), ("tagged", 2)])
+def test_a_stored_replay_is_learned_from_without_a_new_warmup(run, version):
+    assert load_with_version(run / "checkpoints/replay.msgpack", "replay", 99)[0] == version
+    before = metrics(run)[-1]
+    last = rollick.resume(run, steps=before["steps"] + 1, settings={"warmup": 90}).metrics
+    assert last["updates"] > before["updates"]
 
 
 @pytest.mark.parametrize(("name", "normalized"), [("ppo", True), ("sac", False), ("qmix", False)])
