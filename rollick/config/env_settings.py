@@ -81,6 +81,11 @@ def _wrapper(given: Any) -> _Wrapper:
         values.decode(given, "wrappers")  # raises the error that asks for the wrapper
     if isinstance(given, Mapping) and len(given) == 1:
         ((given, args),) = given.items()
+    if isinstance(given, list | tuple | Mapping):
+        raise UsageError(
+            f"`wrappers` cannot hold {arguments.shown(given)}. Give each as a class, or with "
+            "arguments as {module:Class: {name: value}}, with the arguments indented under it."
+        )
     if not isinstance(args, Mapping | None):
         raise UsageError(f"`wrappers`: give the arguments of {given} by name, as {{name: value}}.")
     args = args or {}

@@ -156,6 +156,13 @@ MEANT = {
     "exploration": {r"boltzmann?": "Write 'softmax'", r".*greedy": "Write 'epsilon'"},
 }
 
+# Where other libraries take a function as the setting's value.
+FOR_A_FUNCTION = {
+    "callback": "pass a function as train(callback=...), or name it as path/to/file.py:name",
+    "lr": "give a number, and choose its schedule with `lr_schedule`",
+    "clip": "give a number, and set `clip_final` to lower it during training",
+}
+
 
 def _advice(key: str, given: str, choices: list[str]) -> str:
     for pattern, advice in MEANT.get(key, {}).items():
@@ -181,6 +188,8 @@ def _explained(error: Mapping[str, Any], key: str, schema: type[Settings], algo:
     if error["type"] == "literal_error":
         choices = error["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
         problem += _advice(key, str(error["input"]), choices)
+    elif callable(error["input"]) and key in FOR_A_FUNCTION:
+        problem = FOR_A_FUNCTION[key]
     elif error["type"] == "tuple_type":
         problem = "it should be a list, such as [64,64]"
     elif error["type"] == "list_type":

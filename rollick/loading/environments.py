@@ -2,10 +2,8 @@
 
 import dataclasses
 import importlib
-import importlib.util
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from types import ModuleType
@@ -18,6 +16,7 @@ from gymnasium.envs.registration import get_env_id, load_env_creator, parse_env_
 from policies.errors import UsageError, nearest
 from rollick.config.schema import Settings
 from rollick.loading import user_code
+from rollick.loading.stored_code import module_spec
 from rollout.envs.atari import is_atari, make_atari
 from rollout.envs.copies import held_by, is_env, own_copy
 
@@ -154,23 +153,26 @@ def _registered(env_id: str, module: ModuleType | None) -> registration.EnvSpec:
     newest = max(versions, key=lambda spec: spec.version or 0, default=None)
     if spec := gymnasium.registry.get(env_id) or (newest if env_id == stem else None):
         return _portable(spec)
+    if module is None:
+        _refuse_module(env_id)
+    elif module_spec(f"{module.__name__}.{env_id}"):
+        _refuse_module(f"{module.__name__}.{env_id}")
     defined = user_code.callables_in(module) if module else []
     close = newest.id if newest else nearest(env_id, [*gymnasium.registry, *defined])
     hint = "" if module else " An id from another package is written as package:id."
-    if path := _as_module(env_id, module):
+    raise UsageError(f"There is no environment {env_id!r}. The nearest is {close!r}.{hint}")
+
+
+def _refuse_module(path: str) -> None:
+    """Advises where a module, or `module.name`, was given for `module:name`."""
+    module, _, name = path.rpartition(".")
+    if module and module_spec(path):
         raise UsageError(
             f"{path} is a module. Name what makes the environment in it, as {path}:NAME. "
             "In PettingZoo's modules, NAME is parallel_env or env."
         )
-    raise UsageError(f"There is no environment {env_id!r}. The nearest is {close!r}.{hint}")
-
-
-def _as_module(name: str, package: ModuleType | None) -> str | None:
-    """The full name, if `a.b` or `a:b` is the module `b` of a package `a`."""
-    path = f"{package.__name__}.{name}" if package else name
-    with suppress(ImportError, ValueError):
-        return path if "." in path and importlib.util.find_spec(path) else None
-    return None
+    if name.isidentifier() and module and module_spec(module):
+        raise UsageError(f"Put a colon before the name of a callable, as {module}:{name}.")
 
 
 def _is_users(spec: registration.EnvSpec) -> bool:

@@ -83,7 +83,7 @@ def collect(places: Iterable[str]) -> Code:
         if (name := waiting.pop()) in visited:
             continue
         visited.add(name)
-        spec = _spec(name)
+        spec = module_spec(name)
         path = spec.origin if spec else None
         if spec and path and path.endswith(".py") and user_code.is_users_file(name, path):
             with suppress(OSError):  # a file that was deleted after it was imported
@@ -92,14 +92,14 @@ def collect(places: Iterable[str]) -> Code:
     return Code({place: name for place, name in names.items() if name in modules}, modules)
 
 
-def _spec(name: str) -> ModuleSpec | None:
-    """Imports nothing: a module may be imported only inside a function, or not be there at all."""
+def module_spec(name: str) -> ModuleSpec | None:
+    """Finds a module without importing it, which could run code that nobody asked for."""
     if name in sys.modules:
         return getattr(sys.modules[name], "__spec__", None)
     parent = name.rpartition(".")[0]
     if not parent:
         return PathFinder.find_spec(name)
-    folders = getattr(_spec(parent), "submodule_search_locations", None)
+    folders = getattr(module_spec(parent), "submodule_search_locations", None)
     with suppress(KeyError):  # a namespace package inside one that is not imported
         return PathFinder.find_spec(name, list(folders)) if folders else None
     return None
