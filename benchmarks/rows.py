@@ -78,6 +78,8 @@ ROWS = {
     "ppo-cartpole": Row("ppo", CARTPOLE, 475, 200_000, quick=True),
     "appo-cartpole": Row("appo", CARTPOLE, 475, 1_000_000, TWO, quick=True),
     "impala-cartpole": Row("impala", CARTPOLE, 475, 1_000_000, TWO, quick=True),
+    "a2c-cartpole": Row("a2c", CARTPOLE, 475, 1_000_000, quick=True),
+    "own-pendulum": Row("examples/own_algorithm.py:DDPG", "Pendulum-v1", -200, 30_000),
     "a3c-cartpole": Row("a3c", CARTPOLE, 475, 1_000_000, TWO, quick=True),
     "ppo-acrobot": Row("ppo", "Acrobot-v1", -100, 500_000),
     "ppo-pendulum": Row("ppo", "Pendulum-v1", -250, 1_000_000),

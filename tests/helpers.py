@@ -15,6 +15,8 @@ from rollout.batch import map_arrays
 
 ROOT = Path(__file__).parent.parent
 ENVS = f"{ROOT}/tests/envs.py"
+DDPG = f"{ROOT}/examples/own_algorithm.py:DDPG"
+HABIT = f"{ROOT}/examples/own_loss.py:Habit"
 ROLLICK = [sys.executable, "-m", "rollick"]
 ALGORITHMS = [algo for algo in algorithms.ALGORITHMS if algo != "bc"]  # which has tests of its own
 ACTOR_CRITIC = [

@@ -34,9 +34,9 @@ class Tracer:
         return found[0], replay
 
 
-def plainly(tower, x, frozen=False):
-    """A Tower's forward pass as on a GPU."""
-    return plain_mlp(x, tower.activation, *(t.detach() if frozen else t for t in tower._tensors))
+def plainly(mlp, x, frozen=False):
+    """An MLP's forward pass as on a GPU."""
+    return plain_mlp(x, mlp.activation, *(t.detach() if frozen else t for t in mlp._tensors))
 
 
 def floats(found):

@@ -4,9 +4,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from torch.testing import assert_close
 
-from learner.optimizer import Adam
 from rollick import RunError
 from rollick.store import msgpack_files
 from rollout.batch import map_arrays
@@ -14,20 +12,6 @@ from tests.envs import Counter, Crowd, Strict, Turns
 from tests.helpers import ACTOR_CRITIC, ALGORITHMS, assert_same, only, parts, rounds
 
 MASKED = partial(Crowd, "branches", "info")
-
-
-def test_the_flat_adam_equals_torchs():
-    ours = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Linear(4, 1))
-    theirs = copy.deepcopy(ours)
-    adam, reference = Adam(ours, 0.5), torch.optim.Adam(theirs.parameters(), 0.01, eps=1e-5)
-    for scale in [0.01, 10] * 5:
-        x = torch.randn(8, 3)
-        adam.apply(adam.gradients(scale * ours(x).square().mean()), 0.01)
-        reference.zero_grad()
-        (scale * theirs(x).square().mean()).backward()
-        torch.nn.utils.clip_grad_norm_(theirs.parameters(), 0.5)
-        reference.step()
-    assert_close(ours.state_dict(), theirs.state_dict())
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
@@ -140,13 +124,16 @@ def test_the_normaliser_counts_each_step_once_and_travels_with_the_weights():
 
 def test_without_overlap_each_update_begins_at_the_policy_that_acted(monkeypatch):
     worker, learner = parts("ppo", "CartPole-v1", overlap=False, lr=0.02)
-    targets, found = learner.update.targets, []
-    monkeypatch.setattr(
-        learner.update, "targets", lambda *a, **k: found.append(targets(*a, **k)) or found[-1]
-    )
+    with_advantages, found = learner.update.with_advantages, []
+
+    def watched(rows, adapt):
+        found.append(with_advantages(rows, adapt))
+        return found[-1]
+
+    monkeypatch.setattr(learner.update, "with_advantages", watched)
     for _ in range(4):
         batch = only(rounds(worker, learner, 1))
-        ratio = np.exp(found[-1].groups["group_0"].log_prob.numpy() - batch.log_prob)
+        ratio = np.exp(found[-1]["group_0"].log_prob.numpy() - batch.log_prob)
         np.testing.assert_allclose(ratio[batch.live], 1, atol=1e-6)
 
 
@@ -154,7 +141,7 @@ def test_without_overlap_each_update_begins_at_the_policy_that_acted(monkeypatch
 def test_a_batch_in_chunks_teaches_what_it_does_whole(algo, memory, monkeypatch):
     states = []
     for most in (10**9, 1):
-        monkeypatch.setattr("learner.updates.ppo.MOST_NUMBERS_AT_ONCE", most)
+        monkeypatch.setattr("learner.algorithms.on_policy.MOST_NUMBERS_AT_ONCE", most)
         monkeypatch.setattr("policies.networks.encoders.OBSERVED_AT_ONCE", most)
         worker, learner = parts(algo, MASKED, model__memory=memory, minibatch=8, epochs=2)
         rounds(worker, learner, 1)

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from learner.updates.ppo import clipped_gain
 from torch.testing import assert_close
 
 from learner.returns import gae, n_step, shortfall, vtrace
@@ -70,11 +69,11 @@ def test_n_step(rows, n, length):
         assert end[t, b] == t + len(steps)
 
 
-def test_the_clipped_gain_is_the_papers():
+def test_the_clipped_surrogate_is_the_papers():
     log_ratio, advantage = torch.randn(500, requires_grad=True), torch.randn(500)
     ratio = log_ratio.exp()
     paper = torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
-    ours = clipped_gain(log_ratio, advantage, 0.2)
+    ours = -clipped_surrogate(log_ratio, advantage, 0.2)
     assert_close(ours, paper)
     assert_close(*(torch.autograd.grad(gain.sum(), log_ratio) for gain in (ours, paper)))
 

@@ -69,8 +69,8 @@ def test_a_new_unit_changes_no_q_value(algo):
     @torch.no_grad()
     def next_values():
         torch.manual_seed(0)
-        (td_target,) = algorithm.objective.targets(rows, 1, algorithm.target).td_targets.values()
-        return td_target.target * learner.model.q_scale("group_0").unit
+        (samples,) = algorithm.targets(rows, 1).values()
+        return samples.target * learner.model.q_scale("group_0").unit
 
     before, larger = next_values(), learner.update.replay.draw(8).rows
     larger.groups["group_0"].reward[:] = 1000

@@ -13,15 +13,15 @@ from tests.envs import Crowd, Relay, Strict
 from tests.helpers import parts, tensors
 
 
-def set_outputs(tower, values):
-    tower.last.weight.data.zero_()
-    tower.last.bias.data.copy_(torch.tensor(values))
+def set_outputs(mlp, values):
+    mlp.last.weight.data.zero_()
+    mlp.last.bias.data.copy_(torch.tensor(values))
 
 
 def targets_of(worker, learner):
     rows = tensors(worker.collect(learner.weights())[0])
     with torch.no_grad():
-        return rows, learner.update.targets(rows, len(rows.live), learner.update.target)
+        return rows, learner.update.targets(rows, len(rows.live))
 
 
 @pytest.mark.parametrize("double", [False, True])
@@ -37,7 +37,7 @@ def test_the_target_maximum_uses_the_next_mask(double):
     best = values[legal.int().argmax(3)] if double else (values * legal).amax(3)
     expected = batch.reward + 0.5 * best * ~batch.terminated
     assert len(best[batch.live].unique()) == 3
-    assert_close(targets.td_targets["group_0"].target[batch.live], expected[batch.live])
+    assert_close(targets["group_0"].target[batch.live], expected[batch.live])
 
 
 @pytest.mark.parametrize("lam", [None, 0])
@@ -46,7 +46,7 @@ def test_the_team_value_goes_on_after_a_death_and_counts_who_is_there(ending, la
     settings = {"dueling": False, "n_step": 1, "gamma": 0.5, "unroll": 5, "lam": lam}
     worker, learner = parts("vdn", partial(Relay, ending), **settings)
     set_outputs(learner.update.target.policies["group_0"].head, [100.0, 100])
-    td_target = targets_of(worker, learner)[1].td_targets["team"]
+    td_target = targets_of(worker, learner)[1]["team"]
     assert td_target.target[:4, 0, 0].tolist() == [
         50,
         5 + 50,
@@ -63,17 +63,15 @@ def test_no_illegal_value_reaches_the_mixer():
     rows = tensors(worker.collect(learner.weights())[0])
     for batch in rows.groups.values():
         batch.mask[:] = torch.tensor([True, True, False])
-    algorithm = learner.update
-    before = algorithm.objective.targets(rows, 8, algorithm.target).td_targets["team"].target
-    for policy in (*algorithm.target.policies.values(), *learner.model.policies.values()):
+    update = learner.update
+    before = update.targets(rows, 8)["team"].target
+    for policy in (*update.target.policies.values(), *learner.model.policies.values()):
         set_outputs(policy.head, [0.0, 0, 1000])
-    assert_close(
-        algorithm.objective.targets(rows, 8, algorithm.target).td_targets["team"].target, before
-    )
+    assert_close(update.targets(rows, 8)["team"].target, before)
 
 
 @pytest.mark.parametrize("algo", ["qmix", "mappo"])
-def test_the_global_state_feeds_the_judge_and_not_the_policy(algo):
+def test_the_global_state_feeds_the_critic_and_not_the_policy(algo):
     worker, learner = parts(algo, Relay)
     rollout, _ = worker.collect(learner.weights())
     before = learner.compute_gradients(rollout)
@@ -109,7 +107,7 @@ def test_sacs_soft_value_is_the_lesser_expectation_plus_both_bonuses():
 def test_sacs_entropy_target_counts_legal_actions_only():
     learner, policy, _, batch = hybrid_sac()
     output = policy.forward(flat(policy_inputs(batch)))
-    target = learner.update.target_entropy(policy, output)
+    target = learner.update.target_entropy(output)
     assert target[:, 0].unique().tolist() == [-2]
     assert_close(target[:, 1], 0.5 * batch.mask.flatten(0, 2).sum(1).log())
 

@@ -2,6 +2,7 @@
 
 import logging
 from functools import partial
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -9,12 +10,18 @@ from torch import nn
 
 from learner.device import cuda_graphs
 from learner.device.cuda_graphs import CudaRecorder
-from learner.optimizer import ALIGNMENT, Adam
+from learner.optimizer import ALIGNMENT, Optimizer
+from learner.statistics import Statistics
 from learner.step import GradientStep
 from policies.networks.mlp import MLP
 from tests.envs import Strict
 from tests.helpers import assert_same, demonstrate, parts, rounds
 from tests.learner.devices import Tracer, floats, on_each_device, plainly
+
+
+class Points(NamedTuple):
+    x: torch.Tensor
+    live: torch.Tensor
 
 
 class Network(nn.Module):
@@ -24,14 +31,16 @@ class Network(nn.Module):
         super().__init__()
         self.layer, self.unused = nn.Linear(3, 1), nn.Parameter(torch.ones(2))
         self.register_buffer("calls", torch.zeros(()))
+        self.statistics = Statistics()
 
-    def loss(self, x, progress):
+    def loss(self, group, points):
         self.calls += 1
-        error = (self.layer(x + torch.randn_like(x)) - progress).square()
+        noisy = points.x + torch.randn_like(points.x)
+        error = (self.layer(noisy).squeeze(1) - self.progress).square()
         return error.mean(), {"error": error}
 
-    def other_loss(self, x, progress):
-        error = self.layer(x).abs()
+    def other_loss(self, group, points):
+        error = self.layer(points.x).squeeze(1).abs()
         return error.mean(), {"error": error}
 
 
@@ -39,7 +48,8 @@ def gradient_step(recorder, losses=(Network.loss,), count=8, device="cpu", sizes
     """All that the steps leave behind, and the step. The schedules stand still at first."""
     torch.manual_seed(0)
     network, found = Network().to(device), []
-    step = GradientStep(Adam(network, 1.0), None, None, [])
+    optimizer = Optimizer(network, nn.Module(), nn.Module(), {}, lr=1.0, max_grad_norm=1.0)
+    step = GradientStep(network, optimizer, None, {}, [])
     if recorder:
         recorder.owner = step
         step.record_with(recorder)
@@ -48,7 +58,8 @@ def gradient_step(recorder, losses=(Network.loss,), count=8, device="cpu", sizes
         step.schedule(*((0.0, 2**-6) if index < 6 else (0.5, 2**-7)), 0.0)
         for loss in losses:
             for size in sizes:
-                found.append(step(loss, torch.randn(size, 3, device=device))["error"].clone())
+                x = torch.randn(size, 3, device=device)
+                found.append(step(loss, {"all": Points(x, x[:, 0] < 9)})["all"]["error"])
     return [*found, *step.optimizer.tensors(), torch.rand(3, device=device)], step
 
 
@@ -116,7 +127,8 @@ class BakesInput(Again):
         run = self.owner.recorded.step
 
         def noting(loss, inputs):
-            self.place, self.value = inputs[self.which], inputs[self.which].clone()
+            self.place = floats(inputs[self.which])[0]
+            self.value = self.place.clone()
             return run(loss, inputs)
 
         self.owner.recorded.step = noting
@@ -178,7 +190,7 @@ def test_a_replay_that_goes_stale_later_is_caught_by_a_later_check():
     class Stale(Again):
         def replay(self, step):
             result = step()
-            floats(result)[0].add_(self.owner.optimizer.state["step"] > 10)
+            floats(result)[0].add_(self.owner.optimizer.groups["main"].state["step"] > 10)
             return result
 
     assert not gradient_step(Stale(), count=10)[1].notices
@@ -204,9 +216,9 @@ def test_a_new_loss_at_every_step_is_never_recorded_and_is_not_kept():
     assert not recorded.graphs and len(recorded._rehearsals) <= cuda_graphs.MOST_GRAPHS
 
 
-def reads_back(network, x, progress):
-    loss, found = network.loss(x, progress)
-    return (loss if x.sum() > 0 else 2 * loss), found
+def reads_back(network, group, points):
+    loss, found = network.loss(group, points)
+    return (loss if points.x.sum() > 0 else 2 * loss), found
 
 
 def test_a_step_that_branches_on_data_runs_plainly():
@@ -225,15 +237,13 @@ def test_compute_gradients_leaves_cloning_recordable_and_its_statistic_current(
     worker, learner = parts(algo, env, bc__demos=demonstrate(tmp_path, env), device=device)
     if device == "cpu":
         learner.step.record_with(Tracer())
-    cloning, seen = learner.cloning or learner.update.cloning, set()
+    seen = set()
     for _ in range(8):
         rollout, _ = worker.collect(learner.weights())
-        before = learner.statistics().get("bc_loss")
         learner.compute_gradients(rollout)
-        assert learner.statistics().get("bc_loss") == before
-        learner.learn(rollout)
-        assert not any(values.requires_grad for values, _ in cloning.stats.values())
-        seen.add(learner.statistics()["bc_loss"])
+        assert "bc_loss" not in learner.statistics()
+        _, report = learner.learn(rollout)
+        seen.add((learner.statistics() | report.statistics)["bc_loss"])
     assert len(seen) == 8 and len(learner.step.recorded.graphs) == 1
 
 

@@ -14,18 +14,31 @@ from policies.networks.mlp import MLP
 from rollick import algorithms
 from rollick.config import resolve
 from rollick.config.validation import merge
+from rollick.training.learner_builder import learner_on
 from rollick.training.plan import make_plan
 from rollout.batch import map_arrays
 from tests.envs import Crowd, Strict
-from tests.helpers import ALGORITHMS, assert_same, demonstrate, parts, rounds, small, train
+from tests.helpers import (
+    ALGORITHMS,
+    DDPG,
+    HABIT,
+    assert_same,
+    demonstrate,
+    parts,
+    rounds,
+    small,
+    train,
+)
 from tests.learner.devices import Tracer, plainly
 
 MASKED = partial(Crowd, "branches", "info", "nested")
 HYBRID = partial(Crowd, "hybrid", "info", "nested")
 CASES = [
-    (a, MASKED if algorithms.ALGORITHMS[a].head == "q" else HYBRID) for a in algorithms.ALGORITHMS
+    pytest.param(name, MASKED if algorithm.head == "q" else HYBRID, id=name)
+    for name, algorithm in algorithms.ALGORITHMS.items()
 ]
-every_algorithm = pytest.mark.parametrize(("algo", "env"), CASES, ids=list(algorithms.ALGORITHMS))
+CASES.append(pytest.param(DDPG, partial(Crowd, "box", None, "nested"), id="own"))
+every_algorithm = pytest.mark.parametrize(("algo", "env"), CASES)
 
 
 def settings_for(algo, env, folder, **settings):
@@ -50,7 +63,7 @@ def steps_on_meta(algo, env, settings, monkeypatch):
     worker, on_cpu = parts(algo, env, **settings)
     with monkeypatch.context() as patch:  # parameters stay the same objects, as on the way to a GPU
         patch.setattr(torch.__future__, "_swap_module_params_on_conversion", True)
-        learner, step = plan.builder().learner_on("meta", plan.learner_inputs), GradientStep.plain
+        learner, step = learner_on("meta", plan.builder(), plan.learner_inputs), GradientStep.plain
 
     def guarded(*arguments):
         with OnlyMeta():
@@ -83,11 +96,12 @@ def test_so_does_a_replay_on_the_device(monkeypatch):
 
 
 @pytest.mark.parametrize("algo", ["ppo", "sac"])
-def test_so_do_reward_signals_and_the_cloning_loss(algo, tmp_path, monkeypatch):
+def test_so_do_reward_signals_and_added_losses(algo, tmp_path, monkeypatch):
     env = partial(Strict, "hybrid", "info", "nested")
     demos = demonstrate(tmp_path, env)
     settings = {"bc.demos": demos, "rewards.gail": {"demos": demos, "vail": True}}
     settings |= {"rewards.rnd": {}, "rewards.curiosity": {}, "model.memory": "gru"}
+    settings["losses"] = [HABIT]
     assert steps_on_meta(algo, env, settings, monkeypatch) > 0
 
 
@@ -104,7 +118,7 @@ def test_a_step_traces_whole_and_its_replay_learns_the_same(algo, env, tmp_path,
         rounds(worker, learner, 7)
         states.append(learner.state()["model"])
     assert not learner.step.recorded.failed, learner.standing().notices
-    assert tracer.recorded == 1 and learner.updates > 5
+    assert tracer.recorded == (2 if algo == DDPG else 1) and learner.updates > 5
     map_arrays(partial(np.testing.assert_allclose, atol=1e-4), *states)
 
 
@@ -158,8 +172,8 @@ def test_a_checkpoint_resumes_on_the_other_device(algo, order, gpu, tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("algo", "more"), [("ppo", {}), ("dqn", {"replay_on_device": True})])
 def test_a_gpu_learner_learns_through_ray(algo, more, gpu, tmp_path, caplog):
-    td_target = 200 if gpu == "cuda" else 50
-    settings = {"device": "auto" if gpu == "cuda" else gpu, "stop_return": td_target} | more
+    target = 200 if gpu == "cuda" else 50
+    settings = {"device": "auto" if gpu == "cuda" else gpu, "stop_return": target} | more
     run = rollick.train(algo, "CartPole-v1", steps=300_000, out=tmp_path, settings=settings)
-    assert run.metrics["return_mean"] >= td_target and run.metrics["device_cuda"] == (gpu == "cuda")
+    assert run.metrics["return_mean"] >= target and run.metrics["device_cuda"] == (gpu == "cuda")
     assert "CUDA graph" not in caplog.text and "Uploading" not in caplog.text

@@ -118,15 +118,13 @@ def test_errors_of_zero_or_nan_leave_the_tree_sound():
 
 def test_importance_weights_lie_between_zero_and_one(monkeypatch):
     worker, learner = parts("apex", Strict)
-    objective, weights = learner.update, []
-    loss = objective.loss
+    loss, weights = learner.update.loss, []
 
-    def watched(targets):
-        td_target = targets.td_targets["group_0"]
-        weights.append(td_target.weight * td_target.live.sum())
-        return loss(targets)
+    def watched(group, samples):
+        weights.append(samples.weight * samples.live.sum())
+        return loss(group, samples)
 
-    monkeypatch.setattr(objective, "loss", watched)
+    monkeypatch.setattr(learner.update, "loss", watched)
     rounds(worker, learner, 10)
     assert {round(weight.max().item(), 5) for weight in weights} == {1}
     assert 0 < torch.cat(weights).min() < 0.9

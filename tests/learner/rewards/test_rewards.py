@@ -110,9 +110,9 @@ def test_only_a_novelty_streams_value_outlasts_a_termination(novelty):
     own = {"signal": Fixed, "args": {"novelty": novelty}, "gamma": 0.5}
     settings = {"lam": 1, "normalize_rewards": False, "unroll": 64, "rewards": {"own": own}}
     worker, learner = parts("ppo", partial(Counter, 1), **settings)
-    rows = learner.streams.apart(tensors(worker.collect(learner.weights())[0]), learn=0)
-    (targets,) = learner.update.targets(rows, adapt=False).groups.values()
-    assert targets.value.target[0, 0, 0].tolist() == pytest.approx([1, 2 if novelty else 1])
+    rows = tensors(worker.collect(learner.weights())[0])
+    (samples,) = learner.update.with_advantages(rows, adapt=False).values()
+    assert samples.target[0, 0, 0].tolist() == pytest.approx([1, 2 if novelty else 1])
 
 
 @pytest.mark.parametrize("name", ["curiosity", "rnd"])

@@ -80,12 +80,11 @@ def test_the_sizes_are_lower_bounds_and_not_far_off(algo, memory):
     settings = small(algo, model__hidden=[384, 384], model__memory=memory, device="cpu")
     plan = plan_of(algo, partial(Crowd, "branches", "info", "nested"), settings)
     builder = plan.builder()
-    learner, sizes = (
-        builder.learner(plan.learner_inputs),
-        (plan.env_spec, plan.model_config, builder.values),
-    )
+    learner = builder.learner(plan.learner_inputs)
+    sizes = plan.env_spec, plan.model_config, builder.settings
     foreseen = sum(need.nbytes for need in capacity.model_needs(*sizes, trained=True))
-    assert 0.2 < foreseen / (capacity.TRAINED_COPIES * learner.optimizer.flat.nbytes) <= 1
+    weights = learner.optimizer.groups["main"].flat.nbytes
+    assert 0.2 < foreseen / (capacity.TRAINED_COPIES * weights) <= 1
     shipped = sum(a.nbytes for a in leaves(builder.worker().collect(learner.weights())[0].rows))
     assert 0.5 < capacity.rollout_need(*sizes).nbytes / shipped <= 1
 
