@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from learner.losses import clipped_surrogate
 from learner.returns import gae, n_step, shortfall, vtrace
 
 T, B, GAMMA = 12, 30, 0.9
