@@ -55,12 +55,12 @@ def sac(device, minibatch):
     )
     replay = torch.rand(10_000, 8).to(device)
 
-    def act(obs, judges):
+    def act(obs, critics):
         mean, log_std = actor(obs).chunk(2, 1)
         policy = Normal(mean, log_std.clamp(-5, 2).exp(), validate_args=False)
         action = (raw := policy.rsample()).tanh()
         log_prob = policy.log_prob(raw) - (1 + 1e-6 - action.square()).log()
-        q = torch.min(*(judge(torch.cat([obs, action], 1)) for judge in judges))
+        q = torch.min(*(critic(torch.cat([obs, action], 1)) for critic in critics))
         return q - log_alpha.detach().exp() * log_prob, log_prob
 
     def step():

@@ -1,6 +1,6 @@
 """Runs the learning rows, saves each result, and skips those already saved.
 
-A run is judged greedily over 100 episodes at every tenth of its budget. It stops at the first
+A run is evaluated greedily over 100 episodes at every tenth of its budget. It stops at the first
 pass that 100 fresh episodes confirm. A row that takes under three minutes runs on three seeds.
 """
 
@@ -35,7 +35,7 @@ def run(name, seed, overrides):
         score = rollick.evaluate(out, EPISODES, seed=seed)["return_mean"] / row.unit
         return row.demos.teacher.normalised(score, TEACHERS) if row.normalised else score
 
-    def judge(metrics):
+    def evaluate(metrics):
         done = len(result["curve"])
         if metrics["steps"] < (done + 1) * tenth or not saved(out, metrics["steps"]):
             return False
@@ -58,7 +58,7 @@ def run(name, seed, overrides):
             row.demos.write(settings[row.demos.key], TEACHERS, seed)
         began = time.monotonic()
         options = {"steps": row.steps, "seed": seed, "out": out, "settings": settings}
-        rollick.train(row.algo, row.env, callback=judge, **options)
+        rollick.train(row.algo, row.env, callback=evaluate, **options)
     return result | {"seconds": round(time.monotonic() - began)}
 
 

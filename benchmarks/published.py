@@ -1,6 +1,6 @@
 """Trains the files in examples/published, and prints the results beside the published scores.
 
-Each run has one core, and its last policy is judged greedily. Runs are kept, and one that was
+Each run has one core, and its last policy is evaluated greedily. Runs are kept, and one that was
 interrupted goes on.
 """
 

@@ -34,7 +34,7 @@ def flat(inputs: Inputs) -> Inputs:
 
 
 def global_state(rows: MultiAgentBatch) -> dict[str, Tensor]:
-    """`[T + 1, B, 1, ...]`, with the parts that `policies.networks.critics.state_parts` names."""
+    """`[T + 1, B, 1, ...]`, with the parts that `policies.networks.team.state_parts` names."""
     state = dict(rows.state)
     if state.keys() <= {CLOCK_PART}:
         for group, batch in rows.groups.items():
@@ -66,19 +66,19 @@ def mean_where(live: Tensor, values: Tensor) -> Tensor:
     return torch.where(live, values, 0).sum() / live.sum().clamp(min=1)
 
 
-def dealt(tensor: Tensor, count: int) -> Tensor:
-    """`[T, B, A, ...]` as `[count, N, ...]`: the samples of `count` runs of its columns."""
+def split_columns(tensor: Tensor, count: int) -> Tensor:
+    """`[T, B, A, ...]` as `[count, N, ...]`: its columns as `count` minibatches."""
     return tensor.unflatten(1, (count, tensor.shape[1] // count)).transpose(0, 1).flatten(1, 3)
 
 
-def unbound(tree: Any, count: int) -> Sequence[Any]:
+def unbind_tree(tree: Any, count: int) -> Sequence[Any]:
     """Tensors `[count, ...]` in tuples and dicts, as `count` such trees."""
     if isinstance(tree, Tensor):
         return tree.unbind()
     if not tree:
         return [tree] * count
     children = tree.values() if isinstance(tree, dict) else tree
-    rows = zip(*(unbound(child, count) for child in children), strict=True)
+    rows = zip(*(unbind_tree(child, count) for child in children), strict=True)
     return [
         dict(zip(tree, r, strict=True)) if isinstance(tree, dict) else tree._make(r) for r in rows
     ]

@@ -34,7 +34,7 @@ def vtrace(
     return value[:-1] + error, torch.where(live, delta + discount * lam * onward, 0)
 
 
-def shortfall(reward: Tensor, discount: Tensor, value: Tensor, live: Tensor) -> Tensor:
+def value_offset(reward: Tensor, discount: Tensor, value: Tensor, live: Tensor) -> Tensor:
     """For `[T, B, A, S]`, what to add to each stream's values so that the TD errors sum to 0.
 
     Bootstrapping alone finds that level slowly where episodes are short and never terminate.

@@ -11,8 +11,8 @@ from policies.model import from_version_1
 from policies.policy import Policy
 
 FIRST_RATING = 1000.0
-# Points at stake in one game, and the most games of one batch that move the rating.
-STAKE = 2.0
+# Elo's K-factor, and the most games of one batch that move the rating.
+K_FACTOR = 2.0
 MOST_GAMES = 64
 
 
@@ -38,7 +38,9 @@ class OpponentPool:
         if games:
             theirs, results = np.transpose(games)
             expected = 1 / (1 + 10 ** ((theirs - self.rating) / 400))
-            self.rating += STAKE * min(len(games), MOST_GAMES) * float((results - expected).mean())
+            self.rating += (
+                K_FACTOR * min(len(games), MOST_GAMES) * (results - expected).mean().item()
+            )
 
     def enter(self, steps: int, vector: np.ndarray) -> None:
         """Adds the policy, if one is due."""

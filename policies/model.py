@@ -179,10 +179,8 @@ def acting_tensors(policies: Collection[Policy]) -> list[Tensor]:
         for module in policy.modules():
             if isinstance(module, ObservationNormalizer):
                 tensors += module.acting_tensors()
-            elif not type(module).__module__.startswith(
-                "policies."
-            ):  # as a batch norm's statistics
-                tensors += module.buffers(recurse=False)
+            elif not type(module).__module__.startswith("policies."):
+                tensors += module.buffers(recurse=False)  # such as a batch norm's statistics
     return tensors + [policy.reward_scale.unit for policy in policies]
 
 

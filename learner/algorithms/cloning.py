@@ -17,12 +17,12 @@ class BehavioralCloning(Update):
 
     def __init__(self, context: Context, updates_per_step: float) -> None:
         super().__init__(context)
-        self.cloning, self.updates_per_step, self.owed = context.cloning, updates_per_step, 0.0
+        self.cloning, self.updates_per_step, self.pending = context.cloning, updates_per_step, 0.0
         for group, demos in self.cloning.demos.items():  # the only data that it will learn from
             self.model.policies[group].encoder.observe(demos.all.obs, demos.all.live)
 
     def update(self, delivery: Delivery) -> None:
-        count, self.owed = divmod(self.owed + delivery.steps * self.updates_per_step, 1)
+        count, self.pending = divmod(self.pending + delivery.steps * self.updates_per_step, 1)
         for _ in range(int(count)):
             self.learn(self.cloning.draw())
 
@@ -34,7 +34,7 @@ class BehavioralCloning(Update):
         return self.cloning.draw()
 
     def to_arrays(self) -> dict[str, Any]:
-        return {"owed": self.owed}
+        return {"owed": self.pending}
 
     def load_arrays(self, arrays: Mapping[str, Any]) -> None:
-        self.owed = arrays["owed"]
+        self.pending = arrays["owed"]

@@ -14,12 +14,12 @@ from learner.device.upload import to_device
 from learner.inputs import (
     Outcome,
     as_samples,
-    dealt,
     flat,
     own_outcome,
     policy_inputs,
+    split_columns,
     team_outcome,
-    unbound,
+    unbind_tree,
 )
 from learner.returns import n_step
 from learner.statistics import Stats
@@ -75,7 +75,7 @@ class ReplayUpdate(Update):
         drawn = self.items * (replay.window + 1) * replay.nbytes / (replay.blocks * replay.unroll)
         by_size = min(MOST_ROWS_AT_ONCE // settings.minibatch, int(MOST_BYTES_AT_ONCE / drawn))
         self.at_once = min(max(by_size, 1), MOST_AT_ONCE)
-        self.owed, self.updates = 0.0, 0
+        self.pending, self.updates = 0.0, 0
 
     def next_value(self, group: str, inputs: Inputs) -> Tensor:
         """The value to bootstrap from at `inputs`, `[N]`. No gradient is taken."""
@@ -85,14 +85,14 @@ class ReplayUpdate(Update):
         settings, replay = self.settings, self.replay
         replay.add(delivery.on_host(), delivery.columns, delivery.steps)
         past_warmup = min(max(replay.steps - settings.warmup, 0), delivery.steps)
-        self.owed += past_warmup * settings.updates_per_step
-        while self.owed >= 1 and replay.ready:
-            count = min(int(self.owed), self.at_once)
+        self.pending += past_warmup * settings.updates_per_step
+        while self.pending >= 1 and replay.ready:
+            count = min(int(self.pending), self.at_once)
             if self.target_every:
                 count = min(count, self.target_every - self.updates % self.target_every)
             if not self.updates:
                 self.update_target(1.0)  # the normalisers have been fitted since it was made
-            self.owed -= count
+            self.pending -= count
             self._learn_from_draw(count)
             if not self.target_every:
                 self.update_target(1 - (1 - self.tau) ** count)
@@ -112,7 +112,9 @@ class ReplayUpdate(Update):
             weights = (odds.min(1, keepdims=True) / odds) ** exponent
             weight = to_device(torch.from_numpy(weights).float().view(1, -1, 1), self.device)
         found = []
-        for minibatch in unbound(_weighted(batch, weight, partial(dealt, count=count)), count):
+        for minibatch in unbind_tree(
+            _weighted(batch, weight, partial(split_columns, count=count)), count
+        ):
             found.append(self.learn(minibatch))
             self.updates += 1
         if self.replay.tree:
@@ -184,14 +186,14 @@ class ReplayUpdate(Update):
         }
 
     def to_arrays(self) -> dict[str, Any]:
-        state = {"target": to_arrays(self.target), "owed": self.owed, "updates": self.updates}
+        state = {"target": to_arrays(self.target), "owed": self.pending, "updates": self.updates}
         if self.replay.config.save_replay:
             state["replay"] = self.replay.to_arrays()
         return state
 
     def load_arrays(self, arrays: Mapping[str, Any]) -> str | None:
         load_arrays(self.target, arrays["target"])
-        self.owed, self.updates = arrays["owed"], arrays["updates"]
+        self.pending, self.updates = arrays["owed"], arrays["updates"]
         if "replay" in arrays and self.replay.load_arrays(arrays["replay"]):
             return None
         why = "was saved with other settings" if "replay" in arrays else "was not saved"

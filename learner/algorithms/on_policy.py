@@ -12,15 +12,15 @@ from learner.algorithms.base import TEAM, Context, Delivery, Minibatch, Samples,
 from learner.inputs import (
     Outcome,
     as_samples,
-    dealt,
     global_state,
     mean_where,
     own_outcome,
     policy_inputs,
+    split_columns,
     team_outcome,
-    unbound,
+    unbind_tree,
 )
-from learner.returns import Lambda, across_episodes, gae, shortfall, vtrace
+from learner.returns import Lambda, across_episodes, gae, value_offset, vtrace
 from learner.schedules import Schedule
 from learner.statistics import Stats
 from policies.networks.critics import StateValue
@@ -152,13 +152,15 @@ class OnPolicyUpdate(Update):
         reward, value = outcome.reward / critic.reward_scale.unit, critic.returns.restore(predicted)
         discount, counts = outcome.discount.unsqueeze(3) * streams.gammas, live.unsqueeze(3)
         lam: Lambda = settings.lam
-        if streams.flows is not None:
-            discount = torch.where(streams.flows, streams.gammas, discount)
+        if streams.non_episodic is not None:
+            discount = torch.where(streams.non_episodic, streams.gammas, discount)
             reward, discount, value, counts, lam = across_episodes(
-                reward, discount, value, counts, lam, finals.unsqueeze(3) & streams.flows
+                reward, discount, value, counts, lam, finals.unsqueeze(3) & streams.non_episodic
             )
         if adapt and settings.center_values:
-            value = value + critic.lift(shortfall(reward, discount, value, counts) * streams.heeded)
+            value = value + critic.lift(
+                value_offset(reward, discount, value, counts) * streams.active
+            )
         if self.vtrace and ratio is not None:
             target, advantage = vtrace(reward, discount, value, counts, ratio.unsqueeze(3), lam)
         else:
@@ -186,9 +188,7 @@ class OnPolicyUpdate(Update):
         """
         live = next(iter(batch.values())).live
         length, envs = live.shape[:2]
-        if (
-            self.settings.minibatch >= length * envs
-        ):  # one holds all, so there is nothing to shuffle
+        if self.settings.minibatch >= length * envs:  # there is nothing to shuffle
             yield map_arrays(as_samples, batch)
             return
         recurrent = self.model.config.memory != "none"
@@ -200,7 +200,7 @@ class OnPolicyUpdate(Update):
         order = torch.cat([order, order[: -columns % size]])
         for some in order.split(max(_columns_at_once(leaves(batch)) // size, 1) * size):
             count = len(some) // size
-            yield from unbound(map_arrays(partial(_in_order, some, count), batch), count)
+            yield from unbind_tree(map_arrays(partial(_in_order, some, count), batch), count)
 
     def value_loss(
         self, group: str, features: Tensor, samples: Samples | TeamSamples
@@ -209,7 +209,7 @@ class OnPolicyUpdate(Update):
         value = self._critic(group).forward(features)
         error = losses.value_loss(value, samples.target, samples.value, self.settings.value_clip)
         if not self.streams.plain:
-            error = error * self.streams.heeded
+            error = error * self.streams.active
         names = ["value_loss", *(f"{name}_value_loss" for name in self.model.config.streams[1:])]
         return error.sum(1), dict(zip(names, error.detach().unbind(1), strict=True))
 
@@ -270,7 +270,7 @@ def _columns_at_once(tensors: list[Tensor]) -> int:
 
 
 def _in_order(order: Tensor, count: int, tensor: Tensor) -> Tensor:
-    """`tensor[:, order]`, dealt. With one row, selecting along the first axis is much faster."""
+    """`tensor[:, order]` as minibatches. With one row, selecting by axis 0 is much faster."""
     if len(tensor) == 1:
-        return dealt(tensor[0].index_select(0, order).unsqueeze(0), count)
-    return dealt(tensor.index_select(1, order), count)
+        return split_columns(tensor[0].index_select(0, order).unsqueeze(0), count)
+    return split_columns(tensor.index_select(1, order), count)

@@ -61,11 +61,8 @@ class Replay:
     def __init__(
         self, env_spec: EnvSpec, model_config: ModelConfig, config: ReplayConfig, seed: int
     ) -> None:
-        self.config, self.unroll, self.sequences = (
-            config,
-            config.unroll,
-            model_config.remembered > 0,
-        )
+        self.config, self.unroll = config, config.unroll
+        self.sequences = model_config.remembered > 0
         self.window = config.burn_in + config.unroll if self.sequences else config.n_step
         # Every environment keeps one block reserved, and needs another to fill.
         self.blocks = max(-(-config.replay_size // self.unroll), config.all_envs) + config.all_envs
@@ -213,9 +210,8 @@ class Replay:
         """An error that is not finite leaves its item's priority as it was."""
         assert self.tree
         fine = np.isfinite(errors)
-        priorities = (
-            errors[fine].astype(float) + SMALLEST_PRIORITY
-        ) ** self.config.priority_exponent
+        exponent = self.config.priority_exponent
+        priorities = (errors[fine].astype(float) + SMALLEST_PRIORITY) ** exponent
         self.highest = float(priorities.max(initial=self.highest))
         self.tree.set(items[fine], priorities)
 

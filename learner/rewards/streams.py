@@ -47,7 +47,7 @@ class _Source(nn.Module):
         self.encoders = [module for module in signal.modules() if isinstance(module, Encoder)]
         trained = {name: p for name, p in signal.named_parameters() if p.requires_grad}
         self.optimizer = Adam(trained, MAX_GRAD_NORM) if trained else None
-        self.sound = torch.ones((), dtype=torch.bool, device=device)
+        self.finite = torch.ones((), dtype=torch.bool, device=device)
 
     @torch.no_grad()
     def reward(self, steps: Transitions, adapt: bool) -> Tensor:
@@ -59,7 +59,7 @@ class _Source(nn.Module):
                 f"{tuple(steps.live.shape)}, one number for each step. It returned {found}."
             )
         reward = torch.where(steps.live, reward.float(), 0)
-        self.sound &= reward.isfinite().all()
+        self.finite &= reward.isfinite().all()
         reward = reward.nan_to_num(0, 0, 0)
         if self.signal.novelty and adapt:
             self.deviation.update(reward.unsqueeze(1), steps.live)
@@ -83,9 +83,9 @@ class _Source(nn.Module):
 
 
 class Streams:
-    """`weights`, `heeded`, `gammas` and `flows` are `[S]`, in the order of the critic's heads.
+    """`weights`, `active`, `gammas` and `non_episodic` are `[S]`, like the critic's outputs.
 
-    A stream of weight 0 is not `heeded`. Its value would shape the layers that all heads share.
+    A stream of weight 0 is not `active`. Its value would shape the layers that all heads share.
     """
 
     def __init__(self, model: Model, streams: Sequence[Stream], statistics: Statistics) -> None:
@@ -97,9 +97,9 @@ class Streams:
         novel = [source.signal.novelty for source in next(iter(self.sources.values()))]
         self.plain = not novel and streams[0].weight == 1
         self.weights = torch.tensor([stream.weight for stream in streams], device=device)
-        self.heeded = (self.weights != 0).float()
+        self.active = (self.weights != 0).float()
         self.gammas = torch.tensor([stream.gamma for stream in streams], device=device)
-        self.flows = torch.tensor([False, *novel], device=device) if any(novel) else None
+        self.non_episodic = torch.tensor([False, *novel], device=device) if any(novel) else None
         self.statistics = statistics
 
     def observe(self, rows: MultiAgentBatch) -> None:
@@ -148,7 +148,7 @@ class Streams:
 
     def refuse_faults(self) -> None:
         for source in self._named().values():
-            if not source.sound:
+            if not source.finite:
                 raise RunError(
                     f"The reward stream `{source.stream.name}` gave NaN or infinity. "
                     "Fix its reward(), or lower its `lr`."

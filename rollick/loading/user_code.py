@@ -190,6 +190,14 @@ def module_of(target: Any) -> ModuleType | None:
     return sys.modules.get(target.partition(":")[0] if text else getattr(target, "__module__", ""))
 
 
+def files_of(*targets: Any) -> list[str]:
+    """The files that define `targets`, without ours and the standard library's."""
+    others = {"rollick", *PACKAGES, *sys.stdlib_module_names}
+    modules = [module_of(target) for target in targets if not isinstance(target, str)]
+    files = {m.__file__ for m in modules if m and m.__name__.partition(".")[0] not in others}
+    return sorted(filter(None, files))
+
+
 def name_of(target: Any) -> str | None:
     """Where a class or a function is defined, as `module:name` or `file.py:name`."""
     name = getattr(target, "__qualname__", None)

@@ -5,11 +5,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from learner.user_errors import naming_files
 from policies.config import Exploration, ModelConfig
-from policies.errors import UsageError
 from policies.spec import EnvSpec
 from rollick.algorithms.spec import Algorithm
 from rollick.config.schema import RewardedSettings, Settings
+from rollick.loading import user_code
 from rollick.training import capacity
 
 if TYPE_CHECKING:
@@ -39,8 +40,9 @@ class Builder:
         from rollout.worker import Worker, WorkerConfig
 
         settings = self.settings
-        if not isinstance(exploration := self.algorithm.exploration(settings), Exploration):
-            raise UsageError(f"`exploration` of {settings.algo} must return an Exploration.")
+        with naming_files(user_code.files_of(self.algorithm.exploration)):
+            if not isinstance(exploration := self.algorithm.exploration(settings), Exploration):
+                raise TypeError("`exploration` must return an Exploration")
         config = WorkerConfig(
             envs_per_worker=settings.envs_per_worker,
             unroll=settings.unroll,

@@ -2,7 +2,6 @@
 
 import logging
 import re
-import sys
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -95,13 +94,7 @@ def learner_on(device: str, builder: Builder, inputs: LearnerInputs) -> Learner:
 def _user_files(builder: Builder, inputs: LearnerInputs) -> list[str]:
     algorithm = builder.algorithm
     losses = [user_code.loaded(make) for make, _ in inputs.losses]
-    modules = map(
-        user_code.module_of, (algorithm.update, algorithm.head, algorithm.critic, *losses)
-    )
-    ours = "learner.", "policies.", "rollick."
-    own = [m for m in modules if m and not m.__name__.startswith(ours)]
-    files = {m.__file__ for m in own if m.__name__ not in sys.stdlib_module_names}
-    return sorted(filter(None, files))
+    return user_code.files_of(algorithm.update, algorithm.head, algorithm.critic, *losses)
 
 
 def _model(builder: Builder, inputs: LearnerInputs, device: str) -> Model:

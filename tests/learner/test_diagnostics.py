@@ -12,7 +12,7 @@ from rollick import UsageError
 from tests.envs import Counter, Crowd, Strict
 from tests.helpers import parts, rounds, tensors
 
-WHOLE = {"minibatch": 1000, "overlap": False, "normalize_observations": False}
+WHOLE = {"minibatch": 24, "overlap": False, "normalize_observations": False}
 
 
 def learned(worker, learner):

@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from learner.losses import clipped_surrogate
-from learner.returns import gae, n_step, shortfall, vtrace
+from learner.returns import gae, n_step, value_offset, vtrace
 
 T, B, GAMMA = 12, 30, 0.9
 
@@ -82,6 +82,6 @@ def test_the_clipped_surrogate_is_the_papers():
 def test_values_lifted_by_their_shortfall_have_no_mean_error(rows):
     reward, discount, value, live = (x[:, :, None, None] for x in rows)
     reward = reward + torch.tensor([5.0, -2.0])
-    lifted = value + shortfall(reward, discount, value, live)
+    lifted = value + value_offset(reward, discount, value, live)
     errors = gae(reward, discount, lifted, live, lam=0)
     assert_close(errors.mean((0, 1, 2)), torch.zeros(2), atol=1e-5, rtol=0)
