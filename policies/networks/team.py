@@ -84,11 +84,12 @@ class Mixer(nn.Module):
         self.encoder = state_encoder(env_spec, config)
         self.reward_scale = RewardScale()
         size, agents = self.encoder.size + config.clock, len(env_spec.agents)
-        self.first = MLP(size, HYPERNETWORK, agents * MIXER_SIZE, "relu", gain=0.3)
+        self.first = MLP(size, HYPERNETWORK, agents * MIXER_SIZE, "relu", gain=1.2)
         self.rest = MLP(size, HYPERNETWORK, 2 * MIXER_SIZE + 1, "relu", gain=0.1)
         # It starts near the plain sum. At zero, `abs` would pass no gradient for a constant state.
-        nn.init.uniform_(self.first.last.bias, 0, 0.5)
-        nn.init.constant_(self.rest.last.bias[MIXER_SIZE:-1], 4 / MIXER_SIZE)
+        # Values are of about one unit, and smaller first weights would not reach the ELU's bend.
+        nn.init.uniform_(self.first.last.bias, 0, 2)
+        nn.init.constant_(self.rest.last.bias[MIXER_SIZE:-1], 1 / MIXER_SIZE)
 
     def forward(self, q: Tensor, features: Tensor) -> Tensor:
         """The agents' values `[N, A]` and the state's features to the team's value, `[N]`."""

@@ -51,7 +51,7 @@ class Noise(gymnasium.Env):
         return obs, {"action_mask": np.concatenate(legal)} if self.masked else {}
 
 
-class Rollout:
+class Steps:
     """Tensors `[T(+1), B, ...]`. The observation after the step at `t` is at `t + 1`."""
 
     def __init__(self, rollout):
@@ -228,7 +228,7 @@ def test_three_whole_ppo_updates(action, overlap, monkeypatch):
         rollout, _ = worker.collect(acting if overlap else learner.weights())
         acting = learner.weights()
         learner.learn(rollout)
-        plain.update(Rollout(rollout), orders)
+        plain.update(Steps(rollout), orders)
         assert_agree(trainable(learner), plain.weights)
     assert plain.clipped_ratios and 0 < plain.clipped_gradients < learner.updates == 36
 
@@ -315,13 +315,13 @@ def trained(algo, action, **settings):
 @pytest.mark.parametrize("n_step", [1, 3])
 @pytest.mark.parametrize("action", ["continuous", "hybrid"])
 def test_a_whole_sac_gradient(action, n_step, monkeypatch):
-    learner, rollout, seen = trained("sac", action, n_step=n_step, entropy_share=0.4)
-    state, rollout = learner.state(), Rollout(rollout)
+    learner, collected, seen = trained("sac", action, n_step=n_step, entropy_share=0.4)
+    state, rollout = learner.state(), Steps(collected)
     plain = PlainSac(trainable(learner), doubles(state["algorithm"]["target"]), action == "hybrid")
     unit = state["model"][CRITIC + "reward_scale.unit"].item()
     assert 2 < unit < 5
     noises = draws_of("randn_like", monkeypatch)
-    ours = doubles(learner.compute_gradients(rollout))
+    ours = doubles(learner.compute_gradients(collected))
     loss = plain.loss(rollout, standardize(rollout.obs, seen), unit, n_step, 0.4, noises)
     assert_agree(ours, gradients_of(loss, plain.weights))
 
@@ -329,8 +329,8 @@ def test_a_whole_sac_gradient(action, n_step, monkeypatch):
 @pytest.mark.parametrize("huber", [False, True])
 def test_a_whole_double_dqn_gradient_with_either_loss(huber):
     """Van Hasselt et al. 2016. Huber's loss is half the square up to an error of 1, then linear."""
-    learner, rollout, seen = trained("dqn", "discrete", huber=huber, dueling=False, n_step=2)
-    state, rollout, weights = learner.state(), Rollout(rollout), trainable(learner)
+    learner, collected, seen = trained("dqn", "discrete", huber=huber, dueling=False, n_step=2)
+    state, rollout, weights = learner.state(), Steps(collected), trainable(learner)
     x, unit = standardize(rollout.obs, seen), state["model"][POLICY + "reward_scale.unit"].item()
     online = mlp(weights, POLICY + "head", x, torch.relu)
     # The target network has the statistics of the time when it was copied.
@@ -341,15 +341,13 @@ def test_a_whole_double_dqn_gradient_with_either_loss(huber):
     lagging = mlp(target, POLICY + "head", (rollout.obs - mean) / variance.sqrt(), torch.relu)
     starts, errors = torch.tensor([0, BRANCHES[0]]), []
     for t, b in rollout.steps:
-        td_target, end = n_step_rewards(rollout, t, b, 2)
-        td_target = td_target / unit
+        value, end = n_step_rewards(rollout, t, b, 2)
+        value = value / unit
         if not rollout.terminated[end - 1, b]:
             best = [one.mode for one in categoricals(online[end, b], rollout.mask[end, b])]
-            td_target = (
-                td_target + GAMMA ** (end - t) * lagging[end, b, starts + torch.stack(best)].sum()
-            )
-        errors.append(online[t, b, starts + rollout.discrete[t, b]].sum() - td_target)
+            value = value + GAMMA ** (end - t) * lagging[end, b, starts + torch.stack(best)].sum()
+        errors.append(online[t, b, starts + rollout.discrete[t, b]].sum() - value)
     error = torch.stack(errors).abs()
     assert error.min() < 1 < error.max()
     loss = torch.where(error < 1, error**2 / 2, error - 0.5) if huber else error**2
-    assert_agree(doubles(learner.compute_gradients(rollout)), gradients_of(loss.mean(), weights))
+    assert_agree(doubles(learner.compute_gradients(collected)), gradients_of(loss.mean(), weights))
