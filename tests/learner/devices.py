@@ -22,8 +22,8 @@ class Tracer:
 
     def record(self, step):
         found = []
-        graph = make_fx(lambda: found.append(step()) or floats(found[0]))()
-        places, self.recorded = floats(found[0]), self.recorded + 1
+        graph = make_fx(lambda: found.append(step()) or tensors_in(found[0]))()
+        places, self.recorded = tensors_in(found[0]), self.recorded + 1
 
         @torch.no_grad()
         def replay():
@@ -39,5 +39,9 @@ def plainly(mlp, x, frozen=False):
     return plain_mlp(x, mlp.activation, *(t.detach() if frozen else t for t in mlp._tensors))
 
 
+def tensors_in(found):
+    return [t for t in tree_leaves(found) if t is not None]
+
+
 def floats(found):
-    return [t for t in tree_leaves(found) if t is not None and t.is_floating_point()]
+    return [t for t in tensors_in(found) if t.is_floating_point()]
