@@ -15,7 +15,7 @@ from torch import nn
 
 import rollick
 from rollick import UsageError, extend
-from tests.envs import Crowd, Strict
+from tests.envs import Crowd, Relay, Strict
 from tests.helpers import ALGORITHMS, DDPG, HABIT, assert_same, cli, parts, rounds, small, train
 
 EXAMPLE = Path(DDPG.rpartition(":")[0])
@@ -212,3 +212,25 @@ def test_training_mode_holds_in_the_loss_where_the_algorithm_allows_it(algo, all
     assert bool(learned.running_mean.any()) == allowed != ("asks for training mode" in caplog.text)
     assert torch.equal(acting.running_mean, learned.running_mean)
     assert not learned.training and not acting.training
+
+
+class Summed(nn.Module):
+    """Each part through a layer of its own."""
+
+    def __init__(self, shapes):
+        super().__init__()
+        self.names = list(shapes)
+        self.layers = nn.ModuleList(nn.Linear(np.prod(shape), 5) for shape in shapes.values())
+
+    def forward(self, parts):
+        pairs = zip(self.names, self.layers, strict=True)
+        return sum(layer(parts[name].flatten(1)) for name, layer in pairs)
+
+
+@pytest.mark.parametrize("env", [Relay, partial(Crowd, seen="nested")], ids=["state", "views"])
+@pytest.mark.parametrize(("algo", "reader"), [("mappo", "team"), ("qmix", "mixer")])
+def test_an_own_encoder_serves_the_team_s_critic(algo, reader, env):
+    worker, learner = parts(algo, env, model__encoder=Summed)
+    gradients = learner.compute_gradients(rounds(worker, learner, 3))
+    own = [g for name, g in gradients.items() if name.startswith(reader) and ".layers." in name]
+    assert own and all(np.abs(gradient).max() > 0 for gradient in own)
