@@ -63,8 +63,8 @@ def sample(policy: Policy, output: Output, noise: Noise, temperature: float = 1.
 
     Over Q-values, `temperature` is in the environment's reward units.
     """
-    if (own := policy.sample(output)) is not None:
-        return _with_log_prob(policy, output, own[0].numpy(), own[1].numpy())
+    if (custom := policy.sample(output)) is not None:
+        return _with_log_prob(policy, output, custom[0].numpy(), custom[1].numpy())
     count, log_probs = output.mean.shape[0], []
     continuous, discrete = np.empty((count, 0), np.float32), np.empty((count, 0), np.int64)
     if policy.continuous:
@@ -75,9 +75,12 @@ def sample(policy: Policy, output: Output, noise: Noise, temperature: float = 1.
     if policy.choices:
         if policy.has_q_values:
             temperature /= policy.reward_scale.unit.item()
-        blocks = output.branches.blocks(output.scores)
-        drawn = [_draw(block.numpy(), noise, temperature) for block in blocks]
-        discrete, log_prob = (_by_branch(output, arrays) for arrays in zip(*drawn, strict=True))
+        blocks = output.branches.array_blocks(output.scores)
+        if len(blocks) == 1:
+            discrete, log_prob = _draw(blocks[0], noise, temperature)
+        else:
+            drawn = zip(*(_draw(block, noise, temperature) for block in blocks), strict=True)
+            discrete, log_prob = (_by_branch(output, arrays) for arrays in drawn)
         log_probs.append(log_prob)
     if policy.squashed and policy.continuous:
         return _with_log_prob(policy, output, np.tanh(continuous), discrete)
@@ -114,7 +117,7 @@ def _draw(scores: np.ndarray, noise: Noise, temperature: float) -> tuple[np.ndar
 
 def uniform(output: Output, noise: Noise) -> Choice:
     """Any legal action, each as likely as the next."""
-    blocks = [block.numpy() for block in output.branches.blocks(output.scores)]
+    blocks = output.branches.array_blocks(output.scores)
     discrete = _any_legal(output, blocks, noise)
     return Choice(noise.draw("uniform", output.mean.shape) * 2 - 1, discrete)
 
@@ -122,7 +125,7 @@ def uniform(output: Output, noise: Noise) -> Choice:
 def epsilon_greedy(policy: Policy, output: Output, epsilon: np.ndarray, noise: Noise) -> Choice:
     """The best legal action, or with probability `epsilon [N, 1]` a uniform legal one."""
     explores = noise.draw("uniform", epsilon.shape) < epsilon
-    blocks = [block.numpy() for block in output.branches.blocks(output.scores)]
+    blocks = output.branches.array_blocks(output.scores)
     best = _by_branch(output, [block.argmax(0) for block in blocks])
     discrete = np.where(explores, _any_legal(output, blocks, noise), best)
     if policy.continuous:

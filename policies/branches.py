@@ -53,8 +53,9 @@ class Branches(nn.Module):
             self.register_buffer(name, torch.from_numpy(table), False)
 
     def blocks(self, scores: Tensor, padding: float = ILLEGAL) -> list[Tensor]:
-        """Each is `[choices, N, branches]`. On a CPU, a softmax over a short first axis is several
-        times faster than over a last one.
+        """The scores as blocks of `[choices, N, branches]`.
+
+        On a CPU, a softmax over a short first axis is several times faster than over a last one.
         """
         if not self.even:
             scores = torch.where(self.real, scores.index_select(1, self.padded), padding)
@@ -64,6 +65,12 @@ class Branches(nn.Module):
         pairs = zip(pieces, self.shapes, strict=True)
         return [piece.view(piece.shape[0], *shape).permute(2, 0, 1) for piece, shape in pairs]
 
+    def array_blocks(self, scores: Tensor) -> list[np.ndarray]:
+        """`blocks` as numpy arrays. numpy makes a view several times quicker than torch."""
+        if self.even:
+            return [scores.numpy().reshape(scores.shape[0], *self.shapes[0]).transpose(2, 0, 1)]
+        return [block.numpy() for block in self.blocks(scores)]
+
     def _reduce(self, reduce: Callable[[Tensor], Tensor], x: Tensor, padding: float) -> Tensor:
         results = [reduce(block) for block in self.blocks(x, padding)]
         return (
@@ -71,7 +78,7 @@ class Branches(nn.Module):
         )
 
     def log_softmax(self, scores: Tensor) -> Tensor:
-        """`[N, M]`"""
+        """The log-probability of each choice within its branch, `[N, M]`."""
         if self.count == 1:
             return scores.t().log_softmax(0).t()
         blocks = [block.log_softmax(0).permute(1, 2, 0).flatten(1) for block in self.blocks(scores)]

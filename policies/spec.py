@@ -15,6 +15,7 @@ import numpy as np
 MASK_KEY = "action_mask"
 AGENT_PART = "#agent"
 CLOCK_PART = "#clock"
+FLOAT32 = np.dtype(np.float32)
 LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 Path = tuple[str | int, ...]
@@ -80,13 +81,16 @@ class Part:
                 array = array.astype(np.float64)
         except (ValueError, TypeError, RuntimeError, OverflowError):
             raise ValueError(f"is not an array of numbers of shape {self.shape}") from None
+        is_usual = array.dtype == FLOAT32 and self.kind == "vector" and array.shape[1:] == self.shape
+        if is_usual and all_true(np.isfinite(array)):
+            return array if array.ndim == 2 else self.arrange(array)
         single = array.size == len(values) and math.prod(self.shape) == 1
         if array.shape[1:] != self.shape and not single:
             found = "is None" if values[0] is None else f"has shape {array.shape[1:]}"
             raise ValueError(f"{found}, but its space says {self.shape}")
         if array.dtype.kind not in "biuf":
             raise ValueError("is not a real number")
-        if array.dtype.kind == "f" and not np.isfinite(array).all():
+        if array.dtype.kind == "f" and not all_true(np.isfinite(array)):
             raise ValueError("is None" if values[0] is None else "holds NaN or infinity")
         array = self.arrange(array)
         if self.kind == "category":
@@ -120,8 +124,8 @@ class Part:
         return counted.astype(self.dtype, copy=False)
 
     def __str__(self) -> str:
-        choices = f" with {list(self.sizes)} choices from {list(self.start)}" * bool(self.sizes)
-        return f"{self.name}, {self.kind} of shape {self.shape}{choices}"
+        choices = f" with {list(self.sizes)} choices from {list(self.start)}"
+        return f"{self.name}, {self.kind} of shape {self.shape}{choices if self.sizes else ''}"
 
     @cached_property
     def _range(self) -> tuple[np.ndarray, np.ndarray]:
@@ -145,19 +149,20 @@ class Control:
     plain: bool = False
 
     @cached_property
-    def scaling(self) -> np.ndarray:
-        """`[4, C]`: centre, half-width and the two bounds. Without two bounds the width is 1."""
+    def scaling(self) -> tuple[np.ndarray, ...]:
+        """The centre, the half-width and the two bounds. Without two bounds the half-width is 1."""
         low, high = np.array(self.low), np.array(self.high)
         bounded = np.isfinite(low) & np.isfinite(high)
         lower, upper = np.where(np.isfinite(low), low, 0), np.where(np.isfinite(high), high, 0)
         centre = np.where(bounded, (lower + upper) / 2, lower + upper)
         half = np.where(bounded & (upper > lower), (upper - lower) / 2, 1)
-        return np.stack([centre, half, low, high])
+        return centre, half, low, high
 
     def decode(self, values: np.ndarray) -> list[Any]:
         """Our `[N, size]` values as the `N` that the environment takes."""
         if self.plain:
-            return list((values[:, 0] + self.start[0]).tolist())
+            choices: list[int] = values.ravel().tolist()
+            return [choice + self.start[0] for choice in choices] if self.start[0] else choices
         if self.sizes:
             values = values + self.start
         else:
@@ -228,7 +233,7 @@ class Spec:
         """`N` masks, each one array per branch or their concatenation, as bool `[N, M]`."""
         legal = self.read_masks(masks)
         open_branches = np.logical_or.reduceat(legal, self.branch_starts, axis=1)
-        if not open_branches.all():
+        if not all_true(open_branches):
             index, branch = np.argwhere(~open_branches)[0]
             raise BadValue(
                 index, f"the action mask allows nothing in branch {branch}, where one must be legal"
@@ -242,8 +247,8 @@ class Spec:
         except (ValueError, TypeError, RuntimeError):
             rows = [self._join_mask(index, snapshot(mask)) for index, mask in enumerate(masks)]
             array = np.array(rows, dtype=np.float32)
-        if not 0 <= array.min() <= array.max() < np.inf:
-            index, entry = np.argwhere(~(array >= 0) | np.isinf(array))[0]
+        if not all_true(valid := (array >= 0) & (array < np.inf)):
+            index, entry = np.argwhere(~valid)[0]
             found = "is missing" if masks[index] is None else f"holds {array[index, entry]:g}"
             raise BadValue(index, f"the action mask {found}: give 1 for legal and 0 for illegal")
         legal: np.ndarray = array != 0
@@ -281,6 +286,8 @@ class Spec:
 
     def decode(self, continuous: np.ndarray, discrete: np.ndarray) -> list[Any]:
         """`[N, C]` and `[N, K]` as the `N` actions that the environment takes."""
+        if isinstance(self.nesting, int):
+            return self.controls[0].decode(discrete if self.branches else continuous)
         leaves, c, k = [], 0, 0
         for control in self.controls:
             if control.sizes:
@@ -341,6 +348,11 @@ class EnvSpec:
         return cls(data["kind"], groups, tuple(Part(**part) for part in data["state"]))
 
 
+def all_true(flags: np.ndarray) -> bool:
+    """The same as `flags.all()`, and several times quicker for a small array."""
+    return bool(np.count_nonzero(flags) == flags.size)
+
+
 def follow(value: Any, path: Path) -> Any:
     for key in path:
         value = value[key]
@@ -351,7 +363,7 @@ def snapshot(value: Any) -> Any:
     """A copy that its giver cannot overwrite, with torch's tensors as numpy arrays."""
     if isinstance(value, np.ndarray):
         return value.copy()
-    if type(value) is dict:  # most observations that are no array; a call for each would be felt
+    if type(value) is dict:  # arrays are copied in line, as a call for each is measurably slower
         return {k: x.copy() if type(x) is np.ndarray else snapshot(x) for k, x in value.items()}
     if value is None or isinstance(value, (int, float, str, np.generic)):
         return value

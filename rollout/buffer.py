@@ -52,8 +52,10 @@ class RolloutBuffer:
         """One step: what was seen and remembered, what was chosen, and what came of it."""
         batch, row = self.batch, self.row
         batch.live[row] = before.live
-        batch.continuous[row] = choice.continuous
-        batch.discrete[row] = choice.discrete
+        if choice.continuous.size:
+            batch.continuous[row] = choice.continuous
+        if choice.discrete.size:
+            batch.discrete[row] = choice.discrete
         if choice.log_prob is not None:
             batch.log_prob[row] = choice.log_prob
         batch.reward[row] = after.reward

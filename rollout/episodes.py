@@ -42,25 +42,23 @@ class RolloutStats(NamedTuple):
 class EpisodeTracker:
     def __init__(self, env_spec: EnvSpec, envs: int) -> None:
         self.returns = {g: np.zeros(envs * len(spec.agents)) for g, spec in env_spec.groups.items()}
+        self._by_env = [totals.reshape(envs, -1) for totals in self.returns.values()]
         self.lengths = np.zeros(envs, dtype=np.int64)
 
     def add(self, stepped: np.ndarray, time_step: TimeStep) -> list[Episode]:
         """Counts a step of the environments that `stepped`, and returns the episodes it ended."""
         self.lengths += stepped
-        for group, seen in time_step.groups.items():
-            self.returns[group] += seen.reward
+        for group, totals in self.returns.items():
+            totals += time_step.groups[group].reward
         for env in time_step.broken:
             self.close(env)
-        return [
-            self.close(env, time_step.infos.get(env))
-            for env in (~time_step.live).nonzero()[0].tolist()
-        ]
+        ended = (~time_step.live).nonzero()[0].tolist()
+        return [self.close(env, time_step.infos.get(env)) for env in ended] if ended else []
 
     def close(self, env: int, info: dict[str, float] | None = None) -> Episode:
         returns: list[float] = []
-        for totals in self.returns.values():
-            own = totals.reshape(len(self.lengths), -1)[env]
-            returns += own.tolist()
-            own[:] = 0
-        length, self.lengths[env] = int(self.lengths[env]), 0
+        for totals in self._by_env:
+            returns += totals[env].tolist()
+            totals[env] = 0.0
+        length, self.lengths[env] = self.lengths.item(env), 0
         return Episode(env, length, tuple(returns), info)

@@ -11,7 +11,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-SMALLEST_FLOAT = 5e-324
+SMALLEST_NORMAL = sys.float_info.min
+
+
+def _current_modes() -> tuple[bool, Any, bool, int, bool]:
+    """The fields of TorchModes as a plain tuple, which is quicker to make."""
+    torch = sys.modules["torch"]
+    # torch cannot be asked about flushing, but that mode holds for Python's floats too.
+    return (
+        torch.is_grad_enabled(),
+        torch.get_default_dtype(),
+        torch.is_autocast_enabled("cpu"),
+        torch.get_num_threads(),
+        SMALLEST_NORMAL / 2 == 0,
+    )
 
 
 class TorchModes(NamedTuple):
@@ -23,15 +36,7 @@ class TorchModes(NamedTuple):
 
     @classmethod
     def current(cls) -> "TorchModes":
-        torch = sys.modules["torch"]
-        # torch cannot be asked about flushing, but that mode holds for Python's floats too.
-        return cls(
-            torch.is_grad_enabled(),
-            torch.get_default_dtype(),
-            torch.is_autocast_enabled("cpu"),
-            torch.get_num_threads(),
-            SMALLEST_FLOAT * 2 == 0,
-        )
+        return cls(*_current_modes())
 
     @classmethod
     def ours(cls, threads: int) -> "TorchModes":
@@ -84,7 +89,7 @@ class _Snapshot(NamedTuple):
 
 
 def generator_states() -> tuple[Any, ...]:
-    """Equal at two moments only if no global generator was used or seeded anew between them."""
+    """Two results are equal only if no global generator was used or seeded between the calls."""
     now = _Snapshot.take()
     return now.python, now.numpy, now.torch.tolist() if now.modes else None
 
@@ -99,7 +104,7 @@ class ProcessState:
 
     def __init__(self, seed: int = 0, ours: bool = False) -> None:
         self._seed, self._ours = seed, ours
-        self._own: _Snapshot | None = None
+        self._kept: _Snapshot | None = None
         self._turns: list[ExitStack] = []
 
     def __enter__(self) -> None:
@@ -110,8 +115,8 @@ class ProcessState:
             if caller.modes and sys.modules["torch"].is_inference_mode_enabled():
                 turn.enter_context(sys.modules["torch"].inference_mode(False))
             turn.callback(self._keep)
-            if self._own:
-                self._own.restore()
+            if self._kept:
+                self._kept.restore()
             else:
                 self._begin(caller.modes)
         self._turns.append(turn)
@@ -127,7 +132,7 @@ class ProcessState:
             modes._replace(grad=True, autocast=False).swap()
 
     def _keep(self) -> None:
-        self._own = _Snapshot.take()
+        self._kept = _Snapshot.take()
 
 
 class Acting:
@@ -141,10 +146,10 @@ class Acting:
         self._inference = sys.modules["torch"].inference_mode()
 
     def __enter__(self) -> None:
-        self._theirs = self._modes.swap()
+        self._outer = None if _current_modes() == self._modes else self._modes.swap()
         self._inference.__enter__()
 
     def __exit__(self, *_: object) -> None:
         self._inference.__exit__(None, None, None)
-        if self._theirs != self._modes:
-            self._theirs.swap()
+        if self._outer:
+            self._outer.swap()

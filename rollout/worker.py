@@ -115,12 +115,12 @@ class Worker:
             self.rival.offer(weights.opponent)
         with self.process, self.watchdog.watching():
             playing = time.perf_counter()
-            time_steps, episodes, stepping_s = self._play(weights.steps, rank)
+            joint_rows, episodes, stepping_s = self._play(weights.steps, rank)
             playing_s = time.perf_counter() - playing
-        steps = int(np.sum([time_step.live for time_step in time_steps[:-1]]))
+        steps = int(np.sum([row.live for row in joint_rows[:-1]]))
         origin = weights.version, self.config.seed, self.serial
         games = self.rival.games(episodes) if self.rival else ()
-        rollout = Rollout(self._rows(time_steps), steps, *origin, games)
+        rollout = Rollout(self._rows(joint_rows), steps, *origin, games)
         self.serial += 1
         crashes, self.pool.crashes = self.pool.crashes, []
         seconds = {"stepping_s": stepping_s, "acting_s": playing_s - stepping_s}
@@ -143,8 +143,9 @@ class Worker:
             selectors[group] = selector(self.exploration, steps, own, self.noise)
             self.buffers[group].start(self._with_clock(self.time_step.groups[group]), runner.past)
 
-        time_steps, episodes, stepping_s = [self._joint_row(self.time_step)], list[Episode](), 0.0
-        while not any(buffer.full for buffer in self.buffers.values()):
+        joint_rows, episodes, stepping_s = [self._joint_row(self.time_step)], list[Episode](), 0.0
+        full = any(buffer.full for buffer in self.buffers.values())
+        while not full:
             before, choices, actions = self.time_step, {}, {}
             with self.acting:
                 for group, runner in self.runners.items():
@@ -159,19 +160,20 @@ class Worker:
             stepping_s += time.perf_counter() - started
             if after.broken:
                 before = before.without(after.broken)
-                time_steps[-1] = time_steps[-1]._replace(live=before.live)
+                joint_rows[-1] = joint_rows[-1]._replace(live=before.live)
             if self.model_config.clock:
                 self.clock = (self.clock + 1) * before.live[:, None]
             for group, buffer in self.buffers.items():
                 seen = self._with_clock(after.groups[group])
                 buffer.write(before.groups[group], *choices[group], seen)
+                full |= buffer.full
             ended = self.episode_tracker.add(before.live, after)
             episodes += map(rival.judged, ended) if rival else ended
             if self.horizon:
                 self.horizon.add(before, after, ended, self.episode_tracker.lengths)
             self.pool.credit(len(self.slots), bool(ended))
-            time_steps.append(self._joint_row(after))
-        return time_steps, episodes, stepping_s
+            joint_rows.append(self._joint_row(after))
+        return joint_rows, episodes, stepping_s
 
     def _reset(self) -> TimeStep:
         """With new seeds, or training would repeat the episodes that follow evaluation's."""
@@ -191,7 +193,7 @@ class Worker:
         state = time_step.state | {CLOCK_PART: self.clock} if timed else time_step.state
         return TimeStep({}, state, time_step.live, time_step.terminated)
 
-    def _rows(self, time_steps: list[TimeStep]) -> MultiAgentBatch:
+    def _rows(self, joint_rows: list[TimeStep]) -> MultiAgentBatch:
         groups = {
             g: by_environment(buffer.batch, len(self.slots)) for g, buffer in self.buffers.items()
         }
@@ -201,12 +203,12 @@ class Worker:
             live = np.any([batch.live.any(2) for batch in groups.values()], axis=0)
             return MultiAgentBatch(groups, {}, live, np.zeros_like(live))
         state = {
-            name: np.stack([time_step.state[name] for time_step in time_steps])
-            for name in time_steps[0].state
+            name: np.array([row.state[name] for row in joint_rows])
+            for name in joint_rows[0].state
         }
-        live = np.stack([time_step.live for time_step in time_steps[:-1]])
+        live = np.array([row.live for row in joint_rows[:-1]])
         return MultiAgentBatch(
-            groups, state, live, np.stack([time_step.terminated for time_step in time_steps[1:]])
+            groups, state, live, np.array([row.terminated for row in joint_rows[1:]])
         )
 
     def evaluate(self, weights: Weights, episodes: int, seed: int, longest: int) -> list[Episode]:

@@ -70,13 +70,21 @@ class Envs(Protocol):
 def blame(
     name: str, agents: Sequence[Any], error_type: type[Exception] = RunError
 ) -> Iterator[None]:
-    """Says in which environment and for which agent a bad value came."""
+    """Raises a BadValue again as `blamed` words it."""
     try:
         yield
     except BadValue as error:
-        agent = agents[error.index % len(agents)]
-        who = "" if agent is None else f", for agent {agent!r}"
-        raise error_type(f"In {name}{who}, {error}. Fix that in the environment.") from None
+        raise error_type(blamed(name, agents, error)) from None
+
+
+def blamed(name: str, agents: Sequence[Any], error: BadValue) -> str:
+    """Says in which environment and for which agent a bad value came.
+
+    Code that runs at every step calls this itself, as entering `blame` is slow.
+    """
+    agent = agents[error.index % len(agents)]
+    who = "" if agent is None else f", for agent {agent!r}"
+    return f"In {name}{who}, {error}. Fix that in the environment."
 
 
 def crashed(name: str, error: BaseException) -> Exception:
@@ -84,7 +92,7 @@ def crashed(name: str, error: BaseException) -> Exception:
     if isinstance(error, RunError | UsageError):
         return error
     if isinstance(error, BadValue):
-        return RunError(f"In {name}, {error}. Fix that in the environment.")
+        return RunError(blamed(name, [None], error))
     if isinstance(error, SystemExit):
         place = traceback.extract_tb(error.__traceback__)[-1]
         return RunError(

@@ -97,8 +97,11 @@ class Pool:
         return self.begin(index, reset, self._discard(index, error))
 
     def credit(self, steps: int, episode_ended: bool) -> None:
-        self._debt = max(self._debt - steps / STEPS_PER_CRASH, 0)
-        self._since_episode *= not episode_ended
+        """Steps and episodes without a crash make room for later crashes."""
+        if self._debt:
+            self._debt = max(self._debt - steps / STEPS_PER_CRASH, 0)
+        if episode_ended:
+            self._since_episode = 0
 
     def _discard(self, index: int, error: BaseException) -> int:
         """Returns the seed of the successor, if there is to be one."""

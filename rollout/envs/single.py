@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import count
 from typing import Any
 
 import numpy as np
 
-from policies.spec import MASK_KEY, EnvSpec, snapshot
-from rollout.envs.base import FAILURES, GroupStep, TimeStep, blame
+from policies.errors import RunError
+from policies.spec import MASK_KEY, BadValue, EnvSpec, snapshot
+from rollout.envs.base import FAILURES, GroupStep, TimeStep, blamed
 from rollout.envs.masks import final_mask, find_mask
 from rollout.envs.pool import Pool
 from rollout.envs.returned import (
@@ -26,65 +28,82 @@ class SingleAgentEnvs:
     def __init__(self, pool: Pool, env_spec: EnvSpec) -> None:
         self.pool = pool
         ((self.group, self.spec),) = env_spec.groups.items()
-        self.anything = np.ones(sum(self.spec.branches), dtype=bool)
-        self.ended: list[bool] = []
+        self.all_legal = np.ones(sum(self.spec.branches), dtype=bool)
+        self.restarting: list[bool] = []
 
     def reset(self, seeds: Sequence[int]) -> TimeStep:
-        starts = [self.pool.begin(index, self._start, seed) for index, seed in enumerate(seeds)]
-        self.ended = [True] * len(starts)
-        return self._time_step(starts, [], {})
+        rows = _Rows(len(seeds), self.all_legal)
+        for index, seed in enumerate(seeds):
+            rows.begin(index, *self.pool.begin(index, self._start, seed))
+        return self._time_step(rows)
 
     def step(self, actions: Mapping[str, list[Any]]) -> TimeStep:
         spec, watchdog, array_type = self.spec, self.pool.watchdog, np.ndarray
-        results: list[tuple[Any, ...]] = []
-        broken, infos = [], {}
-        for env, action, over in zip(self.pool.envs, actions[self.group], self.ended, strict=False):
+        masked, chosen = bool(spec.mask), actions[self.group]
+        rows = _Rows(len(self.restarting), self.all_legal)
+        observations, rewards = rows.observations, rows.rewards
+        for index, env, action, restarts in zip(count(), self.pool.envs, chosen, self.restarting):
             watchdog.beats += 1
             try:
-                if over:
-                    results.append(self._start(env, None))
+                if restarts:
+                    rows.begin(index, *self._start(env, None))
                     continue
-                # The usual types are tested in line, as a call for each value would be felt.
+                # The usual types are tested in line, as a call for each value is measurably slower.
                 returned = env.step(action)
                 if type(returned) is not tuple or len(returned) != 5:
                     returned = step_values(returned)
                 obs, reward, terminated, truncated, info = returned
-                obs = obs.copy() if type(obs) is array_type else snapshot(obs)
-                if type(reward) is not float:
-                    reward = read_reward(reward)
-                if terminated is not False:
-                    terminated = read_flag("terminated", terminated)
-                if truncated is not False:
-                    truncated = read_flag("truncated", truncated)
+                observations[index] = obs = obs.copy() if type(obs) is array_type else snapshot(obs)
+                rewards[index] = reward if type(reward) is float else read_reward(reward)
                 if type(info) is not dict:
                     info = read_info(info)
-                done, mask = terminated or truncated, self.anything
-                if done:
-                    infos[len(results)] = numbers_in(info) if info else {}
-                    if spec.mask and not terminated:
-                        mask = final_mask(spec, partial(find_mask, spec, env, obs, info))
-                elif spec.mask or (info and MASK_KEY in info):
-                    mask = find_mask(spec, env, obs, info)
-                results.append((obs, mask, reward, terminated, done))
+                if terminated is not False or truncated is not False:
+                    terminated = read_flag("terminated", terminated)
+                    if read_flag("truncated", truncated) or terminated:
+                        if masked and not terminated:
+                            find = partial(find_mask, spec, env, obs, info)
+                            rows.masks[index] = final_mask(spec, find)
+                        rows.end(index, terminated, numbers_in(info) if info else {})
+                        continue
+                if masked or (info and MASK_KEY in info):
+                    rows.masks[index] = find_mask(spec, env, obs, info)
             except FAILURES as error:
-                broken.append(len(results))
-                results.append(self.pool.replace(len(results), self._start, error))
-        return self._time_step(results, broken, infos)
+                rows.broken.append(index)
+                rows.begin(index, *self.pool.replace(index, self._start, error))
+        return self._time_step(rows)
 
-    def _start(self, env: Any, seed: int | None) -> tuple[Any, ...]:
+    def _start(self, env: Any, seed: int | None) -> tuple[Any, Any]:
+        """The first observation of an episode, and its mask."""
         obs, info = reset_values(call_reset(env, seed))
-        return snapshot(obs), find_mask(self.spec, env, obs, read_info(info)), 0.0, False, False
+        return snapshot(obs), find_mask(self.spec, env, obs, read_info(info))
 
-    def _time_step(self, results: list[tuple[Any, ...]], broken: list[int], infos: Any) -> TimeStep:
-        observations, masks, rewards, terminations, ended = zip(*results, strict=True)
-        spec, first = self.spec, np.array(self.ended, dtype=bool)
-        if broken:
-            first[broken] = True
-        self.ended = list(ended)
-        live, finished = ~np.array(ended, dtype=bool), np.array(terminations, dtype=bool)
-        with blame(self.pool.name, spec.agents):
-            mask = spec.encode_masks(masks) if spec.mask else None
-            seen = GroupStep(
-                spec.encode(observations), mask, first, live, finite_rewards(rewards), finished
-            )
-        return TimeStep({self.group: seen}, {}, live, finished, broken, infos)
+    def _time_step(self, rows: "_Rows") -> TimeStep:
+        spec, live = self.spec, ~rows.ended
+        self.restarting = rows.ended.tolist()
+        try:
+            mask = spec.encode_masks(rows.masks) if spec.mask else None
+            obs, rewards = spec.encode(rows.observations), finite_rewards(rows.rewards)
+        except BadValue as error:
+            raise RunError(blamed(self.pool.name, spec.agents, error)) from None
+        group_step = GroupStep(obs, mask, rows.first, live, rewards, rows.terminated)
+        groups = {self.group: group_step}
+        return TimeStep(groups, {}, live, rows.terminated, rows.broken, rows.infos)
+
+
+class _Rows:
+    """One step of `envs` environments. The flags start as those of an episode that goes on."""
+
+    def __init__(self, envs: int, all_legal: np.ndarray) -> None:
+        self.observations: list[Any] = [None] * envs
+        self.masks, self.rewards = [all_legal] * envs, [0.0] * envs
+        self.first, self.ended = np.zeros(envs, bool), np.zeros(envs, bool)
+        self.terminated = np.zeros(envs, bool)
+        self.broken: list[int] = []
+        self.infos: dict[int, dict[str, float]] = {}
+
+    def begin(self, index: int, obs: Any, mask: Any) -> None:
+        self.observations[index], self.masks[index] = obs, mask
+        self.rewards[index], self.first[index] = 0.0, True
+
+    def end(self, index: int, terminated: bool, info: dict[str, float]) -> None:
+        self.ended[index], self.terminated[index], self.infos[index] = True, terminated, info

@@ -1,14 +1,14 @@
-"""Steps an environment's own vector form. Its next-step autoreset is exactly our layout of rows."""
+"""Steps a native vector environment, whose next-step autoreset is exactly our layout of rows."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 from gymnasium.vector import utils
 
+from policies.errors import RunError
 from policies.spec import BadValue, EnvSpec, snapshot
-from rollout.envs.base import FAILURES, GroupStep, TimeStep, blame
+from rollout.envs.base import FAILURES, GroupStep, TimeStep, blamed
 from rollout.envs.pool import Pool
 from rollout.envs.returned import (
     finite_rewards,
@@ -34,7 +34,7 @@ class VectorEnvs:
     def step(self, actions: Mapping[str, list[Any]]) -> TimeStep:
         (env,), chosen = self.pool.envs, actions[self.group]
         space = env.single_action_space
-        if isinstance(space, spaces.Dict | spaces.Tuple):
+        if not isinstance(self.spec.nesting, int):  # a Dict or a Tuple
             empty: Any = utils.create_empty_array(space, len(chosen))
             batch = utils.concatenate(space, chosen, empty)
         else:
@@ -68,11 +68,12 @@ class VectorEnvs:
         if not isinstance(obs, np.ndarray):
             obs = list(utils.iterate(self.pool.envs[0].observation_space, snapshot(obs)))
         live = ~self.ended
-        with blame(self.pool.name, self.spec.agents):
-            seen = GroupStep(
-                self.spec.encode(obs), None, first, live, finite_rewards(rewards), terminated
-            )
-        return TimeStep({self.group: seen}, {}, live, terminated)
+        try:
+            parts, rewards = self.spec.encode(obs), finite_rewards(rewards)
+        except BadValue as error:
+            raise RunError(blamed(self.pool.name, self.spec.agents, error)) from None
+        group_step = GroupStep(parts, None, first, live, rewards, terminated)
+        return TimeStep({self.group: group_step}, {}, live, terminated)
 
 
 def _start(env: Any, seed: int) -> Any:
@@ -88,10 +89,10 @@ def _flags(name: str, flags: Any, count: int) -> np.ndarray:
 
 def _info_of(info: Mapping[str, Any], index: int) -> dict[str, float]:
     """Gymnasium has an array for each key, and under `_key` which environments gave it."""
-    own = {
+    given = {
         key: values[index]
         for key, values in info.items()
         if isinstance(values, np.ndarray) and not key.startswith("_") and key != "env_id"
         if f"_{key}" not in info or info[f"_{key}"][index]
     }
-    return numbers_in(own)
+    return numbers_in(given)
