@@ -58,15 +58,22 @@ def greedy(policy: Policy, output: Output) -> Choice:
     return Choice(continuous.numpy(), discrete.numpy())
 
 
-def sample(policy: Policy, output: Output, noise: Noise, temperature: float = 1.0) -> Choice:
+def sample(
+    policy: Policy,
+    output: Output,
+    noise: Noise,
+    temperature: float = 1.0,
+    with_log_prob: bool = True,
+) -> Choice:
     """A Gaussian for the continuous part, and for each branch a masked softmax (by Gumbel-max).
 
-    Over Q-values, `temperature` is in the environment's reward units.
+    Over Q-values, `temperature` is in the environment's reward units. Without `with_log_prob`, a
+    squashed action's log-probability, which is expensive, is left out.
     """
     if (custom := policy.sample(output)) is not None:
         return _with_log_prob(policy, output, custom[0].numpy(), custom[1].numpy())
     count, log_probs = output.mean.shape[0], []
-    continuous, discrete = np.empty((count, 0), np.float32), np.empty((count, 0), np.int64)
+    continuous, discrete = _no_actions(count)
     if policy.continuous:
         mean, log_std = output.mean.numpy(), output.log_std.numpy()
         normal = noise.draw("normal", mean.shape)
@@ -83,6 +90,8 @@ def sample(policy: Policy, output: Output, noise: Noise, temperature: float = 1.
             discrete, log_prob = (_by_branch(output, arrays) for arrays in drawn)
         log_probs.append(log_prob)
     if policy.squashed and policy.continuous:
+        if not with_log_prob:
+            return Choice(np.tanh(continuous), discrete)
         return _with_log_prob(policy, output, np.tanh(continuous), discrete)
     joined = log_probs[0] if len(log_probs) == 1 else np.concatenate(log_probs, axis=1)
     return Choice(continuous, discrete, joined)
@@ -106,7 +115,8 @@ def noisy(policy: Policy, output: Output, noise: Noise, deviation: float) -> Cho
 
 def _draw(scores: np.ndarray, noise: Noise, temperature: float) -> tuple[np.ndarray, np.ndarray]:
     """From one block of branches, the choices and their log-probabilities."""
-    logits = np.subtract(scores, np.maximum.reduce(scores), order="C")
+    logits = scores.copy()  # contiguous, which makes the reductions quicker
+    logits -= np.maximum.reduce(logits)
     if temperature != 1:
         with np.errstate(over="ignore"):  # an illegal choice may become -inf
             logits /= temperature
@@ -130,7 +140,7 @@ def epsilon_greedy(policy: Policy, output: Output, epsilon: np.ndarray, noise: N
     discrete = np.where(explores, _any_legal(output, blocks, noise), best)
     if policy.continuous:
         return Choice(greedy(policy, output).continuous, discrete)
-    return Choice(np.empty((len(best), 0), np.float32), discrete)
+    return Choice(_no_actions(len(best))[0], discrete)
 
 
 def _any_legal(output: Output, blocks: Sequence[np.ndarray], noise: Noise) -> np.ndarray:
@@ -145,6 +155,11 @@ def _by_branch(output: Output, blocks: Sequence[np.ndarray]) -> np.ndarray:
     if len(blocks) == 1:
         return blocks[0]
     return np.concatenate(blocks, axis=1)[:, output.branches.order.numpy()]
+
+
+@functools.lru_cache(16)
+def _no_actions(count: int) -> tuple[np.ndarray, np.ndarray]:
+    return np.empty((count, 0), np.float32), np.empty((count, 0), np.int64)
 
 
 @functools.lru_cache(16)

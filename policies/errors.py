@@ -1,4 +1,4 @@
-"""The two errors that Rollick raises on purpose. They live here because every package may."""
+"""The two errors that Rollick raises on purpose. Every package can import them from here."""
 
 import difflib
 from collections.abc import Iterable

@@ -81,7 +81,9 @@ class Part:
                 array = array.astype(np.float64)
         except (ValueError, TypeError, RuntimeError, OverflowError):
             raise ValueError(f"is not an array of numbers of shape {self.shape}") from None
-        is_usual = array.dtype == FLOAT32 and self.kind == "vector" and array.shape[1:] == self.shape
+        is_usual = (
+            array.dtype == FLOAT32 and self.kind == "vector" and array.shape[1:] == self.shape
+        )
         if is_usual and all_true(np.isfinite(array)):
             return array if array.ndim == 2 else self.arrange(array)
         single = array.size == len(values) and math.prod(self.shape) == 1
@@ -149,14 +151,14 @@ class Control:
     plain: bool = False
 
     @cached_property
-    def scaling(self) -> tuple[np.ndarray, ...]:
-        """The centre, the half-width and the two bounds. Without two bounds the half-width is 1."""
+    def scaling(self) -> np.ndarray:
+        """`[4, C]`: centre, half-width and the two bounds. Unless bounded, the half-width is 1."""
         low, high = np.array(self.low), np.array(self.high)
         bounded = np.isfinite(low) & np.isfinite(high)
         lower, upper = np.where(np.isfinite(low), low, 0), np.where(np.isfinite(high), high, 0)
         centre = np.where(bounded, (lower + upper) / 2, lower + upper)
         half = np.where(bounded & (upper > lower), (upper - lower) / 2, 1)
-        return centre, half, low, high
+        return np.stack([centre, half, low, high])
 
     def decode(self, values: np.ndarray) -> list[Any]:
         """Our `[N, size]` values as the `N` that the environment takes."""

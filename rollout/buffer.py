@@ -8,26 +8,26 @@ from rollout.envs.base import GroupStep
 from rollout.inference import RecurrentState
 
 
-def blank_batch(unroll: int, seen: GroupStep, past: RecurrentState) -> Batch:
+def blank_batch(unroll: int, group_step: GroupStep, state: RecurrentState) -> Batch:
     """Rows `[T(+1), N, ...]` that are not live, with masks that allow everything."""
 
     def rows(like: np.ndarray, count: int = unroll) -> np.ndarray:
         return np.zeros((count, *like.shape), like.dtype)
 
-    parts = past.continuous.shape[1] + past.discrete.shape[1]
+    parts = state.continuous.shape[1] + state.discrete.shape[1]
     return Batch(
-        obs={name: rows(part, unroll + 1) for name, part in seen.obs.items()},
-        mask=None if seen.mask is None else ~rows(seen.mask, unroll + 1),
-        first=rows(seen.first, unroll + 1),
-        live=rows(seen.live),
-        continuous=rows(past.continuous),
-        discrete=rows(past.discrete),
-        log_prob=np.zeros((unroll, len(seen.live), parts), np.float32),
-        reward=rows(seen.reward),
-        terminated=rows(seen.terminated),
-        memory=past.memory[None].copy(),
-        previous_continuous=past.continuous[None].copy(),
-        previous_discrete=past.discrete[None].copy(),
+        obs={name: rows(part, unroll + 1) for name, part in group_step.obs.items()},
+        mask=None if group_step.mask is None else ~rows(group_step.mask, unroll + 1),
+        first=rows(group_step.first, unroll + 1),
+        live=rows(group_step.live),
+        continuous=rows(state.continuous),
+        discrete=rows(state.discrete),
+        log_prob=np.zeros((unroll, len(group_step.live), parts), np.float32),
+        reward=rows(group_step.reward),
+        terminated=rows(group_step.terminated),
+        memory=state.memory[None].copy(),
+        previous_continuous=state.continuous[None].copy(),
+        previous_discrete=state.discrete[None].copy(),
     )
 
 
@@ -42,14 +42,14 @@ class RolloutBuffer:
     def __init__(self, unroll: int) -> None:
         self.unroll = unroll
 
-    def start(self, seen: GroupStep, past: RecurrentState) -> None:
-        self.batch, self.row = blank_batch(self.unroll, seen, past), 0
-        self._observe(seen)
+    def start(self, group_step: GroupStep, state: RecurrentState) -> None:
+        self.batch, self.row = blank_batch(self.unroll, group_step, state), 0
+        self._observe(group_step)
 
     def write(
-        self, before: GroupStep, past: RecurrentState, choice: Choice, after: GroupStep
+        self, before: GroupStep, state: RecurrentState, choice: Choice, after: GroupStep
     ) -> None:
-        """One step: what was seen and remembered, what was chosen, and what came of it."""
+        """One step: what was observed and remembered, what was chosen, and what came of it."""
         batch, row = self.batch, self.row
         batch.live[row] = before.live
         if choice.continuous.size:
@@ -63,12 +63,12 @@ class RolloutBuffer:
         self.row += 1
         self._observe(after)
 
-    def _observe(self, seen: GroupStep) -> None:
-        for name, part in seen.obs.items():
+    def _observe(self, group_step: GroupStep) -> None:
+        for name, part in group_step.obs.items():
             self.batch.obs[name][self.row] = part
         if self.batch.mask is not None:
-            self.batch.mask[self.row] = seen.mask
-        self.batch.first[self.row] = seen.first
+            self.batch.mask[self.row] = group_step.mask
+        self.batch.first[self.row] = group_step.first
 
     @property
     def full(self) -> bool:
@@ -86,21 +86,23 @@ class TurnBuffer:
         self.unroll = unroll
         self.rows: np.ndarray | None = None
 
-    def start(self, seen: GroupStep, past: RecurrentState) -> None:
+    def start(self, group_step: GroupStep, state: RecurrentState) -> None:
         if self.rows is None:
-            self.batch = blank_batch(self.unroll, seen, past)
-            self.rows = np.full(len(seen.live), -1)
-            self.waiting = np.zeros(len(seen.live), dtype=bool)  # chose, and has not heard back
-            self.then = map_arrays(np.copy, past)  # what those remembered before they chose
-            self._observe(seen)
+            self.batch = blank_batch(self.unroll, group_step, state)
+            self.rows = np.full(len(group_step.live), -1)
+            self.waiting = np.zeros(
+                len(group_step.live), dtype=bool
+            )  # chose, and has not heard back
+            self.then = map_arrays(np.copy, state)  # what those remembered before they chose
+            self._observe(group_step)
             return
-        pairs = zip(self.then, past, strict=True)
+        pairs = zip(self.then, state, strict=True)
         before = RecurrentState(
             *(np.where(self.waiting[:, None], then, now) for then, now in pairs)
         )
-        old, new = self.batch, blank_batch(self.unroll, seen, before)
+        old, new = self.batch, blank_batch(self.unroll, group_step, before)
         begun, waiting = np.flatnonzero(self.rows >= 0), np.flatnonzero(self.waiting)
-        for columns, fields in (begun, _SEEN), (waiting, _CHOSEN):
+        for columns, fields in (begun, _OBSERVED), (waiting, _CHOSEN):
 
             def carry(to: np.ndarray, of: np.ndarray, columns: np.ndarray = columns) -> None:
                 to[0, columns] = of[self.rows[columns], columns]  # type: ignore[index]
@@ -110,14 +112,14 @@ class TurnBuffer:
         self.batch, self.rows = new, np.minimum(self.rows, 0)
 
     def write(
-        self, before: GroupStep, past: RecurrentState, choice: Choice, after: GroupStep
+        self, before: GroupStep, state: RecurrentState, choice: Choice, after: GroupStep
     ) -> None:
         assert self.rows is not None and after.present is not None
         batch, chose = self.batch, np.flatnonzero(before.live)
         for field, values in zip(_CHOSEN, choice, strict=True):
             if values is not None:
                 getattr(batch, field)[self.rows[chose], chose] = values[chose]
-        for then, now in zip(self.then, past, strict=True):
+        for then, now in zip(self.then, state, strict=True):
             then[chose] = now[chose]
         self.waiting[chose] = True
         self.waiting &= ~after.first  # only after a crash does an episode leave one unanswered
@@ -128,21 +130,21 @@ class TurnBuffer:
         self.waiting[heard] = False
         self._observe(after)
 
-    def _observe(self, seen: GroupStep) -> None:
-        assert self.rows is not None and seen.present is not None
-        self.rows += seen.present
-        at = self.rows[seen.present], np.flatnonzero(seen.present)
+    def _observe(self, group_step: GroupStep) -> None:
+        assert self.rows is not None and group_step.present is not None
+        self.rows += group_step.present
+        at = self.rows[group_step.present], np.flatnonzero(group_step.present)
 
         def put(to: np.ndarray, of: np.ndarray) -> None:
             to[at] = of[at[1]]
 
-        for field in _SEEN:
-            map_arrays(put, getattr(self.batch, field), getattr(seen, field))
+        for field in _OBSERVED:
+            map_arrays(put, getattr(self.batch, field), getattr(group_step, field))
 
     @property
     def full(self) -> bool:
         return self.rows is not None and bool(self.rows.max() == self.unroll)
 
 
-_SEEN = ("obs", "mask", "first")
+_OBSERVED = ("obs", "mask", "first")
 _CHOSEN = ("continuous", "discrete", "log_prob")

@@ -11,7 +11,7 @@ from rollout.envs.base import TimeStep
 class Episode(NamedTuple):
     """`returns` has one entry for each of the EnvSpec's agents, in the environment's own units.
 
-    Against a rival it has only ours, and `result` is 1 for a win, a half for a draw, or 0.
+    Against an opponent it has only ours, and `result` is 1 for a win, a half for a draw, or 0.
     """
 
     env: int

@@ -1,4 +1,4 @@
-"""Plays whole episodes, for judging and showing a policy. Nothing is learned."""
+"""Plays whole episodes, to evaluate or show a policy. Nothing is learned."""
 
 import copy
 import logging
@@ -24,7 +24,7 @@ from rollout.inference import PolicyRunner, Select, acting_threads
 from rollout.opponents import Opponent
 from rollout.process_state import Acting, ProcessState
 
-MOST_SLOTS = 24  # even, so that a rival has each seat as often
+MOST_SLOTS = 24  # even, so that an opponent has each seat as often
 # Keeps these seeds apart from every worker's.
 SEED_STREAM = 2
 
@@ -94,8 +94,8 @@ class Evaluator:
     def _steps(self) -> Generator[Step, None, None]:
         """Each slot plays a set share: the first episodes to finish are the short ones."""
         left, copies, cut = self.episodes, 0, False
-        own = Pool(self.name, self.make_env, MOST_SLOTS)
-        with nullcontext(self.pool) if self.pool else own as pool:
+        new = Pool(self.name, self.make_env, MOST_SLOTS)
+        with nullcontext(self.pool) if self.pool else new as pool:
             while left:  # a slot whose episode is cut leaves the rest of its share to new slots
                 count = min(left, MOST_SLOTS)
                 sequence = SeedSequence((self.seed, left, 0, SEED_STREAM))
@@ -147,7 +147,7 @@ class Evaluator:
             pool.credit(len(owed), bool(finished))
             endless = np.flatnonzero(episode_tracker.lengths >= self.longest).tolist()
             finished += [episode_tracker.close(env) for env in endless]
-            counted = [players.judged(episode) for episode in finished if owed[episode.env]]
+            counted = [players.with_result(episode) for episode in finished if owed[episode.env]]
             for episode in counted:
                 owed[episode.env] = 0 if episode.env in endless else owed[episode.env] - 1
             ended = [episode.env for episode in finished]
@@ -162,43 +162,48 @@ class _Players:
     `count` slots with repeated rows, and every wave draws the same noise.
     """
 
-    def __init__(self, match: Evaluator, wave: slice, count: int) -> None:
-        self.size, self.env_spec = wave.stop - wave.start, match.env_spec
-        discrete = not any(spec.continuous for spec in match.env_spec.groups.values())
-        if match.select is greedy and discrete and not match.opponent:
+    def __init__(self, evaluator: Evaluator, wave: slice, count: int) -> None:
+        self.size, self.env_spec = wave.stop - wave.start, evaluator.env_spec
+        discrete = not any(spec.continuous for spec in evaluator.env_spec.groups.values())
+        if evaluator.select is greedy and discrete and not evaluator.opponent:
             wave, count = slice(0, self.size), self.size
         self.wave, self.rows = wave, (np.arange(count) - wave.start) % self.size
-        selects = match.select, match.opponent[1] if match.opponent else match.select
+        selects = (
+            evaluator.select,
+            evaluator.opponent[1] if evaluator.opponent else evaluator.select,
+        )
         self.select, self.theirs = selects if wave.stop == count else copy.deepcopy(selects)
         self.runners = {
-            group: PolicyRunner(policy, count) for group, policy in match.policies.items()
+            group: PolicyRunner(policy, count) for group, policy in evaluator.policies.items()
         }
-        self.rival = match.opponent and Opponent(
-            match.env_spec, match.opponent[0], np.arange(count)
+        self.opponent = evaluator.opponent and Opponent(
+            evaluator.env_spec, evaluator.opponent[0], np.arange(count)
         )
-        self.acting = Acting(acting_threads(match.policies.values()))
+        self.acting = Acting(acting_threads(evaluator.policies.values()))
 
     def choose(self, time_step: TimeStep) -> tuple[dict[str, Choice], dict[str, list[Any]]]:
         """Our choices, and the actions to take."""
         choices, actions = {}, {}
         with self.acting:
             for group, runner in self.runners.items():
-                spec, seen = runner.policy.spec, time_step.groups[group]
+                spec, group_step = runner.policy.spec, time_step.groups[group]
                 if len(self.rows) > self.size:
-                    seen = map_arrays(partial(_slots, self.rows, len(spec.agents)), seen)
-                ours = taken = runner.choose(seen, self.select)
-                if self.rival:
-                    taken = self.rival.interject(group, seen, ours, self.theirs)
-                own = slice(self.wave.start * len(spec.agents), self.wave.stop * len(spec.agents))
-                choices[group] = Choice(ours.continuous[own], ours.discrete[own])
-                actions[group] = spec.decode(taken.continuous[own], taken.discrete[own])
+                    group_step = map_arrays(
+                        partial(_slots, self.rows, len(spec.agents)), group_step
+                    )
+                ours = taken = runner.choose(group_step, self.select)
+                if self.opponent:
+                    taken = self.opponent.merge_actions(group, group_step, ours, self.theirs)
+                rows = slice(self.wave.start * len(spec.agents), self.wave.stop * len(spec.agents))
+                choices[group] = Choice(ours.continuous[rows], ours.discrete[rows])
+                actions[group] = spec.decode(taken.continuous[rows], taken.discrete[rows])
         return choices, actions
 
-    def judged(self, episode: Episode) -> Episode:
-        if not self.rival:
+    def with_result(self, episode: Episode) -> Episode:
+        if not self.opponent:
             return episode
         in_slot = episode._replace(env=self.wave.start + episode.env)
-        return self.rival.judged(in_slot)._replace(env=episode.env)
+        return self.opponent.with_result(in_slot)._replace(env=episode.env)
 
 
 def _slots(rows: np.ndarray, agents: int, array: np.ndarray) -> np.ndarray:
@@ -207,5 +212,5 @@ def _slots(rows: np.ndarray, agents: int, array: np.ndarray) -> np.ndarray:
 
 
 def _start_of(time_step: TimeStep, env: int) -> list[bytes]:
-    parts = [part for seen in time_step.groups.values() for part in seen.obs.values()]
+    parts = [part for group_step in time_step.groups.values() for part in group_step.obs.values()]
     return [part.reshape(len(time_step.live), -1)[env].tobytes() for part in parts]

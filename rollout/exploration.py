@@ -15,8 +15,10 @@ def ladder_places(rank: int, workers: int, envs: int) -> np.ndarray:
     return (rank * envs + np.arange(envs)) / max(workers * envs - 1, 1)
 
 
-def selector(exploration: Exploration, steps: int, places: np.ndarray, noise: Noise) -> Select:
-    """For agents that live in the environments at `places [N]` on the ladder."""
+def selector(
+    exploration: Exploration, steps: int, places: np.ndarray, noise: Noise, with_log_prob: bool
+) -> Select:
+    """The action selection for agents in the environments at `places [N]` on the ladder."""
     if steps < exploration.warmup:
         return lambda _, output: action_selection.uniform(output, noise)
     if exploration.kind == "greedy":
@@ -24,6 +26,11 @@ def selector(exploration: Exploration, steps: int, places: np.ndarray, noise: No
     if exploration.kind == "gaussian":
         return partial(action_selection.noisy, noise=noise, deviation=exploration.noise)
     if exploration.kind == "softmax":
-        return partial(action_selection.sample, noise=noise, temperature=exploration.temperature)
+        return partial(
+            action_selection.sample,
+            noise=noise,
+            temperature=exploration.temperature,
+            with_log_prob=with_log_prob,
+        )
     epsilon = exploration.epsilons(steps, places).astype(np.float32)[:, None]
     return partial(action_selection.epsilon_greedy, epsilon=epsilon, noise=noise)

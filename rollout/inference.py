@@ -33,14 +33,14 @@ class RecurrentState(NamedTuple):
 
 
 def to_inputs(
-    obs: dict[str, np.ndarray], mask: np.ndarray | None, first: np.ndarray, past: RecurrentState
+    obs: dict[str, np.ndarray], mask: np.ndarray | None, first: np.ndarray, state: RecurrentState
 ) -> Inputs:
     """One row of `N` columns."""
     tensors = {name: torch.from_numpy(array) for name, array in obs.items()}
     legal = None if mask is None else torch.from_numpy(mask)
-    if not past.memory.size:
+    if not state.memory.size:
         return Inputs(tensors, legal)
-    memory, continuous, discrete = map(torch.from_numpy, past)
+    memory, continuous, discrete = map(torch.from_numpy, state)
     return Inputs(tensors, legal, torch.from_numpy(first), continuous, discrete, memory)
 
 
@@ -54,21 +54,23 @@ class PolicyRunner:
     def __init__(self, policy: Policy, envs: int) -> None:
         agents = len(policy.spec.agents)
         self.policy = policy
-        self.past = RecurrentState.blank(policy, envs * agents)
+        self.state = RecurrentState.blank(policy, envs * agents)
         ids = np.tile(np.arange(agents, dtype=np.int32), envs)[:, None]
         self.identity = {AGENT_PART: ids} if agents > 1 else {}
 
-    def choose(self, seen: GroupStep, select: Select) -> Choice:
+    def choose(self, group_step: GroupStep, select: Select) -> Choice:
         """Call under `torch.no_grad`."""
-        inputs = to_inputs(seen.obs | self.identity, seen.mask, seen.first, self.past)
+        inputs = to_inputs(
+            group_step.obs | self.identity, group_step.mask, group_step.first, self.state
+        )
         output = self.policy.forward(inputs)
         choice = select(self.policy, output)
         if output.memory is not None:
-            past = RecurrentState(output.memory.numpy(), choice.continuous, choice.discrete)
-            if seen.present is not None:  # memory advances only on an agent's own turn
-                pairs = zip(past, self.past, strict=True)
-                past = RecurrentState(
-                    *(np.where(seen.live[:, None], new, old) for new, old in pairs)
+            state = RecurrentState(output.memory.numpy(), choice.continuous, choice.discrete)
+            if group_step.present is not None:  # memory advances only on an agent's own turn
+                pairs = zip(state, self.state, strict=True)
+                state = RecurrentState(
+                    *(np.where(group_step.live[:, None], new, old) for new, old in pairs)
                 )
-            self.past = past
+            self.state = state
         return choice

@@ -30,24 +30,29 @@ class Opponent:
             for group, spec in env_spec.groups.items()
         }
 
-    def interject(self, group: str, seen: GroupStep, ours: Choice, select: Select) -> Choice:
-        """The actions to take: ours in our seats, and the rival's in the others."""
-        theirs, own = self.runners[group].choose(seen, select), self.ours[group].reshape(-1, 1)
-        continuous = np.where(own, ours.continuous, theirs.continuous)
-        return Choice(continuous, np.where(own, ours.discrete, theirs.discrete))
+    def merge_actions(
+        self, group: str, group_step: GroupStep, ours: Choice, select: Select
+    ) -> Choice:
+        """The actions to take: ours in our seats, and the opponent's in the others."""
+        theirs, is_ours = (
+            self.runners[group].choose(group_step, select),
+            self.ours[group].reshape(-1, 1),
+        )
+        continuous = np.where(is_ours, ours.continuous, theirs.continuous)
+        return Choice(continuous, np.where(is_ours, ours.discrete, theirs.discrete))
 
     def without(self, group: str, batch: Batch) -> Batch:
-        """Nothing is learned from the rival's rows."""
+        """Nothing is learned from the opponent's rows."""
         return batch._replace(live=batch.live & self.ours[group])
 
-    def judged(self, episode: Episode) -> Episode:
+    def with_result(self, episode: Episode) -> Episode:
         """With our return alone, and the result: the higher return wins."""
         seat = self.seats[episode.env]
         ours, theirs = episode.returns[seat], episode.returns[1 - seat]
         return episode._replace(returns=(ours,), result=float(np.sign(ours - theirs) + 1) / 2)
 
 
-class PastSelf(Opponent):
+class SelfPlayOpponent(Opponent):
     """Keeps an opponent for as many games as there are environments, however long they take."""
 
     def __init__(

@@ -26,7 +26,7 @@ from rollout.episodes import Episode, EpisodeTracker, RolloutStats
 from rollout.evaluate import MOST_SLOTS, Evaluator, random_play
 from rollout.exploration import ladder_places, selector
 from rollout.inference import PolicyRunner, acting_threads
-from rollout.opponents import PastSelf
+from rollout.opponents import SelfPlayOpponent
 from rollout.process_state import Acting, ProcessState
 
 
@@ -36,6 +36,7 @@ class WorkerConfig:
     actions a random stream of their own, and tells this worker's rollouts from all others.
     In a process of its own, as with `workers` above 0, an environment that raises is replaced, and
     one that hangs for `step_timeout_s` ends the process. Otherwise both end the run.
+    `with_log_prob` may be off where the learner reads no log-probabilities, as from a replay.
     """
 
     envs_per_worker: int
@@ -46,6 +47,7 @@ class WorkerConfig:
     precision: Precision
     self_play: bool
     workers: int
+    with_log_prob: bool = True
 
 
 class Worker:
@@ -67,10 +69,10 @@ class Worker:
         self.slots = config.index * envs + np.arange(envs)
         with ProcessState(ours=True):
             self.policies = make_policies(env_spec, model_config, config.precision)
-            self.rival = None
+            self.opponent = None
             if config.self_play:
-                past = make_policies(env_spec, model_config, config.precision)
-                self.rival = PastSelf(env_spec, past, self.slots)
+                policies = make_policies(env_spec, model_config, config.precision)
+                self.opponent = SelfPlayOpponent(env_spec, policies, self.slots)
         self.runners = {
             group: PolicyRunner(policy, envs) for group, policy in self.policies.items()
         }
@@ -83,11 +85,11 @@ class Worker:
         }
         self.episode_tracker = EpisodeTracker(env_spec, envs)
         self.horizon = None if model_config.clock else HorizonWatch()
-        own, *seeds, spare = np.random.SeedSequence(config.seed).generate_state(envs + 2).tolist()
-        self.noise, self.serial = Noise(own), 0
+        seed, *seeds, spare = np.random.SeedSequence(config.seed).generate_state(envs + 2).tolist()
+        self.noise, self.serial = Noise(seed), 0
         # A worker with a process to itself has no caller whose state it must put back.
-        self.process = nullcontext() if config.workers else ProcessState(own)
-        self.reseeding = np.random.default_rng(own)
+        self.process = nullcontext() if config.workers else ProcessState(seed)
+        self.reseeding = np.random.default_rng(seed)
         self.must_reset = False  # true once evaluation has played in our environments
         self.notices: list[tuple[int, str]] = []
         self.watchdog = Watchdog(config.step_timeout_s, interrupts=not config.workers)
@@ -111,15 +113,15 @@ class Worker:
         """`unroll` rows of each environment. `rank` is this worker's place, and how many exist."""
         began = time.perf_counter()
         unpack(weights.vector, self.tensors)
-        if self.rival and weights.opponent:
-            self.rival.offer(weights.opponent)
+        if self.opponent and weights.opponent:
+            self.opponent.offer(weights.opponent)
         with self.process, self.watchdog.watching():
             playing = time.perf_counter()
             joint_rows, episodes, stepping_s = self._play(weights.steps, rank)
             playing_s = time.perf_counter() - playing
         steps = int(np.sum([row.live for row in joint_rows[:-1]]))
         origin = weights.version, self.config.seed, self.serial
-        games = self.rival.games(episodes) if self.rival else ()
+        games = self.opponent.games(episodes) if self.opponent else ()
         rollout = Rollout(self._rows(joint_rows), steps, *origin, games)
         self.serial += 1
         crashes, self.pool.crashes = self.pool.crashes, []
@@ -136,12 +138,14 @@ class Worker:
     def _play(
         self, steps: int, rank: tuple[int, int]
     ) -> tuple[list[TimeStep], list[Episode], float]:
-        selectors, rival = {}, self.rival
+        selectors, opponent = {}, self.opponent
         places = ladder_places(*rank, len(self.slots))
         for group, runner in self.runners.items():
-            own = places.repeat(len(runner.policy.spec.agents))
-            selectors[group] = selector(self.exploration, steps, own, self.noise)
-            self.buffers[group].start(self._with_clock(self.time_step.groups[group]), runner.past)
+            by_agent = places.repeat(len(runner.policy.spec.agents))
+            selectors[group] = selector(
+                self.exploration, steps, by_agent, self.noise, self.config.with_log_prob
+            )
+            self.buffers[group].start(self._with_clock(self.time_step.groups[group]), runner.state)
 
         joint_rows, episodes, stepping_s = [self._joint_row(self.time_step)], list[Episode](), 0.0
         full = any(buffer.full for buffer in self.buffers.values())
@@ -149,11 +153,11 @@ class Worker:
             before, choices, actions = self.time_step, {}, {}
             with self.acting:
                 for group, runner in self.runners.items():
-                    seen, select = before.groups[group], selectors[group]
-                    past, choice = runner.past, runner.choose(seen, select)
-                    choices[group] = past, choice
-                    if rival:
-                        choice = rival.interject(group, seen, choice, select)
+                    group_step, select = before.groups[group], selectors[group]
+                    state, choice = runner.state, runner.choose(group_step, select)
+                    choices[group] = state, choice
+                    if opponent:
+                        choice = opponent.merge_actions(group, group_step, choice, select)
                     actions[group] = runner.policy.spec.decode(choice.continuous, choice.discrete)
             started = time.perf_counter()
             self.time_step = after = self._reset() if self.must_reset else self.envs.step(actions)
@@ -164,12 +168,12 @@ class Worker:
             if self.model_config.clock:
                 self.clock = (self.clock + 1) * before.live[:, None]
             for group, buffer in self.buffers.items():
-                seen = self._with_clock(after.groups[group])
-                buffer.write(before.groups[group], *choices[group], seen)
+                group_step = self._with_clock(after.groups[group])
+                buffer.write(before.groups[group], *choices[group], group_step)
                 full |= buffer.full
             ended = self.episode_tracker.add(before.live, after)
-            episodes += map(rival.judged, ended) if rival else ended
-            if self.horizon:
+            episodes += map(opponent.with_result, ended) if opponent else ended
+            if self.horizon and (ended or self.horizon.steps_left):
                 self.horizon.add(before, after, ended, self.episode_tracker.lengths)
             self.pool.credit(len(self.slots), bool(ended))
             joint_rows.append(self._joint_row(after))
@@ -180,12 +184,12 @@ class Worker:
         self.must_reset = False
         return self.envs.reset(self.reseeding.integers(2**32, size=len(self.slots)).tolist())
 
-    def _with_clock(self, seen: GroupStep) -> GroupStep:
+    def _with_clock(self, group_step: GroupStep) -> GroupStep:
         """Only the learner gets the clock, so it is added on the way into the batch."""
         if not self.model_config.clock:
-            return seen
-        clock = self.clock.repeat(len(seen.live) // len(self.clock), axis=0)
-        return seen._replace(obs=seen.obs | {CLOCK_PART: clock})
+            return group_step
+        clock = self.clock.repeat(len(group_step.live) // len(self.clock), axis=0)
+        return group_step._replace(obs=group_step.obs | {CLOCK_PART: clock})
 
     def _joint_row(self, time_step: TimeStep) -> TimeStep:
         """What belongs to the environments as a whole, and to no group."""
@@ -197,14 +201,13 @@ class Worker:
         groups = {
             g: by_environment(buffer.batch, len(self.slots)) for g, buffer in self.buffers.items()
         }
-        if self.rival:
-            groups = {group: self.rival.without(group, batch) for group, batch in groups.items()}
+        if self.opponent:
+            groups = {group: self.opponent.without(group, batch) for group, batch in groups.items()}
         if self.turns:  # columns keep their own time, so there are no joint rows
             live = np.any([batch.live.any(2) for batch in groups.values()], axis=0)
             return MultiAgentBatch(groups, {}, live, np.zeros_like(live))
         state = {
-            name: np.array([row.state[name] for row in joint_rows])
-            for name in joint_rows[0].state
+            name: np.array([row.state[name] for row in joint_rows]) for name in joint_rows[0].state
         }
         live = np.array([row.live for row in joint_rows[:-1]])
         return MultiAgentBatch(
@@ -218,16 +221,16 @@ class Worker:
         no other can be made, it plays in training's own.
         """
         unpack(weights.vector, self.tensors)
-        opponent = (self.policies, random_play(seed)) if self.rival else None
+        opponent = (self.policies, random_play(seed)) if self.opponent else None
         described = self.pool.name, self.make_env, self.env_spec, self.policies, greedy
-        match = partial(Evaluator, *described, episodes, seed, longest, opponent)
+        evaluator = partial(Evaluator, *described, episodes, seed, longest, opponent)
         beside = self.pool.beside(self.make_env, MOST_SLOTS, seed)
         with self.process, ProcessState(seed), self.watchdog.watching(), beside:
             envs = len(self.slots)
             if isinstance(self.envs, VectorEnvs) or (envs > 1 and beside.can_open(0, seed % 2**32)):
-                return match(beside, envs=envs).play()
+                return evaluator(beside, envs=envs).play()
             self._cut_episodes()
-            return match(self.pool, envs=1).play()
+            return evaluator(self.pool, envs=1).play()
 
     def _cut_episodes(self) -> None:
         """Ends training's episodes as a time limit would, but does not count them."""

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from policies.config import NATURE_SIDE
 from policies.networks.custom import custom_encoder
 from policies.networks.mlp import initialized
-from policies.networks.normalizer import ObservationNormalizer
+from policies.networks.normalizer import LIMIT, ObservationNormalizer
 from policies.spec import Part
 
 # Statistics take in this many numbers at a time, which bounds their wider copies.
@@ -33,7 +33,7 @@ class VectorEncoder(nn.Module):
         self._arrays: list[np.ndarray] = []
 
     def only_acts(self) -> None:
-        """As an MLP's."""
+        """From now on no gradient is taken, and the statistics change only in place."""
         self._arrays = [tensor.numpy() for tensor in self.normalizer.acting_tensors()]
 
     def forward(self, x: Tensor) -> Tensor:
@@ -41,7 +41,9 @@ class VectorEncoder(nn.Module):
             return self.normalizer.forward(x)
         scale, center, limit = self._arrays
         normalized = (x.numpy() - center) * scale
-        return torch.from_numpy(np.minimum(np.maximum(normalized, -limit), limit))
+        if np.count_nonzero(np.abs(normalized) > LIMIT):  # no entry has a lower limit than this
+            normalized = np.minimum(np.maximum(normalized, -limit), limit)
+        return torch.from_numpy(normalized)
 
     def observe(self, x: Tensor, counts: Tensor) -> None:
         rows = max(1, OBSERVED_AT_ONCE // self.size)
@@ -123,7 +125,7 @@ class Encoder(nn.Module):
     """`{name: [N, ...]}` to `[N, size]`. Categories are never normalised."""
 
     def __init__(
-        self, parts: Sequence[Part], normalize: bool, own: Callable[[Any], Any] | None = None
+        self, parts: Sequence[Part], normalize: bool, custom: Callable[[Any], Any] | None = None
     ) -> None:
         super().__init__()
         self.normalize = normalize
@@ -132,16 +134,16 @@ class Encoder(nn.Module):
             if part.kind == "category":
                 self._by_name[part.name] = CategoryEncoder(part.sizes)
             elif part.kind == "image":
-                self._by_name[part.name] = ImageEncoder(part, not own, normalize)
+                self._by_name[part.name] = ImageEncoder(part, not custom, normalize)
             else:
                 self._by_name[part.name] = VectorEncoder(part, normalize)
         self.parts = nn.ModuleList(self._by_name.values())
         self.size = sum(encoder.size for encoder in self._by_name.values())
-        self.own = None
-        if own:
+        self.own = None  # the custom encoder, which checkpoints know by this name
+        if custom:
             shapes: dict[str, tuple[int, ...]] = {k: (e.size,) for k, e in self._by_name.items()}
             shapes |= {part.name: part.stored_shape for part in parts if part.kind == "image"}
-            self.own = custom_encoder(own, shapes)
+            self.own = custom_encoder(custom, shapes)
             self.size = self.own.size
 
     def forward(self, obs: Mapping[str, Tensor]) -> Tensor:

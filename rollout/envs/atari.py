@@ -25,12 +25,12 @@ def make_atari(spec: registration.EnvSpec, env_args: dict[str, Any]) -> gymnasiu
     `max_episode_steps` counts the agent's steps, so the limit goes outside the frame skip.
     """
     limit = env_args.get("max_episode_steps") or spec.max_episode_steps or NO_LIMIT
-    own: dict[str, Any] = {
+    fixed: dict[str, Any] = {
         "frameskip": 1,
         "max_episode_steps": NO_LIMIT,
         "disable_env_checker": True,
     }
-    env = gymnasium.make(spec, **(env_args | own))
+    env = gymnasium.make(spec, **(env_args | fixed))
     skip = env_args.get("frameskip", FRAME_SKIP)
     no_ops = 30 if isinstance(env.action_space, gymnasium.spaces.Discrete) else 0
     try:
@@ -47,6 +47,6 @@ def make_atari_vector(spec: registration.EnvSpec, env_args: dict[str, Any], coun
     same = {"stack_num": FRAMES, "use_fire_reset": False, "reward_clipping": False}
     args: dict[str, Any] = {"frameskip": FRAME_SKIP} | env_args | same | {"num_threads": 1}
     if (limit := args.pop("max_episode_steps", None) or NO_LIMIT) != NO_LIMIT:
-        key = "max_num_frames_per_episode"  # which leaves out the no-ops in this form
+        key = "max_num_frames_per_episode"  # which leaves out the no-ops in the vector environment
         args[key] = min(limit * args["frameskip"], (spec.kwargs | args).get(key) or MOST_FRAMES)
     return gymnasium.make_vec(spec, count, "vector_entry_point", **args)

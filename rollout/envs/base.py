@@ -52,8 +52,10 @@ class TimeStep(NamedTuple):
         """With nobody live in `envs`, so that their observations are final ones."""
         stays = ~np.isin(np.arange(len(self.live)), envs)
         groups = {
-            group: seen._replace(live=seen.live & stays.repeat(len(seen.live) // len(stays)))
-            for group, seen in self.groups.items()
+            group: group_step._replace(
+                live=group_step.live & stays.repeat(len(group_step.live) // len(stays))
+            )
+            for group, group_step in self.groups.items()
         }
         return self._replace(groups=groups, live=self.live & stays)
 

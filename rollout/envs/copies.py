@@ -28,8 +28,8 @@ def own_copy(value: Any) -> Any:
     if isinstance(value, dict):
         made = copy.copy(value)
         for key, child in value.items():
-            if (own := own_copy(child)) is not child:
-                made[key] = own
+            if (copied := own_copy(child)) is not child:
+                made[key] = copied
         return made
     is_record = dataclasses.is_dataclass(type(value)) or isinstance(value, SimpleNamespace)
     if is_record and not is_env(value):

@@ -17,7 +17,9 @@ EPISODES, PILE_UP = 10, 5
 
 
 class HorizonWatch:
-    """Call `add` after every step. `warning` is set once the mistake is certain enough.
+    """Sets `warning` once the mistake is certain enough.
+
+    Call `add` after each step that ends an episode, and after every step while `steps_left`.
 
     It keeps the range of what was observed before the last action of the longest episodes. Then,
     for a while, it looks whether earlier observations differ from those. At other times it only
@@ -30,7 +32,7 @@ class HorizonWatch:
         self._begin(0)
 
     def _begin(self, length: int) -> None:
-        self._length, self._found, self._steps_left = length, 0, 0
+        self._length, self._found, self.steps_left = length, 0, 0
         self._last, self._earlier = _Range(), _Range()
         self._mistakable = False
 
@@ -50,8 +52,8 @@ class HorizonWatch:
                 self._begin(episode.length)
             if episode.length == self._length and self._found < EPISODES:
                 self._add_last(before, after, episode.env)
-        if self._steps_left and not self.warning:
-            self._steps_left -= 1
+        if self.steps_left and not self.warning:
+            self.steps_left -= 1
             if (earlier := after.live & (clock < self._length - 1)).any():
                 self._add_earlier(_features(after, earlier))
 
@@ -60,7 +62,7 @@ class HorizonWatch:
             self._found += 1
             self._last.add(_features(before, np.arange(len(before.live)) == env))
         if self._found == EPISODES and self.is_fixed:
-            self._steps_left = (self._length + 1) * math.ceil(EPISODES / len(before.live))
+            self.steps_left = (self._length + 1) * math.ceil(EPISODES / len(before.live))
 
     def _add_earlier(self, rows: np.ndarray) -> None:
         """The time shows in one entry that sets the last step apart, as a counter does, or in
@@ -94,7 +96,9 @@ class _Range:
 def _features(time_step: TimeStep, envs: np.ndarray) -> np.ndarray:
     """All that the chosen `envs` show, one row each. Sums count too, as of the jobs done."""
     arrays = [
-        array for seen in time_step.groups.values() for array in (*seen.obs.values(), seen.mask)
+        array
+        for group_step in time_step.groups.values()
+        for array in (*group_step.obs.values(), group_step.mask)
     ]
     rows = [
         a.reshape(len(envs), -1)[envs]

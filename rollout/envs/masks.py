@@ -30,6 +30,8 @@ def read_mask(source: MaskSource, env: Any, obs: Any, info: Mapping[str, Any]) -
     else:
         holder = obs if source == "observation" else info
         mask = holder.get(MASK_KEY) if isinstance(holder, MAPPINGS) else None
+    if type(mask) is np.ndarray:
+        return mask.copy()
     return snapshot(mask() if callable(mask) else mask)
 
 

@@ -1,4 +1,4 @@
-"""Steps environments of several agents, and lays their moments out by group."""
+"""Steps environments of several agents, and lays their steps out by group."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from policies.errors import RunError
-from policies.spec import BadValue, EnvSpec, Spec, snapshot
-from rollout.envs.base import FAILURES, GroupStep, TimeStep, blame
+from policies.spec import BadValue, EnvSpec, Spec, all_true, snapshot
+from rollout.envs.base import FAILURES, GroupStep, TimeStep, blamed
 from rollout.envs.pettingzoo import GAMES, Game, GameStep
 from rollout.envs.pool import Pool
 from rollout.envs.returned import finite_rewards
@@ -32,7 +32,7 @@ class MultiAgentEnvs:
     def step(self, actions: Mapping[str, list[Any]]) -> TimeStep:
         results, broken = [], []
         for env, (game, live) in enumerate(zip(self.games, self.live, strict=True)):
-            own = {
+            chosen = {
                 agent: actions[group][env * count + index]
                 for agent, (group, count, index) in self.places.items()
                 if agent in live
@@ -40,7 +40,9 @@ class MultiAgentEnvs:
             self.pool.watchdog.beats += 1
             try:
                 results.append(
-                    self._with_state(game, game.step(own)) if live else self._start(game.env, None)
+                    self._with_state(game, game.step(chosen))
+                    if live
+                    else self._start(game.env, None)
                 )
             except FAILURES as error:
                 broken.append(env)
@@ -49,45 +51,50 @@ class MultiAgentEnvs:
 
     def _start(self, env: Any, seed: int | None) -> tuple[Game, GameStep, Any]:
         game = GAMES[self.env_spec.kind](env, self.env_spec)
-        if not (moment := game.reset(seed)).live:
+        if not (game_step := game.reset(seed)).live:
             raise RunError(f"{self.name} has no agent to act after reset().")
-        return self._with_state(game, moment)
+        return self._with_state(game, game_step)
 
-    def _with_state(self, game: Game, moment: GameStep) -> tuple[Game, GameStep, Any]:
-        return game, moment, snapshot(game.env.state()) if self.env_spec.state else None
+    def _with_state(self, game: Game, game_step: GameStep) -> tuple[Game, GameStep, Any]:
+        return game, game_step, snapshot(game.env.state()) if self.env_spec.state else None
 
     def _time_step(self, results: list[tuple[Game, GameStep, Any]], broken: list[int]) -> TimeStep:
-        self.games, moments, states = map(list, zip(*results, strict=True))
+        self.games, game_steps, states = map(list, zip(*results, strict=True))
         terminated = [
-            not moment.live and all(agent in moment.terminated for agent in acted)
-            for moment, acted in zip(moments, self.live, strict=True)
+            not game_step.live and all(agent in game_step.terminated for agent in acted)
+            for game_step, acted in zip(game_steps, self.live, strict=True)
         ]
-        self.live = [moment.live for moment in moments]
-        groups = {}
-        for group, spec in self.env_spec.groups.items():
-            with blame(self.name, spec.agents):
-                groups[group] = self._seen(spec, moments)
-        with blame(self.name, (None,)):
+        self.live = [game_step.live for game_step in game_steps]
+        groups, agents = {}, tuple[Any, ...]()
+        try:
+            for group, spec in self.env_spec.groups.items():
+                agents = spec.agents
+                groups[group] = self._group_step(spec, game_steps)
+            agents = (None,)
             state = {part.name: part.encode(states) for part in self.env_spec.state}
+        except BadValue as error:
+            raise RunError(blamed(self.name, agents, error)) from None
         live = np.array(list(map(bool, self.live)))
-        infos = {env: m.info or {} for env, m in enumerate(moments) if not m.live}
+        infos = {env: m.info or {} for env, m in enumerate(game_steps) if not m.live}
         return TimeStep(groups, state, live, np.array(terminated), broken, infos)
 
-    def _seen(self, spec: Spec, moments: list[GameStep]) -> GroupStep:
-        cells = [(moment, agent) for moment in moments for agent in spec.agents]
-        present = np.array([moment.obs.get(agent) is not None for moment, agent in cells])
-        live = np.array([agent in moment.live for moment, agent in cells])
+    def _group_step(self, spec: Spec, game_steps: list[GameStep]) -> GroupStep:
+        cells = [(game_step, agent) for game_step in game_steps for agent in spec.agents]
+        present = np.array([game_step.obs.get(agent) is not None for game_step, agent in cells])
+        live = np.array([agent in game_step.live for game_step, agent in cells])
         mask = None
         if spec.mask:
-            anything = np.ones(sum(spec.branches), dtype=bool)
-            mask = spec.encode_masks([m.masks.get(agent, anything) for m, agent in cells])
+            all_legal = np.ones(sum(spec.branches), dtype=bool)
+            mask = spec.encode_masks([m.masks.get(agent, all_legal) for m, agent in cells])
         return GroupStep(
             obs=_observations(spec, cells, present),
             mask=mask,
-            first=np.array([agent in moment.first for moment, agent in cells]),
+            first=np.array([agent in game_step.first for game_step, agent in cells]),
             live=live,
-            reward=finite_rewards([moment.rewards.get(agent, 0.0) for moment, agent in cells]),
-            terminated=np.array([agent in moment.terminated for moment, agent in cells]),
+            reward=finite_rewards(
+                [game_step.rewards.get(agent, 0.0) for game_step, agent in cells]
+            ),
+            terminated=np.array([agent in game_step.terminated for game_step, agent in cells]),
             present=np.array([a in m.obs for m, a in cells])
             if self.env_spec.kind == "turns"
             else None,
@@ -98,8 +105,8 @@ def _observations(
     spec: Spec, cells: list[tuple[GameStep, Any]], present: np.ndarray
 ) -> dict[str, np.ndarray]:
     """Zeros stand for an agent that is not there."""
-    if present.all():
-        return spec.encode([moment.obs[agent] for moment, agent in cells])
+    if all_true(present):
+        return spec.encode([game_step.obs[agent] for game_step, agent in cells])
     obs = {p.name: np.zeros((len(cells), *p.stored_shape), p.dtype) for p in spec.parts}
     if rows := np.flatnonzero(present).tolist():
         try:

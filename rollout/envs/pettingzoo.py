@@ -1,4 +1,4 @@
-"""One environment of several agents, in any of the three protocols, as a series of moments."""
+"""One environment of several agents, in any of the three protocols, as a series of steps."""
 
 from collections.abc import Collection, Mapping
 from functools import partial
@@ -140,11 +140,11 @@ class ParallelGame(Game):
         if cut:
             cut = {agent for agent in cut if obs.get(agent) is not None}
         masks = self._masks(live, cut, obs, infos)
-        moment = GameStep(obs, masks, live, live - acted, rewards, acted - live - cut)
+        game_step = GameStep(obs, masks, live, live - acted, rewards, acted - live - cut)
         if live or all(type(info) is dict and not info for info in infos.values()):
-            return moment
-        own = [info for info in infos.values() if isinstance(info, Mapping)]
-        return moment._replace(info=numbers_in(infos, *own))
+            return game_step
+        by_agents = [info for info in infos.values() if isinstance(info, Mapping)]
+        return game_step._replace(info=numbers_in(infos, *by_agents))
 
     def _flagged(self, name: str, flags: Any) -> set[Any]:
         """One flag, alone or under the key "__all__", speaks for the agents that have none."""
@@ -176,15 +176,15 @@ class TurnGame(Game):
             agent = env.agent_selection
             if agent in obs:
                 raise RunError(f"Agent {agent!r} has ended, but step(None) did not remove it.")
-            seen, reward, terminated, truncated, info = env.last()
-            obs[agent], rewards[agent] = snapshot(seen), read_reward(reward)
+            observed, reward, terminated, truncated, info = env.last()
+            obs[agent], rewards[agent] = snapshot(observed), read_reward(reward)
             terminated = read_flag("terminated", terminated)
             if not (terminated or read_flag("truncated", truncated)):
                 first = {agent} - self.playing
                 self.playing.add(agent)
                 masks |= self._masks([agent], (), obs, {agent: info})
                 return GameStep(obs, masks, [agent], first, rewards, ended)
-            if terminated or seen is None:
+            if terminated or observed is None:
                 ended.add(agent)
             else:
                 masks |= self._masks((), [agent], obs, {agent: info})

@@ -47,7 +47,7 @@ class Pool:
         self._since_episode, self._debt = 0, 0.0
 
     def beside(self, make_env: MakeEnv, count: int, seed: int) -> "Pool":
-        """Another pool, that is watched and forgiven as this one is, and shares nothing with it."""
+        """Another pool, with the same watchdog and handling of crashes, and other environments."""
         pool = Pool(self.name, make_env, count, seed if self._rng else None, self.watchdog)
         pool._taken |= self._taken
         return pool
@@ -64,14 +64,14 @@ class Pool:
             seed_generators(seed)
             with self.watchdog.watching(making=True):
                 env = self._make_env()
-            if not self._taken.isdisjoint(own := layers(env)):
+            if not self._taken.isdisjoint(ids := layers(env)):
                 raise UsageError(
                     f"{self.name} gave the same environment twice, so its copies would step one "
                     "object. Make a new one at each call, as `lambda: MyEnv()` does, or set "
                     "`envs_per_worker` to 1."
                 )
-            self._taken |= own
-            self._layers[index], self.envs[index] = own, env
+            self._taken |= ids
+            self._layers[index], self.envs[index] = ids, env
         return self.envs[index]
 
     def can_open(self, index: int, seed: int) -> bool:
@@ -118,9 +118,9 @@ class Pool:
 
     def close_one(self, index: int) -> None:
         env, self.envs[index] = self.envs[index], None
-        own = self._layers.pop(index, set())
-        self._taken -= own
-        if hasattr(env, "close") and own.isdisjoint(map(id, self._lent)):
+        ids = self._layers.pop(index, set())
+        self._taken -= ids
+        if hasattr(env, "close") and ids.isdisjoint(map(id, self._lent)):
             try:
                 env.close()
             except SystemExit:

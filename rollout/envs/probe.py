@@ -40,7 +40,7 @@ def describe(name: str, env: Any, layout: Layout = "auto", share: bool = True) -
     """Resets `env`, and may step it."""
     read = _gymnasium if isinstance(env, gymnasium.Env) else _pettingzoo
     if read is _pettingzoo and not hasattr(env, "possible_agents"):
-        raise UsageError(f"{name} gave {type(env).__name__}. {_advice_for_stranger(env)}")
+        raise UsageError(f"{name} gave {type(env).__name__}. {_advice_for_unknown_type(env)}")
     with blame(name, [None], UsageError):
         env_spec = read(name, env, layout, share)
     keys = {str(key) for part in env_spec.parts for key in part.path}
@@ -52,7 +52,7 @@ def describe(name: str, env: Any, layout: Layout = "auto", share: bool = True) -
     return env_spec
 
 
-def _advice_for_stranger(env: Any) -> str:
+def _advice_for_unknown_type(env: Any) -> str:
     if any(kind.__module__.startswith("gym.") for kind in type(env).__mro__):
         return "It is written for the old `gym`. Port it to Gymnasium, or wrap it with Shimmy."
     if hasattr(env, "step") and not hasattr(env, "num_envs") and not isinstance(env, type):
@@ -65,22 +65,28 @@ def _gymnasium(name: str, env: Any, layout: Layout, share: bool) -> EnvSpec:
     for needed in ("observation_space", "action_space"):
         if not isinstance(found := getattr(env, needed, None), spaces.Space):
             raise BadValue(0, f"`{needed}` is {found!r}, not a space from gymnasium.spaces")
-    seen, done = env.observation_space, env.action_space
-    if isinstance(seen, spaces.Tuple) and isinstance(done, spaces.Tuple) and len(seen) == len(done):
-        if not hasattr(obs, "__len__") or len(obs) != len(seen):
-            raise BadValue(0, f"the observation is not a tuple of {len(seen)}, as its space says")
-        infos = info if info and is_info_list(info) else [read_info(info)] * len(seen)
-        sources = [mask_source(env, obs[i], infos[i]) for i in range(len(seen))]
+    observations, actions = env.observation_space, env.action_space
+    if (
+        isinstance(observations, spaces.Tuple)
+        and isinstance(actions, spaces.Tuple)
+        and len(observations) == len(actions)
+    ):
+        if not hasattr(obs, "__len__") or len(obs) != len(observations):
+            raise BadValue(
+                0, f"the observation is not a tuple of {len(observations)}, as its space says"
+            )
+        infos = info if info and is_info_list(info) else [read_info(info)] * len(observations)
+        sources = [mask_source(env, obs[i], infos[i]) for i in range(len(observations))]
         masks = [s and read_mask(s, env, obs[i], infos[i]) for i, s in enumerate(sources)]
         for i, source in enumerate(sources):
             if source == "method" or infos is not info:
                 masks[i] = split_team_mask(env, i, masks[i], source)
         if _rewards_each_agent(env, masks):
-            agents = {i: (seen[i], done[i], source) for i, source in enumerate(sources)}
+            agents = {i: (observations[i], actions[i], source) for i, source in enumerate(sources)}
             return EnvSpec("tuple", _groups(agents, layout, share))
         obs, info = reset_values(env.reset(seed=0))
     info = read_info(info)
-    spec = read_spec((None,), seen, done, mask_source(env, obs, info), layout)
+    spec = read_spec((None,), observations, actions, mask_source(env, obs, info), layout)
     _check(name, spec, None, obs, find_mask(spec, env, obs, info))
     return EnvSpec("single", {"group_0": spec}, stack=_stack(env, spec))
 
@@ -128,11 +134,11 @@ def _pettingzoo(name: str, env: Any, layout: Layout, share: bool) -> EnvSpec:
     first = next(iter(obs))
     agents = {}
     for agent in env.possible_agents:
-        seen, known = env.observation_space(agent), agent if agent in obs else first
+        observations, known = env.observation_space(agent), agent if agent in obs else first
         source = mask_source(None, obs[known], infos[known])
-        if isinstance(seen, spaces.Dict) and MASK_KEY in seen.spaces:
+        if isinstance(observations, spaces.Dict) and MASK_KEY in observations.spaces:
             source = "observation"
-        agents[agent] = (seen, env.action_space(agent), source)
+        agents[agent] = (observations, env.action_space(agent), source)
     state = () if turns else _state_space(env)
     groups = _groups(agents, layout, share)
     for spec in groups.values():
@@ -166,17 +172,17 @@ def _space_around(value: Any) -> spaces.Space[Any]:
 
 
 def _groups(agents: Mapping[Any, tuple[Any, ...]], layout: Layout, share: bool) -> dict[str, Spec]:
-    members: list[list[Any]] = []
-    for agent, own in agents.items():
-        alike = next((group for group in members if share and agents[group[0]] == own), None)
+    groups: list[list[Any]] = []
+    for agent, described in agents.items():
+        alike = next((group for group in groups if share and agents[group[0]] == described), None)
         if alike is None:
-            members.append([agent])
+            groups.append([agent])
         else:
             alike.append(agent)
     specs = {}
-    for index, group in enumerate(members):
-        seen, done, source = agents[group[0]]
-        specs[f"group_{index}"] = read_spec(tuple(group), seen, done, source, layout)
+    for index, group in enumerate(groups):
+        observations, actions, source = agents[group[0]]
+        specs[f"group_{index}"] = read_spec(tuple(group), observations, actions, source, layout)
     return specs
 
 

@@ -74,11 +74,11 @@ class Watchdog:
             signal.signal(signal.SIGALRM, handler)
 
     def _keep_watch(self, timeout_s: float) -> None:
-        seen, due, pause = -1, 0.0, min(timeout_s / LOOKS_PER_TIMEOUT, 1.0)
+        last_beats, due, pause = -1, 0.0, min(timeout_s / LOOKS_PER_TIMEOUT, 1.0)
         spare_s = 2 * pause + (GRACE_S if self._interrupts else 0)
         while not self._closed.wait(pause):
-            if self.beats != seen or not self._watched:
-                seen = self.beats
+            if self.beats != last_beats or not self._watched:
+                last_beats = self.beats
                 limit = max(timeout_s, LEAST_FOR_MAKING_S) if self._making else timeout_s
                 due = time.monotonic() + limit
                 faulthandler.dump_traceback_later(limit + spare_s, exit=True, file=STANDARD_ERROR)

@@ -9,6 +9,7 @@ from policies.model import Model, acting_tensors, make_policies, pack, set_preci
 from policies.networks.critics import StateValue
 from policies.networks.encoders import Encoder
 from policies.networks.mlp import MLP, plain_mlp
+from policies.networks.normalizer import LIMIT
 from policies.networks.recurrent import RecurrentCore
 from policies.networks.team import Mixer
 from policies.policy import Inputs
@@ -31,7 +32,7 @@ def assert_same_values_and_gradients(fast, plain, inputs):
 )
 @pytest.mark.parametrize("onednn", {False, torch.backends.mkldnn.is_available()})
 def test_the_fused_mlp_equals_the_plain_one(activation, rows, hidden, onednn, monkeypatch):
-    monkeypatch.setattr("policies.networks.mlp._ONEDNN", onednn)
+    monkeypatch.setattr("policies.backends.cpu_mlp._ONEDNN", onednn)
     mlp, x = MLP(6, hidden, 3, activation, 1.0), torch.randn(rows, 6, requires_grad=True)
     for tensor in mlp.parameters():
         tensor.data += 0.1 * torch.randn_like(tensor)
@@ -72,6 +73,7 @@ def test_a_policy_that_only_acts_equals_the_learners(activation, rows):
     for _ in range(2):
         for tensor in (tensors := acting_tensors(learning.values())):
             tensor += 0.1 * torch.randn_like(tensor)
+        learning["a"].encoder.parts[0].normalizer.limit.clamp_(min=LIMIT)
         unpack(pack(tensors), acting_tensors(acting.values()))
         scores = (policies["a"].forward(inputs).scores for policies in (acting, learning))
         assert_close(*scores, atol=1e-4, rtol=1e-4)

@@ -123,7 +123,7 @@ def test_ataris_time_limit_counts_the_agents_steps(vectorize):
 @pytest.mark.parametrize("mode", [AutoresetMode.SAME_STEP, AutoresetMode.DISABLED])
 def test_other_autoreset_modes_are_refused_and_auto_takes_the_loop(mode, register):
     env = register(Counter, mode)
-    with pytest.raises(rollick.UsageError, match=r"not at the next step. Set it to auto or loop"):
+    with pytest.raises(rollick.UsageError, match=r"not next-step. Set it to auto or loop"):
         parts("ppo", env, vectorize="native")
     assert not isinstance(parts("ppo", env, envs_per_worker=8)[0].envs, VectorEnvs)
 

@@ -1,0 +1,105 @@
+"""An MLP on a CPU, computed faster than `plain_mlp`.
+
+numpy's tanh is up to eight times as fast as torch's. A small network spends as long in autograd's
+bookkeeping as in arithmetic, so the whole stack is one autograd node.
+"""
+
+from collections.abc import Sequence
+from itertools import compress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from policies.config import Activation
+
+# From this many multiplications, oneDNN's product is up to twice as fast as the default one on
+# AMD cores, and slower on Intel's. From twice as many, converting to bf16 pays.
+_WIDE = 2**21
+# Up to this many, a product costs less than torch's call of it, and numpy keeps to one thread.
+NARROW = 2**18
+_CPU = Path("/proc/cpuinfo")
+_ONEDNN = torch.backends.mkldnn.is_available() and _CPU.exists() and "AMD" in _CPU.read_text()
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, bf16: bool) -> Tensor:
+    if x.shape[0] * weight.numel() < _WIDE or min(weight.shape) < 64 or x.dtype != torch.float32:
+        return nn.functional.linear(x, weight, bias)
+    if bf16 and x.shape[0] * weight.numel() >= 2 * _WIDE:
+        half = None if bias is None else bias.bfloat16()
+        return nn.functional.linear(x.bfloat16(), weight.bfloat16(), half).float()
+    if _ONEDNN:
+        return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+    return nn.functional.linear(x, weight, bias)
+
+
+def layer_outputs(
+    x: Tensor, activation: Activation, bf16: bool, tensors: Sequence[Tensor]
+) -> list[Tensor]:
+    """The input and every layer's output."""
+    outputs = [x]
+    for index in range(0, len(tensors) - 2, 2):
+        weight, bias = tensors[index], tensors[index + 1]
+        x = _linear(x, weight, bias, bf16)
+        if activation == "relu":
+            x.relu_()
+        else:
+            np.tanh(array := x.numpy(), out=array)
+        outputs.append(x)
+    outputs.append(nn.functional.linear(x, tensors[-2], tensors[-1]))
+    return outputs
+
+
+def numpy_mlp(
+    x: np.ndarray, activation: Activation, layers: Sequence[tuple[np.ndarray, np.ndarray]]
+) -> np.ndarray:
+    for depth, (weight, bias) in enumerate(layers):
+        if depth:
+            x = np.tanh(x, out=x) if activation == "tanh" else np.maximum(x, 0, out=x)
+        x = x.dot(weight)
+        x += bias
+    return x
+
+
+class FusedMLP(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, how: tuple[Any, ...], *tensors: Tensor) -> Tensor:
+        """`how` is the activation, whether to use bf16, and the function of the plain form."""
+        *inputs, output = layer_outputs(x, how[0], how[1], tensors)
+        ctx.how = how
+        ctx.save_for_backward(*inputs, *tensors)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        saved, needed, (activation, bf16, plain) = ctx.saved_tensors, ctx.needs_input_grad, ctx.how
+        depth = len(saved) // 3
+        if torch.is_grad_enabled():  # for a second derivative, which the code below would miss
+            sources: list[Any] = [saved[0], None, *saved[depth:]]
+            output = plain(saved[0], activation, *saved[depth:])
+            wanted = list(compress(sources, needed))
+            found = iter(torch.autograd.grad(output, wanted, grad, create_graph=True))
+            return tuple(next(found) if need else None for need in needed)
+        grads: list[Tensor | None] = [None] * len(needed)
+        for layer in reversed(range(depth)):
+            x, weight = saved[layer], saved[depth + 2 * layer]
+            if needed[2 + 2 * layer]:
+                grads[2 + 2 * layer], grads[3 + 2 * layer] = _by_weight(grad, x, bf16), grad.sum(0)
+            if layer or needed[0]:
+                grad = _linear(grad, weight.t(), None, bf16)
+            if layer and activation == "tanh":
+                grad = torch.ops.aten.tanh_backward.default(grad, x)
+            elif layer:
+                grad = torch.ops.aten.threshold_backward.default(grad, x, 0)
+            elif needed[0]:
+                grads[0] = grad
+        return tuple(grads)
+
+
+def _by_weight(grad: Tensor, x: Tensor, bf16: bool) -> Tensor:
+    if min(x.shape[1], grad.shape[1]) >= 128:
+        return _linear(grad.t(), x.t(), None, bf16)
+    # The product is several times faster with its narrow side first.
+    return x.t().mm(grad).t() if x.shape[1] < grad.shape[1] else grad.t().mm(x)
