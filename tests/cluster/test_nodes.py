@@ -1,5 +1,6 @@
 """A running cluster of several nodes, which come and go."""
 
+import shutil
 import subprocess
 from unittest import mock
 
@@ -19,7 +20,7 @@ from tests.cluster.runs import (
     settings,
     train,
 )
-from tests.helpers import ROLLICK, cli, metrics, wait_for
+from tests.helpers import ROLLICK, ROOT, cli, metrics, wait_for
 
 pytestmark = pytest.mark.cluster
 STORE = 100_000_000
@@ -74,6 +75,16 @@ def test_the_learner_lands_on_the_gpu_node_and_gets_its_demonstrations_there(clu
         train(tmp_path, "bc", look, steps=2000, workers=1, bc__demos=str(demos))
     assert nodes == ["gpu"]
     assert_sound(tmp_path / "run", 2000)
+
+
+def test_an_own_algorithm_and_loss_reach_nodes_that_lack_their_files(cluster, tmp_path):
+    add_node(cluster, "far", num_cpus=2)
+    mine = shutil.copytree(ROOT / "examples", tmp_path / "mine")
+    connect, given = ray.init, {"losses": [f"{mine}/own_loss.py:Habit"], "warmup": 100}
+    with mock.patch("ray.init", lambda **options: (shutil.rmtree(mine), connect(**options))):
+        algo, out = f"{mine}/own_algorithm.py:DDPG", tmp_path / "run"
+        run = rollick.train(algo, "Pendulum-v1", steps=600, workers=1, out=out, settings=given)
+    assert run.metrics["updates"] and run.metrics["habit_loss"] > 0
 
 
 def test_two_runs_share_a_cluster_which_stays_up(cluster, tmp_path):
