@@ -5,11 +5,13 @@ This package is the only one that imports Ray.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from policies.errors import RunError
-from rollick.config.schema import Settings
 from rollick.training import endings
+
+if TYPE_CHECKING:  # the command line imports this package before it needs the settings
+    from rollick.config.schema import Settings
 
 Handle = Any
 Future = Any
@@ -75,7 +77,7 @@ class Runtime(Protocol):
     def get(self, future: Future) -> Any: ...
 
 
-def open_runtime(settings: Settings, default_workers: bool) -> AbstractContextManager[Runtime]:
+def open_runtime(settings: "Settings", default_workers: bool) -> AbstractContextManager[Runtime]:
     """On the way out, workers close their environments and every actor ends."""
     if settings.workers == 0:
         from rollick.runtime.inline import open_inline

@@ -52,6 +52,7 @@ class Builder:
             precision=settings.precision,
             self_play=isinstance(settings, RewardedSettings) and settings.self_play,
             workers=settings.workers,
+            with_log_prob=self.algorithm.data != "replay",
         )
         sizes = self.env_spec, self.model_config, settings
         needs = [capacity.rollout_need(*sizes), *capacity.model_needs(*sizes, trained=False)]
