@@ -59,6 +59,11 @@ class Host:
 class Worker(Host):
     role = "worker"
 
+    def call(self, method: str, *args: Any) -> Any:
+        if method == "close" and self.part is None:  # its build has failed
+            return None
+        return super().call(method, *args)
+
 
 class Learner(Host):
     role = "learner"

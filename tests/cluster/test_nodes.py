@@ -80,8 +80,9 @@ def test_the_learner_lands_on_the_gpu_node_and_gets_its_demonstrations_there(clu
 def test_an_own_algorithm_and_loss_reach_nodes_that_lack_their_files(cluster, tmp_path):
     add_node(cluster, "far", num_cpus=2)
     mine = shutil.copytree(ROOT / "examples", tmp_path / "mine")
-    connect, given = ray.init, {"losses": [f"{mine}/own_loss.py:Habit"], "warmup": 100}
-    with mock.patch("ray.init", lambda **options: (shutil.rmtree(mine), connect(**options))):
+    put, given = ray.put, {"losses": [f"{mine}/own_loss.py:Habit"], "warmup": 100}
+    # The driver has read the files by its first `put`, and no actor has started.
+    with mock.patch("ray.put", lambda value: (shutil.rmtree(mine), put(value))[1]):
         algo, out = f"{mine}/own_algorithm.py:DDPG", tmp_path / "run"
         run = rollick.train(algo, "Pendulum-v1", steps=600, workers=1, out=out, settings=given)
     assert run.metrics["updates"] and run.metrics["habit_loss"] > 0
