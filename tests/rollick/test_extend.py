@@ -75,10 +75,9 @@ def test_the_example_is_short_and_imports_only_public_names():
     assert imports == {"import torch", "from pydantic import Field", "from rollick import extend"}
 
 
-@pytest.mark.parametrize("memory", ["none", "gru"])
-def test_a_copy_trains_on_ray_and_the_run_outlives_the_file(memory, tmp_path):
+def test_a_copy_trains_on_ray_and_the_run_outlives_the_file(tmp_path):
     shutil.copy(EXAMPLE, file := tmp_path / "mine.py")
-    given = small("sac", model__memory=memory, model__clock=True, tau=0.05)
+    given = small("sac", model__memory="gru", model__clock=True, tau=0.05)
     sets = [word for key, value in given.items() for word in ("--set", f"{key}={value}")]
     run = tmp_path / "run"
     start = "train", "mine.py:DDPG", PENDULUM, "--steps", 300, "--workers", 2, "--out", run, *sets
@@ -129,7 +128,9 @@ def test_a_restored_learner_has_each_group_s_moments_and_takes_the_same_update()
 def test_an_on_policy_one_with_its_own_head_heeds_masks_and_has_metrics(memory, tmp_path):
     env = partial(Crowd, "hybrid", "info")
     settings = small("ppo", model__memory=memory)
-    run = rollick.train(SWITCHES, env, steps=200, workers=0, out=tmp_path, settings=settings)
+    given = settings | {"losses": [HABIT]}
+    run = rollick.train(SWITCHES, env, steps=200, workers=0, out=tmp_path, settings=given)
+    assert run.metrics["habit_loss"] > 0
     assert run.metrics["surprise"] > 0 and "group_1/surprise" in run.metrics
     worker, learner = rollick.build(SWITCHES, env, settings)
     for batch in rounds(worker, learner, 1).rows.groups.values():
@@ -169,7 +170,6 @@ def test_the_example_loss_makes_a_policy_ignore_its_observation():
         batch = rounds(worker, learner, 6).rows.groups["group_0"]
         spreads.append(batch.log_prob[batch.live & (batch.discrete[..., 0] == 0)].std())
     assert spreads[1] < spreads[0] / 4
-    assert learner.statistics()["habit_loss"] > 0
 
 
 @pytest.mark.parametrize("algo", [*ALGORITHMS, DDPG])

@@ -17,6 +17,7 @@ from rollick.config.validation import merge
 from rollick.training.learner_builder import learner_on
 from rollick.training.plan import make_plan
 from rollout.batch import map_arrays
+from rollout.process_state import ProcessState
 from tests.envs import Crowd, Strict
 from tests.helpers import (
     ALGORITHMS,
@@ -61,7 +62,8 @@ def steps_on_meta(algo, env, settings, monkeypatch):
         resolve.check(merge(small(algo, **settings), {"algo": algo, "workers": 0})), env
     )
     worker, on_cpu = parts(algo, env, **settings)
-    with monkeypatch.context() as patch:  # parameters stay the same objects, as on the way to a GPU
+    with monkeypatch.context() as patch, ProcessState(ours=True):
+        # Parameters stay the same objects, as on the way to a GPU.
         patch.setattr(torch.__future__, "_swap_module_params_on_conversion", True)
         learner, step = learner_on("meta", plan.builder(), plan.learner_inputs), GradientStep.plain
 
