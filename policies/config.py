@@ -15,6 +15,8 @@ Precision = Literal["auto", "fp32", "bf16"]
 
 # Images from this side up go through the Nature CNN.
 NATURE_SIDE = 36
+# Below this many parameters a second thread costs more than it saves.
+WORTH_THREADS = 100_000
 
 
 # The user's modules that the `model` settings name. The others come from their algorithm.

@@ -7,11 +7,10 @@ import numpy as np
 import torch
 
 from policies.action_selection import Choice
+from policies.config import WORTH_THREADS
 from policies.policy import Inputs, Output, Policy
 from policies.spec import AGENT_PART
 from rollout.envs.base import GroupStep
-
-WORTH_THREADS = 100_000
 
 Select = Callable[[Policy, Output], Choice]
 

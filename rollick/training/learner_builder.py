@@ -23,6 +23,7 @@ from learner.rewards.streams import Stream, Streams
 from learner.self_play import OpponentPool, SelfPlayConfig
 from learner.statistics import Statistics
 from learner.user_errors import naming_files
+from policies.config import WORTH_THREADS
 from policies.model import Model, load_arrays, set_precision, to_arrays
 from rollick.config.reward_schema import GailSettings, NoveltySettings, SignalSettings
 from rollick.config.schema import OnPolicySettings, ReplaySettings, RewardedSettings
@@ -32,8 +33,6 @@ from rollick.training import capacity
 from rollick.training.builder import Builder
 from rollick.training.learner_inputs import LearnerInputs
 
-# Below this many parameters a second thread costs more than it saves.
-WORTH_THREADS = 100_000
 NEVER = 10**15
 
 
