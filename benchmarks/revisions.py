@@ -4,16 +4,15 @@ import compileall
 import statistics
 import subprocess
 import tempfile
-from pathlib import Path
 
-from benchmarks.workloads import WORKLOADS
+from benchmarks.speed_runs import run
+from benchmarks.workloads import ROOT, WORKLOADS
 
-ROOT = Path(__file__).parent.parent
 LARGEST_LOSS = 0.05
 
 
-def compare_with(revision, names, repeats, run):
-    """Prints a table, and says whether every workload kept its speed. `run` is `speed.run`."""
+def compare_with(revision, names, repeats):
+    """Prints a table, and says whether every workload kept its speed."""
     archive = subprocess.run(["git", "archive", revision], cwd=ROOT, capture_output=True)
     if archive.returncode:
         raise SystemExit(f"Cannot unpack {revision}: {archive.stderr.decode().strip()}")
@@ -22,11 +21,12 @@ def compare_with(revision, names, repeats, run):
         subprocess.run(["tar", "-x", "-C", other], input=archive.stdout, check=True)
         compileall.compile_dir(other, quiet=2)  # as an installed package is
         for name in names:
-            here, there = _take_turns(name, [ROOT, other], repeats, run)
-            timed = bool(WORKLOADS[name].stop_return)
+            here, there = _take_turns(name, [ROOT, other], repeats)
+            workload = WORKLOADS[name]
             # Each ratio is of two runs in a row, so that a slow spell of the machine cancels.
-            ratios = [b / a if timed else a / b for a, b in zip(here, there, strict=True)]
-            ratio, shown = statistics.median(ratios), "{:.1f} s" if timed else "{:,.0f} steps/s"
+            ratios = [workload.speed_ratio(*pair) for pair in zip(here, there, strict=True)]
+            ratio = statistics.median(ratios)
+            shown = "{:.1f} s" if workload.timed else "{:,.0f} steps/s"
             kept &= (fast := ratio >= 1 - LARGEST_LOSS)
             cells = [shown.format(statistics.median(figures)) for figures in (here, there)]
             cells += [f"{ratio:.2f}{'' if fast else ', slower'}"]
@@ -37,12 +37,12 @@ def compare_with(revision, names, repeats, run):
     return kept
 
 
-def _take_turns(name, trees, repeats, run):
+def _take_turns(name, trees, repeats):
     """Each tree's figures. The one that goes first changes with the seed."""
     workload, figures = WORKLOADS[name], {tree: [] for tree in trees}
-    side = workload.sides["Rollick"]
+    side = next(iter(workload.sides.values()))  # the first is Rollick's main side
     for seed in range(repeats):
         for tree in reversed(trees) if seed % 2 else trees:
-            figures[tree].append(run(workload, side, side.variants[0], seed, tree=tree)[0])
+            figures[tree].append(run(workload, side, side.variants[0], seed, tree=tree).figure)
     print(f"{name}, here and there: {list(figures.values())}", flush=True)
     return figures.values()

@@ -10,7 +10,7 @@ from ray.rllib import algorithms
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 
 
-def main(algo, env, steps, seed, skip, runners, envs, unroll, hidden, activation, **training):
+def main(algo, env, steps, seed, runners, envs, unroll, hidden, activation, **training):
     if not os.environ.get("ROLLICK_TEST_ISOLATED"):
         sys.exit("RLlib's Ray reaches for the network. Run this under .ci/isolated.")
     ray.init("local", num_cpus=4, include_dashboard=False, log_to_driver=False)
@@ -21,16 +21,14 @@ def main(algo, env, steps, seed, skip, runners, envs, unroll, hidden, activation
     model = {"fcnet_hiddens": hidden, "fcnet_activation": activation, "vf_share_layers": False}
     config.rl_module(model_config=DefaultModelConfig(**model))
     config.reporting(min_time_s_per_iteration=1, min_sample_timesteps_per_iteration=0)
-    if algo in ("DQN", "SAC"):  # one update for each step of all environments, drawn uniformly
+    if algo in ("DQN", "SAC"):  # their default draws by priority
         training["replay_buffer_config"] = {"type": "EpisodeReplayBuffer", "capacity": 100_000}
-        training["num_steps_sampled_before_learning_starts"] = skip // 2
     trainer, marks, done = config.training(**training).build_algo(), [], 0
-    while done < steps or len(marks) < 3:
+    while done < steps or len(marks) < 2:
         played = trainer.train().get("env_runners", {})
-        if (done := played.get("num_env_steps_sampled_lifetime", done)) >= skip:
-            marks.append((done, time.perf_counter()))
-    rate = (marks[-1][0] - marks[0][0]) / (marks[-1][1] - marks[0][1])
-    print(json.dumps({"rate": float(rate), "return": float(played.get("episode_return_mean", 0))}))
+        done = int(played.get("num_env_steps_sampled_lifetime", done))
+        marks.append((done, time.time()))
+    print(json.dumps({"marks": marks, "return": float(played.get("episode_return_mean", 0))}))
     trainer.stop()
 
 

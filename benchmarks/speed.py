@@ -1,127 +1,100 @@
-"""Runs the speed workloads beside Stable-Baselines3 and RLlib, and prints the ratios.
+"""Runs the speed workloads beside the peers, and prints the ratios to the fastest of them.
 
-Each side first tries its variants once and keeps the best. Then the sides take turns on three
-seeds, and the medians are compared. Run nothing else meanwhile. The plot shows the latest figures
-of every workload that has been run. With --against, the other side is another revision of Rollick.
+Each side first tries its variants briefly and keeps the best. Then the sides take turns on each
+seed. Run nothing else meanwhile. The plot shows the latest runs of every workload that has been
+saved. With --against, the other side is another revision of Rollick.
 """
 
 import argparse
+import compileall
 import contextlib
-import fnmatch
 import json
-import math
-import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
+from fnmatch import fnmatch
 from pathlib import Path
 
 import psutil
 
-from benchmarks.revisions import ROOT, compare_with
-from benchmarks.workloads import WORKLOADS
+from benchmarks.revisions import compare_with
+from benchmarks.speed_report import draw, table
+from benchmarks.speed_runs import PEERS, Run, output_of, run, train_command
+from benchmarks.workloads import ROOT, WORKLOADS
 
-SEEDS = (0, 1, 2)
 TRIAL_SEED = 3
-# Rates are taken from this time on, however often a revision writes its metrics.
-WARM_S = 1.0
-MEMORY_LIMIT_MB = 1200
+# A trial of a variant covers this share of the span.
+TRIAL_SHARE = 1 / 4
+MEMORY_LIMIT_MB = 1100
 SAVED = Path("results/speed.json")
 
 
-def command(given, out):
-    Path(out, "given.yaml").write_text(json.dumps(given | {"address": "local", "device": "cpu"}))
-    return [sys.executable, "-m", "rollick", "train", f"{out}/given.yaml", "--out", out]
+def chosen_sides(workload, args):
+    has_bf16 = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
+
+    def is_chosen(label, side):
+        if side.flag and not getattr(args, side.flag):
+            return False
+        if side.variants[0].get("precision") == "bf16" and not has_bf16:  # it would run in fp32
+            return False
+        return fnmatch(label, args.only or "*") and not fnmatch(label, args.without)
+
+    return {label: side for label, side in workload.sides.items() if is_chosen(label, side)}
 
 
-def timed(arguments, cwd=None, **variables):
-    began = time.perf_counter()
-    environment = os.environ | variables
-    done = subprocess.run(arguments, capture_output=True, text=True, env=environment, cwd=cwd)
-    if done.returncode:
-        sys.exit(done.stderr)
-    return done.stdout, time.perf_counter() - began
+def try_rates(workload, side, peers):
+    """Each variant's steps a second, over the start of the span."""
+    span = round((workload.steps - workload.skip) * TRIAL_SHARE)
+    short = replace(workload, steps=workload.skip + span)
+    return [run(short, side, variant, TRIAL_SEED, peers).figure for variant in side.variants]
 
 
-def run(workload, side, variant, seed, peers=None, tree=ROOT):
-    """The figure (steps a second, or seconds to solve), and the return at the end.
-
-    `tree` holds the Rollick to run. It is the current folder too, which Python searches first.
-    """
-    given = variant | {"env": workload.env, "steps": int(workload.steps * side.share), "seed": seed}
-    given |= {"stop_return": workload.stop_return} if workload.stop_return else {}
-    if side.library == "rollick":
-        with tempfile.TemporaryDirectory() as out:
-            _, seconds = timed(command(given, out), tree, PYTHONPATH=str(tree))
-            lines = list(map(json.loads, Path(out, "metrics.jsonl").read_text().splitlines()))
-        warm = (one for one in lines if one["steps"] >= workload.skip and one["time_s"] >= WARM_S)
-        first, last = next(warm, lines[0]), lines[-1]
-        rate = (last["steps"] - first["steps"]) / max(last["time_s"] - first["time_s"], 1e-9)
-        score = last["return_mean"] or 0
-    else:
-        given = json.dumps(given | {"skip": workload.skip})
-        ours = {"PYTHONPATH": f"{peers}/ours"} if side.library == "sb3" else {}
-        script = f"{peers}/bin/python", "-m", f"benchmarks.{side.library}"
-        output, seconds = timed([*script, given], **ours)
-        rate, score = json.loads(output.splitlines()[-1]).values()
-    if workload.stop_return:
-        return seconds if score >= workload.stop_return else math.inf, score
-    return rate, score
+def try_times(workload, side, peers):
+    """Each variant's seconds to the return. One is given up once it cannot be the fastest."""
+    seconds = []
+    for variant in side.variants:
+        capped = replace(workload, cap_s=min([workload.cap_s, *seconds]))
+        seconds.append(run(capped, side, variant, TRIAL_SEED, peers).figure)
+    return seconds
 
 
-def compare(name, without, peers):
-    """By side, the median figure and return."""
-    workload, best = WORKLOADS[name], {}
-    sides = {k: side for k, side in workload.sides.items() if not fnmatch.filter([k], without)}
-    if "avx512_bf16" not in Path("/proc/cpuinfo").read_text():  # they would run in fp32
-        sides = {
-            k: side for k, side in sides.items() if side.variants[0].get("precision") != "bf16"
-        }
-    for label, side in sides.items():
-        best[label] = side.variants[0]
-        if len(side.variants) > 1:
-            trials = [run(workload, side, v, TRIAL_SEED, peers)[0] for v in side.variants]
-            best[label] = side.variants[
-                trials.index((max, min)[bool(workload.stop_return)](trials))
-            ]
-            print(f"{name}, {label}: tried {trials}, keeps {best[label]}", flush=True)
-    runs = {label: [] for label in sides}
-    for seed in SEEDS:
-        for label, side in sides.items():
-            runs[label].append(run(workload, side, best[label], seed, peers))
-    print(f"{name}: {runs}", flush=True)
-    return {k: list(map(statistics.median, zip(*own, strict=True))) for k, own in runs.items()}
-
-
-def table_rows(name, medians):
+def best_variant(name, label, peers):
     workload = WORKLOADS[name]
-    for label, (figure, score) in medians.items():
-        ratios = []
-        for other, target in workload.sides[label].targets.items():
-            if other in medians:
-                ratio = figure / medians[other][0]
-                met = ratio <= target if workload.stop_return else ratio >= target
-                ratios.append(f"{ratio:.2f} x {other} (target {target}{'' if met else ', missed'})")
-        shown = f"{figure:.1f} s" if workload.stop_return else f"{figure:,.0f} steps/s"
-        yield f"| {name} | {label} | {shown} | {'; '.join(ratios)} | {score:.0f} |"
+    side = workload.sides[label]
+    if len(side.variants) == 1:
+        return side.variants[0]
+    trials = (try_times if workload.timed else try_rates)(workload, side, peers)
+    best = side.variants[trials.index(min(trials) if workload.timed else max(trials))]
+    print(f"{name}, {label}: tried {[round(one, 1) for one in trials]}, keeps {best}", flush=True)
+    return best
 
 
-def draw(results, path):
-    from matplotlib.figure import Figure
+def compare(name, sides, seeds, peers):
+    """Each side's runs, one for each seed."""
+    variants = {label: best_variant(name, label, peers) for label in sides}
+    runs = {label: [] for label in sides}
+    for seed in seeds:
+        for label, side in sides.items():
+            runs[label].append(run(WORKLOADS[name], side, variants[label], seed, peers))
+            print(f"{name}, {label}, seed {seed}: {runs[label][-1]}", flush=True)
+    return runs
 
-    figure = Figure((9, 1.6 * -(-len(results) // 2)), 110, layout="constrained")
-    for place, (name, medians) in enumerate(results.items(), 1):
-        axes, figures = figure.add_subplot(-(-len(results) // 2), 2, place), medians.values()
-        colours = ["tab:blue" if "Rollick" in label else "silver" for label in medians]
-        bars = axes.barh(list(medians), [one[0] for one in figures], color=colours)
-        timed = bool(WORKLOADS[name].stop_return)
-        axes.bar_label(bars, fmt="{:.1f}" if timed else "{:,.0f}", padding=3)
-        axes.set_title(f"{name}: {'seconds' if timed else 'steps a second'}", loc="left", size=10)
-        axes.set(xticks=[], frame_on=False, xmargin=0.2, yinverted=True)
-        axes.tick_params(length=0)
-    figure.savefig(path)
+
+def load_saved():
+    saved = json.loads(SAVED.read_text()) if SAVED.exists() else {}
+    return {
+        name: {label: [Run(*one) for one in own] for label, own in saved[name].items()}
+        for name in WORKLOADS
+        if name in saved
+    }
+
+
+def save(name, runs):
+    SAVED.parent.mkdir(exist_ok=True)
+    SAVED.write_text(json.dumps(load_saved() | {name: runs}))
 
 
 def memory():
@@ -130,7 +103,7 @@ def memory():
     given = workload.sides["Rollick"].variants[1] | {"env": workload.env, "steps": workload.steps}
     with tempfile.TemporaryDirectory() as out:
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        driver = psutil.Popen(command(given, out), **quiet)
+        driver = psutil.Popen(train_command(given, out), **quiet)
         while driver.poll() is None:
             with contextlib.suppress(psutil.Error):
                 tree = [driver, *driver.children(recursive=True)]
@@ -142,40 +115,65 @@ def memory():
 
 
 def start_up():
-    ours, torch = (
-        statistics.median(timed([sys.executable, *arguments])[1] for _ in range(3))
-        for arguments in (("-m", "rollick", "--help"), ("-c", "import torch"))
-    )
+    def seconds(*arguments):
+        began = time.perf_counter()
+        output_of([sys.executable, *arguments])
+        return time.perf_counter() - began
+
+    ours = statistics.median(seconds("-m", "rollick", "--help") for _ in range(3))
+    torch = statistics.median(seconds("-c", "import torch") for _ in range(3))
     return f"`rollick --help`: {ours:.2f} s, {ours / torch:.2f} of the time to import torch."
 
 
-def main():
-    others = {"memory": memory, "start-up": start_up}
+OTHERS = {"memory": memory, "start-up": start_up}
+
+
+def parse_arguments():
+    known = [*WORKLOADS, *OTHERS]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"of {', '.join([*WORKLOADS, *others])}")
-    parser.add_argument("--peers", default=".venv-peers", help="the peers' environment")
-    parser.add_argument("--without", default="", help="a pattern of sides to leave out, as 'RL*'")
-    parser.add_argument("--plot", type=Path, default=SAVED.with_name("performance.png"))
-    parser.add_argument("--against", metavar="REVISION", help="compare with it, not with peers")
-    parser.add_argument("--repeats", type=int, default=4, help="of each side, with --against")
+    add = parser.add_argument
+    add("names", nargs="*", help=f"of {', '.join(known)}; by default all but to-*")
+    add("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    add("--extras", action="store_true", help="add the sides with bf16, intrinsic rewards and more")
+    add("--rllib", action="store_true", help="add RLlib, which takes long")
+    add("--only", metavar="PATTERN", help="run only these sides, as 'Rollick*', and save nothing")
+    add("--without", metavar="PATTERN", default="", help="leave out these sides, as 'SB*'")
+    add("--saved", action="store_true", help="run nothing, and show the saved runs")
+    add("--peers", default=PEERS, help="the peers' environment")
+    add("--plot", type=Path, default=SAVED.with_name("performance.png"))
+    add("--against", metavar="REVISION", help="compare with it, not with peers")
+    add("--repeats", type=int, default=4, help="of each side, with --against")
     args = parser.parse_args()
-    names = args.names or [*WORKLOADS, *others]
-    if unknown := set(names) - {*WORKLOADS, *others}:
+    if unknown := set(args.names) - set(known):
         parser.error(f"no workload is named {unknown.pop()}")
+    args.names = args.names or [name for name in known if not name.startswith("to-")]
+    return args
+
+
+def measure(names, args):
+    results = {}
+    for name in names:
+        results[name] = compare(name, chosen_sides(WORKLOADS[name], args), args.seeds, args.peers)
+        if not args.only:
+            save(name, results[name])
+    return results
+
+
+def main():
+    args = parse_arguments()
+    names = [name for name in args.names if name in WORKLOADS]
+    for package in ROOT.glob("*/__init__.py"):  # the peers are installed with their bytecode too
+        compileall.compile_dir(package.parent, quiet=2)
     if args.against:
-        names = [name for name in names if name in WORKLOADS]
-        sys.exit(not compare_with(args.against, names, args.repeats, run))
-    SAVED.parent.mkdir(exist_ok=True)
-    saved, results = json.loads(SAVED.read_text()) if SAVED.exists() else {}, {}
-    for name in filter(WORKLOADS.__contains__, names):
-        saved[name] = results[name] = compare(name, args.without, args.peers)
-        SAVED.write_text(json.dumps(saved))
-    print("\n| Workload | Side | Figure | Ratios | Final return |\n|---|---|---|---|---|")
-    print(*(row for pair in results.items() for row in table_rows(*pair)), "", sep="\n")
-    print(*(others[name]() for name in names if name in others), sep="\n")
-    if saved:
+        sys.exit(not compare_with(args.against, names, args.repeats))
+    if args.saved:
+        print(table(load_saved()))
+    else:
+        print(f"\n{table(measure(names, args))}\n", flush=True)
+        print(*(OTHERS[name]() for name in args.names if name in OTHERS), sep="\n")
+    if not args.only and (saved := load_saved()):
         args.plot.parent.mkdir(parents=True, exist_ok=True)
-        draw({name: saved[name] for name in WORKLOADS if name in saved}, args.plot)
+        draw(saved, args.plot)
 
 
 if __name__ == "__main__":

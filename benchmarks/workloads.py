@@ -1,45 +1,116 @@
 """The speed workloads: the same environment, network, batch and gradient steps on each side.
 
-Each side lists the variants that it may choose from, and `speed.py` takes its best.
+Each side lists the variants that it may choose from, and `speed.py` takes its best. In `solve` and
+the workloads named `to-*`, each side has its own tuned settings instead, and races to a return.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import yaml
+
+ROOT = Path(__file__).parent.parent
 
 
 @dataclass(frozen=True)
 class Side:
-    """`targets` are ratios to other sides. A slow peer runs only a `share` of the steps."""
+    """One library's way to run a workload. `library` is `rollick`, or the name of a peer's script.
+
+    `target` is a speed ratio to the fastest peer, or to the side that `beside` names. A side with a
+    `flag` runs only when the command has that flag.
+    """
 
     library: str
     variants: list[dict]
-    targets: dict[str, float] = field(default_factory=dict)
-    share: float = 1.0
+    target: float | None = None
+    beside: str | None = None
+    flag: str | None = None
 
 
 @dataclass(frozen=True)
 class Workload:
-    """Rates are taken after `skip` steps. With `stop_return`, the whole process is timed."""
+    """Every side's rate is taken from step `skip` to step `steps`. Learning starts at `warmup`.
+
+    With `stop_return`, the figure is the seconds from process start until the mean return of the
+    last 100 episodes reaches it. A run that needs more than `cap_s` has not reached it.
+    """
 
     env: str
     steps: int
-    skip: int
     sides: dict[str, Side]
+    skip: int = 0
+    warmup: int = 0
     stop_return: float | None = None
+    cap_s: float | None = None
+
+    @property
+    def timed(self):
+        return self.stop_return is not None
+
+    def speed_ratio(self, figure, other):
+        """How many times as fast `figure` is. If `other` never got there, it counts as `cap_s`."""
+        return min(other, self.cap_s) / figure if self.timed else figure / other
 
 
-def ours(envs, settings, workers=(1, 2), **targets):
+def ours(envs, settings, workers=(1, 2), target=None):
     plain = {"vectorize": "loop", "precision": "fp32"}
     variants = [{"workers": n, "envs_per_worker": envs // max(n, 1)} for n in workers]
-    return Side("rollick", [plain | settings | variant for variant in variants], targets)
+    return Side("rollick", [plain | settings | variant for variant in variants], target)
 
 
-def sb3(*settings, threads=(1, 2), share=1.0):
-    return Side("sb3", [one | {"threads": n} for one in settings for n in threads], share=share)
+def published(name):
+    return yaml.safe_load((ROOT / "examples" / "published" / f"{name}.yaml").read_text())
 
 
-def rllib(envs, settings, share, runners=(0, 1)):
+def extra(side, beside=None):
+    return replace(side, flag="extras", beside=beside)
+
+
+def sb3(*settings, threads=(1, 2)):
+    return Side("sb3", [one | {"threads": n} for one in settings for n in threads])
+
+
+def sbx(*settings, threads=(1, 2)):
+    return sb3(*(one | {"package": "sbx"} for one in settings), threads=threads)
+
+
+def rltools(settings, threads):
+    same = {"minibatch": settings["minibatch"], "warmup": settings["warmup"]}
+    same["width"] = settings["model.hidden"][0]
+    return Side("rltools_sac", [same | {"threads": n} for n in threads])
+
+
+def rllib(envs, settings, runners=(0, 1)):
     variants = [settings | {"runners": n, "envs": envs // max(n, 1)} for n in runners]
-    return Side("rllib", variants, share=share)
+    return Side("rllib", variants, flag="rllib")
+
+
+def sb3_replay(settings, envs):
+    """Our off-policy `settings` in the words of SB3 and SBX."""
+    return {
+        "algo": settings["algo"].upper(),
+        "envs": envs,
+        "policy_kwargs": {"net_arch": settings["model.hidden"]},
+        "batch_size": settings["minibatch"],
+        "train_freq": settings["unroll"],
+        "gradient_steps": round(envs * settings["unroll"] * settings["updates_per_step"]),
+        "learning_starts": settings["warmup"],
+        "learning_rate": 1e-3,
+        "buffer_size": 100_000,
+    }
+
+
+def rllib_replay(settings):
+    """Our off-policy `settings` in the words of RLlib."""
+    return {
+        "algo": settings["algo"].upper(),
+        "hidden": settings["model.hidden"],
+        "activation": "relu",
+        "unroll": settings["unroll"],
+        "train_batch_size_per_learner": settings["minibatch"],
+        "training_intensity": settings["minibatch"] * settings["updates_per_step"],
+        "num_steps_sampled_before_learning_starts": settings["warmup"],
+    }
 
 
 BF16, NATIVE = {"precision": "bf16"}, {"vectorize": "native"}
@@ -48,110 +119,201 @@ PPO = ROUND | {"algo": "ppo", "epochs": 4, "minibatch": 512}
 APPO = ROUND | {"algo": "appo", "epochs": 1, "minibatch": 2048}
 SB3_ROUND = {"algo": "PPO", "envs": 64, "n_steps": 32, "learning_rate": 1e-3}
 SB3_PPO = SB3_ROUND | {"n_epochs": 4, "batch_size": 512}
+SB3_ONE_PASS = SB3_ROUND | {"n_epochs": 1, "batch_size": 2048}
 RLLIB_ROUND = {"hidden": [64, 64], "activation": "tanh", "unroll": 32, "lr": 1e-3}
 RLLIB_ROUND |= {"train_batch_size_per_learner": 2048}
 RLLIB_PPO = RLLIB_ROUND | {"algo": "PPO", "num_epochs": 4, "minibatch_size": 512}
 
 DQN = {"algo": "dqn", "model.hidden": [64, 64], "minibatch": 128, "updates_per_step": 1 / 16}
 DQN |= {"double": False, "dueling": False, "n_step": 1, "target_every": 50, "unroll": 32}
-SB3_DQN = {"algo": "DQN", "envs": 16, "batch_size": 128, "train_freq": 1, "learning_rate": 1e-3}
-SB3_DQN |= {"learning_starts": 1000, "target_update_interval": 800, "buffer_size": 100_000}
-RLLIB_DQN = {"algo": "DQN", "hidden": [64, 64], "activation": "relu", "unroll": 1, "lr": 1e-3}
-RLLIB_DQN |= {"train_batch_size_per_learner": 128, "double_q": False, "dueling": False}
+DQN |= {"warmup": 1000}
+SB3_DQN = sb3_replay(DQN, envs=16) | {"target_update_interval": 800}
+RLLIB_DQN = rllib_replay(DQN) | {"lr": 1e-3, "double_q": False, "dueling": False}
 
 SAC = {"algo": "sac", "model.hidden": [256, 256], "minibatch": 256, "updates_per_step": 1}
 SAC |= {"warmup": 100, "unroll": 16}
-SB3_SAC = {"algo": "SAC", "envs": 1, "batch_size": 256, "learning_rate": 1e-3}
-RLLIB_SAC = {"algo": "SAC", "hidden": [256, 256], "activation": "relu", "unroll": 1}
-RLLIB_SAC |= {"train_batch_size_per_learner": 256}
+# RLtools cannot start to learn before it has a whole minibatch.
+LARGE_SAC = SAC | {"warmup": 256}
+SMALL_SAC = SAC | {"model.hidden": [64, 64], "minibatch": 100, "warmup": 128, "unroll": 64}
 
 PONG = {"algo": "ppo", "unroll": 32, "epochs": 1, "minibatch": 256}
-SB3_PONG = {"algo": "PPO", "envs": 16, "n_steps": 32, "n_epochs": 1, "batch_size": 256}
+SB3_PONG = {"algo": "PPO", "policy": "CnnPolicy", "envs": 16, "n_steps": 32}
+SB3_PONG |= {"n_epochs": 1, "batch_size": 256}
 
 LSTM = {"model.memory": "lstm", "model.memory_size": 64}
-SB3_LSTM = {"lstm_hidden_size": 64, "shared_lstm": True, "enable_critic_lstm": False}
+SB3_LSTM = SB3_PPO | {"package": "sb3_contrib", "algo": "RecurrentPPO", "policy": "MlpLstmPolicy"}
+SB3_LSTM["policy_kwargs"] = {
+    "lstm_hidden_size": 64,
+    "shared_lstm": True,
+    "enable_critic_lstm": False,
+}
 
 SOLVE = {"algo": "ppo", "unroll": 32, "epochs": 3, "minibatch": 512, "lr": 5e-3}
+SOLVE |= {"vectorize": "auto"}
+
+# In a race, a peer chooses between RL Zoo's tuned PPO and a copy of our settings, as the Zoo tunes
+# for the final return and not for time. Its DQN and SAC take minutes to play 100 episodes.
 SB3_SOLVE = SB3_ROUND | {"envs": 32, "n_epochs": 3, "batch_size": 512, "learning_rate": 5e-3}
-# RL Zoo's tuned settings for this environment.
-ZOO = {"algo": "PPO", "envs": 8, "n_steps": 32, "batch_size": 256, "n_epochs": 20}
-ZOO |= {"gamma": 0.98, "gae_lambda": 0.8, "learning_rate": 1e-3, "clip_range": 0.2}
-ZOO |= {"decay": ["learning_rate", "clip_range"]}
+ZOO_CARTPOLE = {"algo": "PPO", "envs": 8, "n_steps": 32, "batch_size": 256, "n_epochs": 20}
+ZOO_CARTPOLE |= {"gamma": 0.98, "gae_lambda": 0.8, "learning_rate": 1e-3, "clip_range": 0.2}
+ZOO_CARTPOLE |= {"decay": ["learning_rate", "clip_range"]}
+
+SB3_LIKE_OURS = {"algo": "PPO", "envs": 32, "normalize": True, "decay": ["learning_rate"]}
+SB3_PENDULUM = SB3_LIKE_OURS | {"n_steps": 64, "batch_size": 128, "n_epochs": 10}
+SB3_PENDULUM |= {"gamma": 0.95, "learning_rate": 1e-3, "ent_coef": 0.01}
+ZOO_PENDULUM = {"algo": "PPO", "envs": 4, "n_steps": 1024, "batch_size": 64, "n_epochs": 10}
+ZOO_PENDULUM |= {"gamma": 0.9, "learning_rate": 1e-3, "use_sde": True, "sde_sample_freq": 4}
+
+SB3_LANDER = SB3_LIKE_OURS | {"n_steps": 128, "batch_size": 256, "n_epochs": 6}
+SB3_LANDER |= {"gamma": 0.995, "gae_lambda": 0.98, "learning_rate": 2e-3, "ent_coef": 0.01}
+ZOO_LANDER = {"algo": "PPO", "envs": 16, "n_steps": 1024, "batch_size": 64, "n_epochs": 4}
+ZOO_LANDER |= {"gamma": 0.999, "gae_lambda": 0.98, "ent_coef": 0.01}
+
+SB3_CHEETAH = SB3_LIKE_OURS | {"n_steps": 128, "batch_size": 256, "n_epochs": 10}
+SB3_CHEETAH |= {"gamma": 0.98, "gae_lambda": 0.92, "learning_rate": 5e-4}
+SB3_CHEETAH["policy_kwargs"] = {"log_std_init": -1.6, "activation_fn": "relu"}
+ZOO_CHEETAH = {"algo": "PPO", "envs": 1, "n_steps": 512, "batch_size": 64, "n_epochs": 20}
+ZOO_CHEETAH |= {"gamma": 0.98, "gae_lambda": 0.92, "learning_rate": 2.0633e-5, "clip_range": 0.1}
+ZOO_CHEETAH |= {"ent_coef": 0.000401762, "vf_coef": 0.58096, "max_grad_norm": 0.8}
+ZOO_CHEETAH |= {"normalize": True}
+ZOO_CHEETAH["policy_kwargs"] = {
+    "net_arch": [256, 256],
+    "activation_fn": "relu",
+    "log_std_init": -2,
+    "ortho_init": False,
+}
 
 WORKLOADS = {
     "ppo": Workload(
         "CartPole-v1",
-        steps=200_000,
         skip=8192,
+        steps=307_200,
         sides={
-            "Rollick": ours(64, PPO, SB3=2.5, RLlib=5),
-            "Rollick, with RND": ours(64, PPO | {"rewards.rnd": {}}, [1], Rollick=0.5),
-            "Rollick, with curiosity": ours(64, PPO | {"rewards.curiosity": {}}, [1], Rollick=0.5),
-            "SB3": sb3(SB3_PPO, share=0.5),
-            "RLlib": rllib(64, RLLIB_PPO, share=0.2),
+            "Rollick": ours(64, PPO, target=4),
+            "Rollick, native": ours(64, PPO | NATIVE, [1], target=10),
+            "Rollick, with RND": extra(ours(64, PPO | {"rewards.rnd": {}}, [1], 0.5), "Rollick"),
+            "Rollick, with curiosity": extra(
+                ours(64, PPO | {"rewards.curiosity": {}}, [1], 0.5), "Rollick"
+            ),
+            "SB3": sb3(SB3_PPO),
+            "SBX": sbx(SB3_PPO),
+            "RLlib": rllib(64, RLLIB_PPO),
         },
     ),
     "async": Workload(
         "CartPole-v1",
-        steps=400_000,
         skip=8192,
+        steps=368_640,
         sides={
-            "Rollick": ours(64, APPO, SB3=2.5, RLlib=10),
-            "Rollick, native": ours(64, APPO | NATIVE, [1], SB3=5),
-            "SB3": sb3(SB3_ROUND | {"n_epochs": 1, "batch_size": 2048}, share=0.5),
-            "RLlib": rllib(64, RLLIB_ROUND | {"algo": "APPO"}, share=0.1, runners=[1]),
+            "Rollick": ours(64, APPO, target=2.7),
+            "Rollick, native": ours(64, APPO | NATIVE, [1]),
+            "SB3": sb3(SB3_ONE_PASS),
+            "SBX": sbx(SB3_ONE_PASS),
+            "RLlib": rllib(64, RLLIB_ROUND | {"algo": "APPO"}, runners=[1]),
         },
     ),
     "dqn": Workload(
         "CartPole-v1",
-        steps=100_000,
-        skip=2048,
+        warmup=DQN["warmup"],
+        skip=4096,
+        steps=122_880,
         sides={
-            "Rollick": ours(16, DQN, [1], SB3=2.0, RLlib=10),
-            "SB3": sb3(SB3_DQN, share=0.5),
-            "RLlib": rllib(16, RLLIB_DQN, share=0.05, runners=[0]),
+            "Rollick": ours(16, DQN, [1], target=4),
+            "SB3": sb3(SB3_DQN),
+            "SBX": sbx(SB3_DQN),
+            "RLlib": rllib(16, RLLIB_DQN, runners=[0]),
+        },
+    ),
+    "sac-small": Workload(
+        "Pendulum-v1",
+        warmup=SMALL_SAC["warmup"],
+        skip=512,
+        steps=9728,
+        sides={
+            "Rollick": ours(1, SMALL_SAC, [1], target=1),
+            "SB3": extra(sb3(sb3_replay(SMALL_SAC, envs=1), threads=[1])),
+            "SBX": sbx(sb3_replay(SMALL_SAC, envs=1)),
+            "RLtools": rltools(SMALL_SAC, threads=[1, 2]),
         },
     ),
     "sac": Workload(
         "Pendulum-v1",
-        steps=1200,
-        skip=150,
+        warmup=LARGE_SAC["warmup"],
+        skip=320,
+        steps=1216,
         sides={
-            "Rollick": ours(1, SAC, [1], SB3=1.5, RLlib=10),
-            "Rollick, bf16": ours(1, SAC | BF16, [1], SB3=2.0),
-            "SB3": sb3(SB3_SAC, share=0.6),
-            "RLlib": rllib(1, RLLIB_SAC, share=0.2, runners=[0]),
+            "Rollick": ours(1, LARGE_SAC, [1], target=1.6),
+            "Rollick, bf16": extra(ours(1, LARGE_SAC | BF16, [1], target=2)),
+            "SB3": sb3(sb3_replay(LARGE_SAC, envs=1)),
+            "SBX": sbx(sb3_replay(LARGE_SAC, envs=1), threads=[2]),
+            "RLtools": rltools(LARGE_SAC, threads=[1, 2]),
+            "RLlib": rllib(1, rllib_replay(LARGE_SAC), runners=[0]),
         },
     ),
     "pong": Workload(
         "ALE/Pong-v5",
-        steps=8192,
         skip=1024,
+        steps=5120,
         sides={
-            "Rollick": ours(16, PONG, SB3=2.0),
-            "Rollick, native": ours(16, PONG | NATIVE, [1], SB3=2.0),
-            "Rollick, native, bf16": ours(16, PONG | NATIVE | BF16, SB3=2.8),
-            "SB3": sb3(SB3_PONG, threads=[2], share=0.6),
+            "Rollick": ours(16, PONG, target=2),
+            "Rollick, native": extra(ours(16, PONG | NATIVE, [1], target=2)),
+            "Rollick, native, bf16": extra(ours(16, PONG | NATIVE | BF16, target=2.8)),
+            "SB3": sb3(SB3_PONG, SB3_PONG | {"subprocesses": True}, threads=[2]),
         },
     ),
     "lstm": Workload(
         "CartPole-v1",
-        steps=100_000,
         skip=4096,
-        sides={
-            "Rollick": ours(64, PPO | LSTM, [1], SB3=3),
-            "SB3": sb3(SB3_PPO | {"algo": "RecurrentPPO", "policy_kwargs": SB3_LSTM}, share=0.2),
-        },
+        steps=53_248,
+        sides={"Rollick": ours(64, PPO | LSTM, [1], target=3), "SB3": sb3(SB3_LSTM)},
     ),
     "solve": Workload(
         "CartPole-v1",
         steps=200_000,
-        skip=0,
         stop_return=475,
+        cap_s=60,
         sides={
-            "Rollick": ours(32, SOLVE | {"vectorize": "auto"}, [1], SB3=0.6),
-            "Rollick, workers 0": ours(32, SOLVE | {"vectorize": "auto"}, [0], SB3=0.35),
-            "SB3": sb3(ZOO, SB3_SOLVE, threads=[1]),
+            "Rollick, native": ours(32, SOLVE, [1], target=1.67),
+            "Rollick, native, workers 0": ours(32, SOLVE, [0], target=2.86),
+            "SB3": sb3(SB3_SOLVE, ZOO_CARTPOLE, threads=[1]),
+            "SBX": sbx(SB3_SOLVE, ZOO_CARTPOLE, threads=[2]),
+        },
+    ),
+    "to-pendulum": Workload(
+        "Pendulum-v1",
+        steps=200_000,
+        stop_return=-250,
+        cap_s=90,
+        sides={
+            # The 20,000 steps of the SAC file are only the first 100 episodes.
+            "Rollick": Side(
+                "rollick",
+                [published("pendulum-ppo"), published("pendulum-sac") | {"steps": 40_000}],
+            ),
+            "SB3": sb3(SB3_PENDULUM, ZOO_PENDULUM, threads=[1]),
+            "SBX": sbx(SB3_PENDULUM, ZOO_PENDULUM, threads=[2]),
+        },
+    ),
+    "to-lunarlander": Workload(
+        "LunarLander-v3",
+        steps=1_000_000,
+        stop_return=200,
+        cap_s=150,
+        sides={
+            "Rollick": Side("rollick", [published("lunarlander-ppo")]),
+            "SB3": sb3(SB3_LANDER, ZOO_LANDER, threads=[1]),
+            "SBX": sbx(SB3_LANDER, ZOO_LANDER, threads=[2]),
+        },
+    ),
+    "to-halfcheetah": Workload(
+        "HalfCheetah-v5",
+        steps=1_000_000,
+        stop_return=1000,
+        cap_s=150,
+        sides={
+            "Rollick": Side("rollick", [published("halfcheetah-ppo")]),
+            "SB3": sb3(SB3_CHEETAH, ZOO_CHEETAH, threads=[1]),
+            "SBX": sbx(SB3_CHEETAH, ZOO_CHEETAH, threads=[2]),
         },
     ),
 }
