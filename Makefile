@@ -13,6 +13,7 @@ REPORT ?= results/gpu.md
 # A GPU machine often has its own Python, with the right torch in it.
 GPU_PYTHON := $(if $(wildcard .venv),$(BIN)/python,$(PYTHON))
 OLDEST ?= .venv-oldest
+BUILT_FROM := pyproject.toml constraints.txt setup.py $(wildcard policies/backends/csrc/*)
 EVERYTHING := '.[atari,cluster,minari,mujoco,onnx,view,envs,dev]'
 
 .PHONY: install train test lint test-cluster test-gpu test-oldest learn learn-quick results
@@ -67,17 +68,17 @@ soak: .venv/.base
 docs: .venv/.base
 	$(BIN)/python -m docs.settings_reference > docs/settings.md
 
-.venv/.base: pyproject.toml constraints.txt
+.venv/.base: $(BUILT_FROM)
 	$(PYTHON) -m venv .venv
 	$(BIN)/python $(PIP) --editable .
 	touch $@
 
-.venv/.all: pyproject.toml constraints.txt
+.venv/.all: $(BUILT_FROM)
 	$(PYTHON) -m venv .venv
 	$(BIN)/python $(PIP) --editable $(EVERYTHING)
 	touch .venv/.base $@
 
-$(OLDEST)/.all: pyproject.toml constraints.txt .ci/oldest.py
+$(OLDEST)/.all: $(BUILT_FROM) .ci/oldest.py
 	$(PYTHON) -m venv $(OLDEST)
 	$(PYTHON) .ci/oldest.py > $(OLDEST)/constraints.txt
 	$(OLDEST)/bin/python -m pip install --quiet --constraint $(OLDEST)/constraints.txt \

@@ -1,5 +1,6 @@
 """Views of a batch of tensors as the networks take them."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -69,6 +70,18 @@ def mean_where(live: Tensor, values: Tensor) -> Tensor:
 def split_columns(tensor: Tensor, count: int) -> Tensor:
     """`[T, B, A, ...]` as `[count, N, ...]`: its columns as `count` minibatches."""
     return tensor.unflatten(1, (count, tensor.shape[1] // count)).transpose(0, 1).flatten(1, 3)
+
+
+def take_rows(tensor: Tensor, axes: int, index: Tensor, shape: Sequence[int]) -> Tensor:
+    """The rows at `index` of the first `axes` taken as one, in the given `shape`.
+
+    On a CPU, numpy is several times faster at this.
+    """
+    if not tensor.is_cpu:
+        return tensor.flatten(0, axes - 1).index_select(0, index.flatten()).view(shape)
+    array = tensor.numpy()
+    array = array.reshape(math.prod(array.shape[:axes]), *array.shape[axes:])
+    return torch.from_numpy(array.take(index.numpy(), axis=0).reshape(shape))
 
 
 def unbind_tree(tree: Any, count: int) -> Sequence[Any]:

@@ -23,7 +23,7 @@ from learner.step import AddedLosses, GradientStep
 from learner.user_errors import naming_files
 from policies.config import Weights
 from policies.errors import RunError
-from policies.model import acting_tensors, load_arrays, pack, to_arrays
+from policies.model import acting_tensors, load_arrays, pack, to_arrays, use_kernels
 from policies.networks.normalizer import ObservationNormalizer
 from policies.spec import CLOCK_PART
 from rollout.batch import MultiAgentBatch, Rollout, join, map_arrays
@@ -80,6 +80,13 @@ class Learner:
         self._acting = acting_tensors(self.model.policies.values())
         self._normalizers = [m for m in self.model.modules() if type(m) is ObservationNormalizer]
         self._taken, self._updates_then, self._reported = 0.0, 0, 0.0
+
+    def use_kernels(self) -> None:
+        """From now on the compiled back end computes all that it has kernels for."""
+        for module in (self.model, self.update, self.added):
+            use_kernels(module)
+        self.streams.use_kernels()
+        self.step.use_kernels()
 
     @property
     def updates(self) -> int:

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from policies.backends import compiled
+
 # On a GPU each parameter starts at a multiple of this many floats, 16 bytes. The fast matrix and
 # convolution kernels need that.
 ALIGNMENT = {"cuda": 4}
@@ -57,8 +59,8 @@ class Adam:
         self._padding = [first.new_zeros(-p.numel() % alignment) for p in self._tensors]
         self._padded = any(map(len, self._padding))
         self.flat = self._joined([parameter.detach() for parameter in self._tensors])
-        for parameter, view in zip(self._tensors, self._pieces(self.flat), strict=True):
-            parameter.data = view.view_as(parameter)
+        for parameter, view in zip(self._tensors, self.views(self.flat), strict=True):
+            parameter.data = view
         # An operation on a Python number first makes a tensor of it, at twice its own cost.
         self._one, self.max_grad_norm = self.flat.new_tensor([1, max_grad_norm])
         self.state = {
@@ -67,11 +69,23 @@ class Adam:
             "step": self.flat.new_zeros(()),
             "skipped": self.flat.new_zeros(()),
         }
+        self._arrays: tuple[np.ndarray, ...] = ()
+        self._max_norm = max_grad_norm
+
+    def use_kernels(self) -> None:
+        self._arrays = tuple(tensor.numpy() for tensor in (self.flat, *self.state.values()))
+
+    def views(self, flat: Tensor) -> list[Tensor]:
+        """Each parameter's part of a tensor that is laid out as `flat` is."""
+        pairs = zip(self._pieces(flat), self._tensors, strict=True)
+        return [piece.view_as(parameter) for piece, parameter in pairs]
 
     def apply(self, gradients: Sequence[Tensor], lr: Any, loss: Tensor | None = None) -> Tensor:
         """Returns the gradient's norm before the clip."""
-        state = self.state
-        flat = self._joined(gradients)
+        state, flat = self.state, self._joined(gradients)
+        if self._arrays:
+            number = 0.0 if loss is None else loss.item()
+            return torch.scalar_tensor(self.compiled_step(flat.numpy(), lr, number))
         norm = flat.dot(flat).sqrt_()
         suspect = norm if loss is None else norm + loss.detach()
         skip = (suspect - suspect).nan_to_num_(1)  # 0, or 1 for NaN and infinity
@@ -84,6 +98,13 @@ class Adam:
             grad_scale=(norm / self.max_grad_norm).clamp_(self._one), found_inf=skip,
         )  # fmt: skip
         return norm
+
+    def compiled_step(self, gradient: np.ndarray, lr: float, loss: float) -> float:
+        """`apply` by the kernels, on a gradient that is laid out as `flat` is."""
+        settings = lr, self.weight_decay, self._max_norm, EPSILON
+        return compiled.kernels.adam(
+            self._arrays, gradient, *settings, loss, torch.get_num_threads()
+        )
 
     def to_arrays(self) -> dict[str, np.ndarray]:
         """Without the padding, so that they load on any device."""

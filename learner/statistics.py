@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,26 +12,28 @@ Stats = Mapping[str, Tensor]
 # Values are added up in bulk, which is far cheaper than at every step, once this many are waiting.
 MOST_WAITING = 64
 NO_GROUP = ""
+# Values that are added up together: their group, whether they are single numbers, and their names.
+Key = tuple[Any, ...]
 
 
 class Statistics:
     """Sums stay on the device. A value counts only where its sample is live."""
 
     def __init__(self) -> None:
-        self._waiting: dict[tuple[str, ...], list[tuple[list[Tensor], Tensor | None]]] = {}
-        self._sums: dict[tuple[str, ...], Tensor] = {}
+        self._waiting: dict[Key, list[tuple[list[Tensor], Tensor | None]]] = {}
+        self._sums: dict[Key, Tensor] = {}
 
     def add(self, group: str, stats: Stats, live: Tensor | None = None) -> None:
         """The tensors must not be written to afterwards."""
         if not stats:
             return
-        key = group, *stats
+        key = group, live is None, *stats
         waiting = self._waiting.setdefault(key, [])
         waiting.append(([value.detach() for value in stats.values()], live))
         if len(waiting) >= MOST_WAITING:
             self._add_up(key)
 
-    def _add_up(self, key: tuple[str, ...]) -> None:
+    def _add_up(self, key: Key) -> None:
         values, lives = zip(*self._waiting.pop(key), strict=True)
         if lives[0] is None:
             table = torch.stack([torch.stack(column) for column in zip(*values, strict=True)])
@@ -47,7 +50,7 @@ class Statistics:
             self._add_up(key)
         totals: dict[str, dict[str, tuple[float, float]]] = defaultdict(dict)
         numbers = iter(torch.cat(list(self._sums.values())).tolist() if self._sums else ())
-        for group, *names in self._sums:
+        for group, _, *names in self._sums:
             *sums, count = (next(numbers) for _ in range(len(names) + 1))
             for name, total in zip(names, sums, strict=True):
                 before = totals[name].get(group, (0.0, 0.0))

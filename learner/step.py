@@ -1,6 +1,7 @@
-"""One gradient step: plain, or recorded and replayed."""
+"""One gradient step: plain, compiled for the CPU, or recorded as a CUDA graph and replayed."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -8,9 +9,10 @@ from torch import Tensor
 
 from learner.algorithms.base import TEAM, Loss, LossFunction, Minibatch, Scalar, Update
 from learner.cloning import Cloning
+from learner.device.compiled import CompiledGradient, compiled_gradient
 from learner.device.cuda_graphs import Recorded, Recorder
 from learner.device.upload import to_device
-from learner.optimizer import Optimizer
+from learner.optimizer import MAIN, Optimizer
 from learner.statistics import NO_GROUP, Stats
 from rollout.batch import map_arrays
 
@@ -51,12 +53,19 @@ class GradientStep:
         self.update, self.optimizer, self.cloning, self.added = update, optimizer, cloning, added
         self.notices = notices
         self.recorded: Recorded | None = None
+        self.compiled: CompiledGradient | None = None
         self.in_training_mode: list[torch.nn.Module] = []
         self.updates = 0
         self._last: tuple[Any, Any] = None, None
 
     def record_with(self, recorder: Recorder) -> None:
         self.recorded = Recorded(self.plain, recorder, self.optimizer.tensors, self._notify)
+
+    def use_kernels(self) -> None:
+        """The kernels take every optimiser step, and compute the gradient if they know the loss."""
+        for adam in self.optimizer.groups.values():
+            adam.use_kernels()
+        self.compiled = None if self.added else compiled_gradient(self.update, self.optimizer)
 
     def _notify(self, level: int, message: str) -> None:
         self.notices.append((level, message))
@@ -90,16 +99,40 @@ class GradientStep:
         """Every statistic is a result, because a replay runs none of this Python."""
         loss, groups = task
         self.update.progress = inputs.progress
-        for module in self.in_training_mode:
-            module.train()
-        try:
+        with self._training_mode():
             total, stats = self.total_loss(loss, inputs.minibatch, inputs.cloning_weight)
-        finally:
-            for module in self.in_training_mode:
-                module.eval()
         grad_norm = self.optimizer.minimize(total, inputs.lr, groups)
         stats.added[NO_GROUP] = {"grad_norm": grad_norm}
         return stats
+
+    def compiled_steps(self, stack: Minibatch, count: int) -> dict[str, Stats] | None:
+        _, lr, cloning_weight = self._schedules
+        if not self.compiled or cloning_weight:
+            return None
+        adam, statistics = self.optimizer.groups[MAIN], self.update.statistics
+        gradient = self.compiled.flat.numpy()
+        with self._training_mode():
+            losses = self.compiled.each(stack, count)
+            norms = [adam.compiled_step(gradient, lr, loss) for loss in losses]
+        self.updates += count
+        statistics.add(
+            NO_GROUP, {"grad_norm": torch.tensor(norms)}, torch.ones(count, dtype=torch.bool)
+        )
+        found: dict[str, Stats] = {}
+        for group, own in self.compiled.statistics().items():
+            statistics.add(group, own, live := stack[group].live.flatten())
+            found[group] = {**own, "live": live}
+        return found
+
+    @contextmanager
+    def _training_mode(self) -> Iterator[None]:
+        for module in self.in_training_mode:
+            module.train()
+        try:
+            yield
+        finally:
+            for module in self.in_training_mode:
+                module.eval()
 
     def total_loss(
         self, loss: LossFunction, minibatch: Minibatch, cloning_weight: Scalar

@@ -46,7 +46,7 @@ class Noise:
         if not (ahead := self._ahead.get((kind, shape))):
             steps = NUMBERS_DRAWN_AHEAD // max(math.prod(shape), 64) if self._generator else 0
             maker = torch.randn if kind == "normal" else torch.rand
-            numbers = maker((steps + 1, *shape), generator=self._generator)
+            numbers = maker((steps + 1, *shape), generator=self._generator, dtype=torch.float32)
             if kind == "gumbel":
                 numbers.clamp_(min=1e-20).log_().neg_().log_().neg_()
             ahead = self._ahead[kind, shape] = list(numbers.numpy())

@@ -11,6 +11,7 @@ CriticKind = Literal["none", "value", "twin"]
 Activation = Literal["tanh", "relu"]
 Memory = Literal["none", "gru", "lstm"]
 Team = Literal["none", "critic", "sum", "mixer"]
+Backend = Literal["auto", "torch", "compiled"]
 Precision = Literal["auto", "fp32", "bf16"]
 
 # Images from this side up go through the Nature CNN.

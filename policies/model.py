@@ -129,7 +129,7 @@ def _to_evaluation_mode(module: nn.Module) -> None:
 
 
 def make_policies(
-    env_spec: EnvSpec, config: ModelConfig, precision: Precision
+    env_spec: EnvSpec, config: ModelConfig, precision: Precision, compiled: bool = False
 ) -> dict[str, Policy]:
     """For acting only. `unpack` gives them their weights."""
     policies = {group: make_policy(spec, config) for group, spec in env_spec.groups.items()}
@@ -139,6 +139,8 @@ def make_policies(
     for part in together.modules():
         if isinstance(part, MLP | VectorEncoder):
             part.only_acts()
+    if compiled:
+        use_kernels(together)
     return policies
 
 
@@ -155,6 +157,13 @@ def set_precision(module: nn.Module, precision: Precision, device: torch.device)
             part.bf16 = fast and (precision == "bf16" or (precision == "auto" and part.large))
         elif isinstance(part, MLP):
             part.bf16 = fast and precision == "bf16"
+
+
+def use_kernels(module: nn.Module) -> None:
+    """From now on the compiled back end computes the parts of `module` that it has kernels for."""
+    for part in module.modules():
+        if isinstance(part, MLP | ImageEncoder):
+            part.use_kernels()
 
 
 def to_arrays(module: nn.Module) -> dict[str, np.ndarray]:

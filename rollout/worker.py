@@ -11,11 +11,13 @@ from typing import Any
 import numpy as np
 
 from policies.action_selection import Noise, greedy
-from policies.config import Exploration, ModelConfig, Precision, Weights
+from policies.backends.compiled import choose_backend
+from policies.config import Backend, Exploration, ModelConfig, Precision, Weights
 from policies.model import acting_tensors, make_policies, unpack
 from policies.spec import CLOCK_PART, EnvSpec
 from rollout.batch import MultiAgentBatch, Rollout
 from rollout.buffer import RolloutBuffer, TurnBuffer, by_environment
+from rollout.compiled_inference import compiled_chooser
 from rollout.envs.adapters import adapt
 from rollout.envs.base import Envs, GroupStep, MakeEnv, TimeStep
 from rollout.envs.horizon import HorizonWatch
@@ -48,6 +50,7 @@ class WorkerConfig:
     self_play: bool
     workers: int
     with_log_prob: bool = True
+    backend: Backend = "auto"
 
 
 class Worker:
@@ -67,11 +70,12 @@ class Worker:
         self.exploration, self.config = exploration, config
         envs = config.envs_per_worker
         self.slots = config.index * envs + np.arange(envs)
+        compiled, notice = choose_backend(config.backend)
         with ProcessState(ours=True):
-            self.policies = make_policies(env_spec, model_config, config.precision)
+            self.policies = make_policies(env_spec, model_config, config.precision, compiled)
             self.opponent = None
             if config.self_play:
-                policies = make_policies(env_spec, model_config, config.precision)
+                policies = make_policies(env_spec, model_config, config.precision, compiled)
                 self.opponent = SelfPlayOpponent(env_spec, policies, self.slots)
         self.runners = {
             group: PolicyRunner(policy, envs) for group, policy in self.policies.items()
@@ -91,7 +95,7 @@ class Worker:
         self.process = nullcontext() if config.workers else ProcessState(seed)
         self.reseeding = np.random.default_rng(seed)
         self.must_reset = False  # true once evaluation has played in our environments
-        self.notices: list[tuple[int, str]] = []
+        self.notices = [notice] if notice[0] > logging.INFO else []
         self.watchdog = Watchdog(config.step_timeout_s, interrupts=not config.workers)
         made = (partial(make_vector, envs), 1) if make_vector else (make_env, envs)
         self.pool = Pool(name, *made, spare if config.workers else None, self.watchdog)
@@ -138,23 +142,27 @@ class Worker:
     def _play(
         self, steps: int, rank: tuple[int, int]
     ) -> tuple[list[TimeStep], list[Episode], float]:
-        selectors, opponent = {}, self.opponent
+        selectors, choosers, opponent = {}, {}, self.opponent
         places = ladder_places(*rank, len(self.slots))
         for group, runner in self.runners.items():
             by_agent = places.repeat(len(runner.policy.spec.agents))
-            selectors[group] = selector(
-                self.exploration, steps, by_agent, self.noise, self.config.with_log_prob
+            how = self.exploration, steps, by_agent, self.noise, self.config.with_log_prob
+            selectors[group], choosers[group] = (
+                selector(*how),
+                compiled_chooser(runner.policy, *how),
             )
             self.buffers[group].start(self._with_clock(self.time_step.groups[group]), runner.state)
 
         joint_rows, episodes, stepping_s = [self._joint_row(self.time_step)], list[Episode](), 0.0
+        acting = self.acting if opponent or not all(choosers.values()) else nullcontext()
         full = any(buffer.full for buffer in self.buffers.values())
         while not full:
             before, choices, actions = self.time_step, {}, {}
-            with self.acting:
+            with acting:
                 for group, runner in self.runners.items():
                     group_step, select = before.groups[group], selectors[group]
-                    state, choice = runner.state, runner.choose(group_step, select)
+                    state, choose = runner.state, choosers[group]
+                    choice = choose(group_step) if choose else runner.choose(group_step, select)
                     choices[group] = state, choice
                     if opponent:
                         choice = opponent.merge_actions(group, group_step, choice, select)

@@ -5,6 +5,8 @@ import tempfile
 import pytest
 import torch
 
+from policies.backends import compiled
+
 os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side
 torch.set_num_threads(1)
 
@@ -52,3 +54,13 @@ def pytest_runtest_setup(item):
     needs_cuda = item.get_closest_marker("gpu") and item.config.getoption("gpu") == "cuda"
     if needs_cuda and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(params=["avx512", "avx2", "portable"])
+def instructions(request):
+    """Each instruction set of the kernels that this CPU has."""
+    assert compiled.obstacle() is None
+    if not compiled.kernels.use(request.param):
+        pytest.skip(f"this CPU lacks {request.param}")
+    yield
+    compiled.kernels.use()

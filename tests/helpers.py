@@ -72,6 +72,13 @@ def assert_same(one, other):
     map_arrays(np.testing.assert_array_equal, one, other)
 
 
+def assert_near(found, wanted, floor=0.0):
+    """Each pair of tensors agrees to 2e-5 of its largest entry, and has NaN in the same places."""
+    for one, other in zip(found, wanted, strict=True):
+        largest = other.detach().nan_to_num(0, 0, 0).abs().max().item() if other.numel() else 0
+        torch.testing.assert_close(one, other, rtol=0, atol=2e-5 * largest + floor, equal_nan=True)
+
+
 def metrics(out):
     """Without a line that is still being written."""
     return list(map(json.loads, Path(out, "metrics.jsonl").read_text().split("\n")[:-1]))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from learner.inputs import mean_where
+from learner.inputs import mean_where, unbind_tree
 from learner.optimizer import ParameterGroup
 from learner.replay.buffer import Replay
 from learner.rewards.streams import Streams
@@ -81,6 +81,9 @@ class Step(Protocol):
         with its `live` among them.
         """
 
+    def compiled_steps(self, stack: Minibatch, count: int) -> dict[str, Stats] | None:
+        """What `Update.learn_each` does, if the kernels know the update's loss, or else None."""
+
 
 class Delivery(NamedTuple):
     """New rows as tensors. Each column has its environment's name, and its rollout's serial.
@@ -122,7 +125,7 @@ class Update(nn.Module):
         vars(self)["model"] = context.model  # not a submodule: the learner saves it apart
         self.streams, self.statistics = context.streams, context.statistics
         self.progress: Scalar = 0.0
-        self.run_progress, self.lr_factor = 0.0, 1.0
+        self.run_progress, self.lr_factor, self.updates = 0.0, 1.0, 0
 
     def parameter_groups(self) -> dict[str, ParameterGroup]:
         """Groups that can step apart. All other parameters are the group `main`."""
@@ -135,6 +138,20 @@ class Update(nn.Module):
     def learn(self, minibatch: Minibatch) -> dict[str, Stats]:
         """Learns from one minibatch, and returns its statistics. By default in one step."""
         return self.step(self.loss, minibatch)
+
+    def learn_each(self, stack: Minibatch) -> list[dict[str, Stats]]:
+        """Learns from each minibatch of `stack [count, N, ...]` in turn. `updates` counts them.
+
+        It returns their statistics in order. Those of several minibatches may be joined into one.
+        """
+        count, found = len(next(iter(stack.values())).live), []
+        if (joined := self.step.compiled_steps(stack, count)) is not None:
+            self.updates += count
+            return [joined]
+        for minibatch in unbind_tree(stack, count):
+            found.append(self.learn(minibatch))
+            self.updates += 1
+        return found
 
     def loss(self, group: str, samples: Any) -> tuple[Tensor, Stats]:
         """The loss on one group's samples, and numbers for the metrics: `[N]`, or single ones.

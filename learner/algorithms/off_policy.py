@@ -18,8 +18,8 @@ from learner.inputs import (
     own_outcome,
     policy_inputs,
     split_columns,
+    take_rows,
     team_outcome,
-    unbind_tree,
 )
 from learner.returns import n_step
 from learner.statistics import Stats
@@ -75,7 +75,10 @@ class ReplayUpdate(Update):
         drawn = self.items * (replay.window + 1) * replay.nbytes / (replay.blocks * replay.unroll)
         by_size = min(MOST_ROWS_AT_ONCE // settings.minibatch, int(MOST_BYTES_AT_ONCE / drawn))
         self.at_once = min(max(by_size, 1), MOST_AT_ONCE)
-        self.pending, self.updates = 0.0, 0
+        self.pending = 0.0
+        both = self.target, self.model
+        self._weight_lists: list[list[Tensor]] = [list(model.parameters()) for model in both]
+        self._buffer_lists = [list(model.buffers()) for model in both]
 
     def next_value(self, group: str, inputs: Inputs) -> Tensor:
         """The value to bootstrap from at `inputs`, `[N]`. No gradient is taken."""
@@ -111,14 +114,9 @@ class ReplayUpdate(Update):
             odds = draw.odds.reshape(count, -1)
             weights = (odds.min(1, keepdims=True) / odds) ** exponent
             weight = to_device(torch.from_numpy(weights).float().view(1, -1, 1), self.device)
-        found = []
-        for minibatch in unbind_tree(
-            _weighted(batch, weight, partial(split_columns, count=count)), count
-        ):
-            found.append(self.learn(minibatch))
-            self.updates += 1
+        found = self.learn_each(_weighted(batch, weight, partial(split_columns, count=count)))
         if self.replay.tree:
-            self.replay.prioritize(draw.items, self._priorities(found))
+            self.replay.prioritize(draw.items, self._priorities(found, count))
 
     def targets(self, rows: MultiAgentBatch, length: int) -> Minibatch:
         """The first `length` of the drawn `rows` as samples, still `[length, B, A, ...]`."""
@@ -152,13 +150,13 @@ class ReplayUpdate(Update):
         return rows._replace(groups=groups)
 
     @torch.no_grad()
-    def _priorities(self, found: Sequence[Mapping[str, Stats]]) -> np.ndarray:
+    def _priorities(self, found: Sequence[Mapping[str, Stats]], count: int) -> np.ndarray:
         if not all("td_error" in stats for one in found for stats in one.values()):
             raise ValueError('`prioritized` needs learn() to return statistics with "td_error"')
 
         def by_item(name: str) -> Tensor:
-            shape = len(found), self.length, self.items, -1
-            entries = [torch.stack([one[key][name] for one in found]) for key in found[0]]
+            shape = count, self.length, self.items, -1
+            entries = [torch.cat([one[key][name] for one in found]) for key in found[0]]
             return torch.cat([entry.view(shape) for entry in entries], dim=3)
 
         live = by_item("live")
@@ -169,9 +167,8 @@ class ReplayUpdate(Update):
     @torch.no_grad()
     def update_target(self, share: float) -> None:
         """Moves the target network by `share` of the way to the model."""
-        torch._foreach_lerp_(list(self.target.parameters()), list(self.model.parameters()), share)
-        for mine, theirs in zip(self.target.buffers(), self.model.buffers(), strict=True):
-            mine.copy_(theirs)
+        torch._foreach_lerp_(self._weight_lists[0], self._weight_lists[1], share)
+        torch._foreach_copy_(self._buffer_lists[0], self._buffer_lists[1])
 
     @torch.no_grad()
     def whole_batch(self, rows: MultiAgentBatch) -> Minibatch:
@@ -209,7 +206,7 @@ def pick(tensor: Tensor, rows: Tensor) -> Tensor:
     """From each column of `tensor [T, B, A, ...]`, the `rows [R, B, A]`, as `[R * B * A, ...]`."""
     columns = torch.arange(rows[0].numel(), device=rows.device)
     index = torch.add(columns, rows.flatten(1), alpha=len(columns))
-    return as_samples(tensor).index_select(0, index.flatten())
+    return take_rows(tensor, 3, index, (index.numel(), *tensor.shape[3:]))
 
 
 def evaluate_at(function: Callable[[Inputs], Tensor], inputs: Inputs, rows: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from learner.inputs import (
     own_outcome,
     policy_inputs,
     split_columns,
+    take_rows,
     team_outcome,
     unbind_tree,
 )
@@ -60,11 +61,15 @@ class OnPolicyUpdate(Update):
     def __init__(self, context: Context, settings: OnPolicyConfig, vtrace: bool = False) -> None:
         super().__init__(context)
         self.settings, self.vtrace = settings, vtrace
+        others = self.model.config.streams[1:]
+        self.value_loss_names = ["value_loss", *(f"{name}_value_loss" for name in others)]
 
     def update(self, delivery: Delivery) -> None:
         batch = self.with_advantages(delivery.rows, adapt=True)
-        for _ in range(self.settings.epochs):
-            epoch = [self.learn(minibatch) for minibatch in self.minibatches(batch)]
+        # A KL target is checked after each epoch. Otherwise all epochs are shuffled in one go.
+        at_once = self.settings.epochs if self.settings.target_kl is None else 1
+        for _ in range(self.settings.epochs // at_once):
+            epoch = self.learn_epochs(batch, at_once)
             if self.passes_target_kl(epoch):
                 break
         self.adapt_lr(epoch)
@@ -181,26 +186,34 @@ class OnPolicyUpdate(Update):
             advantage = advantage * (mean_where(live, advantage.square()) + 1e-12).rsqrt()
         return advantage, target, value
 
+    def learn_epochs(self, batch: Minibatch, epochs: int = 1) -> Epoch:
+        """Calls `learn` with each of `minibatches`, for each epoch."""
+        return [stats for stack in self._stacks(batch, epochs) for stats in self.learn_each(stack)]
+
     def minibatches(self, batch: Minibatch) -> Iterator[Minibatch]:
         """One epoch of shuffled rows, or with memory of shuffled columns.
 
         The last minibatch is padded with rows from the first, to keep its shape.
         """
+        for stack in self._stacks(batch, 1):
+            yield from unbind_tree(stack, len(next(iter(stack.values())).live))
+
+    def _stacks(self, batch: Minibatch, epochs: int) -> Iterator[Minibatch]:
+        """Those minibatches, several at a time: `[count, N, ...]`."""
         live = next(iter(batch.values())).live
         length, envs = live.shape[:2]
         if self.settings.minibatch >= length * envs:  # there is nothing to shuffle
-            yield map_arrays(as_samples, batch)
+            yield from [map_arrays(lambda tensor: as_samples(tensor).unsqueeze(0), batch)] * epochs
             return
         recurrent = self.model.config.memory != "none"
-        if not recurrent:
-            batch = map_arrays(lambda tensor: tensor.flatten(0, 1).unsqueeze(0), batch)
         columns = envs if recurrent else envs * length
         size = max(self.settings.minibatch // (length if recurrent else 1), 1)
-        order = torch.randperm(columns, device=live.device)
-        order = torch.cat([order, order[: -columns % size]])
-        for some in order.split(max(_columns_at_once(leaves(batch)) // size, 1) * size):
-            count = len(some) // size
-            yield from unbind_tree(map_arrays(partial(_in_order, some, count), batch), count)
+        orders = [torch.randperm(columns, device=live.device) for _ in range(epochs)]
+        order = torch.cat([part for one in orders for part in (one, one[: -columns % size])])
+        at_once = _columns_at_once(leaves(batch)) * (columns // envs)
+        for some in order.split(max(at_once // size, 1) * size):
+            select = _select_columns if recurrent else _select_rows
+            yield map_arrays(partial(select, some, len(some) // size), batch)
 
     def value_loss(
         self, group: str, features: Tensor, samples: Samples | TeamSamples
@@ -210,8 +223,7 @@ class OnPolicyUpdate(Update):
         error = losses.value_loss(value, samples.target, samples.value, self.settings.value_clip)
         if not self.streams.plain:
             error = error * self.streams.active
-        names = ["value_loss", *(f"{name}_value_loss" for name in self.model.config.streams[1:])]
-        return error.sum(1), dict(zip(names, error.detach().unbind(1), strict=True))
+        return error.sum(1), dict(zip(self.value_loss_names, error.detach().unbind(1), strict=True))
 
     def passes_target_kl(self, epoch: Epoch) -> bool:
         target = self.settings.target_kl
@@ -269,8 +281,11 @@ def _columns_at_once(tensors: list[Tensor]) -> int:
     return max(MOST_NUMBERS_AT_ONCE // sum(t.numel() // t.shape[1] for t in tensors), 1)
 
 
-def _in_order(order: Tensor, count: int, tensor: Tensor) -> Tensor:
-    """`tensor[:, order]` as minibatches. With one row, selecting by axis 0 is much faster."""
-    if len(tensor) == 1:
-        return split_columns(tensor[0].index_select(0, order).unsqueeze(0), count)
+def _select_columns(order: Tensor, count: int, tensor: Tensor) -> Tensor:
     return split_columns(tensor.index_select(1, order), count)
+
+
+def _select_rows(order: Tensor, count: int, tensor: Tensor) -> Tensor:
+    """Of `tensor [T, B, A, ...]`, the rows at `order` among all `T * B`, as `count` minibatches."""
+    agents, *rest = tensor.shape[2:]
+    return take_rows(tensor, 2, order, (count, len(order) // count * agents, *rest))

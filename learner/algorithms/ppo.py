@@ -32,8 +32,10 @@ class PPO(OnPolicyUpdate):
 
     def update(self, delivery: Delivery) -> None:
         batch = self.with_advantages(delivery.rows, adapt=True)
-        for _ in range(self.settings.epochs):
-            epoch = [self.step(self.loss, minibatch) for minibatch in self.minibatches(batch)]
+        # A KL target is checked after each epoch. Otherwise all epochs are shuffled in one go.
+        at_once = self.settings.epochs if self.settings.target_kl is None else 1
+        for _ in range(self.settings.epochs // at_once):
+            epoch = self.learn_epochs(batch, at_once)
             if self.passes_target_kl(epoch):
                 break
         self.adapt_lr(epoch)

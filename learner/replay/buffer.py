@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from learner.device.upload import to_device
+from learner.inputs import take_rows
 from learner.replay import frame_stack
 from learner.replay.sum_tree import SumTree
 from policies.config import ModelConfig
@@ -173,21 +174,21 @@ class Replay:
             block, offset = np.divmod(rows[row], self.unroll)
             onward = self.following[block] * self.unroll
             rows[row + 1] = np.where(offset == self.unroll - 1, onward, rows[row] + 1)
-        seen, start = self._index(rows), self._index(rows[:1] // self.unroll)
+        seen, acted = self._index(rows), self._index(rows[:-1])
+        start = self._index(rows[:1] // self.unroll)
 
         def take(tree: Any, index: Tensor) -> Any:
-            flat = index.flatten()
-            return map_arrays(lambda t: t.index_select(0, flat).unflatten(0, index.shape), tree)
+            return map_arrays(lambda t: take_rows(t, 1, index, index.shape + t.shape[1:]), tree)
 
         at = dict.fromkeys(("obs", "mask", "first"), seen)
         at |= dict.fromkeys(("memory", "previous_continuous", "previous_discrete"), start)
         groups = {
-            group: Batch(*(take(t, at.get(name, seen[:-1])) for name, t in ring._asdict().items()))
+            group: Batch(*(take(t, at.get(name, acted)) for name, t in ring._asdict().items()))
             for group, ring in self.ring.groups.items()
         }
         if self.frames:
             next(iter(groups.values())).obs[self.stacked_part] = self.frames.read(seen)
-        live, terminated = take(self.ring.live, seen[:-1]), take(self.ring.terminated, seen[:-1])
+        live, terminated = take(self.ring.live, acted), take(self.ring.terminated, acted)
         if self.sequences:
             # These rows only warm the memory. The window before learns from them, if there is one.
             opens = self._index(self.opens[items])

@@ -13,7 +13,7 @@ from learner.optimizer import Adam, gradients_of
 from learner.rewards.signal import RewardSignal, Transitions
 from learner.statistics import Statistics
 from policies.errors import RunError, UsageError
-from policies.model import Model, load_arrays, to_arrays
+from policies.model import Model, load_arrays, to_arrays, use_kernels
 from policies.networks.encoders import Encoder
 from policies.networks.normalizer import Normalizer
 from policies.spec import CLOCK_PART
@@ -101,6 +101,12 @@ class Streams:
         self.gammas = torch.tensor([stream.gamma for stream in streams], device=device)
         self.non_episodic = torch.tensor([False, *novel], device=device) if any(novel) else None
         self.statistics = statistics
+
+    def use_kernels(self) -> None:
+        for source in self._named().values():
+            use_kernels(source)
+            if source.optimizer:
+                source.optimizer.use_kernels()
 
     def observe(self, rows: MultiAgentBatch) -> None:
         """Call once with each new batch."""

@@ -76,12 +76,9 @@ class FusedMLP(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         saved, needed, (activation, bf16, plain) = ctx.saved_tensors, ctx.needs_input_grad, ctx.how
         depth = len(saved) // 3
-        if torch.is_grad_enabled():  # for a second derivative, which the code below would miss
-            sources: list[Any] = [saved[0], None, *saved[depth:]]
+        if torch.is_grad_enabled():
             output = plain(saved[0], activation, *saved[depth:])
-            wanted = list(compress(sources, needed))
-            found = iter(torch.autograd.grad(output, wanted, grad, create_graph=True))
-            return tuple(next(found) if need else None for need in needed)
+            return second_derivative(output, saved[0], saved[depth:], needed, grad)
         grads: list[Tensor | None] = [None] * len(needed)
         for layer in reversed(range(depth)):
             x, weight = saved[layer], saved[depth + 2 * layer]
@@ -96,6 +93,16 @@ class FusedMLP(torch.autograd.Function):
             elif needed[0]:
                 grads[0] = grad
         return tuple(grads)
+
+
+def second_derivative(
+    output: Tensor, x: Tensor, tensors: Sequence[Tensor], needed: Sequence[bool], grad: Tensor
+) -> tuple[Tensor | None, ...]:
+    """A node's backward pass through its plain `output`, so that it can be differentiated again."""
+    sources: list[Any] = [x, None, *tensors]
+    wanted = list(compress(sources, needed))
+    found = iter(torch.autograd.grad(output, wanted, grad, create_graph=True))
+    return tuple(next(found) if need else None for need in needed)
 
 
 def _by_weight(grad: Tensor, x: Tensor, bf16: bool) -> Tensor:

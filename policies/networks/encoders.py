@@ -8,9 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from policies.backends import compiled
+from policies.backends.compiled_cnn import Convolutions
 from policies.config import NATURE_SIDE
 from policies.networks.custom import custom_encoder
-from policies.networks.mlp import initialized
+from policies.networks.mlp import initialized, plain_mlp
 from policies.networks.normalizer import LIMIT, ObservationNormalizer
 from policies.spec import Part
 
@@ -66,6 +68,7 @@ class ImageEncoder(nn.Module):
         self.size = channels * height * width
         self.large, self.bf16 = min(height, width) >= NATURE_SIDE, False
         self.layers = nn.Sequential(nn.Flatten())
+        self.dense: compiled.Dense | None = None
         if convolve and min(height, width) >= SMALL_SIDE:
             convolutions, self.size = NATURE_CNN if self.large else SMALL_CNN
             layers: list[nn.Module] = []
@@ -75,6 +78,24 @@ class ImageEncoder(nn.Module):
                 height, width = (height - kernel) // stride + 1, (width - kernel) // stride + 1
             dense = initialized(nn.Linear(channels * height * width, self.size))
             self.layers = nn.Sequential(*layers, nn.Flatten(), dense, nn.ReLU())
+
+    def use_kernels(self) -> None:
+        if len(self.layers) > 1:
+            self.dense = compiled.Dense(list(self.layers[-2].parameters()), "relu")
+
+    def encode(self, x: Tensor) -> Tensor:
+        """The features of an image as it is stored."""
+        if not self.dense or self.bf16 or x.dtype != torch.uint8:
+            return self.features(self.forward(x))
+        layers = [layer for layer in self.layers if isinstance(layer, nn.Conv2d)]
+        every_byte = torch.arange(256, dtype=torch.uint8).expand(1, x.shape[1], 1, 256)
+        convolutions = Convolutions(
+            [layer.stride[0] for layer in layers],
+            compiled.as_array(self.forward(every_byte)),
+            lambda images: self.layers[:-2](self.forward(images)),
+        )
+        x = convolutions(x, *(tensor for layer in layers for tensor in layer.parameters()))
+        return compiled.CompiledMLP.apply(x, (self.dense, plain_mlp), *self.dense.tensors).relu()
 
     def forward(self, x: Tensor) -> Tensor:
         """The normalised image, which `features` takes."""
@@ -147,7 +168,15 @@ class Encoder(nn.Module):
             self.size = self.own.size
 
     def forward(self, obs: Mapping[str, Tensor]) -> Tensor:
-        return self.features(self.prepare(obs))
+        if self.own:
+            return self.features(self.prepare(obs))
+        features = [
+            encoder.encode(obs[name])
+            if type(encoder) is ImageEncoder
+            else encoder.forward(obs[name])
+            for name, encoder in self._by_name.items()
+        ]
+        return features[0] if len(features) == 1 else torch.cat(features, dim=1)
 
     def prepare(self, obs: Mapping[str, Tensor]) -> list[Tensor]:
         """Each part as floats: normalised, one-hot or embedded."""

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from policies.backends import cpu_mlp
+from policies.backends import compiled, cpu_mlp
 from policies.config import Activation
 
 Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
@@ -37,6 +37,12 @@ class MLP(nn.Module):
         self._tensors = [t for layer in [*layers, self.last] for t in (layer.weight, layer.bias)]
         self._arrays: list[tuple[np.ndarray, np.ndarray]] = []
         self._most_rows = -1
+        self.dense: compiled.Dense | None = None
+
+    def use_kernels(self) -> None:
+        largest = max(tensor.numel() for tensor in self._tensors)
+        if len(self.hidden) < compiled.kernels.MOST_LAYERS and largest <= compiled.LARGEST_LAYER:
+            self.dense = compiled.Dense(self._tensors, self.activation)
 
     def only_acts(self) -> None:
         """From now on no gradient is taken, and the weights change only in place."""
@@ -46,9 +52,14 @@ class MLP(nn.Module):
 
     def forward(self, x: Tensor, frozen: bool = False) -> Tensor:
         """With `frozen`, gradients reach the input but not the weights."""
+        dense = self.dense if x.dtype is torch.float32 and x.dim() == 2 else None
+        if dense and not torch.is_grad_enabled():
+            return torch.from_numpy(dense(compiled.as_array(x)))
         if self._arrays and x.shape[0] <= self._most_rows:
             return torch.from_numpy(cpu_mlp.numpy_mlp(x.numpy(), self.activation, self._arrays))
         tensors = [t.detach() for t in self._tensors] if frozen else self._tensors
+        if dense:
+            return compiled.CompiledMLP.apply(x, (dense, plain_mlp), *tensors)
         if not x.is_cpu or torch.compiler.is_compiling():
             return plain_mlp(x, self.activation, *tensors)
         if torch.is_grad_enabled():

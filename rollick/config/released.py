@@ -9,9 +9,10 @@ from rollick.config.validation import merge
 BEHAVIOUR = [
     ("normalize_rewards", ("dqn", "apex", "r2d2", "iql", "vdn", "qmix", "sac"), False),
 ]
+OF_EVERY_RUN = {"backend": "torch"}
 
 
 def with_released_behaviour(stored: Mapping[str, Any]) -> dict[str, Any]:
     """A run that was stored before a setting existed does not take that setting's default."""
     then = {key: value for key, algos, value in BEHAVIOUR if stored.get("algo") in algos}
-    return merge(stored, then, stored)
+    return merge(stored, OF_EVERY_RUN | then, stored)

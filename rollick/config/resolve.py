@@ -32,6 +32,10 @@ def check(given: Mapping[str, Any]) -> Settings:
     tunes_cloning = checked.bc.model_dump() != type(checked.bc)().model_dump()
     if not checked.bc.demos and (algorithm.data == "demonstrations" or tunes_cloning):
         raise UsageError("Cloning needs demonstrations. Set `bc.demos` to their file.")
+    if checked.backend == "compiled" and checked.device == "cuda":
+        raise UsageError(
+            "`backend` compiled is for the CPU, and `device` is cuda. Set one to auto."
+        )
     for stream_name, stream in checked.streams().items():
         if stream.gamma is not None and algorithm.data != "rollouts":
             raise UsageError(

@@ -132,8 +132,12 @@ class Settings(Section):
     """Floating-point precision. Where the hardware supports it, `auto` computes the CNN of large
     images in bf16, and on a GPU all else in TF32. `bf16` also uses bf16 for small images and, on a
     CPU, for wide dense layers."""
+    backend: Choice[Literal["auto", "torch", "compiled"]] = "auto"
+    """What computes the networks. `torch` is the plain reference. `compiled` is C kernels on the
+    CPU, and is refused where they cannot run. `auto` takes them on a CPU if they were built."""
     graphs: bool = True
-    """On a GPU, replay the gradient step as a CUDA graph, if that agrees with the plain step."""
+    """On a GPU, replay the gradient step as a CUDA graph, if that agrees with the plain step. With
+    `backend` torch it is off by default."""
     threads: Maybe[Annotated[Whole, Field(ge=1, le=1024)]] = None
     """Number of CPU threads of the learner. By default it is one for a small network, and otherwise
     the number of idle cores."""
@@ -177,7 +181,7 @@ class Settings(Section):
 
     def derived_defaults(self) -> dict[str, Any]:
         """The defaults that follow from other settings."""
-        return {}
+        return {"graphs": self.backend != "torch"}
 
     def unused(self, env_spec: EnvSpec) -> Iterator[Unused]:
         """The settings that have no effect, given the others and the environment."""
@@ -240,10 +244,11 @@ class RewardedSettings(Settings):
         return self.rewards.streams()
 
     def derived_defaults(self) -> dict[str, Any]:
+        defaults = super().derived_defaults()
         if not self.self_play:
-            return {}
+            return defaults
         evaluation = {"every_steps": max(self.steps // 20, 1), "episodes": 500}
-        return {"self_play_every_steps": max(self.steps // 40, 1), "eval": evaluation}
+        return defaults | {"self_play_every_steps": max(self.steps // 40, 1), "eval": evaluation}
 
     def unused(self, env_spec: EnvSpec) -> Iterator[Unused]:
         yield from super().unused(env_spec)

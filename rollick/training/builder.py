@@ -53,6 +53,7 @@ class Builder:
             self_play=isinstance(settings, RewardedSettings) and settings.self_play,
             workers=settings.workers,
             with_log_prob=self.algorithm.data != "replay",
+            backend=settings.backend,
         )
         sizes = self.env_spec, self.model_config, settings
         needs = [capacity.rollout_need(*sizes), *capacity.model_needs(*sizes, trained=False)]

@@ -23,8 +23,9 @@ from learner.rewards.streams import Stream, Streams
 from learner.self_play import OpponentPool, SelfPlayConfig
 from learner.statistics import Statistics
 from learner.user_errors import naming_files
+from policies.backends.compiled import choose_backend
 from policies.config import WORTH_THREADS
-from policies.model import Model, load_arrays, set_precision, to_arrays
+from policies.model import Model, load_arrays, set_precision, to_arrays, use_kernels
 from rollick.config.reward_schema import GailSettings, NoveltySettings, SignalSettings
 from rollick.config.schema import OnPolicySettings, ReplaySettings, RewardedSettings
 from rollick.loading import user_code
@@ -39,13 +40,15 @@ NEVER = 10**15
 def build_learner(
     builder: Builder, inputs: LearnerInputs, state: Mapping[str, Any] | None
 ) -> Learner:
-    device = choose_device(builder.settings.device)
+    device = choose_device(
+        "cpu" if builder.settings.backend == "compiled" else builder.settings.device
+    )
     seed = (builder.settings.seed + (state["steps"] if state else 0)) % 2**63
     # `torch.manual_seed` also seeds the GPU, which a learner on the CPU must leave alone.
     (torch.manual_seed if device.name == "cuda" else torch.default_generator.manual_seed)(seed)
     with capacity.explaining_out_of_memory("learner"), naming_files(_user_files(builder, inputs)):
         learner = learner_on(device.name, builder, inputs)
-        learner.notices.append(device.notice)
+        learner.notices.insert(0, device.notice)
         if state:
             learner.restore(state)
     return learner
@@ -53,9 +56,12 @@ def build_learner(
 
 def learner_on(device: str, builder: Builder, inputs: LearnerInputs) -> Learner:
     settings = builder.settings
+    compiled, notice = choose_backend(settings.backend) if device == "cpu" else (False, None)
     # What cannot fit is refused first, because initialising a large model takes minutes.
     replay = _replay(builder, device)
     model = _model(builder, inputs, device)
+    if compiled:  # before the update copies the model as its target
+        use_kernels(model)
     torch.set_flush_denormal(True)  # Adam's moments of idle units decay into these slow numbers
     torch.set_num_threads(settings.threads or _threads(builder, model))
 
@@ -81,6 +87,10 @@ def learner_on(device: str, builder: Builder, inputs: LearnerInputs) -> Learner:
     learner = Learner(update.to(device), config, beside, _added_losses(inputs, model, device))
 
     _allow_training_mode(builder, learner)
+    if notice:
+        learner.notices.append(notice)
+    if compiled:
+        learner.use_kernels()
     if device == "cuda" and settings.graphs:
         learner.step.record_with(CudaRecorder())
     if isinstance(settings, RewardedSettings) and settings.self_play:

@@ -30,7 +30,9 @@ def make_atari(spec: registration.EnvSpec, env_args: dict[str, Any]) -> gymnasiu
         "max_episode_steps": NO_LIMIT,
         "disable_env_checker": True,
     }
-    env = gymnasium.make(spec, **(env_args | fixed))
+    # The wrapper reads the screen itself, so the game's own observation should cost the least.
+    arguments: dict[str, Any] = {"obs_type": "grayscale"} | env_args | fixed
+    env = gymnasium.make(spec, **arguments)
     skip = env_args.get("frameskip", FRAME_SKIP)
     no_ops = 30 if isinstance(env.action_space, gymnasium.spaces.Discrete) else 0
     try:

@@ -234,7 +234,8 @@ def test_compute_gradients_leaves_cloning_recordable_and_its_statistic_current(
 ):
     monkeypatch.setattr(MLP, "forward", plainly)
     env = partial(Strict, "hybrid", "info", "nested")
-    worker, learner = parts(algo, env, bc__demos=demonstrate(tmp_path, env), device=device)
+    settings = {"bc.demos": demonstrate(tmp_path, env), "backend": "torch", "graphs": True}
+    worker, learner = parts(algo, env, device=device, **settings)
     if device == "cpu":
         learner.step.record_with(Tracer())
     seen = set()

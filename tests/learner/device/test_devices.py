@@ -114,7 +114,7 @@ def test_a_step_traces_whole_and_its_replay_learns_the_same(algo, env, tmp_path,
     if algo in ("ppo", "mappo"):
         settings["epochs"] = 2  # over many steps, Adam magnifies differences in rounding
     for tracer in (None, Tracer()):
-        worker, learner = parts(algo, env, **settings)
+        worker, learner = parts(algo, env, backend="torch", **settings)
         if tracer:
             learner.step.record_with(tracer)
         rounds(worker, learner, 7)

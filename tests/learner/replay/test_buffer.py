@@ -117,7 +117,7 @@ def test_errors_of_zero_or_nan_leave_the_tree_sound():
 
 
 def test_importance_weights_lie_between_zero_and_one(monkeypatch):
-    worker, learner = parts("apex", Strict)
+    worker, learner = parts("apex", Strict, backend="torch")
     loss, weights = learner.update.loss, []
 
     def watched(group, samples):

@@ -1,0 +1,139 @@
+"""The C kernels of `csrc`: whether they can run, and an MLP computed by them."""
+
+import functools
+import logging
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from policies.backends.cpu_mlp import second_derivative
+from policies.config import Activation, Backend
+from policies.errors import UsageError
+
+try:
+    from policies.backends import _kernels as kernels
+except ImportError as error:
+    _import_error: ImportError | None = error
+else:
+    _import_error = None
+    INSTRUCTIONS = kernels.use()
+
+__all__ = ["INSTRUCTIONS", "CompiledMLP", "Dense", "choose_backend", "kernels"]
+# A layer with more weights does not stay in the cache, and torch's product is then as fast.
+LARGEST_LAYER = 2**18
+REINSTALL = "install a C compiler (gcc or clang) and Python's headers, and install Rollick again"
+
+
+@functools.cache
+def obstacle() -> str | None:
+    """Why the kernels cannot run in this process, if so."""
+    here = Path(__file__).parent
+    if _import_error and not any(here.glob("_kernels.*so")):
+        return f"the C extension was not built when Rollick was installed: {REINSTALL}"
+    if _import_error:
+        return f"the C extension does not load here ({_import_error}): {REINSTALL}"
+    sources = b"".join(file.read_bytes() for file in sorted(here.glob("csrc/*.[ch]")))
+    if zlib.crc32(sources) >> 1 != kernels.SOURCES_CRC:
+        return "the C extension was built from other sources: install Rollick again"
+    return None
+
+
+def choose_backend(asked: Backend) -> tuple[bool, tuple[int, str]]:
+    """On a CPU, whether the kernels compute. The log level and the message tell the user of it."""
+    if asked == "torch":
+        return False, (logging.INFO, "The back end is plain torch.")
+    if (why := obstacle()) is None:
+        return True, (logging.INFO, f"The back end is compiled, with {INSTRUCTIONS} vectors.")
+    if asked == "compiled":
+        raise UsageError(f"`backend` is compiled, but {why}. Or set it to auto.")
+    return False, (logging.WARNING, f"The plain torch back end runs, and is slower: {why}.")
+
+
+def as_array(tensor: Tensor) -> np.ndarray:
+    """The tensor's own memory, if it is laid out as the kernels need."""
+    return (tensor.detach() if tensor.requires_grad else tensor).contiguous().numpy()
+
+
+def empty(*shape: int) -> np.ndarray:
+    return np.empty(shape, np.float32)
+
+
+class Pass(NamedTuple):
+    """A forward pass's `output`, and what the backward pass needs of it."""
+
+    output: np.ndarray
+    layers: tuple[np.ndarray, ...]
+    saved: np.ndarray
+
+
+class Dense:
+    """An MLP's passes on float32 arrays. `tensors` are each layer's weight and bias in turn."""
+
+    def __init__(self, tensors: Sequence[Tensor], activation: Activation) -> None:
+        self.tensors, self.activation = tensors, activation
+        self.inputs, self.outputs = tensors[0].shape[1], len(tensors[-1])
+        self._tanh = activation == "tanh"
+        self._slot = kernels.PANEL * (self.inputs + sum(map(len, tensors[1::2])))
+        self._addresses: list[int] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy must not keep the arrays, which would no longer be views of its tensors."""
+        return Dense, (self.tensors, self.activation)
+
+    def _layers(self) -> tuple[np.ndarray, ...]:
+        """An optimiser moves the weights into its flat tensor, so the views may need renewing."""
+        if (addresses := list(map(Tensor.data_ptr, self.tensors))) != self._addresses:
+            self._arrays = tuple(tensor.detach().numpy() for tensor in self.tensors)
+            self._addresses = addresses
+        return self._arrays
+
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        output = empty(len(x), self.outputs)
+        kernels.forward(self._layers(), self._tanh, x, output, None, torch.get_num_threads())
+        return output
+
+    def forward(self, x: np.ndarray, output: np.ndarray | None = None) -> Pass:
+        output = empty(len(x), self.outputs) if output is None else output
+        saved = empty(-(-len(x) // kernels.PANEL) * self._slot + kernels.ALIGNMENT)
+        kernels.forward(
+            layers := self._layers(), self._tanh, x, output, saved, torch.get_num_threads()
+        )
+        return Pass(output, layers, saved)
+
+    def backward(
+        self, done: Pass, by_output: np.ndarray, into: tuple[np.ndarray, ...] | None, to_input: bool
+    ) -> Any:
+        """Writes the layers' gradients `into` arrays. With `to_input` it returns the input's."""
+        by_input = empty(len(by_output), self.inputs) if to_input else None
+        threads = torch.get_num_threads()
+        kernels.backward(done.layers, self._tanh, done.saved, by_output, into, by_input, threads)
+        return by_input
+
+
+class CompiledMLP(torch.autograd.Function):
+    """A whole MLP as one autograd node. Every algorithm gains from it, a user's own too."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, how: tuple[Dense, Any], *tensors: Tensor) -> Tensor:
+        """`how` is the Dense of `tensors`, and the function of the plain form."""
+        output, ctx.layers, saved = how[0].forward(as_array(x))
+        ctx.how = how
+        ctx.save_for_backward(torch.from_numpy(saved), x, *tensors)
+        return torch.from_numpy(output)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (dense, plain), needed = ctx.how, ctx.needs_input_grad
+        saved, x, *tensors = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            return second_derivative(plain(x, dense.activation, *tensors), x, tensors, needed, grad)
+        into = tuple(map(np.empty_like, ctx.layers)) if any(needed[2:]) else None
+        done = Pass(empty(0), ctx.layers, saved.numpy())
+        by_input = dense.backward(done, as_array(grad), into, needed[0])
+        found = by_input, None, *(into or [None] * len(dense.tensors))
+        return tuple(None if array is None else torch.from_numpy(array) for array in found)
