@@ -5,7 +5,7 @@ from pathlib import Path
 
 import yaml
 
-from benchmarks.teachers import Demos, Teacher
+from benchmarks.teachers import Demos, Teacher, brake
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ LANDER = Teacher("lander", "ppo", "LunarLander-v3", 1_000_000)
 LOCKSMITH = Teacher("vault", "ppo", VAULT, 150_000, GRU)
 DRIVER = Teacher("sparse", "ppo", SPARSE, 100_000, {"rewards.rnd": {}})
 SWINGS = Demos(PENDULUM, 20, "rewards.gail.demos")
-FLAILING = Demos(PENDULUM, 20, "rewards.gail.demos", random=True)
+HANGING = Demos(PENDULUM, 20, "rewards.gail.demos", script=brake)
 NO_REWARD = {"rewards.env.weight": 0}
 
 
@@ -123,9 +123,9 @@ ROWS = {
     "ppo-sparse-control": sparse(control=True),
     "ppo-gail": imitation("ppo", SWINGS, 1_000_000, NO_REWARD),
     "ppo-vail": imitation("ppo", SWINGS, 1_000_000, NO_REWARD | {"rewards.gail.vail": True}),
-    "ppo-gail-control": imitation("ppo", FLAILING, 1_000_000, NO_REWARD, control=True),
+    "ppo-gail-control": imitation("ppo", HANGING, 1_000_000, NO_REWARD, control=True),
     "sac-gail": imitation("sac", SWINGS, 30_000, NO_REWARD),
-    "sac-gail-control": imitation("sac", FLAILING, 30_000, NO_REWARD, control=True),
+    "sac-gail-control": imitation("sac", HANGING, 30_000, NO_REWARD, control=True),
     "bc-pendulum": imitation("bc", Demos(PENDULUM, 50), 40_000),
     "bc-pendulum-control": imitation(
         "bc", Demos(PENDULUM, 50, shuffled=True), 40_000, control=True

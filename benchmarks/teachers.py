@@ -2,6 +2,7 @@
 
 import functools
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import filelock
@@ -42,24 +43,21 @@ class Teacher:
 class Demos:
     """`key` is the setting that takes the file.
 
-    `shuffled` deals the actions out at random, and `random` records random play instead.
+    `shuffled` deals the actions out at random, and `script` plays in the teacher's place.
     """
 
     teacher: Teacher
     episodes: int
     key: str = "bc.demos"
     shuffled: bool = False
-    random: bool = False
+    script: Callable | None = None
 
     def write(self, path, folder, seed):
-        if self.random:
+        if self.script:
             env = rollick.make_env(self.teacher.env)
-            env.action_space.seed(seed)
             with rollick.DemoWriter(path, self.teacher.env) as writer:
                 for episode in range(self.episodes):
-                    writer.add_episode(
-                        *play(env, lambda *_: env.action_space.sample(), episode)[:2]
-                    )
+                    writer.add_episode(*play(env, self.script, episode)[:2])
             return
         run = self.teacher.run(folder)
         if not self.shuffled:
@@ -74,6 +72,11 @@ class Demos:
         with rollick.DemoWriter(path, self.teacher.env) as writer:
             for observations, actions, _ in episodes:
                 writer.add_episode(observations, [deck.pop() for _ in actions])
+
+
+def brake(obs, _):
+    """Pendulum's torque against its motion, which leaves it hanging."""
+    return np.clip(-obs[2:], -2, 2)
 
 
 def play(env, choose, seed):

@@ -1,4 +1,5 @@
 # Your own machines, over SSH. Each needs rsync and Python 3.11 or later, in the same version.
+# With a C compiler and Python's headers, it also gets the compiled back end.
 # Put in their addresses and your login. Then, from the top of the checkout:
 #
 #   RAY_UP_enable_autoscaler_v2=0 ray up examples/ssh_cluster.yaml

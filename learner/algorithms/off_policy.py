@@ -27,7 +27,8 @@ from policies.model import Model, load_arrays, to_arrays
 from policies.policy import Inputs
 from rollout.batch import Batch, MultiAgentBatch, map_arrays
 
-# Targets are computed for several minibatches at once, which saves most of their cost.
+# Targets are computed for several minibatches at once, which saves most of their cost. Twice as
+# many are taken where neither the target network nor a priority would change in between.
 MOST_AT_ONCE = 16
 MOST_ROWS_AT_ONCE = 4096
 MOST_BYTES_AT_ONCE = 2**25
@@ -74,7 +75,8 @@ class ReplayUpdate(Update):
         self.items = max(settings.minibatch // (replay.unroll if replay.sequences else 1), 1)
         drawn = self.items * (replay.window + 1) * replay.nbytes / (replay.blocks * replay.unroll)
         by_size = min(MOST_ROWS_AT_ONCE // settings.minibatch, int(MOST_BYTES_AT_ONCE / drawn))
-        self.at_once = min(max(by_size, 1), MOST_AT_ONCE)
+        most = MOST_AT_ONCE if replay.tree or not target_every else 2 * MOST_AT_ONCE
+        self.at_once = min(max(by_size, 1), most)
         self.pending = 0.0
         both = self.target, self.model
         self._weight_lists: list[list[Tensor]] = [list(model.parameters()) for model in both]

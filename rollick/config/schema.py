@@ -131,7 +131,7 @@ class Settings(Section):
     precision: Choice[Literal["auto", "fp32", "bf16"]] = "auto"
     """Floating-point precision. Where the hardware supports it, `auto` computes the CNN of large
     images in bf16, and on a GPU all else in TF32. `bf16` also uses bf16 for small images and, on a
-    CPU, for wide dense layers."""
+    CPU, for wide dense layers that the compiled back end does not compute."""
     backend: Choice[Literal["auto", "torch", "compiled"]] = "auto"
     """What computes the networks. `torch` is the plain reference. `compiled` is C kernels on the
     CPU, and is refused where they cannot run. `auto` takes them on a CPU if they were built."""

@@ -15,6 +15,7 @@ from rollick.config.validation import merge
 from rollick.training import capacity
 from rollick.training.plan import make_plan
 from rollout.batch import leaves
+from rollout.process_state import ProcessState
 from tests.envs import Crowd
 from tests.helpers import small, train
 from tests.learner.devices import on_each_device
@@ -80,7 +81,8 @@ def test_the_sizes_are_lower_bounds_and_not_far_off(algo, memory):
     settings = small(algo, model__hidden=[384, 384], model__memory=memory, device="cpu")
     plan = plan_of(algo, partial(Crowd, "branches", "info", "nested"), settings)
     builder = plan.builder()
-    learner = builder.learner(plan.learner_inputs)
+    with ProcessState(ours=True):
+        learner = builder.learner(plan.learner_inputs)
     sizes = plan.env_spec, plan.model_config, builder.settings
     foreseen = sum(need.nbytes for need in capacity.model_needs(*sizes, trained=True))
     weights = learner.optimizer.groups["main"].flat.nbytes
