@@ -3,7 +3,9 @@
 import compileall
 import statistics
 import subprocess
+import sys
 import tempfile
+from pathlib import Path
 
 from benchmarks.speed_runs import run
 from benchmarks.workloads import ROOT, WORKLOADS
@@ -19,6 +21,9 @@ def compare_with(revision, names, repeats):
     rows, kept = [], True
     with tempfile.TemporaryDirectory() as other:
         subprocess.run(["tar", "-x", "-C", other], input=archive.stdout, check=True)
+        if Path(other, "setup.py").exists():
+            build = [sys.executable, "setup.py", "--quiet", "build_ext", "--inplace"]
+            subprocess.run(build, cwd=other, check=True)
         compileall.compile_dir(other, quiet=2)  # as an installed package is
         for name in names:
             here, there = _take_turns(name, [ROOT, other], repeats)
