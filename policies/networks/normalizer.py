@@ -62,9 +62,9 @@ class Normalizer(nn.Module):
         total = (self.count + added).clamp(min=1)
         gap = mean - self.mean
         squares += self.count * (self.variance + gap.square() * added / total)
-        self.mean += gap * added / total
+        self.mean.add_(gap * added / total)  # `+=` would also register the buffer again, slowly
         self.variance.copy_(squares / total)
-        self.count += added
+        self.count.add_(added)
         self._follow_moments()
 
     def _follow_moments(self) -> None:
@@ -75,10 +75,10 @@ class Normalizer(nn.Module):
 
     def rescale(self, factor: Tensor) -> None:
         """Makes the statistics those of the same data times `factor [size]`."""
-        self.mean *= factor
-        self.variance *= factor.double().square()
-        self.center *= factor
-        self.scale /= factor
+        self.mean.mul_(factor)
+        self.variance.mul_(factor.double().square())
+        self.center.mul_(factor)
+        self.scale.div_(factor)
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
         if f"{prefix}shift" in state:  # a checkpoint of version 1
@@ -170,8 +170,8 @@ class RewardScale(nn.Module):
         that is 1, since no value has been learned before it.
         """
         reward, had_unit = torch.where(live.unsqueeze(1), reward, 0).double(), self.count > 0
-        self.count += (reward != 0).sum(0)
-        self.squares += reward.square().sum(0)
+        self.count.add_((reward != 0).sum(0))
+        self.squares.add_(reward.square().sum(0))
         unit = torch.where(self.count > 0, self.squares / self.count, 1).sqrt().float()
         unit.clamp_(min=SMALLEST_SCALE)
         factor = torch.where(had_unit, self.unit / unit, 1).clamp_(max=LARGEST_RESCALING)
