@@ -5,6 +5,6 @@
 #define LANES 8
 #define BY_FOURS(f, x) f(x, 0), f(x, 4)
 #define TILE_VECTORS 2
-#define DOT_OUTPUTS 2
+#define DOT_OUTPUTS 3
 #include "vector.h"
 #endif

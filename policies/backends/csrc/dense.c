@@ -10,7 +10,7 @@ on the threads, so neither does any result.
 
 enum {
     BLOCK = 8 * PANEL,       /* rows whose deltas are kept at a time */
-    TASK_OUTPUTS = 32,       /* of a layer's gradient */
+    TASK_OUTPUTS = 24,       /* of a layer's gradient */
     WORTH_A_THREAD = 1 << 20 /* multiplications */
 };
 

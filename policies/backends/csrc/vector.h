@@ -15,7 +15,7 @@ DOT_OUTPUTS      A gradient keeps this many outputs by 4 inputs in registers.
 #define TEXT(name) #name
 #define QUOTED(name) TEXT(name)
 
-enum { TILE_OUTPUTS = 6, DOT_INPUTS = 4 };
+enum { TILE_OUTPUTS = 6, DOT_INPUTS = 4, STRIP = 2 * TILE_OUTPUTS, FAR_APART = 128, LONGEST = 512 };
 
 typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef float Four __attribute__((vector_size(16), aligned(4), may_alias));
@@ -109,10 +109,9 @@ INLINE void tiles(int vectors, const float *weights, Size output_stride, Size in
     TILES_OF(1);
 }
 
-/* Panel `out` = bias + weights x panel `in`. The strides can read the weights transposed. */
-static TARGET void product(const float *weights, Size output_stride, Size input_stride,
-                           Size outputs, Size inputs, const float *bias, const float *in,
-                           float *out, Size rows) {
+static TARGET void all_tiles(const float *weights, Size output_stride, Size input_stride,
+                             Size outputs, Size inputs, const float *bias, const float *in,
+                             float *out, Size rows) {
     for (Size row = 0; row < rows; row += TILE_VECTORS * LANES) {
         Size vectors = MIN((rows - row + LANES - 1) / LANES, TILE_VECTORS);
 #define WITH_VECTORS(count)                                                                \
@@ -124,6 +123,21 @@ static TARGET void product(const float *weights, Size output_stride, Size input_
         WITH_VECTORS(3);
         WITH_VECTORS(4);
     }
+}
+
+/* Panel `out` = bias + weights x panel `in`. The strides can read the weights transposed. Rows of
+   weights that lie far apart then evict each other from the cache, so strips of them are copied. */
+static TARGET void product(const float *weights, Size output_stride, Size input_stride,
+                           Size outputs, Size inputs, const float *bias, const float *in,
+                           float *out, Size rows) {
+    if (output_stride == 1 && input_stride >= FAR_APART && inputs <= LONGEST && !bias)
+        for (; outputs >= STRIP; outputs -= STRIP, weights += STRIP, out += STRIP * PANEL) {
+            float strip[LONGEST][STRIP];
+            for (Size i = 0; i < inputs; i++)
+                __builtin_memcpy(strip[i], weights + i * input_stride, sizeof strip[i]);
+            all_tiles((float *)strip, 1, STRIP, STRIP, inputs, NULL, in, out, rows);
+        }
+    all_tiles(weights, output_stride, input_stride, outputs, inputs, bias, in, out, rows);
 }
 
 static TARGET void activate(float *panel, Size features, Size rows, bool tanh) {
@@ -155,14 +169,14 @@ INLINE Vector pair_sums(Vector a, Vector b) {
 /* The dot products over `rows` of each feature of `deltas` with each of `ins`. */
 INLINE void dots(const float *const *deltas, const float *const *ins, Size panel_stride, Size rows,
                  Four *result) {
-    Vector sums[DOT_OUTPUTS * DOT_INPUTS], x[DOT_INPUTS];
+    Vector sums[DOT_OUTPUTS * DOT_INPUTS], d[DOT_OUTPUTS];
     UNROLLED for (int s = 0; s < DOT_OUTPUTS * DOT_INPUTS; s++) sums[s] = ALL(0.0f);
     for (Size panel = 0; rows > 0; rows -= PANEL, panel += panel_stride)
         for (Size at = panel; at < panel + MIN(rows, PANEL); at += LANES) {
-            UNROLLED for (int i = 0; i < DOT_INPUTS; i++) x[i] = AT(ins[i] + at);
-            UNROLLED for (int o = 0; o < DOT_OUTPUTS; o++) {
-                Vector d = AT(deltas[o] + at);
-                UNROLLED for (int i = 0; i < DOT_INPUTS; i++) sums[o * DOT_INPUTS + i] += d * x[i];
+            UNROLLED for (int o = 0; o < DOT_OUTPUTS; o++) d[o] = AT(deltas[o] + at);
+            UNROLLED for (int i = 0; i < DOT_INPUTS; i++) {
+                Vector x = AT(ins[i] + at);
+                UNROLLED for (int o = 0; o < DOT_OUTPUTS; o++) sums[o * DOT_INPUTS + i] += d[o] * x;
             }
         }
     /* Shuffles within groups of four lanes are cheap. They leave each group with a part of all

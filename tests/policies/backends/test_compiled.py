@@ -44,8 +44,8 @@ def on_threads(count, function):
 @pytest.mark.parametrize("rows", [0, 1, 3, 15, 17, 33, 63, 64, 65, 100, 511, 513, 1100])
 def test_an_mlp_and_its_gradients(rows):
     rng = np.random.default_rng(rows)
-    for _ in range(6):
-        mlp, inputs = random_mlp(rng)
+    for widest in [70] * 5 + [400]:
+        mlp, inputs = random_mlp(rng, widest)
         x = torch.randn(inputs, rows).t().requires_grad_()
         found = with_gradients(mlp, x, mlp._tensors)
         assert_near(found, with_gradients(mlp.plain, x, mlp._tensors))
