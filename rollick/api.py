@@ -14,8 +14,8 @@ from rollick.config.schema import Settings
 from rollick.config.validation import given_settings, merge
 from rollick.loading.environments import Env, find_env
 from rollick.runtime.process import let_threads_sleep
+from rollick.store import checkpoints, paths
 from rollick.store import folder as run_folder
-from rollick.store import paths
 from rollick.store.stored_run import open_to_resume
 from rollick.training import console
 from rollick.training.plan import continue_plan, make_plan
@@ -45,16 +45,21 @@ def train(
     out: PathLike | None = None,
     settings: Values | None = None,
     callback: Callback | None = None,
+    resume: bool = False,
 ) -> Result:
     """Trains a new policy. The arguments override `settings`, whose keys may be dotted or nested.
 
     `callback` gets each line of metrics, and stops the run by returning True. Ctrl-C saves, and
-    then raises KeyboardInterrupt.
+    then raises KeyboardInterrupt. With `resume`, a run that is already in `out` is continued.
     """
     checked, env = _checked(
         settings, env, algo=algo, steps=steps, workers=workers, seed=seed, out=out
     )
     path = paths.output(checked.out) if checked.out else None
+    if resume and not path:
+        raise UsageError("`--resume` needs `--out`, the folder in which to look for the run.")
+    if path and resume and run_folder.holds_run(path):
+        return _repeat(path, checked, env, callback)
     if path:
         run_folder.refuse_existing(path)
     plan = make_plan(checked, env)
@@ -63,6 +68,14 @@ def train(
         run_folder.refuse_existing(path)  # another process may have been quicker
         plan.announce(checked.to_dict(given_only=True), None)
         return run_plan(plan, path, None, callback, "workers" not in checked.model_fields_set)
+
+
+def _repeat(path: Path, checked: Settings, env: Env | None, callback: Callback | None) -> Result:
+    """Continues a run under the call that started it."""
+    given = checked.to_dict(given_only=True)
+    if given.get("observation_statistics") == "reset" and checkpoints.has_any(path):
+        del given["observation_statistics"]  # which happens once
+    return resume(path, env=env, settings=given, callback=callback)
 
 
 def resume(

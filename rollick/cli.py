@@ -94,11 +94,13 @@ def cli() -> None:
 @_training
 @click.option("--seed", metavar="N", help="The random seed.")
 @click.option("--out", metavar="DIR", help="The run folder; by default a new one under runs/.")
+@click.option("--resume", is_flag=True, help="Continue the run in --out, if there is one.")
 def train(
     algo: str | None,
     env: str | None,
     config: str | None,
     settings: dict[str, Any],
+    resume: bool,
     **options: Any,
 ) -> None:
     """Train a policy, as in: rollick train ppo CartPole-v1
@@ -119,7 +121,8 @@ def train(
         checked = resolve.check(merge(*map(read_settings, files), given))
     if "workers" in checked.model_fields_set and not checked.workers:  # else only actors need it
         import_torch()
-    click.echo(f"Run folder: {rollick.train(settings=checked.to_dict(given_only=True)).out}")
+    result = rollick.train(settings=checked.to_dict(given_only=True), resume=resume)
+    click.echo(f"Run folder: {result.out}")
 
 
 @cli.command()

@@ -26,10 +26,14 @@ ENDING = "ending.txt"
 LOCK = ".lock"
 
 
+def holds_run(path: Path) -> bool:
+    return any(p.exists() for p in (config_path(path), path / METRICS, path / checkpoints.FOLDER))
+
+
 def refuse_existing(path: Path) -> None:
     if path.exists() and not path.is_dir():
         raise UsageError(f"{path} is a file. `out` must be a new or empty folder.")
-    if any(one.exists() for one in (config_path(path), path / METRICS, path / checkpoints.FOLDER)):
+    if holds_run(path):
         raise UsageError(
             f"{path} already holds a run. Use `rollick resume` on it, or choose another --out."
         )

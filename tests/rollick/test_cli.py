@@ -47,6 +47,23 @@ def test_train_resume_and_eval(tmp_path):
     assert (result["episodes"], result["length_mean"]) == (3, 200)
 
 
+def test_a_command_with_resume_can_be_repeated(tmp_path):
+    (tmp_path / "sim.py").write_text(NOISY)
+    (tmp_path / "stop.py").write_text("def now(metrics): return True")
+    command = ["train", "ppo", "sim.py:make", "--workers", 0, "--out", "run", "--resume"]
+    command += ["--steps", 2000, "--set", "env_args.g=9.8", "--set", "envs_per_worker=2"]
+    assert cli(*command, "--set", "callback=stop.py:now", cwd=tmp_path).returncode == 0
+    begun = metrics(tmp_path / "run")
+    assert begun[-1]["steps"] < 2000
+
+    going_on = cli(*command, "--set", "callback=null", cwd=tmp_path)
+    ended = metrics(tmp_path / "run")
+    assert going_on.returncode == 0 and "environment has changed" not in going_on.stderr
+    assert ended[: len(begun)] == begun and ended[-1]["steps"] >= 2000
+
+    assert cli(*command, cwd=tmp_path).returncode == 0 and metrics(tmp_path / "run") == ended
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -54,6 +71,7 @@ def test_train_resume_and_eval(tmp_path):
         (["train", "ppo", "CartPole-v1", "--steps", "many"], "it should be a number"),
         (["train", "dqn", "Pendulum-v1"], "Use sac or ppo."),
         (["train", "missing.yaml"], "Cannot read the settings file"),
+        (["train", "ppo", "CartPole-v1", "--resume"], "needs `--out`"),
         (["resume", "missing"], "There is no run folder"),
         (["eval", "."], "holds no checkpoint"),
     ],

@@ -283,3 +283,13 @@ def test_an_arguments_class_follows_the_environments_file_also_to_a_worker(tmp_p
     old.unlink()
     done = cli("resume", run, "--steps", 60, "--workers", 1, "--env", tmp_path / "b/modes.py:make")
     assert done.returncode == 0 and "has changed" not in done.stderr, done.stderr
+
+
+def test_a_repeated_call_resets_the_statistics_only_once(tmp_path):
+    train(tmp_path / "first", "ppo", "CartPole-v1")
+    settings = small("ppo", start_from=str(tmp_path / "first"), observation_statistics="reset")
+    call = {"workers": 0, "out": tmp_path / "run", "settings": settings, "resume": True}
+    for steps in (200, 400):
+        done = rollick.train("ppo", "CartPole-v1", steps=steps, **call).metrics["steps"]
+    model = checkpoints.latest(tmp_path / "run").learner["model"]
+    assert [model[name] for name in model if name.endswith("normalizer.count")] == [done]
