@@ -16,8 +16,9 @@ from policies.networks.encoders import ImageEncoder, VectorEncoder
 from policies.networks.mlp import MLP
 from policies.networks.normalizer import ObservationNormalizer, RewardScale
 from policies.networks.team import MIXER_SIZE, Mixer, TeamValue
+from policies.parts import Part
 from policies.policy import Inputs, Output, Policy
-from policies.spec import CLOCK_PART, EnvSpec, Part
+from policies.spec import CLOCK_PART, EnvSpec
 
 
 class Clock(VectorEncoder):

@@ -9,7 +9,8 @@ import numpy as np
 from gymnasium import spaces
 
 from policies.errors import UsageError
-from policies.spec import MASK_KEY, Control, Part, Path, Spec
+from policies.parts import Part, Path
+from policies.spec import MASK_KEY, Control, Spec
 
 Reading = Literal["auto", "channels_first", "channels_last", "table"]
 # How to read Boxes: all alike, by key of a Dict, or as these parts of a stored run were read.

@@ -3,8 +3,6 @@
 Nothing here needs torch or the environment, so the driver stays light and a policy loads alone.
 """
 
-import math
-from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
@@ -12,126 +10,11 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from policies.parts import BadValue, Part, Path, all_true, follow, snapshot
+
 MASK_KEY = "action_mask"
 AGENT_PART = "#agent"
 CLOCK_PART = "#clock"
-FLOAT32 = np.dtype(np.float32)
-LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
-
-Path = tuple[str | int, ...]
-
-
-class BadValue(ValueError):
-    """One of several values does not fit its space. `index` says which."""
-
-    def __init__(self, index: int, problem: str) -> None:
-        super().__init__(problem)
-        self.index = index
-
-
-@dataclass(frozen=True)
-class Part:
-    """One leaf of an observation, with its `shape` as the environment gives it.
-
-    A vector is stored flat as float32, a category flat as int32 counted from zero, and an image
-    as `[C, H, W]` in its own `dtype`, with stacked frames folded into the channels.
-    """
-
-    name: str
-    path: Path
-    kind: Literal["vector", "image", "category"]
-    shape: tuple[int, ...]
-    dtype: str
-    sizes: tuple[int, ...] = ()
-    start: tuple[int, ...] = ()
-    channels_last: bool = False
-
-    @cached_property
-    def stored_shape(self) -> tuple[int, ...]:
-        if self.kind != "image":
-            return (math.prod(self.shape),)
-        height, width = self.shape[-3:-1] if self.channels_last else self.shape[-2:]
-        return (math.prod(self.shape) // (height * width), height, width)
-
-    def encode(self, observations: Sequence[Any]) -> np.ndarray:
-        """This part of `N` observations as a new array, `[N, *stored_shape]`."""
-        try:
-            return self._encode(observations)
-        except (ValueError, TypeError, LookupError):
-            # The fast path takes no tensors, and does not know which value was wrong.
-            observations = [snapshot(observation) for observation in observations]
-            for index, observation in enumerate(observations):
-                try:
-                    self._encode([observation])
-                except LookupError:
-                    raise BadValue(index, f"{self.name} is missing") from None
-                except (ValueError, TypeError) as error:
-                    raise BadValue(index, f"{self.name} {error}") from None
-            return np.concatenate([self._encode([one]) for one in observations])
-
-    def _encode(self, values: Sequence[Any]) -> np.ndarray:
-        try:
-            for key in self.path:
-                values = [value[key] for value in values]
-        except TypeError:
-            raise LookupError from None
-        try:
-            array = np.array(values)
-            if array.dtype.kind in "OUS" and self.kind == "vector":
-                array = array.astype(np.float64)
-        except (ValueError, TypeError, RuntimeError, OverflowError):
-            raise ValueError(f"is not an array of numbers of shape {self.shape}") from None
-        is_usual = (
-            array.dtype == FLOAT32 and self.kind == "vector" and array.shape[1:] == self.shape
-        )
-        if is_usual and all_true(np.isfinite(array)):
-            return array if array.ndim == 2 else self.arrange(array)
-        single = array.size == len(values) and math.prod(self.shape) == 1
-        if array.shape[1:] != self.shape and not single:
-            found = "is None" if values[0] is None else f"has shape {array.shape[1:]}"
-            raise ValueError(f"{found}, but its space says {self.shape}")
-        if array.dtype.kind not in "biuf":
-            raise ValueError("is not a real number")
-        if array.dtype.kind == "f" and not all_true(np.isfinite(array)):
-            raise ValueError("is None" if values[0] is None else "holds NaN or infinity")
-        array = self.arrange(array)
-        if self.kind == "category":
-            return self._counted_from_zero(array)
-        if self.dtype == "uint8" and array.dtype != np.uint8:
-            _refuse_other_than_bytes(array)
-        elif array.dtype.itemsize > 4 and (largest := np.abs(array).max()) > LARGEST_FLOAT32:
-            raise ValueError(f"holds {largest:g}, which is too large for float32")
-        return array.astype(self.dtype, copy=False)
-
-    def arrange(self, array: np.ndarray) -> np.ndarray:
-        """`[N, *shape]` as `[N, *stored_shape]`."""
-        if self.channels_last:
-            array = np.moveaxis(array, -1, -3)
-        return array.reshape(len(array), *self.stored_shape)
-
-    def restore(self, stored: np.ndarray) -> np.ndarray:
-        """The reverse of `arrange`."""
-        if not self.channels_last:
-            return stored.reshape(len(stored), *self.shape)
-        *frames, height, width, channels = self.shape
-        return np.moveaxis(stored.reshape(len(stored), *frames, channels, height, width), -3, -1)
-
-    def _counted_from_zero(self, array: np.ndarray) -> np.ndarray:
-        start, sizes = self._range
-        if array.dtype.kind == "f" and (array != np.floor(array)).any():
-            raise ValueError(f"is {array[0]}, but its space has whole numbers only")
-        counted: np.ndarray = array - start
-        if ((counted < 0) | (counted >= sizes)).any():
-            raise ValueError(f"is {array[0]}, which is outside its space")
-        return counted.astype(self.dtype, copy=False)
-
-    def __str__(self) -> str:
-        choices = f" with {list(self.sizes)} choices from {list(self.start)}"
-        return f"{self.name}, {self.kind} of shape {self.shape}{choices if self.sizes else ''}"
-
-    @cached_property
-    def _range(self) -> tuple[np.ndarray, np.ndarray]:
-        return np.array(self.start), np.array(self.sizes)
 
 
 @dataclass(frozen=True)
@@ -348,50 +231,6 @@ class EnvSpec:
             for name, spec in data["groups"].items()
         }
         return cls(data["kind"], groups, tuple(Part(**part) for part in data["state"]))
-
-
-def all_true(flags: np.ndarray) -> bool:
-    """The same as `flags.all()`, and several times quicker for a small array."""
-    return bool(np.count_nonzero(flags) == flags.size)
-
-
-def follow(value: Any, path: Path) -> Any:
-    for key in path:
-        value = value[key]
-    return value
-
-
-def snapshot(value: Any) -> Any:
-    """A copy that its giver cannot overwrite, with torch's tensors as numpy arrays."""
-    if isinstance(value, np.ndarray):
-        return value.copy()
-    if type(value) is dict:  # arrays are copied in line, as a call for each is measurably slower
-        return {k: x.copy() if type(x) is np.ndarray else snapshot(x) for k, x in value.items()}
-    if value is None or isinstance(value, (int, float, str, np.generic)):
-        return value
-    if isinstance(value, (list, tuple)):
-        if set(map(type, value)) <= {bool, int, float}:
-            return list(value)
-        return [snapshot(child) for child in value]
-    if isinstance(value, Mapping):
-        return {key: snapshot(child) for key, child in value.items()}
-    if hasattr(value, "detach"):
-        tensor = value.detach().cpu()
-        is_short = tensor.is_floating_point() and tensor.element_size() < 4  # numpy has no bfloat16
-        return (tensor.float() if is_short else tensor).numpy().copy()
-    return list(value) if isinstance(value, deque) else value
-
-
-def _refuse_other_than_bytes(pixels: np.ndarray) -> None:
-    """Casting these to `uint8` would make them black, or wrap them round."""
-    low, high = pixels.min(), pixels.max()
-    if low <= -1 or high >= 256:
-        raise ValueError(f"has pixels from {low:g} to {high:g}, but its space is uint8, 0 to 255")
-    if high <= 1 and pixels.dtype.kind == "f" and (pixels % 1).any():
-        raise ValueError(
-            "has pixels from 0 to 1, but its space is uint8: multiply them by 255, or declare "
-            "a float32 space"
-        )
 
 
 def flatten_mask(mask: Any) -> np.ndarray:

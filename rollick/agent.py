@@ -12,8 +12,9 @@ import torch
 from policies import action_selection
 from policies.errors import UsageError
 from policies.model import Model, load_arrays
+from policies.parts import BadValue
 from policies.policy import Inputs, Output, Policy
-from policies.spec import AGENT_PART, CLOCK_PART, MASK_KEY, BadValue
+from policies.spec import AGENT_PART, CLOCK_PART, MASK_KEY
 from rollick.config.resolve import with_classes_of
 from rollick.loading.custom_model import find_custom
 from rollick.loading.stored_code import Code

@@ -22,7 +22,8 @@ from learner.replay import frame_stack
 from learner.replay.sum_tree import SumTree
 from policies.config import ModelConfig
 from policies.errors import UsageError
-from policies.spec import CLOCK_PART, EnvSpec, Part
+from policies.parts import Part
+from policies.spec import CLOCK_PART, EnvSpec
 from rollout.batch import Batch, MultiAgentBatch, leaves, map_arrays
 
 SMALLEST_PRIORITY = 1e-6

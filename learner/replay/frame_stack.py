@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from policies.spec import Part, Stack
+from policies.parts import Part
+from policies.spec import Stack
 
 
 def layout(part: Part, stack: Stack, blocks: int, unroll: int) -> dict[str, np.ndarray]:

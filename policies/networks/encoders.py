@@ -14,7 +14,7 @@ from policies.config import NATURE_SIDE
 from policies.networks.custom import custom_encoder
 from policies.networks.mlp import initialized, plain_mlp
 from policies.networks.normalizer import LIMIT, ObservationNormalizer
-from policies.spec import Part
+from policies.parts import Part
 
 # Statistics take in this many numbers at a time, which bounds their wider copies.
 OBSERVED_AT_ONCE = 2**20

@@ -13,7 +13,8 @@ from policies.networks.critics import StateValue
 from policies.networks.encoders import Encoder
 from policies.networks.mlp import MLP
 from policies.networks.normalizer import RewardScale
-from policies.spec import AGENT_PART, EnvSpec, Part
+from policies.parts import Part
+from policies.spec import AGENT_PART, EnvSpec
 
 MIXER_SIZE = 32
 HYPERNETWORK = (64,)

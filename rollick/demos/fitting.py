@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from policies.errors import UsageError
-from policies.spec import AGENT_PART, BadValue, Control, EnvSpec, Part, Spec
+from policies.parts import BadValue, Part
+from policies.spec import AGENT_PART, Control, EnvSpec, Spec
 from rollick.demos import file, minari_dataset
 from rollick.demos.file import Track
 from rollout.batch import Demos, map_arrays

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from policies.errors import UsageError
-from policies.spec import MASK_KEY, BadValue, Spec
+from policies.parts import BadValue
+from policies.spec import MASK_KEY, Spec
 from rollick.demos import file
 from rollick.demos.file import Track
 from rollick.loading.environments import find_env

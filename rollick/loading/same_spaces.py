@@ -6,7 +6,8 @@ from itertools import zip_longest
 from typing import Any
 
 from policies.errors import UsageError
-from policies.spec import Control, EnvSpec, Part
+from policies.parts import Part
+from policies.spec import Control, EnvSpec
 from rollick.config.arguments import shown
 from rollick.loading.environments import EnvSource, timeout_here
 from rollout.envs.probe import probe

@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from policies.parts import Part, follow
 from policies.spaces import read_controls
-from policies.spec import EnvSpec, Part, Spec, follow
+from policies.spec import EnvSpec, Spec
 from rollick.config import resolve
 from rollick.config.schema import Settings
 from rollick.loading.environments import EnvSource

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from policies.errors import RunError
+from policies.parts import Part
 from policies.policy import Inputs, Policy
-from policies.spec import AGENT_PART, MASK_KEY, Control, Part
+from policies.spec import AGENT_PART, MASK_KEY, Control
 from rollick.agent import Agent, restore_model
 from rollick.store import msgpack_files
 from rollick.store.stored_run import open_run

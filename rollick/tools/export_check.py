@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from policies.errors import RunError
-from policies.spec import MASK_KEY, Control, Part, Spec
+from policies.parts import Part
+from policies.spec import MASK_KEY, Control, Spec
 from rollick.agent import Agent
 
 # Neither is the size that the graph was traced with.

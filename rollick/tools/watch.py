@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from policies.errors import UsageError
-from policies.spec import snapshot
+from policies.parts import snapshot
 from rollick.evaluation import open_match
 from rollick.store import msgpack_files
 from rollick.tools.output import prepare

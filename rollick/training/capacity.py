@@ -14,7 +14,8 @@ import numpy as np
 
 from policies.config import NAMED_MODULES, ModelConfig
 from policies.errors import RunError, UsageError
-from policies.spec import EnvSpec, Part
+from policies.parts import Part
+from policies.spec import EnvSpec
 from rollick.config.reward_schema import GailSettings, NoveltySettings
 from rollick.config.schema import OnPolicySettings, RewardedSettings, Settings
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from policies.errors import RunError, UsageError
-from policies.spec import BadValue
+from policies.parts import BadValue
 
 MakeEnv = Callable[[], Any]
 # All that counts as an environment's failure, `sys.exit()` included.

@@ -7,8 +7,9 @@ import numpy as np
 from gymnasium import spaces
 
 from policies.errors import RunError
+from policies.parts import snapshot
 from policies.spaces import read_spec
-from policies.spec import MASK_KEY, Spec, flatten_mask, snapshot
+from policies.spec import MASK_KEY, Spec, flatten_mask
 from rollout.envs.returned import MAPPINGS
 
 MaskSource = Literal["observation", "info", "method"] | None

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from policies.errors import RunError
-from policies.spec import BadValue, EnvSpec, Spec, all_true, snapshot
+from policies.parts import BadValue, all_true, snapshot
+from policies.spec import EnvSpec, Spec
 from rollout.envs.base import FAILURES, GroupStep, TimeStep, blamed
 from rollout.envs.pettingzoo import GAMES, Game, GameStep
 from rollout.envs.pool import Pool

@@ -5,7 +5,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from policies.errors import RunError
-from policies.spec import MASK_KEY, BadValue, EnvSpec, snapshot
+from policies.parts import BadValue, snapshot
+from policies.spec import MASK_KEY, EnvSpec
 from rollout.envs.masks import final_mask, find_mask, split_team_mask
 from rollout.envs.returned import (
     by_agent,

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from policies.errors import RunError, UsageError
-from policies.spec import BadValue
+from policies.parts import BadValue
 from rollout.envs.base import FAILURES, MakeEnv, crashed
 from rollout.envs.copies import layers
 from rollout.envs.watchdog import Watchdog

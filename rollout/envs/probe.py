@@ -9,8 +9,9 @@ import numpy as np
 from gymnasium import spaces
 
 from policies.errors import UsageError
+from policies.parts import BadValue, snapshot
 from policies.spaces import Layout, read_parts, read_spec
-from policies.spec import MASK_KEY, BadValue, EnvSpec, Spec, Stack, flatten_mask, snapshot
+from policies.spec import MASK_KEY, EnvSpec, Spec, Stack, flatten_mask
 from rollout.envs.base import FAILURES, MakeEnv, blame, crashed
 from rollout.envs.masks import find_mask, mask_source, read_mask, split_team_mask
 from rollout.envs.pool import Pool

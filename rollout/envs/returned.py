@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from policies.spec import LARGEST_FLOAT32, BadValue, snapshot
+from policies.parts import LARGEST_FLOAT32, BadValue, snapshot
 
 # These are built once, as a union is slow to build. `dict` is quicker to test than Mapping.
 MAPPINGS, SEQUENCES, TRUTH_VALUES = (dict, Mapping), (tuple, list), (bool, np.bool_)

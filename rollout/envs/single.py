@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from policies.errors import RunError
-from policies.spec import MASK_KEY, BadValue, EnvSpec, snapshot
+from policies.parts import BadValue, snapshot
+from policies.spec import MASK_KEY, EnvSpec
 from rollout.envs.base import FAILURES, GroupStep, TimeStep, blamed
 from rollout.envs.masks import final_mask, find_mask
 from rollout.envs.pool import Pool

@@ -7,7 +7,8 @@ import numpy as np
 from gymnasium.vector import utils
 
 from policies.errors import RunError
-from policies.spec import BadValue, EnvSpec, snapshot
+from policies.parts import BadValue, snapshot
+from policies.spec import EnvSpec
 from rollout.envs.base import FAILURES, GroupStep, TimeStep, blamed
 from rollout.envs.pool import Pool
 from rollout.envs.returned import (

@@ -5,8 +5,9 @@ import pytest
 from gymnasium import spaces
 
 from policies.errors import UsageError
+from policies.parts import BadValue, follow
 from policies.spaces import read_spec
-from policies.spec import BadValue, EnvSpec, follow
+from policies.spec import EnvSpec
 from rollout.envs.probe import probe
 from tests.envs import ACTIONS, NESTED, NUMBER, PICTURE, Strict, draw
 from tests.helpers import assert_same

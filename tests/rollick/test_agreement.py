@@ -12,8 +12,8 @@ from gymnasium import spaces
 
 import rollick
 from policies.model import acting_tensors, make_policies, pack, unpack
+from policies.parts import follow
 from policies.policy import Inputs
-from policies.spec import follow
 from rollick.agent import restore_model
 from rollick.store import checkpoints
 from rollick.tools.export import export

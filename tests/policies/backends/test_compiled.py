@@ -11,7 +11,7 @@ from learner.optimizer import Adam
 from policies.backends import compiled
 from policies.networks.encoders import ImageEncoder
 from policies.networks.mlp import MLP
-from policies.spec import Part
+from policies.parts import Part
 from tests.helpers import assert_near
 
 pytestmark = pytest.mark.usefixtures("instructions")

@@ -7,7 +7,7 @@ import pytest
 from gymnasium import spaces
 
 import rollick
-from policies.spec import follow
+from policies.parts import follow
 from rollick.agent import restore_model
 from rollick.store import checkpoints
 from rollick.tools.export import export

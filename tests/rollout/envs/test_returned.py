@@ -12,7 +12,7 @@ import torch
 from gymnasium import spaces
 from pettingzoo.utils import BaseParallelWrapper, parallel_to_aec
 
-from policies.spec import BadValue
+from policies.parts import BadValue
 from rollick import RunError, UsageError
 from rollick.loading.environments import find_env
 from rollick.tools.check import EnvCheck
