@@ -114,6 +114,26 @@ def memory():
     return f"Peak memory with two workers: {peak / 1e6:.0f} MB (PSS), of {MEMORY_LIMIT_MB} allowed."
 
 
+def busy_core():
+    """How much the workloads whose learner has two threads slow down beside a spinning process."""
+
+    def rate(workload, seed):
+        side = workload.sides["Rollick"]
+        return run(workload, side, side.variants[0] | {"threads": 2}, seed).figure
+
+    def slowdown(workload, seed):
+        alone = rate(workload, seed)
+        with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as other:
+            try:
+                return alone / rate(workload, seed)
+            finally:
+                other.kill()
+
+    found = {name: [slowdown(WORKLOADS[name], seed) for seed in (0, 1)] for name in ("sac", "pong")}
+    shown = (f"{name} {min(own):.2f} to {max(own):.2f}" for name, own in found.items())
+    return f"Times as slow beside a busy core: {', '.join(shown)}."
+
+
 def start_up():
     def seconds(*arguments):
         began = time.perf_counter()
@@ -125,7 +145,7 @@ def start_up():
     return f"`rollick --help`: {ours:.2f} s, {ours / torch:.2f} of the time to import torch."
 
 
-OTHERS = {"memory": memory, "start-up": start_up}
+OTHERS = {"memory": memory, "busy-core": busy_core, "start-up": start_up}
 
 
 def parse_arguments():
