@@ -29,7 +29,13 @@ def test_a_job_trains_is_stopped_and_resumes_in_a_folder_that_outlives_it(machin
     train = "rollick", "train", "ppo", "simulator.py:Simulator", "--workers", 2, "--out", "night"
     given = as_arguments(settings("ppo", machine))
     ray_command(*submit, "--no-wait", "--submission-id", "first", "--", *train, *given, cwd=app)
-    wait_for(lambda: (run / "metrics.jsonl").exists() and metrics(run), 240)
+
+    def has_reported():
+        status = ray_command("job", "status", "first")
+        assert "failed" not in status, ray_command("job", "logs", "first")
+        return (run / "metrics.jsonl").exists() and metrics(run)
+
+    wait_for(has_reported, 240)
     ray_command("job", "stop", "first")
     stopped = metrics(run)[-1]["steps"]
     assert checkpoints.latest(run).learner["steps"] == stopped > 0
