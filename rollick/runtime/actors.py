@@ -22,11 +22,11 @@ CLOSE_TIMEOUT_S = 5.0
 
 
 class Actors:
-    def __init__(self, placement: Placement) -> None:
+    def __init__(self, placement: Placement, import_path: list[str]) -> None:
         self.workers, self.needed, self._placement = placement.workers, placement.needed, placement
         remote = ray.remote(enable_task_events=False)  # they cost on every call
         self._hosts = {host.role: remote(host) for host in (Worker, Learner)}
-        self._code = ray.put(([os.path.abspath(path) for path in sys.path], user_code.bundle()))
+        self._code = ray.put((import_path, user_code.bundle()))
         # By actor, its role and a future that is done once it has a process.
         self._actors: dict[Any, tuple[Role, Any]] = {}
 
@@ -108,8 +108,10 @@ def _gist(error: BaseException) -> str:
 
 @contextmanager
 def open_actors(settings: Settings, default_workers: bool) -> Iterator[Actors]:
+    # Where two nodes share a disk, joining them replaces a job's folder, and this would then fail.
+    import_path = [os.path.abspath(path) for path in sys.path]
     with connected(settings.address, local_workers(settings) + 1):
-        actors = Actors(Placement(settings, default_workers))
+        actors = Actors(Placement(settings, default_workers), import_path)
         try:
             yield actors
         finally:
