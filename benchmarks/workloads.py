@@ -233,7 +233,8 @@ WORKLOADS = {
             "Rollick": ours(1, SMALL_SAC, [1], target=1),
             "SB3": extra(sb3(sb3_replay(SMALL_SAC, envs=1), threads=[1])),
             "SBX": sbx(sb3_replay(SMALL_SAC, envs=1)),
-            "RLtools": rltools(SMALL_SAC, threads=[1, 2]),
+            # On two threads its speed is erratic, and in most runs a third lower.
+            "RLtools": rltools(SMALL_SAC, threads=[1]),
         },
     ),
     "sac": Workload(
