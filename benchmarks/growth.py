@@ -75,7 +75,7 @@ def prioritised_draw_s(size):
     rollout, _ = worker.collect(learner.weights())
     while learner.steps < size:
         learner.learn(rollout := rollout._replace(serial=rollout.serial + 1))
-    replay, rng = learner.algorithm.replay, np.random.default_rng(0)
+    replay, rng = learner.update.replay, np.random.default_rng(0)
     return median_s(lambda: replay.prioritize(replay.draw(128).items, rng.random(128)), 500)
 
 
