@@ -4,7 +4,7 @@ import io
 import json
 import logging
 import warnings
-from contextlib import redirect_stderr
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
 import torch
@@ -127,7 +127,11 @@ def _serialized(graph: Graph, strict: bool) -> bytes:
     disabled = logging.root.manager.disable
     logging.disable(logging.ERROR)  # torch logs and prints each attempt that fails
     try:
-        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
+        with (
+            warnings.catch_warnings(action="ignore"),
+            redirect_stdout(io.StringIO()),
+            redirect_stderr(io.StringIO()),
+        ):
             traced: nn.Module | torch.export.ExportedProgram = graph
             if strict:
                 traced = torch.export.export(graph, examples, dynamic_shapes=shapes, strict=True)
