@@ -35,7 +35,8 @@ def train_until_replaced(folder, algo, trouble, **more):
     """However slowly the new worker starts, the run lasts until it has been in use."""
 
     def listen(line):
-        return line["workers_lost"] and line["workers"] == 2 and line["steps"] >= 6000
+        replaced = line["workers_lost"] and line["workers"] == 2
+        return replaced and line["steps"] >= 6000 and (line["return_mean"] or 0) > 4.5
 
     last = train(folder, algo, trouble, steps=10**6, listen=listen, **more)
     made = seeded(folder)

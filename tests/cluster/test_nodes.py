@@ -50,7 +50,9 @@ def test_a_run_goes_on_when_a_whole_node_is_lost(cluster, tmp_path):
         add_node(cluster, "new", num_cpus=1)
 
     def listen(line):
-        return line["workers_lost"] and line["workers"] == 2 and line["steps"] >= 6000
+        # The learner may have been on the lost node too, and then starts again from nothing.
+        replaced = line["workers"] == 2 and "new" in {one.node for one in seeded(tmp_path)}
+        return replaced and line["steps"] >= 6000 and (line["return_mean"] or 0) > 4.9
 
     # Rollouts of this size lie in the lost node's object store.
     large = {"envs_per_worker": 64, "unroll": 64, "delay": 0, "minibatch": 256}
@@ -155,6 +157,7 @@ def test_the_autoscaler_raises_the_workers_from_1_to_4_and_takes_its_nodes_back(
     wait_for(lambda: (run / "metrics.jsonl").exists() and metrics(run))
     config.write_text(yaml.safe_dump(FAKE_NODES))
     wait_for(lambda: metrics(run)[-1]["workers"] == 4 and metrics(run)[-1]["steps"] > 4000, 240)
+    wait_for(lambda: metrics(run)[-1]["return_mean"] > 4.5)
     with ray.init("auto"):
         assert sum(node["Alive"] for node in ray.nodes()) == 4
         driver.terminate()
