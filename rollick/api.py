@@ -14,11 +14,13 @@ from rollick.config.schema import Settings
 from rollick.config.validation import given_settings, merge
 from rollick.loading.environments import Env, find_env
 from rollick.runtime.process import let_threads_sleep
-from rollick.store import checkpoints, paths
+from rollick.store import checkpoints, places
 from rollick.store import folder as run_folder
+from rollick.store.paths import Place
 from rollick.store.stored_run import open_to_resume
 from rollick.training import console
-from rollick.training.plan import continue_plan, make_plan
+from rollick.training.metrics import Metrics
+from rollick.training.plan import Plan, continue_plan, make_plan
 from rollick.training.reporting import Callback
 from rollick.training.running import Result, run_plan
 from rollick.training.user_loop import UserLoop
@@ -55,27 +57,27 @@ def train(
     checked, env = _checked(
         settings, env, algo=algo, steps=steps, workers=workers, seed=seed, out=out
     )
-    path = paths.output(checked.out) if checked.out else None
-    if resume and not path:
-        raise UsageError("`--resume` needs `--out`, the folder in which to look for the run.")
-    if path and resume and run_folder.holds_run(path):
-        return _repeat(path, checked, env, callback)
-    if path:
-        run_folder.refuse_existing(path)
-    plan = make_plan(checked, env)
-    path = path or run_folder.fresh_path(checked.algo, plan.source.name)
-    with run_folder.locked(path):
-        run_folder.refuse_existing(path)  # another process may have been quicker
+    if not checked.out:
+        if resume:
+            raise UsageError("`--resume` needs `--out`, the folder in which to look for the run.")
+        plan = make_plan(checked, env)
+        fresh = Place(run_folder.fresh_path(checked.algo, plan.source.name))
+        return _start(plan, fresh, checked, callback)
+    with places.run_to_write(checked.out, exists=None if resume else False) as place:
+        if resume and run_folder.holds_run(place.path):
+            given = checked.to_dict(given_only=True)
+            if given.get("observation_statistics") == "reset" and checkpoints.has_any(place.path):
+                del given["observation_statistics"]  # which happens once
+            return _continue(place, env, given_settings(given), callback, repeated=True)
+        run_folder.refuse_existing(place.path)
+        return _start(make_plan(checked, env), place, checked, callback)
+
+
+def _start(plan: Plan, place: Place, checked: Settings, callback: Callback | None) -> Result:
+    with run_folder.locked(place.path):
+        run_folder.refuse_existing(place.path)  # another process may have been quicker
         plan.announce(checked.to_dict(given_only=True), None)
-        return run_plan(plan, path, None, callback, "workers" not in checked.model_fields_set)
-
-
-def _repeat(path: Path, checked: Settings, env: Env | None, callback: Callback | None) -> Result:
-    """Continues a run under the call that started it."""
-    given = checked.to_dict(given_only=True)
-    if given.get("observation_statistics") == "reset" and checkpoints.has_any(path):
-        del given["observation_statistics"]  # which happens once
-    return resume(path, env=env, settings=given, callback=callback)
+        return run_plan(plan, place, None, callback, "workers" not in checked.model_fields_set)
 
 
 def resume(
@@ -88,13 +90,20 @@ def resume(
     callback: Callback | None = None,
 ) -> Result:
     """Continues a run from its last checkpoint, up to `steps` in all."""
-    path = paths.existing(run)
-    if not path.is_dir():
+    console.speak_up()
+    let_threads_sleep()
+    asked = given_settings(settings, steps=steps, workers=workers)
+    with places.run_to_write(run, exists=True) as place:
+        return _continue(place, env, asked, callback)
+
+
+def _continue(
+    place: Place, env: Env | None, asked: Values, callback: Callback | None, repeated: bool = False
+) -> Result:
+    """`repeated` is true if the call is the one that started the run."""
+    if not (path := place.path).is_dir():
         raise UsageError(f"There is no run folder {path}. Give the one that `rollick train` named.")
     with run_folder.locked(path):
-        console.speak_up()
-        let_threads_sleep()
-        asked = given_settings(settings, steps=steps, workers=workers)
         checked, env, checkpoint = open_to_resume(path, env, asked)
         # The workers that it had are only a wish here: this may be another cluster.
         default_workers = "workers" not in asked
@@ -105,10 +114,13 @@ def resume(
             plan = continue_plan(checked, env, checkpoint)
             if (done := checkpoint.learner["steps"]) >= checked.steps:
                 log.info("The run has done %s steps already. Raise --steps to go on.", f"{done:,}")
-                return Result(path, {"steps": done})
+                return Result(place.out, {"steps": done})
+            if repeated and Metrics(checkpoint).reached(checked.stop_return):
+                log.info("The run has reached `stop_return` already. Raise it to go on.")
+                return Result(place.out, {"steps": done}, "stop_return")
             checkpoint = plan.ready_to_resume(path, checkpoint)
         plan.announce(merge(asked), checkpoint)
-        return run_plan(plan, path, checkpoint, callback, default_workers)
+        return run_plan(plan, place, checkpoint, callback, default_workers)
 
 
 def build(
@@ -130,15 +142,16 @@ def build(
     return worker, learner
 
 
-def save(learner: "Learner", out: PathLike) -> Path:
-    """Writes a learner from `build` as a run folder, and returns the folder's path.
+def save(learner: "Learner", out: PathLike) -> Path | str:
+    """Writes a learner from `build` as a run folder, and returns the folder's path or URL.
 
     Each call adds a checkpoint, and the metrics of the episodes that its worker has played.
     """
     if learner not in _loops:
         raise UsageError("`save` takes the learner that `rollick.build` returned, and a folder.")
-    _loops[learner].save(learner, path := paths.output(out))
-    return path
+    with places.run_to_write(out, exists=None) as place:
+        _loops[learner].save(learner, place)
+    return place.out
 
 
 def make_env(env: Env, **env_args: Any) -> Any:

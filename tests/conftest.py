@@ -26,6 +26,14 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def s3(monkeypatch):
+    from tests.s3 import serving
+
+    with serving(monkeypatch) as server:
+        yield server
+
+
 def pytest_addoption(parser):
     stand_in = "with cpu, the tests marked gpu that can are run on the CPU"
     parser.addoption("--gpu", default="cuda", choices=["cuda", "cpu"], help=stand_in)

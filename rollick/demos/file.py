@@ -14,7 +14,7 @@ from typing import Any, BinaryIO, Literal, NamedTuple
 
 import numpy as np
 
-from policies.errors import RunError, UsageError
+from policies.errors import RunError
 from policies.spec import EnvSpec, Spec
 from rollick.store import msgpack_files, records
 
@@ -35,13 +35,6 @@ class Track(NamedTuple):
     discrete: np.ndarray
     reward: np.ndarray
     terminated: bool
-
-
-def refuse_unwritable(path: Path) -> None:
-    """Call before the episodes are played, so that none is lost."""
-    if path.exists():
-        raise UsageError(f"{path} exists already. Choose another name, or delete it first.")
-    msgpack_files.refuse_unwritable(path)
 
 
 class Appender:

@@ -11,6 +11,7 @@ from policies.parts import BadValue, Part
 from policies.spec import AGENT_PART, Control, EnvSpec, Spec
 from rollick.demos import file, minari_dataset
 from rollick.demos.file import Track
+from rollick.store import places
 from rollout.batch import Demos, map_arrays
 
 MINARI = minari_dataset.PREFIX
@@ -18,8 +19,11 @@ MINARI = minari_dataset.PREFIX
 
 def load(reference: str, env_spec: EnvSpec) -> dict[str, Demos]:
     """The demonstrations by group. Each of the run's groups needs at least one episode."""
-    is_minari = reference.startswith(MINARI) or Path(reference).is_dir()
-    theirs, tracks = minari_dataset.read(reference) if is_minari else file.read(Path(reference))
+    if reference.startswith(MINARI) or Path(reference).is_dir():
+        theirs, tracks = minari_dataset.read(reference)
+    else:
+        with places.file_to_read(reference) as path:
+            theirs, tracks = file.read(path)
     if not tracks:
         raise UsageError(f"{reference} holds no episode. Record some with `rollick record`.")
     demos = {}

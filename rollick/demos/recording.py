@@ -4,6 +4,7 @@ import logging
 import os
 from collections import defaultdict
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,10 @@ from rollick.demos import file
 from rollick.demos.file import Track
 from rollick.evaluation import open_match
 from rollick.loading.environments import Env
-from rollick.store import paths
+from rollick.store import places
 from rollick.training.summary import summarize
 from rollout.batch import map_arrays
-from rollout.evaluate import Step
+from rollout.evaluate import Evaluator, Step
 
 log = logging.getLogger("rollick")
 
@@ -33,9 +34,11 @@ def record(
     settings: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Plays as `evaluate` does, and returns its figures. Each episode goes to `out` as it ends."""
-    path = paths.output(out)
-    file.refuse_unwritable(path)
-    match = open_match(run, episodes, seed, sample, best, env, settings=settings)
+    with places.new_file(out) as path:
+        return _record(open_match(run, episodes, seed, sample, best, env, settings=settings), path)
+
+
+def _record(match: Evaluator, path: Path) -> dict[str, Any]:
     recorder, appender, played = _Recorder(match.env_spec), file.Appender(path, match.env_spec), []
     try:
         for step in match.steps():

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ from policies.spec import MASK_KEY, Spec
 from rollick.demos import file
 from rollick.demos.file import Track
 from rollick.loading.environments import find_env
+from rollick.store import places
+from rollick.store.object_store import parse_url
 from rollout.envs.probe import describe, probe
 from rollout.envs.returned import finite_rewards
 
@@ -20,7 +23,8 @@ from rollout.envs.returned import finite_rewards
 class DemoWriter:
     """Writes each episode to a demonstrations file as it is added, so a crash loses none.
 
-    As a context manager it closes itself. A file that was not closed is read with a warning.
+    As a context manager it closes itself. A file that was not closed is read with a warning. A URL
+    gets the file when it is closed.
 
     `env` is what `rollick.train` takes, or an environment, which is reset once to see its masks.
     """
@@ -28,14 +32,16 @@ class DemoWriter:
     def __init__(
         self, path: str | os.PathLike[str], env: Any, env_args: Mapping[str, Any] | None = None
     ) -> None:
-        self._path = Path(path).expanduser()
-        file.refuse_unwritable(self._path)
+        self._open = ExitStack()
+        # Also in a job, a relative path is in the script's own folder.
+        place = path if parse_url(path) else Path(path).expanduser().absolute()
+        local = self._open.enter_context(places.new_file(place))
         if isinstance(env, str) or callable(env):
             source = find_env(env, env_args or {})
             self._env_spec = probe(source.name, source)
         else:
             self._env_spec = describe(type(env).__name__, env)
-        self._file = file.Appender(self._path, self._env_spec)
+        self._file = file.Appender(local, self._env_spec)
 
     def add_episode(
         self,
@@ -58,7 +64,8 @@ class DemoWriter:
 
     def close(self) -> None:
         """With no episode, nothing is written."""
-        self._file.finish()
+        with self._open:
+            self._file.finish()
 
     def __enter__(self) -> "DemoWriter":
         return self

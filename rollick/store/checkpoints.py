@@ -43,7 +43,16 @@ class Checkpoint:
 def listed(run: Path) -> list[Path]:
     """The run's checkpoints, newest first. Files with other names, such as copies, are left out."""
     found = (run / FOLDER).glob("step-*.msgpack")
-    return sorted((one for one in found if re.fullmatch(r"step-\d{16}", one.stem)), reverse=True)
+    return sorted((one for one in found if is_numbered(f"{FOLDER}/{one.name}")), reverse=True)
+
+
+def is_numbered(name: str) -> bool:
+    """Whether this path within a run folder is the checkpoint of a step."""
+    return bool(re.fullmatch(rf"{FOLDER}/step-\d{{16}}\.msgpack", name))
+
+
+def is_own(name: str) -> bool:
+    return is_numbered(name) or name in (f"{FOLDER}/{BEST}", f"{FOLDER}/{REPLAY}")
 
 
 def has_any(run: Path) -> bool:

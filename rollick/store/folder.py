@@ -19,10 +19,8 @@ from policies.errors import RunError, UsageError
 from rollick.config.files import HEADER, config_path, to_yaml
 from rollick.store import checkpoints, paths
 from rollick.store.msgpack_files import write_atomically
+from rollick.store.paths import ENDING, METRICS, SUPERSEDED, Place
 
-METRICS = "metrics.jsonl"
-SUPERSEDED = "metrics.superseded.jsonl"
-ENDING = "ending.txt"
 LOCK = ".lock"
 
 
@@ -34,9 +32,13 @@ def refuse_existing(path: Path) -> None:
     if path.exists() and not path.is_dir():
         raise UsageError(f"{path} is a file. `out` must be a new or empty folder.")
     if holds_run(path):
-        raise UsageError(
-            f"{path} already holds a run. Use `rollick resume` on it, or choose another --out."
-        )
+        raise already_there(path)
+
+
+def already_there(run: object) -> UsageError:
+    return UsageError(
+        f"{run} already holds a run. Use `rollick resume` on it, or choose another --out."
+    )
 
 
 def parse_metrics(line: bytes) -> dict[str, Any] | None:
@@ -104,11 +106,12 @@ class RunFolder:
     Nothing else is written until there is something to report, and a false start leaves no run.
     """
 
-    def __init__(self, path: Path, settings: Mapping[str, Any]) -> None:
-        self.path, self._config = path, (HEADER + to_yaml(settings)).encode()
+    def __init__(self, place: Place, settings: Mapping[str, Any]) -> None:
+        self.path, self._check = place.path, place.check
+        self._config = (HEADER + to_yaml(settings)).encode()
         self._start, self._start_s = 0, 0.0
         self._events: Path | None = None
-        self._config_path = config_path(path)
+        self._config_path = config_path(self.path)
         self._unused = not self._config_path.exists()
         if self._unused:
             write_atomically(self._config_path, self._config)
@@ -159,6 +162,7 @@ class RunFolder:
             if value is not None and name != "steps"
         ]
         event = Event(wall_time=time.time(), step=metrics["steps"], summary=Summary(value=values))
+        self._check()
         with _writing(self.path):
             self._events = self._events or self._begin()
             with (self.path / METRICS).open("a") as file:
@@ -166,6 +170,7 @@ class RunFolder:
             _append_event(self._events, event)
 
     def save(self, checkpoint: checkpoints.Checkpoint, best: bool) -> None:
+        self._check()
         with _writing(self.path):
             self._events = self._events or self._begin()
             checkpoints.save(self.path, checkpoint, best)

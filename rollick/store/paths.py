@@ -2,12 +2,30 @@
 
 import os
 import re
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 JOB_RUNS = "~/rollick-runs"
 CONFIG = "config.yaml"
 CONFIG_BESIDE_USERS = "config.run.yaml"
+METRICS = "metrics.jsonl"
+SUPERSEDED = "metrics.superseded.jsonl"
+ENDING = "ending.txt"
 HEADER_START = "# Rollick run folder, format"
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a run is written. `check()` raises if this process may no longer write there."""
+
+    path: Path
+    url: str | None = None
+    check: Callable[[], None] = lambda: None
+
+    @property
+    def out(self) -> Path | str:
+        return self.url or self.path
 
 
 def in_job() -> bool:
@@ -34,7 +52,7 @@ def config_path(run: Path) -> Path:
     config, beside = run / CONFIG, run / CONFIG_BESIDE_USERS
     if beside.exists():
         return beside
-    if not config.is_file() or (run / "checkpoints").exists() or (run / "metrics.jsonl").exists():
+    if not config.is_file() or (run / "checkpoints").exists() or (run / METRICS).exists():
         return config
     first, _, rest = config.read_bytes().partition(b"\n")
     has_comments = re.search(rb"(^|\s)#", rest)

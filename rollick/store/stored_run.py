@@ -19,7 +19,7 @@ from rollick.config.files import naming_lines, read_run_settings
 from rollick.config.schema import Settings
 from rollick.config.validation import is_arguments, merge
 from rollick.loading.stored_code import Code, StoredClass
-from rollick.store import checkpoints, paths
+from rollick.store import checkpoints, places
 from rollick.store.checkpoints import Checkpoint
 from rollick.store.paths import CONFIG, config_path
 
@@ -46,7 +46,11 @@ def open_run(
     `run` is a folder, or a checkpoint file, which stands alone. In the result, `env` may be a
     callable, and `model.encoder` and `model.network` a StoredClass.
     """
-    path, asked = paths.existing(run), asked or {}
+    with places.run_to_read(run) as path:
+        return _open(path, best, env, asked or {})
+
+
+def _open(path: Path, best: bool, env: Env | None, asked: Values) -> Checkpoint:
     if others := [key for key, _ in _leaves(merge(asked)) if not _plays(key)]:
         raise UsageError(
             f"`{others[0]}` has no effect when a policy only plays. "

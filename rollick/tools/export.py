@@ -15,7 +15,8 @@ from policies.parts import Part
 from policies.policy import Inputs, Policy
 from policies.spec import AGENT_PART, MASK_KEY, Control
 from rollick.agent import Agent, restore_model
-from rollick.store import msgpack_files
+from rollick.store import places
+from rollick.store.object_store import Url
 from rollick.store.stored_run import open_run
 from rollick.tools.export_check import refuse_difference, tensor_name
 from rollick.tools.output import prepare
@@ -26,7 +27,7 @@ LONGEST_PROBLEM = 400
 DTYPES = {"uint8": torch.uint8, "int32": torch.int64, "float32": torch.float32}
 
 
-def export(run: str, out: str, best: bool = False) -> dict[Path, str]:
+def export(run: str, out: str, best: bool = False) -> dict[Path | Url, str]:
     """The files, one for each group of agents, and what each takes and gives."""
     path = prepare(out, {".onnx": ["onnx", "onnxscript", "onnxruntime"]}, "onnx")
     model = restore_model(open_run(run, best))
@@ -35,7 +36,7 @@ def export(run: str, out: str, best: bool = False) -> dict[Path, str]:
     written = {}
     for group, graph in graphs.items():
         target = path.with_suffix(f".{group}.onnx") if len(graphs) > 1 else path
-        msgpack_files.write_atomically(target, contents[group])
+        places.write(target, contents[group])
         written[target] = f"takes {', '.join(graph.examples)}; gives {', '.join(graph.outputs)}"
     return written
 

@@ -5,15 +5,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from policies.errors import UsageError
-from rollick.store import msgpack_files, paths
+from rollick.store import paths, places
+from rollick.store.object_store import Url, parse_url
 
 
-def prepare(out: str, needs: Mapping[str, Sequence[str]], extra: str) -> Path:
+def prepare(out: str, needs: Mapping[str, Sequence[str]], extra: str) -> Path | Url:
     """Checks and returns the path. `needs` maps each suffix to the modules of `extra` it needs."""
-    path = paths.output(out)
+    path = parse_url(out) or paths.output(out)
     if (modules := needs.get(path.suffix.lower())) is None:
         raise UsageError(f"--out must end in {' or '.join(needs)}, and is {out}.")
     if missing := [name for name in modules if not importlib.util.find_spec(name)]:
         raise UsageError(f"This needs {missing[0]}: install Rollick with its `{extra}` extra.")
-    msgpack_files.refuse_unwritable(path)
+    places.refuse_unwritable(path)
     return path

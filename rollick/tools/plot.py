@@ -3,7 +3,7 @@
 import io
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,8 +11,10 @@ import numpy as np
 
 from policies.errors import UsageError, nearest
 from rollick.config.files import dotted
-from rollick.store import msgpack_files, paths
-from rollick.store.folder import METRICS, parse_metrics
+from rollick.store import places
+from rollick.store.folder import parse_metrics
+from rollick.store.object_store import Url
+from rollick.store.paths import METRICS
 from rollick.store.stored_run import settings_of
 from rollick.tools.output import prepare
 
@@ -32,7 +34,7 @@ class Curve(NamedTuple):
     high: np.ndarray
 
 
-def plot(runs: Sequence[str], out: str, x: str, metric: str) -> Path:
+def plot(runs: Sequence[str], out: str, x: str, metric: str) -> Path | Url:
     path = prepare(out, dict.fromkeys((".png", ".svg", ".pdf"), ("matplotlib",)), "view")
     from matplotlib import rc_context, ticker
     from matplotlib.figure import Figure
@@ -52,22 +54,23 @@ def plot(runs: Sequence[str], out: str, x: str, metric: str) -> Path:
         axes.grid(alpha=0.3)
         figure.legend(loc="outside upper left", ncols=2 if len(found) > 3 else 1, frameon=False)
         figure.savefig(file, format=path.suffix[1:].lower())
-    msgpack_files.write_atomically(path, file.getvalue())
+    places.write(path, file.getvalue())
     return path
 
 
 def curves(runs: Sequence[str], x: str, metric: str) -> list[Curve]:
     groups: dict[tuple[tuple[str, str], ...], list[np.ndarray]] = defaultdict(list)
-    for folder in dict.fromkeys(folder for run in runs for folder in _run_folders(run)):
-        settings = {key: str(value) for key, value in dotted(settings_of(folder))}
-        settings.pop("seed", None)
-        groups[tuple(settings.items())].append(_points(folder, x, metric))
+    with ExitStack() as stack:
+        parents = [stack.enter_context(places.metrics_to_read(one)) for one in dict.fromkeys(runs)]
+        for folder in dict.fromkeys(folder for one in parents for folder in _run_folders(one)):
+            settings = {key: str(value) for key, value in dotted(settings_of(folder))}
+            settings.pop("seed", None)
+            groups[tuple(settings.items())].append(_points(folder, x, metric))
     alike = list(map(dict, groups))
     return [_curve(_label(dict(key), alike), points) for key, points in groups.items()]
 
 
-def _run_folders(run: str) -> list[Path]:
-    path = paths.existing(run)
+def _run_folders(path: Path) -> list[Path]:
     if not (found := sorted(file.parent for file in path.rglob(METRICS))):
         raise UsageError(
             f"There is no run with metrics in {path}. Give run folders, or their parent."

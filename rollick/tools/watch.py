@@ -15,7 +15,8 @@ import numpy as np
 from policies.errors import UsageError
 from policies.parts import snapshot
 from rollick.evaluation import open_match
-from rollick.store import msgpack_files
+from rollick.store import places
+from rollick.store.object_store import Url
 from rollick.tools.output import prepare
 from rollout.envs.base import FAILURES, crashed
 from rollout.envs.pool import Pool
@@ -31,7 +32,7 @@ SHORTEST_GIF_FRAME_MS = 20
 log = logging.getLogger("rollick")
 
 
-def watch(run: str, out: str, episodes: int, frames: int, **playing: Any) -> Path:
+def watch(run: str, out: str, episodes: int, frames: int, **playing: Any) -> Path | Url:
     path = prepare(out, {".gif": ["PIL"], ".mp4": ["PIL", "av"]}, "view")
     camera = _Camera(open_match(run, 1, render=True, **playing))
     with closing(camera.film(episodes)) as film:
@@ -39,7 +40,7 @@ def watch(run: str, out: str, episodes: int, frames: int, **playing: Any) -> Pat
         content = (_gif if path.suffix.lower() == ".gif" else _mp4)(pictures, camera.fps)
         if next(film, None) is not None:
             log.warning("The film is cut at %s frames. Raise --frames for more.", f"{frames:,}")
-    msgpack_files.write_atomically(path, content)
+    places.write(path, content)
     return path
 
 

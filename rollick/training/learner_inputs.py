@@ -18,7 +18,7 @@ from rollick.config.reward_schema import CustomStreamSettings, GailSettings
 from rollick.config.schema import Settings
 from rollick.demos import fitting
 from rollick.loading import user_code
-from rollick.store import paths
+from rollick.store import places
 from rollout.batch import Demos
 
 log = logging.getLogger("rollick")
@@ -42,7 +42,7 @@ def gather(settings: Settings, env_spec: EnvSpec) -> LearnerInputs:
 
     def add_demos(section: str, key: str, reference: str) -> None:
         if not reference.startswith(fitting.MINARI):
-            reference = paths.lasting(paths.existing(reference))
+            reference = places.lasting(reference)
         learner_inputs.demos[section], learner_inputs.stored[key] = (
             fitting.load(reference, env_spec),
             reference,

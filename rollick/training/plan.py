@@ -23,7 +23,7 @@ from rollick.loading.custom_model import find_custom
 from rollick.loading.environments import Env, EnvSource, timeout_here
 from rollick.loading.same_spaces import same_spaces
 from rollick.loading.vector_envs import find_vector_env
-from rollick.store import checkpoints, paths
+from rollick.store import checkpoints, places
 from rollick.store.checkpoints import Checkpoint
 from rollick.store.stored_run import open_run
 from rollick.training import learner_inputs
@@ -139,7 +139,7 @@ def make_plan(checked: Settings, env: Env | None) -> Plan:
     chosen = choose_env(checked.env if env is None else env, checked.env_args, checked.wrappers)
     source = chosen.source
     if checked.start_from:
-        return _plan_from_policy(checked, chosen, paths.existing(checked.start_from))
+        return _plan_from_policy(checked, chosen, checked.start_from)
     # Before the defaults are filled in, `workers` is 0 also where the user did not say so.
     given = {"step_timeout_s": checked.step_timeout_s, "workers": None}
     timeout_s = timeout_here(given | checked.to_dict(given_only=True))
@@ -192,8 +192,8 @@ def _plan(checked: Settings, env: ChosenEnv, env_spec: EnvSpec) -> Plan:
     return Plan(settings, env, env_spec, given, config, code)
 
 
-def _plan_from_policy(checked: Settings, env: ChosenEnv, path: Path) -> Plan:
-    other = open_run(path)
+def _plan_from_policy(checked: Settings, env: ChosenEnv, run: str) -> Plan:
+    other = open_run(run)
     taken = {key: other.settings[key] for key in ("model", "normalize_observations")}
     if "dueling" in type(checked).model_fields:
         taken["dueling"] = other.model_config.dueling
@@ -213,7 +213,7 @@ def _plan_from_policy(checked: Settings, env: ChosenEnv, path: Path) -> Plan:
     plan.learner_inputs.policy.update({name: a for name, a in arrays if name.startswith("policy.")})
     if checked.observation_statistics == "reset":
         _reset_statistics(plan.learner_inputs.policy)
-    plan.learner_inputs.stored["start_from"] = paths.lasting(path)
+    plan.learner_inputs.stored["start_from"] = places.lasting(run)
     return plan
 
 

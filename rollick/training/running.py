@@ -11,6 +11,7 @@ from rollick.loading import user_code
 from rollick.runtime import open_runtime
 from rollick.store import checkpoints
 from rollick.store import folder as run_folder
+from rollick.store.paths import Place
 from rollick.training import console, endings, pipes
 from rollick.training.plan import Plan
 from rollick.training.reporting import Callback
@@ -22,16 +23,16 @@ log = logging.getLogger("rollick")
 
 @dataclass(frozen=True)
 class Result:
-    """The run folder, the last line of its metrics, and what ended the run."""
+    """The run folder or its URL, the last line of its metrics, and what ended the run."""
 
-    out: Path
+    out: Path | str
     metrics: dict[str, Any]
     reason: endings.Reason = "steps"
 
 
 def run_plan(
     plan: Plan,
-    path: Path,
+    place: Place,
     checkpoint: checkpoints.Checkpoint | None,
     callback: Callback | None,
     default_workers: bool,
@@ -41,9 +42,9 @@ def run_plan(
     trainer = None
     with ExitStack() as stack:
         stack.callback(pipes.closed.clear)  # the program may go on to another run
-        folder = run_folder.RunFolder(path, plan.stored_settings())
+        folder = run_folder.RunFolder(place, plan.stored_settings())
         stack.callback(folder.close)
-        log.info("Training %s on %s, in %s.", settings.algo, plan.source.name, path)
+        log.info("Training %s on %s, in %s.", settings.algo, plan.source.name, place.out)
         signals = stack.enter_context(ExitStack())  # our handlers stay until Ray has ended
         actors = ExitStack()
         stack.callback(_close, actors)
@@ -65,7 +66,7 @@ def run_plan(
             raise
         _sum_up(trainer)
         _give_reason(folder, logging.INFO, f"The run ended: {endings.REASONS[trainer.reason]}.")
-    return Result(path, trainer.reporter.last_line, trainer.reason)
+    return Result(place.out, trainer.reporter.last_line, trainer.reason)
 
 
 def _end_early(error: BaseException, trainer: Trainer | None, folder: run_folder.RunFolder) -> None:

@@ -1,6 +1,7 @@
 """Follows a training loop that the user writes with `rollick.build`, and saves it as a run."""
 
 import math
+import zlib
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from rollick.config import advice
 from rollick.store import checkpoints
 from rollick.store import folder as run_folder
-from rollick.store.paths import config_path
+from rollick.store.paths import Place, config_path
 from rollick.training.metrics import Metrics
 from rollick.training.plan import Plan
 from rollick.training.summary import info_means
@@ -27,7 +28,7 @@ class _Saved:
     folder: run_folder.RunFolder
     lines: int = 0
     best: float = -math.inf
-    files: dict[Path, int] = field(default_factory=dict)
+    files: dict[str, int] = field(default_factory=dict)
 
 
 class UserLoop:
@@ -36,7 +37,7 @@ class UserLoop:
     def __init__(self, plan: Plan) -> None:
         self._plan, self._metrics = plan, Metrics(None)
         self._lines: list[dict[str, Any]] = []
-        self._saved: dict[Path, _Saved] = {}
+        self._saved: dict[Path | str, _Saved] = {}
 
     def counting(self, collect: Callable[..., Any], learner: "Learner") -> Callable[..., Any]:
         """Wraps a worker's `collect`, so that its steps and episodes are counted."""
@@ -52,18 +53,23 @@ class UserLoop:
 
         return counted
 
-    def save(self, learner: "Learner", path: Path) -> None:
+    def save(self, learner: "Learner", place: Place) -> None:
+        path, settings = place.path, self._plan.stored_settings()
         with run_folder.locked(path):
-            saved = self._saved.get(path)
+            saved = self._saved.get(place.out)
             # Once another loop or `resume` has saved there, the folder holds another run.
             if not (
                 saved and config_path(path).exists() and saved.files == _checkpoint_files(path)
             ):
                 run_folder.refuse_existing(path)
-                settings = self._plan.stored_settings()
                 if not self._saved:
                     advice.warn_of_unstored(settings)
-                saved = self._saved[path] = _Saved(run_folder.RunFolder(path, settings))
+                saved = self._saved[place.out] = _Saved(run_folder.RunFolder(place, settings))
+            elif place.url:  # each save has another copy
+                saved.folder = run_folder.RunFolder(place, settings)
+                if saved.lines:
+                    last = self._lines[saved.lines - 1]
+                    saved.folder.rewind(last["steps"], last["time_s"])
             try:
                 with closing(saved.folder):
                     self._write(learner, saved)
@@ -93,6 +99,6 @@ class UserLoop:
             self._lines.append(line)
 
 
-def _checkpoint_files(path: Path) -> dict[Path, int]:
-    """Each checkpoint of the folder, with the time at which it was written."""
-    return {file: file.stat().st_mtime_ns for file in checkpoints.listed(path)}
+def _checkpoint_files(path: Path) -> dict[str, int]:
+    """Each checkpoint of the folder, with its checksum."""
+    return {file.name: zlib.crc32(file.read_bytes()) for file in checkpoints.listed(path)}
