@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from policies import data_parallel
 from policies.policy import Inputs
 from policies.spec import AGENT_PART, CLOCK_PART
 from rollout.batch import Batch, MultiAgentBatch, map_arrays
@@ -65,6 +66,29 @@ def team_outcome(rows: MultiAgentBatch, gamma: float) -> Outcome:
 
 def mean_where(live: Tensor, values: Tensor) -> Tensor:
     return torch.where(live, values, 0).sum() / live.sum().clamp(min=1)
+
+
+def batch_mean(live: Tensor, values: Tensor) -> Tensor:
+    """The mean of `values` where `live`, over the samples of all learners. It has no gradient.
+
+    All learners get the same number, and all must ask for it.
+    """
+    sums = torch.where(live, values.detach(), 0).sum(), live.sum()
+    total, count = data_parallel.total("a mean over the batch", *sums)
+    return total / count.clamp(min=1)
+
+
+def sum_of_means(means: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
+    """Adds up losses, each given with the `live` of the samples that it is the mean over.
+
+    Among several learners each is weighted by its share of the live samples, so that the learners'
+    gradients add up to that of one learner with all their samples.
+    """
+    terms = [mean for mean, _ in means]
+    if data_parallel.current():
+        shares = data_parallel.shares(torch.stack([live.sum() for _, live in means]))
+        terms = [term * share for term, share in zip(terms, shares, strict=True)]
+    return sum(terms[1:], terms[0])
 
 
 def split_columns(tensor: Tensor, count: int) -> Tensor:

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from learner import sharing
 from learner.algorithms.base import TEAM, Delivery, Update
 from learner.cloning import Cloning
 from learner.device.upload import Uploader
@@ -21,6 +22,7 @@ from learner.self_play import OpponentPool
 from learner.statistics import NO_GROUP
 from learner.step import AddedLosses, GradientStep
 from learner.user_errors import naming_files
+from policies import data_parallel
 from policies.config import Weights
 from policies.errors import RunError
 from policies.model import acting_tensors, load_arrays, pack, to_arrays, use_kernels
@@ -49,6 +51,8 @@ class LearnerConfig:
     overlap: bool
     freeze_statistics: bool
     user_files: Collection[str]
+    share: sharing.Share
+    peer_timeout_s: float
 
 
 class Learner:
@@ -75,6 +79,7 @@ class Learner:
         self.steps = self.version = 0
         self.opponent_pool: OpponentPool | None = None
         self.uploader = Uploader(self.device)
+        self.group: data_parallel.Group | None = None
         self.notices: list[tuple[int, str]] = []  # log levels and messages, for the driver
         update.step = self.step = GradientStep(update, self.optimizer, cloning, added, self.notices)
         self._acting = acting_tensors(self.model.policies.values())
@@ -119,27 +124,56 @@ class Learner:
 
     def learn(self, *rollouts: Rollout) -> tuple[Weights, Report]:
         """Learns from the rollouts, joined in the order given."""
+        report = self.learn_share(*rollouts)
+        return self.weights(), report
+
+    def learn_share(self, *rollouts: Rollout) -> Report:
+        """The same without the weights. Several learners are all given the same rollouts."""
         began = time.perf_counter()
         lag = self.version - sum(rollout.version for rollout in rollouts) / len(rollouts)
         delivery = self._delivery(rollouts)
         learning = time.perf_counter()
+        with data_parallel.learning_in(self.group):
+            self._learn(delivery, [game for rollout in rollouts for game in rollout.games])
+        if self.group:
+            self._agree(self.group)
+        self.steps += delivery.steps
+        self.version += 1
+        now, statistics = time.perf_counter(), Means()
+        if now > self._reported + STATISTICS_EVERY_S:
+            self._reported, statistics = now, self.statistics()
+        seconds = {"shipping_s": learning - began, "learning_s": now - learning}
+        return self._report(lag, seconds, statistics)
+
+    def _learn(self, delivery: Delivery, games: Sequence[tuple[float, float]]) -> None:
         self.streams.observe(delivery.rows)
         if self.config.overlap:
             self._observe(delivery.rows)
         if self.opponent_pool:
-            self.opponent_pool.rate([game for rollout in rollouts for game in rollout.games])
+            self.opponent_pool.rate(games)
         self.step.schedule(self.progress, self.lr, self._cloning_weight)
         with naming_files(self.config.user_files):
             self.update.update(delivery)
         if not self.config.overlap:  # only now, so that the update began at the policy that acted
             self._observe(delivery.rows)
-        self.steps += delivery.steps
-        self.version += 1
-        weights, now, statistics = self.weights(), time.perf_counter(), Means()
-        if now > self._reported + STATISTICS_EVERY_S:
-            self._reported, statistics = now, self.statistics()
-        seconds = {"shipping_s": learning - began, "learning_s": now - learning}
-        return weights, self._report(lag, seconds, statistics)
+
+    def computes_with(self) -> str:
+        kernels = " with compiled gradients" if self.step.compiled else ""
+        return f"{'a GPU' if self.device.type == 'cuda' else 'a CPU'}{kernels}"
+
+    def join(self) -> None:
+        """Learns with the other learners from now on. `torch.distributed` must be set up."""
+        share = self.config.share
+        self.group = data_parallel.Group(share.rank, share.learners, self.device)
+        self._agree(self.group)
+
+    def _agree(self, group: data_parallel.Group) -> None:
+        """Equal steps keep the learners equal, except for a user's own buffers, such as batch
+        norm's, and the rounding of different CPUs.
+        """
+        modules = self.model, self.update, self.added, *self.streams.modules()
+        own = [t for module in modules for t in (*module.parameters(), *module.buffers())]
+        group.agree(own, [*own, *self.optimizer.moments()])
 
     def compute_gradients(self, batch: Rollout) -> dict[str, np.ndarray]:
         """The gradient of the loss on one rollout, by parameter name. Nothing is changed."""
@@ -162,16 +196,19 @@ class Learner:
         self.version += 1
 
     def _delivery(self, rollouts: tuple[Rollout, ...]) -> Delivery:
-        rows = self._clipped(self.uploader.joined(rollouts))
-        columns: list[tuple[Hashable, int]] = [
-            ((one.source, b), one.serial) for one in rollouts for b in range(one.rows.live.shape[1])
-        ]
+        share, columns = self.config.share, sharing.names(rollouts)
+        kept = share.kept(len(columns))
+        is_padded = len(share.own(len(columns))) < share.width(len(columns))
+        rows = self._clipped(
+            self.uploader.joined(share.padded(rollouts) if self.group else rollouts)
+        )
 
         def on_host() -> MultiAgentBatch:
-            if rows.live.is_cpu:
+            if rows.live.is_cpu and not is_padded:
                 return rows
-            return self._clipped(map_arrays(torch.from_numpy, join(rollouts)))
+            return self._clipped(map_arrays(torch.from_numpy, join(sharing.select(rollouts, kept))))
 
+        columns = columns[kept.start : kept.stop]
         return Delivery(rows, on_host, columns, sum(rollout.steps for rollout in rollouts))
 
     def _clipped(self, rows: MultiAgentBatch) -> MultiAgentBatch:
@@ -246,6 +283,10 @@ class Learner:
             "streams": self.streams.to_arrays(),
             "league": self.opponent_pool.to_arrays() if self.opponent_pool else None,
         }
+
+    def replay(self) -> dict[str, Any] | None:
+        """Of `state`, the only part in which several learners differ."""
+        return self.update.to_arrays().get("replay")
 
     def restore(self, state: Mapping[str, Any]) -> None:
         """A checkpoint of version 1 has no `lr_factor`, `modules` or `losses`."""

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from policies import data_parallel
 from policies.backends import compiled
 
 # On a GPU each parameter starts at a multiple of this many floats, 16 bytes. The fast matrix and
@@ -81,8 +82,11 @@ class Adam:
         return [piece.view_as(parameter) for piece, parameter in pairs]
 
     def apply(self, gradients: Sequence[Tensor], lr: Any, loss: Tensor | None = None) -> Tensor:
-        """Returns the gradient's norm before the clip."""
+        """Returns the gradient's norm before the clip. Several learners step on their sum."""
         state, flat = self.state, self._joined(gradients)
+        if group := data_parallel.current():
+            group.add_up_gradient(flat, 0.0 if loss is None else loss.detach())
+            loss = None
         if self._arrays:
             number = 0.0 if loss is None else loss.item()
             return torch.scalar_tensor(self.compiled_step(flat.numpy(), lr, number))
@@ -204,9 +208,12 @@ class Optimizer:
         pairs = [torch.stack([a.state["step"], a.state["skipped"]]) for a in self.groups.values()]
         return torch.stack(pairs).amax(0).tolist()
 
+    def moments(self) -> list[Tensor]:
+        return [tensor for adam in self.groups.values() for tensor in adam.state.values()]
+
     def tensors(self) -> list[Tensor]:
         """All that a gradient step may change."""
-        own = [t for adam in self.groups.values() for t in (adam.flat, *adam.state.values())]
+        own = [*(adam.flat for adam in self.groups.values()), *self.moments()]
         frozen = [p for m in self._modules for p in m.parameters() if not p.requires_grad]
         return [*own, *frozen, *(buffer for module in self._modules for buffer in module.buffers())]
 

@@ -7,6 +7,8 @@ observation or padding: it can be bootstrapped from, and nothing passes through 
 import torch
 from torch import Tensor
 
+from policies import data_parallel
+
 Lambda = float | Tensor
 
 
@@ -42,7 +44,9 @@ def value_offset(reward: Tensor, discount: Tensor, value: Tensor, live: Tensor) 
     The same cure is reward centring (Naik et al. 2024).
     """
     delta = torch.where(live, reward + discount * value[1:] - value[:-1], 0)
-    return delta.sum((0, 1, 2)) / torch.where(live, 1 - discount, 0).sum((0, 1, 2)).clamp(min=1)
+    sums = delta.sum((0, 1, 2)), torch.where(live, 1 - discount, 0).sum((0, 1, 2))
+    errors, endings = data_parallel.total("the level of values", *sums)
+    return errors / endings.clamp(min=1)
 
 
 def across_episodes(

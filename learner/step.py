@@ -12,8 +12,10 @@ from learner.cloning import Cloning
 from learner.device.compiled import CompiledGradient, compiled_gradient
 from learner.device.cuda_graphs import Recorded, Recorder
 from learner.device.upload import to_device
+from learner.inputs import sum_of_means
 from learner.optimizer import MAIN, Optimizer
 from learner.statistics import NO_GROUP, Stats
+from policies import data_parallel
 from rollout.batch import map_arrays
 
 # By group, then by the name of its metric.
@@ -107,12 +109,15 @@ class GradientStep:
 
     def compiled_steps(self, stack: Minibatch, count: int) -> dict[str, Stats] | None:
         _, lr, cloning_weight = self._schedules
-        if not self.compiled or cloning_weight:
+        # Among several learners each entry has its own weight, and the kernels write one gradient.
+        if not self.compiled or cloning_weight or (data_parallel.current() and len(stack) > 1):
             return None
         adam, statistics = self.optimizer.groups[MAIN], self.update.statistics
         gradient = self.compiled.flat.numpy()
         with self._training_mode():
             losses = self.compiled.each(stack, count)
+            if peers := data_parallel.current():
+                losses = _added_up(peers, self.compiled.flat, losses, *stack.values())
             norms = [adam.compiled_step(gradient, lr, loss) for loss in losses]
         self.updates += count
         statistics.add(
@@ -140,19 +145,29 @@ class GradientStep:
         terms, stats = [], StepStats({}, {})
         for group, samples in minibatch.items():
             term, stats.own[group] = _checked(loss(group, samples), samples.live)
-            terms.append(term)
+            terms.append((term, samples.live))
         if self.cloning and (isinstance(cloning_weight, Tensor) or cloning_weight):
             for group, shown in self.cloning.draw().items():
                 term = shown.mean(self.cloning.loss(group, shown))
                 stats.added[group] = {"bc_loss": term}
-                terms.append(cloning_weight * term)
+                terms.append((cloning_weight * term, shown.live))
         for group, added in self.added.items():
             samples = minibatch[group] if group in minibatch else minibatch[TEAM].groups[group]
             output = self.update.model.policies[group].forward(samples.inputs)
             for name, module in added.items():
-                terms.append(samples.mean(module(output, samples)))
-                stats.added.setdefault(group, {})[name] = terms[-1]
-        return sum(terms[1:], terms[0]), stats
+                term = samples.mean(module(output, samples))
+                stats.added.setdefault(group, {})[name] = term
+                terms.append((term, samples.live))
+        return sum_of_means(terms), stats
+
+
+def _added_up(
+    peers: data_parallel.Group, gradient: Tensor, losses: Iterator[float], stack: Any
+) -> Iterator[float]:
+    """Before it passes each loss on, it makes `gradient` that of all learners' samples."""
+    for share, loss in zip(data_parallel.shares(stack.live.sum(1)).tolist(), losses, strict=True):
+        peers.add_up_gradient(gradient.mul_(share), loss)
+        yield loss
 
 
 def _checked(returned: Any, live: Tensor) -> tuple[Tensor, Stats]:

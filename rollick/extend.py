@@ -6,6 +6,7 @@ Importing this module imports torch.
 from learner.algorithms.base import Loss, Samples
 from learner.algorithms.off_policy import ReplayUpdate
 from learner.algorithms.on_policy import OnPolicyUpdate
+from learner.inputs import batch_mean
 from learner.optimizer import ParameterGroup
 from policies.config import Exploration
 from policies.networks.critics import Critic
@@ -26,4 +27,5 @@ __all__ = [
     "ReplaySettings",
     "ReplayUpdate",
     "Samples",
+    "batch_mean",
 ]

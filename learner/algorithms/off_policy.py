@@ -23,6 +23,7 @@ from learner.inputs import (
 )
 from learner.returns import n_step
 from learner.statistics import Stats
+from policies import data_parallel
 from policies.model import Model, load_arrays, to_arrays
 from policies.policy import Inputs
 from rollout.batch import Batch, MultiAgentBatch, map_arrays
@@ -91,7 +92,9 @@ class ReplayUpdate(Update):
         replay.add(delivery.on_host(), delivery.columns, delivery.steps)
         past_warmup = min(max(replay.steps - settings.warmup, 0), delivery.steps)
         self.pending += past_warmup * settings.updates_per_step
-        while self.pending >= 1 and replay.ready:
+        if self.pending < 1 or not data_parallel.all_learners("a draw", replay.ready):
+            return
+        while self.pending >= 1:
             count = min(int(self.pending), self.at_once)
             if self.target_every:
                 count = min(count, self.target_every - self.updates % self.target_every)

@@ -12,8 +12,8 @@ from learner.algorithms.base import TEAM, Context, Delivery, Minibatch, Samples,
 from learner.inputs import (
     Outcome,
     as_samples,
+    batch_mean,
     global_state,
-    mean_where,
     own_outcome,
     policy_inputs,
     split_columns,
@@ -182,8 +182,8 @@ class OnPolicyUpdate(Update):
         spread = (weights / critic.returns.scale).norm().clamp(min=1e-100)
         advantage = advantage @ (weights / spread).to(advantage.dtype)
         if settings.normalize_advantages:
-            advantage = advantage - mean_where(live, advantage)
-            advantage = advantage * (mean_where(live, advantage.square()) + 1e-12).rsqrt()
+            advantage = advantage - batch_mean(live, advantage)
+            advantage = advantage * (batch_mean(live, advantage.square()) + 1e-12).rsqrt()
         return advantage, target, value
 
     def learn_epochs(self, batch: Minibatch, epochs: int = 1) -> Epoch:
@@ -247,8 +247,8 @@ def _largest_kl(epoch: Epoch) -> float:
     means = []
     for group in groups:
         live, kl = (torch.cat([stats[group][k] for stats in epoch]) for k in ("live", "approx_kl"))
-        means.append(mean_where(live, kl))
-    return float(torch.stack(means).detach().max())
+        means.append(batch_mean(live, kl))
+    return float(torch.stack(means).max())
 
 
 def _explained_variance(value: Tensor, target: Tensor, live: Tensor) -> Tensor:

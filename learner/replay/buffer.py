@@ -9,7 +9,7 @@ A block is always newer than the one that points to it, so the ring never leaves
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +19,9 @@ from torch import Tensor
 from learner.device.upload import to_device
 from learner.inputs import take_rows
 from learner.replay import frame_stack
+from learner.replay.parts import deal
 from learner.replay.sum_tree import SumTree
+from learner.sharing import Share
 from policies.config import ModelConfig
 from policies.errors import UsageError
 from policies.parts import Part
@@ -32,7 +34,11 @@ LARGEST_SAVED = 2 * 2**30
 
 @dataclass(frozen=True)
 class ReplayConfig:
-    """`free_bytes` is the memory that `device` has, and `all_envs` counts all environments."""
+    """`free_bytes` is the memory that `device` has, and `all_envs` counts all environments.
+
+    Among several learners, the sizes are those of one `share`. It `is_copy` if it stores the
+    same rows as another's.
+    """
 
     replay_size: int
     unroll: int
@@ -44,6 +50,8 @@ class ReplayConfig:
     all_envs: int = 1
     free_bytes: float = math.inf
     device: str = "cpu"
+    share: Share = field(default_factory=Share)
+    is_copy: bool = False
 
 
 class Draw(NamedTuple):
@@ -221,24 +229,37 @@ class Replay:
         used = min(self.allocated, self.blocks)
         arrays = [t[: len(t) // self.blocks * used].cpu().numpy().copy() for t in self._tensors()]
         counters = {"allocated": self.allocated, "steps": self.steps, "highest": self.highest}
-        return counters | {"shape": self._shape(), "arrays": arrays}
+        return counters | {"shape": self._shape(), "arrays": arrays, "is_copy": self.config.is_copy}
 
     def load_arrays(self, saved: Mapping[str, Any]) -> bool:
-        """Says whether they fitted: the ring's settings may have changed since."""
-        if tuple(saved["shape"]) != self._shape():
+        """Says whether they fitted: the ring's settings may have changed since.
+
+        Several learners save theirs as `parts`.
+        """
+        parts, share = saved.get("parts", [saved]), self.config.share
+        if len(parts) == share.learners:
+            if tuple(parts[share.rank]["shape"]) != self._shape():
+                return False
+            saved = self._current(parts[share.rank])
+        elif tuple(parts[0]["shape"][1:]) == self._shape()[1:]:
+            saved = deal([self._current(part) for part in parts], share, self.blocks)
+        else:
             return False
         self.allocated, self.steps = saved["allocated"], saved["steps"]
         self.highest = saved["highest"]
-        tensors, arrays = self._tensors(), list(saved["arrays"])
-        # Version 1 holds a global state that nothing reads, before the ring's last two arrays.
-        end = len(arrays) - len(self.stacked) - 2
-        del arrays[end - (len(arrays) - len(tensors)) : end]
-        for tensor, values in zip(tensors, arrays, strict=True):
+        for tensor, values in zip(self._tensors(), saved["arrays"], strict=True):
             tensor[: len(values)] = torch.tensor(values)
         if self.tree:
             items = np.arange(len(self.drawable))
             self.tree.set(items, self.tree.leaves[items])
         return True
+
+    def _current(self, saved: Mapping[str, Any]) -> dict[str, Any]:
+        """Version 1 holds a global state that nothing reads, before the ring's last two arrays."""
+        arrays = list(saved["arrays"])
+        end = len(arrays) - len(self.stacked) - 2
+        del arrays[end - (len(arrays) - len(self._tensors())) : end]
+        return {**saved, "arrays": arrays}
 
     def _shape(self) -> tuple[int, ...]:
         return self.blocks, self.unroll, int(self.config.prioritized), len(self.stacked)

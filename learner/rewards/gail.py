@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 
 from learner.demos import DemoSampler
-from learner.inputs import mean_where
+from learner.inputs import batch_mean
 from learner.rewards.signal import RewardSignal, Transitions, action_size, action_vector
 from policies.networks.mlp import MLP, initialized
 from policies.spec import Spec
@@ -60,7 +60,7 @@ class Gail(RewardSignal):
         if kl is not None:
             excess = kl.view(2, -1).mean(0) - MOST_INFORMATION
             losses["bottleneck"] = self.multiplier.clone() * excess
-            rise = mean_where(steps.live, excess.detach()).nan_to_num(0, 0, 0)
+            rise = batch_mean(steps.live, excess).nan_to_num(0, 0, 0)
             self.multiplier.add_(rise, alpha=MULTIPLIER_RATE).clamp_(min=0)
         return losses
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from learner.inputs import mean_where, policy_inputs
+from learner.inputs import mean_where, policy_inputs, sum_of_means
 from learner.optimizer import Adam, gradients_of
 from learner.rewards.signal import RewardSignal, Transitions
 from learner.statistics import Statistics
@@ -77,6 +77,7 @@ class _Source(nn.Module):
                 continue
             loss = mean_where(some.live, torch.stack(list(losses.values())).sum(0))
             if self.optimizer:
+                loss = sum_of_means([(loss, some.live)])
                 gradients = gradients_of(loss, list(self.optimizer.parameters.values()))
                 self.optimizer.apply(gradients, self.stream.lr, loss)
             report({f"{self.stream.name}_{k}_loss": x for k, x in losses.items()}, some.live)
@@ -151,6 +152,9 @@ class Streams:
             batch.live,
         )
         return map_arrays(lambda tensor: tensor.flatten(0, 2), steps)
+
+    def modules(self) -> list[nn.Module]:
+        return list(self._named().values())
 
     def refuse_faults(self) -> None:
         for source in self._named().values():

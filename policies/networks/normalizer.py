@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from policies import data_parallel
+
 # An entry counts as constant if its deviation is within float32's rounding of its mean, or tiny.
 ROUNDING = 2e-7
 SMALLEST_VARIANCE = 1e-20
@@ -56,9 +58,10 @@ class Normalizer(nn.Module):
         """
         counts = counts.unsqueeze(1)
         x = torch.where(counts, x, 0).double()
-        added = counts.sum()
-        mean = x.sum(0) / added.clamp(min=1)
+        added, sums = data_parallel.total("a normaliser's mean", counts.sum(), x.sum(0))
+        mean = sums / added.clamp(min=1)
         squares = torch.where(counts, (x - mean).square_().add_(spread), 0).sum(0)
+        (squares,) = data_parallel.total("a normaliser's variance", squares)
         total = (self.count + added).clamp(min=1)
         gap = mean - self.mean
         squares += self.count * (self.variance + gap.square() * added / total)
@@ -122,8 +125,10 @@ class ObservationNormalizer(Normalizer):
     def _hold_if_shifted(self, x: Tensor, counts: Tensor, spread: Tensor | float) -> None:
         squares = (x.double() - self.mean).square_().add_(spread)
         squares = torch.where(counts.unsqueeze(1), squares, 0) / (self.variance + self._rounding())
-        shifted = ((squares > FAR**2).sum(0) > counts.sum() / 2).any()
-        informative = self._varies() & (squares.sum(0) < HARDLY_VARIED**2 * counts.sum())
+        sums = counts.sum(), (squares > FAR**2).sum(0), squares.sum(0)
+        count, far, squares = data_parallel.total("a normaliser's first batch", *sums)
+        shifted = (far > count / 2).any()
+        informative = self._varies() & (squares < HARDLY_VARIED**2 * count)
         self.held.copy_(torch.where(shifted, informative, self.held) & (self.count > 1))
         self.limit.copy_(torch.where(self.held, HELD_LIMIT, LIMIT))
         self.count *= ~shifted
@@ -170,8 +175,10 @@ class RewardScale(nn.Module):
         that is 1, since no value has been learned before it.
         """
         reward, had_unit = torch.where(live.unsqueeze(1), reward, 0).double(), self.count > 0
-        self.count.add_((reward != 0).sum(0))
-        self.squares.add_(reward.square().sum(0))
+        sums = (reward != 0).sum(0), reward.square().sum(0)
+        count, squares = data_parallel.total("the scale of rewards", *sums)
+        self.count.add_(count)
+        self.squares.add_(squares)
         unit = torch.where(self.count > 0, self.squares / self.count, 1).sqrt().float()
         unit.clamp_(min=SMALLEST_SCALE)
         factor = torch.where(had_unit, self.unit / unit, 1).clamp_(max=LARGEST_RESCALING)

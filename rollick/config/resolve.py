@@ -74,7 +74,13 @@ def resolve(checked: Settings, env_spec: EnvSpec, atari: bool = False) -> Settin
     envs = defaults.pop("envs")
     values = merge(defaults, given)
     workers = checked.max_workers or values["workers"] or 1
-    values.setdefault("envs_per_worker", max(envs // workers, min(envs, FEWEST_DEFAULT_ENVS)))
+    if checked.learners > 1 and not values["workers"]:
+        raise UsageError(
+            f"`learners` is {checked.learners}, and they are Ray actors, which `workers` 0 does "
+            "without. Set `learners` to 1, or `workers` to 1 or more."
+        )
+    envs_each = max(envs // workers, min(envs, FEWEST_DEFAULT_ENVS))
+    values.setdefault("envs_per_worker", envs_each + -envs_each % checked.learners)
     if algorithm.data == "rollouts":
         fit_batch(values, given, algorithm, workers, usual=envs * defaults["unroll"])
     elif algorithm.data == "replay":

@@ -20,10 +20,12 @@ from rollick.config.types import (
     Layers,
     Maybe,
     MayBeEmpty,
+    Paths,
     PathText,
     Positive,
     Proportion,
     Real,
+    Resources,
     Rows,
     Seconds,
     Section,
@@ -88,6 +90,9 @@ class Settings(Section):
     env_args: Arguments = Field({})
     """Keyword arguments for the environment, as `env_args.NAME`, or `env_args.NAME.KEY` for a
     key of a dict."""
+    env_files: Paths = Field([])
+    """Data files or folders that the environment opens by a relative path. They are copied, with
+    its code, to the nodes that lack them."""
     wrappers: Items = Field([])
     """Environment wrappers, applied in order. Each is `path/to/file.py:Class` or `module:Class`, or
     with arguments `{module:Class: {argument: value}}`."""
@@ -107,12 +112,19 @@ class Settings(Section):
     max_workers: Maybe[Annotated[Whole, Field(ge=1, le=4096)]] = None
     """Most workers to ask the cluster for. Training starts with those that fit, and uses each
     further one as it arrives."""
+    worker_resources: Resources = Field({})
+    """What each worker takes on a cluster, as `worker_resources.NAME`: `CPU` (1 unless set), `GPU`,
+    `memory` in bytes, or a custom resource. A fraction shares one among workers."""
+    learners: Annotated[Whole, Field(ge=1, le=64)] = 1
+    """Number of data-parallel learners, each with a GPU if there are enough. They divide every
+    batch, every minibatch and the replay between them."""
     step_timeout_s: Seconds = 300.0
     """A worker is replaced if one step or reset of an environment takes more than this many
     seconds. With `workers` 0 the run ends instead, and only a value other than the default
     applies."""
     wait_timeout_s: Seconds = 900.0
-    """The run ends if it has waited this many seconds for a cluster's resources."""
+    """The run ends if it has waited this many seconds for a cluster's resources. A learner waits
+    this long for the others, and then all restart."""
     address: Maybe[str] = None
     """Address of the Ray cluster to join. By default it is `RAY_ADDRESS`, else a live cluster on
     this machine, else a new local Ray. `local` always starts a new one."""
@@ -196,11 +208,13 @@ class Settings(Section):
         if env_spec.kind == "single":
             yield "model.share", "with one agent"
         if not self.workers:
-            yield "address wait_timeout_s", "with `workers` 0, which uses no Ray"
+            yield "address wait_timeout_s worker_resources", "with `workers` 0, which uses no Ray"
         if not self.eval.every_steps:
             yield "eval.episodes", "without `eval.every_steps`"
         if self.device == "cpu":
             yield "graphs replay_on_device", "with `device` cpu"
+        if self.learners > 1:
+            yield "graphs", "with several `learners`"
         if not self.normalize_observations:
             yield "observation_statistics", "without `normalize_observations`"
         if self.lr_schedule in ("constant", "adaptive"):

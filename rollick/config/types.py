@@ -6,13 +6,14 @@ import re
 from decimal import Decimal
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
 
 from policies.errors import UsageError
 
 # `100.000` is a hundred to some people, and a hundred thousand to others.
 GROUPED_BY_POINT = re.compile(r"[1-9]\d{0,2}\.\d{3}")
 GROUPED = re.compile(r"[1-9]\d{0,2}(?:(?:,\d{3})+|(?:[\s']\d{3})+|(?:\.\d{3}){2,})")
+SMALLEST_RESOURCE = 0.0001
 MULTIPLES = {"k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9}
 
 log = logging.getLogger("rollick")
@@ -82,6 +83,24 @@ def _word(value: Any) -> Any:
     return "none" if value is None else value.strip().lower() if isinstance(value, str) else value
 
 
+def _resources(given: dict[str, float]) -> dict[str, float]:
+    """Ray would take `cpu` for a custom resource, and wait for a node that has it."""
+    usual = {"cpu": "CPU", "gpu": "GPU", "memory": "memory"}
+    resources = {}
+    for name, amount in given.items():
+        name = usual.get(name.lower().removeprefix("num_").removesuffix("s"), name)
+        if 0 < amount < SMALLEST_RESOURCE or (amount > 1 and amount % 1):
+            raise ValueError(
+                f"Ray takes a whole number of {name}, or a fraction from {SMALLEST_RESOURCE} to 1"
+            )
+        resources[name] = amount
+    return resources
+
+
+def _several(value: Any) -> Any:
+    return [] if value is None else [value] if isinstance(value, str | os.PathLike) else value
+
+
 T = TypeVar("T")
 Maybe = Annotated[T | None, BeforeValidator(_nothing)]
 Choice = Annotated[T, BeforeValidator(_word)]
@@ -96,6 +115,8 @@ Real = Annotated[float, BeforeValidator(_number)]
 Positive = Annotated[Real, Field(gt=0)]
 Seconds = Annotated[Positive, BeforeValidator(_seconds)]
 Weight = Annotated[Real, Field(ge=0)]
+Resources = Annotated[MayBeEmpty[dict[str, Weight]], AfterValidator(_resources)]
+Paths = Annotated[list[PathText], BeforeValidator(_several)]
 Proportion = Annotated[Real, Field(ge=0, le=1)]
 Steps = Annotated[Whole, Field(ge=1, le=10**15)]
 Rows = Annotated[Whole, Field(ge=1, le=2**24)]

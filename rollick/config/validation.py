@@ -44,8 +44,8 @@ def keys(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
 
 
 def is_arguments(name: object) -> bool:
-    """Whether the setting holds keyword arguments for the user's code."""
-    return name in ("env_args", "encoder_args", "network_args", "args")
+    """Whether the setting holds keyword arguments for the user's code, or other names of theirs."""
+    return name in ("env_args", "encoder_args", "network_args", "args", "worker_resources")
 
 
 def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Finds what a user names in their own files, and carries those files to other nodes."""
+"""Finds what a user names in their own files."""
 
 import functools
 import importlib
@@ -8,9 +8,8 @@ import pkgutil
 import re
 import sys
 import sysconfig
-import tempfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -21,11 +20,6 @@ from policies.errors import UsageError, nearest
 from rollick.loading.shadowing import PACKAGES
 from rollick.store import paths
 from rollout.envs.base import FAILURES, crashed
-
-# By folder, the text of each Python file under it.
-Bundle = dict[Path, dict[Path, bytes]]
-
-LARGEST_BUNDLE = 20_000_000
 
 # The packages that hold a run's stored code have names that begin so.
 STORED_PREFIX = "rollick_stored_"
@@ -240,33 +234,10 @@ def is_users_file(module: str, file: str) -> bool:
     return not (ours or "-packages" in file or file.startswith(sysconfig.get_path("stdlib")))
 
 
-def bundle() -> Bundle:
-    """The user's modules that are imported, then up to a limit the Python files beside them."""
-    imported: dict[Path, Path] = {}
-    for name, module in list(sys.modules.items()):
-        file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
-        if file and Path(file).is_absolute() and file.endswith(".py") and is_users(module):
-            path = Path(file)
-            depth = name.count(".") + (path.name == "__init__.py")
-            if path.is_file() and depth < len(path.parents):
-                imported[path] = path.parents[depth]
-    beside = {other: root for path, root in imported.items() for other in path.parent.glob("*.py")}
-    files: Bundle = {}
-    room = LARGEST_BUNDLE
-    for path, root in (imported | beside).items():
-        if path.is_file() and (room := room - path.stat().st_size) >= 0:
-            files.setdefault(root, {})[path.relative_to(root)] = path.read_bytes()
-    return files
-
-
-def unbundle(files: Bundle) -> None:
-    """Makes importable a copy of each folder that this machine lacks."""
-    for root, texts in files.items():
-        for name in texts:
-            _files.add(root / name)
-        if not all((root / name).is_file() for name in texts):
-            _moved[root] = copy = Path(tempfile.mkdtemp(prefix="rollick-code-"))
-            for name, text in texts.items():
-                (copy / name).parent.mkdir(parents=True, exist_ok=True)
-                (copy / name).write_bytes(text)
-            sys.path.append(str(copy))
+def make_importable(files: Iterable[Path], root: Path, here: Path) -> None:
+    """For another node. `files` lay under `root` for the driver, and lie under `here` now."""
+    for file in files:
+        _files.add(file)
+    if here != root:
+        _moved[root] = here
+        sys.path.append(str(here))

@@ -1,7 +1,6 @@
 """The workers and the learner as Ray actors."""
 
-import os
-import sys
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -12,21 +11,22 @@ from ray.exceptions import RayActorError, RayError, RayTaskError
 
 from policies.errors import RunError, UsageError
 from rollick.config.schema import Settings
-from rollick.loading import user_code
+from rollick.loading import shipping
 from rollick.runtime import Lost, Role
 from rollick.runtime.cluster import connected
-from rollick.runtime.host import Learner, Worker
+from rollick.runtime.host import Learner, Worker, lacks_module
 from rollick.runtime.placement import Placement, local_workers
 
 CLOSE_TIMEOUT_S = 5.0
+NO_MODULE_FOR_ACTOR = r"ip=([^,]+),.*ModuleNotFoundError: No module named '(.*?)'"
 
 
 class Actors:
-    def __init__(self, placement: Placement, import_path: list[str]) -> None:
+    def __init__(self, placement: Placement, bundle: shipping.Bundle) -> None:
         self.workers, self.needed, self._placement = placement.workers, placement.needed, placement
         remote = ray.remote(enable_task_events=False)  # they cost on every call
         self._hosts = {host.role: remote(host) for host in (Worker, Learner)}
-        self._code = ray.put((import_path, user_code.bundle()))
+        self._code = ray.put(bundle)
         # By actor, its role and a future that is done once it has a process.
         self._actors: dict[Any, tuple[Role, Any]] = {}
 
@@ -38,7 +38,8 @@ class Actors:
                 f"What the {role} needs cannot be sent to it: {error}. Create that inside the "
                 "callable or class that uses it, or train with `workers` 0."
             ) from None
-        actor = self._hosts[role].options(**self._placement.options(role)).remote()
+        args = [self._placement.learners] if role == "learner" else []
+        actor = self._hosts[role].options(**self._placement.options(role)).remote(*args)
         self._actors[actor] = role, actor.__ray_ready__.remote()
         return actor, actor.build.remote(self._code, packed)
 
@@ -48,7 +49,7 @@ class Actors:
 
     def explain_wait(self, waited_s: float, begun: bool) -> None:
         roles = [role for role, _ in self._placed()]
-        self._placement.explain_wait(waited_s, begun, roles.count("worker"), "learner" in roles)
+        self._placement.explain_wait(waited_s, begun, roles.count("worker"), roles.count("learner"))
 
     def _placed(self) -> list[tuple[Role, Any]]:
         futures = [future for _, future in self._actors.values()]
@@ -83,6 +84,9 @@ class Actors:
                 raise Lost(_gist(cause), actor_died=False) from None
             raise RunError(f"An actor failed:\n{error}") from None
         except RayError as error:
+            # An actor's class could not be loaded, so none of our code has run on that node.
+            if found := re.search(NO_MODULE_FOR_ACTOR, str(error), re.DOTALL):
+                raise lacks_module("Ray", found[1], found[2]) from None
             actor_died = isinstance(error, RayActorError | ray.exceptions.OutOfMemoryError)
             raise Lost(_gist(error), actor_died) from None
 
@@ -109,9 +113,9 @@ def _gist(error: BaseException) -> str:
 @contextmanager
 def open_actors(settings: Settings, default_workers: bool) -> Iterator[Actors]:
     # Where two nodes share a disk, joining them replaces a job's folder, and this would then fail.
-    import_path = [os.path.abspath(path) for path in sys.path]
-    with connected(settings.address, local_workers(settings) + 1):
-        actors = Actors(Placement(settings, default_workers), import_path)
+    bundle = shipping.bundle(settings.env_files)
+    with connected(settings.address, local_workers(settings) + settings.learners):
+        actors = Actors(Placement(settings, default_workers), bundle)
         try:
             yield actors
         finally:

@@ -2,51 +2,80 @@
 
 import logging
 import os
-import sys
+import socket
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any
 
 import ray
 from ray import cloudpickle
 from ray.exceptions import RayError
 
-from policies.errors import UsageError
-from rollick.loading import user_code
-from rollick.runtime import Role, explaining_exits
+from policies.errors import RunError, UsageError
+from rollick.loading import shipping
+from rollick.runtime import Lost, Role, explaining_exits
 from rollick.runtime.cluster import OWN_RAY
+from rollick.runtime.learner_group import Rendezvous
+from rollick.runtime.placement import session_folder
 from rollick.runtime.process import import_torch, keep_freed_memory
 from rollick.training.capacity import explaining_out_of_memory
 
 WORKER_NICENESS = 5
 
 
+def lacks_module(who: str, node: str, module: str) -> UsageError:
+    return UsageError(
+        f"{who} on the node {node} cannot import {module!r}. Install it on every node, or ship it "
+        "with `ray job submit --working-dir`."
+    )
+
+
 class Host:
     role: Role
     part: Any = None
 
-    def build(self, code: tuple[list[str], user_code.Bundle], packed: bytes) -> None:
-        """`code` is the driver's import path, and the user's files."""
-        user_code.unbundle(code[1])
-        sys.path += [path for path in code[0] if path not in sys.path]
+    def build(self, bundle: shipping.Bundle, packed: bytes) -> None:
+        with explaining_exits(self.role), self._naming_node():
+            self._build(bundle, packed)
+
+    def _build(self, bundle: shipping.Bundle, packed: bytes) -> None:
+        shipping.unbundle(bundle, session_folder())
         import_torch()
         import torch
 
         torch.set_num_threads(1)
-        try:
-            with explaining_exits(self.role):
-                self.part = cloudpickle.loads(packed)()
-        except ModuleNotFoundError as error:
-            raise UsageError(
-                f"A {self.role} cannot import {error.name!r}. Install it on every node, or ship it "
-                "with `ray job submit --working-dir`."
-            ) from None
+        self.part = cloudpickle.loads(packed)()
         keep_freed_memory()
         if self.role == "worker" and hasattr(os, "nice"):
             os.nice(WORKER_NICENESS)  # where cores are short, the learner goes first
 
     def call(self, method: str, *args: Any) -> Any:
-        with explaining_exits(self.role), explaining_out_of_memory(self.role):
+        with explaining_exits(self.role), explaining_out_of_memory(self.role), self._naming_node():
             return getattr(self.part, method)(*args)
+
+    @contextmanager
+    def _naming_node(self) -> Iterator[None]:
+        """The driver had the same code running, so what is missing is missing on this node."""
+        try:
+            yield
+        except Exception as error:
+            node = f"{socket.gethostname()} ({ray.util.get_node_ip_address()})"
+            cause: BaseException | None = error
+            while cause and not isinstance(cause, ImportError | FileNotFoundError):
+                cause = cause.__cause__ or cause.__context__
+            if isinstance(cause, ModuleNotFoundError) and cause.name:
+                raise lacks_module(f"A {self.role}", node, cause.name) from None
+            if isinstance(cause, ImportError):
+                raise UsageError(
+                    f"A {self.role} on the node {node} fails to import: {cause}"
+                ) from None
+            if cause and OWN_RAY not in os.environ:
+                raise RunError(
+                    f"{error}\nThis was on the node {node}. If the file is the environment's, name "
+                    "it in `env_files`, and open it by a relative path."
+                ) from None
+            raise
 
     @ray.method(num_returns=2)
     def call_pair(self, method: str, *args: Any) -> Any:
@@ -68,11 +97,13 @@ class Worker(Host):
 class Learner(Host):
     role = "learner"
 
-    def __init__(self) -> None:
+    def __init__(self, learners: int = 1) -> None:
         self._staging = ThreadPoolExecutor(1)
         self._staging_error: Exception | None = None
-        # Ray leaves every GPU visible, also those that it has given to other jobs.
-        if not ray.get_gpu_ids() and OWN_RAY not in os.environ:
+        self._rendezvous = Rendezvous()
+        self._failure: Exception | None = None
+        # Ray leaves every GPU visible, also those that it has given to other jobs or learners.
+        if not ray.get_gpu_ids() and not (learners == 1 and OWN_RAY in os.environ):
             os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
     def call(self, method: str, *args: Any) -> Any:
@@ -80,7 +111,31 @@ class Learner(Host):
             self.part.uploader.stages = False
             message = f"Uploading to the GPU in advance failed, and is off: {self._staging_error}"
             self.part.notices.append((logging.WARNING, message))
+        if method == "listen":
+            return self._rendezvous.listen()
+        if method == "join" or (self.part and self.part.group):
+            return self._call_in_group(method, *args)
         return super().call(method, *args)
+
+    def _call_in_group(self, method: str, *args: Any) -> Any:
+        """After a failure it takes no batch, which the others would mistake for the last."""
+        from policies.data_parallel import PeerLost
+
+        if self._failure:
+            raise self._failure
+        try:
+            if method == "join":
+                config = self.part.config
+                place = config.share.rank, config.share.learners, self.part.device
+                self._rendezvous.join(args[0], *place, config.peer_timeout_s)
+                args = ()
+            return super().call(method, *args)
+        except PeerLost as error:
+            self._failure = Lost(str(error))
+            raise self._failure from None
+        except Exception as error:
+            self._failure = error
+            raise
 
     def expect(self, rollouts: list[Any]) -> None:
         """Uploads each rollout as soon as it exists, if the learner computes on a GPU."""

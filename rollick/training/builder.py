@@ -65,8 +65,10 @@ class Builder:
         """Without the environment, whose code the learner's node may lack."""
         return dataclasses.replace(self, make_env=object, make_vector=None)
 
-    def learner(self, inputs: "LearnerInputs", state: Mapping[str, Any] | None = None) -> "Learner":
+    def learner(
+        self, inputs: "LearnerInputs", state: Mapping[str, Any] | None = None, rank: int = 0
+    ) -> "Learner":
         """With `state`, it goes on from a checkpoint."""
         from rollick.training.learner_builder import build_learner
 
-        return build_learner(self, inputs, state)
+        return build_learner(self, inputs, state, rank)

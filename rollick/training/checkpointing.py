@@ -48,8 +48,8 @@ class Checkpointer:
         while self._learner.pending:
             if self._learner.receive_report() and self._learner.pending:
                 self._reporter.report()
-        self._metrics.statistics.pool(self._learner.ask("statistics"))
-        state = self._learner.ask("state")
+        self._learner.pool_statistics()
+        state = self._learner.state()
         scores: Mapping[str, float] = {}
         try:
             if evaluate and self._plan.settings.eval.every_steps:
@@ -64,15 +64,17 @@ class Checkpointer:
         """After an exception, saves what the learner still has. No callback is run."""
         if not self.unsaved:
             return
-        while self._learner.pending:
+        while self._learner.pending and not self._learner.group_failure:
             with suppress(RunError, UsageError):
                 self._learner.receive_report()
-        self._metrics.stand_at(self._learner.ask("standing"))
+        if self._learner.group_failure:
+            raise RunError("One of the learners has failed.")
+        self._learner.stand_at_learner()
         if not self.unsaved:
             return
         with suppress(RunError, UsageError):  # reading them may be what the run failed on
-            self._metrics.statistics.pool(self._learner.ask("statistics"))
-        state = self._learner.ask("state")
+            self._learner.pool_statistics()
+        state = self._learner.state()
         if _holds_nan({name: part for name, part in state.items() if name != "algorithm"}):
             raise RunError("The learner's state holds NaN.")
         self._write_line_and_checkpoint(state, {})

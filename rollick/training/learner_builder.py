@@ -1,6 +1,8 @@
 """Builds the learner from the settings. This runs in the learner's own process."""
 
+import dataclasses
 import logging
+import math
 import re
 from collections.abc import Mapping
 from functools import partial
@@ -21,13 +23,14 @@ from learner.rewards.rnd import Rnd
 from learner.rewards.signal import RewardSignal
 from learner.rewards.streams import Stream, Streams
 from learner.self_play import OpponentPool, SelfPlayConfig
+from learner.sharing import Share
 from learner.statistics import Statistics
 from learner.user_errors import naming_files
 from policies.backends.compiled import choose_backend
 from policies.config import WORTH_THREADS
 from policies.model import Model, load_arrays, set_precision, to_arrays, use_kernels
 from rollick.config.reward_schema import GailSettings, NoveltySettings, SignalSettings
-from rollick.config.schema import OnPolicySettings, ReplaySettings, RewardedSettings
+from rollick.config.schema import OnPolicySettings, ReplaySettings, RewardedSettings, Settings
 from rollick.loading import user_code
 from rollick.runtime.process import cores
 from rollick.training import capacity
@@ -38,27 +41,36 @@ NEVER = 10**15
 
 
 def build_learner(
-    builder: Builder, inputs: LearnerInputs, state: Mapping[str, Any] | None
+    builder: Builder, inputs: LearnerInputs, state: Mapping[str, Any] | None, rank: int
 ) -> Learner:
     device = choose_device(
         "cpu" if builder.settings.backend == "compiled" else builder.settings.device
     )
     seed = (builder.settings.seed + (state["steps"] if state else 0)) % 2**63
     # `torch.manual_seed` also seeds the GPU, which a learner on the CPU must leave alone.
-    (torch.manual_seed if device.name == "cuda" else torch.default_generator.manual_seed)(seed)
+    set_seed = torch.manual_seed if device.name == "cuda" else torch.default_generator.manual_seed
+    set_seed(seed)
     with capacity.explaining_out_of_memory("learner"), naming_files(_user_files(builder, inputs)):
-        learner = learner_on(device.name, builder, inputs)
+        learner = learner_on(device.name, builder, inputs, rank)
         learner.notices.insert(0, device.notice)
         if state:
             learner.restore(state)
+    if rank:  # the learners begin with the same weights, and then draw differently
+        set_seed(_seed_of(rank))
     return learner
 
 
-def learner_on(device: str, builder: Builder, inputs: LearnerInputs) -> Learner:
+def _seed_of(rank: int) -> int:
+    return hash((torch.initial_seed(), rank)) % 2**63 if rank else torch.initial_seed()
+
+
+def learner_on(device: str, builder: Builder, inputs: LearnerInputs, rank: int = 0) -> Learner:
+    share = Share(rank, builder.settings.learners)
+    builder = dataclasses.replace(builder, settings=_shared(builder.settings, share))
     settings = builder.settings
     compiled, notice = choose_backend(settings.backend) if device == "cpu" else (False, None)
     # What cannot fit is refused first, because initialising a large model takes minutes.
-    replay = _replay(builder, device)
+    replay = _replay(builder, device, share)
     model = _model(builder, inputs, device)
     if compiled:  # before the update copies the model as its target
         use_kernels(model)
@@ -82,6 +94,8 @@ def learner_on(device: str, builder: Builder, inputs: LearnerInputs) -> Learner:
         overlap=not isinstance(settings, OnPolicySettings) or settings.overlap,
         freeze_statistics=settings.observation_statistics == "freeze",
         user_files=_user_files(builder, inputs),
+        share=share,
+        peer_timeout_s=settings.wait_timeout_s,
     )
     beside = cloning if builder.algorithm.data != "demonstrations" else None
     learner = Learner(update.to(device), config, beside, _added_losses(inputs, model, device))
@@ -91,13 +105,24 @@ def learner_on(device: str, builder: Builder, inputs: LearnerInputs) -> Learner:
         learner.notices.append(notice)
     if compiled:
         learner.use_kernels()
-    if device == "cuda" and settings.graphs:
+    if device == "cuda" and settings.graphs and share.learners == 1:
         learner.step.record_with(CudaRecorder())
     if isinstance(settings, RewardedSettings) and settings.self_play:
         every_steps = settings.self_play_every_steps or NEVER
         pool = SelfPlayConfig(settings.seed, settings.self_play_pool, every_steps)
         learner.opponent_pool = OpponentPool(pool, learner.weights().vector)
     return learner
+
+
+def _shared(settings: Settings, share: Share) -> Settings:
+    """`minibatch` counts the samples of all learners. An update gets that of one."""
+    if share.learners == 1:
+        return settings
+    minibatch = share.width(settings.minibatch)
+    if isinstance(settings, OnPolicySettings):  # padding must not add steps to an epoch
+        columns = settings.batch // settings.unroll
+        minibatch = math.ceil(settings.minibatch * share.width(columns) / columns)
+    return settings.model_copy(update={"minibatch": minibatch})
 
 
 def _user_files(builder: Builder, inputs: LearnerInputs) -> list[str]:
@@ -126,10 +151,10 @@ def _threads(builder: Builder, model: Model) -> int:
         return 1
     # Unless it learns from fresh rollouts, a large network leaves workers waiting most of the time.
     busy = builder.settings.workers // (1 if builder.algorithm.data == "rollouts" else 2)
-    return max(cores() - busy, 1)
+    return max((cores() - busy) // builder.settings.learners, 1)
 
 
-def _replay(builder: Builder, device: str) -> Replay | None:
+def _replay(builder: Builder, device: str, share: Share) -> Replay | None:
     """Also refuses a model or a batch that cannot fit. The replay gets what they leave."""
     settings = builder.settings
     sizes = builder.env_spec, builder.model_config, settings
@@ -144,19 +169,22 @@ def _replay(builder: Builder, device: str) -> Replay | None:
     if not isinstance(settings, ReplaySettings):
         return None
     device = device if settings.replay_on_device else "cpu"
+    envs = settings.envs_per_worker
     config = ReplayConfig(
-        replay_size=settings.replay_size,
+        replay_size=math.ceil(settings.replay_size * share.width(envs) / envs),
         unroll=settings.unroll,
         n_step=settings.n_step,
         burn_in=settings.burn_in,
         prioritized=settings.prioritized,
         priority_exponent=settings.priority_exponent,
         save_replay=settings.save_replay,
-        all_envs=settings.envs_per_worker * settings.all_workers,
-        free_bytes=spare[device].nbytes,
+        all_envs=share.width(envs) * settings.all_workers,
+        free_bytes=spare[device].nbytes / (share.learners if device == "cpu" else 1),
         device=device,
+        share=share,
+        is_copy=not share.own(envs),
     )
-    return Replay(builder.env_spec, builder.model_config, config, torch.initial_seed())
+    return Replay(builder.env_spec, builder.model_config, config, _seed_of(share.rank))
 
 
 def _cloning(builder: Builder, inputs: LearnerInputs, model: Model) -> Cloning | None:
@@ -166,7 +194,9 @@ def _cloning(builder: Builder, inputs: LearnerInputs, model: Model) -> Cloning |
     config = CloningConfig(settings.minibatch, settings.bc.sequence)
     if isinstance(settings, RewardedSettings):
         bc = settings.bc
-        config = CloningConfig(bc.minibatch, bc.sequence, bc.weight, bc.steps)
+        config = CloningConfig(
+            math.ceil(bc.minibatch / settings.learners), bc.sequence, bc.weight, bc.steps
+        )
     return Cloning(model, {g: _sampler(inputs, model, "bc", g) for g in model.policies}, config)
 
 
@@ -194,7 +224,8 @@ def _streams(builder: Builder, inputs: LearnerInputs, model: Model) -> list[Stre
         gamma = settings.gamma if own.gamma is None else own.gamma
         if isinstance(own, SignalSettings):
             make = partial(signal, name, own)
-            streams.append(Stream(name, own.weight, gamma, make, own.lr, own.minibatch))
+            minibatch = math.ceil(own.minibatch / settings.learners)
+            streams.append(Stream(name, own.weight, gamma, make, own.lr, minibatch))
         else:
             streams.append(Stream(name, own.weight, gamma))
     return streams

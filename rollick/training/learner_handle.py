@@ -1,12 +1,16 @@
-"""The driver's handle on the learner: its actor, and the batches that it has yet to finish."""
+"""The driver's handle on the learners: their actors, and the batches that they have yet to finish.
+
+Every learner gets every batch, and takes its share of it. The first one speaks for all.
+"""
 
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from policies.errors import RunError
-from rollick.runtime import Future, Lost, Runtime
+from learner.report import Report
+from policies.errors import RunError, UsageError
+from rollick.runtime import POLL_S, Future, Lost, Runtime
 from rollick.store.checkpoints import Checkpoint
 from rollick.training.metrics import Metrics
 from rollick.training.reporting import Notices
@@ -15,39 +19,78 @@ MOST_LOSSES_PER_CHECKPOINT = 6
 
 
 class PendingBatch(NamedTuple):
-    """A batch that the learner has been sent. It has `statistics` if it gets a line of metrics."""
+    """A batch that has been sent. It has `statistics` if it gets a line of metrics."""
 
     weights: Future
-    report: Future
-    statistics: Future | None
+    reports: Sequence[Future]
+    statistics: Sequence[Future]
 
 
 class LearnerHandle:
-    """What the learner reports goes into `metrics`. `weights` are the newest that are ready."""
+    """What the learners report goes into `metrics`. `weights` are the newest that are ready."""
 
     def __init__(
         self,
         runtime: Runtime,
-        build: Callable[[Mapping[str, Any] | None], Any],
+        build: Callable[[Mapping[str, Any] | None, int], Any],
+        count: int,
         metrics: Metrics,
         notices: Notices,
     ) -> None:
-        """`build(state)` makes a learner."""
+        """`build(state, rank)` makes a learner."""
         self._runtime, self._build, self._metrics, self._notices = runtime, build, metrics, notices
+        self._count = count
         self.pending: deque[PendingBatch] = deque()
         self.losses_since_save = 0
 
     def start(self, checkpoint: Checkpoint | None) -> None:
-        build = partial(self._build, checkpoint.learner if checkpoint else None)
-        self.actor, self.built = self._runtime.start("learner", build)
+        self.actors, self.built = [], []
+        for rank in range(self._count):
+            state = _state_for(checkpoint.learner, rank, self._count) if checkpoint else None
+            actor, built = self._runtime.start("learner", partial(self._build, state, rank))
+            self.actors.append(actor)
+            self.built.append(built)
+        self._joined = self._count == 1
+        # Once one of several has failed, the others may wait for it for ever.
+        self.group_failure: Exception | None = None
+
+    def stop(self) -> None:
+        for actor in self.actors:
+            self._runtime.stop(actor)
+
+    def forget_batches(self, cause: Lost) -> None:
+        """Of several learners, some may have had a batch that others lost."""
+        if self.pending and self._count > 1:
+            self.group_failure = self.group_failure or cause
+        self.pending.clear()
+
+    def unbuilt(self) -> list[Future]:
+        return [built for built in self.built if not self._runtime.wait([built], 0)]
 
     def synchronize(self) -> None:
         """Takes over the learner's counters and weights, once it is built."""
-        self._runtime.get(self.built)
-        report = self.ask("standing")
-        self._notices.log(report.notices)
-        self.weights = self._runtime.call(self.actor, "weights")
-        self._metrics.stand_at(report)
+        if self.group_failure:
+            raise self.group_failure
+        self._gather(self.built)
+        if not self._joined:
+            self._join()
+        self.stand_at_learner()
+        self.weights = self._runtime.call(self.actors[0], "weights")
+
+    def stand_at_learner(self) -> None:
+        reports = self._ask_all("standing")
+        self._notices.log(notice for report in reports for notice in report.notices)
+        self._metrics.stand_at(reports[0])
+
+    def _join(self) -> None:
+        if len(backends := set(self._ask_all("computes_with"))) > 1:
+            raise UsageError(
+                f"The learners must compute alike, and have {' and '.join(sorted(backends))}. "
+                "Install Rollick in the same way on every node, or set `device` and `backend`."
+            )
+        (address,) = self._gather([self._runtime.call(self.actors[0], "listen")])
+        self._ask_all("join", address)
+        self._joined = True
 
     def count_loss(self, error: Lost) -> None:
         """Ends the run if the learner has been lost too often with no checkpoint in between."""
@@ -58,24 +101,66 @@ class LearnerHandle:
                 f"It may be running out of memory. Ray says: {error}"
             ) from None
 
-    def ask(self, method: str) -> Any:
-        """Calls a method of the learner, and waits for its result."""
-        return self._runtime.get(self._runtime.call(self.actor, method))
+    def state(self) -> dict[str, Any]:
+        """The first learner's state, with every learner's part of the replay."""
+        first, *others = self.actors
+        futures = [self._runtime.call(first, "state")]
+        state, *parts = self._gather(futures + [self._runtime.call(a, "replay") for a in others])
+        if others and "replay" in state["algorithm"]:
+            state["algorithm"]["replay"] = {"parts": [state["algorithm"]["replay"], *parts]}
+        return state
+
+    def pool_statistics(self) -> None:
+        for means in self._ask_all("statistics"):
+            self._metrics.statistics.pool(means)
+
+    def announce(self, rollout: Future) -> None:
+        if self._count == 1:
+            self._runtime.announce(self.actors[0], rollout)
 
     def send_batch(self, rollouts: Sequence[Future]) -> Future:
         """Returns the future of the weights that follow this batch."""
-        weights, report = self._runtime.call_pair(self.actor, "learn", *rollouts)
-        gets_line = self._metrics.count_batch()
-        statistics = self._runtime.call(self.actor, "statistics") if gets_line else None
-        self.pending.append(PendingBatch(weights, report, statistics))
+        first, *others = self.actors
+        weights, report = self._runtime.call_pair(first, "learn", *rollouts)
+        reports = [report, *(self._runtime.call(one, "learn_share", *rollouts) for one in others)]
+        asked = self.actors if self._metrics.count_batch() else []
+        statistics = [self._runtime.call(actor, "statistics") for actor in asked]
+        self.pending.append(PendingBatch(weights, reports, statistics))
         return weights
 
     def receive_report(self) -> bool:
         """Takes in the oldest batch's report, and says whether it gets a line of metrics."""
         batch = self.pending.popleft()
-        self._metrics.add_report(report := self._runtime.get(batch.report))
-        self._notices.log(report.notices)
+        reports: list[Report] = self._gather(batch.reports)
+        self._metrics.add_report(reports[0])
+        self._notices.log(notice for report in reports for notice in report.notices)
         self.weights = batch.weights
-        if batch.statistics is not None:
-            self._metrics.statistics.pool(self._runtime.get(batch.statistics))
-        return batch.statistics is not None
+        for means in (*(one.statistics for one in reports[1:]), *self._gather(batch.statistics)):
+            self._metrics.statistics.pool(means)
+        return bool(batch.statistics)
+
+    def _ask_all(self, method: str, *args: Any) -> list[Any]:
+        return self._gather([self._runtime.call(actor, method, *args) for actor in self.actors])
+
+    def _gather(self, futures: Sequence[Future]) -> list[Any]:
+        """Raises at the first failure, whichever learner has it."""
+        if self._count == 1:
+            return [self._runtime.get(future) for future in futures]
+        values: dict[Future, Any] = {}
+        try:
+            while waiting := [future for future in futures if future not in values]:
+                if (done := self._runtime.wait(waiting, POLL_S)) is not None:
+                    values[done] = self._runtime.get(done)
+        except Exception as error:
+            self.group_failure = error
+            raise
+        return [values[future] for future in futures]
+
+
+def _state_for(state: dict[str, Any], rank: int, count: int) -> dict[str, Any]:
+    """Leaves out the others' parts of the replay, unless they are to be dealt out again."""
+    parts = state["algorithm"].get("replay", {}).get("parts", ())
+    if len(parts) != count:
+        return state
+    own = {"parts": [part if index == rank else None for index, part in enumerate(parts)]}
+    return state | {"algorithm": state["algorithm"] | {"replay": own}}

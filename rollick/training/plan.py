@@ -18,7 +18,7 @@ from rollick.config import advice, resolve
 from rollick.config.env_settings import ChosenEnv, choose_env, task_of
 from rollick.config.schema import ReplaySettings, Settings
 from rollick.config.validation import merge, validate
-from rollick.loading import stored_code, user_code
+from rollick.loading import shipping, stored_code, user_code
 from rollick.loading.custom_model import find_custom
 from rollick.loading.environments import Env, EnvSource, timeout_here
 from rollick.loading.same_spaces import same_spaces
@@ -183,6 +183,8 @@ def _plan(checked: Settings, env: ChosenEnv, env_spec: EnvSpec) -> Plan:
     settings = resolve.resolve(checked, env_spec, env.source.atari)
     given, own = learner_inputs.gather(settings, env_spec), find_custom(vars(settings.model))
     given.stored.update(own.stored)
+    if settings.workers:
+        given.stored["env_files"] = shipping.data_files(settings.env_files)[0]
     if settings.callback:
         given.stored["callback"] = user_code.find("callback", settings.callback)[0]
     algorithm, code = find_algorithm(settings.algo)[1], own.code

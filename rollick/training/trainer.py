@@ -50,7 +50,9 @@ class Trainer:
         self._begun = False
         self._last_crash = ""
         build = partial(builder.for_learner().learner, plan.learner_inputs)
-        self.learner = LearnerHandle(runtime, build, self.metrics, self.notices)
+        self.learner = LearnerHandle(
+            runtime, build, plan.settings.learners, self.metrics, self.notices
+        )
         self.learner.start(checkpoint)
         self.worker_pool = WorkerPool(runtime, partial(builder.worker, self.metrics.sent))
         self.reporter = Reporter(self.metrics, folder, self._count_workers)
@@ -69,13 +71,13 @@ class Trainer:
                 return
             except Lost as error:
                 self.learner.count_loss(error)
+                self.learner.forget_batches(error)
 
     def _connect_to_learner(self) -> None:
-        """Forgets all that is under way. A learner that does not answer is replaced."""
-        self.learner.pending.clear()
-        self.reason, built = None, self.learner.built
+        """A learner that does not answer is replaced, and with it all the others."""
+        self.reason = None
         try:
-            self._handle_events_until(lambda: bool(self.runtime.wait([built], 0)), built)
+            self._handle_events_until(lambda: not self.learner.unbuilt(), self.learner.unbuilt)
             self.learner.synchronize()
         except Lost as error:
             log.warning("The learner was lost, and goes back to the last checkpoint. %s", error)
@@ -83,7 +85,7 @@ class Trainer:
             raise
 
     def _restart_learner(self) -> None:
-        self.runtime.stop(self.learner.actor)
+        self.learner.stop()
         checkpoint = self.plan.saved_in(self.folder.path)
         self.learner.start(checkpoint)
         self.metrics.reset(checkpoint)
@@ -123,7 +125,7 @@ class Trainer:
         rank = sum(one.index < worker.index for one in ready), len(ready)
         with self.interrupts.abandoning():  # with `workers` 0, the environments step in this call
             rollout, rollout_stats = self.runtime.call_pair(worker.handle, "collect", weights, rank)
-        self.runtime.announce(self.learner.actor, rollout)
+        self.learner.announce(rollout)
         return RolloutRequest(worker, rollout, rollout_stats)
 
     def receive_rollout(self, request: RolloutRequest) -> RolloutStats | None:
@@ -167,11 +169,11 @@ class Trainer:
         A turn waits for the next result, takes it in if it is the learner's report or a new
         worker, and then reports and saves if that is due.
         """
-        report = [self.learner.pending[0].report] if self.learner.pending else []
-        awaited = [*report, *self.worker_pool.starting, *futures]
+        reports = self.learner.pending[0].reports if self.learner.pending else ()
+        awaited = [*reports, *self.worker_pool.starting, *futures]
         done = self.runtime.wait(awaited, timeout) if awaited else None
         batch_gets_line = False
-        if report and done == report[0]:
+        if done in reports:
             batch_gets_line, done = self.learner.receive_report(), None
         elif done in self.worker_pool.starting:
             self.worker_pool.admit(done)
@@ -179,13 +181,15 @@ class Trainer:
         self._report_and_save_if_due(batch_gets_line)
         return done
 
-    def _handle_events_until(self, condition: Callable[[], bool], *futures: Future) -> None:
+    def _handle_events_until(
+        self, condition: Callable[[], bool], futures: Callable[[], list[Future]] = list
+    ) -> None:
         since = time.monotonic()
         while not condition():
             if self.interrupts.cause:
                 raise KeyboardInterrupt
             self.runtime.explain_wait(time.monotonic() - since, self._begun)
-            self.handle_events(futures)
+            self.handle_events(futures())
 
     def _report_and_save_if_due(self, batch_gets_line: bool) -> None:
         unsaved, save_due = self.checkpointer.unsaved, self.checkpointer.is_due

@@ -77,6 +77,27 @@ class TestARunGoesOn:
         assert last["workers_lost"] == 0
         assert_sound(tmp_path / "run", 6000)
 
+    @pytest.mark.parametrize(
+        ("algo", "which", "fault"), [("ppo", 0, "kill"), ("dqn", 1, "kill"), ("ppo", 1, "suspend")]
+    )
+    def test_when_one_of_two_learners_is_lost(self, algo, which, fault, tmp_path, caplog):
+        before = []
+
+        def trouble():
+            before.extend(learners())
+            getattr(before[which], fault)()
+
+        def listen(line):
+            return line["steps"] >= 6000 and line["return_mean"] > 4.5
+
+        more = {"learners": 2, "envs_per_worker": 4, "wait_timeout_s": 20}
+        more |= {"epsilon_steps": 1000, "save_replay": True} if algo == "dqn" else {}
+        last = train(tmp_path, algo, trouble, 10**6, workers=1, listen=listen, **more)
+        assert caplog.text.count("The learner was lost, and goes back") == 1
+        assert len(before) == 2 and last["workers_lost"] == 0 and "The replay" not in caplog.text
+        assert_all_end(before)
+        assert_sound(tmp_path / "run", 6000)
+
 
 def arguments(folder, **more):
     given = as_arguments(settings("ppo", folder, **more))

@@ -30,7 +30,8 @@ def addresses(folder, *command):
 
 
 def test_training_uses_no_address_but_loopback(tmp_path):
-    used = addresses(tmp_path, *ROLLICK, "train", "ppo", "CartPole-v1", "--steps", "5000")
+    given = "--steps", "5000", "--set", "learners=2"
+    used = addresses(tmp_path, *ROLLICK, "train", "ppo", "CartPole-v1", *given)
     assert used and used <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
 
 

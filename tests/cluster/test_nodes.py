@@ -1,5 +1,6 @@
 """A running cluster of several nodes, which come and go."""
 
+import re
 import shutil
 import subprocess
 from unittest import mock
@@ -10,6 +11,7 @@ import yaml
 from ray.cluster_utils import Cluster
 
 import rollick
+from rollick.runtime import placement
 from tests.cluster.runs import (
     SIMULATOR,
     as_arguments,
@@ -20,7 +22,7 @@ from tests.cluster.runs import (
     settings,
     train,
 )
-from tests.helpers import ROLLICK, ROOT, cli, metrics, wait_for
+from tests.helpers import ROLLICK, ROOT, cli, metrics, small, wait_for
 
 pytestmark = pytest.mark.cluster
 STORE = 100_000_000
@@ -36,8 +38,8 @@ def cluster(machine, monkeypatch):
     cluster.shutdown()
 
 
-def add_node(cluster, name, **resources):
-    with mock.patch.dict("os.environ", TEST_NODE=name):
+def add_node(cluster, name, variables=(), **resources):
+    with mock.patch.dict("os.environ", variables, TEST_NODE=name):
         return cluster.add_node(object_store_memory=STORE, **resources)
 
 
@@ -88,6 +90,100 @@ def test_an_own_algorithm_and_loss_reach_nodes_that_lack_their_files(cluster, tm
         algo, out = f"{mine}/own_algorithm.py:DDPG", tmp_path / "run"
         run = rollick.train(algo, "Pendulum-v1", steps=600, workers=1, out=out, settings=given)
     assert run.metrics["updates"] and run.metrics["habit_loss"] > 0
+
+
+def test_two_learners_on_two_nodes_outlive_one_of_them(cluster, tmp_path, caplog):
+    add_node(cluster, "cpu", num_cpus=1)
+    nodes, found = {name: add_node(cluster, name, num_cpus=0, num_gpus=1) for name in "ab"}, []
+
+    def trouble():
+        found.append({learner.environ()["TEST_NODE"] for learner in learners()})
+        # The driver itself may use one of the nodes.
+        own = ray.get_runtime_context().get_node_id()
+        cluster.remove_node(next(n for n in nodes.values() if n.node_id != own), False)
+        add_node(cluster, "new", num_cpus=0, num_gpus=1)
+
+    def listen(line):
+        if done := line["steps"] >= 6000 and line["return_mean"] > 4.5:
+            found.append({learner.environ()["TEST_NODE"] for learner in learners()})
+        return done
+
+    train(tmp_path, "ppo", trouble, 10**6, workers=1, listen=listen, learners=2)
+    assert found[0] == {"a", "b"} and len(found[1]) == 2 and "new" in found[1]
+    assert "The learner was lost" in caplog.text
+    assert_sound(tmp_path / "run", 6000)
+
+
+def test_workers_go_where_their_resources_are(cluster, tmp_path, monkeypatch):
+    add_node(cluster, "plain", num_cpus=6)
+    add_node(cluster, "licensed", num_cpus=5, num_gpus=1, resources={"licence": 3})
+    held = {}
+
+    def look():
+        free = ray.available_resources()
+        held.update({k: x - free.get(k, 0) for k, x in ray.cluster_resources().items()})
+
+    each = {"worker_resources": {"cpu": 2, "GPU": 0.25, "licence": 1}}
+    train(tmp_path, "ppo", look, steps=3000, **each)
+    assert (held["CPU"], held["GPU"], held["licence"]) == (4, 0.5, 2)
+    assert {one.node for one in seeded(tmp_path)} == {"licensed"}
+    monkeypatch.setattr(placement, "GROWTH_TIMEOUT_S", 1)
+    with pytest.raises(rollick.UsageError, match=r"can hold 2 workers with 2 CPUs.*not growing"):
+        rollick.resume(tmp_path / "run", steps=10**6, workers=3)
+
+
+WITH_DATA = """
+import pathlib, subprocess, gymnasium
+def make():
+    beside = pathlib.Path(__file__).with_name("maps") / "deep" / "length.txt"
+    told = subprocess.run(["tools/tell"], capture_output=True, check=True).stdout
+    return gymnasium.make("Pendulum-v1", max_episode_steps=int(beside.read_text()) + int(told))
+"""
+
+
+def test_data_files_reach_a_node_that_lacks_them_or_has_old_ones(cluster, tmp_path, monkeypatch):
+    add_node(cluster, "far", num_cpus=2)
+    monkeypatch.chdir(tmp_path)
+    length, tell = tmp_path / "sim/maps/deep/length.txt", tmp_path / "tools/tell"
+    length.parent.mkdir(parents=True)
+    tell.parent.mkdir()
+    (tmp_path / "sim/with_data.py").write_text(WITH_DATA)
+    put = ray.put
+
+    def run(out, files, change):
+        """The driver has read the files by its first `put`, and no actor has started."""
+        length.write_text("4")
+        tell.write_text("#!/bin/sh\necho 3")
+        tell.chmod(0o755)
+        with mock.patch("ray.put", lambda value: (change(), put(value))[1]):
+            given = {"steps": 100, "workers": 2, "settings": small("ppo", env_files=files)}
+            return rollick.train("ppo", "sim/with_data.py:make", out=out, **given).metrics
+
+    files = ["sim/maps", "tools/tell"]
+    assert run("same", files, int)["length_mean"] == 7
+    assert run("old", files, lambda: length.write_text("9"))["length_mean"] == 7
+    assert run("absent", files, lambda: (length.unlink(), tell.unlink()))["length_mean"] == 7
+    with pytest.raises(rollick.RunError, match=r"(?s)tools/tell.*on the node .* in `env_files`"):
+        run("forgotten", [], tell.unlink)
+
+
+WITHOUT = """
+import sys
+class Absent:
+    def find_spec(self, name, *_):
+        if name == {!r}:
+            raise ModuleNotFoundError(f"No module named {{name!r}}", name=name)
+sys.meta_path.insert(0, Absent())
+"""
+
+
+@pytest.mark.parametrize("package", ["Box2D", "rollick"])
+def test_a_missing_package_is_named_with_its_node(cluster, tmp_path, package):
+    (tmp_path / "sitecustomize.py").write_text(WITHOUT.format(package))
+    add_node(cluster, "bare", {"PYTHONPATH": str(tmp_path)}, num_cpus=1)
+    done = cli("train", "ppo", "LunarLander-v3", "--workers", 1, cwd=tmp_path, timeout=120)
+    assert done.returncode == 2
+    assert re.search(rf"Error: .* on the node .*127.0.0.1.* cannot import '{package}'", done.stderr)
 
 
 def test_two_runs_share_a_cluster_which_stays_up(cluster, tmp_path):

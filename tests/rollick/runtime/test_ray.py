@@ -49,6 +49,35 @@ class TestOnTheUsersRay:
         assert 0 < first.metrics["updates"] < last["updates"] and last["steps"] >= 500
         assert first.metrics["workers"] == 1 and last["skipped_updates"] == 0
 
+    def test_a_run_and_its_replay_resume_with_any_number_of_learners(self, tmp_path, caplog):
+        settings = small("apex", learners=2, save_replay=True, warmup=100)
+        done = rollick.train("apex", Counter, steps=300, workers=1, out=tmp_path, settings=settings)
+        for learners in (2, 3, 1):
+            steps, before = done.metrics["steps"] + 48, done.metrics["updates"]
+            done = rollick.resume(tmp_path, steps=steps, settings={"learners": learners})
+            assert done.metrics["updates"] > before > 0  # sooner than a new warm-up would allow
+        assert "The replay" not in caplog.text
+
+    def test_a_seed_repeats_with_several_learners(self, tmp_path):
+        for name in "ab":
+            given = {"out": tmp_path / name, "settings": small("ppo", learners=2, minibatch=8)}
+            rollick.train("ppo", "CartPole-v1", steps=300, workers=1, **given)
+        assert_same(*(checkpoints.latest(tmp_path / name).learner["model"] for name in "ab"))
+
+    def test_an_error_in_the_second_learner_ends_the_run_with_its_place(self, tmp_path):
+        (tmp_path / "loss.py").write_text(
+            textwrap.dedent("""
+            import torch
+            from rollick import extend
+            class Second(extend.Loss):
+                def forward(self, output, samples):
+                    return output.scores.sum(1) * (1 / (1 - torch.distributed.get_rank()))
+            """)
+        )
+        settings = small("ppo", learners=2, losses=[f"{tmp_path}/loss.py:Second"])
+        with pytest.raises(rollick.UsageError, match=r"loss.py, line 6, in forward: ZeroDivision"):
+            rollick.train("ppo", Counter, workers=1, out=tmp_path / "run", settings=settings)
+
     def test_a_seed_repeats_and_every_environment_is_closed(self, tmp_path):
         env = partial(Recorded, str(tmp_path))
         for name in "ab":
@@ -144,7 +173,7 @@ class TestOnTheUsersRay:
         module = types.ModuleType("only_here")
         exec("from tests.envs import Counter\nclass Env(Counter): pass", vars(module))
         monkeypatch.setitem(sys.modules, module.__name__, module)
-        with pytest.raises(rollick.UsageError, match=r"cannot import 'only_here'. Install it"):
+        with pytest.raises(rollick.UsageError, match=r"node .* cannot import 'only_here'. Install"):
             rollick.train("ppo", module.Env, workers=1, out=tmp_path)
 
 

@@ -1,0 +1,100 @@
+"""A job whose run is in an object store. The lease and the outage take their real times."""
+
+import json
+import os
+import shutil
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.cluster.runs import SIMULATOR_FILE, as_arguments, assert_sound, ray_command, settings
+from tests.helpers import metrics, wait_for
+
+pytestmark = pytest.mark.cluster
+EVERY_S, AWAY_S = 5, 60
+
+
+class Head:
+    """A machine with a disk of its own, which has its home, Ray's files and temporary files."""
+
+    def __init__(self):
+        self.disk = tempfile.mkdtemp()
+        self.variables = dict.fromkeys(("HOME", "RAY_TMPDIR", "TMPDIR"), self.disk)
+        self.ray("get-auth-token", "--generate")
+        self.ray("start", "--head", "--num-cpus=1")
+
+    def ray(self, *arguments, **options):
+        return ray_command(*arguments, env=self.variables, **options)
+
+    def log(self):
+        assert "failed" not in self.ray("job", "status", "job"), self.ray("job", "logs", "job")
+        return self.ray("job", "logs", "job")
+
+    def destroy(self):
+        doomed = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if process.environ().get("HOME") == self.disk and process.pid != os.getpid():
+                    process.suspend()  # so that none sees another end, and saves
+                    doomed.append(process)
+        for process in doomed:
+            process.kill()
+        psutil.wait_procs(doomed, 30)
+        shutil.rmtree(self.disk, ignore_errors=True)
+
+
+def test_the_same_command_goes_on_after_the_head_and_its_disk_are_destroyed(machine, s3):
+    (app := machine / "app").mkdir()
+    shutil.copy(SIMULATOR_FILE, app)
+    (app / "stop.py").write_text(
+        f"import os\ndef asked(line): return os.path.exists({str(machine / 'stop')!r})"
+    )
+    given = settings("ppo", machine, 0.005, checkpoint_every_s=EVERY_S, callback="stop.py:asked")
+    train = "rollick", "train", "ppo", "simulator.py:Simulator", "--workers", 1, "--resume"
+    submit = "job", "submit", "--working-dir", ".", "--no-wait", "--submission-id", "job", "--"
+    command = *submit, *train, "--out", s3.url("night"), *as_arguments(given)
+
+    def stored_steps():
+        return max((int(name[:16]) for name in s3.names("night/checkpoints/step-")), default=0)
+
+    head = Head()
+    try:
+        head.ray(*command, cwd=app)
+        before = wait_for(lambda: head.log() and stored_steps(), 240)
+        s3.stop()
+        time.sleep(AWAY_S)
+        s3.start()
+        wait_for(lambda: "up to date again" in head.log())
+        assert head.log().count("the uploads will catch up") == 1
+        caught_up = stored_steps()
+        assert caught_up > before
+        wait_for(lambda: stored_steps() > caught_up)
+        time.sleep(EVERY_S / 2)
+        (copy,) = (one.parent for one in Path(head.disk).glob("rollick-*/night/metrics.jsonl"))
+        reached = metrics(copy)
+    finally:
+        head.destroy()
+    died, saved = time.monotonic(), stored_steps()
+    at_save = next(line for line in reached if line["steps"] >= saved)
+    assert reached[-1]["time_s"] - at_save["time_s"] <= EVERY_S + 1
+
+    head = Head()
+    try:
+        head.ray(*command, cwd=app)
+        wait_for(lambda: "If that is dead, its lease ends" in head.log())
+        host = json.loads(s3.read("night/.lease"))["token"]
+        wait_for(lambda: json.loads(s3.read("night/.lease"))["token"] != host)
+        assert time.monotonic() - died < 120
+        wait_for(lambda: stored_steps() > saved)
+        (machine / "stop").touch()
+        wait_for(lambda: f"Run folder: {s3.url('night')}" in head.log())
+    finally:
+        head.destroy()
+    run = s3.download("night", machine / "night")
+    kept = [line for line in reached if line["time_s"] <= at_save["time_s"]]
+    assert metrics(run)[: len(kept)] == kept and not (run / ".lease").exists()
+    assert_sound(run, saved)
