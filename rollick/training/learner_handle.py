@@ -3,6 +3,8 @@
 Every learner gets every batch, and takes its share of it. The first one speaks for all.
 """
 
+import math
+import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -10,6 +12,7 @@ from typing import Any, NamedTuple
 
 from learner.report import Report
 from policies.errors import RunError, UsageError
+from rollick.config.schema import Settings
 from rollick.runtime import POLL_S, Future, Lost, Runtime
 from rollick.store.checkpoints import Checkpoint
 from rollick.training.metrics import Metrics
@@ -33,13 +36,13 @@ class LearnerHandle:
         self,
         runtime: Runtime,
         build: Callable[[Mapping[str, Any] | None, int], Any],
-        count: int,
+        settings: Settings,
         metrics: Metrics,
         notices: Notices,
     ) -> None:
         """`build(state, rank)` makes a learner."""
         self._runtime, self._build, self._metrics, self._notices = runtime, build, metrics, notices
-        self._count = count
+        self._count, self._timeout_s = settings.learners, settings.wait_timeout_s
         self.pending: deque[PendingBatch] = deque()
         self.losses_since_save = 0
 
@@ -147,10 +150,14 @@ class LearnerHandle:
         if self._count == 1:
             return [self._runtime.get(future) for future in futures]
         values: dict[Future, Any] = {}
+        deadline = math.inf
         try:
             while waiting := [future for future in futures if future not in values]:
                 if (done := self._runtime.wait(waiting, POLL_S)) is not None:
                     values[done] = self._runtime.get(done)
+                    deadline = time.monotonic() + self._timeout_s
+                elif time.monotonic() > deadline:
+                    raise Lost("One learner is `wait_timeout_s` behind the others.")
         except Exception as error:
             self.group_failure = error
             raise

@@ -50,9 +50,7 @@ class Trainer:
         self._begun = False
         self._last_crash = ""
         build = partial(builder.for_learner().learner, plan.learner_inputs)
-        self.learner = LearnerHandle(
-            runtime, build, plan.settings.learners, self.metrics, self.notices
-        )
+        self.learner = LearnerHandle(runtime, build, plan.settings, self.metrics, self.notices)
         self.learner.start(checkpoint)
         self.worker_pool = WorkerPool(runtime, partial(builder.worker, self.metrics.sent))
         self.reporter = Reporter(self.metrics, folder, self._count_workers)

@@ -53,10 +53,11 @@ def test_the_same_command_goes_on_after_the_head_and_its_disk_are_destroyed(mach
     (app / "stop.py").write_text(
         f"import os\ndef asked(line): return os.path.exists({str(machine / 'stop')!r})"
     )
-    given = settings("ppo", machine, 0.005, checkpoint_every_s=EVERY_S, callback="stop.py:asked")
+    given = settings("ppo", machine, 0.005, checkpoint_every_s=EVERY_S)
     train = "rollick", "train", "ppo", "simulator.py:Simulator", "--workers", 1, "--resume"
     submit = "job", "submit", "--working-dir", ".", "--no-wait", "--submission-id", "job", "--"
     command = *submit, *train, "--out", s3.url("night"), *as_arguments(given)
+    command += "--set", "callback=stop.py:asked"
 
     def stored_steps():
         return max((int(name[:16]) for name in s3.names("night/checkpoints/step-")), default=0)
