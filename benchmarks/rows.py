@@ -35,6 +35,7 @@ CARTPOLE = "CartPole-v1"
 TAXI = "benchmarks/tasks.py:strict_taxi"
 REPEAT = "popgym:popgym-RepeatPreviousEasy-v0"
 VAULT = "examples/vault.py:Vault"
+LOCK = yaml.safe_load((Path(__file__).parent.parent / "examples/lock.yaml").read_text())
 GRU = {"model.memory": "gru"}
 ALONE = {"workers": 0}
 TWO = {"workers": 2}
@@ -135,4 +136,6 @@ ROWS = {
         "bc", Demos(LANDER, 50, shuffled=True), 40_000, control=True
     ),
     "bc-vault": imitation("bc", Demos(LOCKSMITH, 200), 40_000, GRU, quick=True),
+    "ppo-lock-curriculum": Row("ppo", LOCK["env"], 1, 200_000, {"curriculum": LOCK["curriculum"]}),
+    "ppo-lock-control": Row("ppo", LOCK["env"], 1, 200_000, control=True),
 }

@@ -1,6 +1,7 @@
 """Prints docs/settings.md from the code. `make docs` runs it, and a test compares the two."""
 
 import json
+from typing import get_origin
 
 from rollick.algorithms import ALGORITHMS
 from rollick.config.reward_schema import (
@@ -70,6 +71,9 @@ def rows(section, prefix=""):
         if name == "rewards" or name not in section.__annotations__:
             continue
         if inner := section_in(field.annotation):
+            if get_origin(field.annotation) is list:
+                yield f"| `{name}` | `[]` | {field.description} |"
+                name += "[]"
             yield from rows(inner, f"{name}.")
             continue
         default = "required" if field.is_required() else f"`{json.dumps(field.default)}`"

@@ -1,5 +1,6 @@
 """The learner: takes rollouts, runs the algorithm's update, and hands out versioned weights."""
 
+import dataclasses
 import logging
 import time
 from collections.abc import Collection, Mapping, Sequence
@@ -156,6 +157,19 @@ class Learner:
             self.update.update(delivery)
         if not self.config.overlap:  # only now, so that the update began at the policy that acted
             self._observe(delivery.rows)
+
+    def configure(self, changes: Mapping[str, Any]) -> None:
+        """Takes new values of settings that are read anew for each batch."""
+        own = {key: value for key, value in changes.items() if key in ("lr", "lr_final")}
+        self.config = dataclasses.replace(self.config, **own)
+        update: Any = self.update
+        if hasattr(update, "settings"):
+            update.settings = update.settings.model_copy(update=changes)
+        if self.step.recorded and changes.keys() - own.keys():  # a graph holds the old numbers
+            self.step.recorded.graphs.clear()
+
+    def model_arrays(self) -> dict[str, np.ndarray]:
+        return to_arrays(self.model)
 
     def computes_with(self) -> str:
         kernels = " with compiled gradients" if self.step.compiled else ""

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from rollick.demos.recording import record
     from rollick.demos.writer import DemoWriter
     from rollick.evaluation import evaluate
+    from rollick.training.live_run import Run
     from rollick.training.running import Result
 
 __version__ = "0.1.0"
@@ -22,6 +23,7 @@ __all__ = [
     "DemoWriter",
     "Result",
     "RewardSignal",
+    "Run",
     "RunError",
     "Transitions",
     "UsageError",
@@ -39,6 +41,7 @@ _HOMES = {
     "Agent": "rollick.agent",
     "load": "rollick.agent",
     "Result": "rollick.training.running",
+    "Run": "rollick.training.live_run",
     "evaluate": "rollick.evaluation",
     "record": "rollick.demos.recording",
     "DemoWriter": "rollick.demos.writer",

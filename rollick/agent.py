@@ -10,11 +10,12 @@ import numpy as np
 import torch
 
 from policies import action_selection
+from policies.config import ModelConfig
 from policies.errors import UsageError
 from policies.model import Model, load_arrays
 from policies.parts import BadValue
 from policies.policy import Inputs, Output, Policy
-from policies.spec import AGENT_PART, CLOCK_PART, MASK_KEY
+from policies.spec import AGENT_PART, CLOCK_PART, MASK_KEY, EnvSpec
 from rollick.config.resolve import with_classes_of
 from rollick.loading.custom_model import find_custom
 from rollick.loading.stored_code import Code
@@ -36,6 +37,14 @@ def load(run: str | os.PathLike[str], best: bool = False) -> "Agent":
         return Agent(restore_model(checkpoint))
     with_critics = functools.cache(functools.partial(restore_model, checkpoint, True))
     return Agent(restore_model(checkpoint), with_critics)
+
+
+def from_arrays(
+    env_spec: EnvSpec, config: ModelConfig, arrays: Mapping[str, np.ndarray]
+) -> "Agent":
+    with ProcessState(ours=True):
+        load_arrays(model := Model(env_spec, config), arrays)
+    return Agent(model.requires_grad_(False))
 
 
 def restore_model(checkpoint: checkpoints.Checkpoint, custom_critics: bool = False) -> Model:

@@ -51,8 +51,9 @@ def train(
 ) -> Result:
     """Trains a new policy. The arguments override `settings`, whose keys may be dotted or nested.
 
-    `callback` gets each line of metrics, and stops the run by returning True. Ctrl-C saves, and
-    then raises KeyboardInterrupt. With `resume`, a run that is already in `out` is continued.
+    `callback` gets each line of metrics, and stops the run by returning True. If it requires a
+    second argument, that is the live `Run`. Ctrl-C saves, and then raises KeyboardInterrupt. With
+    `resume`, a run that is already in `out` is continued.
     """
     checked, env = _checked(
         settings, env, algo=algo, steps=steps, workers=workers, seed=seed, out=out
@@ -115,7 +116,8 @@ def _continue(
             if (done := checkpoint.learner["steps"]) >= checked.steps:
                 log.info("The run has done %s steps already. Raise --steps to go on.", f"{done:,}")
                 return Result(place.out, {"steps": done})
-            if repeated and Metrics(checkpoint).reached(checked.stop_return):
+            last_stage = checkpoint.counters.get("stage", 0) >= len(checked.curriculum) - 1
+            if repeated and last_stage and Metrics(checkpoint).reached(checked.stop_return):
                 log.info("The run has reached `stop_return` already. Raise it to go on.")
                 return Result(place.out, {"steps": done}, "stop_return")
             checkpoint = plan.ready_to_resume(path, checkpoint)
@@ -128,6 +130,8 @@ def build(
 ) -> tuple["Worker", "Learner"]:
     """A worker and a learner in this process, for a training loop of your own."""
     plan = make_plan(*_checked(settings, env, algo=algo, workers=0))
+    if plan.settings.curriculum:
+        raise UsageError("Only `train` moves through a `curriculum`. In a loop, set `env_args`.")
     from rollick.runtime.inline import learner_apart  # imports torch, whose threads are now set up
 
     builder = plan.builder()

@@ -43,10 +43,10 @@ def _assignments(_context: Any, _option: Any, texts: Sequence[str]) -> dict[str,
     return settings
 
 
-_env = click.option("--env", help="The environment, if it has moved or was made in Python.")
+_env = click.option("--env", help="The environment, in place of the run's own or for a script.")
 _best = click.option("--best", is_flag=True, help="Take the run's best policy, not its latest.")
 _opponent = click.option(
-    "--opponent", metavar="random|DIR", help="In a game of two, who takes the other seat."
+    "--opponent", metavar="POLICY", help="In a game of two, who takes the other seat."
 )
 _set = click.option(
     "--set",
@@ -136,13 +136,16 @@ def resume(run: str, **options: Any) -> None:
 
 
 @cli.command("eval")
-@click.argument("run", metavar="DIR")
+@click.argument("run", metavar="POLICY")
 @click.option("--episodes", default=10, type=click.IntRange(1), show_default=True)
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @_opponent
 @_playing
 def evaluate(run: str, as_json: bool, **options: Any) -> None:
-    """Play episodes with a run's policy and print its return."""
+    """Play episodes with a policy and print its return.
+
+    POLICY is a run folder, a script as path/to/file.py:policy, or random.
+    """
     with contextlib.redirect_stdout(sys.stderr):  # whatever the environment prints
         result = rollick.evaluate(run, **options)
     if as_json:
@@ -152,24 +155,39 @@ def evaluate(run: str, as_json: bool, **options: Any) -> None:
 
 
 @cli.command()
-@click.argument("run", metavar="DIR")
+@click.argument("names", metavar="POLICY...", nargs=-1, required=True)
+@click.option("--episodes", default=100, type=click.IntRange(1), show_default=True)
+@click.option("--json", "as_json", is_flag=True, help="Print a JSON list.")
+@_opponent
+@_playing
+def compare(as_json: bool, **options: Any) -> None:
+    """Play runs and scripts on the same episodes, and print a table."""
+    from rollick.tools.compare import as_text, compare
+
+    with contextlib.redirect_stdout(sys.stderr):
+        rows = compare(**options)
+    click.echo(json.dumps(rows) if as_json else as_text(rows))
+
+
+@cli.command()
+@click.argument("run", metavar="POLICY")
 @click.option("--episodes", default=10, type=click.IntRange(1), show_default=True)
 @click.option("--out", metavar="FILE", required=True, help="The demonstrations file to write.")
 @_playing
 def record(run: str, out: str, **options: Any) -> None:
-    """Write a run's play as demonstrations."""
+    """Write a policy's play as demonstrations."""
     _show(rollick.record(run, out=out, **options))
 
 
 @cli.command()
-@click.argument("run", metavar="DIR")
+@click.argument("run", metavar="POLICY")
 @click.option("--out", metavar="FILE", required=True, help="A .gif or .mp4 file.")
 @click.option("--episodes", default=1, type=click.IntRange(1), show_default=True)
 @click.option("--frames", default=1200, type=click.IntRange(1), show_default=True, help="At most.")
 @_opponent
 @_playing
 def watch(**options: Any) -> None:
-    """Film a run's policy."""
+    """Film a policy."""
     from rollick.tools.watch import watch
 
     click.echo(f"Wrote {watch(**options)}")
@@ -230,6 +248,8 @@ def _show(result: dict[str, Any]) -> None:
         "Return {return_mean:.5g} (deviation {return_std:.3g}) and length {length_mean:.5g}, "
         "over {episodes} episodes.".format(**result)
     )
+    if result["low"] is not None:
+        click.echo("The mean's 95% interval is {low:.5g} to {high:.5g}.".format(**result))
     for agent, mean in result.get("return_by_agent", {}).items():
         click.echo(f"  {agent}: {mean:.5g}")
     if "wins" in result:

@@ -12,6 +12,7 @@ class Episode(NamedTuple):
     """`returns` has one entry for each of the EnvSpec's agents, in the environment's own units.
 
     Against an opponent it has only ours, and `result` is 1 for a win, a half for a draw, or 0.
+    In an evaluation, `number` orders the episodes by their seeds.
     """
 
     env: int
@@ -19,6 +20,7 @@ class Episode(NamedTuple):
     returns: tuple[float, ...]
     info: dict[str, float] | None = None
     result: float | None = None
+    number: int = 0
 
     @property
     def score(self) -> float:
@@ -28,7 +30,8 @@ class Episode(NamedTuple):
 class RolloutStats(NamedTuple):
     """The little that the driver needs to know of a rollout.
 
-    `notices` are log levels and messages for the driver's log.
+    `notices` are log levels and messages for the driver's log. `epoch` is the one that the worker
+    was given with its environment.
     """
 
     steps: int
@@ -37,6 +40,7 @@ class RolloutStats(NamedTuple):
     seconds: dict[str, float]
     crashes: list[str]
     notices: tuple[tuple[int, str], ...] = ()
+    epoch: int = 0
 
 
 class EpisodeTracker:

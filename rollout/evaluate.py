@@ -1,10 +1,11 @@
 """Plays whole episodes, to evaluate or show a policy. Nothing is learned."""
 
 import copy
+import itertools
 import logging
 import math
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,16 +18,19 @@ from policies.policy import Output, Policy
 from policies.spec import EnvSpec
 from rollout.batch import map_arrays
 from rollout.envs.adapters import adapt
-from rollout.envs.base import MakeEnv, TimeStep
+from rollout.envs.base import GroupStep, MakeEnv, TimeStep
 from rollout.envs.pool import Pool
 from rollout.episodes import Episode, EpisodeTracker
 from rollout.inference import PolicyRunner, Select, acting_threads
 from rollout.opponents import Opponent
 from rollout.process_state import Acting, ProcessState
+from rollout.scripts import Script, ScriptRunner
 
 MOST_SLOTS = 24  # even, so that an opponent has each seat as often
 # Keeps these seeds apart from every worker's.
 SEED_STREAM = 2
+
+Side = Mapping[str, Policy] | Script
 
 log = logging.getLogger("rollick")
 
@@ -53,7 +57,7 @@ def _uniform(_: Policy, output: Output, noise: Noise) -> Choice:
 
 @dataclass(frozen=True)
 class Evaluator:
-    """The episodes are shared out among slots, each with a seed of its own. At most `envs` copies
+    """The episodes are shared out among slots, and each has its own seed. At most `envs` copies
     of the environment are open, and play the slots in waves, so their number changes no result.
 
     An `opponent` takes one seat of each game. A given `pool` is played in, and left open. `look`
@@ -63,19 +67,20 @@ class Evaluator:
     name: str
     make_env: MakeEnv
     env_spec: EnvSpec
-    policies: Mapping[str, Policy]
+    policies: Side
     select: Select
     episodes: int
     seed: int
     longest: int
-    opponent: tuple[Mapping[str, Policy], Select] | None = None
+    opponent: tuple[Side, Select] | None = None
     pool: Pool | None = None
     look: Callable[[Any], None] = lambda env: None
     envs: int = MOST_SLOTS
 
     def play(self) -> list[Episode]:
         with ProcessState(self.seed):
-            return [episode for step in self._steps() for episode in step.counted]
+            played = [episode for step in self._steps() for episode in step.counted]
+        return sorted(played, key=lambda episode: episode.number)
 
     def steps(self) -> Iterator[Step]:
         """Between two steps, the caller has its own generators and torch modes."""
@@ -95,16 +100,16 @@ class Evaluator:
         """Each slot plays a set share: the first episodes to finish are the short ones."""
         left, copies, cut = self.episodes, 0, False
         new = Pool(self.name, self.make_env, MOST_SLOTS)
-        with nullcontext(self.pool) if self.pool else new as pool:
+        with nullcontext(self.pool) if self.pool else new as pool, _seeding_episodes(pool):
             while left:  # a slot whose episode is cut leaves the rest of its share to new slots
-                count = min(left, MOST_SLOTS)
+                count, first = min(left, MOST_SLOTS), (self.episodes - left) * self.episodes
                 sequence = SeedSequence((self.seed, left, 0, SEED_STREAM))
                 seeds = sequence.generate_state(count).tolist()
                 shares = [len(range(slot, left, count)) for slot in range(count)]
                 copies = copies or self._open_copies(pool, seeds)
                 for start in range(0, count, copies):
                     wave = slice(start, min(start + copies, count))
-                    for step in self._wave(pool, wave, seeds, shares[wave]):
+                    for step in self._wave(pool, wave, seeds, shares[wave], first):
                         left -= len(step.counted)
                         cut |= any(step.after.live[episode.env] for episode in step.counted)
                         yield step
@@ -131,8 +136,12 @@ class Evaluator:
         both = envs.reset([seeds[1], seeds[0]])
         return first != _start_of(both, 0) or first != _start_of(both, 1)
 
-    def _wave(self, pool: Pool, wave: slice, seeds: list[int], owed: list[int]) -> Iterator[Step]:
-        envs, players = adapt(pool, self.env_spec), _Players(self, wave, len(seeds))
+    def _wave(
+        self, pool: Pool, wave: slice, seeds: list[int], owed: list[int], first: int
+    ) -> Iterator[Step]:
+        """Its episodes are numbered from `first`, across the slots and then in turn."""
+        envs, players = adapt(pool, self.env_spec), _Players(self, wave, len(seeds), first)
+        numbers = [itertools.count(first + slot, len(seeds)) for slot in range(len(seeds))[wave]]
         episode_tracker, time_step = (
             EpisodeTracker(self.env_spec, len(owed)),
             envs.reset(seeds[wave]),
@@ -147,12 +156,25 @@ class Evaluator:
             pool.credit(len(owed), bool(finished))
             endless = np.flatnonzero(episode_tracker.lengths >= self.longest).tolist()
             finished += [episode_tracker.close(env) for env in endless]
-            counted = [players.with_result(episode) for episode in finished if owed[episode.env]]
+            counted = [
+                players.with_result(episode)._replace(number=next(numbers[episode.env]))
+                for episode in finished
+                if owed[episode.env]
+            ]
             for episode in counted:
                 owed[episode.env] = 0 if episode.env in endless else owed[episode.env] - 1
             ended = [episode.env for episode in finished]
             yield Step(before.without(cut) if cut else before, choices, time_step, ended, counted)
             cut += endless
+
+
+@contextmanager
+def _seeding_episodes(pool: Pool) -> Iterator[None]:
+    pool.seeds_episodes = True
+    try:
+        yield
+    finally:
+        pool.seeds_episodes = False
 
 
 class _Players:
@@ -162,48 +184,56 @@ class _Players:
     `count` slots with repeated rows, and every wave draws the same noise.
     """
 
-    def __init__(self, evaluator: Evaluator, wave: slice, count: int) -> None:
+    def __init__(self, evaluator: Evaluator, wave: slice, count: int, first: int) -> None:
         self.size, self.env_spec = wave.stop - wave.start, evaluator.env_spec
+        seed = evaluator.seed, first, wave.start
         discrete = not any(spec.continuous for spec in evaluator.env_spec.groups.values())
         if evaluator.select is greedy and discrete and not evaluator.opponent:
             wave, count = slice(0, self.size), self.size
         self.wave, self.rows = wave, (np.arange(count) - wave.start) % self.size
-        selects = (
-            evaluator.select,
-            evaluator.opponent[1] if evaluator.opponent else evaluator.select,
-        )
-        self.select, self.theirs = selects if wave.stop == count else copy.deepcopy(selects)
-        self.runners = {
-            group: PolicyRunner(policy, count) for group, policy in evaluator.policies.items()
-        }
-        self.opponent = evaluator.opponent and Opponent(
-            evaluator.env_spec, evaluator.opponent[0], np.arange(count)
-        )
-        self.acting = Acting(acting_threads(evaluator.policies.values()))
+        sides = [(evaluator.policies, evaluator.select), *filter(None, [evaluator.opponent])]
+        selects = [select for _, select in sides]
+        self.selects = selects if wave.stop == count else copy.deepcopy(selects)
+        self.runners = [
+            {
+                group: ScriptRunner(side, spec, (*seed, seat, place))
+                if isinstance(side, Script)
+                else PolicyRunner(side[group], count)
+                for place, (group, spec) in enumerate(self.env_spec.groups.items())
+            }
+            for seat, (side, _) in enumerate(sides)
+        ]
+        self.opponent = evaluator.opponent and Opponent(self.env_spec, {}, np.arange(count)[wave])
+        networks = {} if isinstance(evaluator.policies, Script) else evaluator.policies
+        self.acting = Acting(acting_threads(networks.values()))
 
     def choose(self, time_step: TimeStep) -> tuple[dict[str, Choice], dict[str, list[Any]]]:
         """Our choices, and the actions to take."""
         choices, actions = {}, {}
         with self.acting:
-            for group, runner in self.runners.items():
-                spec, group_step = runner.policy.spec, time_step.groups[group]
-                if len(self.rows) > self.size:
-                    group_step = map_arrays(
-                        partial(_slots, self.rows, len(spec.agents)), group_step
-                    )
-                ours = taken = runner.choose(group_step, self.select)
+            for group, spec in self.env_spec.groups.items():
+                group_step = time_step.groups[group]
+                ours = self.opponent.ours[group].ravel() if self.opponent else np.array(True)
+                choices[group] = taken = self._choice(0, group, group_step, ours)
                 if self.opponent:
-                    taken = self.opponent.merge_actions(group, group_step, ours, self.theirs)
-                rows = slice(self.wave.start * len(spec.agents), self.wave.stop * len(spec.agents))
-                choices[group] = Choice(ours.continuous[rows], ours.discrete[rows])
-                actions[group] = spec.decode(taken.continuous[rows], taken.discrete[rows])
+                    theirs = self._choice(1, group, group_step, ~ours)
+                    taken = self.opponent.merged(group, taken, theirs)
+                actions[group] = spec.decode(taken.continuous, taken.discrete)
         return choices, actions
 
+    def _choice(self, side: int, group: str, group_step: GroupStep, seats: np.ndarray) -> Choice:
+        runner, agents = self.runners[side][group], len(self.env_spec.groups[group].agents)
+        if isinstance(runner, ScriptRunner):
+            return runner.choose(group_step, seats)
+        if len(self.rows) > self.size:
+            arrays = group_step._replace(given=None)
+            group_step = map_arrays(partial(_slots, self.rows, agents), arrays)
+        choice = runner.choose(group_step, self.selects[side])
+        rows = slice(self.wave.start * agents, self.wave.stop * agents)
+        return Choice(choice.continuous[rows], choice.discrete[rows])
+
     def with_result(self, episode: Episode) -> Episode:
-        if not self.opponent:
-            return episode
-        in_slot = episode._replace(env=self.wave.start + episode.env)
-        return self.opponent.with_result(in_slot)._replace(env=episode.env)
+        return self.opponent.with_result(episode) if self.opponent else episode
 
 
 def _slots(rows: np.ndarray, agents: int, array: np.ndarray) -> np.ndarray:

@@ -34,10 +34,10 @@ class Opponent:
         self, group: str, group_step: GroupStep, ours: Choice, select: Select
     ) -> Choice:
         """The actions to take: ours in our seats, and the opponent's in the others."""
-        theirs, is_ours = (
-            self.runners[group].choose(group_step, select),
-            self.ours[group].reshape(-1, 1),
-        )
+        return self.merged(group, ours, self.runners[group].choose(group_step, select))
+
+    def merged(self, group: str, ours: Choice, theirs: Choice) -> Choice:
+        is_ours = self.ours[group].reshape(-1, 1)
         continuous = np.where(is_ours, ours.continuous, theirs.continuous)
         return Choice(continuous, np.where(is_ours, ours.discrete, theirs.discrete))
 

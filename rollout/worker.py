@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -21,7 +21,7 @@ from rollout.compiled_inference import compiled_chooser
 from rollout.envs.adapters import adapt
 from rollout.envs.base import Envs, GroupStep, MakeEnv, TimeStep
 from rollout.envs.horizon import HorizonWatch
-from rollout.envs.pool import Pool
+from rollout.envs.pool import Call, Pool
 from rollout.envs.vector import VectorEnvs
 from rollout.envs.watchdog import Watchdog
 from rollout.episodes import Episode, EpisodeTracker, RolloutStats
@@ -65,7 +65,11 @@ class Worker:
         model_config: ModelConfig,
         exploration: Exploration,
         config: WorkerConfig,
+        calls: Sequence[Call] = (),
+        epoch: int = 0,
     ) -> None:
+        self.epoch = epoch
+        self._failure: Exception | None = None
         self.make_env, self.env_spec, self.model_config = make_env, env_spec, model_config
         self.exploration, self.config = exploration, config
         envs = config.envs_per_worker
@@ -99,6 +103,7 @@ class Worker:
         self.watchdog = Watchdog(config.step_timeout_s, interrupts=not config.workers)
         made = (partial(make_vector, envs), 1) if make_vector else (make_env, envs)
         self.pool = Pool(name, *made, spare if config.workers else None, self.watchdog)
+        self.pool.calls += calls
         self.envs: Envs
         if make_vector:
             self.envs = VectorEnvs(self.pool, env_spec)
@@ -115,6 +120,8 @@ class Worker:
         self, weights: Weights, rank: tuple[int, int] = (0, 1)
     ) -> tuple[Rollout, RolloutStats]:
         """`unroll` rows of each environment. `rank` is this worker's place, and how many exist."""
+        if self._failure:
+            raise self._failure
         began = time.perf_counter()
         unpack(weights.vector, self.tensors)
         if self.opponent and weights.opponent:
@@ -136,7 +143,7 @@ class Worker:
             notices.append((logging.WARNING, self.horizon.warning))
             self.horizon = None
         return rollout, RolloutStats(
-            steps, weights.version, episodes, seconds, crashes, tuple(notices)
+            steps, weights.version, episodes, seconds, crashes, tuple(notices), self.epoch
         )
 
     def _play(
@@ -222,23 +229,72 @@ class Worker:
             groups, state, live, np.array([row.terminated for row in joint_rows[1:]])
         )
 
-    def evaluate(self, weights: Weights, episodes: int, seed: int, longest: int) -> list[Episode]:
+    def evaluate(
+        self,
+        weights: Weights,
+        episodes: int,
+        seed: int,
+        longest: int,
+        make_env: MakeEnv | None = None,
+        envs: int | None = None,
+    ) -> list[Episode]:
         """Greedily. Under self-play the other side plays at random.
 
-        It plays in new copies, at most as many as training has. Where only one copy may exist, or
-        no other can be made, it plays in training's own.
+        It plays in new copies, by default at most as many as training has. Where only one copy may
+        exist, or no other can be made, it plays in training's own, or for another `make_env`
+        closes those first.
         """
         unpack(weights.vector, self.tensors)
         opponent = (self.policies, random_play(seed)) if self.opponent else None
-        described = self.pool.name, self.make_env, self.env_spec, self.policies, greedy
+        beside = self.pool.beside(make_env or self.make_env, MOST_SLOTS, seed)
+        described = beside.name, make_env or self.make_env, self.env_spec, self.policies, greedy
         evaluator = partial(Evaluator, *described, episodes, seed, longest, opponent)
-        beside = self.pool.beside(self.make_env, MOST_SLOTS, seed)
-        with self.process, ProcessState(seed), self.watchdog.watching(), beside:
-            envs = len(self.slots)
-            if isinstance(self.envs, VectorEnvs) or (envs > 1 and beside.can_open(0, seed % 2**32)):
-                return evaluator(beside, envs=envs).play()
+        wants_copies, envs = make_env or envs or len(self.slots) > 1, envs or len(self.slots)
+        with self.process, ProcessState(seed), self.watchdog.watching():
+            with beside:
+                is_vector = isinstance(self.envs, VectorEnvs)
+                if is_vector or (wants_copies and beside.can_open(0, seed % 2**32)):
+                    return evaluator(beside, envs=envs).play()
             self._cut_episodes()
-            return evaluator(self.pool, envs=1).play()
+            message = (
+                "Evaluation plays in the training environment, whose episode is then cut short."
+            )
+            if make_env:
+                message = (
+                    "Evaluation cannot open a copy beside training's, so those are closed for it."
+                )
+            self.notices.append((logging.INFO, message))
+            if not make_env:
+                return evaluator(self.pool, envs=1).play()
+            self.pool.close()
+            with self.pool.beside(make_env, MOST_SLOTS, seed) as alone:
+                played = evaluator(alone, envs=envs).play()
+            self._reopen()
+            return played
+
+    def obey(self, method: str, *args: Any) -> None:
+        """For a call whose result nobody reads. Its error is raised by the next `collect`."""
+        try:
+            getattr(self, method)(*args)
+        except Exception as error:
+            self._failure = error
+
+    def change_env(self, make_env: MakeEnv, epoch: int) -> None:
+        """From now on it plays other environments, of the same spaces."""
+        self.make_env, self.epoch = make_env, epoch
+        with self.process, self.watchdog.watching():
+            self._cut_episodes()
+            self.pool.change(make_env)
+            self._reopen()
+
+    def call_envs(self, call: Call, keep: bool) -> list[Any]:
+        with self.process, self.watchdog.watching():
+            results = self.pool.call(call)
+        self.pool.calls += [call] * keep
+        return results
+
+    def explore(self, exploration: Exploration) -> None:
+        self.exploration = exploration
 
     def _cut_episodes(self) -> None:
         """Ends training's episodes as a time limit would, but does not count them."""
@@ -246,8 +302,11 @@ class Worker:
         self.time_step, self.must_reset = self.time_step.without(every), True
         for env in every:
             self.episode_tracker.close(env)
-        message = "Evaluation plays in the training environment, whose episode is then cut short."
-        self.notices.append((logging.INFO, message))
+
+    def _reopen(self) -> None:
+        """The next rollout still begins with the final rows of the episodes that were cut."""
+        self._reset()
+        self.must_reset = True
 
     def close(self) -> None:
         self.watchdog.close()

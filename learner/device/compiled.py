@@ -64,7 +64,7 @@ class CompiledGradient:
     """It writes gradients into `flat`, which is laid out as the weights of `adam` are."""
 
     def __init__(self, update: Any, adam: Adam) -> None:
-        self.update, self.model, self.settings = update, update.model, update.settings
+        self.update, self.model = update, update.model
         self.flat = torch.zeros_like(adam.flat)
         self._views = dict(zip(adam.parameters.values(), adam.views(self.flat), strict=True))
         self._arrays = {parameter: view.numpy() for parameter, view in self._views.items()}
@@ -153,7 +153,7 @@ class PPOGradient(CompiledGradient):
         return names + self.update.value_loss_names if has_critic else names
 
     def gradient(self, group: str) -> Gradient:
-        settings, progress = self.settings, self.update.progress
+        settings, progress = self.update.settings, self.update.progress
         critic = self.model.team.critic if group == TEAM else self.model.critics.get(group)
         value = critic and partial(
             self._value, critic.tower.dense, self.update.streams.active.numpy()
@@ -187,10 +187,10 @@ class PPOGradient(CompiledGradient):
     def _value(
         self, dense: Dense, active: np.ndarray, rows: Rows, features: Features, stats: np.ndarray
     ) -> float:
-        done, clip = dense.forward(features.array), self.settings.value_clip
+        done, clip = dense.forward(features.array), self.update.settings.value_clip
         loss = compiled.kernels.value_loss(
             done.output, rows.live, rows.target, rows.value, active,
-            NO_CLIP if clip is None else clip, self.settings.value_weight,
+            NO_CLIP if clip is None else clip, self.update.settings.value_weight,
             by_value := np.empty_like(done.output), stats,
         )  # fmt: skip
         self.backward(dense, done, by_value, features.source)
@@ -202,7 +202,7 @@ class QGradient(CompiledGradient):
         return "q_loss", "q_mean", "td_error"
 
     def gradient(self, group: str) -> Gradient:
-        policy, huber = self.model.policies[group], self.settings.huber
+        policy, huber = self.model.policies[group], self.update.settings.huber
         dense, sizes = policy.head.dense, policy.branches.sizes.numpy()
 
         def gradient(rows: Rows, features: Features, _: Features) -> float:
@@ -231,7 +231,7 @@ class SACGradient(CompiledGradient):
         first, second = critics.first.dense, critics.second.dense
         log_temperature, entropy_share = (
             as_array(critics.log_temperature),
-            self.settings.entropy_share,
+            self.update.settings.entropy_share,
         )
         by_log_temperature = self._arrays[critics.log_temperature]
 

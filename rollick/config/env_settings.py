@@ -68,6 +68,11 @@ def choose_env(env: Env | None, env_args: Mapping[str, Any], wrappers: list[Any]
     return ChosenEnv(source, stored, fingerprint, description)
 
 
+def stored_arguments(key: str, given: Mapping[str, Any], env: Env) -> dict[str, Any]:
+    function = _function(_target(env)) if given else None
+    return arguments.to_store(arguments.to_pass(key, given, function))
+
+
 @dataclass(frozen=True)
 class _Wrapper:
     given: Any
@@ -198,7 +203,8 @@ def task_of(settings: Mapping[str, Any]) -> str:
         (short_name(name), _without_files(args)) for one in wrappers for name, args in one.items()
     ]
     args = sorted(_without_files(settings["env_args"]).items())
-    return repr([short_name(settings["env"]), args, named])
+    env = settings["env"]
+    return repr([short_name(env) if isinstance(env, str | None) else _name(env), args, named])
 
 
 def _without_files(plain: Any) -> Any:

@@ -9,7 +9,15 @@ from rollick.config.validation import merge
 BEHAVIOUR = [
     ("normalize_rewards", ("dqn", "apex", "r2d2", "iql", "vdn", "qmix", "sac"), False),
 ]
-OF_EVERY_RUN = {"backend": "torch", "learners": 1, "worker_resources": {}, "env_files": []}
+OF_EVERY_RUN = {
+    "backend": "torch",
+    "learners": 1,
+    "worker_resources": {},
+    "env_files": [],
+    "curriculum": [],
+    "tracker": None,
+    "eval": {"env": None, "env_args": {}, "wrappers": None, "envs": None, "parallel": False},
+}
 
 
 def with_released_behaviour(stored: Mapping[str, Any]) -> dict[str, Any]:

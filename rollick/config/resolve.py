@@ -3,6 +3,7 @@
 Defaults follow the kind of space and nothing else.
 """
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,6 +24,7 @@ FEWEST_DEFAULT_ENVS = 4
 LARGEST_ROLLOUT = 2**24
 # For an algorithm whose defaults do not say.
 USUAL_ENVS = 16
+STAGE_METRICS = r"(eval_)?(return_mean|length_mean|info_.+)|eval_wins|steps|episodes"
 
 
 def check(given: Mapping[str, Any]) -> Settings:
@@ -51,7 +53,26 @@ def check(given: Mapping[str, Any]) -> Settings:
             f"`workers` is {checked.workers}. With `max_workers` it must be from 1 to "
             f"{checked.max_workers}; or set `max_workers` to null."
         )
+    _check_curriculum(checked)
     return checked
+
+
+def _check_curriculum(checked: Settings) -> None:
+    for number, stage in enumerate(checked.curriculum[:-1]):
+        if not stage.until:
+            raise UsageError(
+                f"Stage {number} of `curriculum` never ends. Give it `until`, such as "
+                "{return_mean: 0.8}."
+            )
+        for key in stage.until:
+            if not re.fullmatch(STAGE_METRICS, key):
+                raise UsageError(
+                    f"`curriculum` cannot wait for `{key}`. It takes return_mean, length_mean and "
+                    "info_NAME, each also with eval_ before it, eval_wins, steps and episodes."
+                )
+            self_play = isinstance(checked, RewardedSettings) and checked.self_play
+            if key.startswith("eval_") and not (checked.eval.every_steps or self_play):
+                raise UsageError(f"`curriculum` waits for `{key}`. Set `eval.every_steps` too.")
 
 
 def check_to_play(given: Mapping[str, Any]) -> Settings:

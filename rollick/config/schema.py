@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from policies.spec import EnvSpec
 from rollick.config.reward_schema import (
@@ -70,6 +70,10 @@ class ModelSettings(Section):
     """Keyword arguments for `model.network`."""
 
 
+# The prefix of the metrics of an evaluation in a curriculum's present stage.
+STAGE_EVAL = "stage_eval_"
+
+
 class EvalSettings(Section):
     every_steps: Maybe[Steps] = None
     """Environment steps between evaluations of the greedy policy. The policy with the highest
@@ -78,6 +82,28 @@ class EvalSettings(Section):
     """Number of episodes in each evaluation during training."""
     longest: Steps = 100_000
     """An episode that is evaluated, recorded or watched is truncated after this many steps."""
+    env: CallableOrName = None
+    """The environment that evaluation plays, during training and afterwards. By default it is
+    training's."""
+    env_args: Arguments = Field(default={})
+    """Arguments that replace training's in evaluation, such as the file of held-out data."""
+    wrappers: Maybe[list[Any]] = None
+    """The wrappers of evaluation, in place of training's. `[]` is none."""
+    envs: Maybe[Annotated[Whole, Field(ge=1, le=65_536)]] = None
+    """Most copies of the environment that an evaluation opens at once. By default it is
+    `envs_per_worker`."""
+    parallel: bool = False
+    """Evaluate on a worker of its own while training goes on. An evaluation that is due while the
+    one before is still playing is left out."""
+
+
+class Stage(Section):
+    env_args: Arguments = Field({})
+    """In each stage of a curriculum, the arguments that replace those of `env_args`."""
+    until: MayBeEmpty[dict[str, Real]] = Field({})
+    """The stage ends when every metric named is at least its value, as `{return_mean: 0.8}`."""
+    min_episodes: Annotated[Whole, Field(ge=1, le=100)] = 100
+    """Number of episodes that must have ended in the stage before its training metrics count."""
 
 
 class Settings(Section):
@@ -96,9 +122,13 @@ class Settings(Section):
     wrappers: Items = Field([])
     """Environment wrappers, applied in order. Each is `path/to/file.py:Class` or `module:Class`, or
     with arguments `{module:Class: {argument: value}}`."""
+    curriculum: Annotated[list[Stage], BeforeValidator(lambda value: value or [])] = Field([])
+    """A list of stages, through which all workers move together."""
+    tracker: Maybe[Choice[Literal["mlflow", "wandb"]]] = None
+    """Also send the settings, the metrics and the final policy to MLflow or Weights & Biases."""
     callback: Maybe[str] = None
     """A function, as `path/to/file.py:name`, that gets each line of metrics. It stops the run by
-    returning True."""
+    returning True. If it requires a second argument, that is the live run."""
     steps: Steps = 1_000_000
     """Total number of environment steps to train for. Schedules run over this many."""
     stop_return: Maybe[Real] = None
@@ -129,8 +159,8 @@ class Settings(Section):
     """Address of the Ray cluster to join. By default it is `RAY_ADDRESS`, else a live cluster on
     this machine, else a new local Ray. `local` always starts a new one."""
     envs_per_worker: Annotated[Whole, Field(ge=1, le=65_536)] = 1
-    """Number of environments in each worker. Evaluation opens at most this many, and with 1 it
-    plays in the training environment itself."""
+    """Number of environments in each worker. With 1, evaluation plays in the training environment
+    itself, unless it has an environment or `eval.envs` of its own."""
     unroll: Annotated[Whole, Field(ge=1, le=65_536)] = 32
     """Rollout length: the steps of each environment in one rollout. It is also the sequence length
     for training `model.memory`."""
@@ -208,9 +238,12 @@ class Settings(Section):
         if env_spec.kind == "single":
             yield "model.share", "with one agent"
         if not self.workers:
-            yield "address wait_timeout_s worker_resources", "with `workers` 0, which uses no Ray"
+            yield (
+                "address wait_timeout_s worker_resources eval.parallel",
+                "with `workers` 0, which uses no Ray",
+            )
         if not self.eval.every_steps:
-            yield "eval.episodes", "without `eval.every_steps`"
+            yield "eval.episodes eval.parallel", "without `eval.every_steps`"
         if self.device == "cpu":
             yield "graphs replay_on_device", "with `device` cpu"
         if self.learners > 1:

@@ -138,7 +138,13 @@ class Section(BaseModel):
     def to_dict(self, given_only: bool = False) -> dict[str, Any]:
         """Unlike `model_dump`, it leaves the values of the user's arguments as they are."""
         return {
-            name: value.to_dict(given_only) if isinstance(value, Section) else value
+            name: _as_plain(value, given_only)
             for name, value in self
             if not given_only or name in self.model_fields_set
         }
+
+
+def _as_plain(value: Any, given_only: bool) -> Any:
+    if isinstance(value, list) and value and isinstance(value[0], Section):
+        return [section.to_dict(given_only) for section in value]
+    return value.to_dict(given_only) if isinstance(value, Section) else value

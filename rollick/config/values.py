@@ -29,6 +29,7 @@ from pydantic import BaseModel
 from policies.errors import UsageError
 from rollick.config.types import Scientific
 from rollick.loading import user_code
+from rollout.envs.draws import Integers, LogUniform, OneOf, Uniform
 
 MISSING = "$missing"
 DEEPEST = 30
@@ -44,6 +45,16 @@ def _base64(content: bytes) -> str:
 
 def _pairs(mapping: dict[Any, Any]) -> list[list[Any]]:
     return [list(pair) for pair in mapping.items()]
+
+
+def _ends(draw: Uniform) -> list[float]:
+    return [draw.low, draw.high]
+
+
+def _two(ends: Any) -> list[Any]:
+    if type(ends) is not list or len(ends) != 2:
+        raise ValueError("a range is two numbers, as [lowest, highest]")
+    return ends
 
 
 def _npy(array: np.ndarray) -> str:
@@ -89,6 +100,10 @@ FORMS: dict[type, tuple[str, Callable[[Any], Any], Callable[[Any], Any]]] = {
         lambda x: [x.days, x.seconds, x.microseconds],
         lambda x: datetime.timedelta(*x),
     ),
+    Uniform: ("$uniform", _ends, lambda x: Uniform(*_two(x))),
+    LogUniform: ("$loguniform", _ends, lambda x: LogUniform(*_two(x))),
+    Integers: ("$integers", _ends, lambda x: Integers(*_two(x))),
+    OneOf: ("$choice", lambda x: x.values, OneOf),
     np.ndarray: ("$npy", _npy, lambda x: np.load(io.BytesIO(base64.b64decode(x)))),
 }
 BUILDERS = {tag: build for tag, _, build in FORMS.values()}

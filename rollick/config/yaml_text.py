@@ -133,7 +133,7 @@ def _retag(loader: _Loader, node: yaml.Node, path: list[str], where: str) -> Non
             node.tag = loader.resolve(yaml.ScalarNode, node.value, (True, False))
         if node.tag in (INT, FLOAT) and ":" in node.value:
             node.tag = STR
-        if path[0] == "wrappers" or any(map(is_arguments, path)):
+        if "wrappers" in path[:2] or any(map(is_arguments, path)):
             _retag_argument(node, f"{where}: `{'.'.join(path)}`")
         elif path[-1] in TEXT_SETTINGS and node.tag != NULL:
             node.tag = STR

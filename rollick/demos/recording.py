@@ -12,7 +12,7 @@ import numpy as np
 from policies.spec import EnvSpec, Spec
 from rollick.demos import file
 from rollick.demos.file import Track
-from rollick.evaluation import open_match
+from rollick.evaluation import Player, open_match
 from rollick.loading.environments import Env
 from rollick.store import places
 from rollick.training.summary import summarize
@@ -23,7 +23,7 @@ log = logging.getLogger("rollick")
 
 
 def record(
-    run: str | os.PathLike[str],
+    run: Player,
     episodes: int,
     out: str | os.PathLike[str],
     *,

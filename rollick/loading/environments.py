@@ -19,6 +19,7 @@ from rollick.loading import user_code
 from rollick.loading.stored_code import module_spec
 from rollout.envs.atari import is_atari, make_atari
 from rollout.envs.copies import held_by, is_env, own_copy
+from rollout.envs.draws import drawn, has_draws
 
 Env = str | Callable[..., Any]
 # gymnasium.make takes these for any id.
@@ -38,7 +39,7 @@ class EnvSource:
     target: registration.EnvSpec | Callable[..., Any]
     args: dict[str, Any]
     registered: tuple[registration.EnvSpec, ...]
-    wrappers: tuple[Callable[[Any], Any], ...]
+    wrappers: "tuple[partial[Any], ...]"
 
     @property
     def atari(self) -> bool:
@@ -49,8 +50,13 @@ class EnvSource:
         """The caller's existing environments, which a call may return or wrap."""
         return [*held_by(self.target), *filter(is_env, self.args.values())]
 
+    @property
+    def varies(self) -> bool:
+        """Whether some arguments are drawn anew at each call."""
+        return has_draws([self.args, *(wrap.args for wrap in self.wrappers)])
+
     def __call__(self) -> Any:
-        env = self._make(own_copy(self.args))
+        env = self._make(own_copy(drawn(self.args)))
         for wrap in self.wrappers:
             env = wrap(env)
         return env
@@ -112,7 +118,7 @@ def find_env(env: Env | None, args: Mapping[str, Any], wrappers: Sequence[Any] =
     return EnvSource(name, reference, target, dict(args), users, tuple(map(_wrapper, wrappers)))
 
 
-def _wrapper(given: Any) -> Callable[[Any], Any]:
+def _wrapper(given: Any) -> "partial[Any]":
     args: Any = {}
     if isinstance(given, Mapping) and len(given) == 1:
         ((given, args),) = given.items()
@@ -125,7 +131,7 @@ def _wrapper(given: Any) -> Callable[[Any], Any]:
 
 
 def _wrapped(wrap: Callable[..., Any], args: dict[str, Any], env: Any) -> Any:
-    return wrap(env, **own_copy(args))
+    return wrap(env, **own_copy(drawn(args)))
 
 
 def look_up(name: str) -> tuple[str, registration.EnvSpec | Callable[..., Any]]:

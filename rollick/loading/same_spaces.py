@@ -20,10 +20,12 @@ PROTOCOLS = {
 }
 
 
-def same_spaces(trained: EnvSpec, source: EnvSource, values: Mapping[str, Any]) -> EnvSpec:
+def same_spaces(
+    trained: EnvSpec, source: EnvSource, values: Mapping[str, Any], who: str = ""
+) -> EnvSpec:
     """The EnvSpec of `source`. It is refused if its spaces are not those `trained` in.
 
-    Images and tables are read as the run read them.
+    Images and tables are read as the run read them. `who` plays it, if not training itself.
     """
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # they were given when the run began
@@ -31,6 +33,11 @@ def same_spaces(trained: EnvSpec, source: EnvSource, values: Mapping[str, Any]) 
         found = probe(source.name, source, trained.parts, share, timeout_s)
     if found != trained:
         was, now = _first_difference(trained, found)
+        if who:
+            raise UsageError(
+                f"{who} needs the spaces that training begins with. Those have {was}, and its "
+                f"{source.name} has {now}. Keep the spaces the same, for example by padding."
+            )
         raise UsageError(
             f"{source.name} is not like the environment that this run learned in. "
             f"The run has {was}, and this has {now}. Put back the run's `env`, `env_args` and "

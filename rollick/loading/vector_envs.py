@@ -29,12 +29,17 @@ MakeVector = Callable[[int], Any]
 log = logging.getLogger("rollick")
 
 
-def find_vector_env(settings: Settings, source: EnvSource, env_spec: EnvSpec) -> MakeVector | None:
+def find_vector_env(
+    settings: Settings, source: EnvSource, env_spec: EnvSpec, steered: bool = False
+) -> MakeVector | None:
+    """A run is `steered` if a callback may change or call its environments."""
     if settings.vectorize == "loop" or (
         settings.vectorize == "auto" and settings.envs_per_worker < FEWEST_ENVS
     ):
         return None
     try:
+        if steered or settings.curriculum or source.varies:
+            raise UsageError("is changed by a curriculum, a callback or drawn arguments")
         make = _candidate(source, env_spec)
         with ProcessState():
             _compare(make, env_spec)

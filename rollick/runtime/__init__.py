@@ -15,7 +15,7 @@ if TYPE_CHECKING:  # the command line imports this package before it needs the s
 
 Handle = Any
 Future = Any
-Role = Literal["worker", "learner"]
+Role = Literal["worker", "evaluator", "learner"]
 
 # The driver waits at most this long at a time, so that it notices a signal.
 POLL_S = 0.2
@@ -43,7 +43,7 @@ def explaining_exits(role: Role) -> Iterator[None]:
         if hasattr(error, "ray_terminate_msg"):  # Ray raises this on SIGTERM
             raise
         message = f"In the {role}, {endings.describe(error)}."
-        raise (Lost(message) if role == "worker" else RunError(message)) from None
+        raise (Lost(message) if role != "learner" else RunError(message)) from None
 
 
 class Runtime(Protocol):

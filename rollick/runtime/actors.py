@@ -14,7 +14,7 @@ from rollick.config.schema import Settings
 from rollick.loading import shipping
 from rollick.runtime import Lost, Role
 from rollick.runtime.cluster import connected
-from rollick.runtime.host import Learner, Worker, lacks_module
+from rollick.runtime.host import Evaluator, Learner, Worker, lacks_module
 from rollick.runtime.placement import Placement, local_workers
 
 CLOSE_TIMEOUT_S = 5.0
@@ -25,7 +25,7 @@ class Actors:
     def __init__(self, placement: Placement, bundle: shipping.Bundle) -> None:
         self.workers, self.needed, self._placement = placement.workers, placement.needed, placement
         remote = ray.remote(enable_task_events=False)  # they cost on every call
-        self._hosts = {host.role: remote(host) for host in (Worker, Learner)}
+        self._hosts = {host.role: remote(host) for host in (Worker, Evaluator, Learner)}
         self._code = ray.put(bundle)
         # By actor, its role and a future that is done once it has a process.
         self._actors: dict[Any, tuple[Role, Any]] = {}

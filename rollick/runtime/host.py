@@ -47,7 +47,7 @@ class Host:
         torch.set_num_threads(1)
         self.part = cloudpickle.loads(packed)()
         keep_freed_memory()
-        if self.role == "worker" and hasattr(os, "nice"):
+        if self.role != "learner" and hasattr(os, "nice"):
             os.nice(WORKER_NICENESS)  # where cores are short, the learner goes first
 
     def call(self, method: str, *args: Any) -> Any:
@@ -65,10 +65,10 @@ class Host:
             while cause and not isinstance(cause, ImportError | FileNotFoundError):
                 cause = cause.__cause__ or cause.__context__
             if isinstance(cause, ModuleNotFoundError) and cause.name:
-                raise lacks_module(f"A {self.role}", node, cause.name) from None
+                raise lacks_module(f"The {self.role}", node, cause.name) from None
             if isinstance(cause, ImportError):
                 raise UsageError(
-                    f"A {self.role} on the node {node} fails to import: {cause}"
+                    f"The {self.role} on the node {node} fails to import: {cause}"
                 ) from None
             if cause and OWN_RAY not in os.environ:
                 raise RunError(
@@ -86,12 +86,16 @@ class Host:
 
 
 class Worker(Host):
-    role = "worker"
+    role: Role = "worker"
 
     def call(self, method: str, *args: Any) -> Any:
         if method == "close" and self.part is None:  # its build has failed
             return None
         return super().call(method, *args)
+
+
+class Evaluator(Worker):
+    role = "evaluator"
 
 
 class Learner(Host):

@@ -66,12 +66,13 @@ class Placement:
         self._said: tuple[str, float] = "", 0.0
 
     def options(self, role: str) -> dict[str, Any]:
-        if role == "worker":
+        if role != "learner":
             custom = {name: x for name, x in self.each.items() if name not in OPTIONS}
             usual = {
                 option: self.each[name] for name, option in OPTIONS.items() if name in self.each
             }
-            return usual | {"resources": custom}
+            # With a CPU, the evaluator could keep a worker waiting for ever.
+            return usual | {"resources": custom} | ({"num_cpus": 0} if role == "evaluator" else {})
         if self.gpus:
             return {"num_cpus": 0, "num_gpus": 1}
         # The driver's node stays, where others may be spot machines.

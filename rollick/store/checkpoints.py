@@ -38,6 +38,8 @@ class Checkpoint:
     counters: dict[str, Any]
     code: dict[str, Any] = field(default_factory=dict)
     fingerprint: str = ""
+    # Not stored: where `settings` are those under which it plays, the ones that it was saved with.
+    trained_with: dict[str, Any] = field(default_factory=dict, compare=False)
 
 
 def listed(run: Path) -> list[Path]:
@@ -74,9 +76,14 @@ def save(run: Path, checkpoint: Checkpoint, best: bool) -> None:
         unfinished.unlink()
 
 
+def save_best(run: Path, checkpoint: Checkpoint) -> None:
+    msgpack_files.save(run / FOLDER / BEST, "checkpoint", VERSION, _to_data(checkpoint))
+
+
 def _to_data(checkpoint: Checkpoint) -> dict[str, Any]:
     """The file format has other names for three of the fields."""
     data = dict(vars(checkpoint))
+    del data["trained_with"]
     data["world"] = data.pop("env_spec").to_data()
     data["design"] = data.pop("model_config").to_data()
     data["tally"] = data.pop("counters")
@@ -89,7 +96,7 @@ def read(path: Path) -> Checkpoint:
         data["env_spec"] = EnvSpec.from_data(data.pop("world"))
         data["model_config"] = ModelConfig.from_data(data.pop("design"))
         data["counters"] = data.pop("tally")
-        data["settings"] = with_released_behaviour(_with_lists(data["settings"]))
+        data["settings"] = with_released_behaviour(with_lists(data["settings"]))
         return Checkpoint(**data)
     except (TypeError, LookupError, AttributeError):
         raise msgpack_files.Damaged(
@@ -97,11 +104,11 @@ def read(path: Path) -> Checkpoint:
         ) from None
 
 
-def _with_lists(value: Any) -> Any:
+def with_lists(value: Any) -> Any:
     """Storage gives tuples where the settings had lists."""
     if isinstance(value, dict):
-        return {key: _with_lists(inner) for key, inner in value.items()}
-    return [_with_lists(inner) for inner in value] if isinstance(value, tuple) else value
+        return {key: with_lists(inner) for key, inner in value.items()}
+    return [with_lists(inner) for inner in value] if isinstance(value, tuple) else value
 
 
 def best(run: Path) -> Checkpoint:

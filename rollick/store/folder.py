@@ -175,6 +175,11 @@ class RunFolder:
             self._events = self._events or self._begin()
             checkpoints.save(self.path, checkpoint, best)
 
+    def save_best(self, checkpoint: checkpoints.Checkpoint) -> None:
+        """For one that was saved before its score was known."""
+        with _writing(self.path):
+            checkpoints.save_best(self.path, checkpoint)
+
     def note_ending(self, reason: str) -> None:
         if not self._unused:
             with contextlib.suppress(OSError):  # a full disk may be the reason

@@ -7,6 +7,7 @@ Its settings come from three layers, and a later one wins: the newest checkpoint
 import dataclasses
 import logging
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -15,7 +16,7 @@ from typing import Any
 from policies.config import NAMED_MODULES
 from policies.errors import UsageError
 from rollick.config import arguments, resolve
-from rollick.config.files import naming_lines, read_run_settings
+from rollick.config.files import dotted, naming_lines, read_run_settings
 from rollick.config.schema import Settings
 from rollick.config.validation import is_arguments, merge
 from rollick.loading.stored_code import Code, StoredClass
@@ -29,6 +30,7 @@ Env = str | Callable[..., Any]
 MODEL_KEYS = [name + suffix for name in NAMED_MODULES for suffix in ("", "_args")]
 # The settings that matter when a policy only plays. The others say how it is trained.
 PLAYING = ["env", "env_args", "wrappers", "eval.longest", "envs_per_worker", "step_timeout_s"]
+PLAYING += ["eval.env", "eval.env_args", "eval.wrappers", "eval.envs"]
 PLAYING += [f"model.{name}" for name in MODEL_KEYS]
 MOST_KEYS_NAMED = 6
 
@@ -40,32 +42,66 @@ def open_run(
     best: bool = False,
     env: Env | None = None,
     asked: Values | None = None,
+    evaluated: bool = False,
 ) -> Checkpoint:
     """The policy that a user means, with the settings under which it plays.
 
     `run` is a folder, or a checkpoint file, which stands alone. In the result, `env` may be a
-    callable, and `model.encoder` and `model.network` a StoredClass.
+    callable, and `model.encoder` and `model.network` a StoredClass. If it is to be `evaluated`,
+    `env`, `env_args` and `wrappers` are those of the run's evaluation, and the call's over them.
     """
     with places.run_to_read(run) as path:
-        return _open(path, best, env, asked or {})
+        return _open(path, best, env, _to_play(asked or {}), evaluated)
 
 
-def _open(path: Path, best: bool, env: Env | None, asked: Values) -> Checkpoint:
+def open_without_run(env: Env | None, asked: Values) -> dict[str, Any]:
+    """The settings under which a scripted policy plays."""
+    values = merge(_to_play(asked))
+    named = values.pop("env", None)
+    checked = resolve.check({"algo": "ppo"} | values)
+    return checked.to_dict() | {"env": named if env is None else env}
+
+
+def _to_play(asked: Values) -> dict[str, Any]:
+    """In a call that only plays, `eval.env_args` is the same as `env_args`, and so on."""
     if others := [key for key, _ in _leaves(merge(asked)) if not _plays(key)]:
         raise UsageError(
             f"`{others[0]}` has no effect when a policy only plays. "
             f"These settings have: {', '.join(PLAYING)}."
         )
+    asked = dict(asked)
+    if isinstance(asked.get("eval"), Mapping):
+        asked |= {f"eval.{key}": value for key, value in asked.pop("eval").items()}
+    for key in [key for key in asked if re.match(r"eval\.(env|env_args|wrappers)($|\.)", key)]:
+        name, value = key.removeprefix("eval."), asked.pop(key)
+        earlier = asked.pop(name, None)
+        asked[name] = earlier | value if name == "env_args" and earlier else value
+    return asked
+
+
+def _open(path: Path, best: bool, env: Env | None, asked: Values, evaluated: bool) -> Checkpoint:
     latest = checkpoints.latest(path)
     chosen = checkpoints.best(path) if best and path.is_dir() else latest
     saved, edited = latest.settings, _with_config(path, latest.settings, _plays)
     values = saved | {key: edited[key] for key in PLAYING if key in saved}
-    values["eval"] = saved["eval"] | {"longest": edited["eval"]["longest"]}
+    own = {key: value for key, value in edited["eval"].items() if _plays(f"eval.{key}")}
+    values["eval"] = saved["eval"] | own
+    if evaluated:
+        from rollick.config import env_roles  # `load` does without gymnasium
+
+        values["curriculum"] = edited["curriculum"]
+        if env is not None or "env" in asked:
+            values["eval"]["env"] = None
+        with naming_lines([config] if (config := _config_to_read(path)).is_file() else [], {}):
+            checked = resolve.check_to_play(values)
+        values |= env_roles.evaluated(checked.to_dict())
     # The best policy may be older than a change of the model's code, and then keeps its own.
     changed = [key for key in MODEL_KEYS if not _equal(edited["model"][key], saved["model"][key])]
     values["model"] = chosen.settings["model"] | {key: edited["model"][key] for key in changed}
     checked, env = _with_call(path, _with_code(values, chosen), env, asked, resolve.check_to_play)
-    return dataclasses.replace(chosen, settings=checked.to_dict() | {"env": env})
+    return dataclasses.replace(
+        chosen, settings=checked.to_dict() | {"env": env}, trained_with=saved
+    )
 
 
 def open_to_resume(
@@ -92,6 +128,11 @@ def settings_of(run: Path) -> dict[str, Any]:
     with suppress(UsageError):
         saved = checkpoints.latest(run).settings
     return _with_config(run, saved, lambda key: False)
+
+
+def apart_from_seed(settings: Values) -> tuple[tuple[str, str], ...]:
+    """A key that is equal for runs that differ only in their seed."""
+    return tuple((key, str(value)) for key, value in dotted(settings) if key != "seed")
 
 
 def required_env(env: Env | None) -> Env:

@@ -1,6 +1,7 @@
 """Draws learning curves. Runs that differ only in their seed make one line and a band."""
 
 import io
+import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -10,12 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from policies.errors import UsageError, nearest
-from rollick.config.files import dotted
 from rollick.store import places
 from rollick.store.folder import parse_metrics
 from rollick.store.object_store import Url
 from rollick.store.paths import METRICS
-from rollick.store.stored_run import settings_of
+from rollick.store.stored_run import apart_from_seed, settings_of
 from rollick.tools.output import prepare
 
 AXES = {"steps": ("steps", "Environment steps"), "time": ("time_s", "Seconds of training")}
@@ -24,7 +24,10 @@ MOST_DIFFERENCES_NAMED = 3
 
 
 class Curve(NamedTuple):
-    """The mean over `runs`, with the lowest and the highest, where each run has a value."""
+    """The mean over `runs`, with the lowest and the highest, where each run has a value.
+
+    `stages` has each place where a run began a later stage of its curriculum, with that stage.
+    """
 
     label: str
     runs: int
@@ -32,6 +35,7 @@ class Curve(NamedTuple):
     mean: np.ndarray
     low: np.ndarray
     high: np.ndarray
+    stages: Sequence[tuple[float, int]] = ()
 
 
 def plot(runs: Sequence[str], out: str, x: str, metric: str) -> Path | Url:
@@ -48,6 +52,10 @@ def plot(runs: Sequence[str], out: str, x: str, metric: str) -> Path | Url:
             marker = "o" if len(curve.x) == 1 else ""
             (line,) = axes.plot(curve.x, curve.mean, label=label, marker=marker)
             axes.fill_between(curve.x, curve.low, curve.high, fc=line.get_color(), alpha=0.2)
+            for place, stage in curve.stages:
+                axes.axvline(place, color=line.get_color(), linestyle=":", linewidth=1)
+                top = axes.get_xaxis_transform()
+                axes.text(place, 1, str(stage), transform=top, ha="center", va="bottom", size=8)
         axes.set(xlabel=AXES[x][1], ylabel=metric, xlim=(0, None))
         axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
         axes.spines.right.set_visible(False)
@@ -60,14 +68,18 @@ def plot(runs: Sequence[str], out: str, x: str, metric: str) -> Path | Url:
 
 def curves(runs: Sequence[str], x: str, metric: str) -> list[Curve]:
     groups: dict[tuple[tuple[str, str], ...], list[np.ndarray]] = defaultdict(list)
+    stages: dict[tuple[tuple[str, str], ...], list[tuple[float, int]]] = defaultdict(list)
     with ExitStack() as stack:
         parents = [stack.enter_context(places.metrics_to_read(one)) for one in dict.fromkeys(runs)]
         for folder in dict.fromkeys(folder for one in parents for folder in _run_folders(one)):
-            settings = {key: str(value) for key, value in dotted(settings_of(folder))}
-            settings.pop("seed", None)
-            groups[tuple(settings.items())].append(_points(folder, x, metric))
+            key = apart_from_seed(settings_of(folder))
+            groups[key].append(_points(folder, x, metric))
+            stages[key] += _stage_starts(folder, x)
     alike = list(map(dict, groups))
-    return [_curve(_label(dict(key), alike), points) for key, points in groups.items()]
+    return [
+        _curve(_label(dict(key), alike), points)._replace(stages=stages[key])
+        for key, points in groups.items()
+    ]
 
 
 def _run_folders(path: Path) -> list[Path]:
@@ -76,6 +88,12 @@ def _run_folders(path: Path) -> list[Path]:
             f"There is no run with metrics in {path}. Give run folders, or their parent."
         )
     return found
+
+
+def _stage_starts(folder: Path, x: str) -> list[tuple[float, int]]:
+    lines = filter(None, map(parse_metrics, (folder / METRICS).read_bytes().splitlines()))
+    pairs = itertools.pairwise(line for line in lines if "stage" in line and x in line)
+    return [(was[x], now["stage"]) for was, now in pairs if was["stage"] != now["stage"]]
 
 
 def _points(folder: Path, x: str, metric: str) -> np.ndarray:

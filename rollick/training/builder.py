@@ -1,7 +1,7 @@
 """Builds the workers and the learner. torch is imported only there, not in the driver."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -12,11 +12,13 @@ from rollick.algorithms.spec import Algorithm
 from rollick.config.schema import RewardedSettings, Settings
 from rollick.loading import user_code
 from rollick.training import capacity
+from rollout.envs.pool import Call
 
 if TYPE_CHECKING:
     from learner.learner import Learner
     from rollick.training.learner_inputs import LearnerInputs
-    from rollout.worker import Worker
+    from rollout.evaluation_worker import EvaluationWorker
+    from rollout.worker import Worker, WorkerConfig
 
 
 @dataclass(frozen=True)
@@ -31,23 +33,50 @@ class Builder:
     make_env: Callable[[], Any]
     make_vector: Callable[[int], Any] | None
 
-    def worker(self, start: int = 0, index: int = 0, generation: int = 0) -> "Worker":
+    def worker(
+        self,
+        start: int = 0,
+        index: int = 0,
+        generation: int = 0,
+        calls: Sequence[Call] = (),
+        epoch: int = 0,
+    ) -> "Worker":
         """Neither a resumed run nor a replacement plays the same episodes again.
 
         `start` is the global step. A seed's last part is odd, and evaluation's is not.
         """
-        from rollick.loading.environments import timeout_here
-        from rollout.worker import Worker, WorkerConfig
+        from rollout.worker import Worker
 
+        exploration = self.exploration()
+        config = self._worker_config(index, (self.settings.seed, index, start, 2 * generation + 1))
+        sizes = self.env_spec, self.model_config, self.settings
+        needs = [capacity.rollout_need(*sizes), *capacity.model_needs(*sizes, trained=False)]
+        capacity.host_room().after(needs)
+        described = self.name, self.make_env, self.make_vector, self.env_spec, self.model_config
+        return Worker(*described, exploration, config, calls, epoch)
+
+    def evaluation_worker(self) -> "EvaluationWorker":
+        from rollout.evaluation_worker import EvaluationWorker
+
+        return EvaluationWorker(self.env_spec, self.model_config, self._worker_config(0, ()))
+
+    def exploration(self) -> Exploration:
         settings = self.settings
         with naming_files(user_code.files_of(self.algorithm.exploration)):
             if not isinstance(exploration := self.algorithm.exploration(settings), Exploration):
                 raise TypeError("`exploration` must return an Exploration")
-        config = WorkerConfig(
+        return exploration
+
+    def _worker_config(self, index: int, seed: tuple[int, ...]) -> "WorkerConfig":
+        from rollick.loading.environments import timeout_here
+        from rollout.worker import WorkerConfig
+
+        settings = self.settings
+        return WorkerConfig(
             envs_per_worker=settings.envs_per_worker,
             unroll=settings.unroll,
             index=index,
-            seed=(settings.seed, index, start, 2 * generation + 1),
+            seed=seed,
             step_timeout_s=timeout_here(settings.to_dict()),
             precision=settings.precision,
             self_play=isinstance(settings, RewardedSettings) and settings.self_play,
@@ -55,11 +84,6 @@ class Builder:
             with_log_prob=self.algorithm.data != "replay",
             backend=settings.backend,
         )
-        sizes = self.env_spec, self.model_config, settings
-        needs = [capacity.rollout_need(*sizes), *capacity.model_needs(*sizes, trained=False)]
-        capacity.host_room().after(needs)
-        described = self.name, self.make_env, self.make_vector, self.env_spec, self.model_config
-        return Worker(*described, exploration, config)
 
     def for_learner(self) -> "Builder":
         """Without the environment, whose code the learner's node may lack."""

@@ -219,7 +219,7 @@ def explaining_out_of_memory(role: str) -> Iterator[None]:
         foreign = isinstance(cause, RuntimeError) and not isinstance(cause, RunError)
         if not (isinstance(cause, MemoryError) or (foreign and _tells_of_memory(text))):
             raise
-        lower = ROLLOUT_FIX if role == "worker" else "`minibatch`, `batch` or `replay_size`"
+        lower = ROLLOUT_FIX if role != "learner" else "`minibatch`, `batch` or `replay_size`"
         raise RunError(
             f"The {role} ran out of memory. Lower {lower}, or the model's size. "
             f"({text[:200] or 'MemoryError'})"

@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 
 from policies.errors import RunError, UsageError
+from rollick.store.checkpoints import Checkpoint
 from rollick.store.folder import RunFolder
 from rollick.training.learner_handle import LearnerHandle
 from rollick.training.metrics import Metrics
 from rollick.training.plan import Plan
 from rollick.training.reporting import Reporter
+from rollick.training.steering import Steering
 
 
 class Checkpointer:
@@ -25,7 +27,11 @@ class Checkpointer:
         learner: LearnerHandle,
         metrics: Metrics,
         reporter: Reporter,
+        steering: Steering,
     ) -> None:
+        self._steering, self._steered_at = steering, steering.version
+        self.last: Checkpoint | None = None
+        self.tracker_id: str | None = None
         self._plan, self._folder, self._learner = plan, folder, learner
         self._metrics, self._reporter = metrics, reporter
         self.mark_saved()
@@ -45,10 +51,7 @@ class Checkpointer:
 
     def save(self, evaluate: Callable[[], Mapping[str, float]] | None = None) -> None:
         """Lets the learner finish, and saves its state with the scores that `evaluate` gives."""
-        while self._learner.pending:
-            if self._learner.receive_report() and self._learner.pending:
-                self._reporter.report()
-        self._learner.pool_statistics()
+        self._drain()
         state = self._learner.state()
         scores: Mapping[str, float] = {}
         try:
@@ -59,6 +62,28 @@ class Checkpointer:
         finally:
             self._write_line_and_checkpoint(state, scores)
         self._reporter.run_callbacks()
+        self.amend()
+
+    def save_scores(self, scores: Mapping[str, float], scored: Checkpoint) -> None:
+        """Saves with the `scores` of an earlier checkpoint, which may make that the best."""
+        self._drain()
+        if scores and self._metrics.is_best(scores["eval_return_mean"]):
+            self._folder.save_best(scored)
+        self._reporter.write_line(scores)
+        self._write_checkpoint(self._learner.state(), best=False)
+        self._reporter.run_callbacks()
+        self.amend()
+
+    def amend(self) -> None:
+        """Adds what has been steered since the last checkpoint, if no step has been taken since."""
+        if self.last and not self.unsaved and self._steered_at != self._steering.version:
+            self._write_checkpoint(self.last.learner, best=False)
+
+    def _drain(self) -> None:
+        while self._learner.pending:
+            if self._learner.receive_report() and self._learner.pending:
+                self._reporter.report()
+        self._learner.pool_statistics()
 
     def rescue(self) -> None:
         """After an exception, saves what the learner still has. No callback is run."""
@@ -89,7 +114,9 @@ class Checkpointer:
         self._write_checkpoint(state, best)
 
     def _write_checkpoint(self, state: dict[str, Any], best: bool) -> None:
-        self._folder.save(self._plan.checkpoint(state, self._metrics.state()), best)
+        counters = self._metrics.state() | self._steering.state() | {"tracker_id": self.tracker_id}
+        self._folder.save(checkpoint := self._plan.checkpoint(state, counters), best)
+        self.last, self._steered_at = checkpoint, self._steering.version
         self.mark_saved()
         self._learner.losses_since_save = 0
 

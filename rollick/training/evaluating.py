@@ -1,33 +1,103 @@
-"""The evaluations that a run makes while it trains."""
+"""The evaluations that a run makes while it trains: on one of its workers, or beside them."""
 
 import logging
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from policies.errors import RunError
-from rollick.runtime import POLL_S, Future, Lost, Runtime
+from rollick.config.schema import STAGE_EVAL
+from rollick.runtime import POLL_S, Future, Handle, Lost, Runtime
+from rollick.store.checkpoints import Checkpoint
 from rollick.training.interrupts import Interrupts
 from rollick.training.plan import Plan
+from rollick.training.steering import Steering
 from rollick.training.summary import summarize
-from rollick.training.workers import WorkerHandle
 
 log = logging.getLogger("rollick")
 
 
-def evaluate_on_worker(
-    plan: Plan, runtime: Runtime, worker: WorkerHandle, weights: Future, interrupts: Interrupts
-) -> dict[str, float]:
-    """Has `worker` play with `weights`. Returns the `eval_` metrics, or none if it is lost."""
-    settings = plan.settings
-    arguments = weights, settings.eval.episodes, settings.seed, settings.eval.longest
-    try:
-        with interrupts.abandoning():
-            episodes = runtime.call(worker.handle, "evaluate", *arguments)
-        while not runtime.wait([episodes], POLL_S):
-            if interrupts.cause:
+class Request(NamedTuple):
+    """`episodes` are by the prefix of their metrics. `checkpoint` holds the policy that plays."""
+
+    worker: Handle
+    episodes: dict[str, Future]
+    stage: int
+    checkpoint: Checkpoint | None = None
+
+    @property
+    def last(self) -> Future:
+        return list(self.episodes.values())[-1]
+
+
+class Evaluations:
+    """With `eval.parallel` it has a worker of its own, and at most one request is `under_way`."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        runtime: Runtime,
+        build: Callable[[], Any],
+        steering: Steering,
+        interrupts: Interrupts,
+    ) -> None:
+        self._plan, self._runtime, self._build = plan, runtime, build
+        self._steering, self._interrupts = steering, interrupts
+        settings = plan.settings
+        self.parallel = bool(
+            settings.eval.parallel and settings.eval.every_steps and settings.workers
+        )
+        self.under_way: Request | None = None
+        self._own: Handle = None
+        if self.parallel:
+            self._own, self._built = runtime.start("evaluator", build)
+
+    @property
+    def own_worker(self) -> Handle:
+        """None until it has started."""
+        return self._own if self.parallel and self._runtime.wait([self._built], 0) else None
+
+    def begin(self, weights: Future, checkpoint: Checkpoint | None) -> None:
+        """Nobody waits for it."""
+        self.under_way = self.request(self._own, weights)._replace(checkpoint=checkpoint)
+
+    def request(self, worker: Handle, weights: Future) -> Request:
+        settings, envs, stage = self._plan.settings, self._plan.envs, self._steering.stage
+        # Without an environment of its own, a training worker may play in its own copies.
+        apart = envs.evaluation or worker is self._own or self._steering.has_changed_envs
+        sources = {"eval_": (envs.evaluation or envs.stages[0]).source if apart else None}
+        if stage in envs.stage_evaluations:
+            sources[STAGE_EVAL] = envs.stage_evaluations[stage].source
+        copies = settings.eval.envs or (settings.envs_per_worker if worker is self._own else None)
+        how = weights, settings.eval.episodes, settings.seed, settings.eval.longest
+        with self._interrupts.abandoning():
+            episodes = {
+                prefix: self._runtime.call(worker, "evaluate", *how, source, copies)
+                for prefix, source in sources.items()
+            }
+        return Request(worker, episodes, stage)
+
+    def scores(self, request: Request) -> dict[str, float]:
+        """Waits for the `eval_` metrics. There are none if the worker is lost."""
+        while not self._runtime.wait([request.last], POLL_S):
+            if self._interrupts.cause:
                 raise KeyboardInterrupt
-        summary = summarize(plan.env_spec, runtime.get(episodes))
-    except Lost as error:
-        log.warning("An evaluation was lost with its worker, and is left out. %s", error)
-        return {}
-    except RunError as error:
-        raise RunError(f"An evaluation failed. {error}") from None
-    return {f"eval_{name}": value for name, value in summary.items() if isinstance(value, float)}
+        scores: dict[str, float] = {}
+        try:
+            if request.worker is self._own:
+                self._runtime.get(self._built)
+            for prefix, episodes in request.episodes.items():
+                summary = summarize(self._plan.env_spec, self._runtime.get(episodes))
+                scores |= {prefix + name: x for name, x in summary.items() if isinstance(x, float)}
+        except Lost as error:
+            log.warning("An evaluation was lost with its worker, and is left out. %s", error)
+            if request.worker is self._own and error.actor_died:
+                self._runtime.stop(self._own)
+                self._own, self._built = self._runtime.start("evaluator", self._build)
+            return {}
+        except RunError as error:
+            raise RunError(f"An evaluation failed. {error}") from None
+        if request.stage == self._steering.stage:
+            self._steering.scores = scores
+        if request.checkpoint:
+            return scores | {"eval_steps": request.checkpoint.learner["steps"]}
+        return scores

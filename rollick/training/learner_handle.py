@@ -113,6 +113,14 @@ class LearnerHandle:
             state["algorithm"]["replay"] = {"parts": [state["algorithm"]["replay"], *parts]}
         return state
 
+    def model_arrays(self) -> dict[str, Any]:
+        return self._gather([self._runtime.call(self.actors[0], "model_arrays")])[0]
+
+    def configure(self, changes: Mapping[str, Any]) -> None:
+        """It holds for the batches that are sent after this."""
+        for actor in self.actors if changes else ():
+            self._runtime.call(actor, "configure", changes)
+
     def pool_statistics(self) -> None:
         for means in self._ask_all("statistics"):
             self._metrics.statistics.pool(means)

@@ -22,10 +22,13 @@ STAGES = "stepping_s", "acting_s", "shipping_s", "learning_s"
 class Metrics:
     """`sent` counts the steps on their way to the learner as well as those it has reported.
 
-    `spent` adds up the seconds of each stage since this process took up the run.
+    `spent` adds up the seconds of each stage since this process took up the run. The recent
+    episodes are only those of this `epoch`, which were played in the present environment.
     """
 
     def __init__(self, checkpoint: Checkpoint | None) -> None:
+        self.epoch = 0
+        self.stage: int | None = None
         self.reset(checkpoint)
 
     def reset(self, checkpoint: Checkpoint | None) -> None:
@@ -89,10 +92,15 @@ class Metrics:
     def add_rollout(self, rollout_stats: RolloutStats) -> None:
         self.sent += rollout_stats.steps
         self.episodes += len(rollout_stats.episodes)
-        self.returns.extend(episode.score for episode in rollout_stats.episodes)
-        self.lengths.extend(episode.length for episode in rollout_stats.episodes)
-        self.infos.extend(episode.info for episode in rollout_stats.episodes)
+        if rollout_stats.epoch == self.epoch:
+            self.returns.extend(episode.score for episode in rollout_stats.episodes)
+            self.lengths.extend(episode.length for episode in rollout_stats.episodes)
+            self.infos.extend(episode.info for episode in rollout_stats.episodes)
         self._spend(rollout_stats.seconds)
+
+    def forget_episodes(self) -> None:
+        for recent in (self.returns, self.lengths, self.infos):
+            recent.clear()
 
     def add_report(self, report: Report) -> None:
         self.steps, self.updates, self.version = report.steps, report.updates, report.version
@@ -128,6 +136,7 @@ class Metrics:
         self._lag = fmean(self._lags) if self._lags else self._lag
         metrics = {
             **self.progress(),
+            **({} if self.stage is None else {"stage": self.stage}),
             "env_failures": self.env_failures,
             "policy_lag": self._lag,
             "steps_per_s": (self.steps - self._steps_at_line) / max(elapsed, 1e-9),

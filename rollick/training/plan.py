@@ -14,8 +14,8 @@ from policies.errors import UsageError
 from policies.spec import EnvSpec
 from rollick.algorithms.registry import find_algorithm
 from rollick.algorithms.spec import Algorithm
-from rollick.config import advice, resolve
-from rollick.config.env_settings import ChosenEnv, choose_env, task_of
+from rollick.config import advice, env_roles, resolve
+from rollick.config.env_settings import ChosenEnv, task_of
 from rollick.config.schema import ReplaySettings, Settings
 from rollick.config.validation import merge, validate
 from rollick.loading import shipping, stored_code, user_code
@@ -26,11 +26,46 @@ from rollick.loading.vector_envs import find_vector_env
 from rollick.store import checkpoints, places
 from rollick.store.checkpoints import Checkpoint
 from rollick.store.stored_run import open_run
-from rollick.training import learner_inputs
+from rollick.training import learner_inputs, trackers
 from rollick.training.builder import Builder
 from rollout.envs.probe import probe
 
 log = logging.getLogger("rollick")
+
+
+@dataclass(frozen=True)
+class Environments:
+    """One for each stage of training. `given` are the settings that they were chosen by.
+
+    `evaluation` is None if it is training's. A stage that ends on a result of evaluation has one of
+    the `stage_evaluations`.
+    """
+
+    given: dict[str, Any]
+    stages: list[ChosenEnv]
+    evaluation: ChosenEnv | None
+    stage_evaluations: dict[int, ChosenEnv]
+
+    @classmethod
+    def of(cls, settings: Settings, env: Env | None) -> "Environments":
+        given = settings.to_dict() | {"env": env}
+        count = max(len(settings.curriculum), 1)
+        stages = [env_roles.chosen(env_roles.trained(given, stage)) for stage in range(count)]
+        evaluation = None
+        if env_roles.is_evaluated_apart(given):
+            evaluation = env_roles.chosen(env_roles.evaluated(given))
+        stage_evaluations = {
+            number: env_roles.chosen(env_roles.evaluated(given, number))
+            for number, stage in enumerate(settings.curriculum[:-1])
+            if any(key.startswith("eval_") for key in stage.until)
+        }
+        return cls(given, stages, evaluation, stage_evaluations)
+
+    def refuse_other_spaces(self, env_spec: EnvSpec, values: Mapping[str, Any]) -> None:
+        others = {f"Stage {n} of `curriculum`": one for n, one in enumerate(self.stages) if n}
+        for who, one in (others | {"Evaluation": self.evaluation}).items():
+            if one:
+                same_spaces(env_spec, one.source, values, who)
 
 
 @dataclass(frozen=True)
@@ -40,12 +75,16 @@ class Plan:
     """
 
     settings: Settings
-    env: ChosenEnv
+    envs: Environments
     env_spec: EnvSpec
     learner_inputs: learner_inputs.LearnerInputs
     model_config: ModelConfig
     code: dict[str, Any]
     resumed_at: int | None = None
+
+    @property
+    def env(self) -> ChosenEnv:
+        return self.envs.stages[0]
 
     @property
     def source(self) -> EnvSource:
@@ -73,15 +112,21 @@ class Plan:
         described = self.stored_settings(), self.env_spec, self.model_config
         return Checkpoint(*described, learner, counters, self.code, self.env.fingerprint)
 
-    def builder(self) -> Builder:
+    def builder(self, steered: bool = False) -> Builder:
+        """A run is `steered` if a callback may change or call its environments."""
         stored = validate(type(self.settings), self.stored_settings())
-        vector = find_vector_env(self.settings, self.source, self.env_spec)
+        vector = find_vector_env(self.settings, self.source, self.env_spec, steered)
         described = self.env_spec, self.model_config, self.source.name, self.source, vector
         return Builder(self.algorithm, stored, *described)
 
     def announce(self, given: Mapping[str, Any], checkpoint: Checkpoint | None) -> None:
         """Logs what the run is about to do, and what the user may not expect of it."""
-        self.env.announce()
+        if not self.settings.curriculum:
+            self.env.announce()
+        if self.envs.evaluation:
+            log.info("Evaluation plays %s.", self.envs.evaluation.description)
+        if self.settings.curriculum and self.settings.curriculum[-1].until:
+            log.warning("`until` does nothing in the last stage of `curriculum`.")
         advice.name_streams(self.settings)
         advice.warn_of_unstored(self.stored_settings())
         advice.warn_of_idle(self.settings, self.env_spec, given)
@@ -119,12 +164,16 @@ class Plan:
         was, now = checkpoint.settings, self.stored_settings()
         # A checkpoint of version 1 has no fingerprint, and its environment is taken to be the same.
         remade = checkpoint.fingerprint not in ("", self.env.fingerprint)
-        if remade or task_of(was) != task_of(now):
+        stage = checkpoint.counters.get("stage", 0)
+        if remade or len({task_of(env_roles.trained(one, stage)) for one in (was, now)}) > 1:
             log.info(
                 "The environment has changed, so earlier scores are no longer the ones to beat."
             )
             return "best", "returns", "lengths"
-        how = [one["eval"]["every_steps"] and one["eval"]["longest"] for one in (was, now)]
+        how = [
+            one["eval"]["every_steps"] and (one["eval"]["longest"], env_roles.evaluated_task(one))
+            for one in (was, now)
+        ]
         return ("best",) if how[0] != how[1] else ()
 
 
@@ -136,8 +185,8 @@ def _reset_statistics(arrays: dict[str, np.ndarray]) -> None:
 
 
 def make_plan(checked: Settings, env: Env | None) -> Plan:
-    chosen = choose_env(checked.env if env is None else env, checked.env_args, checked.wrappers)
-    source = chosen.source
+    chosen = Environments.of(checked, checked.env if env is None else env)
+    source = chosen.stages[0].source
     if checked.start_from:
         return _plan_from_policy(checked, chosen, checked.start_from)
     # Before the defaults are filled in, `workers` is 0 also where the user did not say so.
@@ -155,8 +204,8 @@ def make_plan(checked: Settings, env: Env | None) -> Plan:
 
 
 def continue_plan(checked: Settings, env: Env | None, checkpoint: Checkpoint) -> Plan:
-    chosen = choose_env(env, checked.env_args, checked.wrappers)
-    plan = _plan(checked, chosen, _world_of(checkpoint, checked, chosen.source))
+    chosen = Environments.of(checked, env)
+    plan = _plan(checked, chosen, _world_of(checkpoint, checked, chosen.stages[0].source))
     config = dataclasses.replace(
         plan.model_config, team_encoder=checkpoint.model_config.team_encoder
     )
@@ -179,10 +228,12 @@ def _world_of(trained: Checkpoint, checked: Settings, source: EnvSource) -> EnvS
     return env_spec
 
 
-def _plan(checked: Settings, env: ChosenEnv, env_spec: EnvSpec) -> Plan:
-    settings = resolve.resolve(checked, env_spec, env.source.atari)
+def _plan(checked: Settings, env: Environments, env_spec: EnvSpec) -> Plan:
+    settings = resolve.resolve(checked, env_spec, env.stages[0].source.atari)
+    trackers.refuse_missing(settings.tracker)
+    env.refuse_other_spaces(env_spec, settings.to_dict())
     given, own = learner_inputs.gather(settings, env_spec), find_custom(vars(settings.model))
-    given.stored.update(own.stored)
+    given.stored.update(own.stored | env_roles.stored(env.given, env.evaluation))
     if settings.workers:
         given.stored["env_files"] = shipping.data_files(settings.env_files)[0]
     if settings.callback:
@@ -194,13 +245,13 @@ def _plan(checked: Settings, env: ChosenEnv, env_spec: EnvSpec) -> Plan:
     return Plan(settings, env, env_spec, given, config, code)
 
 
-def _plan_from_policy(checked: Settings, env: ChosenEnv, run: str) -> Plan:
+def _plan_from_policy(checked: Settings, env: Environments, run: str) -> Plan:
     other = open_run(run)
     taken = {key: other.settings[key] for key in ("model", "normalize_observations")}
     if "dueling" in type(checked).model_fields:
         taken["dueling"] = other.model_config.dueling
     checked = resolve.check(merge(taken, checked.to_dict(given_only=True)))
-    plan = _plan(checked, env, _world_of(other, checked, env.source))
+    plan = _plan(checked, env, _world_of(other, checked, env.stages[0].source))
     was, now = other.model_config, plan.model_config
     continuous = any(spec.continuous for spec in other.env_spec.groups.values())
     alike = was.head == now.head or not (continuous or "custom" in (was.head, now.head))

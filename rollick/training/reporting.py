@@ -13,7 +13,8 @@ from rollick.training.metrics import Metrics
 
 REPORT_EVERY_S = 1.0
 
-Callback = Callable[[Mapping[str, Any]], object]
+# It takes a line of metrics, and if it requires a second argument, the live run.
+Callback = Callable[..., object]
 
 log = logging.getLogger("rollick")
 
@@ -37,8 +38,8 @@ class Notices:
 class Reporter:
     """There is a line every second and at every save, and some batches get an extra one.
 
-    The folder gets every line. So do the `callbacks`, except for the extra lines from before
-    there is a return and a loss to report, as a callback may count on finding both.
+    The folder and the `listeners` get every line. So do the `callbacks`, except for the extra lines
+    from before there is a return and a loss to report, as a callback may count on finding both.
     """
 
     def __init__(
@@ -47,6 +48,7 @@ class Reporter:
         """`count_workers()` gives how many workers are in use, and how many have been lost."""
         self._metrics, self._folder, self._count_workers = metrics, folder, count_workers
         self.callbacks: list[Callback] = []
+        self.listeners: list[Callable[[Mapping[str, Any]], None]] = []
         self.last_line: dict[str, Any] = {}
         self.stop_requested = False
         self.rewind()
@@ -72,6 +74,8 @@ class Reporter:
         workers, lost = self._count_workers()
         self.last_line = {**self._metrics.line(workers), "workers_lost": lost, **(scores or {})}
         self._folder.report(self.last_line)
+        for listener in self.listeners:
+            listener(self.last_line)
 
     def run_callbacks(self) -> None:
         """Gives each the last line. One that returns a true value asks the run to stop."""

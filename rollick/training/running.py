@@ -3,6 +3,7 @@
 import logging
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,12 @@ from rollick.store import checkpoints
 from rollick.store import folder as run_folder
 from rollick.store.paths import Place
 from rollick.training import console, endings, pipes
+from rollick.training.live_run import Run, takes_run
 from rollick.training.plan import Plan
 from rollick.training.reporting import Callback
 from rollick.training.schedules import run_schedule
+from rollick.training.steering import was_steered
+from rollick.training.trackers import Tracker
 from rollick.training.trainer import Trainer
 
 log = logging.getLogger("rollick")
@@ -37,14 +41,22 @@ def run_plan(
     callback: Callback | None,
     default_workers: bool,
 ) -> Result:
-    settings, builder = plan.settings, plan.builder()
+    settings = plan.settings
     named = user_code.find("callback", settings.callback)[1] if settings.callback else None
+    callbacks = [one for one in (named, callback) if one]
+    counters = checkpoint.counters if checkpoint else {}
+    builder = plan.builder(steered=any(map(takes_run, callbacks)) or was_steered(counters))
     trainer = None
     with ExitStack() as stack:
         stack.callback(pipes.closed.clear)  # the program may go on to another run
         folder = run_folder.RunFolder(place, plan.stored_settings())
         stack.callback(folder.close)
         log.info("Training %s on %s, in %s.", settings.algo, plan.source.name, place.out)
+        tracker = None
+        if settings.tracker:
+            entry = counters.get("tracker_id"), place.path, plan.stored_settings()
+            tracker = Tracker(settings.tracker, *entry)
+            stack.callback(tracker.finish)
         signals = stack.enter_context(ExitStack())  # our handlers stay until Ray has ended
         actors = ExitStack()
         stack.callback(_close, actors)
@@ -52,8 +64,16 @@ def run_plan(
             runtime = actors.enter_context(open_runtime(settings, default_workers))
             trainer = Trainer(plan, builder, runtime, folder, checkpoint)
             signals.enter_context(trainer.interrupts.catching())
+            trainer.checkpointer.tracker_id = (
+                tracker.run_id if tracker else counters.get("tracker_id")
+            )
+            trainer.reporter.listeners = [tracker.report] if tracker else []
             with console.progress(settings.steps) as show:
-                trainer.reporter.callbacks = [one for one in (show, named, callback) if one]
+                own = [
+                    partial(_with_run, one, Run(trainer)) if takes_run(one) else one
+                    for one in callbacks
+                ]
+                trainer.reporter.callbacks = [*filter(None, [show]), *own]
                 trainer.run(run_schedule)
             if trainer.interrupts.cause:
                 raise KeyboardInterrupt
@@ -64,9 +84,15 @@ def run_plan(
             if isinstance(error, SystemExit) and not isinstance(error, endings.CallbackExit):
                 raise endings.exit_as_error(error) from None
             raise
+        if tracker:
+            tracker.succeeded = True
         _sum_up(trainer)
         _give_reason(folder, logging.INFO, f"The run ended: {endings.REASONS[trainer.reason]}.")
     return Result(place.out, trainer.reporter.last_line, trainer.reason)
+
+
+def _with_run(callback: Callback, run: Run, line: dict[str, Any]) -> object:
+    return callback(line, run)
 
 
 def _end_early(error: BaseException, trainer: Trainer | None, folder: run_folder.RunFolder) -> None:

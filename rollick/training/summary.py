@@ -6,18 +6,25 @@ from statistics import fmean, pstdev
 from typing import Any
 
 from policies.spec import EnvSpec
+from rollick.training.intervals import around, half_width
 from rollout.episodes import Episode
 
 MOST_INFO_KEYS = 32
 
 
 def summarize(env_spec: EnvSpec, played: Sequence[Episode]) -> dict[str, Any]:
+    played = sorted(played, key=lambda episode: episode.number)
     scores = [episode.score for episode in played]
+    low, high = around(fmean(scores), half_width(scores))
     result: dict[str, Any] = {
         "return_mean": fmean(scores),
         "return_std": pstdev(scores),
         "length_mean": fmean(episode.length for episode in played),
         "episodes": len(played),
+        "low": low,
+        "high": high,
+        "returns": scores,
+        "lengths": [episode.length for episode in played],
     }
     if played[0].result is not None:
         for name, outcome in ("wins", 1), ("draws", 0.5), ("losses", 0):

@@ -1,10 +1,12 @@
 """The driver's event loop. A schedule calls it to move rollouts from the workers to the learner."""
 
+import dataclasses
 import logging
+import math
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rollick.runtime import POLL_S, Future, Lost, Runtime
 from rollick.store.checkpoints import Checkpoint
@@ -13,13 +15,15 @@ from rollick.training import pipes
 from rollick.training.builder import Builder
 from rollick.training.checkpointing import Checkpointer
 from rollick.training.endings import Reason
-from rollick.training.evaluating import evaluate_on_worker
+from rollick.training.evaluating import Evaluations
 from rollick.training.interrupts import Interrupts
 from rollick.training.learner_handle import LearnerHandle
 from rollick.training.metrics import Metrics
 from rollick.training.plan import Plan
 from rollick.training.reporting import Notices, Reporter
+from rollick.training.steering import Steering
 from rollick.training.workers import WorkerHandle, WorkerPool
+from rollout.envs.pool import Call
 from rollout.episodes import RolloutStats
 
 log = logging.getLogger("rollick")
@@ -52,9 +56,28 @@ class Trainer:
         build = partial(builder.for_learner().learner, plan.learner_inputs)
         self.learner = LearnerHandle(runtime, build, plan.settings, self.metrics, self.notices)
         self.learner.start(checkpoint)
-        self.worker_pool = WorkerPool(runtime, partial(builder.worker, self.metrics.sent))
+        self._builder, self._first_step = builder, self.metrics.sent
+        self.steering = Steering(plan, checkpoint)
+        self._note_stage()
+        self.worker_pool = WorkerPool(runtime, self._worker_recipe)
+        build_evaluator = builder.for_learner().evaluation_worker
+        self.evaluations = Evaluations(
+            plan, runtime, build_evaluator, self.steering, self.interrupts
+        )
+        self._evaluated_at = -1
         self.reporter = Reporter(self.metrics, folder, self._count_workers)
-        self.checkpointer = Checkpointer(plan, folder, self.learner, self.metrics, self.reporter)
+        parts = self.learner, self.metrics, self.reporter, self.steering
+        self.checkpointer = Checkpointer(plan, folder, *parts)
+
+    def _steered_builder(self) -> Builder:
+        settings = self._builder.settings.model_copy(update=self.steering.learner_changes)
+        return dataclasses.replace(self._builder, settings=settings, make_env=self.steering.source)
+
+    def _worker_recipe(self, index: int, generation: int) -> Callable[[], Any]:
+        steered = list(self.steering.calls), self.steering.epoch
+        return partial(
+            self._steered_builder().worker, self._first_step, index, generation, *steered
+        )
 
     def run(self, schedule: Callable[["Trainer"], None]) -> None:
         """Runs `schedule` to its end and saves. If a result is lost, it starts `schedule` again."""
@@ -64,19 +87,28 @@ class Trainer:
                 if not self._begun:
                     self._begin()
                 schedule(self)
-                if self.checkpointer.unsaved:
-                    self.checkpointer.save(self._evaluate if self.reason else None)
+                self._finish()
                 return
             except Lost as error:
                 self.learner.count_loss(error)
                 self.learner.forget_batches(error)
 
+    def _finish(self) -> None:
+        """At an ordinary end, the last policy is evaluated too."""
+        if self.reason and self.evaluations.under_way and self.evaluations.own_worker:
+            self._receive_evaluation()
+        unscored = self.evaluations.parallel and self._evaluated_at != self.metrics.sent
+        if self.checkpointer.unsaved or (self.reason and unscored):
+            self.checkpointer.save(self._evaluate if self.reason else None)
+        self.checkpointer.amend()
+
     def _connect_to_learner(self) -> None:
         """A learner that does not answer is replaced, and with it all the others."""
-        self.reason = None
+        self.reason = self.evaluations.under_way = None
         try:
             self._handle_events_until(lambda: not self.learner.unbuilt(), self.learner.unbuilt)
             self.learner.synchronize()
+            self.learner.configure(self.steering.learner_changes)
         except Lost as error:
             log.warning("The learner was lost, and goes back to the last checkpoint. %s", error)
             self._restart_learner()
@@ -87,6 +119,9 @@ class Trainer:
         checkpoint = self.plan.saved_in(self.folder.path)
         self.learner.start(checkpoint)
         self.metrics.reset(checkpoint)
+        self.checkpointer.last = None
+        if self.steering.epoch:  # the checkpoint's may be from another environment
+            self.metrics.forget_episodes()
         self.reporter.rewind()
         self.checkpointer.mark_saved()
 
@@ -103,7 +138,8 @@ class Trainer:
     def stopping(self) -> bool:
         """Whether the run should end. At an ordinary end it also sets `reason`."""
         if self.reason is None:
-            if self.checkpointer.unsaved and self.metrics.reached(self.plan.settings.stop_return):
+            target = self.steering.settings.stop_return if self.steering.in_last_stage else None
+            if self.checkpointer.unsaved and self.metrics.reached(target):
                 self.reason = "stop_return"
             elif self.metrics.sent >= self.plan.settings.steps:
                 self.reason = "steps"
@@ -158,8 +194,72 @@ class Trainer:
             for every in (settings.checkpoint_every_steps, settings.eval.every_steps)
         )
         if not self.stopping and (save or evaluate):
-            self.checkpointer.save(self._evaluate if evaluate else None)
+            self._save(evaluate)
+        if self.steering.is_stage_done(self.metrics) and not self.stopping:
+            self._begin_next_stage()
         return weights
+
+    def _save(self, evaluate: bool) -> None:
+        evaluations = self.evaluations
+        if not (evaluate and evaluations.parallel):
+            self.checkpointer.save(self._evaluate if evaluate else None)
+        elif evaluations.under_way:
+            self.notices.warn(
+                "An evaluation is left out, as the one before has not ended. Raise "
+                "`eval.every_steps`, or lower `eval.episodes`."
+            )
+            self.checkpointer.save()
+        else:
+            self.checkpointer.save()
+            evaluations.begin(self.learner.weights, self.checkpointer.last)
+
+    def _receive_evaluation(self) -> None:
+        request, self.evaluations.under_way = self.evaluations.under_way, None
+        assert request and request.checkpoint
+        if scores := self.evaluations.scores(request):
+            self._evaluated_at = request.checkpoint.learner["steps"]
+            self.checkpointer.save_scores(scores, request.checkpoint)
+
+    def _begin_next_stage(self) -> None:
+        if self.checkpointer.unsaved:
+            self.checkpointer.save()  # so that a line shows what ended the stage
+        self.steering.next_stage()
+        self._note_stage()
+        self._change_envs()
+        self.checkpointer.amend()
+
+    def _note_stage(self) -> None:
+        if self.plan.settings.curriculum:
+            self.metrics.stage = stage = self.steering.stage
+            what = self.plan.envs.stages[stage].description
+            log.info("From step %s, stage %d plays %s.", f"{self.metrics.sent:,}", stage, what)
+
+    def _change_envs(self) -> None:
+        self.metrics.epoch = self.steering.epoch
+        self.metrics.forget_episodes()
+        if not self.plan.settings.eval.every_steps:  # returns in another environment do not compare
+            self.metrics.best = -math.inf
+        self.worker_pool.tell("change_env", self.steering.source, self.steering.epoch)
+
+    def set(self, key: str, value: Any) -> None:
+        if not self.steering.set(key, value):
+            return
+        if self.steering.epoch != self.metrics.epoch:
+            self._change_envs()
+        else:
+            self.learner.configure(self.steering.learner_changes)
+            self.worker_pool.tell("explore", self._steered_builder().exploration())
+
+    def call_envs(self, call: Call, keep: bool) -> list[Any]:
+        """A call that fails is not kept."""
+        pool, stored = self.worker_pool, self.steering.stored_call(call) if keep else None
+        asked = [self.runtime.call(one.handle, "call_envs", call, keep) for one in pool.ready]
+        results = [result for answer in pool.answers(asked) for result in answer]
+        if stored:
+            self.steering.add_call(stored)
+            for worker in pool.starting.values():
+                self.runtime.call(worker.handle, "obey", "call_envs", call, keep)
+        return results
 
     def handle_events(self, futures: Sequence[Future], timeout: float = POLL_S) -> Future | None:
         """One turn of the event loop. Returns one of `futures` that is done, or None.
@@ -168,11 +268,15 @@ class Trainer:
         worker, and then reports and saves if that is due.
         """
         reports = self.learner.pending[0].reports if self.learner.pending else ()
-        awaited = [*reports, *self.worker_pool.starting, *futures]
+        scored = [self.evaluations.under_way.last] if self.evaluations.under_way else []
+        awaited = [*scored, *reports, *self.worker_pool.starting, *futures]
         done = self.runtime.wait(awaited, timeout) if awaited else None
         batch_gets_line = False
         if done in reports:
             batch_gets_line, done = self.learner.receive_report(), None
+        elif done in scored:
+            self._receive_evaluation()
+            done = None
         elif done in self.worker_pool.starting:
             self.worker_pool.admit(done)
             done = None
@@ -200,10 +304,13 @@ class Trainer:
             self.checkpointer.save()
 
     def _evaluate(self) -> dict[str, float]:
-        if not self.worker_pool.ready:
+        """Training waits for this one."""
+        ready = [worker.handle for worker in self.worker_pool.ready]
+        worker = self.evaluations.own_worker or (ready[-1] if ready else None)
+        if worker is None:
             return {}
-        worker, weights = self.worker_pool.ready[-1], self.learner.weights
-        return evaluate_on_worker(self.plan, self.runtime, worker, weights, self.interrupts)
+        self._evaluated_at = self.metrics.sent
+        return self.evaluations.scores(self.evaluations.request(worker, self.learner.weights))
 
     def _count_workers(self) -> tuple[int, int]:
         in_use = len(self.worker_pool.ready) if self.plan.settings.workers else 0

@@ -2,8 +2,8 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from policies.errors import RunError
@@ -27,9 +27,9 @@ class WorkerHandle:
 
 
 class WorkerPool:
-    def __init__(self, runtime: Runtime, build: Callable[[int, int], Any]) -> None:
-        """`build(index, generation)` makes a worker."""
-        self.runtime, self._build = runtime, build
+    def __init__(self, runtime: Runtime, recipe: Callable[[int, int], Callable[[], Any]]) -> None:
+        """`recipe(index, generation)` gives what makes a worker for the run as it is now."""
+        self.runtime, self._recipe = runtime, recipe
         self.ready: list[WorkerHandle] = []
         self.starting: dict[Future, WorkerHandle] = {}
         self.replaced = 0
@@ -39,7 +39,7 @@ class WorkerPool:
             self._start(index, 0)
 
     def _start(self, index: int, generation: int) -> None:
-        handle, built = self.runtime.start("worker", partial(self._build, index, generation))
+        handle, built = self.runtime.start("worker", self._recipe(index, generation))
         self.starting[built] = WorkerHandle(index, generation, handle)
 
     def admit(self, built: Future) -> None:
@@ -52,6 +52,19 @@ class WorkerPool:
         self.ready = sorted([*self.ready, worker], key=lambda one: one.index)
         if self._delivered and not worker.generation:
             log.info("%d of %d workers are in use.", len(self.ready), self.runtime.workers)
+
+    def tell(self, method: str, *args: Any) -> None:
+        """Calls every worker, also those that are starting, and waits for none."""
+        for worker in (*self.ready, *self.starting.values()):
+            self.runtime.call(worker.handle, "obey", method, *args)
+
+    def answers(self, futures: list[Future]) -> list[Any]:
+        """A worker that is lost gives none, and is replaced at its next rollout."""
+        answers = []
+        for future in futures:
+            with suppress(Lost):
+                answers.append(self.runtime.get(future))
+        return answers
 
     def note_delivery(self) -> None:
         self._losses.clear()

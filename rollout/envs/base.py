@@ -22,7 +22,8 @@ class GroupStep(NamedTuple):
     """One group after a step. Arrays are `[N, ...]`, for `N = B * A` agents, environment first.
 
     `reward` and `terminated` belong to each agent's latest action. `live` says who must choose
-    now. In a turn-based game only the agents that are `present` have a new observation.
+    now. In a turn-based game only the agents that are `present` have a new observation. `given`
+    lists the observations in the environment's own form.
     """
 
     obs: dict[str, np.ndarray]
@@ -32,6 +33,7 @@ class GroupStep(NamedTuple):
     reward: np.ndarray
     terminated: np.ndarray
     present: np.ndarray | None = None
+    given: Any = None
 
 
 class TimeStep(NamedTuple):

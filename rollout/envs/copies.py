@@ -45,14 +45,18 @@ def is_env(value: Any) -> bool:
     return isinstance(value, gymnasium.Env) or is_pettingzoo
 
 
-def layers(env: Any) -> set[int]:
-    """The ids of `env` and of all that it wraps, in the attributes that wrappers use for that."""
-    found = set[int]()
+def unwrapped(env: Any) -> list[Any]:
+    """`env` and all that it wraps, in the attributes that wrappers use for that."""
+    found: dict[int, Any] = {}
     while id(env) not in found:
-        found.add(id(env))
+        found[id(env)] = env
         held = getattr(env, "__dict__", {})
         env = next((held[key] for key in ("env", "_env", "aec_env") if is_env(held.get(key))), env)
-    return found
+    return list(found.values())
+
+
+def layers(env: Any) -> set[int]:
+    return set(map(id, unwrapped(env)))
 
 
 def held_by(make: Any) -> Iterator[Any]:

@@ -43,7 +43,7 @@ class MultiAgentEnvs:
                 results.append(
                     self._with_state(game, game.step(chosen))
                     if live
-                    else self._start(game.env, None)
+                    else self.pool.restart(env, self._start)
                 )
             except FAILURES as error:
                 broken.append(env)
@@ -99,6 +99,7 @@ class MultiAgentEnvs:
             present=np.array([a in m.obs for m, a in cells])
             if self.env_spec.kind == "turns"
             else None,
+            given=[game_step.obs.get(agent) for game_step, agent in cells],
         )
 
 

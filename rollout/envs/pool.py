@@ -9,11 +9,13 @@ import numpy as np
 from policies.errors import RunError, UsageError
 from policies.parts import BadValue
 from rollout.envs.base import FAILURES, MakeEnv, crashed
-from rollout.envs.copies import layers
+from rollout.envs.copies import layers, own_copy, unwrapped
 from rollout.envs.watchdog import Watchdog
 from rollout.process_state import seed_generators
 
 Start = TypeVar("Start")
+# A method of the environments, by its name, with arguments.
+Call = tuple[str, tuple[Any, ...]]
 # Crashes more frequent than one in this many steps are not "now and then".
 STEPS_PER_CRASH = 200
 
@@ -25,7 +27,9 @@ class Pool:
     episode must have ended or enough steps must have passed.
 
     It seeds the global generators, so use it inside a ProcessState. The environments that
-    `make_env.lent` lists existed before and belong to the caller, so they are never closed.
+    `make_env.lent` lists existed before and belong to the caller, so they are never closed. If
+    `make_env.varies`, each episode gets a new environment. With `seeds_episodes` each gets a seed
+    that follows from the one before, so that it does not depend on how that one was played.
     """
 
     def __init__(
@@ -39,16 +43,30 @@ class Pool:
         self.name, self.watchdog = name, watchdog or Watchdog()
         self.envs: list[Any] = [None] * count
         self.crashes: list[str] = []
-        self._make_env, self._lent = make_env, getattr(make_env, "lent", ())
+        self.calls: list[Call] = []  # which every new environment gets
+        self.seeds_episodes = False
+        self._seeds: dict[int, int] = {}
+        self._new: set[int] = set()
+        self._use(make_env)
         self._taken: set[int] = set()  # the ids of the open environments and of all they wrap
         self._layers: dict[int, set[int]] = {}
         self._rng = None if seed is None else np.random.default_rng(seed)
         self._tolerated = 2 * count + 3
         self._since_episode, self._debt = 0, 0.0
 
+    def _use(self, make_env: MakeEnv) -> None:
+        self._make_env, self._lent = make_env, getattr(make_env, "lent", ())
+        self._varies = getattr(make_env, "varies", False)
+
+    def change(self, make_env: MakeEnv) -> None:
+        """Closes the environments. The next ones are made by `make_env`."""
+        self.close()
+        self._use(make_env)
+
     def beside(self, make_env: MakeEnv, count: int, seed: int) -> "Pool":
         """Another pool, with the same watchdog and handling of crashes, and other environments."""
-        pool = Pool(self.name, make_env, count, seed if self._rng else None, self.watchdog)
+        name = getattr(make_env, "name", self.name)
+        pool = Pool(name, make_env, count, seed if self._rng else None, self.watchdog)
         pool._taken |= self._taken
         return pool
 
@@ -72,6 +90,7 @@ class Pool:
                 )
             self._taken |= ids
             self._layers[index], self.envs[index] = ids, env
+            self._new.add(index)
         return self.envs[index]
 
     def can_open(self, index: int, seed: int) -> bool:
@@ -84,12 +103,44 @@ class Pool:
         """Returns what `reset(env, seed)` does for the environment at `index`."""
         while True:
             try:
-                env = self.open(index, seed)
-                seed_generators(seed)  # again, as a constructor may have set a fixed seed
-                self.watchdog.beats += 1
-                return reset(env, seed)
+                return self._begin(index, reset, seed)
             except FAILURES as error:
                 seed = self._discard(index, error)
+
+    def _begin(self, index: int, reset: Callable[[Any, int], Start], seed: int) -> Start:
+        if self._varies:
+            self.close_one(index)
+        env, self._seeds[index] = self.open(index, seed), seed
+        if self.calls and index in self._new:
+            reset(env, seed)  # a method may count on that, as the others had been reset
+            for call in self.calls:
+                self._call(env, call)
+        self._new.discard(index)
+        seed_generators(seed)  # again, as a constructor may have set a fixed seed
+        self.watchdog.beats += 1
+        return reset(env, seed)
+
+    def restart(self, index: int, reset: Callable[[Any, Any], Start]) -> Start:
+        """Begins the next episode of the environment at `index`."""
+        if not (self._varies or self.seeds_episodes):
+            return reset(self.envs[index], None)
+        seed = np.random.SeedSequence(self._seeds[index]).generate_state(1).item()
+        return self._begin(index, reset, seed)
+
+    def call(self, call: Call) -> list[Any]:
+        try:
+            return [self._call(env, call) for env in self.envs]
+        except FAILURES as error:
+            raise crashed(self.name, error) from None
+
+    def _call(self, env: Any, call: Call) -> Any:
+        """The outermost wrapper that has the method gets the call."""
+        name, args = call
+        self.watchdog.beats += 1
+        for layer in unwrapped(env):
+            if callable(method := getattr(layer, name, None)):
+                return method(*own_copy(args))
+        raise UsageError(f"call_envs: {self.name} has no method {name!r}. Define it there.")
 
     def replace(
         self, index: int, reset: Callable[[Any, int], Start], error: BaseException

@@ -47,7 +47,7 @@ class SingleAgentEnvs:
             watchdog.beats += 1
             try:
                 if restarts:
-                    rows.begin(index, *self._start(env, None))
+                    rows.begin(index, *self.pool.restart(index, self._start))
                     continue
                 # The usual types are tested in line, as a call for each value is measurably slower.
                 returned = env.step(action)
@@ -86,7 +86,9 @@ class SingleAgentEnvs:
             obs, rewards = spec.encode(rows.observations), finite_rewards(rows.rewards)
         except BadValue as error:
             raise RunError(blamed(self.pool.name, spec.agents, error)) from None
-        group_step = GroupStep(obs, mask, rows.first, live, rewards, rows.terminated)
+        group_step = GroupStep(
+            obs, mask, rows.first, live, rewards, rows.terminated, None, rows.observations
+        )
         groups = {self.group: group_step}
         return TimeStep(groups, {}, live, rows.terminated, rows.broken, rows.infos)
 

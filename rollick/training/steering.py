@@ -1,0 +1,164 @@
+"""What has changed since a run began: its curriculum's stage, and what callbacks have done.
+
+It is saved with the checkpoint, and every actor that starts later gets it.
+"""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from policies.errors import UsageError, nearest
+from rollick.config import arguments, env_roles, values
+from rollick.config.schema import (
+    STAGE_EVAL,
+    ActorCriticSettings,
+    OnPolicySettings,
+    QSettings,
+    ReplaySettings,
+    Settings,
+)
+from rollick.config.validation import merge, validate
+from rollick.loading.environments import EnvSource
+from rollick.loading.same_spaces import same_spaces
+from rollick.store.checkpoints import Checkpoint, with_lists
+from rollick.training.metrics import Metrics
+from rollick.training.plan import Plan
+from rollick.training.summary import info_means
+from rollout.envs.pool import Call
+
+# The settings that are read anew for each batch, besides `env_args`.
+CHANGEABLE: dict[type[Settings], str] = {
+    Settings: "lr lr_final stop_return",
+    OnPolicySettings: "epochs lam target_kl value_weight",
+    ActorCriticSettings: "clip clip_final entropy_weight entropy_final",
+    ReplaySettings: "updates_per_step",
+    QSettings: "epsilon_start epsilon_end epsilon_steps temperature",
+}
+ARGUMENT = "env_args."
+
+log = logging.getLogger("rollick")
+
+
+def was_steered(counters: Mapping[str, Any]) -> bool:
+    """Whether a checkpoint holds what a callback has done."""
+    return bool(counters.get("calls") or counters.get("changed"))
+
+
+class Steering:
+    """`epoch` counts the changes of training's environment, and `version` all changes."""
+
+    def __init__(self, plan: Plan, checkpoint: Checkpoint | None) -> None:
+        self._plan, saved = plan, checkpoint.counters if checkpoint else {}
+        self._stages = plan.settings.curriculum
+        self.stage = min(saved.get("stage", 0), max(len(self._stages) - 1, 0))
+        self.calls: list[Call] = []
+        self._stored_calls: list[list[Any]] = []
+        self.epoch = self.version = 0
+        for stored in with_lists(saved.get("calls", ())):
+            self.add_call(stored)
+        self.changed: dict[str, Any] = {}
+        for key, (before, value) in with_lists(saved.get("changed", {})).items():
+            if repr(before) == repr(self._as_started(key)):  # else the user has set it since
+                self.changed[key] = values.decode(value, key)
+                log.info("A callback had set `%s` to %s.", key, arguments.shown(self.changed[key]))
+        self.scores: Mapping[str, float] = {}
+        self._warned = False
+        self.settings, self.source = self._settings(self.changed), self._source(self.changed)
+
+    def state(self) -> dict[str, Any]:
+        changed = {k: [self._as_started(k), values.encode(x)] for k, x in self.changed.items()}
+        return {"stage": self.stage, "calls": list(self._stored_calls), "changed": changed}
+
+    def _as_started(self, key: str) -> Any:
+        stored = self._plan.stored_settings()
+        if key.startswith(ARGUMENT):
+            return stored["env_args"].get(key.split(".")[1])
+        return stored.get(key)
+
+    @property
+    def has_changed_envs(self) -> bool:
+        return bool(self.calls) or any(key.startswith(ARGUMENT) for key in self.changed)
+
+    @property
+    def learner_changes(self) -> dict[str, Any]:
+        return {key: value for key, value in self.changed.items() if not key.startswith(ARGUMENT)}
+
+    def stored_call(self, call: Call) -> list[Any]:
+        method, args = call
+        stored = [method, values.encode(list(args))]
+        if any(tag == values.MISSING for _, tag, _ in values.tags_in(stored)):
+            raise UsageError(
+                f"The arguments of call_envs({method!r}) cannot be stored for `resume`. Pass plain "
+                "data, or keep=False."
+            )
+        return stored
+
+    def add_call(self, stored: list[Any]) -> None:
+        method, args = stored
+        self._stored_calls.append(stored)
+        self.calls.append((method, tuple(values.decode(args, f"call_envs({method!r})"))))
+        self.version += 1
+
+    def set(self, key: str, value: Any) -> bool:
+        """Says whether anything changed. A value that is refused changes nothing."""
+        kinds = [kind for kind in CHANGEABLE if isinstance(self.settings, kind)]
+        own = [name for kind in kinds for name in CHANGEABLE[kind].split()]
+        if key not in own and not key.startswith(ARGUMENT):
+            raise UsageError(
+                f"`{key}` cannot change while a run trains. The nearest is `{nearest(key, own)}`. "
+                f"These can: {', '.join(own)} and env_args.NAME."
+            )
+        if key in self.changed and repr(values.encode(self.changed[key])) == repr(
+            values.encode(value)
+        ):
+            return False
+        changed = self.changed | {key: value}
+        if key.startswith(ARGUMENT):
+            source = self._source(changed)
+            same_spaces(self._plan.env_spec, source, self.settings.to_dict())
+            self.source, self.epoch = source, self.epoch + 1
+        else:
+            self.settings = self._settings(changed)
+            changed[key] = getattr(self.settings, key)
+        self.changed, self.version = changed, self.version + 1
+        return True
+
+    def _settings(self, changed: Mapping[str, Any]) -> Settings:
+        started = self._plan.settings
+        own = {key: value for key, value in changed.items() if not key.startswith(ARGUMENT)}
+        return validate(type(started), started.to_dict() | own) if own else started
+
+    def _source(self, changed: Mapping[str, Any]) -> EnvSource:
+        own = {key: value for key, value in changed.items() if key.startswith(ARGUMENT)}
+        if not own:
+            return self._plan.envs.stages[self.stage].source
+        role = env_roles.trained(self._plan.envs.given, self.stage)
+        args = merge({"env_args": role["env_args"]}, own)
+        return env_roles.chosen(role | args).source
+
+    @property
+    def in_last_stage(self) -> bool:
+        return self.stage >= len(self._stages) - 1
+
+    def is_stage_done(self, metrics: Metrics) -> bool:
+        """`metrics` holds only episodes of this stage, and `scores` only its evaluation."""
+        if self.in_last_stage:
+            return False
+        stage = self._stages[self.stage]
+        known: dict[str, Any] = {"steps": metrics.sent, "episodes": metrics.episodes}
+        for key in (key for key in self.scores if key.startswith(STAGE_EVAL)):
+            known[key.replace(STAGE_EVAL, "eval_", 1)] = self.scores[key]
+        if enough := len(metrics.returns) >= stage.min_episodes:
+            known = metrics.progress() | info_means(metrics.infos) | known
+        for key in stage.until.keys() - known.keys():
+            if not self._warned and (self.scores if key.startswith("eval_") else enough):
+                self._warned, close = True, nearest(key, known)
+                log.warning(
+                    "The curriculum waits for `%s`, which no episode gives. The nearest is `%s`.",
+                    *(key, close),
+                )
+        return all(key in known and known[key] >= least for key, least in stage.until.items())
+
+    def next_stage(self) -> None:
+        self.stage, self.epoch, self.version = self.stage + 1, self.epoch + 1, self.version + 1
+        self.source, self.scores, self._warned = self._source(self.changed), {}, False

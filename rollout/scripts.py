@@ -1,0 +1,88 @@
+"""Plays a policy that is code and not a network, such as a heuristic to compare with."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from policies.action_selection import Choice
+from policies.errors import RunError, UsageError
+from policies.parts import BadValue
+from policies.spec import Spec
+from rollout.envs.base import FAILURES, GroupStep, crashed
+from rollout.envs.returned import shown
+
+
+@dataclass(frozen=True)
+class Script:
+    """`policy(obs, mask)` gives one agent's action. A class is made anew for each agent's episode.
+
+    Without a `policy`, the actions are drawn uniformly from the legal ones.
+    """
+
+    name: str
+    policy: Callable[..., Any] | None = None
+
+
+class ScriptRunner:
+    def __init__(self, script: Script, spec: Spec, seed: tuple[int, ...]) -> None:
+        self._script, self._spec, self._rng = script, spec, np.random.default_rng(seed)
+        self._policies: dict[int, Callable[[Any, Any], Any]] = {}
+
+    def choose(self, group_step: GroupStep, ours: np.ndarray | bool) -> Choice:
+        """Only the live rows that are `ours` are asked. The others get zeros."""
+        count, spec = len(group_step.live), self._spec
+        continuous = np.zeros((count, spec.continuous), np.float32)
+        discrete = np.zeros((count, len(spec.branches)), np.int64)
+        for row in np.flatnonzero(group_step.live & ours).tolist():
+            mask = None if group_step.mask is None else group_step.mask[row]
+            if self._script.policy is None:
+                continuous[row], discrete[row] = self._random(mask)
+            else:
+                continuous[row], discrete[row] = self._checked(self._ask(group_step, row), mask)
+        return Choice(continuous, discrete)
+
+    def _random(self, mask: np.ndarray | None) -> tuple[np.ndarray, list[int]]:
+        """An unbounded action is drawn from a standard normal distribution."""
+        spec, rng = self._spec, self._rng
+        bounded = np.isfinite(spec.limits).all(0)
+        uniform, normal = rng.uniform(-1, 1, len(bounded)), rng.normal(size=len(bounded))
+        scores = rng.random(sum(spec.branches)) + (0 if mask is None else mask)
+        branches = np.split(scores, spec.branch_starts[1:]) if spec.branches else []
+        return np.where(bounded, uniform, normal), [int(one.argmax()) for one in branches]
+
+    def _ask(self, group_step: GroupStep, row: int) -> Any:
+        obs, spec = group_step.given[row], self._spec
+        if type(obs) is list and spec.parts[0].path:  # the copy of a Tuple's observation
+            obs = tuple(obs)
+        try:
+            if group_step.first[row] or row not in self._policies:
+                self._policies[row] = self._policy_for(spec.agents[row % len(spec.agents)])
+            mask = None if group_step.mask is None else group_step.mask[row].copy()
+            return self._policies[row](obs, mask)
+        except FAILURES as error:
+            raise crashed(self._script.name, error) from error
+
+    def _policy_for(self, agent: Any) -> Callable[[Any, Any], Any]:
+        policy: Any = self._script.policy
+        policy = policy() if isinstance(policy, type) else policy
+        signature = inspect.signature(policy)
+        more = {"agent": agent} if "agent" in signature.parameters else {}
+        for count in (2, 1):
+            try:
+                signature.bind(*[None] * count, **more)
+            except TypeError:
+                continue
+            return lambda obs, mask: policy(*(obs, mask)[:count], **more)
+        raise UsageError(f"{self._script.name} takes {signature}. Define it as policy(obs, mask).")
+
+    def _checked(self, action: Any, mask: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+        try:
+            (continuous,), (discrete,) = self._spec.encode_actions([action])
+            if mask is not None and not mask[discrete + self._spec.branch_starts].all():
+                raise BadValue(0, "the action is illegal under its mask")
+        except BadValue as error:
+            raise RunError(f"{self._script.name} returned {shown(action)}, but {error}.") from None
+        return continuous, discrete
