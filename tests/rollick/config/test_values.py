@@ -137,7 +137,7 @@ def test_settings_survive_a_round_trip(seed, tmp_path):
     for read in (
         read_settings(tmp_path / "config.yaml"),
         yaml.safe_load((tmp_path / "config.yaml").read_text()),
-        checkpoints._with_lists(msgpack_files.load(tmp_path / "saved", "checkpoint", 2)),
+        checkpoints.with_lists(msgpack_files.load(tmp_path / "saved", "checkpoint", 2)),
     ):
         found = resolve.check(merge(read)).to_dict()["env_args"]
         assert_identical([decode(value, "a") for value in found.values()], given)
