@@ -33,7 +33,7 @@ lint: .venv/.all
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test-cluster: .venv/.all
+test-cluster: .venv/.all .wheels/.all
 	.ci/isolated $(BIN)/pytest -m cluster
 
 test-gpu:
@@ -77,6 +77,13 @@ docs: .venv/.base
 	$(PYTHON) -m venv .venv
 	$(BIN)/python $(PIP) --editable $(EVERYTHING)
 	touch .venv/.base $@
+
+# The test hosts have no network, so the cluster files' setup commands install from here.
+.wheels/.all: pyproject.toml constraints.txt | .venv/.all
+	rm -rf .wheels
+	$(BIN)/python -m pip download --quiet --constraint constraints.txt --dest .wheels \
+		'.[cluster,storage]' setuptools
+	touch $@
 
 $(OLDEST)/.all: $(BUILT_FROM) .ci/oldest.py
 	$(PYTHON) -m venv $(OLDEST)

@@ -2,11 +2,9 @@
 # With a C compiler and Python's headers, it also gets the compiled back end.
 # Put in their addresses and your login. Then, from the top of the checkout:
 #
-#   RAY_UP_enable_autoscaler_v2=0 ray up examples/ssh_cluster.yaml
+#   ray up examples/ssh_cluster.yaml
 #   ray submit examples/ssh_cluster.yaml examples/submit.py -- algo=ppo env=CartPole-v1 workers=8
 #   ray down examples/ssh_cluster.yaml
-#
-# Under Ray's default autoscaler (v2), the workers of such a cluster do not start.
 cluster_name: rollick-ssh
 provider:
   type: local
@@ -23,12 +21,14 @@ rsync_filter: [.gitignore]
 
 setup_commands:
   - python3 -m venv ~/rollick-venv
-  - cd ~/checkout && ~/rollick-venv/bin/pip install --constraint constraints.txt '.[cluster]'
   - grep -q rollick-venv ~/.bashrc || echo 'PATH=~/rollick-venv/bin:$PATH' >>~/.bashrc
+  - cd ~/checkout && ~/rollick-venv/bin/pip install --constraint constraints.txt
+    '.[cluster,storage]'
 
 # SSH_CONNECTION's third word is the address at which a machine was reached.
 head_start_ray_commands:
   - ray stop
+  - python ~/checkout/examples/prepare_head.py ~/ray_bootstrap_config.yaml
   - ray start --head --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats
     --node-ip-address=$(echo $SSH_CONNECTION | cut -d' ' -f3)
     --autoscaling-config=~/ray_bootstrap_config.yaml

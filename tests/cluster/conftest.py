@@ -1,8 +1,10 @@
 import shutil
 import tempfile
+from pathlib import Path
 
 import pytest
 
+from tests.cluster.hosts import Hosts
 from tests.cluster.runs import ray_command
 
 
@@ -15,3 +17,14 @@ def machine(tmp_path, monkeypatch):
     yield tmp_path
     ray_command("stop", "--force", check=False)  # it sees only the tests' process namespace
     shutil.rmtree(short, ignore_errors=True)
+
+
+@pytest.fixture
+def hosts(machine, monkeypatch):
+    """A network for test hosts. `machine` is then the user's laptop."""
+    if Path("/proc/self/uid_map").read_text().split() != ["0", "0", "4294967295"]:
+        pytest.skip("test hosts need root")
+    hosts = Hosts()
+    monkeypatch.setenv("TMPDIR", str(machine))  # where `ray up` caches what it has read
+    yield hosts
+    hosts.close()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -58,6 +59,11 @@ def train(folder, algo, trouble=None, steps=6000, workers=2, listen=None, **more
 
 def as_arguments(values):
     return [part for key, x in values.items() for part in ("--set", f"{key}={json.dumps(x)}")]
+
+
+def as_pairs(values):
+    """For `examples/submit.py`, quoted for the shell to which `ray submit` hands them."""
+    return [shlex.quote(f"{key}={json.dumps(value)}") for key, value in values.items()]
 
 
 def assert_sound(run, steps):
