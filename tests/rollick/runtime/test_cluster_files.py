@@ -1,12 +1,14 @@
 """The cluster files, as Ray's own validator reads them."""
 
-import re
+import subprocess
+import sys
 
 import pytest
 import yaml
 from ray.autoscaler._private.util import prepare_config, validate_config
+from ray.autoscaler.v2.instance_manager.config import AutoscalingConfig
 
-from tests.helpers import ROOT
+from tests.helpers import ROOT, metrics
 
 
 def validated(name):
@@ -33,5 +35,37 @@ def test_the_cloud_has_a_gpu_head_and_spot_workers_from_zero_up():
     (workers,) = types.values()
     assert workers["min_workers"] == 0 < workers["max_workers"] and config["idle_timeout_minutes"]
     assert workers["node_config"]["InstanceMarketOptions"]["MarketType"] == "spot"
-    (pinned,) = re.findall(r"^ray==(.*)", (ROOT / "constraints.txt").read_text(), re.MULTILINE)
-    assert all(f":{pinned}-" in config["docker"][f"{node}_image"] for node in ("head", "worker"))
+
+
+def test_the_default_autoscaler_can_read_what_it_needs_to_set_up_a_worker():
+    """The validator passes a `docker` section on which this raises KeyError."""
+    config = AutoscalingConfig(validated("cluster.yaml"), skip_content_hash=True)
+    assert config.get_docker_config("workers") == {}
+
+
+def test_every_machine_gets_the_same_current_image():
+    """With none named, Ray takes an Ubuntu 18.04."""
+    types = validated("cluster.yaml")["available_node_types"].values()
+    (image,) = {kind["node_config"]["ImageId"] for kind in types}
+    assert image.startswith("resolve:ssm:/aws/service/") and "/latest/" in image
+
+
+def test_only_the_head_installs_the_store_and_only_workers_the_cpu_torch():
+    config = validated("cluster.yaml")
+    head, worker = (config[f"{node}_setup_commands"][-1] for node in ("head", "worker"))
+    assert "storage" in head and "storage" not in worker
+    assert "/whl/cpu" in worker and "/whl/cpu" not in head
+
+
+def test_the_submitted_script_continues_a_run_only_when_asked(tmp_path):
+    def submit(*pairs):
+        given = "algo=ppo", "env=CartPole-v1", "workers=0", "out=run", *pairs
+        command = [sys.executable, ROOT / "examples/submit.py", *given]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+
+    assert submit("steps=1", "resume=true").returncode == 0
+    before = metrics(tmp_path / "run")
+    assert "already holds a run" in submit("resume=false").stderr
+    assert "`resume` is true or false" in submit("resume").stderr
+    assert submit(f"steps={before[-1]['steps'] + 1}", "resume=true").returncode == 0
+    assert metrics(tmp_path / "run")[:-1][: len(before)] == before
