@@ -52,6 +52,14 @@ def test_the_commands_for_runs_run(run, tmp_path):
     assert (tmp_path / "a.gif").exists() and (tmp_path / "curves.png").exists()
 
 
+def test_the_tutorial_ends_with_a_policy_that_beats_the_rule_on_held_out_data(run, tmp_path):
+    script = "".join(blocks("docs/tutorial.md", "sh")).replace("steps=100000", "steps=4000")
+    script = script.replace("--steps 200000", "--steps 100000 --set gamma=0.8")
+    run("bash", "-ec", script.replace("[2023]'", "[2023]' >table"))
+    assert "runs/shop is better than examples/stock/shop.py:" in (tmp_path / "table").read_text()
+    assert (tmp_path / "shop.onnx").exists()
+
+
 def test_the_metrics_page_has_every_key(tmp_path):
     page = (ROOT / "docs/metrics.md").read_text()
     for algo in ("ppo", "sac"):

@@ -5,6 +5,7 @@ import pty
 import signal
 import subprocess
 import sys
+from statistics import fmean
 
 import pytest
 import yaml
@@ -43,7 +44,8 @@ def test_train_resume_and_eval(tmp_path):
     assert cli("resume", run, "--steps", 1000).returncode == 0
     assert metrics(run)[-1]["steps"] >= 1000
     result = json.loads(cli("eval", run, "--episodes", 3, "--json").stdout)
-    assert result.keys() == {"return_mean", "return_std", "length_mean", "episodes"}
+    assert result.keys() >= {"return_mean", "return_std", "length_mean", "episodes"}
+    assert result["low"] < result["return_mean"] == fmean(result["returns"]) < result["high"]
     assert (result["episodes"], result["length_mean"]) == (3, 200)
 
 
