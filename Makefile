@@ -14,7 +14,7 @@ REPORT ?= results/gpu.md
 GPU_PYTHON := $(if $(wildcard .venv),$(BIN)/python,$(PYTHON))
 OLDEST ?= .venv-oldest
 BUILT_FROM := pyproject.toml constraints.txt setup.py $(wildcard policies/backends/csrc/*)
-EVERYTHING := '.[atari,cluster,minari,mujoco,onnx,storage,view,envs,dev]'
+EVERYTHING := '.[atari,cluster,minari,mujoco,onnx,storage,sweep,view,envs,dev]'
 
 .PHONY: install train test lint test-cluster test-gpu test-oldest learn learn-quick results
 .PHONY: bench bench-against bench-gpu soak docs
