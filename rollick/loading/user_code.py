@@ -69,7 +69,8 @@ def module_at(place: str, reference: str = "") -> ModuleType:
     """Imports a module by its name, or a file by its path."""
     reference = reference or place
     if place.endswith(".py"):
-        if not (path := Path(place).expanduser().resolve()).is_file():
+        path = Path(place).expanduser().resolve()
+        if not (path.is_file() or any(map(path.is_relative_to, _moved))):
             raise UsageError(
                 f"There is no file {path}. If a run's file has moved, name its new place with "
                 "--env, or in the run's config.yaml."
