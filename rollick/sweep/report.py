@@ -1,0 +1,162 @@
+"""Ranks a sweep's trials, and writes the table, the plot and the best settings."""
+
+import textwrap
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from statistics import fmean
+from typing import Any
+
+from policies.errors import RunError, UsageError, nearest
+from rollick.config.files import to_yaml
+from rollick.config.validation import merge
+from rollick.store.folder import parse_metrics
+from rollick.store.paths import METRICS
+from rollick.sweep.folder import VERSION, Record, Status, SweepFolder
+from rollick.sweep.trials import Sweep, Trial, describe, plain
+from rollick.tools.plot import plot
+
+TABLE, RESULTS, PLOT, BEST = OUTPUTS = "results.txt", "results.json", "curves.png", "best.yaml"
+MOST_CURVES = 10
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`score` is the last value of the metric, and `steps` where the run stands."""
+
+    name: str
+    seed: int
+    values: dict[str, Any]
+    status: Status
+    error: str | None
+    steps: int
+    score: float | None
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """The trials that differ only in their seed."""
+
+    trials: list[Outcome]
+
+    @property
+    def values(self) -> dict[str, Any]:
+        return self.trials[0].values
+
+    @property
+    def scores(self) -> list[float]:
+        return [trial.score for trial in self.trials if trial.score is not None]
+
+    @property
+    def score(self) -> float | None:
+        return fmean(self.scores) if self.scores else None
+
+    @property
+    def complete(self) -> bool:
+        return all(trial.status == "done" and trial.score is not None for trial in self.trials)
+
+
+def outcome(folder: SweepFolder, name: str, trial: Trial, metric: str) -> Outcome:
+    record, lines = folder.record(name) or Record(trial.values), _lines(folder, name)
+    scores = [line[metric] for line in lines if isinstance(line.get(metric), int | float)]
+    steps, score = lines[-1].get("steps", 0) if lines else 0, scores[-1] if scores else None
+    return Outcome(name, trial.seed, record.values, record.status, record.error, steps, score)
+
+
+def _lines(folder: SweepFolder, name: str) -> list[dict[str, Any]]:
+    content = folder.read(f"{name}/{METRICS}") or b""
+    return list(filter(None, map(parse_metrics, content.splitlines())))
+
+
+def lacking(folder: SweepFolder, name: str, metric: str) -> str:
+    """Says why a trial that has finished has no score."""
+    known = {"steps", *(key for line in _lines(folder, name) for key in line)}
+    if metric in known:
+        return f"{name} has no value of `{metric}`. If no episode has ended, raise `steps`."
+    close = nearest(metric, known)
+    return f"{name} has no metric `{metric}`. Correct `sweep.metric`: the nearest is `{close}`."
+
+
+def ranked(folder: SweepFolder, sweep: Sweep, trials: Mapping[str, Trial]) -> list[Candidate]:
+    """Best first. Candidates that have finished with every seed come before all others."""
+    groups: dict[str, list[Outcome]] = defaultdict(list)
+    for name, trial in trials.items():
+        key = name if sweep.section.population else plain(trial.values)
+        groups[key].append(outcome(folder, name, trial, sweep.metric))
+    sign = -1 if sweep.section.mode == "max" else 1
+
+    def order(one: Candidate) -> tuple[bool, bool, float, int]:
+        steps = sum(trial.steps for trial in one.trials)
+        return not one.complete, one.score is None, sign * (one.score or 0), steps
+
+    return sorted(map(Candidate, groups.values()), key=order)
+
+
+def table(sweep: Sweep, candidates: Sequence[Candidate]) -> str:
+    swept, seeds = sweep.section.swept, len(candidates[0].trials) > 1
+    spread = ["lowest", "highest"] if seeds else []
+    rows = [["rank", *swept, sweep.metric, *spread, "steps", "status", "trials"]]
+    for rank, one in enumerate(candidates, 1):
+        numbers = [one.score]
+        if seeds:
+            numbers += [min(one.scores, default=None), max(one.scores, default=None)]
+        counts = Counter(trial.status for trial in one.trials)
+        rows.append(
+            [
+                str(rank) if one.complete else "-",
+                *(plain(one.values[key]).strip('"') for key in swept),
+                *("-" if number is None else f"{number:.5g}" for number in numbers),
+                f"{round(fmean(trial.steps for trial in one.trials)):,}",
+                ", ".join(f"{n} {status}" if seeds else status for status, n in counts.items()),
+                " ".join(trial.name for trial in one.trials),
+            ]
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    failed = [trial for one in candidates for trial in one.trials if trial.status == "failed"]
+    return "\n".join([*lines, *(f"{trial.name} failed: {trial.error}." for trial in failed)])
+
+
+def write_results(folder: SweepFolder, sweep: Sweep, candidates: Sequence[Candidate]) -> None:
+    listed = [
+        {"values": one.values, "score": one.score, "complete": one.complete} | asdict(one)
+        for one in candidates
+    ]
+    how = {"metric": sweep.metric, "mode": sweep.section.mode}
+    folder.write_json(RESULTS, how | {"candidates": listed})
+    folder.write(TABLE, f"{table(sweep, candidates)}\n".encode())
+    drawn = [trial for one in candidates[:MOST_CURVES] for trial in one.trials]
+    if runs := [folder.place(trial.name) for trial in drawn if trial.score is not None]:
+        plot(runs, folder.place(PLOT), "steps", sweep.metric)
+
+
+def write_best(
+    folder: SweepFolder, sweep: Sweep, trials: Mapping[str, Trial], candidates: Sequence[Candidate]
+) -> None:
+    """Raises if no candidate has finished with all its seeds."""
+    if not (best := candidates[0]).complete:
+        folder.delete(BEST)
+        done = [trial for one in candidates for trial in one.trials if trial.status == "done"]
+        if done and all(trial.score is None for trial in done):
+            raise UsageError(lacking(folder, done[0].name, sweep.metric))
+        raise RunError(
+            "No candidate has finished with all its seeds. Correct what made the trials fail, and "
+            "give the same command again."
+        )
+    first = best.trials[0]
+    settings, names = trials[first.name].settings, ", ".join(one.name for one in best.trials)
+    notes = [f"The best of its sweep: {sweep.metric} was {best.score:.5g}, in {names}."]
+    if sweep.section.population:
+        settings = merge(settings, first.values)
+        notes.append(
+            "These are the settings that this member of the population ended with. Training with "
+            "them from the start does not repeat its run, which changed them on the way. The "
+            f"trained policy is in {first.name}. It went through these settings:"
+        )
+    lines = [line for note in notes for line in textwrap.wrap(note, 98)]
+    for change in (folder.record(first.name) or Record({})).history:
+        lines.append(
+            f"  from step {change['steps']:,}, in {change['trial']}: {describe(change['values'])}"
+        )
+    head = "".join(f"# {line}\n" for line in [f"Rollick sweep result, format {VERSION}", *lines])
+    folder.write(BEST, (head + to_yaml(settings)).encode())

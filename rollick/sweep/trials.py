@@ -1,0 +1,177 @@
+"""From a sweep's settings to its trials, each checked as `train` would check it."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from policies.errors import UsageError
+from rollick.config import resolve
+from rollick.config.schema import ReplaySettings, Settings
+from rollick.config.validation import BadSetting, is_arguments, merge
+from rollick.runtime import search
+from rollick.sweep.schema import MOST_TRIALS, SweepSettings
+from rollick.training.plan import Plan, make_plan
+
+Values = Mapping[str, Any]
+
+# By default, the first check of early stopping and a population's round are this part of `steps`.
+FIRST_CHECK, ROUND = 1 / 8, 1 / 10
+FIXED_IN_A_POPULATION = "algo", "env", "steps", "workers", "learners", "device", "eval", "model"
+
+
+@dataclass(frozen=True)
+class Trial:
+    """`values` are the swept settings. `settings` are all that were given, for `train`.
+
+    `resolved` also has the defaults.
+    """
+
+    values: dict[str, Any]
+    seed: int
+    settings: dict[str, Any]
+    resolved: Settings
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """`base` has the settings that all trials share. Each reports to Tune after `every_steps`."""
+
+    base: dict[str, Any]
+    section: SweepSettings
+    trials: list[Trial]
+    metric: str
+    every_steps: int | None
+
+
+def plain(value: Any) -> str:
+    """A value as JSON, by which values are compared."""
+    return json.dumps(value, default=str)
+
+
+def describe(values: Values) -> str:
+    return ", ".join(f"{key}={plain(value)}" for key, value in values.items())
+
+
+def plan_sweep(base: Values, section: SweepSettings) -> Sweep:
+    # Many small runs use cores better than few large ones, and do not depend on the machine.
+    base = merge({"workers": 0}, base)
+    draws = section.samples if section.ranges and not section.population else 1
+    count = math.prod(map(len, section.lists.values())) * draws * len(section.seeds or [0])
+    if count > MOST_TRIALS:
+        raise UsageError(f"The sweep has {count:,} trials. Narrow it to at most {MOST_TRIALS:,}.")
+    seed = resolve.check({"algo": "ppo", "seed": base.get("seed", 0)}).seed
+    if section.population:
+        trials = _members(base, section, seed, section.population.size)
+    else:
+        found = search.candidates(section.lists, section.ranges, draws, seed)
+        trials = []
+        for values in {plain(values): values for values in found}.values():
+            settings, plan = _check(base, values)
+            for one in dict.fromkeys(section.seeds or [seed]):
+                trials.append(Trial(values, one, settings | {"seed": one}, plan.settings))
+    all_settings = [trial.resolved for trial in trials]
+    metric = _metric(section, all_settings)
+    return Sweep(dict(base), section, trials, metric, _interval(section, metric, all_settings))
+
+
+def _members(base: Values, section: SweepSettings, seed: int, size: int) -> list[Trial]:
+    """Members take turns at the points of the grid, and draw the settings that it lacks."""
+    drawn = {key: one for key, one in section.ranges.items() if key not in section.lists}
+    starts = search.candidates(section.lists, {}, 1, seed)
+    if len(starts) > size:
+        raise UsageError(
+            f"`sweep.grid` has {len(starts)} points to start from. Raise `sweep.population.size` "
+            "to that."
+        )
+    members = []
+    for index, draw in enumerate(search.candidates({}, drawn, size, seed)):
+        values = starts[index % len(starts)] | draw
+        settings, plan = _check(base, values)
+        members.append(
+            Trial(values, seed + index, settings | {"seed": seed + index}, plan.settings)
+        )
+    for key, one in section.ranges.items():
+        for value in one.values:
+            # A member goes on with all that it has stored, the defaults too.
+            other = _check(plan.stored_settings(), {key: value})[1]
+            fixed = key.partition(".")[0] in FIXED_IN_A_POPULATION
+            if fixed or (other.model_config.to_data(), other.env_spec) != (
+                plan.model_config.to_data(),
+                plan.env_spec,
+            ):
+                raise UsageError(
+                    f"A population cannot vary `{key}`, because its members take over each "
+                    "other's runs. Search for it without `sweep.population`."
+                )
+    return members
+
+
+def _check(base: Values, values: Values) -> tuple[dict[str, Any], Plan]:
+    """The settings that were given, in their stored form, which holds in any folder."""
+    try:
+        given = merge(base, values)
+        checked = resolve.check(given)
+        if checked.max_workers:
+            raise UsageError("A trial has a fixed share of the cluster. Leave `max_workers` out.")
+        plan = make_plan(checked, None)
+    except UsageError as error:
+        key = getattr(error, "key", "")
+        if not values or (key and not any(f"{key}.".startswith(f"{one}.") for one in values)):
+            raise
+        line = f"sweep.grid.{key}" if isinstance(error, BadSetting) else ""
+        raise BadSetting(f"In the sweep, with {describe(values)}: {error}", line) from None
+    return _only(plan.stored_settings(), checked.to_dict(given_only=True)), plan
+
+
+def _only(stored: Values, given: Values) -> dict[str, Any]:
+    kept = {}
+    for key, value in stored.items():
+        if key in given:
+            section = isinstance(value, Mapping) and isinstance(given[key], Mapping)
+            kept[key] = _only(value, given[key]) if section and not is_arguments(key) else value
+    return kept
+
+
+def _metric(section: SweepSettings, trials: list[Settings]) -> str:
+    evaluated = all(settings.eval.every_steps for settings in trials)
+    metric = section.metric or ("eval_return_mean" if evaluated else "return_mean")
+    if metric.startswith("eval_") and not evaluated:
+        raise UsageError(f"`sweep.metric` is {metric}, which needs `eval.every_steps`. Set that.")
+    return metric
+
+
+def _interval(section: SweepSettings, metric: str, trials: list[Settings]) -> int | None:
+    """The steps between two reports. Each must fall on a line of metrics that has `metric`."""
+    if section.population:
+        key, given, part = "population.every_steps", section.population.every_steps, ROUND
+    elif section.early_stopping:
+        key, given = "early_stopping.after_steps", section.early_stopping.after_steps
+        part = FIRST_CHECK
+    else:
+        return None
+    evaluated = metric.startswith("eval_")
+    periods = [one.eval.every_steps if evaluated else one.checkpoint_every_steps for one in trials]
+    unit, steps = math.lcm(*filter(None, periods)), max(one.steps for one in trials)
+    interval = given or max(math.ceil(steps * part / unit), 1) * unit
+    if interval % unit:
+        source = "eval.every_steps" if evaluated else "checkpoint_every_steps"
+        raise UsageError(f"`sweep.{key}` is {interval}. Make it a multiple of `{source}`, {unit}.")
+    if interval >= steps:
+        raise UsageError(f"`sweep.{key}` is {interval}. Set it below `steps`, which is {steps}.")
+    return interval
+
+
+def to_train(sweep: Sweep, trial: Trial) -> dict[str, Any]:
+    """The trial's settings, with those that it needs to share a machine and to report."""
+    needed: dict[str, Any] = {"device": "cuda" if trial.resolved.device == "cuda" else "cpu"}
+    needed |= {"threads": trial.resolved.threads or 1, "steps": trial.resolved.steps}
+    if sweep.every_steps and not sweep.metric.startswith("eval_"):
+        needed["checkpoint_every_steps"] = (
+            trial.resolved.checkpoint_every_steps or sweep.every_steps
+        )
+    if sweep.section.population and isinstance(trial.resolved, ReplaySettings):
+        needed["save_replay"] = trial.settings.get("save_replay", True)
+    cluster_only = "address", "wait_timeout_s"
+    return {key: x for key, x in trial.settings.items() if key not in cluster_only} | needed
