@@ -14,6 +14,7 @@ import click
 import rollick
 from rollick.loading.shadowing import refuse_shadows
 from rollick.runtime.process import import_torch, keep_freed_memory
+from rollick.sweep.command import sweep
 from rollick.training import endings, pipes
 from rollick.training.interrupts import INTERRUPTED
 
@@ -223,6 +224,9 @@ def check(env: str, settings: dict[str, Any]) -> None:
     notes = [f"Note: {note}" for note in found.notes]
     click.echo("\n".join([*found.facts, *notes, *(faults or ["No fault was found."])]))
     raise click.exceptions.Exit(FAILED if faults else 0)
+
+
+cli.add_command(_set(sweep))
 
 
 def _show(result: dict[str, Any]) -> None:
