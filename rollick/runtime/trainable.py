@@ -42,6 +42,7 @@ class Trial(tune.Trainable):  # type: ignore[misc]
         shipping.unbundle(bundle, session_folder())
         self._folder = Path.cwd()
         logging.getLogger("rollick").setLevel(logging.WARNING)
+        logging.getLogger("ray.tune").setLevel(logging.WARNING)
         import_torch()
         keep_freed_memory()
 

@@ -37,6 +37,7 @@ TUNE_ENVIRONMENT = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",  # a run folder has the metrics
     "TUNE_DISABLE_AUTO_INIT": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
+    "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",  # only a check has a score
     "TUNE_PRINT_ALL_TRIAL_ERRORS": "0",
 }
 # It gives each actor a runtime environment, which takes an agent that local mode leaves out.
@@ -115,9 +116,10 @@ class Tune:
         if scheduled and sweep.every_steps:
             steps = max(trial.resolved.steps for trial in sweep.trials)
             scheduler = search.scheduler(sweep.section, steps / sweep.every_steps)
-        for name in records.keys() - names if scheduler and sweep.section.early_stopping else ():
-            scheduler.on_trial_add(None, earlier := SimpleNamespace(trial_id=name))
-            _recall(scheduler, earlier, records[name])
+        if scheduler and sweep.section.early_stopping:
+            for name in records.keys() - names:
+                scheduler.on_trial_add(None, earlier := SimpleNamespace(trial_id=name))
+                _recall(scheduler, earlier, records[name])
         points = [
             {NAME: name} | search.to_tune(self._ranges, records[name].values) for name in names
         ]

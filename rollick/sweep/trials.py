@@ -1,6 +1,7 @@
 """From a sweep's settings to its trials, each checked as `train` would check it."""
 
 import json
+import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,6 +20,10 @@ Values = Mapping[str, Any]
 # By default, the first check of early stopping and a population's round are this part of `steps`.
 FIRST_CHECK, ROUND = 1 / 8, 1 / 10
 FIXED_IN_A_POPULATION = "algo", "env", "steps", "workers", "learners", "device", "eval", "model"
+# A round with fewer steps than this for each environment may be too short for its episodes.
+SHORT_ROUND = 2000
+
+log = logging.getLogger("rollick")
 
 
 @dataclass(frozen=True)
@@ -73,7 +78,20 @@ def plan_sweep(base: Values, section: SweepSettings) -> Sweep:
                 trials.append(Trial(values, one, settings | {"seed": one}, plan.settings))
     all_settings = [trial.resolved for trial in trials]
     metric = _metric(section, all_settings)
-    return Sweep(dict(base), section, trials, metric, _interval(section, metric, all_settings))
+    interval = _interval(section, metric, all_settings)
+    if interval and section.population and not metric.startswith("eval_"):
+        _warn_of_short_rounds(interval, all_settings[0], metric)
+    return Sweep(dict(base), section, trials, metric, interval)
+
+
+def _warn_of_short_rounds(interval: int, settings: Settings, metric: str) -> None:
+    if (each := interval // (settings.envs_per_worker * settings.all_workers)) < SHORT_ROUND:
+        log.warning(
+            "Each environment is reset after a round, which is about %d of its steps, so `%s` "
+            "misses longer episodes. If there are any, raise `sweep.population.every_steps`, "
+            "lower `envs_per_worker`, or rank by evaluation with `eval.every_steps`.",
+            *(each, metric),
+        )
 
 
 def _members(base: Values, section: SweepSettings, seed: int, size: int) -> list[Trial]:

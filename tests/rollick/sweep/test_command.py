@@ -1,0 +1,89 @@
+"""`rollick sweep` in local mode."""
+
+import json
+import signal
+import subprocess
+
+import psutil
+
+import rollick
+from rollick.config.files import read_settings
+from rollick.store import checkpoints
+from tests.helpers import ROLLICK, assert_all_end, cli, metrics, wait_for
+from tests.sweeps import outcomes, prepare
+
+
+def test_a_search_is_stopped_continues_and_outlives_a_failed_trial(tmp_path):
+    command = prepare(
+        tmp_path,
+        """
+steps: 1000
+env_args.reads: true
+sweep:
+  grid: {env_args.pay: [1.5, 2, 1, -1]}
+  early_stopping: {after_steps: 400}
+  concurrent: 1
+""",
+    )
+    (tmp_path / "pay.txt").write_text("1")
+    (tmp_path / "slow").touch()
+    out, slow = tmp_path / "out", tmp_path / "out/trial-001"
+    process = subprocess.Popen([*ROLLICK, *command, "--out", "out"], cwd=tmp_path)
+    try:
+        wait_for(lambda: (slow / "metrics.jsonl").exists() or process.poll(), 300)
+        children = psutil.Process(process.pid).children(recursive=True)
+        process.send_signal(signal.SIGTERM)
+        assert process.wait(120) == 130
+    finally:
+        process.kill()
+    assert_all_end(children)
+    saved = checkpoints.latest(slow).learner["steps"]
+    assert 0 < saved == metrics(slow)[-1]["steps"] < 1000
+    before, finished = metrics(slow), (out / "trial-000/trial.json").stat().st_mtime_ns
+
+    (tmp_path / "slow").unlink()
+    done = cli(*command, "--out", "out", cwd=tmp_path, timeout=600)
+    assert done.returncode == 0, done.stderr
+    assert (out / "trial-000/trial.json").stat().st_mtime_ns == finished
+    assert metrics(slow)[: len(before)] == before
+    found = [(one["name"], one["status"], one["steps"] >= 1000) for one in outcomes(out)]
+    assert found == [
+        ("trial-001", "done", True),
+        ("trial-000", "done", True),
+        ("trial-002", "stopped", False),
+        ("trial-003", "failed", False),
+    ]
+    assert done.stdout.startswith((out / "results.txt").read_text())
+    assert "the simulator broke" in done.stdout
+    assert (out / "curves.png").read_bytes().startswith(b"\x89PNG")
+    best = read_settings(out / "best.yaml")
+    best["env_args"]["reads"] = False
+    assert rollick.train(settings=best, steps=50, out=tmp_path / "a").metrics["return_mean"] == 2
+
+
+def test_a_population_replaces_its_worst_member(tmp_path):
+    command = prepare(
+        tmp_path,
+        """
+steps: 1000
+sweep:
+  grid: {env_args.pay: [1, 100]}
+  random: {env_args.pay: {uniform: [1, 100]}}
+  population: {size: 2, every_steps: 200, resample: 0}
+""",
+    )
+    # With one core the members take turns, so neither can finish before the other has begun.
+    one_core = ["taskset", "-c", str(psutil.Process().cpu_affinity()[0])]
+    subprocess.run([*one_core, *ROLLICK, *command, "--out", "out"], cwd=tmp_path, check=True)
+    out = tmp_path / "out"
+    for member in outcomes(out):
+        assert member["status"] == "done" and member["steps"] >= 1000
+        history = json.loads((out / member["name"] / "trial.json").read_text())["history"]
+        assert history[0] == {"steps": 0, "trial": "trial-001", "values": {"env_args.pay": 100}}
+        lines, pay = metrics(out / member["name"]), member["values"]["env_args.pay"]
+        assert lines[0]["return_mean"] == 100 and 1 < pay <= 100
+        assert [line["steps"] for line in lines] == sorted(line["steps"] for line in lines)
+        assert checkpoints.latest(out / member["name"]).settings["env_args"] == {"pay": pay}
+    assert "from step 0, in trial-001: env_args.pay=100" in (out / "best.yaml").read_text()
+    best = outcomes(out)[0]["values"]["env_args.pay"]
+    assert read_settings(out / "best.yaml")["env_args"] == {"pay": best}
