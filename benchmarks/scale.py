@@ -1,8 +1,9 @@
 """How appo scales over workers, and what each batch and broadcast costs the driver and learner.
 
-The environment sleeps 5 ms a step, so that two cores can stand for many.
+The environment sleeps 10 ms a step, so that two cores can stand for many.
 """
 
+import argparse
 import logging
 import tempfile
 import time
@@ -12,33 +13,45 @@ import psutil
 import rollick
 
 ENV = "benchmarks/tasks.py:slow_cartpole"
-SETTINGS = {"env_args.delay": 0.005, "envs_per_worker": 8, "unroll": 32, "batch": 256}
+SETTINGS = {"env_args.delay": 0.01, "envs_per_worker": 8, "unroll": 32, "batch": 256}
 ROLLOUT = 256
-WARM_S, MEASURED_S = 4, 26
+WARM_S, MEASURED_S = 8, 40
+# Workers that do almost nothing, so that the learner and the driver are the limit.
+FLAT_OUT = {
+    "one rollout of 256 steps": {"envs_per_worker": 256, "unroll": 1, "batch": 256},
+    "2,048 steps, in one pass": {
+        "envs_per_worker": 256,
+        "unroll": 8,
+        "batch": 2048,
+        "minibatch": 2048,
+        "epochs": 1,
+    },
+}
 
 
-def cpu_s(name):
-    own = [p for p in psutil.Process().children(recursive=True) if p.name().startswith(name)]
-    return sum(sum(process.cpu_times()[:2]) for process in own)
+def processes(name):
+    return [p for p in psutil.Process().children(recursive=True) if p.name().startswith(name)]
 
 
-def measure(workers):
-    """The rate, and the milliseconds of CPU that one rollout costs each party."""
-    marks, learning_s = [], [0.0]
+def measure(workers, env=ENV, settings=SETTINGS, rollout=ROLLOUT, seconds=MEASURED_S):
+    """The rate, the GB in use, and the milliseconds of CPU that one rollout costs each party."""
+    marks, learner, free = [], [], psutil.virtual_memory().available
 
     def mark(line):
-        learning_s[0] += line.get("learning_s", 0)
         # Only a line at which the count moved says when a rollout came.
         if line["time_s"] > WARM_S and line["steps_per_s"]:
-            costs = time.process_time(), cpu_s("ray::Learner"), learning_s[0]
-            marks.append((line["steps"], line["time_s"], *costs))
-        return line["time_s"] > WARM_S + MEASURED_S
+            learner[:] = learner or processes("ray::Learner")
+            costs = time.process_time(), sum(learner[0].cpu_times()[:2])
+            marks.append((line["steps"], line["time_s"], *costs, psutil.virtual_memory().available))
+        return line["time_s"] > WARM_S + seconds
 
     with tempfile.TemporaryDirectory() as out:
-        settings = SETTINGS | {"address": "local", "checkpoint_every_s": 3600}
-        rollick.train("appo", ENV, workers=workers, out=out, settings=settings, callback=mark)
-    steps, seconds, *costs = (b - a for a, b in zip(marks[0], marks[-2], strict=True))
-    return steps / seconds, [1000 * cost / (steps / ROLLOUT) for cost in costs]
+        settings = settings | {"address": "local", "checkpoint_every_s": 3600}
+        given = {"steps": 10**9, "workers": workers, "out": out, "settings": settings}
+        rollick.train("appo", env, callback=mark, **given)
+    steps, seconds, *costs, _ = (b - a for a, b in zip(marks[0], marks[-3], strict=True))
+    each = [1000 * cost / (steps / rollout) for cost in costs]
+    return steps / seconds, (free - marks[-3][-1]) / 1e9, *each
 
 
 def broadcast_ms():
@@ -51,13 +64,20 @@ def broadcast_ms():
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workers", type=int, default=64)
+    workers = parser.parse_args().workers
     logging.basicConfig(level=logging.ERROR)
-    (one, _), (many, (driver, learner, learning)) = measure(1), measure(16)
-    print(f"1 worker: {one:,.0f} steps/s; 16: {many:,.0f}, {many / one / 16:.0%} of 16 times.")
-    print(
-        f"Each rollout and its broadcast: driver {driver:.1f} ms, learner {learner:.1f} ms, of "
-        f"which learning is {learning:.1f} ms."
-    )
+    (one, *_), (many, memory, driver, learner) = measure(1), measure(workers)
+    share = many / one / workers
+    print(f"1 worker: {one:,.0f} steps/s; {workers}: {many:,.0f}, {share:.1%} of linear.")
+    print(f"{memory:.1f} GB. CPU for a rollout: driver {driver:.1f} ms, learner {learner:.1f} ms.")
+    for name, settings in FLAT_OUT.items():
+        rate, _, driver, learner = measure(2, "CartPole-v1", settings, settings["batch"], 8)
+        print(
+            f"Flat out, with batches of {name}: {rate:,.0f} steps/s. "
+            f"CPU for a rollout: driver {driver:.2f} ms, learner {learner:.2f} ms."
+        )
     print(*broadcast_ms(), sep="\n")
 
 
