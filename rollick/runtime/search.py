@@ -15,6 +15,7 @@ from rollick.sweep.schema import Range, SweepSettings
 
 # The keys of a trial's report that the schedulers read.
 ROUND, SCORE = "round", "score"
+WAITING = "PENDING", "PAUSED"
 
 
 def candidates(
@@ -67,6 +68,18 @@ def space(ranges: Mapping[str, Range]) -> dict[str, Any]:
     return {key: _domain(one) for key, one in ranges.items()}
 
 
+class _InTurns(PopulationBasedTraining):  # type: ignore[misc]
+    """Of the members that wait for room, the one that has waited longest goes next.
+
+    Tune takes the one with the fewest rounds. A member that has gone back to a waiting donor's
+    round ties with it, and may then be chosen again and again, so that neither advances.
+    """
+
+    def choose_trial_to_run(self, tune_controller: Any) -> Any:
+        waiting = (one for one in tune_controller.get_trials() if one.status in WAITING)
+        return min(waiting, key=lambda one: one.run_metadata.last_result_time, default=None)
+
+
 def scheduler(section: SweepSettings, rounds: float) -> Any:
     """None for a sweep that runs every trial to its end, which comes after `rounds`."""
     common = {"time_attr": ROUND, "metric": SCORE, "mode": section.mode}
@@ -79,7 +92,7 @@ def scheduler(section: SweepSettings, rounds: float) -> Any:
     # Given a list, Tune moves to a neighbour in it.
     lists = {key: _choices(one) for key, one in ranges.items() if one.kind == "choice"}
     # It is asynchronous, because the synchronous form waits for ever for a member that has failed.
-    return PopulationBasedTraining(
+    return _InTurns(
         **common,
         perturbation_interval=1,
         hyperparam_mutations=space(ranges) | lists,
