@@ -202,7 +202,7 @@ class _Watcher(tune.Callback):  # type: ignore[misc]
             if now - self._busy_at > FIRST_NOTICE_S:
                 log.info("Waiting for a trial to start. %s.", self._lack(left[0]))
             else:
-                log.info("%d trials are running, of %d that are left.", len(running), len(left))
+                log.info("Trials left: %d, with %d running.", len(left), len(running))
         if self._owner.interrupts.cause:
             self.error = KeyboardInterrupt()
         if self.error:

@@ -9,6 +9,10 @@ import psutil
 import rollick
 from rollick.config.files import read_settings
 from rollick.store import checkpoints
+from rollick.sweep import manifest
+from rollick.sweep.folder import Record, SweepFolder
+from rollick.sweep.schema import read_sweep
+from rollick.sweep.trials import plan_sweep
 from tests.helpers import ROLLICK, assert_all_end, cli, metrics, wait_for
 from tests.sweeps import outcomes, prepare
 
@@ -87,3 +91,16 @@ sweep:
     assert "from step 0, in trial-001: env_args.pay=100" in (out / "best.yaml").read_text()
     best = outcomes(out)[0]["values"]["env_args.pay"]
     assert read_settings(out / "best.yaml")["env_args"] == {"pay": best}
+
+
+def test_a_stopped_seed_goes_on_once_another_has_finished(tmp_path):
+    (file := tmp_path / "sweep.yaml").write_text(
+        "algo: ppo\nenv: CartPole-v1\nsteps: 100\nenvs_per_worker: 2\n"
+        "sweep: {seeds: [0, 1], early_stopping: true, concurrent: 1}"
+    )
+    folder = SweepFolder(str(tmp_path / "out"))
+    manifest.claim(folder, plan_sweep(*read_sweep(file, {})), "")
+    folder.write_record("trial-001", Record({}, "stopped"))
+    done = cli("sweep", file, "--out", folder.out, timeout=600)
+    assert done.returncode == 0, done.stderr
+    assert [one["status"] for one in outcomes(tmp_path / "out")] == ["done", "done"]
