@@ -72,7 +72,7 @@ def connected(address: str | None, actors: int) -> Iterator[None]:
 
 def _start_local(stack: ExitStack, actors: int) -> None:
     """Every guard is in place before Ray starts, so a name that has moved starts nothing."""
-    stack.enter_context(_environment(LOCAL_ENVIRONMENT))
+    stack.enter_context(environment(LOCAL_ENVIRONMENT))
     for name, replacement in _guards().items():
         stack.enter_context(private.replaced(name, replacement))
     log.info("Starting Ray on this machine, on loopback only.")
@@ -130,7 +130,7 @@ def _start_raylet_without_agents() -> Callable[..., Any]:
 
 
 @contextmanager
-def _environment(variables: dict[str, str]) -> Iterator[None]:
+def environment(variables: dict[str, str]) -> Iterator[None]:
     """Sets `variables`. Afterwards it removes them, and whatever Ray has set."""
     before = os.environ.copy()
     os.environ.update(variables)

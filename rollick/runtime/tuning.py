@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import ray
 from ray import tune
@@ -21,7 +20,7 @@ from policies.errors import RunError, UsageError
 from rollick.config.schema import Settings
 from rollick.loading import shipping
 from rollick.runtime import private, search, trainable
-from rollick.runtime.cluster import OWN_RAY, connected
+from rollick.runtime.cluster import OWN_RAY, connected, environment
 from rollick.runtime.process import cores
 from rollick.sweep.folder import Record
 from rollick.sweep.trial_run import Assignment, Order
@@ -63,7 +62,7 @@ def open_tune(
     remote, interrupts = functools.cache(ray.remote), Interrupts()
     with ExitStack() as stack:
         stack.enter_context(private.replaced(ACTOR_CLASS, lambda _, actor: remote(actor)))
-        stack.enter_context(mock.patch.dict(os.environ, TUNE_ENVIRONMENT))
+        stack.enter_context(environment(TUNE_ENVIRONMENT))
         signals = stack.enter_context(ExitStack())  # our handlers stay until Ray has ended
         stack.enter_context(connected(settings[0].address, local_cpus))
         signals.enter_context(interrupts.catching())

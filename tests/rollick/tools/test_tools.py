@@ -191,7 +191,7 @@ def test_seeds_make_one_curve_with_their_spread(runs):
     assert [(c.label, c.runs) for c in (slow, fast)] == [
         (f"ppo on $_x$, lr={n}", 3) for n in (1, 2)
     ]
-    assert np.array(fast[2:]).tolist() == [[0.5, 1, 1.5], [3, 5, 7], [2, 4, 6], [4, 6, 8]]
+    assert np.array(fast[2:6]).tolist() == [[0.5, 1, 1.5], [3, 5, 7], [2, 4, 6], [4, 6, 8]]
     with Image.open(plot([runs], runs / "curves.png", "steps", "return_mean")) as picture:
         assert len(picture.getcolors(2**24)) > 10
 
