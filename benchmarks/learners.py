@@ -6,6 +6,7 @@ Each learner has one thread. The runs alternate, and each figure is the median o
 import logging
 import os
 import statistics
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -14,16 +15,32 @@ import torch
 from torch import distributed, multiprocessing
 
 import rollick
+from rollick.runtime.process import starting_patient_threads
 
 WORKLOADS = {
     "ppo": (
         "Pendulum-v1",
-        {"model.hidden": [512, 512], "envs_per_worker": 64, "unroll": 64, "minibatch": 2048},
+        {
+            "model.hidden": [512, 512],
+            "envs_per_worker": 32,
+            "unroll": 32,
+            "minibatch": 1024,
+            "epochs": 10,
+        },
     ),
-    "sac": ("Pendulum-v1", {"model.hidden": [512, 512], "minibatch": 1024, "warmup": 256}),
+    "sac": (
+        "Pendulum-v1",
+        {
+            "model.hidden": [512, 512],
+            "minibatch": 1024,
+            "warmup": 16,
+            "envs_per_worker": 2,
+            "unroll": 1,
+        },
+    ),
     "dqn": ("CartPole-v1", {"warmup": 256}),
 }
-WARM_S, MEASURED_S, REPEATS = 3, 12, 3
+WARM_S, MEASURED_S, REPEATS = 2, 8, 3
 # A header, and the gradients of the default network, of 2 x 512 units, and of the Nature CNN.
 FLOATS = 256, 10_000, 530_000, 1_700_000
 EXCHANGES = 200
@@ -48,7 +65,8 @@ def updates_per_s(algo, learners):
 def time_all_reduce(rank, file):
     torch.set_num_threads(1)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    distributed.init_process_group("gloo", f"file://{file}", rank=rank, world_size=2)
+    with starting_patient_threads():
+        distributed.init_process_group("gloo", f"file://{file}", rank=rank, world_size=2)
     for floats in FLOATS:
         gradient = torch.zeros(floats)
         distributed.all_reduce(gradient)
@@ -65,10 +83,11 @@ def main():
     logging.basicConfig(level=logging.ERROR)
     with tempfile.TemporaryDirectory() as folder:
         multiprocessing.spawn(time_all_reduce, (Path(folder, "store"),), nprocs=2)
-    for algo in WORKLOADS:
+    for algo in sys.argv[1:] or WORKLOADS:
         rates = [[updates_per_s(algo, learners) for learners in (1, 2)] for _ in range(REPEATS)]
         one, two = map(statistics.median, zip(*rates, strict=True))
         print(f"{algo}: {one:,.1f} updates/s, with two learners {two:,.1f}: {two / one:.2f} times")
+        print("  Each pair:", ", ".join(f"{b / a:.2f}" for a, b in rates))
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ import ray
 from policies.errors import UsageError
 from rollick.runtime.cluster import OWN_RAY
 from rollick.runtime.placement import session_folder
+from rollick.runtime.process import starting_patient_threads
 
 INTERFACE_VARIABLES = "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"
 # A file's path, or a host and a port.
@@ -51,9 +52,10 @@ class Rendezvous:
                 store = distributed.FileStore(address, size)
             else:
                 store = distributed.TCPStore(*address, size, rank == 0, timeout, **self._listening)
-            distributed.init_process_group(
-                backend, store=store, rank=rank, world_size=size, timeout=timeout
-            )
+            with starting_patient_threads():
+                distributed.init_process_group(
+                    backend, store=store, rank=rank, world_size=size, timeout=timeout
+                )
         except RuntimeError as error:
             reason = str(error).partition("\n")[0]
             raise PeerLost(
