@@ -33,6 +33,7 @@ WORKLOADS = {
         {
             "model.hidden": [512, 512],
             "minibatch": 1024,
+            "env_args.max_episode_steps": 4,  # a callback gets few lines before an episode ends
             "warmup": 16,
             "envs_per_worker": 2,
             "unroll": 1,
