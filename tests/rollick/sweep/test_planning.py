@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import pytest
 
@@ -13,7 +14,7 @@ from rollick.sweep.folder import Record, SweepFolder
 from rollick.sweep.population import take_over
 from rollick.sweep.schema import read_sweep
 from rollick.sweep.trials import plan_sweep
-from tests.helpers import ENVS, metrics, train
+from tests.helpers import ENVS, ROOT, metrics, train
 
 BASE = f"algo: ppo\nenv: {ENVS}:Counter\nsteps: 1000\n"
 LR = "random: {lr: {log_uniform: [1e-5, 1e-2]}}"
@@ -130,6 +131,14 @@ def test_a_folder_that_is_not_ours_is_left_alone(plan, folder, name, content, me
     with pytest.raises(rollick.UsageError, match=message):
         manifest.claim(folder, plan("seeds: [0]"), "a")
     assert folder.read(name) == content
+
+
+def test_a_stored_sweep_of_version_1_continues(folder, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    shutil.copytree("tests/data/sweep-1", folder.out)
+    sweep = plan_sweep(*read_sweep(ROOT / "tests/data/sweep-1/sweep.yaml", {"steps": 100_000}))
+    first = manifest.claim(folder, sweep, "a")["trial-000"]
+    assert folder.record("trial-000") == Record(first.values, "done") and first.seed == 0
 
 
 @pytest.mark.parametrize(("mode", "best"), [("max", 0.2), ("min", 0.1)])
