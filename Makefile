@@ -15,7 +15,10 @@ GPU_PYTHON := $(if $(wildcard .venv),$(BIN)/python,$(PYTHON))
 OLDEST ?= .venv-oldest
 BUILT_FROM := pyproject.toml constraints.txt setup.py $(wildcard policies/backends/csrc/*)
 EVERYTHING := '.[atari,cluster,minari,mlflow,mujoco,onnx,storage,sweep,view,wandb,envs,dev]'
+ON_HOSTS := $(foreach name,aws rayjob slurm ssh,tests/cluster/test_$(name).py)
+WAITING := tests/cluster/test_storage.py
 
+.PHONY: test-cluster-hosts test-cluster-waiting test-cluster-rest
 .PHONY: install train test lint test-cluster test-gpu test-oldest learn learn-quick results
 .PHONY: bench bench-against bench-gpu soak docs
 
@@ -34,7 +37,17 @@ lint: .venv/.all
 	$(BIN)/lint-imports
 
 test-cluster: .venv/.all .wheels/.all
-	.ci/isolated $(BIN)/pytest -m cluster
+	$(MAKE) --jobs --output-sync test-cluster-hosts test-cluster-waiting test-cluster-rest
+
+# Much of their time is spent waiting, so the three run side by side, each in its own namespace.
+test-cluster-hosts:
+	.ci/isolated $(BIN)/pytest -m cluster $(ON_HOSTS)
+
+test-cluster-waiting:
+	.ci/isolated $(BIN)/pytest -m cluster $(WAITING)
+
+test-cluster-rest:
+	.ci/isolated $(BIN)/pytest -m cluster $(addprefix --ignore=,$(ON_HOSTS) $(WAITING))
 
 test-gpu:
 	$(GPU_PYTHON) -m benchmarks.gpu_report --device $(DEVICE) --report '$(REPORT)'

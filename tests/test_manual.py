@@ -52,6 +52,7 @@ def test_the_commands_for_runs_run(run, tmp_path):
     assert (tmp_path / "a.gif").exists() and (tmp_path / "curves.png").exists()
 
 
+@pytest.mark.cluster
 def test_the_tutorial_ends_with_a_policy_that_beats_the_rule_on_held_out_data(run, tmp_path):
     script = "".join(blocks("docs/tutorial.md", "sh")).replace("steps=100000", "steps=4000")
     script = script.replace("--steps 200000", "--steps 100000 --set gamma=0.8")

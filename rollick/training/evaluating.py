@@ -1,7 +1,8 @@
 """The evaluations that a run makes while it trains: on one of its workers, or beside them."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from policies.errors import RunError
@@ -27,6 +28,16 @@ class Request(NamedTuple):
     @property
     def last(self) -> Future:
         return list(self.episodes.values())[-1]
+
+
+@contextmanager
+def _naming_evaluation() -> Iterator[None]:
+    try:
+        yield
+    except Lost:
+        raise
+    except RunError as error:
+        raise RunError(f"An evaluation failed. {error}") from None
 
 
 class Evaluations:
@@ -69,7 +80,7 @@ class Evaluations:
             sources[STAGE_EVAL] = envs.stage_evaluations[stage].source
         copies = settings.eval.envs or (settings.envs_per_worker if worker is self._own else None)
         how = weights, settings.eval.episodes, settings.seed, settings.eval.longest
-        with self._interrupts.abandoning():
+        with _naming_evaluation(), self._interrupts.abandoning():  # `workers` 0 plays here
             episodes = {
                 prefix: self._runtime.call(worker, "evaluate", *how, source, copies)
                 for prefix, source in sources.items()
@@ -86,7 +97,8 @@ class Evaluations:
             if request.worker is self._own:
                 self._runtime.get(self._built)
             for prefix, episodes in request.episodes.items():
-                summary = summarize(self._plan.env_spec, self._runtime.get(episodes))
+                with _naming_evaluation():
+                    summary = summarize(self._plan.env_spec, self._runtime.get(episodes))
                 scores |= {prefix + name: x for name, x in summary.items() if isinstance(x, float)}
         except Lost as error:
             log.warning("An evaluation was lost with its worker, and is left out. %s", error)
@@ -94,8 +106,6 @@ class Evaluations:
                 self._runtime.stop(self._own)
                 self._own, self._built = self._runtime.start("evaluator", self._build)
             return {}
-        except RunError as error:
-            raise RunError(f"An evaluation failed. {error}") from None
         if request.stage == self._steering.stage:
             self._steering.scores = scores
         if request.checkpoint:

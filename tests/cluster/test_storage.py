@@ -31,8 +31,10 @@ class Head:
         return ray_command(*arguments, env=self.variables, **options)
 
     def log(self):
-        assert "failed" not in self.ray("job", "status", "job"), self.ray("job", "logs", "job")
-        return self.ray("job", "logs", "job")
+        files = Path(self.disk).glob("ray/session_latest/logs/job-driver-job.log")
+        text = "".join(file.read_text() for file in files)
+        assert "Error: " not in text and "Traceback" not in text, text
+        return text
 
     def destroy(self):
         doomed = []

@@ -49,6 +49,7 @@ class TestOnTheUsersRay:
         assert 0 < first.metrics["updates"] < last["updates"] and last["steps"] >= 500
         assert first.metrics["workers"] == 1 and last["skipped_updates"] == 0
 
+    @pytest.mark.cluster
     def test_a_run_and_its_replay_resume_with_any_number_of_learners(self, tmp_path, caplog):
         settings = small("apex", learners=2, save_replay=True, warmup=100)
         done = rollick.train("apex", Counter, steps=300, workers=1, out=tmp_path, settings=settings)

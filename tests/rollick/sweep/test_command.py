@@ -5,6 +5,7 @@ import signal
 import subprocess
 
 import psutil
+import pytest
 
 import rollick
 from rollick.config.files import read_settings
@@ -17,6 +18,7 @@ from tests.helpers import ROLLICK, assert_all_end, cli, metrics, wait_for
 from tests.sweeps import outcomes, prepare
 
 
+@pytest.mark.cluster
 def test_a_search_is_stopped_continues_and_outlives_a_failed_trial(tmp_path):
     command = prepare(
         tmp_path,
@@ -93,6 +95,7 @@ sweep:
     assert read_settings(out / "best.yaml")["env_args"] == {"pay": best}
 
 
+@pytest.mark.cluster
 def test_a_stopped_seed_goes_on_once_another_has_finished(tmp_path):
     (file := tmp_path / "sweep.yaml").write_text(
         "algo: ppo\nenv: CartPole-v1\nsteps: 100\nenvs_per_worker: 2\n"

@@ -202,6 +202,7 @@ def local_ray():
 
 @pytest.mark.usefixtures("local_ray")
 class TestOnRay:
+    @pytest.mark.cluster
     @pytest.mark.parametrize("algo", ["ppo", "appo"])
     def test_a_replaced_worker_gets_the_stage_and_the_calls(self, tmp_path, algo):
         before, after = [], []
