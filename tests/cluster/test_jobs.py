@@ -22,7 +22,6 @@ def test_a_job_trains_is_stopped_and_resumes_in_a_folder_that_outlives_it(machin
     app, run = machine / "my app", machine / "rollick-runs/night"
     app.mkdir()
     shutil.copy(SIMULATOR_FILE, app)
-    ray_command("get-auth-token", "--generate")
     ray_command("start", "--head", "--num-cpus=1", "--port=6379", env={"TEST_NODE": "head"})
     ray_command("start", "--address=127.0.0.1:6379", "--num-cpus=1", env={"TEST_NODE": "second"})
     submit = "job", "submit", "--working-dir", "."

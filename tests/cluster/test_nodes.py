@@ -30,7 +30,6 @@ STORE = 100_000_000
 
 @pytest.fixture
 def cluster(machine, monkeypatch):
-    ray_command("get-auth-token", "--generate")
     head = {"num_cpus": 0, "include_dashboard": False, "object_store_memory": STORE}
     cluster = Cluster(initialize_head=True, head_node_args=head)
     monkeypatch.setenv("RAY_ADDRESS", cluster.address)
@@ -243,7 +242,6 @@ def test_the_autoscaler_raises_the_workers_from_1_to_4_and_takes_its_nodes_back(
     """Its nodes are further raylets on this machine. It is held back until the run has begun."""
     config = machine / "fake.yaml"
     config.write_text(yaml.safe_dump(FAKE_NODES | {"max_workers": 0}))
-    ray_command("get-auth-token", "--generate")
     start = "start", "--head", "--num-cpus=1", "--include-dashboard=false"
     fake = {"RAY_FAKE_CLUSTER": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "1"}
     ray_command(*start, f"--autoscaling-config={config}", env=fake)

@@ -38,7 +38,6 @@ sweep:
 """,
     )
     (app / "pay.txt").write_text("10")
-    ray_command("get-auth-token", "--generate")
     small = "--object-store-memory=100000000"
     ray_command("start", "--head", "--num-cpus=0", "--include-dashboard=false", small)
     start = [Path(sys.executable).with_name("ray"), "start", "--address=127.0.0.1:6379", small]
