@@ -24,11 +24,10 @@ from learner.statistics import NO_GROUP
 from learner.step import AddedLosses, GradientStep
 from learner.user_errors import naming_files
 from policies import data_parallel
-from policies.config import Weights
+from policies.config import Game, Weights
 from policies.errors import RunError
 from policies.model import acting_tensors, load_arrays, pack, to_arrays, use_kernels
 from policies.networks.normalizer import ObservationNormalizer
-from policies.spec import CLOCK_PART
 from rollout.batch import MultiAgentBatch, Rollout, join, map_arrays
 
 MOST_SKIPPED_IN_A_ROW = 100
@@ -146,7 +145,7 @@ class Learner:
         seconds = {"shipping_s": learning - began, "learning_s": now - learning}
         return self._report(lag, seconds, statistics)
 
-    def _learn(self, delivery: Delivery, games: Sequence[tuple[float, float]]) -> None:
+    def _learn(self, delivery: Delivery, games: Sequence[Game]) -> None:
         self.streams.observe(delivery.rows)
         if self.config.overlap:
             self._observe(delivery.rows)
@@ -237,9 +236,7 @@ class Learner:
             return
         for group, batch in rows.groups.items():
             obs = map_arrays(lambda part: as_samples(part[:-1]), batch.obs)
-            self.model.policies[group].encoder.observe(obs, batch.live.flatten())
-            if self.model.clock:
-                self.model.clock.observe(obs[CLOCK_PART], batch.live.flatten())
+            self.model.observe(group, obs, batch.live.flatten())
         if reader := self.model.team or self.model.mixer:
             state = map_arrays(lambda part: as_samples(part[:-1]), global_state(rows))
             reader.encoder.observe(state, rows.live.flatten())

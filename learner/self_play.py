@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from policies.config import OpponentWeights
+from policies.config import Game, OpponentWeights
 from policies.model import from_version_1
 from policies.policy import Policy
 
@@ -14,6 +14,8 @@ FIRST_RATING = 1000.0
 # Elo's K-factor, and the most games of one batch that move the rating.
 K_FACTOR = 2.0
 MOST_GAMES = 64
+# How far one game moves our mean result against its opponent, and the least weight in a draw.
+RESULT_RATE, LEAST_WEIGHT = 0.01, 0.02
 
 
 @dataclass(frozen=True)
@@ -32,11 +34,14 @@ class OpponentPool:
         self.config, self.rating = config, FIRST_RATING
         self.pool = [OpponentWeights(FIRST_RATING, untrained)]
         self.entries = 0
+        self.results: dict[int, float] = {}  # our recent mean, by the opponent's number
 
-    def rate(self, games: Sequence[tuple[float, float]]) -> None:
-        """Each game is the opponent's rating, and our result: 1, a half, or 0."""
+    def rate(self, games: Sequence[Game]) -> None:
+        for game in games:
+            known = self.results.get(game.number, 0.5)
+            self.results[game.number] = known + RESULT_RATE * (game.result - known)
         if games:
-            theirs, results = np.transpose(games)
+            theirs, results, _ = np.transpose(games)
             expected = 1 / (1 + 10 ** ((theirs - self.rating) / 400))
             self.rating += (
                 K_FACTOR * min(len(games), MOST_GAMES) * (results - expected).mean().item()
@@ -46,20 +51,34 @@ class OpponentPool:
         """Adds the policy, if one is due."""
         if steps // self.config.every_steps > self.entries:
             self.entries = steps // self.config.every_steps
-            later = [*self.pool[1:], OpponentWeights(self.rating, vector)]
+            later = [*self.pool[1:], OpponentWeights(self.rating, vector, self.entries)]
             self.pool = [self.pool[0], *later[1 - self.config.size :]]
 
     def opponent(self, version: int) -> OpponentWeights:
-        """The newest a quarter of the time, the untrained a quarter, and otherwise any."""
+        """The newest a quarter of the time, the untrained a quarter, and otherwise by the square of
+        our share of losses to each (Vinyals et al. 2019).
+        """
         rng = np.random.default_rng([self.config.seed, version])
-        return self.pool[rng.choice([-1, 0, *rng.integers(len(self.pool), size=2)])]
+        weights = (1 - np.array(self._pool_results())) ** 2 + LEAST_WEIGHT
+        hard = rng.choice(len(self.pool), size=2, p=weights / weights.sum())
+        return self.pool[rng.choice([-1, 0, *hard])]
+
+    def _pool_results(self) -> list[float]:
+        return [self.results.get(one.number, 0.5) for one in self.pool]
 
     def to_arrays(self) -> dict[str, Any]:
-        return {"rating": self.rating, "entries": self.entries, "pool": list(map(tuple, self.pool))}
+        return {
+            "rating": self.rating,
+            "entries": self.entries,
+            "pool": [(one.rating, one.vector) for one in self.pool],
+            "results": self._pool_results(),
+        }
 
     def load_arrays(self, arrays: Mapping[str, Any], policies: Collection[Policy]) -> None:
+        """A checkpoint of version 1 has no `results`."""
         self.rating, self.entries = arrays["rating"], arrays["entries"]
         size, self.pool = len(self.pool[0].vector), []
-        for rating, vector in arrays["pool"]:
+        for place, (rating, vector) in enumerate(arrays["pool"]):
             current = vector if len(vector) == size else from_version_1(vector, policies)
-            self.pool.append(OpponentWeights(rating, current))
+            self.pool.append(OpponentWeights(rating, current, -place))
+        self.results = {-place: one for place, one in enumerate(arrays.get("results", ()))}

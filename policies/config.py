@@ -16,6 +16,8 @@ Precision = Literal["auto", "fp32", "bf16"]
 
 # Images from this side up go through the Nature CNN.
 NATURE_SIDE = 36
+# The numbers that stand for each item of a set, and the layers of attention between items.
+SET_WIDTH, SET_LAYERS = 32, 2
 # Below this many parameters a second thread costs more than it saves.
 WORTH_THREADS = 100_000
 
@@ -116,10 +118,19 @@ class Exploration:
 
 
 class OpponentWeights(NamedTuple):
-    """A past policy's Elo rating and weights."""
+    """A past policy's Elo rating and weights. `number` tells it from the others."""
 
     rating: float
     vector: np.ndarray
+    number: int = 0
+
+
+class Game(NamedTuple):
+    """Our `result` against the past policy with this `rating` and `number`: 1, a half, or 0."""
+
+    rating: float
+    result: float
+    number: int = 0
 
 
 class Weights(NamedTuple):

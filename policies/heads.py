@@ -76,7 +76,9 @@ class QPolicy(Policy):
         if not self.config.dueling:
             return raw, empty, empty
         advantages, value = raw.split([self.choices, 1], dim=1)  # Wang et al. 2016
-        return self.branches.centered(advantages) + self.branches.share(value), empty, empty
+        if not self.items:  # a mean over a set's rows would depend on its padding
+            advantages = self.branches.centered(advantages)
+        return advantages + self.branches.share(value), empty, empty
 
 
 HEADS: dict[str, type[Policy]] = {

@@ -11,10 +11,10 @@ from policies.config import ModelConfig, Precision
 from policies.errors import UsageError
 from policies.heads import QPolicy, StochasticPolicy, make_policy
 from policies.networks.critics import CRITICS, Critic
-from policies.networks.custom import CustomMLP, make_mlp
-from policies.networks.encoders import ImageEncoder, VectorEncoder
+from policies.networks.encoders import Encoder, ImageEncoder, VectorEncoder
 from policies.networks.mlp import MLP
 from policies.networks.normalizer import ObservationNormalizer, RewardScale
+from policies.networks.sets import AnyMLP, mlp_on_features, output_layers
 from policies.networks.team import MIXER_SIZE, Mixer, TeamValue
 from policies.parts import Part
 from policies.policy import Inputs, Output, Policy
@@ -31,7 +31,8 @@ class Clock(VectorEncoder):
 class Model(nn.Module):
     """A policy for each group, and the critics that the config asks for.
 
-    With the clock, a Q-policy's group has a `timed_values` network, which adds to its Q-values.
+    Where critics see more than the policy, which is the clock or `privileged` parts, a Q-policy's
+    group has a `state_values` network, which adds to its Q-values.
     """
 
     def __init__(self, env_spec: EnvSpec, config: ModelConfig) -> None:
@@ -44,17 +45,31 @@ class Model(nn.Module):
         self.team = TeamValue(env_spec, config) if config.team == "critic" else None
         self.mixer = Mixer(env_spec, config) if config.team == "mixer" else None
         self.critics: dict[str, Critic] = {}
-        self.timed_values: dict[str, MLP | CustomMLP] = {}
+        self.state_values: dict[str, AnyMLP] = {}
+        self.privileged: dict[str, Encoder] = {}
         for group, policy in self.policies.items():
+            make, spec = config.custom.critic or CRITICS.get(config.critic), policy.spec
             size = policy.size + config.clock
-            if make := config.custom.critic or CRITICS.get(config.critic):
-                self.critics[group] = make(size, policy.spec, config)
-            elif policy.has_q_values and config.clock:
-                self.timed_values[group] = make_mlp(config, size, 1, gain=0.01)
+            if spec.privileged and (make or policy.has_q_values):
+                self.privileged[group] = Encoder(spec.privileged, config.normalize_observations)
+                size += self.privileged[group].size
+            if make:
+                self.critics[group] = make(size, spec, config)
+            elif policy.has_q_values and size > policy.size:
+                self.state_values[group] = mlp_on_features(config, spec.items, size, 1, gain=0.01)
         # The plain dicts above keep their types and are quick to read; these register them.
         self.policy = nn.ModuleDict(self.policies)
-        self.critic = nn.ModuleDict(self.critics | self.timed_values)
+        self.critic = nn.ModuleDict(self.critics | self.state_values)
+        self.critic_encoder = nn.ModuleDict(self.privileged)
         _to_evaluation_mode(self)
+
+    def observe(self, group: str, obs: Mapping[str, Tensor], counts: Tensor) -> None:
+        """Adds the rows of a group's `obs` where `counts [N]` is true to the normalisers."""
+        self.policies[group].encoder.observe(obs, counts)
+        if group in self.privileged:
+            self.privileged[group].observe(obs, counts)
+        if self.clock:
+            self.clock.observe(obs[CLOCK_PART], counts)
 
     def set_deviation(self, deviation: float) -> None:
         """Sets the Gaussians whose deviation is a parameter of its own."""
@@ -65,12 +80,15 @@ class Model(nn.Module):
     def for_critic(self, group: str, inputs: Inputs) -> Output:
         """The policy's output, with the `features` that the group's critic takes."""
         output = self.policies[group].forward(inputs)
-        if self.clock is None:
-            return output
-        return output._replace(features=self.critic_features(output.features, inputs.obs))
+        return output._replace(features=self.critic_features(group, output.features, inputs.obs))
 
-    def critic_features(self, features: Tensor, obs: Mapping[str, Tensor]) -> Tensor:
-        """A policy's features, with the step count if the critics see it."""
+    def critic_features(self, group: str, features: Tensor, obs: Mapping[str, Tensor]) -> Tensor:
+        """A policy's features, and after them what only the group's critic sees."""
+        if group in self.privileged:
+            features = torch.cat([features, self.privileged[group].forward(obs)], dim=1)
+        return self._with_clock(features, obs)
+
+    def _with_clock(self, features: Tensor, obs: Mapping[str, Tensor]) -> Tensor:
         if self.clock is None:
             return features
         return torch.cat([features, self.clock.forward(obs[CLOCK_PART])], dim=1)
@@ -79,15 +97,15 @@ class Model(nn.Module):
         """What a team's critic or mixer sees of the global state."""
         reader = self.team or self.mixer
         assert reader is not None
-        return self.critic_features(reader.encoder.forward(state), state)
+        return self._with_clock(reader.encoder.forward(state), state)
 
     def q_values(self, group: str, inputs: Inputs) -> Tensor:
-        """`[N, M]`. The step count adds the same to every choice, so acting does without it."""
-        if group not in self.timed_values:
+        """`[N, M]`. What only critics see adds the same to every choice, so acting needs none."""
+        if group not in self.state_values:
             return self.policies[group].forward(inputs).scores
         output = self.for_critic(group, inputs)
         return output.scores + output.branches.share(
-            self.timed_values[group].forward(output.features)
+            self.state_values[group].forward(output.features)
         )
 
     def has_value(self, group: str) -> bool:
@@ -116,7 +134,7 @@ class Model(nn.Module):
         if self.mixer:
             layers = [self.mixer.rest.last]
         elif isinstance(policy, QPolicy):
-            layers += [one.last for one in (policy.head, self.timed_values.get(group)) if one]
+            layers += output_layers(*filter(None, (policy.head, self.state_values.get(group))))
         outputs = slice(MIXER_SIZE if self.mixer else 0, None)  # not its hidden layer's biases
         for layer in layers:
             layer.weight[outputs].mul_(factor)

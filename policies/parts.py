@@ -3,7 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -29,19 +29,31 @@ class Part:
 
     A vector is stored flat as float32, a category flat as int32 counted from zero, and an image
     as `[C, H, W]` in its own `dtype`, with stacked frames folded into the channels.
+
+    A set is stored as float32 `[items, features]`. A row of zeros is absent, unless the part named
+    `present` says which rows are there. A `sequence` comes as a list of items, and is padded to its
+    `shape`, whose last feature is 1 for each item. The first discrete choices stand for the rows
+    of the set that is `picked`. An image that is a `board` is convolved cell by cell.
     """
 
     name: str
     path: Path
-    kind: Literal["vector", "image", "category"]
+    kind: Literal["vector", "image", "category", "set"]
     shape: tuple[int, ...]
     dtype: str
     sizes: tuple[int, ...] = ()
     start: tuple[int, ...] = ()
     channels_last: bool = False
+    present: str = ""
+    sequence: bool = False
+    picked: bool = False
+    critic_only: bool = False
+    board: bool = field(default=False, compare=False)
 
     @cached_property
     def stored_shape(self) -> tuple[int, ...]:
+        if self.kind == "set":
+            return self.shape
         if self.kind != "image":
             return (math.prod(self.shape),)
         height, width = self.shape[-3:-1] if self.channels_last else self.shape[-2:]
@@ -63,15 +75,31 @@ class Part:
                     raise BadValue(index, f"{self.name} {error}") from None
             return np.concatenate([self._encode([one]) for one in observations])
 
+    def encode_batch(self, obs: Any, count: int) -> np.ndarray:
+        """The same from one observation of arrays `[count, ...]`."""
+        try:
+            values = follow(obs, self.path)
+        except (LookupError, TypeError):
+            raise BadValue(0, f"{self.name} is missing") from None
+        if not hasattr(values, "__len__") or len(values) != count:
+            raise BadValue(0, f"{self.name} is not one value for each of {count} copies")
+        return self._as_whole.encode(values)
+
+    @cached_property
+    def _as_whole(self) -> "Part":
+        return replace(self, path=())
+
     def _encode(self, values: Sequence[Any]) -> np.ndarray:
         try:
             for key in self.path:
                 values = [value[key] for value in values]
         except TypeError:
             raise LookupError from None
+        if self.sequence:
+            values = [self._padded(items) for items in values]
         try:
             array = np.array(values)
-            if array.dtype.kind in "OUS" and self.kind == "vector":
+            if array.dtype.kind in "OUS" and self.kind in ("vector", "set"):
                 array = array.astype(np.float64)
         except (ValueError, TypeError, RuntimeError, OverflowError):
             raise ValueError(f"is not an array of numbers of shape {self.shape}") from None
@@ -97,6 +125,18 @@ class Part:
             raise ValueError(f"holds {largest:g}, which is too large for float32")
         return array.astype(self.dtype, copy=False)
 
+    def _padded(self, items: Any) -> np.ndarray:
+        most, features = self.shape[0], self.shape[1] - 1
+        try:
+            given = np.array(items, np.float64).reshape(len(items), features)
+        except (ValueError, TypeError, RuntimeError):
+            raise ValueError(f"is not a sequence of items of {features} numbers each") from None
+        if len(given) > most:
+            raise ValueError(f"has {len(given)} items, and `model.max_items` is {most}")
+        padded = np.zeros(self.shape)
+        padded[: len(given), :-1], padded[: len(given), -1] = given, 1
+        return padded
+
     def arrange(self, array: np.ndarray) -> np.ndarray:
         """`[N, *shape]` as `[N, *stored_shape]`."""
         if self.channels_last:
@@ -121,7 +161,10 @@ class Part:
 
     def __str__(self) -> str:
         choices = f" with {list(self.sizes)} choices from {list(self.start)}"
-        return f"{self.name}, {self.kind} of shape {self.shape}{choices if self.sizes else ''}"
+        role = ", for critics only" if self.critic_only else ""
+        return (
+            f"{self.name}, {self.kind} of shape {self.shape}{choices if self.sizes else ''}{role}"
+        )
 
     @cached_property
     def _range(self) -> tuple[np.ndarray, np.ndarray]:

@@ -7,10 +7,10 @@ from torch import Tensor, nn
 
 from policies.branches import ILLEGAL, Branches
 from policies.config import ModelConfig
-from policies.networks.custom import make_mlp
 from policies.networks.encoders import CategoryEncoder, Encoder
 from policies.networks.normalizer import RewardScale
 from policies.networks.recurrent import RecurrentCore
+from policies.networks.sets import ITEM_SIZE, mlp_on_features
 from policies.spec import Spec
 
 
@@ -70,14 +70,19 @@ class Policy(nn.Module):
         self.reward_scale = RewardScale()  # of Q-values
         self.encoder = Encoder(spec.inputs, config.normalize_observations, config.custom.encoder)
         self.size, self.memory_size = self.encoder.size, 0
-        self.core = None
+        self.items, self.core = spec.items, None
         if config.memory != "none":
-            self.recall = CategoryEncoder(spec.branches) if spec.branches else None
-            recalled = self.continuous + (self.recall.size if self.recall else 0)
-            self.core = RecurrentCore(config.memory, self.size + recalled, config.memory_size)
+            # A row's number means nothing once the rows have moved, so picks are recalled alike.
+            sizes = list(spec.branches)
+            if self.items:
+                sizes[0] -= self.items - 1
+            self.recall = CategoryEncoder(sizes) if sizes else None
+            inputs = self.size - self.encoder.item_size + self.continuous
+            inputs += self.recall.size if self.recall else 0
+            self.core = RecurrentCore(config.memory, inputs, config.memory_size)
             self.size += self.core.size
             self.memory_size = self.core.memory_size
-        self.head = make_mlp(config, self.size, self.output_size(), gain=0.01)
+        self.head = mlp_on_features(config, self.items, self.size, self.output_size(), 0.01, True)
 
     def output_size(self) -> int:
         """The width of the head's last layer."""
@@ -123,20 +128,34 @@ class Policy(nn.Module):
         _, _, first, continuous, discrete, memory = inputs
         assert first is not None and memory is not None
         assert continuous is not None and discrete is not None
-        previous = self.executed(continuous)
+        previous, whole = self.executed(continuous), features
+        if self.items:
+            whole = features[:, self.encoder.item_size :]
+            further = (discrete[:, :1] - self.items + 1).clamp(min=0)
+            discrete = torch.cat([further, discrete[:, 1:]], dim=1)
         if self.recall is not None:
             previous = torch.cat([previous, self.recall.forward(discrete)], dim=1)
         previous = torch.where(first.unsqueeze(1), 0, previous)
-        remembered, memory = core.forward(torch.cat([features, previous], dim=1), first, memory)
+        remembered, memory = core.forward(torch.cat([whole, previous], dim=1), first, memory)
         # The head sees the present directly too, and need not wait for the core to relay it.
         return torch.cat([features, remembered], dim=1), memory
 
     def heads(self, features: Tensor, mask: Tensor | None, memory: Tensor | None = None) -> Output:
         raw = self.head.forward(features)
         scores, mean, log_std = self.split(raw)
+        if self.items:
+            mask = self._without_absent(features, mask)
         if mask is not None:
             scores = torch.where(mask, scores, ILLEGAL)
         return Output(features, raw, scores, mask, mean, log_std, memory, self.branches)
+
+    def _without_absent(self, features: Tensor, mask: Tensor | None) -> Tensor:
+        """An absent row cannot be picked, unless that would leave its branch no choice."""
+        flags = features[:, ITEM_SIZE - 1 : self.encoder.item_size : ITEM_SIZE]
+        there = nn.functional.pad(flags, (0, self.choices - self.items), value=1.0) > 0
+        legal = there if mask is None else there & mask
+        stuck = ~legal[:, : self.spec.branches[0]].any(1, keepdim=True)
+        return legal | stuck if mask is None else legal | (stuck & mask)
 
     def empty(self, like: Tensor) -> Tensor:
         """`[N, 0]`, for a part that the action does not have."""

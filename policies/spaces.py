@@ -10,11 +10,8 @@ from gymnasium import spaces
 
 from policies.errors import UsageError
 from policies.parts import Part, Path
+from policies.roles import Reading, Roles, key_of
 from policies.spec import MASK_KEY, Control, Spec
-
-Reading = Literal["auto", "channels_first", "channels_last", "table"]
-# How to read Boxes: all alike, by key of a Dict, or as these parts of a stored run were read.
-Layout = Reading | Mapping[str, Reading] | tuple[Part, ...]
 
 USABLE = "Box, Discrete, MultiDiscrete, MultiBinary, or a Dict or Tuple of them"
 # Environments write "no bound" as the largest float32 as often as they write infinity.
@@ -22,6 +19,7 @@ UNBOUNDED = 1e30
 MOST_CHOICES = 1_000_000
 SMALLEST_IMAGE = 3
 SMALLEST_GREY_IMAGE = 8
+PLAIN = Roles()
 
 
 def read_spec(
@@ -29,12 +27,20 @@ def read_spec(
     observation_space: spaces.Space[Any],
     action_space: spaces.Space[Any],
     mask: Literal["observation", "info", "method"] | None = None,
-    layout: Layout = "auto",
+    roles: Roles = PLAIN,
 ) -> Spec:
     controls, nesting = read_controls(action_space)
-    parts = read_parts(observation_space, "observation", layout)
+    parts = roles.assign(read_parts(observation_space, "observation", roles))
     discrete = any(control.sizes for control in controls)
-    return Spec(agents, parts, controls, nesting, mask if discrete else None)
+    spec = Spec(agents, parts, controls, nesting, mask if discrete else None)
+    if sum(part.picked for part in parts) > 1:
+        raise UsageError(f"`model.pick` is {roles.pick!r}, and several sets have that key.")
+    if (choices := spec.branches[0] if discrete else 0) < spec.items:
+        raise UsageError(
+            f"`model.pick` has {spec.items} rows, and the action's first discrete branch has only "
+            f"{choices} choices. Give it one for each row; a Sequence has `model.max_items` rows."
+        )
+    return spec
 
 
 def read_controls(space: spaces.Space[Any]) -> tuple[tuple[Control, ...], Any]:
@@ -44,14 +50,15 @@ def read_controls(space: spaces.Space[Any]) -> tuple[tuple[Control, ...], Any]:
     return tuple(controls), nesting
 
 
-def read_parts(space: spaces.Space[Any], root: str, layout: Layout) -> tuple[Part, ...]:
+def read_parts(space: spaces.Space[Any], root: str, roles: Roles) -> tuple[Part, ...]:
     """The usable leaves of `space`. One warning names the others."""
     parts, left_out = [], []
     for path, leaf in _leaves(space, ()):
-        if path[:1] == (MASK_KEY,):
+        if path[:1] == (MASK_KEY,) and MASK_KEY not in roles.sets.values():
             continue
         name = _name(root, path)
-        if part := _read_part(name, path, leaf, layout):
+        is_set = root == "observation" and (roles.is_set(path) or isinstance(leaf, spaces.Sequence))
+        if part := (_read_set if is_set else _read_part)(name, path, leaf, roles):
             parts.append(part)
         else:
             left_out.append(f"{name} ({type(leaf).__name__})")
@@ -113,7 +120,24 @@ def _shape(space: spaces.Space[Any]) -> tuple[int, ...]:
     return tuple(int(size) for size in space.shape or ())
 
 
-def _read_part(name: str, path: Path, space: spaces.Space[Any], layout: Layout) -> Part | None:
+def _read_set(name: str, path: Path, space: spaces.Space[Any], roles: Roles) -> Part | None:
+    if isinstance(space, spaces.Box) and len(space.shape) == 2 and all(space.shape):
+        return Part(name, path, "set", _shape(space), "float32")
+    item = space.feature_space if isinstance(space, spaces.Sequence) else None
+    if isinstance(item, spaces.Box):
+        if (stored := roles.stored(name)) is None and isinstance(roles.images, tuple):
+            return None  # the stored run left it out
+        shape = stored.shape[0] if stored else roles.max_items, math.prod(item.shape) + 1
+        return Part(name, path, "set", shape, "float32", sequence=True)
+    if roles.is_set(path):
+        raise UsageError(
+            f"{key_of(path)!r} is to be a set, and its space is {space}. Make it a Box of shape "
+            "[items, features], or a Sequence of Boxes."
+        )
+    return None
+
+
+def _read_part(name: str, path: Path, space: spaces.Space[Any], roles: Roles) -> Part | None:
     shape = _shape(space)
     sizes, start = _choices(name, space)
     if sizes:
@@ -123,12 +147,12 @@ def _read_part(name: str, path: Path, space: spaces.Space[Any], layout: Layout) 
     is_bytes = space.dtype == np.uint8
     # Bytes are divided by 255, which would make planes of 0 and 1 all but black.
     dtype = "uint8" if is_bytes and space.high.max() > 1 else "float32"
-    if isinstance(layout, tuple):
-        for part in layout:
+    if isinstance(roles.images, tuple):
+        for part in roles.images:
             takes_values = part.kind == "vector" or part.dtype in (dtype, str(space.dtype))
             if (part.name, part.shape) == (name, shape) and not part.sizes and takes_values:
                 return part
-    reading = _reading(layout, path)
+    reading = "table" if key_of(path) in roles.sets.values() else _reading(roles, path)
     last = len(shape) >= 3 and (
         shape[-1] <= shape[-3] if reading == "auto" else reading == "channels_last"
     )
@@ -139,8 +163,9 @@ def _read_part(name: str, path: Path, space: spaces.Space[Any], layout: Layout) 
     return Part(name, path, "vector", shape, "float32")
 
 
-def _reading(layout: Layout, path: Path) -> Reading:
+def _reading(roles: Roles, path: Path) -> Reading:
     """The innermost key that the layout names decides."""
+    layout = roles.images
     if isinstance(layout, Mapping):
         return next((layout[str(key)] for key in reversed(path) if str(key) in layout), "auto")
     return "auto" if isinstance(layout, tuple) else layout

@@ -3,8 +3,9 @@
 Nothing here needs torch or the environment, so the driver stays light and a policy loads alone.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
@@ -15,6 +16,7 @@ from policies.parts import BadValue, Part, Path, all_true, follow, snapshot
 MASK_KEY = "action_mask"
 AGENT_PART = "#agent"
 CLOCK_PART = "#clock"
+NO_ROLE: dict[str, Any] = {"present": "", "picked": False, "critic_only": False}
 
 
 @dataclass(frozen=True)
@@ -48,13 +50,17 @@ class Control:
         if self.plain:
             choices: list[int] = values.ravel().tolist()
             return [choice + self.start[0] for choice in choices] if self.start[0] else choices
+        array = self.decode_batch(values)
+        return [array[index, ...] for index in range(len(array))]
+
+    def decode_batch(self, values: np.ndarray) -> np.ndarray:
+        """The same as one array, `[N, *shape]`."""
         if self.sizes:
             values = values + self.start
         else:
             centre, half, low, high = self.scaling
             values = np.minimum(np.maximum(centre + half * values, low), high)
-        array = values.astype(self.dtype).reshape(len(values), *self.shape)
-        return [array[index, ...] for index in range(len(array))]
+        return values.astype(self.dtype).reshape(len(values), *self.shape)
 
     def encode(self, actions: Sequence[Any]) -> np.ndarray:
         """The reverse of `decode`, from whole actions. Continuous values are cut to the bounds."""
@@ -104,17 +110,64 @@ class Spec:
         return int(self.limits.shape[1])
 
     @cached_property
+    def seen(self) -> tuple[Part, ...]:
+        """The parts that the policy needs."""
+        return tuple(part for part in self.parts if not part.critic_only)
+
+    @cached_property
+    def privileged(self) -> tuple[Part, ...]:
+        """The parts that only critics see, with those that say which of their rows are there."""
+        flags = {part.present for part in self.parts if part.critic_only}
+        return tuple(part for part in self.parts if part.critic_only or part.name in flags)
+
+    @cached_property
     def inputs(self) -> tuple[Part, ...]:
-        """What the network sees: the parts, and which agent it is acting for."""
+        """What the policy's network sees: its parts, and which agent it is acting for."""
         count = len(self.agents)
         identity = Part(AGENT_PART, (), "category", (), "int32", (count,), (0,))
-        return self.parts if count == 1 else (*self.parts, identity)
+        return self.seen if count == 1 else (*self.seen, identity)
+
+    @cached_property
+    def items(self) -> int:
+        """How many of the first discrete choices stand for the rows of a set."""
+        return next((part.shape[0] for part in self.parts if part.picked), 0)
+
+    def with_items(self, counts: Mapping[str, int]) -> "Spec":
+        """With other numbers of rows in the sets that `counts` names. The same weights fit it."""
+        flags = {p.present: counts[p.name] for p in self.parts if p.name in counts}
+        parts, controls = list(self.parts), list(self.controls)
+        for index, part in enumerate(parts):
+            if part.name in counts:
+                parts[index] = replace(part, shape=(counts[part.name], part.shape[1]))
+            elif (count := flags.get(part.name, 0)) and count != math.prod(part.shape):
+                sizes, start = part.sizes[:1] * count, part.start[:1] * count
+                parts[index] = replace(
+                    part, shape=(count, *part.shape[1:]), sizes=sizes, start=start
+                )
+            if part.picked and part.name in counts:
+                at, control = next((at, one) for at, one in enumerate(controls) if one.sizes)
+                choices = control.sizes[0] + counts[part.name] - self.items
+                controls[at] = replace(control, sizes=(choices, *control.sizes[1:]))
+        return replace(self, parts=tuple(parts), controls=tuple(controls))
 
     def encode(self, observations: Sequence[Any]) -> dict[str, np.ndarray]:
         """`N` observations as `[N, ...]` arrays by part."""
         return {part.name: part.encode(observations) for part in self.parts}
 
-    def encode_masks(self, masks: Sequence[Any]) -> np.ndarray:
+    def encode_batch(self, obs: Any, count: int) -> dict[str, np.ndarray]:
+        """The same from one observation of arrays `[count, ...]`."""
+        return {part.name: part.encode_batch(obs, count) for part in self.parts}
+
+    def join_masks(self, masks: Any) -> np.ndarray:
+        """An array `[N, ...]` for each part of the action, in a list or a dict, as `[N, M]`."""
+        try:
+            if isinstance(masks, Mapping):
+                masks = [follow(masks, control.path) for control in self.controls if control.sizes]
+            return np.concatenate([np.reshape(one, (len(one), -1)) for one in masks], axis=1)
+        except (ValueError, TypeError, LookupError):
+            raise BadValue(0, "the action masks are not one array for each branch") from None
+
+    def encode_masks(self, masks: Sequence[Any] | np.ndarray) -> np.ndarray:
         """`N` masks, each one array per branch or their concatenation, as bool `[N, M]`."""
         legal = self.read_masks(masks)
         open_branches = np.logical_or.reduceat(legal, self.branch_starts, axis=1)
@@ -125,7 +178,7 @@ class Spec:
             )
         return legal
 
-    def read_masks(self, masks: Sequence[Any]) -> np.ndarray:
+    def read_masks(self, masks: Sequence[Any] | np.ndarray) -> np.ndarray:
         """Like `encode_masks`, but a branch may allow nothing."""
         try:
             array = np.array(masks, dtype=np.float32).reshape(len(masks), sum(self.branches))
@@ -173,13 +226,29 @@ class Spec:
         """`[N, C]` and `[N, K]` as the `N` actions that the environment takes."""
         if isinstance(self.nesting, int):
             return self.controls[0].decode(discrete if self.branches else continuous)
-        leaves, c, k = [], 0, 0
+        return _nest(self.nesting, [c.decode(x) for c, x in self._by_control(continuous, discrete)])
+
+    def decode_batch(self, continuous: np.ndarray, discrete: np.ndarray) -> Any:
+        """The same as one action of arrays `[N, ...]`."""
+        leaves = [c.decode_batch(x) for c, x in self._by_control(continuous, discrete)]
+        return _nest(self.nesting, [[leaf] for leaf in leaves])[0]
+
+    def _by_control(
+        self, continuous: np.ndarray, discrete: np.ndarray
+    ) -> Iterator[tuple[Control, np.ndarray]]:
+        c = k = 0
         for control in self.controls:
             if control.sizes:
-                leaves.append(control.decode(discrete[:, k : (k := k + len(control.sizes))]))
+                yield control, discrete[:, k : (k := k + len(control.sizes))]
             else:
-                leaves.append(control.decode(continuous[:, c : (c := c + len(control.low))]))
-        return _nest(self.nesting, leaves)
+                yield control, continuous[:, c : (c := c + len(control.low))]
+
+
+class Batching(NamedTuple):
+    """A simulator steps `copies` at once. If it `restarts`, a copy's last step also resets it."""
+
+    copies: int
+    restarts: bool
 
 
 class Stack(NamedTuple):
@@ -195,13 +264,15 @@ class EnvSpec:
 
     `kind` is its protocol: Gymnasium with one agent or with a tuple of them, or PettingZoo's
     parallel or turn-based one. `state` describes `env.state()`, where there is one. `stack`
-    only saves room in a replay, and is not stored.
+    only saves room in a replay, and is not stored. A policy plays alike in `batched` and in single
+    environments.
     """
 
     kind: Literal["single", "tuple", "parallel", "turns"]
     groups: dict[str, Spec]
     state: tuple[Part, ...] = ()
     stack: Stack | None = field(default=None, compare=False)
+    batched: Batching | None = field(default=None, compare=False)
 
     @property
     def agents(self) -> list[Any]:
@@ -215,8 +286,17 @@ class EnvSpec:
     def spec_of(self, agent: Any) -> Spec:
         return {one: spec for spec in self.groups.values() for one in spec.agents}[agent]
 
+    def as_played(self) -> "EnvSpec":
+        """Without what only networks know. Policies that agree in this can play one game."""
+        groups = {
+            group: replace(spec, parts=tuple(replace(p, **NO_ROLE) for p in spec.parts))
+            for group, spec in self.groups.items()
+        }
+        return replace(self, groups=groups)
+
     def to_data(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if name != "stack"}
+        data = {name: value for name, value in asdict(self).items() if name != "stack"}
+        return data | {"batched": self.batched and tuple(self.batched)}
 
     @classmethod
     def from_data(cls, data: Mapping[str, Any]) -> "EnvSpec":
@@ -230,7 +310,8 @@ class EnvSpec:
             )
             for name, spec in data["groups"].items()
         }
-        return cls(data["kind"], groups, tuple(Part(**part) for part in data["state"]))
+        state, batched = tuple(Part(**part) for part in data["state"]), data.get("batched")
+        return cls(data["kind"], groups, state, batched=batched and Batching(*batched))
 
 
 def flatten_mask(mask: Any) -> np.ndarray:

@@ -16,11 +16,13 @@ if TYPE_CHECKING:
     from rollick.evaluation import evaluate
     from rollick.training.live_run import Run
     from rollick.training.running import Result
+    from rollout.envs.external import ExternalEnv
 
 __version__ = "0.1.0"
 __all__ = [
     "Agent",
     "DemoWriter",
+    "ExternalEnv",
     "Result",
     "RewardSignal",
     "Run",
@@ -45,6 +47,7 @@ _HOMES = {
     "evaluate": "rollick.evaluation",
     "record": "rollick.demos.recording",
     "DemoWriter": "rollick.demos.writer",
+    "ExternalEnv": "rollout.envs.external",
     "RewardSignal": "learner.rewards.signal",
     "Transitions": "learner.rewards.signal",
     "RunError": "policies.errors",

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
@@ -12,10 +13,10 @@ import torch
 from policies import action_selection
 from policies.config import ModelConfig
 from policies.errors import UsageError
-from policies.model import Model, load_arrays
-from policies.parts import BadValue
+from policies.model import Model, load_arrays, to_arrays
+from policies.parts import BadValue, follow, snapshot
 from policies.policy import Inputs, Output, Policy
-from policies.spec import AGENT_PART, CLOCK_PART, MASK_KEY, EnvSpec
+from policies.spec import AGENT_PART, CLOCK_PART, MASK_KEY, EnvSpec, Spec
 from rollick.config.resolve import with_classes_of
 from rollick.loading.custom_model import find_custom
 from rollick.loading.stored_code import Code
@@ -118,14 +119,17 @@ class Agent:
     def __init__(self, model: Model, with_critics: Callable[[], Model] | None = None) -> None:
         self._with_critics = with_critics or (lambda: model)
         self._model, self._env_spec = model, model.env_spec
+        self._has_sets = any(part.kind == "set" for part in model.env_spec.parts)
+        self._resized: dict[str, Agent] = {}
 
     @_acting
     def act(
         self, obs: Any, state: Any = None, mask: Any = None, greedy: bool = True
     ) -> tuple[Any, Any]:
         """The action, and the state for the next call."""
-        decisions = self._decide([obs], [state], [mask], greedy)
-        return self._actions(decisions, 1)[0], self._next_states(decisions, [state])[0]
+        agent = self._sized_for([obs])
+        decisions = agent._decide([obs], [state], [mask], greedy)
+        return agent._actions(decisions, 1)[0], self._next_states(decisions, [state])[0]
 
     @_acting
     def act_batch(
@@ -144,9 +148,10 @@ class Agent:
         states, masks = nothing if states is None else states, nothing if masks is None else masks
         if not len(observations) == len(states) == len(masks):
             raise UsageError("Give one state and one mask for each observation, or None for all.")
-        decisions, items = self._decide(observations, states, masks, greedy), len(observations)
-        actions, states = self._actions(decisions, items), self._next_states(decisions, states)
-        return actions, states, self._extras(decisions, items)
+        agent, items = self._sized_for(observations), len(observations)
+        decisions = agent._decide(observations, states, masks, greedy)
+        actions, states = agent._actions(decisions, items), self._next_states(decisions, states)
+        return actions, states, agent._extras(decisions, items)
 
     @_acting
     def value(
@@ -156,6 +161,8 @@ class Agent:
 
         With `model.clock`, `step` is the number of steps since the episode began.
         """
+        if (agent := self._sized_for([obs])) is not self:
+            return agent.value(obs, state, mask, global_state, step)
         model = self._with_critics()
         if not (model.team or all(map(model.has_value, model.policies))):
             raise UsageError("This policy has no value: like bc, its algorithm has no critic.")
@@ -166,6 +173,9 @@ class Agent:
                 found = [self._team_value(obs, global_state, step)] * len(queries)
             else:
                 inputs = self._inputs(group, queries, needs_mask, step)
+                if not _serves_critics(model.policies[group], inputs):
+                    names = ", ".join(part.name for part in model.policies[group].spec.privileged)
+                    raise UsageError(f"The critic also reads {names}. Give the whole observation.")
                 found = model.value(group, inputs)[:, 0].tolist()
             values |= {query.agent: value for query, value in zip(queries, found, strict=True)}
         return self._keyed(values)
@@ -173,20 +183,40 @@ class Agent:
     @_acting
     def logits(self, obs: Any, state: Any = None, mask: Any = None) -> Any:
         """Logits or Q-values, with the branches joined and illegal entries at `-inf`."""
+        if (agent := self._sized_for([obs])) is not self:
+            return agent.logits(obs, state, mask)
         logits: dict[Any, np.ndarray] = {}
         for group, queries in self._queries([obs], [state], [mask]).items():
             policy = self._model.policies[group]
             if not policy.choices:
                 raise UsageError("This policy's actions are all continuous, so it has no logits.")
             inputs = self._inputs(group, queries, needs_mask=False)
-            scores = self._model.q_values(group, inputs)
+            output = policy.forward(inputs)
+            scores = output.scores
             if policy.has_q_values:
+                if _serves_critics(policy, inputs):
+                    scores = self._model.q_values(group, inputs)
                 scores = scores * policy.reward_scale.unit
-            if inputs.mask is not None:
-                scores = torch.where(inputs.mask, scores, -torch.inf)
+            if output.legal is not None:
+                scores = torch.where(output.legal, scores, -torch.inf)
             joined = scores.numpy()
             logits |= {query.agent: row for query, row in zip(queries, joined, strict=True)}
         return self._keyed(logits)
+
+    def _sized_for(self, observations: Sequence[Any]) -> "Agent":
+        """With the same weights, for as many rows as the first observation's sets have."""
+        if not (self._has_sets and len(observations)):
+            return self
+        groups = dict(self._env_spec.groups)
+        for group, (query, *_) in self._queries(observations[:1], [None], [None]).items():
+            groups[group] = groups[group].with_items(_row_counts(groups[group], query.obs))
+        if groups == self._env_spec.groups:
+            return self
+        if (key := repr(groups)) not in self._resized:
+            env_spec = dataclasses.replace(self._env_spec, groups=groups)
+            model = self._with_critics()
+            self._resized[key] = from_arrays(env_spec, model.config, to_arrays(model))
+        return self._resized[key]
 
     def _decide(
         self, observations: Sequence[Any], states: Sequence[Any], masks: Sequence[Any], greedy: bool
@@ -239,7 +269,7 @@ class Agent:
             log_prob, entropy = policy.log_prob(output, *map(torch.from_numpy, choice[:2]))
             extras |= {("log_prob",): log_prob.sum(1), ("entropy",): entropy.sum(1)}
         # A team's critic needs the global state, which only `value` takes.
-        if model.has_value(group):
+        if model.has_value(group) and _serves_critics(policy, inputs):
             values = model.value(group, inputs)
             extras["value",] = values[:, 0]
             streams = zip(model.config.streams, values.unbind(1), strict=False)
@@ -284,7 +314,7 @@ class Agent:
     def _inputs(self, group: str, queries: list[_Query], needs_mask: bool, step: int = 0) -> Inputs:
         policy = self._model.policies[group]
         try:
-            obs = policy.spec.encode([query.obs for query in queries])
+            obs = _encoded(policy.spec, [query.obs for query in queries])
             mask = _masks(policy, queries, needs_mask)
         except BadValue as error:
             raise UsageError(f"The policy cannot take this: {error}.") from None
@@ -316,6 +346,31 @@ class Agent:
         state[CLOCK_PART] = np.full((1, 1), step, np.float32)
         features = self._model.state_features({k: torch.from_numpy(a) for k, a in state.items()})
         return float(team.critic.in_reward_units(features)[0, 0])
+
+
+def _row_counts(spec: Spec, obs: Any) -> dict[str, int]:
+    """What is not a table of items is left for `encode` to refuse."""
+    counts = {}
+    for part in spec.parts:
+        if part.kind == "set" and not part.sequence:
+            with suppress(LookupError, TypeError, ValueError):
+                rows, features = np.shape(snapshot(follow(obs, part.path)))
+                if rows and features == part.shape[1]:
+                    counts[part.name] = rows
+    return counts
+
+
+def _encoded(spec: Spec, observations: list[Any]) -> dict[str, np.ndarray]:
+    """A part that only critics see is left out unless all the observations have it."""
+    obs = {part.name: part.encode(observations) for part in spec.seen}
+    for part in spec.privileged:
+        with suppress(BadValue):
+            obs[part.name] = part.encode(observations)
+    return obs
+
+
+def _serves_critics(policy: Policy, inputs: Inputs) -> bool:
+    return all(part.name in inputs.obs for part in policy.spec.privileged)
 
 
 def _masks(policy: Policy, queries: list[_Query], needed: bool) -> np.ndarray | None:

@@ -1,36 +1,39 @@
 """Evaluates a run's policy, or a scripted one, by playing whole episodes."""
 
+import dataclasses
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 from policies import action_selection
 from policies.errors import UsageError
-from policies.spec import EnvSpec
-from rollick.agent import restore_model
+from policies.roles import Roles
 from rollick.config import env_roles
 from rollick.config.env_settings import ChosenEnv
 from rollick.config.validation import given_settings
-from rollick.loading import user_code
-from rollick.loading.environments import Env, timeout_here
+from rollick.loading.environments import Env
+from rollick.loading.players import (
+    Player,
+    find_script,
+    open_opponent,
+    refuse_other_game,
+    side_of,
+    teams_of,
+)
+from rollick.loading.probing import read_env
 from rollick.loading.same_spaces import same_spaces
-from rollick.store import paths
 from rollick.store.checkpoints import Checkpoint
-from rollick.store.object_store import parse_url
 from rollick.store.stored_run import open_run, open_without_run, required_env
 from rollick.training import console
 from rollick.training.summary import summarize
-from rollout.envs.probe import probe
+from rollout.envs.pool import Slot
 from rollout.evaluate import Evaluator, random_play
 from rollout.inference import Select
-from rollout.scripts import Script
+from rollout.scripts import RANDOM, Script
 
 PathLike = str | os.PathLike[str]
-Player = PathLike | Callable[..., Any]
 Values = Mapping[str, Any]
-
-RANDOM = "random"
 
 
 def evaluate(
@@ -52,8 +55,9 @@ def evaluate(
     Returns `return_mean` with its 95% interval from `low` to `high`, `return_std`, `length_mean`
     and `episodes`, each episode's `returns` and `lengths`, and the mean of each number in the last
     `info` as `info_NAME`. With several agents a return is the mean over them, and
-    `return_by_agent` is given too. In a game of two, an `opponent` (a run or a script) takes each
-    seat in turn; the return is then ours alone, with the shares `wins`, `draws` and `losses`.
+    `return_by_agent` is given too. In a game, we play each side in turn, and an `opponent` (a run
+    or a script) plays the others; the return is then ours alone, with the shares `wins`, `draws`
+    and `losses`.
 
     A run plays its evaluation's environment. `env` and `settings`, such as
     `{"env_args.level": 9}`, override that for this call.
@@ -89,21 +93,6 @@ def open_player(
     return find_script(run) or open_run(_place(run), best, env, given_settings(settings), True)
 
 
-def find_script(given: Player) -> Script | None:
-    """None for a run. A folder or a file of the same name wins over a script."""
-    if callable(given):
-        return Script(getattr(given, "__name__", type(given).__name__), given)
-    if not isinstance(given, str) or parse_url(given) or paths.existing(given).exists():
-        return None
-    if given == RANDOM:
-        return Script(RANDOM)
-    place, _, name = given.rpartition(":")
-    is_module = all(word.isidentifier() for word in place.split("."))
-    if name.isidentifier() and (place.endswith(".py") or is_module):
-        return Script(given, user_code.loaded(user_code.find("policy", given)[1]))
-    return None
-
-
 def _place(run: Player) -> PathLike:
     assert not callable(run)
     return run
@@ -129,37 +118,33 @@ def match_of(
     """`values` are the settings that say how `chosen` is played."""
     if episodes < 1 or seed < 0:
         raise UsageError("`episodes` must be at least 1, and `seed` at least 0.")
-    source, envs = chosen.source, values["eval"]["envs"] or values["envs_per_worker"]
+    source = chosen.source.rendering() if render else chosen.source
+    envs = values["eval"]["envs"] or values["envs_per_worker"]
     noise = action_selection.Noise(seed)
     select: Select = (
         partial(action_selection.sample, noise=noise) if sample else action_selection.greedy
     )
+    other = None if opponent is None else open_opponent(opponent)
     # The run against which a script plays says how the environment is read.
-    other = None if opponent is None else find_script(opponent) or open_run(_place(opponent))
     if trained := next((one for one in (player, other) if isinstance(one, Checkpoint)), None):
-        same_spaces(trained.env_spec, source, {**values, "model": trained.settings["model"]})
-        env_spec = trained.env_spec
+        model = trained.settings["model"]
+        played = {**values, "model": model, "envs_per_worker": min(envs, episodes)}
+        env_spec = same_spaces(trained.env_spec, source, played, plays_here=True, any_items=True)
     else:
-        env_spec = probe(source.name, source, timeout_s=timeout_here(values))
-    policies = player if isinstance(player, Script) else restore_model(player).policies
-    other_side = _other_side(other, opponent, env_spec, select)
-    if other == Script(RANDOM) and not isinstance(policies, Script):
-        other_side = policies, random_play(seed + 1)
-    if any(isinstance(one, Script) and one.policy for one in (player, other)):
+        env_spec = read_env(source, Roles(), values, Slot(min(envs, episodes)), plays_here=True)
+    if isinstance(player, Checkpoint):
+        player = dataclasses.replace(player, env_spec=env_spec)
+    policies = side_of(player)
+    if env_spec.batched:
+        envs = env_spec.batched.copies
+    elif any(isinstance(one, Script) and one.policy for one in (player, other)):
         envs = 1  # a function may keep a state of its own
-    described = source.name, source.rendering() if render else source, env_spec, policies, select
-    return Evaluator(*described, episodes, seed, values["eval"]["longest"], other_side, envs=envs)
-
-
-def _other_side(
-    other: Checkpoint | Script | None, name: object, env_spec: EnvSpec, select: Select
-) -> Any:
+    described = source.name, source, env_spec, policies, select
+    match = Evaluator(*described, episodes, seed, values["eval"]["longest"], envs=envs)
     if other is None:
-        return None
-    if len(env_spec.agents) != 2:
-        raise UsageError(f"An opponent needs a game of two, and this has {len(env_spec.agents)}.")
-    if isinstance(other, Script):
-        return other, select
-    if other.env_spec != env_spec:
-        raise UsageError(f"{name} learned with other agents or spaces. Choose another.")
-    return restore_model(other).policies, select
+        return match
+    teams = teams_of(env_spec, trained.settings.get("teams") if trained else None)
+    refuse_other_game(other, opponent, env_spec)
+    if other == RANDOM and not isinstance(policies, Script):
+        return dataclasses.replace(match, opponent=(policies, random_play(seed + 1)), teams=teams)
+    return dataclasses.replace(match, opponent=(side_of(other), select), teams=teams)

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from policies.config import Game
+
 Array = Any
 Tree = TypeVar("Tree")
 
@@ -48,7 +50,7 @@ class Rollout(NamedTuple):
     """Rows with the `version` of the weights that chose them, and the real `steps` among them.
 
     A rollout continues the one of the same `source` and the `serial` before, column by column.
-    Under self-play, `games` has the opponent's rating and our result for each one that ended.
+    Under self-play, `games` has those that ended against past policies.
     """
 
     rows: MultiAgentBatch
@@ -56,7 +58,7 @@ class Rollout(NamedTuple):
     version: int
     source: tuple[int, ...]
     serial: int
-    games: tuple[tuple[float, float], ...] = ()
+    games: tuple[Game, ...] = ()
 
 
 class Demos(NamedTuple):

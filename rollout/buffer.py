@@ -3,7 +3,7 @@
 import numpy as np
 
 from policies.action_selection import Choice
-from rollout.batch import Batch, map_arrays
+from rollout.batch import Batch, leaves, map_arrays
 from rollout.envs.base import GroupStep
 from rollout.inference import RecurrentState
 
@@ -73,6 +73,75 @@ class RolloutBuffer:
     @property
     def full(self) -> bool:
         return self.row == self.unroll
+
+
+class RestartBuffer:
+    """For a simulator that resets a copy in the step that ends it, which then fills two rows.
+
+    So each column keeps its own time. When one is full, the others repeat their last observation
+    in rows that are not live, and the next batch begins with that observation.
+    """
+
+    def __init__(self, unroll: int) -> None:
+        self.unroll = unroll
+        self.batch: Batch
+        self.unfinished = np.zeros(0, np.int64)  # columns whose last row is a final observation
+
+    def start(self, group_step: GroupStep, state: RecurrentState) -> None:
+        new, self.columns = (
+            blank_batch(self.unroll, group_step, state),
+            np.arange(len(state.memory)),
+        )
+        self.rows, carried = np.zeros_like(self.columns), self.unfinished
+        if len(carried):
+
+            def carry(to: np.ndarray, of: np.ndarray) -> None:
+                to[0, carried] = of[-1, carried]
+
+            for field in _OBSERVED:
+                map_arrays(carry, getattr(new, field), getattr(self.batch, field))
+            self.rows[carried] = 1
+        self.batch, self.unfinished = new, carried[:0]
+        self._observe(group_step, slice(None))
+
+    def write(
+        self, before: GroupStep, state: RecurrentState, choice: Choice, after: GroupStep
+    ) -> None:
+        batch, at = self.batch, (self.rows, self.columns)
+        batch.live[at], batch.reward[at] = before.live, after.reward
+        batch.terminated[at] = after.terminated
+        for field, values in zip(_CHOSEN, choice, strict=True):
+            if values is not None and values.size:
+                getattr(batch, field)[at] = values
+        self.rows += 1
+        self._observe(after, slice(None))
+
+    def restart(self, group_step: GroupStep) -> None:
+        """After the final observations, the first ones of the next episodes."""
+        has_room = self.rows < self.unroll
+        self.unfinished = np.flatnonzero(group_step.first & ~has_room)
+        columns = np.flatnonzero(group_step.first & has_room)
+        self.rows[columns] += 1
+        self._observe(group_step, columns)
+
+    def _observe(self, group_step: GroupStep, columns: np.ndarray | slice) -> None:
+        at = self.rows[columns], self.columns[columns]
+
+        def put(to: np.ndarray, of: np.ndarray) -> None:
+            to[at] = of[columns]
+
+        for field in _OBSERVED:
+            map_arrays(put, getattr(self.batch, field), getattr(group_step, field))
+
+    @property
+    def full(self) -> bool:
+        return bool(self.rows.max() == self.unroll)
+
+    def pad(self) -> None:
+        for row in range(self.rows.min(), self.unroll):
+            short = np.flatnonzero(self.rows <= row)
+            for array in leaves(self.batch.obs) + leaves(self.batch.mask):
+                array[row + 1, short] = array[row, short]
 
 
 class TurnBuffer:

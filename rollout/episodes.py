@@ -48,6 +48,12 @@ class EpisodeTracker:
         self.returns = {g: np.zeros(envs * len(spec.agents)) for g, spec in env_spec.groups.items()}
         self._by_env = [totals.reshape(envs, -1) for totals in self.returns.values()]
         self.lengths = np.zeros(envs, dtype=np.int64)
+        self._midway: set[int] = set()
+
+    def begin(self, time_step: TimeStep) -> None:
+        """An episode whose beginning was not seen is not reported."""
+        if time_step.midway is not None:
+            self._midway = set(np.flatnonzero(time_step.midway).tolist())
 
     def add(self, stepped: np.ndarray, time_step: TimeStep) -> list[Episode]:
         """Counts a step of the environments that `stepped`, and returns the episodes it ended."""
@@ -56,7 +62,13 @@ class EpisodeTracker:
             totals += time_step.groups[group].reward
         for env in time_step.broken:
             self.close(env)
+        self.begin(time_step)
         ended = (~time_step.live).nonzero()[0].tolist()
+        if self._midway:
+            for env in (partial := self._midway.intersection(ended)):
+                self.close(env)
+            ended = [env for env in ended if env not in partial]
+            self._midway -= partial
         return [self.close(env, time_step.infos.get(env)) for env in ended] if ended else []
 
     def close(self, env: int, info: dict[str, float] | None = None) -> Episode:

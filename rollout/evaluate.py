@@ -4,9 +4,9 @@ import copy
 import itertools
 import logging
 import math
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,18 +19,16 @@ from policies.spec import EnvSpec
 from rollout.batch import map_arrays
 from rollout.envs.adapters import adapt
 from rollout.envs.base import GroupStep, MakeEnv, TimeStep
-from rollout.envs.pool import Pool
+from rollout.envs.pool import Pool, Slot
 from rollout.episodes import Episode, EpisodeTracker
 from rollout.inference import PolicyRunner, Select, acting_threads
-from rollout.opponents import Opponent
+from rollout.opponents import Opposition, Seats, Side, Teams
 from rollout.process_state import Acting, ProcessState
-from rollout.scripts import Script, ScriptRunner
+from rollout.scripts import RANDOM, Script, ScriptRunner
 
-MOST_SLOTS = 24  # even, so that an opponent has each seat as often
+MOST_SLOTS = 24  # so that each of two, three, four or six sides is ours as often
 # Keeps these seeds apart from every worker's.
 SEED_STREAM = 2
-
-Side = Mapping[str, Policy] | Script
 
 log = logging.getLogger("rollick")
 
@@ -60,8 +58,10 @@ class Evaluator:
     """The episodes are shared out among slots, and each has its own seed. At most `envs` copies
     of the environment are open, and play the slots in waves, so their number changes no result.
 
-    An `opponent` takes one seat of each game. A given `pool` is played in, and left open. `look`
-    is shown the first environment after its reset and after each step.
+    A batched simulator plays one episode in each copy, and is then reset with another seed.
+
+    An `opponent` plays all `teams` but one in each game. A given `pool` is played in, and left
+    open. `look` is shown the first environment after its reset and after each step.
     """
 
     name: str
@@ -76,6 +76,11 @@ class Evaluator:
     pool: Pool | None = None
     look: Callable[[Any], None] = lambda env: None
     envs: int = MOST_SLOTS
+    teams: Teams = ((0,), (1,))
+
+    def new_pool(self) -> Pool:
+        slot = Slot(self.envs, batched=bool(self.env_spec.batched))
+        return Pool(self.name, self.make_env, MOST_SLOTS, slot=slot)
 
     def play(self) -> list[Episode]:
         with ProcessState(self.seed):
@@ -99,13 +104,19 @@ class Evaluator:
     def _steps(self) -> Generator[Step, None, None]:
         """Each slot plays a set share: the first episodes to finish are the short ones."""
         left, copies, cut = self.episodes, 0, False
-        new = Pool(self.name, self.make_env, MOST_SLOTS)
-        with nullcontext(self.pool) if self.pool else new as pool, _seeding_episodes(pool):
+        with (
+            nullcontext(self.pool) if self.pool else self.new_pool() as pool,
+            _seeding_episodes(pool),
+        ):
             while left:  # a slot whose episode is cut leaves the rest of its share to new slots
                 count, first = min(left, MOST_SLOTS), (self.episodes - left) * self.episodes
+                if self.env_spec.batched:
+                    count = copies = pool.open(0, self.seed % 2**32).num_envs
                 sequence = SeedSequence((self.seed, left, 0, SEED_STREAM))
                 seeds = sequence.generate_state(count).tolist()
                 shares = [len(range(slot, left, count)) for slot in range(count)]
+                if self.env_spec.batched:
+                    shares = [min(share, 1) for share in shares]
                 copies = copies or self._open_copies(pool, seeds)
                 for start in range(0, count, copies):
                     wave = slice(start, min(start + copies, count))
@@ -146,11 +157,12 @@ class Evaluator:
             EpisodeTracker(self.env_spec, len(owed)),
             envs.reset(seeds[wave]),
         )
+        episode_tracker.begin(time_step)
         cut: list[int] = []
         self.look(pool.envs[0])
         while any(owed):
-            choices, actions = players.choose(time_step)
-            before, time_step = time_step, envs.step(actions)
+            choices, actions = players.choose(before := time_step.restarted or time_step)
+            time_step = envs.step(actions)
             self.look(pool.envs[0])
             finished = episode_tracker.add(before.live, time_step)
             pool.credit(len(owed), bool(finished))
@@ -163,9 +175,24 @@ class Evaluator:
             ]
             for episode in counted:
                 owed[episode.env] = 0 if episode.env in endless else owed[episode.env] - 1
-            ended = [episode.env for episode in finished]
+            ended = np.flatnonzero(~time_step.live).tolist() + endless
             yield Step(before.without(cut) if cut else before, choices, time_step, ended, counted)
             cut += endless
+
+
+def play_against(evaluator: Evaluator, opposition: Opposition | None) -> list[Episode]:
+    """The opponents that are for evaluation share its episodes."""
+    if opposition is None:
+        return evaluator.play()
+    played, sides = [], opposition.evaluated
+    for number, side in enumerate(sides):
+        opponent = (
+            (evaluator.policies, random_play(evaluator.seed)) if side == RANDOM else (side, greedy)
+        )
+        episodes = max(len(range(number, evaluator.episodes, len(sides))), 1)
+        match = replace(evaluator, episodes=episodes, opponent=opponent, teams=opposition.teams)
+        played += match.play()
+    return played
 
 
 @contextmanager
@@ -203,22 +230,24 @@ class _Players:
             }
             for seat, (side, _) in enumerate(sides)
         ]
-        self.opponent = evaluator.opponent and Opponent(self.env_spec, {}, np.arange(count)[wave])
+        self.opponent = evaluator.opponent and Seats(
+            self.env_spec, evaluator.teams, np.arange(count)[wave]
+        )
         networks = {} if isinstance(evaluator.policies, Script) else evaluator.policies
         self.acting = Acting(acting_threads(networks.values()))
 
-    def choose(self, time_step: TimeStep) -> tuple[dict[str, Choice], dict[str, list[Any]]]:
+    def choose(self, time_step: TimeStep) -> tuple[dict[str, Choice], dict[str, Choice]]:
         """Our choices, and the actions to take."""
         choices, actions = {}, {}
         with self.acting:
-            for group, spec in self.env_spec.groups.items():
+            for group in self.env_spec.groups:
                 group_step = time_step.groups[group]
                 ours = self.opponent.ours[group].ravel() if self.opponent else np.array(True)
                 choices[group] = taken = self._choice(0, group, group_step, ours)
                 if self.opponent:
                     theirs = self._choice(1, group, group_step, ~ours)
                     taken = self.opponent.merged(group, taken, theirs)
-                actions[group] = spec.decode(taken.continuous, taken.discrete)
+                actions[group] = taken
         return choices, actions
 
     def _choice(self, side: int, group: str, group_step: GroupStep, seats: np.ndarray) -> Choice:

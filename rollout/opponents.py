@@ -1,80 +1,148 @@
-"""The other side of a game of two: policies that take one seat of each environment."""
+"""The other sides of a game: past policies, other runs and scripts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from statistics import fmean
 
 import numpy as np
 
-from policies.action_selection import Choice
-from policies.config import OpponentWeights
+from policies import action_selection
+from policies.action_selection import Choice, Noise
+from policies.config import Game, OpponentWeights
 from policies.model import acting_tensors, unpack
-from policies.policy import Policy
+from policies.policy import Output, Policy
 from policies.spec import EnvSpec
 from rollout.batch import Batch
 from rollout.envs.base import GroupStep
 from rollout.episodes import Episode
 from rollout.inference import PolicyRunner, Select
+from rollout.scripts import Script, ScriptRunner
+
+Side = Mapping[str, Policy] | Script
+# Each team's agents, as their places among the EnvSpec's.
+Teams = tuple[tuple[int, ...], ...]
+POOL = -1
 
 
-class Opponent:
-    """Our policy takes the first seat in the environments whose `slots` are even."""
+@dataclass(frozen=True)
+class Opposition:
+    """Who takes the other seats: in training the pool under `self_play`, and the `fixed` ones."""
 
-    def __init__(
-        self, env_spec: EnvSpec, policies: Mapping[str, Policy], slots: np.ndarray
-    ) -> None:
-        self.runners = {
-            group: PolicyRunner(policy, len(slots)) for group, policy in policies.items()
-        }
-        self.seats = slots % 2
+    teams: Teams
+    self_play: bool
+    fixed: Sequence[Side]
+    evaluated: Sequence[Side]
+
+
+class Seats:
+    """Our policy plays one team in each environment, and the `slots` take the teams in turn."""
+
+    def __init__(self, env_spec: EnvSpec, teams: Teams, slots: np.ndarray) -> None:
+        self.teams, self.seats = teams, slots % len(teams)
+        team_of = {env_spec.agents[place]: at for at, team in enumerate(teams) for place in team}
         self.ours = {
-            group: self.seats[:, None] == [env_spec.agents.index(agent) for agent in spec.agents]
+            group: self.seats[:, None] == [team_of[agent] for agent in spec.agents]
             for group, spec in env_spec.groups.items()
         }
 
-    def merge_actions(
-        self, group: str, group_step: GroupStep, ours: Choice, select: Select
-    ) -> Choice:
-        """The actions to take: ours in our seats, and the opponent's in the others."""
-        return self.merged(group, ours, self.runners[group].choose(group_step, select))
-
     def merged(self, group: str, ours: Choice, theirs: Choice) -> Choice:
-        is_ours = self.ours[group].reshape(-1, 1)
-        continuous = np.where(is_ours, ours.continuous, theirs.continuous)
-        return Choice(continuous, np.where(is_ours, ours.discrete, theirs.discrete))
+        return _where(self.ours[group].ravel(), ours, theirs)
 
     def without(self, group: str, batch: Batch) -> Batch:
         """Nothing is learned from the opponent's rows."""
         return batch._replace(live=batch.live & self.ours[group])
 
     def with_result(self, episode: Episode) -> Episode:
-        """With our return alone, and the result: the higher return wins."""
-        seat = self.seats[episode.env]
-        ours, theirs = episode.returns[seat], episode.returns[1 - seat]
-        return episode._replace(returns=(ours,), result=float(np.sign(ours - theirs) + 1) / 2)
+        """With our team's mean return alone, and the result: the highest such return wins."""
+        others = [fmean(episode.returns[place] for place in team) for team in self.teams]
+        ours = others.pop(self.seats[episode.env])
+        return episode._replace(returns=(ours,), result=float(np.sign(ours - max(others)) + 1) / 2)
 
 
-class SelfPlayOpponent(Opponent):
-    """Keeps an opponent for as many games as there are environments, however long they take."""
+class Opponents(Seats):
+    """In training. Each game draws one opponent for all the other seats.
+
+    A past policy is kept for as many games as there are environments, however long they take.
+    """
 
     def __init__(
-        self, env_spec: EnvSpec, policies: Mapping[str, Policy], slots: np.ndarray
+        self,
+        env_spec: EnvSpec,
+        opposition: Opposition,
+        make_policies: Callable[[], Mapping[str, Policy]],
+        slots: np.ndarray,
+        seed: int,
     ) -> None:
-        super().__init__(env_spec, policies, slots)
-        self.tensors = acting_tensors(policies.values())
-        self.rating, self.owed = 0.0, 0
+        super().__init__(env_spec, opposition.teams, slots)
+        sides, self._count = dict(enumerate(opposition.fixed)), len(opposition.fixed)
+        if opposition.self_play:
+            sides[POOL] = past = make_policies()
+            self.tensors = acting_tensors(past.values())
+        self.runners = {
+            number: {
+                group: ScriptRunner(side, spec, (seed, number, place))
+                if isinstance(side, Script)
+                else PolicyRunner(side[group], len(slots))
+                for place, (group, spec) in enumerate(env_spec.groups.items())
+            }
+            for number, side in sides.items()
+        }
+        self.rng, self.sample = np.random.default_rng(seed), partial(_sample, Noise(seed))
+        self.playing = np.array([self._draw() for _ in slots])
+        self.past: OpponentWeights | None = None
+        self.owed = 0
         self.mixed: set[int] = set()  # environments whose game began against the one before
+        self._games: list[Game] = []
+
+    def _draw(self) -> int:
+        """Beside fixed opponents, the pool gets half of the games."""
+        if POOL in self.runners and (not self._count or self.rng.random() < 0.5):
+            return POOL
+        return int(self.rng.integers(self._count))
 
     def offer(self, opponent: OpponentWeights) -> None:
         if self.owed <= 0:
             unpack(opponent.vector, self.tensors)
-            self.rating, self.owed = opponent.rating, len(self.seats)
+            self.past, self.owed = opponent, len(self.seats)
             self.mixed = set(range(len(self.seats)))
 
-    def games(self, episodes: Sequence[Episode]) -> tuple[tuple[float, float], ...]:
-        """For each whole game against this opponent, its rating and our result."""
-        games = []
-        for episode in episodes:
-            if episode.env not in self.mixed and episode.result is not None:
-                games.append((self.rating, episode.result))
-            self.mixed.discard(episode.env)
-        self.owed -= len(games)
-        return tuple(games)
+    def merge_actions(
+        self, group: str, group_step: GroupStep, choice: Choice, select: Select
+    ) -> Choice:
+        """The actions to take: our `choice` in our seats, and the opponents' in the others."""
+        for number, runners in self.runners.items():
+            rows = ((self.playing == number)[:, None] & ~self.ours[group]).ravel()
+            if isinstance(runner := runners[group], ScriptRunner):
+                theirs = runner.choose(group_step, rows)
+            else:
+                theirs = runner.choose(group_step, select if number == POOL else self.sample)
+            choice = _where(rows, theirs, choice)
+        return choice
+
+    def finish(self, episode: Episode) -> Episode:
+        """Returns it with its result, and draws that environment's next opponent."""
+        episode, env = self.with_result(episode), episode.env
+        if self.past and self.playing[env] == POOL and env not in self.mixed:
+            self._games.append(Game(self.past.rating, episode.result or 0.0, self.past.number))
+            self.owed -= 1
+        self.mixed.discard(env)
+        self.playing[env] = self._draw()
+        return episode
+
+    def games(self) -> tuple[Game, ...]:
+        """The whole games against past policies since the last call."""
+        games, self._games = tuple(self._games), []
+        return games
+
+
+def _sample(noise: Noise, policy: Policy, output: Output) -> Choice:
+    """Another run draws its actions if it has a distribution, so that its games differ."""
+    if policy.has_log_prob:
+        return action_selection.sample(policy, output, noise, with_log_prob=False)
+    return action_selection.greedy(policy, output)
+
+
+def _where(rows: np.ndarray, one: Choice, other: Choice) -> Choice:
+    continuous = np.where(rows[:, None], one.continuous, other.continuous)
+    return Choice(continuous, np.where(rows[:, None], one.discrete, other.discrete))

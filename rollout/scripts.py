@@ -3,16 +3,18 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from policies.action_selection import Choice
 from policies.errors import RunError, UsageError
 from policies.parts import BadValue
 from policies.spec import Spec
 from rollout.envs.base import FAILURES, GroupStep, crashed
 from rollout.envs.returned import shown
+
+if TYPE_CHECKING:
+    from policies.action_selection import Choice
 
 
 @dataclass(frozen=True)
@@ -26,13 +28,18 @@ class Script:
     policy: Callable[..., Any] | None = None
 
 
+RANDOM = Script("random")
+
+
 class ScriptRunner:
     def __init__(self, script: Script, spec: Spec, seed: tuple[int, ...]) -> None:
         self._script, self._spec, self._rng = script, spec, np.random.default_rng(seed)
         self._policies: dict[int, Callable[[Any, Any], Any]] = {}
 
-    def choose(self, group_step: GroupStep, ours: np.ndarray | bool) -> Choice:
+    def choose(self, group_step: GroupStep, ours: np.ndarray | bool) -> "Choice":
         """Only the live rows that are `ours` are asked. The others get zeros."""
+        from policies.action_selection import Choice  # imports torch, which the driver must not
+
         count, spec = len(group_step.live), self._spec
         continuous = np.zeros((count, spec.continuous), np.float32)
         discrete = np.zeros((count, len(spec.branches)), np.int64)

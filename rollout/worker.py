@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -16,19 +16,19 @@ from policies.config import Backend, Exploration, ModelConfig, Precision, Weight
 from policies.model import acting_tensors, make_policies, unpack
 from policies.spec import CLOCK_PART, EnvSpec
 from rollout.batch import MultiAgentBatch, Rollout
-from rollout.buffer import RolloutBuffer, TurnBuffer, by_environment
+from rollout.buffer import RestartBuffer, RolloutBuffer, TurnBuffer, by_environment
 from rollout.compiled_inference import compiled_chooser
 from rollout.envs.adapters import adapt
 from rollout.envs.base import Envs, GroupStep, MakeEnv, TimeStep
+from rollout.envs.batched import BatchedEnvs
 from rollout.envs.horizon import HorizonWatch
-from rollout.envs.pool import Call, Pool
-from rollout.envs.vector import VectorEnvs
+from rollout.envs.pool import Call, Pool, Slot
 from rollout.envs.watchdog import Watchdog
 from rollout.episodes import Episode, EpisodeTracker, RolloutStats
-from rollout.evaluate import MOST_SLOTS, Evaluator, random_play
+from rollout.evaluate import MOST_SLOTS, Evaluator, play_against
 from rollout.exploration import ladder_places, selector
 from rollout.inference import PolicyRunner, acting_threads
-from rollout.opponents import SelfPlayOpponent
+from rollout.opponents import Opponents, Opposition
 from rollout.process_state import Acting, ProcessState
 
 
@@ -47,7 +47,6 @@ class WorkerConfig:
     seed: tuple[int, ...]
     step_timeout_s: float | None
     precision: Precision
-    self_play: bool
     workers: int
     with_log_prob: bool = True
     backend: Backend = "auto"
@@ -65,6 +64,7 @@ class Worker:
         model_config: ModelConfig,
         exploration: Exploration,
         config: WorkerConfig,
+        opposition: Opposition | None,
         calls: Sequence[Call] = (),
         epoch: int = 0,
     ) -> None:
@@ -75,25 +75,24 @@ class Worker:
         envs = config.envs_per_worker
         self.slots = config.index * envs + np.arange(envs)
         compiled, notice = choose_backend(config.backend)
+        seed, *seeds, spare = np.random.SeedSequence(config.seed).generate_state(envs + 2).tolist()
+        self.opposition, self.opponent = opposition, None
         with ProcessState(ours=True):
-            self.policies = make_policies(env_spec, model_config, config.precision, compiled)
-            self.opponent = None
-            if config.self_play:
-                policies = make_policies(env_spec, model_config, config.precision, compiled)
-                self.opponent = SelfPlayOpponent(env_spec, policies, self.slots)
+            make = partial(make_policies, env_spec, model_config, config.precision, compiled)
+            self.policies = make()
+            if opposition:
+                self.opponent = Opponents(env_spec, opposition, make, self.slots, spare)
         self.runners = {
             group: PolicyRunner(policy, envs) for group, policy in self.policies.items()
         }
         self.acting = Acting(acting_threads(self.policies.values()))
         self.tensors = acting_tensors(self.policies.values())
         self.turns = env_spec.kind == "turns"
-        self.buffers: dict[str, RolloutBuffer | TurnBuffer] = {
-            group: (TurnBuffer if self.turns else RolloutBuffer)(config.unroll)
-            for group in env_spec.groups
-        }
+        self.restarts = bool(env_spec.batched and env_spec.batched.restarts)
+        buffer = TurnBuffer if self.turns else RestartBuffer if self.restarts else RolloutBuffer
+        self.buffers: dict[str, Any] = {group: buffer(config.unroll) for group in env_spec.groups}
         self.episode_tracker = EpisodeTracker(env_spec, envs)
         self.horizon = None if model_config.clock else HorizonWatch()
-        seed, *seeds, spare = np.random.SeedSequence(config.seed).generate_state(envs + 2).tolist()
         self.noise, self.serial = Noise(seed), 0
         # A worker with a process to itself has no caller whose state it must put back.
         self.process = nullcontext() if config.workers else ProcessState(seed)
@@ -101,12 +100,14 @@ class Worker:
         self.must_reset = False  # true once evaluation has played in our environments
         self.notices = [notice] if notice[0] > logging.INFO else []
         self.watchdog = Watchdog(config.step_timeout_s, interrupts=not config.workers)
-        made = (partial(make_vector, envs), 1) if make_vector else (make_env, envs)
-        self.pool = Pool(name, *made, spare if config.workers else None, self.watchdog)
+        made = partial(make_vector, envs) if make_vector else make_env
+        count = 1 if make_vector or env_spec.batched else envs
+        slot = Slot(envs, config.index, 0, bool(env_spec.batched))
+        self.pool = Pool(name, made, count, spare if config.workers else None, self.watchdog, slot)
         self.pool.calls += calls
         self.envs: Envs
         if make_vector:
-            self.envs = VectorEnvs(self.pool, env_spec)
+            self.envs = BatchedEnvs(self.pool, env_spec)
         else:
             self.envs = adapt(self.pool, env_spec, model_config.reads_state)
         self.clock = np.zeros((envs, 1), np.float32)  # the steps since each episode began
@@ -114,6 +115,7 @@ class Worker:
             stack.callback(self.close)
             with self.process, self.watchdog.watching():
                 self.time_step = self.envs.reset(seeds)
+            self.episode_tracker.begin(self.time_step)
             stack.pop_all()
 
     def collect(
@@ -132,13 +134,14 @@ class Worker:
             playing_s = time.perf_counter() - playing
         steps = int(np.sum([row.live for row in joint_rows[:-1]]))
         origin = weights.version, self.config.seed, self.serial
-        games = self.opponent.games(episodes) if self.opponent else ()
+        games = self.opponent.games() if self.opponent else ()
         rollout = Rollout(self._rows(joint_rows), steps, *origin, games)
         self.serial += 1
         crashes, self.pool.crashes = self.pool.crashes, []
         seconds = {"stepping_s": stepping_s, "acting_s": playing_s - stepping_s}
         seconds["shipping_s"] = time.perf_counter() - began - playing_s
         notices, self.notices = self.notices, []
+        notices += [(logging.WARNING, message) for message in self.pool.new_notices()]
         if self.horizon and self.horizon.warning:
             notices.append((logging.WARNING, self.horizon.warning))
             self.horizon = None
@@ -173,7 +176,7 @@ class Worker:
                     choices[group] = state, choice
                     if opponent:
                         choice = opponent.merge_actions(group, group_step, choice, select)
-                    actions[group] = runner.policy.spec.decode(choice.continuous, choice.discrete)
+                    actions[group] = choice
             started = time.perf_counter()
             self.time_step = after = self._reset() if self.must_reset else self.envs.step(actions)
             stepping_s += time.perf_counter() - started
@@ -185,14 +188,23 @@ class Worker:
             for group, buffer in self.buffers.items():
                 group_step = self._with_clock(after.groups[group])
                 buffer.write(before.groups[group], *choices[group], group_step)
+            if after.restarted:
+                self._restart(after.restarted)
+            for buffer in self.buffers.values():
                 full |= buffer.full
             ended = self.episode_tracker.add(before.live, after)
-            episodes += map(opponent.with_result, ended) if opponent else ended
+            episodes += map(opponent.finish, ended) if opponent else ended
             if self.horizon and (ended or self.horizon.steps_left):
                 self.horizon.add(before, after, ended, self.episode_tracker.lengths)
             self.pool.credit(len(self.slots), bool(ended))
-            joint_rows.append(self._joint_row(after))
+            joint_rows.append(self._joint_row(self.time_step))
         return joint_rows, episodes, stepping_s
+
+    def _restart(self, restarted: TimeStep) -> None:
+        self.clock = self.clock * self.time_step.live[:, None]
+        self.time_step = restarted
+        for group, buffer in self.buffers.items():
+            buffer.restart(self._with_clock(restarted.groups[group]))
 
     def _reset(self) -> TimeStep:
         """With new seeds, or training would repeat the episodes that follow evaluation's."""
@@ -213,11 +225,18 @@ class Worker:
         return TimeStep({}, state, time_step.live, time_step.terminated)
 
     def _rows(self, joint_rows: list[TimeStep]) -> MultiAgentBatch:
+        for buffer in self.buffers.values() if self.restarts else ():
+            buffer.pad()
         groups = {
             g: by_environment(buffer.batch, len(self.slots)) for g, buffer in self.buffers.items()
         }
+        some = next(iter(groups.values()))
         if self.opponent:
             groups = {group: self.opponent.without(group, batch) for group, batch in groups.items()}
+        if self.restarts:  # a copy's agents all keep its time
+            state = {name: some.obs[name][:, :, 0] for name in joint_rows[0].state}
+            ends = np.all([batch.terminated.all(2) for batch in groups.values()], axis=0)
+            return MultiAgentBatch(groups, state, some.live[:, :, 0], ends)
         if self.turns:  # columns keep their own time, so there are no joint rows
             live = np.any([batch.live.any(2) for batch in groups.values()], axis=0)
             return MultiAgentBatch(groups, {}, live, np.zeros_like(live))
@@ -238,23 +257,27 @@ class Worker:
         make_env: MakeEnv | None = None,
         envs: int | None = None,
     ) -> list[Episode]:
-        """Greedily. Under self-play the other side plays at random.
+        """Greedily, and in a game against the opponents that are for evaluation.
 
         It plays in new copies, by default at most as many as training has. Where only one copy may
         exist, or no other can be made, it plays in training's own, or for another `make_env`
         closes those first.
         """
         unpack(weights.vector, self.tensors)
-        opponent = (self.policies, random_play(seed)) if self.opponent else None
         beside = self.pool.beside(make_env or self.make_env, MOST_SLOTS, seed)
         described = beside.name, make_env or self.make_env, self.env_spec, self.policies, greedy
-        evaluator = partial(Evaluator, *described, episodes, seed, longest, opponent)
-        wants_copies, envs = make_env or envs or len(self.slots) > 1, envs or len(self.slots)
+        evaluator = Evaluator(*described, episodes, seed, longest)
+
+        def play(pool: Pool, copies: int) -> list[Episode]:
+            return play_against(replace(evaluator, pool=pool, envs=copies), self.opposition)
+
+        wants_copies = not self.env_spec.batched and (make_env or envs or len(self.slots) > 1)
+        envs = envs or len(self.slots)
         with self.process, ProcessState(seed), self.watchdog.watching():
             with beside:
-                is_vector = isinstance(self.envs, VectorEnvs)
-                if is_vector or (wants_copies and beside.can_open(0, seed % 2**32)):
-                    return evaluator(beside, envs=envs).play()
+                is_native = isinstance(self.envs, BatchedEnvs) and not self.env_spec.batched
+                if is_native or (wants_copies and beside.can_open(0, seed % 2**32)):
+                    return play(beside, envs)
             self._cut_episodes()
             message = (
                 "Evaluation plays in the training environment, whose episode is then cut short."
@@ -265,10 +288,10 @@ class Worker:
                 )
             self.notices.append((logging.INFO, message))
             if not make_env:
-                return evaluator(self.pool, envs=1).play()
+                return play(self.pool, 1)
             self.pool.close()
             with self.pool.beside(make_env, MOST_SLOTS, seed) as alone:
-                played = evaluator(alone, envs=envs).play()
+                played = play(alone, envs)
             self._reopen()
             return played
 

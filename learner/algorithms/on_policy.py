@@ -132,7 +132,7 @@ class OnPolicyUpdate(Update):
         output = policy.forward(inputs)
         found = [policy.log_prob(output, *action)[0]]
         if self.model.team is None:
-            features = self.model.critic_features(output.features, inputs.obs)
+            features = self.model.critic_features(group, output.features, inputs.obs)
             found.append(self._critic(group).forward(features))
         return found
 

@@ -58,7 +58,7 @@ class PPO(OnPolicyUpdate):
             stats["action_std"] = output.log_std.detach().exp().mean(1)
 
         if group in self.model.critics:
-            features = self.model.critic_features(output.features, samples.inputs.obs)
+            features = self.model.critic_features(group, output.features, samples.inputs.obs)
             error, value_stats = self.value_loss(group, features, samples)
             total = total.add(error, alpha=settings.value_weight)
             stats |= value_stats

@@ -36,7 +36,9 @@ class SAC(ReplayUpdate):
 
     def next_value(self, group: str, inputs: Inputs) -> Tensor:
         output = self.model.policies[group].forward(inputs)
-        output = output._replace(features=self.target.critic_features(output.features, inputs.obs))
+        output = output._replace(
+            features=self.target.critic_features(group, output.features, inputs.obs)
+        )
         log_temperature = _critics(self.model, group).log_temperature
         noise = torch.randn_like(output.mean)
         return _critics(self.target, group).soft_value(output, log_temperature, noise)[0]
@@ -45,7 +47,7 @@ class SAC(ReplayUpdate):
         """The three losses reach separate weights, so one step on their sum serves all."""
         policy, critics = self.model.policies[group], _critics(self.model, group)
         features, _ = policy.features(samples.inputs)
-        critic_features = self.model.critic_features(features, samples.inputs.obs)
+        critic_features = self.model.critic_features(group, features, samples.inputs.obs)
 
         q = critics.forward(critic_features, samples.continuous)
         if policy.choices:

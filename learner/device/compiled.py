@@ -70,7 +70,7 @@ class CompiledGradient:
         self._arrays = {parameter: view.numpy() for parameter, view in self._views.items()}
         denses = [module.dense for module in self.model.modules() if isinstance(module, MLP)]
         self._layers = {d: tuple(self._arrays[t] for t in d.tensors) for d in denses if d}
-        encoders = [self.model.team.encoder] if self.model.team else []
+        encoders = [*self.model.privileged.values(), self.model.team and self.model.team.encoder]
         for policy in self.model.policies.values():
             encoders += [policy.encoder, policy.core, getattr(policy, "recall", None)]
         found = dict.fromkeys(p for module in encoders if module for p in module.parameters())
@@ -124,9 +124,8 @@ class CompiledGradient:
             return (state := Features.of(self.model.state_features(inputs))), state
         features, _ = self.model.policies[group].features(inputs)
         own = Features.of(features)
-        if not self.model.clock:
-            return own, own
-        return own, Features.of(self.model.critic_features(features, inputs.obs))
+        seen = self.model.critic_features(group, features, inputs.obs)
+        return own, own if seen is features else Features.of(seen)
 
     def backward(self, dense: Dense, done: Pass, by_output: np.ndarray, source: Any = None) -> None:
         """Into the layers' gradients, and on to the features `source` that began their input."""
@@ -287,7 +286,8 @@ def compiled_gradient(update: Update, optimizer: Optimizer) -> CompiledGradient 
     fits = (
         model.config.head == head
         and model.config.critic == ("none" if model.team else critic)
-        and not (model.config.custom.network or model.timed_values or model.mixer)
+        and not (model.config.custom.network or model.state_values or model.mixer)
+        and not any(policy.items for policy in model.policies.values())
         and list(optimizer.groups) == [MAIN]
         and all(mlp.dense and all(t.requires_grad for t in mlp.dense.tensors) for mlp in mlps)
     )

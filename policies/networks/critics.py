@@ -5,9 +5,8 @@ from torch import Tensor, nn
 
 from policies import distributions as dist
 from policies.config import ModelConfig
-from policies.networks.custom import CustomMLP, make_mlp
-from policies.networks.mlp import MLP
 from policies.networks.normalizer import Normalizer, RewardScale
+from policies.networks.sets import AnyMLP, mlp_on_features, output_layers
 from policies.policy import Output
 from policies.spec import Spec
 
@@ -17,19 +16,22 @@ VALUE_DRAWS = 16
 
 
 class Critic(nn.Module):
-    """Estimates returns from `size` features: the policy's, and with `model.clock` the step count.
+    """Estimates returns from `size` features: the policy's, then those that only critics see.
 
     It learns in the unit of its `reward_scale`.
     """
 
     def __init__(self, size: int, spec: Spec, config: ModelConfig) -> None:
         super().__init__()
-        self.config = config
+        self.config, self.items = config, spec.items
         self.reward_scale = RewardScale()
 
-    def mlp(self, inputs: int, outputs: int, gain: float = 1.0) -> MLP | CustomMLP:
-        """A new network as the `model` settings describe it. Its output layer is `last`."""
-        return make_mlp(self.config, inputs, outputs, gain)
+    def mlp(self, inputs: int, outputs: int, gain: float = 1.0, scores: bool = False) -> AnyMLP:
+        """A new network as the `model` settings describe it. Its output layer is `last`.
+
+        Its inputs begin with the features. With `scores`, its outputs are the discrete choices'.
+        """
+        return mlp_on_features(self.config, self.items, inputs, outputs, gain, scores)
 
     def value(self, output: Output) -> Tensor:
         """The value of the policy that gave `output`, `[N]`. `agent.value` reports it."""
@@ -88,7 +90,7 @@ class TwinCritics(Critic):
     def __init__(self, size: int, spec: Spec, config: ModelConfig) -> None:
         super().__init__(size, spec, config)
         sizes = size + spec.continuous, max(sum(spec.branches), 1)
-        self.first, self.second = self.mlp(*sizes), self.mlp(*sizes)
+        self.first, self.second = self.mlp(*sizes, scores=True), self.mlp(*sizes, scores=True)
         # One temperature for the continuous part, if there is one, then one for each branch.
         self.log_temperature = nn.Parameter(torch.zeros(bool(spec.continuous) + len(spec.branches)))
 
@@ -126,7 +128,7 @@ class TwinCritics(Critic):
         return torch.stack(draws).mean(0)
 
     def output_layers(self) -> list[nn.Linear]:
-        return [self.first.last, self.second.last]
+        return output_layers(self.first, self.second)
 
 
 CRITICS: dict[str, type[Critic]] = {"value": StateValue, "twin": TwinCritics}

@@ -14,6 +14,7 @@ from policies.config import NATURE_SIDE
 from policies.networks.custom import custom_encoder
 from policies.networks.mlp import initialized, plain_mlp
 from policies.networks.normalizer import LIMIT, ObservationNormalizer
+from policies.networks.sets import ITEM_SIZE, SetEncoder
 from policies.parts import Part
 
 # Statistics take in this many numbers at a time, which bounds their wider copies.
@@ -25,6 +26,8 @@ EMBEDDING = 64
 SMALL_SIDE = 10
 NATURE_CNN = ((32, 8, 4), (64, 4, 2), (64, 3, 1)), 512
 SMALL_CNN = ((16, 4, 2), (32, 3, 2)), 128
+# These layers are padded, so that each keeps a board's cells.
+BOARD_CNN = ((32, 3, 1), (32, 3, 1)), 128
 
 
 class VectorEncoder(nn.Module):
@@ -54,7 +57,7 @@ class VectorEncoder(nn.Module):
 
 
 class ImageEncoder(nn.Module):
-    """The Nature CNN (Mnih et al. 2015), a smaller one, or for a tiny grid just its cells.
+    """The Nature CNN (Mnih et al. 2015), a smaller one, a board's, or a tiny grid's cells.
 
     Each channel is normalised as a whole, which also suits grids whose bytes are small codes.
     """
@@ -69,18 +72,25 @@ class ImageEncoder(nn.Module):
         self.large, self.bf16 = min(height, width) >= NATURE_SIDE, False
         self.layers = nn.Sequential(nn.Flatten())
         self.dense: compiled.Dense | None = None
-        if convolve and min(height, width) >= SMALL_SIDE:
+        self.board = part.board
+        if convolve and (part.board or min(height, width) >= SMALL_SIDE):
             convolutions, self.size = NATURE_CNN if self.large else SMALL_CNN
+            if part.board:
+                convolutions, self.size = BOARD_CNN
             layers: list[nn.Module] = []
             for out, kernel, stride in convolutions:
-                layers += [initialized(nn.Conv2d(channels, out, kernel, stride)), nn.ReLU(True)]
+                pad = kernel // 2 if part.board else 0
+                convolution = initialized(nn.Conv2d(channels, out, kernel, stride, pad))
+                layers += [convolution, nn.ReLU(True)]
                 channels = out
-                height, width = (height - kernel) // stride + 1, (width - kernel) // stride + 1
+                height, width = (
+                    (side + 2 * pad - kernel) // stride + 1 for side in (height, width)
+                )
             dense = initialized(nn.Linear(channels * height * width, self.size))
             self.layers = nn.Sequential(*layers, nn.Flatten(), dense, nn.ReLU())
 
     def use_kernels(self) -> None:
-        if len(self.layers) > 1:
+        if len(self.layers) > 1 and not self.board:
             self.dense = compiled.Dense(list(self.layers[-2].parameters()), "relu")
 
     def encode(self, x: Tensor) -> Tensor:
@@ -143,32 +153,46 @@ class CategoryEncoder(nn.Module):
 
 
 class Encoder(nn.Module):
-    """`{name: [N, ...]}` to `[N, size]`. Categories are never normalised."""
+    """`{name: [N, ...]}` to `[N, size]`. Categories are never normalised.
+
+    With a set to pick from, the first `item_size` features are those of its items.
+    """
 
     def __init__(
         self, parts: Sequence[Part], normalize: bool, custom: Callable[[Any], Any] | None = None
     ) -> None:
         super().__init__()
-        self.normalize = normalize
+        self.normalize, self.item_size = normalize, 0
         self._by_name: dict[str, VectorEncoder | ImageEncoder | CategoryEncoder] = {}
+        sets = sorted((part for part in parts if part.kind == "set"), key=lambda part: part.picked)
+        flags = {part.present for part in sets}
         for part in parts:
+            if part.kind == "set" or part.name in flags:
+                continue
             if part.kind == "category":
                 self._by_name[part.name] = CategoryEncoder(part.sizes)
             elif part.kind == "image":
                 self._by_name[part.name] = ImageEncoder(part, not custom, normalize)
             else:
                 self._by_name[part.name] = VectorEncoder(part, normalize)
-        self.parts = nn.ModuleList(self._by_name.values())
         self.size = sum(encoder.size for encoder in self._by_name.values())
+        self._sets: dict[str, SetEncoder] = {}
+        for part in sets:  # each sees the features so far, and the one to pick from is the last
+            self._sets[part.name] = SetEncoder(part, normalize, None if custom else self.size)
+            self.size += self._sets[part.name].size
+            self.item_size = part.shape[0] * ITEM_SIZE if part.picked else 0
+        self.size += self.item_size
+        self.parts = nn.ModuleList([*self._by_name.values(), *self._sets.values()])
         self.own = None  # the custom encoder, which checkpoints know by this name
         if custom:
             shapes: dict[str, tuple[int, ...]] = {k: (e.size,) for k, e in self._by_name.items()}
-            shapes |= {part.name: part.stored_shape for part in parts if part.kind == "image"}
+            shapes |= {p.name: p.stored_shape for p in parts if p.kind == "image"}
+            shapes |= {part.name: (part.shape[0], part.shape[1] + 1) for part in sets}
             self.own = custom_encoder(custom, shapes)
             self.size = self.own.size
 
     def forward(self, obs: Mapping[str, Tensor]) -> Tensor:
-        if self.own:
+        if self.own or self._sets:
             return self.features(self.prepare(obs))
         features = [
             encoder.encode(obs[name])
@@ -176,23 +200,35 @@ class Encoder(nn.Module):
             else encoder.forward(obs[name])
             for name, encoder in self._by_name.items()
         ]
-        return features[0] if len(features) == 1 else torch.cat(features, dim=1)
+        return _joined(features)
 
     def prepare(self, obs: Mapping[str, Tensor]) -> list[Tensor]:
         """Each part as floats: normalised, one-hot or embedded."""
-        return [encoder.forward(obs[name]) for name, encoder in self._by_name.items()]
+        sets = [one.forward(obs[name], obs.get(one.present)) for name, one in self._sets.items()]
+        return [encoder.forward(obs[name]) for name, encoder in self._by_name.items()] + sets
 
     def features(self, prepared: Sequence[Tensor]) -> Tensor:
         if self.own:
-            return self.own.forward(dict(zip(self._by_name, prepared, strict=True)))
+            return self.own.forward(dict(zip([*self._by_name, *self._sets], prepared, strict=True)))
         features = [
             encoder.features(x) if type(encoder) is ImageEncoder else x
-            for encoder, x in zip(self._by_name.values(), prepared, strict=True)
+            for encoder, x in zip(self._by_name.values(), prepared, strict=False)
         ]
-        return features[0] if len(features) == 1 else torch.cat(features, dim=1)
+        for encoder, x in zip(self._sets.values(), prepared[len(features) :], strict=True):
+            whole, items = encoder.features(x, _joined(features) if features else None)
+            features.append(whole)
+        return _joined([items.flatten(1), *features] if self.item_size else features)
 
     def observe(self, obs: Mapping[str, Tensor], counts: Tensor) -> None:
         """Adds the rows where `counts [N]` is true to the normalisers."""
+        if not self.normalize:
+            return
         for name, encoder in self._by_name.items():
-            if self.normalize and not isinstance(encoder, CategoryEncoder):
+            if not isinstance(encoder, CategoryEncoder):
                 encoder.observe(obs[name], counts)
+        for name, one in self._sets.items():
+            one.observe(obs[name], obs.get(one.present), counts)
+
+
+def _joined(features: list[Tensor]) -> Tensor:
+    return features[0] if len(features) == 1 else torch.cat(features, dim=1)

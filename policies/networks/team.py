@@ -14,7 +14,7 @@ from policies.networks.encoders import Encoder
 from policies.networks.mlp import MLP
 from policies.networks.normalizer import RewardScale
 from policies.parts import Part
-from policies.spec import AGENT_PART, EnvSpec
+from policies.spec import AGENT_PART, EnvSpec, Spec
 
 MIXER_SIZE = 32
 HYPERNETWORK = (64,)
@@ -27,7 +27,7 @@ class AgentEncoders(nn.Module):
         super().__init__()
         self.specs, normalize = env_spec.groups, config.normalize_observations
         self.encoders = {
-            group: Encoder(spec.inputs, normalize, config.custom.encoder)
+            group: Encoder(_whole_view(spec), normalize, config.custom.encoder)
             for group, spec in self.specs.items()
         }
         self.groups = nn.ModuleDict(self.encoders)
@@ -54,9 +54,16 @@ class AgentEncoders(nn.Module):
         return obs | {AGENT_PART: ids.unsqueeze(1)}
 
 
+def _whole_view(spec: Spec) -> list[Part]:
+    """All that a critic sees of one agent. It picks nothing."""
+    parts = dict.fromkeys([*spec.inputs, *spec.privileged])
+    return [dataclasses.replace(part, picked=False) for part in parts]
+
+
 def state_encoder(env_spec: EnvSpec, config: ModelConfig) -> Encoder | AgentEncoders:
     """With `team_encoder`, the user's encoder reads `env.state()`, or else each agent's view."""
-    if config.team_encoder and not env_spec.state:
+    has_sets = any(part.kind == "set" for part in env_spec.parts)
+    if (config.team_encoder or has_sets) and not env_spec.state:
         return AgentEncoders(env_spec, config)
     if config.team_encoder:
         try:
@@ -73,7 +80,9 @@ class TeamValue(nn.Module):
     def __init__(self, env_spec: EnvSpec, config: ModelConfig) -> None:
         super().__init__()
         self.encoder = state_encoder(env_spec, config)
-        spec = next(iter(env_spec.groups.values()))
+        spec = dataclasses.replace(
+            next(iter(env_spec.groups.values())), parts=state_parts(env_spec)
+        )
         self.critic = StateValue(self.encoder.size + config.clock, spec, config)
 
 
@@ -109,6 +118,7 @@ def state_parts(env_spec: EnvSpec) -> tuple[Part, ...]:
             shape=(len(spec.agents) * part.stored_shape[0], *part.stored_shape[1:]),
             sizes=part.sizes * len(spec.agents),
             channels_last=False,
+            picked=False,
         )
         for group, spec in env_spec.groups.items()
         for part in spec.parts

@@ -31,6 +31,8 @@ PPO = Algorithm(
         # Little carries over from one category to the next, so each must be explored for itself.
         categories={"entropy_weight": 0.03},
         continuous={"envs": 32, "unroll": 64, "epochs": 10, "lr": 1e-3, "entropy_weight": 0.0},
+        sets={"epochs": 3, "lr": 1e-3},
+        boards={"epochs": 2, "lr": 1e-3, "model.hidden": ()},
         memory={"epochs": 4, "minibatch": 512},
         pixels=_PIXELS | {"minibatch": 256, "epochs": 3, "clip": 0.1},
     ),

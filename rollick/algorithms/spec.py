@@ -19,8 +19,9 @@ Values = Mapping[str, Any]
 class Defaults:
     """Layers of default settings. Each later one that applies is laid over the earlier ones.
 
-    They apply always, with only categories to observe, with a continuous action, with memory, and
-    with large images. `envs` in them is the number of environments over all workers.
+    They apply always, with only categories to observe, with a continuous action, with a set, with
+    a board, with memory, and with large images. `envs` in them is the number of environments over
+    all workers.
     """
 
     always: Values = field(default_factory=dict)
@@ -28,6 +29,8 @@ class Defaults:
     continuous: Values = field(default_factory=dict)
     memory: Values = field(default_factory=dict)
     pixels: Values = field(default_factory=dict)
+    sets: Values = field(default_factory=dict)
+    boards: Values = field(default_factory=dict)
 
 
 def _sample(settings: Any) -> Exploration:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from policies.roles import USUAL_MAX_ITEMS
 from rollick.config.validation import merge
 
 # The setting, the algorithms whose stored runs may lack it, and how those runs behaved.
@@ -16,7 +17,21 @@ OF_EVERY_RUN = {
     "env_files": [],
     "curriculum": [],
     "tracker": None,
-    "eval": {"env": None, "env_args": {}, "wrappers": None, "envs": None, "parallel": False},
+    "model": {
+        "board": False,
+        "sets": {},
+        "pick": None,
+        "max_items": USUAL_MAX_ITEMS,
+        "critic_only": None,
+    },
+    "eval": {
+        "env": None,
+        "env_args": {},
+        "wrappers": None,
+        "envs": None,
+        "parallel": False,
+        "opponents": [],
+    },
 }
 
 

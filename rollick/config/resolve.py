@@ -24,7 +24,9 @@ FEWEST_DEFAULT_ENVS = 4
 LARGEST_ROLLOUT = 2**24
 # For an algorithm whose defaults do not say.
 USUAL_ENVS = 16
-STAGE_METRICS = r"(eval_)?(return_mean|length_mean|info_.+)|eval_wins|steps|episodes"
+# By default, in one epoch over the batch of a simulator with many copies.
+MOST_MINIBATCHES = 16
+STAGE_METRICS = r"(eval_)?(return_mean|length_mean|info_.+)|eval_wins|win_rate|steps|episodes"
 
 
 def check(given: Mapping[str, Any]) -> Settings:
@@ -53,6 +55,11 @@ def check(given: Mapping[str, Any]) -> Settings:
             f"`workers` is {checked.workers}. With `max_workers` it must be from 1 to "
             f"{checked.max_workers}; or set `max_workers` to null."
         )
+    if checked.model.pick and checked.model.encoder:
+        raise UsageError(
+            "`model.pick` scores the items that the built-in encoder gives. Leave out "
+            "`model.encoder`, or `model.pick`."
+        )
     _check_curriculum(checked)
     return checked
 
@@ -68,10 +75,11 @@ def _check_curriculum(checked: Settings) -> None:
             if not re.fullmatch(STAGE_METRICS, key):
                 raise UsageError(
                     f"`curriculum` cannot wait for `{key}`. It takes return_mean, length_mean and "
-                    "info_NAME, each also with eval_ before it, eval_wins, steps and episodes."
+                    "info_NAME, each also with eval_ before it, eval_wins, win_rate, steps and "
+                    "episodes."
                 )
-            self_play = isinstance(checked, RewardedSettings) and checked.self_play
-            if key.startswith("eval_") and not (checked.eval.every_steps or self_play):
+            is_game = isinstance(checked, RewardedSettings) and checked.is_game
+            if key.startswith("eval_") and not (checked.eval.every_steps or is_game):
                 raise UsageError(f"`curriculum` waits for `{key}`. Set `eval.every_steps` too.")
 
 
@@ -91,6 +99,8 @@ def resolve(checked: Settings, env_spec: EnvSpec, atari: bool = False) -> Settin
     """Fills in every setting that the user left out."""
     algorithm, given = find_algorithm(checked.algo)[1], checked.to_dict(given_only=True)
     _refuse_pairing(checked, algorithm, env_spec)
+    if env_spec.batched:
+        given["envs_per_worker"] = _copies_of_batch(checked, env_spec.batched.copies)
     defaults = _defaults(checked, algorithm, env_spec, atari)
     envs = defaults.pop("envs")
     values = merge(defaults, given)
@@ -104,6 +114,8 @@ def resolve(checked: Settings, env_spec: EnvSpec, atari: bool = False) -> Settin
     values.setdefault("envs_per_worker", envs_each + -envs_each % checked.learners)
     if algorithm.data == "rollouts":
         fit_batch(values, given, algorithm, workers, usual=envs * defaults["unroll"])
+        if env_spec.batched and "minibatch" not in given:
+            values["minibatch"] = max(values["minibatch"], values["batch"] // MOST_MINIBATCHES)
     elif algorithm.data == "replay":
         _fit_burn_in(values, given, env_spec)
     if checked.bc.demos and checked.streams():
@@ -126,6 +138,24 @@ def resolve(checked: Settings, env_spec: EnvSpec, atari: bool = False) -> Settin
     return settings
 
 
+def first_copies(checked: Settings) -> int:
+    """The `num_envs` to make a simulator with, before its spaces are known."""
+    if "envs_per_worker" in checked.model_fields_set:
+        return checked.envs_per_worker
+    envs = find_algorithm(checked.algo)[1].defaults.always.get("envs", USUAL_ENVS)
+    each = max(int(envs) // checked.all_workers, FEWEST_DEFAULT_ENVS)
+    return each + -each % checked.learners
+
+
+def _copies_of_batch(checked: Settings, copies: int) -> int:
+    if "envs_per_worker" in checked.model_fields_set and checked.envs_per_worker != copies:
+        raise UsageError(
+            f"`envs_per_worker` is {checked.envs_per_worker}, and the simulator has {copies} "
+            f"copies. Set it to {copies}, or make as many as a parameter `num_envs` says."
+        )
+    return copies
+
+
 def _defaults(
     checked: Settings, algorithm: Algorithm, env_spec: EnvSpec, atari: bool
 ) -> dict[str, Any]:
@@ -139,26 +169,31 @@ def _defaults(
         layers.always,
         layers.categories if all(part.kind == "category" for part in parts) else {},
         layers.continuous if any(spec.continuous for spec in specs) else {},
+        layers.sets if any(part.kind == "set" for spec in specs for part in spec.seen) else {},
+        layers.boards if any(part.board for part in parts) else {},
         layers.memory if model.get("memory", "none") != "none" else {},
         layers.pixels if max(sides, default=0) >= NATURE_SIDE else {},
         {"reward_clip": 1.0} if atari and checked.streams() else {},
+        {"workers": 1} if env_spec.batched else {},
         {"workers": checked.max_workers} if checked.max_workers else {},
         checked.derived_defaults(),
     )
 
 
 def _fit_burn_in(values: dict[str, Any], given: Mapping[str, Any], env_spec: EnvSpec) -> None:
-    if values.get("model", {}).get("memory", "none") != "none" and env_spec.kind != "turns":
+    has_gaps = env_spec.kind == "turns" or (env_spec.batched and env_spec.batched.restarts)
+    if values.get("model", {}).get("memory", "none") != "none" and not has_gaps:
         return
     if given.get("burn_in"):
         raise UsageError(
-            "`burn_in` needs `model.memory`, and a game that is not turn-based. Set it to 0."
+            "`burn_in` needs `model.memory`, and a game that is not turn-based, nor batched with "
+            "same-step resets. Set it to 0."
         )
     values["burn_in"] = 0
 
 
 def _refuse_pairing(checked: Settings, algorithm: Algorithm, env_spec: EnvSpec) -> None:
-    name, agents = checked.algo, len(env_spec.agents)
+    name = checked.algo
     if algorithm.team != "none" and env_spec.kind == "turns":
         raise UsageError(
             f"{name} needs agents that act together, and this game is turn-based. Use "
@@ -183,15 +218,10 @@ def _refuse_pairing(checked: Settings, algorithm: Algorithm, env_spec: EnvSpec) 
                 f"{name} needs bounded actions, and {whose} have an infinite bound. "
                 f"Give the Box finite bounds, or use {algorithm.instead}."
             )
-    if isinstance(checked, RewardedSettings) and checked.self_play:
-        if agents != 2:
-            raise UsageError(
-                f"`self_play` needs a game of two agents, and this has {agents}. Set it to false."
-            )
-        if algorithm.team != "none":
-            raise UsageError(
-                f"{name} makes one team of all agents. For `self_play`, use ppo or dqn."
-            )
+    if isinstance(checked, RewardedSettings) and checked.is_game and algorithm.team != "none":
+        raise UsageError(
+            f"{name} makes one team of all agents. For `self_play` or `opponents`, use ppo or dqn."
+        )
 
 
 def model_config(settings: Settings, algorithm: Algorithm, custom: CustomModules) -> ModelConfig:

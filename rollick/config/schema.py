@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
+from policies.roles import USUAL_MAX_ITEMS, Roles
 from policies.spec import EnvSpec
 from rollick.config.reward_schema import (
     CloningLossSettings,
@@ -17,6 +18,7 @@ from rollick.config.types import (
     CallableOrName,
     Choice,
     Items,
+    Keys,
     Layers,
     Maybe,
     MayBeEmpty,
@@ -29,6 +31,8 @@ from rollick.config.types import (
     Rows,
     Seconds,
     Section,
+    Sets,
+    Several,
     Steps,
     Weight,
     Whole,
@@ -54,6 +58,20 @@ class ModelSettings(Section):
     """How a Box of two or more axes is read: as an image with `channels_first` or `channels_last`,
     or as a `table` of numbers. A mapping gives this by key of a Dict observation, as
     `{jobs: table}`."""
+    board: Maybe[bool] = None
+    """Convolve images of 4 to 19 cells a side as boards, cell by cell. By default it is on in
+    turn-based games."""
+    sets: Sets = Field(default={})
+    """Keys of the observation whose value is `[items, features]`, in no order. In a list of keys, a
+    row of zeros is absent. `{jobs: present}` names the key that says which rows are there."""
+    pick: Maybe[str] = None
+    """The set whose rows the first discrete choices stand for. Further choices, such as waiting,
+    are ordinary ones."""
+    max_items: Annotated[Whole, Field(ge=1, le=4096)] = USUAL_MAX_ITEMS
+    """Most items in an observation's `Sequence`, which is read as a set with this many rows."""
+    critic_only: Maybe[Keys] = None
+    """Keys of a Dict observation that critics see, and the policy neither sees nor needs. By
+    default there are none, but for the group `critic` of an rsl_rl simulator."""
     clock: bool = False
     """Give the episode's step count to the critics and the dueling value. Use it for a finite
     horizon that the observation does not show."""
@@ -68,6 +86,10 @@ class ModelSettings(Section):
     """Custom module that replaces the `model.hidden` layers, as `path/to/file.py:Class`."""
     network_args: Arguments = Field(default={})
     """Keyword arguments for `model.network`."""
+
+    def roles(self) -> Roles:
+        named = self.sets, self.pick, self.max_items, self.critic_only
+        return Roles(self.image_layout, *named, self.board)
 
 
 # The prefix of the metrics of an evaluation in a curriculum's present stage.
@@ -92,6 +114,9 @@ class EvalSettings(Section):
     envs: Maybe[Annotated[Whole, Field(ge=1, le=65_536)]] = None
     """Most copies of the environment that an evaluation opens at once. By default it is
     `envs_per_worker`."""
+    opponents: Several = Field(default=[])
+    """In a game, the opponents that evaluation during training plays, and so those on which the
+    best checkpoint is chosen. By default they are `opponents`, or else `random`."""
     parallel: bool = False
     """Evaluate on a worker of its own while training goes on. An evaluation that is due while the
     one before is still playing is left out."""
@@ -159,8 +184,9 @@ class Settings(Section):
     """Address of the Ray cluster to join. By default it is `RAY_ADDRESS`, else a live cluster on
     this machine, else a new local Ray. `local` always starts a new one."""
     envs_per_worker: Annotated[Whole, Field(ge=1, le=65_536)] = 1
-    """Number of environments in each worker. With 1, evaluation plays in the training environment
-    itself, unless it has an environment or `eval.envs` of its own."""
+    """Number of environments in each worker, or of copies in its batched simulator. With 1,
+    evaluation plays in the training environment itself, unless it has an environment or `eval.envs`
+    of its own."""
     unroll: Annotated[Whole, Field(ge=1, le=65_536)] = 32
     """Rollout length: the steps of each environment in one rollout. It is also the sequence length
     for training `model.memory`."""
@@ -235,6 +261,8 @@ class Settings(Section):
             yield "model.hidden", "with `model.network`"
         else:
             yield "model.network_args", "without `model.network`"
+        if not any(part.sequence for part in env_spec.parts):
+            yield "model.max_items", "without a Sequence in the observation"
         if env_spec.kind == "single":
             yield "model.share", "with one agent"
         if not self.workers:
@@ -278,7 +306,13 @@ class RewardedSettings(Settings):
     """Scale rewards and value targets by running statistics, so that rewards of any magnitude are
     learned alike."""
     self_play: bool = False
-    """In a game of two agents, train against earlier policies from an opponent pool."""
+    """In a game of two sides or more, train against earlier policies from an opponent pool."""
+    opponents: Several = Field([])
+    """Runs, scripted policies as `path/to/file.py:name`, or `random`, to train against. With
+    `self_play` they play half of the games."""
+    teams: Maybe[list[list[Any]]] = None
+    """The sides of a game, as lists of agents. By default, agents named like `red_0` and `blue_0`
+    form teams, and others each play alone."""
     self_play_pool: Annotated[Whole, Field(ge=2, le=1000)] = 12
     """Number of policies in the opponent pool, which keeps the untrained one and the latest
     ones."""
@@ -287,12 +321,16 @@ class RewardedSettings(Settings):
     rewards: MayBeEmpty[RewardSettings] = RewardSettings()
     bc: MayBeEmpty[CloningLossSettings] = CloningLossSettings()
 
+    @property
+    def is_game(self) -> bool:
+        return self.self_play or bool(self.opponents)
+
     def streams(self) -> dict[str, StreamSettings]:
         return self.rewards.streams()
 
     def derived_defaults(self) -> dict[str, Any]:
         defaults = super().derived_defaults()
-        if not self.self_play:
+        if not self.is_game:
             return defaults
         evaluation = {"every_steps": max(self.steps // 20, 1), "episodes": 500}
         return defaults | {"self_play_every_steps": max(self.steps // 40, 1), "eval": evaluation}
@@ -301,6 +339,8 @@ class RewardedSettings(Settings):
         yield from super().unused(env_spec)
         if not self.self_play:
             yield "self_play_pool self_play_every_steps", "without `self_play`"
+        if not self.is_game:
+            yield "teams eval.opponents", "without `self_play` or `opponents`"
 
 
 class OnPolicySettings(RewardedSettings):

@@ -98,7 +98,15 @@ def _resources(given: dict[str, float]) -> dict[str, float]:
 
 
 def _several(value: Any) -> Any:
-    return [] if value is None else [value] if isinstance(value, str | os.PathLike) else value
+    is_one = isinstance(value, str | os.PathLike) or callable(value)
+    return [] if value is None else [value] if is_one else value
+
+
+def _sets(value: Any) -> Any:
+    """A list of keys names no key for the rows that are there."""
+    listed = _several(value)
+    is_keys = isinstance(listed, list | tuple) and all(isinstance(key, str) for key in listed)
+    return dict.fromkeys(listed) if is_keys else value
 
 
 T = TypeVar("T")
@@ -117,6 +125,9 @@ Seconds = Annotated[Positive, BeforeValidator(_seconds)]
 Weight = Annotated[Real, Field(ge=0)]
 Resources = Annotated[MayBeEmpty[dict[str, Weight]], AfterValidator(_resources)]
 Paths = Annotated[list[PathText], BeforeValidator(_several)]
+Several = Annotated[list[Any], BeforeValidator(_several)]
+Keys = Annotated[list[str], BeforeValidator(_several)]
+Sets = Annotated[dict[str, Maybe[str]], BeforeValidator(_sets)]
 Proportion = Annotated[Real, Field(ge=0, le=1)]
 Steps = Annotated[Whole, Field(ge=1, le=10**15)]
 Rows = Annotated[Whole, Field(ge=1, le=2**24)]

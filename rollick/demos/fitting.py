@@ -61,7 +61,7 @@ def _as_rows(reference: str, track: Track, theirs: Spec, spec: Spec) -> Demos:
 
 def _read_anew(reference: str, stored: np.ndarray, was: Part, part: Part) -> np.ndarray:
     """The run may read a Box in another way than the file: as a table, or in another layout."""
-    if was == part:
+    if was == part or was.sequence:
         return stored
     # A uint8 space from 0 to 1 was once stored as bytes, and holds the same numbers as floats.
     is_binary = was.dtype == "uint8" and stored.max() <= 1
@@ -81,10 +81,8 @@ def _refuse_other_spaces(reference: str, theirs: Spec, spec: Spec) -> None:
     def leaves(of: Spec) -> tuple[list[Part], list[Control]]:
         """The spaces' parts and controls, without Rollick's choices of dtype and layout."""
         parts = [
-            dataclasses.replace(
-                part, kind="category" if part.sizes else "vector", dtype="", channels_last=False
-            )
-            for part in of.parts
+            Part(p.name, p.path, "category" if p.sizes else "vector", p.shape, "", p.sizes, p.start)
+            for p in of.parts
         ]
         return parts, [dataclasses.replace(control, dtype="") for control in of.controls]
 

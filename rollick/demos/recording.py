@@ -12,8 +12,9 @@ import numpy as np
 from policies.spec import EnvSpec, Spec
 from rollick.demos import file
 from rollick.demos.file import Track
-from rollick.evaluation import Player, open_match
+from rollick.evaluation import open_match
 from rollick.loading.environments import Env
+from rollick.loading.players import Player
 from rollick.store import places
 from rollick.training.summary import summarize
 from rollout.batch import map_arrays

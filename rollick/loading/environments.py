@@ -20,6 +20,8 @@ from rollick.loading.stored_code import module_spec
 from rollout.envs.atari import is_atari, make_atari
 from rollout.envs.copies import held_by, is_env, own_copy
 from rollout.envs.draws import drawn, has_draws
+from rollout.envs.pool import ALONE, Slot
+from rollout.envs.simulators import protocol_of
 
 Env = str | Callable[..., Any]
 # gymnasium.make takes these for any id.
@@ -32,6 +34,7 @@ class EnvSource:
 
     `reference` finds it again in another process, and is None for a lambda or the like.
     `registered` are the user's own Gymnasium ids, which a worker would not know otherwise.
+    `kept` holds a batched simulator that has been made already, and is the next to be given.
     """
 
     name: str
@@ -40,6 +43,7 @@ class EnvSource:
     args: dict[str, Any]
     registered: tuple[registration.EnvSpec, ...]
     wrappers: "tuple[partial[Any], ...]"
+    kept: list[Any] = dataclasses.field(default_factory=list, compare=False)
 
     @property
     def atari(self) -> bool:
@@ -55,8 +59,25 @@ class EnvSource:
         """Whether some arguments are drawn anew at each call."""
         return has_draws([self.args, *(wrap.args for wrap in self.wrappers)])
 
+    @property
+    def may_be_batched(self) -> bool:
+        """As far as can be told without calling it."""
+        return "num_envs" in _parameters(self.target)
+
+    @property
+    def is_ready_made(self) -> bool:
+        return isinstance(self.target, partial) and self.target.func is _itself
+
+    def placing(self, slot: Slot) -> dict[str, int]:
+        return _placing(self.target, self.args, slot)
+
     def __call__(self) -> Any:
-        env = self._make(own_copy(drawn(self.args)))
+        return self.at(ALONE)
+
+    def at(self, slot: Slot) -> Any:
+        if self.kept:
+            return self.kept.pop()
+        env = self._make(own_copy(drawn(self.args)) | self.placing(slot))
         for wrap in self.wrappers:
             env = wrap(env)
         return env
@@ -85,6 +106,31 @@ class EnvSource:
             raise UsageError(f"{self.name} needs another package: {error}") from None
 
 
+def _parameters(target: Any) -> Mapping[str, inspect.Parameter]:
+    if isinstance(target, registration.EnvSpec):
+        return {}
+    try:
+        return inspect.signature(user_code.loaded(target)).parameters
+    except ValueError:  # written in C
+        return {}
+
+
+def _placing(target: Any, args: Mapping[str, Any], slot: Slot) -> dict[str, int]:
+    """The arguments of `slot` that a callable asks for, and has no value for."""
+    parameters, given = _parameters(target), [*args, *getattr(target, "keywords", ())]
+    return {
+        name: getattr(slot, name)
+        for name in ("num_envs", "worker_index", "env_index")
+        if name in parameters and name not in given
+        if parameters[name].default is inspect.Parameter.empty
+        or (name == "num_envs" and slot.batched)
+    }
+
+
+def _itself(env: Any) -> Any:
+    return env
+
+
 def timeout_here(values: Mapping[str, Any]) -> float | None:
     """The time-out for an environment in the user's own process.
 
@@ -97,7 +143,9 @@ def timeout_here(values: Mapping[str, Any]) -> float | None:
 
 def find_env(env: Env | None, args: Mapping[str, Any], wrappers: Sequence[Any] = ()) -> EnvSource:
     target: registration.EnvSpec | Callable[..., Any]
-    if callable(env):
+    if protocol_of(env):
+        reference, target, name = None, partial(_itself, env), type(env).__name__
+    elif callable(env):
         reference, target = user_code.reference_to(env), env
         name = reference or getattr(env, "__name__", "the environment")
     elif isinstance(env, str) and env.strip():
@@ -196,7 +244,7 @@ def _portable(spec: registration.EnvSpec) -> registration.EnvSpec:
 
 
 def _check_arguments(name: str, target: Any, args: Mapping[str, Any]) -> None:
-    given = dict(args)
+    given = dict(args) | _placing(target, args, ALONE)
     if isinstance(target, registration.EnvSpec):
         if not given:
             return

@@ -1,5 +1,6 @@
 """Checks that an environment is like the one that a run learned in."""
 
+import dataclasses
 import warnings
 from collections.abc import Iterator, Mapping
 from itertools import zip_longest
@@ -7,10 +8,12 @@ from typing import Any
 
 from policies.errors import UsageError
 from policies.parts import Part
+from policies.roles import Roles
 from policies.spec import Control, EnvSpec
 from rollick.config.arguments import shown
-from rollick.loading.environments import EnvSource, timeout_here
-from rollout.envs.probe import probe
+from rollick.loading.environments import EnvSource
+from rollick.loading.probing import read_env
+from rollout.envs.pool import Slot
 
 PROTOCOLS = {
     "single": "one agent",
@@ -21,16 +24,33 @@ PROTOCOLS = {
 
 
 def same_spaces(
-    trained: EnvSpec, source: EnvSource, values: Mapping[str, Any], who: str = ""
+    trained: EnvSpec,
+    source: EnvSource,
+    values: Mapping[str, Any],
+    who: str = "",
+    plays_here: bool = False,
+    any_items: bool = False,
 ) -> EnvSpec:
     """The EnvSpec of `source`. It is refused if its spaces are not those `trained` in.
 
-    Images and tables are read as the run read them. `who` plays it, if not training itself.
+    Images, tables and sets are read as the run read them. `who` plays it, if not training itself.
+    With `any_items`, sets may have other numbers of rows.
     """
+    slot = Slot(values["envs_per_worker"], batched=bool(trained.batched))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # they were given when the run began
-        share, timeout_s = values["model"]["share"], timeout_here(values)
-        found = probe(source.name, source, trained.parts, share, timeout_s)
+        found = read_env(source, Roles.of(trained.parts), values, slot, plays_here)
+    if who and (found.batched and found.batched.restarts) != (
+        trained.batched and trained.batched.restarts
+    ):
+        raise UsageError(
+            f"{who} needs the kind of environment that training begins with: both batched and "
+            "with the same autoreset, or both single."
+        )
+    if any_items:
+        counts = {part.name: part.shape[0] for part in found.parts if part.kind == "set"}
+        groups = {group: spec.with_items(counts) for group, spec in trained.groups.items()}
+        trained = dataclasses.replace(trained, groups=groups)
     if found != trained:
         was, now = _first_difference(trained, found)
         if who:

@@ -11,6 +11,7 @@ from gymnasium.envs import registration
 from gymnasium.vector import AutoresetMode
 
 from policies.errors import UsageError
+from policies.roles import Roles
 from policies.spaces import read_spec
 from policies.spec import EnvSpec
 from rollick.config.schema import Settings
@@ -33,6 +34,8 @@ def find_vector_env(
     settings: Settings, source: EnvSource, env_spec: EnvSpec, steered: bool = False
 ) -> MakeVector | None:
     """A run is `steered` if a callback may change or call its environments."""
+    if env_spec.batched:
+        return None
     if settings.vectorize == "loop" or (
         settings.vectorize == "auto" and settings.envs_per_worker < FEWEST_ENVS
     ):
@@ -106,5 +109,5 @@ def _compare(make: MakeVector, env_spec: EnvSpec) -> None:
         vector.close()
     if mode not in (AutoresetMode.NEXT_STEP, AutoresetMode.NEXT_STEP.value):
         raise UsageError(f"has a vector environment with autoreset mode {mode}, not next-step")
-    if [read_spec((None,), *spaces, None, env_spec.parts)] != [*env_spec.groups.values()]:
+    if [read_spec((None,), *spaces, None, Roles.of(env_spec.parts))] != [*env_spec.groups.values()]:
         raise UsageError("has other spaces in its vector environment")

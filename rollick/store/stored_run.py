@@ -185,7 +185,9 @@ def _overlaid(config: Path, saved: Values, written: Values) -> dict[str, Any]:
 
 
 def _is_section(key: str, value: Any) -> bool:
-    return isinstance(value, Mapping) and not is_arguments(key) and key != "image_layout"
+    return (
+        isinstance(value, Mapping) and not is_arguments(key) and key not in ("image_layout", "sets")
+    )
 
 
 def _lacking(saved: Values, written: Any, prefix: str = "") -> Iterator[str]:

@@ -19,13 +19,13 @@ from policies.spec import EnvSpec, Spec
 from rollick.config import resolve
 from rollick.config.schema import Settings
 from rollick.loading.environments import EnvSource
+from rollick.loading.probing import read_env
 from rollick.loading.vector_envs import FEWEST_ENVS, find_vector_env
 from rollout.envs.adapters import adapt
-from rollout.envs.base import FAILURES, Envs, GroupStep, TimeStep, crashed
+from rollout.envs.base import FAILURES, Actions, Envs, GroupStep, TimeStep, crashed
+from rollout.envs.batched import BatchedEnvs
 from rollout.envs.horizon import HorizonWatch
-from rollout.envs.pool import Pool
-from rollout.envs.probe import probe
-from rollout.envs.vector import VectorEnvs
+from rollout.envs.pool import Pool, Slot
 from rollout.envs.watchdog import Watchdog
 from rollout.episodes import Episode, EpisodeTracker
 from rollout.process_state import ProcessState, generator_states, seed_generators
@@ -59,11 +59,13 @@ class EnvCheck:
     def run(self) -> "EnvCheck":
         name, settings = self.source.name, self.settings
         try:
-            layout, share = settings.model.image_layout, settings.model.share
-            self.env_spec = probe(name, self.source, layout, share, settings.step_timeout_s)
+            values = settings.to_dict() | {"workers": None}
+            slot = Slot(settings.envs_per_worker)
+            self.env_spec = read_env(self.source, settings.model.roles(), values, slot, True)
             self.facts += _described(name, self.env_spec)
             self._play()
-            self._repeat()
+            if not self.env_spec.batched:
+                self._repeat()
             if make_vector := find_vector_env(settings, self.source, self.env_spec):
                 self._play_vector_env(make_vector)
         except FAILURES as error:
@@ -73,7 +75,14 @@ class EnvCheck:
     @contextmanager
     def _pool(self, count: int, make_env: Callable[[], Any] | None = None) -> Iterator[Pool]:
         watchdog = Watchdog(self.settings.step_timeout_s, interrupts=True)
-        pool = Pool(self.source.name, make_env or self.source, count, None, watchdog)
+        pool = Pool(
+            self.source.name,
+            make_env or self.source,
+            count,
+            None,
+            watchdog,
+            Slot(self.settings.envs_per_worker),
+        )
         with ProcessState(), closing(watchdog), watchdog.watching(), pool:
             yield pool
 
@@ -81,23 +90,28 @@ class EnvCheck:
         rng, played, horizon = np.random.default_rng(0), list[Episode](), HorizonWatch()
         with self._pool(1) as pool:
             envs = adapt(pool, self.env_spec, with_state=True)
-            episode_tracker = EpisodeTracker(self.env_spec, 1)
-            time_step, deadline = envs.reset([SEED]), time.monotonic() + MOST_S
-            inspector = _Inspector(pool.envs[0], self.env_spec, self.faults)
+            copies = self.env_spec.batched.copies if self.env_spec.batched else 1
+            episode_tracker = EpisodeTracker(self.env_spec, copies)
+            time_step, deadline = envs.reset([SEED] * copies), time.monotonic() + MOST_S
+            episode_tracker.begin(time_step)
+            played_in = envs.simulator if isinstance(envs, BatchedEnvs) else pool.envs[0]
+            inspector = _Inspector(played_in, self.env_spec, self.faults)
             steps, stepping_s, truncated = 0, 0.0, False
             while steps < MOST_STEPS and time.monotonic() < deadline:
-                inspector.inspect(time_step)
-                before, actions = time_step, self._random(time_step, rng)
+                inspector.inspect(before := time_step.restarted or time_step)
+                actions = self._random(before, rng)
                 began = time.perf_counter()
                 time_step = envs.step(actions)
                 stepping_s += time.perf_counter() - began
                 steps += int(before.live[0])
                 played += (ended := episode_tracker.add(before.live, time_step))
                 horizon.add(before, time_step, ended, episode_tracker.lengths)
-                truncated |= bool(ended) and not time_step.terminated[0]
+                truncated |= any(not time_step.terminated[one.env] for one in ended)
             limit = getattr(getattr(pool.envs[0], "spec", None), "max_episode_steps", None)
-        self.notes += inspector.dark_images()
-        self.facts.append(f"Speed: {steps / stepping_s:,.0f} steps a second, on one core.")
+            if isinstance(envs, BatchedEnvs):
+                self._repeat_batch(envs, copies)
+        self.notes += inspector.dark_images() + pool.new_notices()
+        self.facts.append(f"Speed: {steps * copies / stepping_s:,.0f} steps a second, on one core.")
         if played:
             score, length = np.mean([(one.score, one.length) for one in played], axis=0)
             self.facts.append(
@@ -116,17 +130,30 @@ class EnvCheck:
 
     def _play_vector_env(self, make_vector: Callable[[int], Any]) -> None:
         with self._pool(1, partial(make_vector, 2)) as pool:
-            self._fingerprints(VectorEnvs(pool, self.env_spec), [SEED])
+            self._fingerprints(BatchedEnvs(pool, self.env_spec), [SEED] * 2)
 
-    def _random(self, time_step: TimeStep, *rngs: np.random.Generator) -> dict[str, list[Any]]:
-        """Each environment's actions come from a generator of its own."""
-        actions: dict[str, list[Any]] = {group: [] for group in self.env_spec.groups}
+    def _random(self, time_step: TimeStep, *rngs: np.random.Generator) -> Actions:
+        """Each generator draws for an equal share of the environments."""
+        actions = {}
         for group, spec in self.env_spec.groups.items():
             step = time_step.groups[group]
-            for row in range(len(step.live)):
-                mask = 0 if step.mask is None else step.mask[row]
-                actions[group].append(_random_action(spec, mask, rngs[row // len(spec.agents)]))
+            rows = len(step.live) // len(rngs)
+            scores = np.concatenate([rng.random((rows, sum(spec.branches))) for rng in rngs])
+            scores += 0 if step.mask is None else step.mask
+            discrete = np.zeros((len(scores), len(spec.branches)), np.int64)
+            for branch, (at, size) in enumerate(
+                zip(spec.branch_starts, spec.branches, strict=False)
+            ):
+                discrete[:, branch] = scores[:, at : at + size].argmax(1)
+            continuous = [rng.uniform(-1, 1, (rows, spec.continuous)) for rng in rngs]
+            actions[group] = np.concatenate(continuous), discrete
         return actions
+
+    def _repeat_batch(self, envs: BatchedEnvs, copies: int) -> None:
+        """Only its first observations: a simulator on a GPU need not repeat to the last bit."""
+        first, again = (envs.reset([SEED] * copies) for _ in range(2))
+        if first.midway is None and _checksum(first, 0) != _checksum(again, 0):
+            self.notes.append("The same seed gave other first observations, so no run repeats.")
 
     def _repeat(self) -> None:
         first, again, other = (self._in_new_copies([seed]) for seed in (SEED, SEED, OTHER_SEED))
@@ -243,15 +270,13 @@ def _checksum(time_step: TimeStep, before: int) -> int:
     return before
 
 
-def _random_action(spec: Spec, legal: Any, rng: np.random.Generator) -> Any:
-    scores = rng.random(sum(spec.branches)) + legal
-    starts = zip(spec.branch_starts, spec.branches, strict=False)
-    discrete = np.array([[scores[at : at + size].argmax() for at, size in starts]], dtype=np.int64)
-    return spec.decode(rng.uniform(-1, 1, (1, spec.continuous)), discrete)[0]
-
-
 def _described(name: str, env_spec: EnvSpec) -> Iterator[str]:
-    yield f"{name}: {PROTOCOLS[env_spec.kind]}."
+    if batched := env_spec.batched:
+        agents = "one agent" if env_spec.kind == "single" else "several agents"
+        when = "in the step that ends it" if batched.restarts else "in the step after its end"
+        yield f"{name}: batched, {agents}, {batched.copies:,} copies, each reset {when}."
+    else:
+        yield f"{name}: {PROTOCOLS[env_spec.kind]}."
     for spec in env_spec.groups.values():
         if env_spec.kind != "single":
             yield f"Agents that share a network: {', '.join(map(str, spec.agents))}"

@@ -10,7 +10,8 @@ import numpy as np
 
 from rollick.config import env_roles
 from rollick.config.env_settings import task_of
-from rollick.evaluation import find_script, match_of, open_player, script_settings
+from rollick.evaluation import match_of, open_player, script_settings
+from rollick.loading.players import find_script
 from rollick.store import checkpoints, paths
 from rollick.store.checkpoints import Checkpoint
 from rollick.store.object_store import parse_url

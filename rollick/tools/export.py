@@ -52,9 +52,7 @@ class Graph(nn.Module):
         self.state_sizes = [1, policy.memory_size, policy.continuous, policy.branches.count]
         self.scalings = [control.scaling.tolist() for control in self.spec.controls]
         self.outputs = [tensor_name("action", control) for control in self.spec.controls]
-        shapes = {
-            tensor_name("observation", p): (p.shape, DTYPES[p.dtype]) for p in self.spec.parts
-        }
+        shapes = {tensor_name("observation", p): (p.shape, DTYPES[p.dtype]) for p in self.spec.seen}
         if self.spec.mask:
             shapes[MASK_KEY] = (policy.choices,), torch.bool
         if len(self.spec.agents) > 1:
@@ -66,7 +64,7 @@ class Graph(nn.Module):
 
     def forward(self, tensors: list[Tensor]) -> list[Tensor]:
         given = dict(zip(self.examples, tensors, strict=True))
-        obs = {p.name: _stored(p, given[tensor_name("observation", p)]) for p in self.spec.parts}
+        obs = {p.name: _stored(p, given[tensor_name("observation", p)]) for p in self.spec.seen}
         if "agent" in given:
             obs[AGENT_PART] = given["agent"].unsqueeze(1)
         inputs = Inputs(obs, given.get(MASK_KEY))

@@ -53,7 +53,7 @@ def _play(session: Any, agent: Agent, spec: Spec, rows: int, rng: np.random.Gene
             feed["state"] = outputs.pop("next_state")
         for row, state in list(states.items()):
             name = spec.agents[feed["agent"][row]]
-            obs = _nested({p.path: feed[tensor_name("observation", p)][row] for p in spec.parts})
+            obs = _nested({part.path: _given(part, feed, row) for part in spec.seen})
             mask = feed[MASK_KEY][row] if spec.mask else None
             if name is not None:
                 obs, mask = {name: obs}, {name: mask}
@@ -77,6 +77,12 @@ def _play(session: Any, agent: Agent, spec: Spec, rows: int, rng: np.random.Gene
                 raise RunError(f"On a batch of {rows}, the file and `act` choose other actions.")
 
 
+def _given(part: Part, feed: dict[str, np.ndarray], row: int) -> np.ndarray:
+    """As the environment would give it."""
+    value: np.ndarray = feed[tensor_name("observation", part)][row]
+    return value[value[:, -1] != 0, :-1] if part.sequence else value
+
+
 def _rounding(spec: Spec) -> np.ndarray:
     """`[C]`, in half ranges. float32 resolves a narrow range far from zero only coarsely."""
     centre, half, _, _ = np.concatenate([control.scaling for control in spec.controls], axis=1)
@@ -92,7 +98,7 @@ def _tied(logits: np.ndarray, choices: np.ndarray) -> bool:
 
 def _random_inputs(spec: Spec, rows: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
     inputs: dict[str, np.ndarray] = {}
-    for part in spec.parts:
+    for part in spec.seen:
         values: np.ndarray
         if part.sizes:
             values = rng.integers(part.sizes, size=(rows, len(part.sizes))) + part.start
@@ -100,6 +106,9 @@ def _random_inputs(spec: Spec, rows: int, rng: np.random.Generator) -> dict[str,
             values = rng.integers(256, size=(rows, *part.shape), dtype=np.uint8)
         else:
             values = rng.standard_normal((rows, *part.shape), np.float32)
+        if part.kind == "set":  # the first rows are there, as in a padded sequence
+            values[..., -1] = 1 if part.sequence else values[..., -1]
+            values[np.arange(part.shape[0]) > rng.integers(part.shape[0], size=(rows, 1))] = 0
         inputs[tensor_name("observation", part)] = values.reshape(rows, *part.shape)
     if spec.mask:
         mask = inputs[MASK_KEY] = rng.random((rows, sum(spec.branches))) < 0.7

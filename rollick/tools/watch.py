@@ -19,7 +19,6 @@ from rollick.store import places
 from rollick.store.object_store import Url
 from rollick.tools.output import prepare
 from rollout.envs.base import FAILURES, crashed
-from rollout.envs.pool import Pool
 from rollout.evaluate import Evaluator
 
 USUAL_FPS = 30
@@ -54,7 +53,7 @@ class _Camera:
         from PIL import Image
 
         size, match = None, self.match
-        with Pool(match.name, match.make_env, 1) as pool:
+        with match.new_pool() as pool:
             for seed in range(match.seed, match.seed + episodes):
                 for _ in dataclasses.replace(match, seed=seed, pool=pool, look=self._take).steps():
                     while self._taken:
@@ -64,6 +63,8 @@ class _Camera:
     def _take(self, env: Any) -> None:
         try:
             frame = snapshot(env.render())
+            if self.match.env_spec.batched and (isinstance(frame, list) or np.ndim(frame) == 4):
+                frame = frame[0]  # of the first copy
         except NotImplementedError:
             frame = None
         except FAILURES as error:

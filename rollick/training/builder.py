@@ -9,8 +9,9 @@ from learner.user_errors import naming_files
 from policies.config import Exploration, ModelConfig
 from policies.spec import EnvSpec
 from rollick.algorithms.spec import Algorithm
-from rollick.config.schema import RewardedSettings, Settings
+from rollick.config.schema import Settings
 from rollick.loading import user_code
+from rollick.loading.players import Players
 from rollick.training import capacity
 from rollout.envs.pool import Call
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from learner.learner import Learner
     from rollick.training.learner_inputs import LearnerInputs
     from rollout.evaluation_worker import EvaluationWorker
+    from rollout.opponents import Opposition
     from rollout.worker import Worker, WorkerConfig
 
 
@@ -32,6 +34,7 @@ class Builder:
     name: str
     make_env: Callable[[], Any]
     make_vector: Callable[[int], Any] | None
+    players: Players | None = None
 
     def worker(
         self,
@@ -53,12 +56,16 @@ class Builder:
         needs = [capacity.rollout_need(*sizes), *capacity.model_needs(*sizes, trained=False)]
         capacity.host_room().after(needs)
         described = self.name, self.make_env, self.make_vector, self.env_spec, self.model_config
-        return Worker(*described, exploration, config, calls, epoch)
+        return Worker(*described, exploration, config, self._opposition(), calls, epoch)
 
     def evaluation_worker(self) -> "EvaluationWorker":
         from rollout.evaluation_worker import EvaluationWorker
 
-        return EvaluationWorker(self.env_spec, self.model_config, self._worker_config(0, ()))
+        config = self._worker_config(self.settings.all_workers, ())
+        return EvaluationWorker(self.env_spec, self.model_config, config, self._opposition())
+
+    def _opposition(self) -> "Opposition | None":
+        return self.players.opposition() if self.players else None
 
     def exploration(self) -> Exploration:
         settings = self.settings
@@ -79,7 +86,6 @@ class Builder:
             seed=seed,
             step_timeout_s=timeout_here(settings.to_dict()),
             precision=settings.precision,
-            self_play=isinstance(settings, RewardedSettings) and settings.self_play,
             workers=settings.workers,
             with_log_prob=self.algorithm.data != "replay",
             backend=settings.backend,
@@ -87,7 +93,7 @@ class Builder:
 
     def for_learner(self) -> "Builder":
         """Without the environment, whose code the learner's node may lack."""
-        return dataclasses.replace(self, make_env=object, make_vector=None)
+        return dataclasses.replace(self, make_env=object, make_vector=None, players=None)
 
     def learner(
         self, inputs: "LearnerInputs", state: Mapping[str, Any] | None = None, rank: int = 0

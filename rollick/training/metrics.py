@@ -44,6 +44,7 @@ class Metrics:
         self._lags: list[float] = []
         self._lag = 0.0
         self.infos: deque[dict[str, float] | None] = deque(maxlen=RECENT)
+        self.results: deque[float] = deque(maxlen=RECENT)
         self.spent: dict[str, float] = defaultdict(float)
         self._seconds = dict.fromkeys(STAGES, 0.0)
         self._steps_at_line, self._updates_at_start = self.steps, self.updates
@@ -93,13 +94,15 @@ class Metrics:
         self.sent += rollout_stats.steps
         self.episodes += len(rollout_stats.episodes)
         if rollout_stats.epoch == self.epoch:
-            self.returns.extend(episode.score for episode in rollout_stats.episodes)
-            self.lengths.extend(episode.length for episode in rollout_stats.episodes)
-            self.infos.extend(episode.info for episode in rollout_stats.episodes)
+            recent = rollout_stats.episodes[-RECENT:]
+            self.returns.extend(episode.score for episode in recent)
+            self.lengths.extend(episode.length for episode in recent)
+            self.infos.extend(episode.info for episode in recent)
+            self.results.extend(one.result for one in recent if one.result is not None)
         self._spend(rollout_stats.seconds)
 
     def forget_episodes(self) -> None:
-        for recent in (self.returns, self.lengths, self.infos):
+        for recent in (self.returns, self.lengths, self.infos, self.results):
             recent.clear()
 
     def add_report(self, report: Report) -> None:
@@ -118,6 +121,10 @@ class Metrics:
 
     def progress(self) -> dict[str, Any]:
         """The first metrics of a line: how far the run has come, and its recent episodes."""
+        games = {}
+        if self.results:
+            wins = fmean(result == 1 for result in self.results)
+            games = {"learner_return_mean": fmean(self.returns), "win_rate": wins}
         return {
             "steps": self.steps,
             "updates": self.updates,
@@ -125,6 +132,7 @@ class Metrics:
             "episodes": self.episodes,
             "return_mean": fmean(self.returns) if self.returns else None,
             "length_mean": fmean(self.lengths) if self.lengths else None,
+            **games,
         }
 
     def line(self, workers: int) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,9 @@ from rollick.config.schema import ReplaySettings, Settings
 from rollick.config.validation import merge, validate
 from rollick.loading import shipping, stored_code, user_code
 from rollick.loading.custom_model import find_custom
-from rollick.loading.environments import Env, EnvSource, timeout_here
+from rollick.loading.environments import Env, EnvSource
+from rollick.loading.players import Players, find_players
+from rollick.loading.probing import read_env
 from rollick.loading.same_spaces import same_spaces
 from rollick.loading.vector_envs import find_vector_env
 from rollick.store import checkpoints, places
@@ -28,7 +30,9 @@ from rollick.store.checkpoints import Checkpoint
 from rollick.store.stored_run import open_run
 from rollick.training import learner_inputs, trackers
 from rollick.training.builder import Builder
-from rollout.envs.probe import probe
+from rollout.envs.pool import Slot
+
+ROLE_SETTINGS = "image_layout", "board", "sets", "pick", "max_items", "critic_only"
 
 log = logging.getLogger("rollick")
 
@@ -80,6 +84,7 @@ class Plan:
     learner_inputs: learner_inputs.LearnerInputs
     model_config: ModelConfig
     code: dict[str, Any]
+    players: Players | None
     resumed_at: int | None = None
 
     @property
@@ -117,7 +122,7 @@ class Plan:
         stored = validate(type(self.settings), self.stored_settings())
         vector = find_vector_env(self.settings, self.source, self.env_spec, steered)
         described = self.env_spec, self.model_config, self.source.name, self.source, vector
-        return Builder(self.algorithm, stored, *described)
+        return Builder(self.algorithm, stored, *described, self.players)
 
     def announce(self, given: Mapping[str, Any], checkpoint: Checkpoint | None) -> None:
         """Logs what the run is about to do, and what the user may not expect of it."""
@@ -187,14 +192,13 @@ def _reset_statistics(arrays: dict[str, np.ndarray]) -> None:
 def make_plan(checked: Settings, env: Env | None) -> Plan:
     chosen = Environments.of(checked, checked.env if env is None else env)
     source = chosen.stages[0].source
+    checked = _fit_workers(checked, source)
     if checked.start_from:
         return _plan_from_policy(checked, chosen, checked.start_from)
-    # Before the defaults are filled in, `workers` is 0 also where the user did not say so.
-    given = {"step_timeout_s": checked.step_timeout_s, "workers": None}
-    timeout_s = timeout_here(given | checked.to_dict(given_only=True))
-    env_spec = probe(
-        source.name, source, checked.model.image_layout, checked.model.share, timeout_s
+    slot = Slot(
+        resolve.first_copies(checked), batched="envs_per_worker" in checked.model_fields_set
     )
+    env_spec = read_env(source, checked.model.roles(), _known(checked), slot, _plays_here(checked))
     for spec in env_spec.groups.values():
         for part in spec.parts:
             if part.kind == "image":
@@ -203,8 +207,33 @@ def make_plan(checked: Settings, env: Env | None) -> Plan:
     return _plan(checked, chosen, env_spec)
 
 
+def _fit_workers(checked: Settings, source: EnvSource) -> Settings:
+    if not source.is_ready_made:
+        return checked
+    if checked.workers or checked.max_workers:
+        raise UsageError(
+            f"`env` is a ready-made {source.name}, which only this process can step. Set `workers` "
+            "to 0, or give a callable that makes it."
+        )
+    return resolve.check(checked.to_dict(given_only=True) | {"workers": 0})
+
+
+def _known(checked: Settings) -> dict[str, Any]:
+    """Before the defaults are filled in, `workers` is 0 also where the user did not say so."""
+    workers = checked.workers if "workers" in checked.model_fields_set else None
+    return checked.to_dict() | {
+        "workers": workers,
+        "envs_per_worker": resolve.first_copies(checked),
+    }
+
+
+def _plays_here(checked: Settings) -> bool:
+    return bool(_known(checked)["workers"] == 0)
+
+
 def continue_plan(checked: Settings, env: Env | None, checkpoint: Checkpoint) -> Plan:
     chosen = Environments.of(checked, env)
+    checked = _fit_workers(checked, chosen.stages[0].source)
     plan = _plan(checked, chosen, _world_of(checkpoint, checked, chosen.stages[0].source))
     config = dataclasses.replace(
         plan.model_config, team_encoder=checkpoint.model_config.team_encoder
@@ -220,12 +249,16 @@ def continue_plan(checked: Settings, env: Env | None, checkpoint: Checkpoint) ->
 
 
 def _world_of(trained: Checkpoint, checked: Settings, source: EnvSource) -> EnvSpec:
-    """Another `image_layout` is refused only if it would read the observations in another way."""
-    env_spec = same_spaces(trained.env_spec, source, checked.to_dict())
-    was, now = trained.settings["model"]["image_layout"], checked.model.image_layout
-    if was != now and probe(source.name, source, now, checked.model.share) != env_spec:
-        _refuse_change({"image_layout": was}, {"image_layout": now}, "for a trained policy")
-    return env_spec
+    """Other settings of the parts' roles are refused only if they would give other roles."""
+    values = _known(checked)
+    was, now = trained.settings["model"], checked.model.to_dict()
+    if changed := [key for key in ROLE_SETTINGS if was[key] != now[key]]:
+        slot = Slot(values["envs_per_worker"], batched=bool(trained.env_spec.batched))
+        parts = read_env(source, checked.model.roles(), values, slot, plays_here=False).parts
+        if list(map(asdict, parts)) != list(map(asdict, trained.env_spec.parts)):
+            key = changed[0]
+            _refuse_change({key: was[key]}, {key: now[key]}, "for a trained policy")
+    return same_spaces(trained.env_spec, source, values, plays_here=_plays_here(checked))
 
 
 def _plan(checked: Settings, env: Environments, env_spec: EnvSpec) -> Plan:
@@ -242,7 +275,9 @@ def _plan(checked: Settings, env: Environments, env_spec: EnvSpec) -> Plan:
     config = resolve.model_config(settings, algorithm, own.makers)
     if "custom" in (config.head, config.critic):
         code["algorithm"] = vars(stored_code.collect([settings.algo.rpartition(":")[0]]))
-    return Plan(settings, env, env_spec, given, config, code)
+    if players := find_players(settings, env_spec):
+        given.stored.update(players.stored)
+    return Plan(settings, env, env_spec, given, config, code, players)
 
 
 def _plan_from_policy(checked: Settings, env: Environments, run: str) -> Plan:

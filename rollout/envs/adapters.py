@@ -4,6 +4,7 @@ import dataclasses
 
 from policies.spec import EnvSpec
 from rollout.envs.base import Envs
+from rollout.envs.batched import BatchedEnvs
 from rollout.envs.multi_agent import MultiAgentEnvs
 from rollout.envs.pool import Pool
 from rollout.envs.single import SingleAgentEnvs
@@ -11,5 +12,7 @@ from rollout.envs.single import SingleAgentEnvs
 
 def adapt(pool: Pool, env_spec: EnvSpec, with_state: bool = False) -> Envs:
     """`env.state()` is called only `with_state`."""
+    if env_spec.batched:
+        return BatchedEnvs(pool, env_spec)
     env_spec = env_spec if with_state else dataclasses.replace(env_spec, state=())
     return (SingleAgentEnvs if env_spec.kind == "single" else MultiAgentEnvs)(pool, env_spec)

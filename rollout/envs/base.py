@@ -13,6 +13,8 @@ from policies.errors import RunError, UsageError
 from policies.parts import BadValue
 
 MakeEnv = Callable[[], Any]
+# For each group, a tuple that begins with `continuous [N, C]` and `discrete [N, K]`.
+Actions = Mapping[str, tuple[Any, ...]]
 # All that counts as an environment's failure, `sys.exit()` included.
 FAILURES = (Exception, SystemExit)
 _UNKNOWN_TO_RESET = re.compile(r"\breset\(\) got an unexpected keyword argument '(seed|options)'")
@@ -41,6 +43,9 @@ class TimeStep(NamedTuple):
 
     Those that are `broken` raised instead. Their step never happened, and a new episode begins.
     `infos` has, for those that ended, the numbers in their last `info`.
+
+    A batched simulator may reset them at once. The next actions are then chosen for `restarted`.
+    One that cannot be reset begins with some copies `midway` through an episode.
     """
 
     groups: dict[str, GroupStep]
@@ -49,6 +54,8 @@ class TimeStep(NamedTuple):
     terminated: np.ndarray
     broken: Sequence[int] = ()
     infos: Mapping[int, dict[str, float]] = MappingProxyType({})
+    restarted: "TimeStep | None" = None
+    midway: np.ndarray | None = None
 
     def without(self, envs: Sequence[int]) -> "TimeStep":
         """With nobody live in `envs`, so that their observations are final ones."""
@@ -66,8 +73,8 @@ class Envs(Protocol):
     def reset(self, seeds: Sequence[int]) -> TimeStep:
         """Begins an episode in the pool's first environments, one for each seed."""
 
-    def step(self, actions: Mapping[str, list[Any]]) -> TimeStep:
-        """Takes `N` actions for each group. Those of agents that are not live are ignored."""
+    def step(self, actions: Actions) -> TimeStep:
+        """The actions of agents that are not live are ignored."""
 
 
 @contextmanager

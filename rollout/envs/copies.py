@@ -12,6 +12,8 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from rollout.envs.simulators import protocol_of
+
 # A larger array is taken for a data set, which copies share on purpose.
 LARGEST_COPIED_ARRAY = 2**24
 
@@ -42,7 +44,7 @@ def own_copy(value: Any) -> Any:
 
 def is_env(value: Any) -> bool:
     is_pettingzoo = not isinstance(value, type) and hasattr(value, "possible_agents")
-    return isinstance(value, gymnasium.Env) or is_pettingzoo
+    return isinstance(value, gymnasium.Env) or is_pettingzoo or bool(protocol_of(value))
 
 
 def unwrapped(env: Any) -> list[Any]:

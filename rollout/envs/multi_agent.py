@@ -1,6 +1,6 @@
 """Steps environments of several agents, and lays their steps out by group."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from policies.errors import RunError
 from policies.parts import BadValue, all_true, snapshot
 from policies.spec import EnvSpec, Spec
-from rollout.envs.base import FAILURES, GroupStep, TimeStep, blamed
+from rollout.envs.base import FAILURES, Actions, GroupStep, TimeStep, blamed
 from rollout.envs.pettingzoo import GAMES, Game, GameStep
 from rollout.envs.pool import Pool
 from rollout.envs.returned import finite_rewards
@@ -30,11 +30,12 @@ class MultiAgentEnvs:
         self.live = [()] * len(starts)
         return self._time_step(starts, [])
 
-    def step(self, actions: Mapping[str, list[Any]]) -> TimeStep:
+    def step(self, actions: Actions) -> TimeStep:
+        decoded = {g: spec.decode(*actions[g][:2]) for g, spec in self.env_spec.groups.items()}
         results, broken = [], []
         for env, (game, live) in enumerate(zip(self.games, self.live, strict=True)):
             chosen = {
-                agent: actions[group][env * count + index]
+                agent: decoded[group][env * count + index]
                 for agent, (group, count, index) in self.places.items()
                 if agent in live
             }

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -20,6 +20,18 @@ Call = tuple[str, tuple[Any, ...]]
 STEPS_PER_CRASH = 200
 
 
+class Slot(NamedTuple):
+    """What a factory may ask to be told. If `batched`, it gets `num_envs` in spite of a default."""
+
+    num_envs: int = 1
+    worker_index: int = 0
+    env_index: int = 0
+    batched: bool = False
+
+
+ALONE = Slot()
+
+
 class Pool:
     """Without a `seed` for their successors, an environment's exception is raised at once.
 
@@ -30,6 +42,8 @@ class Pool:
     `make_env.lent` lists existed before and belong to the caller, so they are never closed. If
     `make_env.varies`, each episode gets a new environment. With `seeds_episodes` each gets a seed
     that follows from the one before, so that it does not depend on how that one was played.
+
+    `make_env.at(slot)` is called in place of `make_env`, if it exists. `slot` is the first copy's.
     """
 
     def __init__(
@@ -39,7 +53,9 @@ class Pool:
         count: int,
         seed: int | None = None,
         watchdog: Watchdog | None = None,
+        slot: Slot = ALONE,
     ) -> None:
+        self.slot, self.notices = slot, dict[str, bool]()
         self.name, self.watchdog = name, watchdog or Watchdog()
         self.envs: list[Any] = [None] * count
         self.crashes: list[str] = []
@@ -66,7 +82,8 @@ class Pool:
     def beside(self, make_env: MakeEnv, count: int, seed: int) -> "Pool":
         """Another pool, with the same watchdog and handling of crashes, and other environments."""
         name = getattr(make_env, "name", self.name)
-        pool = Pool(name, make_env, count, seed if self._rng else None, self.watchdog)
+        slot = self.slot._replace(env_index=self.slot.env_index + len(self.envs))
+        pool = Pool(name, make_env, count, seed if self._rng else None, self.watchdog, slot)
         pool._taken |= self._taken
         return pool
 
@@ -81,7 +98,8 @@ class Pool:
         if self.envs[index] is None:
             seed_generators(seed)
             with self.watchdog.watching(making=True):
-                env = self._make_env()
+                at, first = getattr(self._make_env, "at", None), self.slot.env_index
+                env = at(self.slot._replace(env_index=first + index)) if at else self._make_env()
             if not self._taken.isdisjoint(ids := layers(env)):
                 raise UsageError(
                     f"{self.name} gave the same environment twice, so its copies would step one "
@@ -92,6 +110,21 @@ class Pool:
             self._layers[index], self.envs[index] = ids, env
             self._new.add(index)
         return self.envs[index]
+
+    def release(self, index: int) -> Any:
+        """Hands the environment at `index` over, open."""
+        env, self.envs[index] = self.envs[index], None
+        self._taken -= self._layers.pop(index)
+        return env
+
+    def notify(self, message: str) -> None:
+        self.notices.setdefault(message, False)
+
+    def new_notices(self) -> list[str]:
+        """Each is given once."""
+        new = [message for message, told in self.notices.items() if not told]
+        self.notices = dict.fromkeys(self.notices, True)
+        return new
 
     def can_open(self, index: int, seed: int) -> bool:
         """For a copy that can be done without, as when licences have run out."""

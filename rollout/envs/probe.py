@@ -1,7 +1,8 @@
 """Looks at one environment to learn its EnvSpec, before anything heavy is started."""
 
+import dataclasses
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 
 import gymnasium
@@ -10,12 +11,15 @@ from gymnasium import spaces
 
 from policies.errors import UsageError
 from policies.parts import BadValue, snapshot
-from policies.spaces import Layout, read_parts, read_spec
-from policies.spec import MASK_KEY, EnvSpec, Spec, Stack, flatten_mask
+from policies.roles import Roles
+from policies.spaces import PLAIN, read_parts, read_spec
+from policies.spec import MASK_KEY, Batching, EnvSpec, Spec, Stack, flatten_mask
 from rollout.envs.base import FAILURES, MakeEnv, blame, crashed
+from rollout.envs.batched import joint_action
 from rollout.envs.masks import find_mask, mask_source, read_mask, split_team_mask
-from rollout.envs.pool import Pool
+from rollout.envs.pool import ALONE, Pool, Slot
 from rollout.envs.returned import by_agent, is_info_list, read_info, reset_values, step_values
+from rollout.envs.simulators import Simulator, View, protocol_of, simulator_of
 from rollout.envs.watchdog import Watchdog
 from rollout.process_state import ProcessState
 
@@ -23,33 +27,38 @@ from rollout.process_state import ProcessState
 def probe(
     name: str,
     make_env: MakeEnv,
-    layout: Layout = "auto",
+    roles: Roles = PLAIN,
     share: bool = True,
     timeout_s: float | None = None,
+    slot: Slot = ALONE,
+    keep: bool = False,
 ) -> EnvSpec:
-    """With `share`, agents with equal spaces form one group; otherwise each is its own."""
+    """With `share`, agents with equal spaces form one group; otherwise each is its own.
+
+    With `keep`, a batched simulator is not closed, but put into `make_env.kept`.
+    """
     watchdog = Watchdog(timeout_s, interrupts=True)
-    pool = Pool(name, make_env, 1, None, watchdog)
+    pool = Pool(name, make_env, 1, None, watchdog, slot)
     with ProcessState(), closing(watchdog), watchdog.watching(), pool:
         try:
-            return describe(name, pool.open(0, 0), layout, share)
+            env_spec = describe(name, pool.open(0, 0), roles, share)
         except FAILURES as error:
             raise crashed(name, error) from None
+        if keep and env_spec.batched:
+            getattr(make_env, "kept", []).append(pool.release(0))
+        return env_spec
 
 
-def describe(name: str, env: Any, layout: Layout = "auto", share: bool = True) -> EnvSpec:
+def describe(name: str, env: Any, roles: Roles = PLAIN, share: bool = True) -> EnvSpec:
     """Resets `env`, and may step it."""
     read = _gymnasium if isinstance(env, gymnasium.Env) else _pettingzoo
-    if read is _pettingzoo and not hasattr(env, "possible_agents"):
+    if protocol_of(env):
+        read = _batched
+    elif read is _pettingzoo and not hasattr(env, "possible_agents"):
         raise UsageError(f"{name} gave {type(env).__name__}. {_advice_for_unknown_type(env)}")
     with blame(name, [None], UsageError):
-        env_spec = read(name, env, layout, share)
-    keys = {str(key) for part in env_spec.parts for key in part.path}
-    if isinstance(layout, Mapping) and (unknown := layout.keys() - keys):
-        raise UsageError(
-            f"`model.image_layout` names {min(unknown)!r}, which is no key of an observation of "
-            f"{name}. The keys are: {', '.join(sorted(keys)) or 'none'}."
-        )
+        env_spec = read(name, env, roles, share)
+    roles.refuse_unknown(name, env_spec.parts)
     return env_spec
 
 
@@ -58,10 +67,56 @@ def _advice_for_unknown_type(env: Any) -> str:
         return "It is written for the old `gym`. Port it to Gymnasium, or wrap it with Shimmy."
     if hasattr(env, "step") and not hasattr(env, "num_envs") and not isinstance(env, type):
         return "Derive that from gymnasium.Env, or from PettingZoo's and set `possible_agents`."
-    return "It must give one Gymnasium or PettingZoo environment; Rollick makes the copies itself."
+    return (
+        "It must give one Gymnasium or PettingZoo environment, or a batched one of Gymnasium, SB3 "
+        "or rsl_rl."
+    )
 
 
-def _gymnasium(name: str, env: Any, layout: Layout, share: bool) -> EnvSpec:
+def _batched(name: str, env: Any, roles: Roles, share: bool) -> EnvSpec:
+    """A Tuple or a Dict of spaces may be a team's. Only a step's reward tells."""
+    simulator = simulator_of(env)
+    if roles.critic_only is None:
+        roles = dataclasses.replace(roles, critic_only=simulator.critic_only)
+    view, batching = simulator.reset(0), Batching(simulator.count, simulator.restarts)
+    elsewhere = "method" if simulator.has_mask_method() else None
+
+    def source(obs: Any) -> Any:
+        is_given = None if view.mask is None else "info"
+        return mask_source(None, obs, {}) or is_given or elsewhere
+
+    both = simulator.observation_space, simulator.action_space
+    seen, done = (getattr(one, "spaces", None) for one in both)
+    names = [list(one if isinstance(one, dict) else range(len(one or ()))) for one in (seen, done)]
+    if seen and done and set(names[0]) == set(names[1]):
+        agents = {agent: (seen[agent], done[agent], source(view.obs[agent])) for agent in names[1]}
+        kind: Any = "parallel" if isinstance(done, dict) else "tuple"
+        blind = {agent: (spaces.Discrete(1), *one[1:]) for agent, one in agents.items()}
+        if _pays_each_agent(simulator, EnvSpec(kind, _groups(blind, PLAIN, False)), view):
+            return EnvSpec(kind, _groups(agents, roles, share), batched=batching)
+    spec = read_spec((None,), *both, source(view.obs), roles)
+    spec.encode_batch(view.obs, simulator.count)
+    return EnvSpec("single", {"group_0": spec}, batched=batching)
+
+
+def _pays_each_agent(simulator: Simulator, env_spec: EnvSpec, view: View) -> bool:
+    """Takes one step with each agent's first legal choices."""
+    masks = simulator.method_masks() if simulator.has_mask_method() else view.mask
+    actions, count = {}, simulator.count
+    for place, (group, spec) in enumerate(env_spec.groups.items()):
+        (agent,), discrete = spec.agents, np.zeros((count, len(spec.branches)), np.int64)
+        with suppress(LookupError, TypeError, ValueError):  # then they are no team's masks
+            own = view.obs[agent][MASK_KEY] if spec.mask == "observation" else masks
+            if spec.mask != "observation":
+                own = own[:, place] if isinstance(own, np.ndarray) else own[agent]
+            branches = np.split(spec.read_masks(own), spec.branch_starts[1:], axis=1)
+            discrete = np.stack([legal.argmax(1) for legal in branches], axis=1)
+        actions[group] = np.zeros((count, spec.continuous)), discrete
+    reward = simulator.step(joint_action(env_spec, actions)).reward
+    return isinstance(reward, dict) or np.size(reward) > count
+
+
+def _gymnasium(name: str, env: Any, roles: Roles, share: bool) -> EnvSpec:
     obs, info = reset_values(env.reset(seed=0))
     for needed in ("observation_space", "action_space"):
         if not isinstance(found := getattr(env, needed, None), spaces.Space):
@@ -84,10 +139,10 @@ def _gymnasium(name: str, env: Any, layout: Layout, share: bool) -> EnvSpec:
                 masks[i] = split_team_mask(env, i, masks[i], source)
         if _rewards_each_agent(env, masks):
             agents = {i: (observations[i], actions[i], source) for i, source in enumerate(sources)}
-            return EnvSpec("tuple", _groups(agents, layout, share))
+            return EnvSpec("tuple", _groups(agents, roles, share))
         obs, info = reset_values(env.reset(seed=0))
     info = read_info(info)
-    spec = read_spec((None,), observations, actions, mask_source(env, obs, info), layout)
+    spec = read_spec((None,), observations, actions, mask_source(env, obs, info), roles)
     _check(name, spec, None, obs, find_mask(spec, env, obs, info))
     return EnvSpec("single", {"group_0": spec}, stack=_stack(env, spec))
 
@@ -120,8 +175,10 @@ def _rewards_each_agent(env: Any, masks: list[Any]) -> bool:
     return bool(len(reward) > 1 if isinstance(reward, list | dict) else np.size(reward) > 1)
 
 
-def _pettingzoo(name: str, env: Any, layout: Layout, share: bool) -> EnvSpec:
+def _pettingzoo(name: str, env: Any, roles: Roles, share: bool) -> EnvSpec:
     turns = hasattr(env, "agent_iter")
+    if roles.board is None:
+        roles = dataclasses.replace(roles, board=turns)
     start = env.reset(seed=0)
     obs: Mapping[Any, Any]
     if turns:
@@ -141,12 +198,12 @@ def _pettingzoo(name: str, env: Any, layout: Layout, share: bool) -> EnvSpec:
             source = "observation"
         agents[agent] = (observations, env.action_space(agent), source)
     state = () if turns else _state_space(env)
-    groups = _groups(agents, layout, share)
+    groups = _groups(agents, roles, share)
     for spec in groups.values():
         for agent in (one for one in spec.agents if obs.get(one) is not None):
             mask = find_mask(spec, env, obs[agent], infos[agent])
             _check(name, spec, agent, obs[agent], mask)
-    parts = read_parts(state, "state", layout) if isinstance(state, spaces.Space) else ()
+    parts = read_parts(state, "state", roles) if isinstance(state, spaces.Space) else ()
     return EnvSpec("turns" if turns else "parallel", groups, parts)
 
 
@@ -172,7 +229,7 @@ def _space_around(value: Any) -> spaces.Space[Any]:
         return spaces.Tuple([_space_around(child) for child in value])
 
 
-def _groups(agents: Mapping[Any, tuple[Any, ...]], layout: Layout, share: bool) -> dict[str, Spec]:
+def _groups(agents: Mapping[Any, tuple[Any, ...]], roles: Roles, share: bool) -> dict[str, Spec]:
     groups: list[list[Any]] = []
     for agent, described in agents.items():
         alike = next((group for group in groups if share and agents[group[0]] == described), None)
@@ -183,7 +240,7 @@ def _groups(agents: Mapping[Any, tuple[Any, ...]], layout: Layout, share: bool) 
     specs = {}
     for index, group in enumerate(groups):
         observations, actions, source = agents[group[0]]
-        specs[f"group_{index}"] = read_spec(tuple(group), observations, actions, source, layout)
+        specs[f"group_{index}"] = read_spec(tuple(group), observations, actions, source, roles)
     return specs
 
 

@@ -17,6 +17,7 @@ from policies.parts import LARGEST_FLOAT32, BadValue, snapshot
 MAPPINGS, SEQUENCES, TRUTH_VALUES = (dict, Mapping), (tuple, list), (bool, np.bool_)
 NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 LARGEST_SIGNED_SEED = 2**31 - 1
+FEW_REWARDS = 128
 
 
 def call_reset(env: Any, seed: int | None) -> Any:
@@ -77,6 +78,19 @@ def read_flags(name: str, value: Any, count: int) -> list[bool]:
     return [read_flag(name, value)] * count
 
 
+def read_flag_array(name: str, value: Any, count: int) -> np.ndarray:
+    """A batched simulator's flags: `[count]`, or `[count, A]` if each agent has its own."""
+    value = snapshot(value)
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list) and all(np.shape(one) == (count,) for one in value):
+        value = np.transpose(value)
+    is_array = isinstance(value, np.ndarray) and value.dtype.kind in "biu"
+    if is_array and value.shape[:1] == (count,):
+        return value.reshape(count if value.size == count else (count, -1)).astype(bool, copy=False)
+    return np.array(read_flags(name, value, count))
+
+
 def read_reward(value: Any) -> Any:
     """Only copies it. `finite_rewards` checks the rewards of a whole step at once."""
     return value if isinstance(value, NUMBERS) else snapshot(value)
@@ -85,9 +99,11 @@ def read_reward(value: Any) -> Any:
 def finite_rewards(rewards: Sequence[Any]) -> np.ndarray:
     try:
         array = np.asarray(rewards).reshape(len(rewards))
-        # The norm bounds every entry, is NaN if one is, and is quicker than numpy's reductions.
-        if array.dtype.kind in "biuf" and math.hypot(*array.tolist()) <= LARGEST_FLOAT32:
-            return array.astype(np.float32)
+        # The norm bounds every entry, is NaN if one is, and for a few is quicker than numpy.
+        if array.dtype.kind in "biuf":
+            few = len(array) <= FEW_REWARDS
+            if (math.hypot(*array.tolist()) if few else np.abs(array).max()) <= LARGEST_FLOAT32:
+                return array.astype(np.float32)
     except (ValueError, TypeError, RuntimeError):
         pass  # forms are mixed, or one reward is wrong
     return np.array([_one_reward(*pair) for pair in enumerate(rewards)], dtype=np.float32)

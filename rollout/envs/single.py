@@ -1,6 +1,6 @@
 """Steps Gymnasium environments of one agent. This loop is the hottest in a worker."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import count
 from typing import Any
@@ -10,7 +10,7 @@ import numpy as np
 from policies.errors import RunError
 from policies.parts import BadValue, snapshot
 from policies.spec import MASK_KEY, EnvSpec
-from rollout.envs.base import FAILURES, GroupStep, TimeStep, blamed
+from rollout.envs.base import FAILURES, Actions, GroupStep, TimeStep, blamed
 from rollout.envs.masks import final_mask, find_mask
 from rollout.envs.pool import Pool
 from rollout.envs.returned import (
@@ -38,9 +38,9 @@ class SingleAgentEnvs:
             rows.begin(index, *self.pool.begin(index, self._start, seed))
         return self._time_step(rows)
 
-    def step(self, actions: Mapping[str, list[Any]]) -> TimeStep:
+    def step(self, actions: Actions) -> TimeStep:
         spec, watchdog, array_type = self.spec, self.pool.watchdog, np.ndarray
-        masked, chosen = bool(spec.mask), actions[self.group]
+        masked, chosen = bool(spec.mask), spec.decode(*actions[self.group][:2])
         rows = _Rows(len(self.restarting), self.all_legal)
         observations, rewards = rows.observations, rows.rewards
         for index, env, action, restarts in zip(count(), self.pool.envs, chosen, self.restarting):

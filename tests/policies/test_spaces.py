@@ -6,6 +6,7 @@ from gymnasium import spaces
 
 from policies.errors import UsageError
 from policies.parts import BadValue, follow
+from policies.roles import Roles
 from policies.spaces import read_spec
 from policies.spec import EnvSpec
 from rollout.envs.probe import probe
@@ -105,10 +106,10 @@ def test_dict_entries_are_matched_by_name():
 def test_images_stay_bytes_with_channels_first(shape, layout, stored):
     space = spaces.Box(0, 255, shape, np.uint8, seed=0)
     picture = space.sample()
-    (encoded,) = spec_of(space, layout=layout).encode([picture]).values()
+    (encoded,) = spec_of(space, roles=Roles(layout)).encode([picture]).values()
     assert (encoded.shape, encoded.dtype) == ((1, *stored), np.uint8)
     np.testing.assert_array_equal(
-        spec_of(space, layout=layout).parts[0].restore(encoded)[0], picture
+        spec_of(space, roles=Roles(layout)).parts[0].restore(encoded)[0], picture
     )
     if shape == (7, 7, 3):
         np.testing.assert_array_equal(encoded[0, 2], picture[:, :, 2])
@@ -118,13 +119,13 @@ def test_a_table_is_a_table_where_the_user_says_so():
     space = spaces.Dict(jobs=spaces.Box(0, 1, (6, 5, 4)), view=PICTURE)
 
     def kinds(layout):
-        return [part.kind for part in spec_of(space, layout=layout).parts]
+        return [part.kind for part in spec_of(space, roles=Roles(layout)).parts]
 
     assert kinds("auto") == ["image", "image"] and kinds("table") == ["vector", "vector"]
     assert kinds({"jobs": "table"}) == ["vector", "image"]
-    assert kinds(spec_of(space, layout={"view": "table"}).parts) == ["image", "vector"]
+    assert kinds(spec_of(space, roles=Roles({"view": "table"})).parts) == ["image", "vector"]
     with pytest.raises(UsageError, match=r"names 'job', which is no key.*are: jobs, view"):
-        probe("shop", partial(Strict, seen=space), {"job": "table"})
+        probe("shop", partial(Strict, seen=space), Roles({"job": "table"}))
 
 
 def test_planes_of_zeros_and_ones_are_not_scaled_as_bytes():

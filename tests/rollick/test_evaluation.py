@@ -8,6 +8,7 @@ from pettingzoo.classic.tictactoe.tictactoe import raw_env as tictactoe
 
 import rollick
 from learner.self_play import OpponentPool, SelfPlayConfig
+from policies.config import Game
 from rollick.config import resolve
 from rollick.store import checkpoints
 from rollick.training.console import name_limit
@@ -66,9 +67,9 @@ def test_under_self_play_only_our_seat_is_learned_from(env):
 def test_the_rating_settles_where_the_results_put_it_and_the_pool_keeps_its_anchor():
     opponent_pool = OpponentPool(SelfPlayConfig(seed=0, size=3, every_steps=10), np.zeros(1))
     for steps in range(1, 300):
-        opponent_pool.rate([(1000, 1)] * 10 + [(1000, 0)])  # ten to one is 400 points
+        opponent_pool.rate([Game(1000, 1)] * 10 + [Game(1000, 0)])  # ten to one is 400 points
         opponent_pool.enter(steps, np.full(1, steps))
-    opponent_pool.rate([(1000, 1)] * 10 + [(1000, 0)])
+    opponent_pool.rate([Game(1000, 1)] * 10 + [Game(1000, 0)])
     assert opponent_pool.rating == pytest.approx(1400, abs=10)
     assert {opponent_pool.opponent(version).vector.item() for version in range(50)} == {0, 280, 290}
 
@@ -93,7 +94,7 @@ def test_self_play_beats_random_play_and_resumes_its_pool(algo, tmp_path):
 
 @pytest.mark.parametrize(
     ("algo", "env", "message"),
-    [("ppo", Relay, "a game of two agents, and this has 3"), ("qmix", Pair, "use ppo or dqn")],
+    [("ppo", "CartPole-v1", "two sides or more"), ("qmix", Pair, "use ppo or dqn")],
 )
 def test_self_play_is_refused_where_it_means_nothing(algo, env, message):
     with pytest.raises(rollick.UsageError, match=message):

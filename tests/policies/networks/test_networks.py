@@ -13,7 +13,7 @@ from policies.networks.normalizer import LIMIT
 from policies.networks.recurrent import RecurrentCore
 from policies.networks.team import Mixer
 from policies.policy import Inputs
-from policies.spaces import read_parts, read_spec
+from policies.spaces import PLAIN, read_parts, read_spec
 from policies.spec import EnvSpec
 from rollout.envs.probe import probe
 from tests.envs import NESTED, NUMBER, Relay
@@ -81,7 +81,7 @@ def test_a_policy_that_only_acts_equals_the_learners(activation, rows):
 
 @pytest.mark.skipif(not torch.cpu._is_avx512_bf16_supported(), reason="needs a CPU with bf16")
 def test_bf16_stays_near_fp32():
-    parts = read_parts(spaces.Box(0, 255, (2, 40, 40), np.uint8), "x", "auto")
+    parts = read_parts(spaces.Box(0, 255, (2, 40, 40), np.uint8), "x", PLAIN)
     network = torch.nn.Sequential(Encoder(parts, False), MLP(512, [256], 3, "relu", 1.0))
     obs, found = {"x": torch.randint(256, (64, 2, 40, 40), dtype=torch.uint8)}, []
     for precision in ("fp32", "bf16"):
@@ -109,7 +109,7 @@ def test_a_sequence_equals_its_steps_one_by_one(kind):
 
 
 def test_normalisers_pool_each_counted_sample_once_and_leave_categories_alone():
-    parts = read_parts(NESTED, "x", "auto")
+    parts = read_parts(NESTED, "x", PLAIN)
     encoder, shape = (
         Encoder(parts, normalize=True),
         {part.name: part.stored_shape for part in parts},

@@ -8,7 +8,7 @@ import pytest
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import rollick
-from rollout.envs.vector import VectorEnvs
+from rollout.envs.batched import BatchedEnvs
 from tests.envs import Counter, Strict
 from tests.helpers import assert_same, only, parts
 
@@ -34,7 +34,7 @@ def register(monkeypatch):
 
 def gathered(env, vectorize, count=3, **settings):
     worker, learner = parts("ppo", env, vectorize=vectorize, **settings)
-    assert isinstance(worker.envs, VectorEnvs) == (vectorize == "native")
+    assert isinstance(worker.envs, BatchedEnvs) == (vectorize == "native")
     return [worker.collect(learner.weights()) for _ in range(count)]
 
 
@@ -125,11 +125,11 @@ def test_other_autoreset_modes_are_refused_and_auto_takes_the_loop(mode, registe
     env = register(Counter, mode)
     with pytest.raises(rollick.UsageError, match=r"not next-step. Set it to auto or loop"):
         parts("ppo", env, vectorize="native")
-    assert not isinstance(parts("ppo", env, envs_per_worker=8)[0].envs, VectorEnvs)
+    assert not isinstance(parts("ppo", env, envs_per_worker=8)[0].envs, BatchedEnvs)
 
 
 def test_auto_takes_the_vector_form_unless_there_are_wrappers():
-    assert isinstance(parts("ppo", "CartPole-v1", envs_per_worker=8)[0].envs, VectorEnvs)
+    assert isinstance(parts("ppo", "CartPole-v1", envs_per_worker=8)[0].envs, BatchedEnvs)
     wrappers = ["gymnasium.wrappers:FlattenObservation"]
     worker, _ = parts("ppo", "CartPole-v1", envs_per_worker=8, wrappers=wrappers)
-    assert not isinstance(worker.envs, VectorEnvs)
+    assert not isinstance(worker.envs, BatchedEnvs)

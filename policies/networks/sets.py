@@ -1,0 +1,138 @@
+"""Sets of items: attention over those that are there, and a head that scores each one.
+
+No weight depends on the number of items or on their order (Lee et al. 2019, Kool et al. 2019).
+"""
+
+import torch
+from torch import Tensor, nn
+
+from policies.config import SET_LAYERS, SET_WIDTH, ModelConfig
+from policies.networks.custom import CustomMLP, make_mlp
+from policies.networks.mlp import MLP, initialized
+from policies.networks.normalizer import ObservationNormalizer
+from policies.parts import Part
+
+HEADS = 4
+# An absent item's logit in attention. It is finite, so that an empty set gives no NaN.
+UNSEEN = -1e9
+# In a policy's features, each item that can be picked has its embedding and then a flag.
+ITEM_SIZE = SET_WIDTH + 1
+
+
+class Attention(nn.Module):
+    """One transformer layer, `[N, items, width]`. It starts near the identity."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.qkv = initialized(nn.Linear(SET_WIDTH, 3 * SET_WIDTH), 1.0)
+        self.hidden = initialized(nn.Linear(2 * SET_WIDTH, SET_WIDTH))
+        self.out = initialized(nn.Linear(SET_WIDTH, SET_WIDTH), 0.3)
+
+    def forward(self, x: Tensor, bias: Tensor) -> Tensor:
+        heads = self.qkv(x).unflatten(2, (3, HEADS, SET_WIDTH // HEADS))
+        query, key, value = heads.permute(2, 0, 3, 1, 4).unbind()
+        mixed = nn.functional.scaled_dot_product_attention(query, key, value, bias)
+        both = torch.cat([x, mixed.transpose(1, 2).flatten(2)], dim=2)
+        return x + self.out(self.hidden(both).relu())
+
+
+class SetEncoder(nn.Module):
+    """Each item is embedded together with `context`, the features of the other parts."""
+
+    def __init__(self, part: Part, clip: bool, context: int | None) -> None:
+        """With `context` None it only prepares the items, for a user's encoder."""
+        super().__init__()
+        self.present, features = part.present, part.shape[1]
+        self.normalizer = ObservationNormalizer(features, clip)
+        self.size = 2 * SET_WIDTH + 1
+        if context is not None:
+            self.embed = initialized(nn.Linear(features, SET_WIDTH), 1.0)
+            self.context = initialized(nn.Linear(context, SET_WIDTH), 1.0) if context else None
+            self.mix = initialized(nn.Linear(SET_WIDTH, SET_WIDTH), 1.0)
+            self.layers = nn.ModuleList(Attention() for _ in range(SET_LAYERS))
+
+    def there(self, items: Tensor, flags: Tensor | None) -> Tensor:
+        """`[N, items]`. Without `flags`, a row of zeros is absent."""
+        return (items != 0).any(2) if flags is None else flags != 0
+
+    def forward(self, items: Tensor, flags: Tensor | None) -> Tensor:
+        """The normalised items, each with a 1 after it. An absent row is all zeros."""
+        there = self.there(items, flags).unsqueeze(2)
+        normalized = torch.where(there, self.normalizer.forward(items), 0)
+        return torch.cat([normalized, there.to(normalized.dtype)], dim=2)
+
+    def features(self, prepared: Tensor, context: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The whole set's `[N, size]`, and each item's `[N, items, ITEM_SIZE]`."""
+        x, flags = self.embed(prepared[..., :-1]), prepared[..., -1:].detach()
+        if self.context is not None:
+            x = x + self.context(context).unsqueeze(1)
+        x = self.mix(x.relu())
+        bias = ((1 - flags) * UNSEEN).transpose(1, 2).unsqueeze(1)
+        for layer in self.layers:
+            x = layer.forward(x, bias)
+        x, count = x * flags, flags.sum(1)
+        pooled = x.sum(1) / count.clamp(min=1), x.relu().amax(1), (count + 1).log()
+        return torch.cat(pooled, dim=1), torch.cat([x, flags], dim=2)
+
+    def observe(self, items: Tensor, flags: Tensor | None, counts: Tensor) -> None:
+        there = self.there(items, flags) & counts.unsqueeze(1)
+        self.normalizer.update(items.flatten(0, 1), there.flatten())
+
+
+class ItemMLP(nn.Module):
+    """An MLP for features that begin with those of `items` items.
+
+    With `scores`, each of the first `items` outputs is one item's, from weights that all share,
+    plus one number from the rest of the features. The other outputs read only that rest.
+    """
+
+    def __init__(
+        self, config: ModelConfig, items: int, inputs: int, outputs: int, gain: float, scores: bool
+    ) -> None:
+        super().__init__()
+        self.items, self.scores = items, scores
+        inputs -= items * ITEM_SIZE
+        self.rest = make_mlp(config, inputs, outputs - items + 1 if scores else outputs, gain)
+        if scores:
+            self.key = initialized(nn.Linear(ITEM_SIZE, SET_WIDTH), 1.0)
+            self.query = initialized(nn.Linear(inputs, SET_WIDTH), 0.5)
+            self.score = initialized(nn.Linear(SET_WIDTH, 1), gain)
+
+    @property
+    def last(self) -> nn.Linear:
+        return self.rest.last
+
+    def forward(self, x: Tensor, frozen: bool = False) -> Tensor:
+        """With `frozen`, gradients reach the input but not the weights."""
+        width = self.items * ITEM_SIZE
+        items, x = x.split([width, x.shape[1] - width], dim=1)
+        rest = self.rest.forward(x, frozen)
+        if not self.scores:
+            return rest
+        key = _linear(self.key, items.unflatten(1, (self.items, ITEM_SIZE)), frozen)
+        hidden = (key + _linear(self.query, x, frozen).unsqueeze(1)).relu()
+        scores = _linear(self.score, hidden, frozen).squeeze(2) + rest[:, :1]
+        return torch.cat([scores, rest[:, 1:]], dim=1)
+
+
+def _linear(layer: nn.Linear, x: Tensor, frozen: bool) -> Tensor:
+    return (
+        nn.functional.linear(x, layer.weight.detach(), layer.bias.detach()) if frozen else layer(x)
+    )
+
+
+AnyMLP = MLP | CustomMLP | ItemMLP
+
+
+def mlp_on_features(
+    config: ModelConfig, items: int, inputs: int, outputs: int, gain: float, scores: bool = False
+) -> AnyMLP:
+    """For inputs that begin with the features of a policy which picks from `items`, or from 0."""
+    if items:
+        return ItemMLP(config, items, inputs, outputs, gain, scores)
+    return make_mlp(config, inputs, outputs, gain)
+
+
+def output_layers(*mlps: AnyMLP) -> list[nn.Linear]:
+    scoring = [mlp.score for mlp in mlps if isinstance(mlp, ItemMLP) and mlp.scores]
+    return [mlp.last for mlp in mlps] + scoring

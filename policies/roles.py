@@ -1,0 +1,122 @@
+"""What the `model` settings say of the parts of an observation, beyond what their spaces do."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from policies.errors import UsageError
+from policies.parts import Part, Path
+
+Reading = Literal["auto", "channels_first", "channels_last", "table"]
+USUAL_MAX_ITEMS = 64
+# A board's shorter side. On a smaller one, one kernel would cover every cell.
+BOARD_SIDES = range(4, 20)
+
+
+@dataclass(frozen=True)
+class Roles:
+    """`images` says how to read Boxes: all alike, by key, or as these parts of a stored run.
+
+    `sets` has for each set's key the key that says which rows are there, if any. Where
+    `critic_only` and `board` are None, the kind of environment decides.
+    """
+
+    images: Reading | Mapping[str, Reading] | tuple[Part, ...] = "auto"
+    sets: Mapping[str, str | None] = field(default_factory=dict)
+    pick: str | None = None
+    max_items: int = USUAL_MAX_ITEMS
+    critic_only: Sequence[str] | None = None
+    board: bool | None = None
+
+    @classmethod
+    def of(cls, parts: tuple[Part, ...]) -> "Roles":
+        """Those that gave a stored run its `parts`."""
+        keys = {part.name: key_of(part.path) for part in parts}
+        sets = {keys[p.name]: keys.get(p.present) for p in parts if p.kind == "set"}
+        pick = next((keys[part.name] for part in parts if part.picked), None)
+        return cls(parts, sets, pick)
+
+    def stored(self, name: str) -> Part | None:
+        parts = self.images if isinstance(self.images, tuple) else ()
+        return next((part for part in parts if part.name == name), None)
+
+    def is_set(self, path: Path) -> bool:
+        return key_of(path) in self.sets or key_of(path) == self.pick
+
+    def assign(self, parts: Sequence[Part]) -> tuple[Part, ...]:
+        """One agent's `parts`, each with its role."""
+        assigned = [self._assigned(part, parts) for part in parts]
+        if all(part.critic_only for part in assigned):
+            raise UsageError("`model.critic_only` leaves the policy nothing to see. Name less.")
+        hidden = {part.name for part in assigned if part.critic_only}
+        for part in assigned:
+            if part.picked and part.critic_only:
+                raise UsageError(f"The policy picks from {part.name}, so it cannot be critic_only.")
+            if part.present in hidden and not part.critic_only:
+                raise UsageError(
+                    f"The policy needs {part.present} to read {part.name}. Take it out of "
+                    "`model.critic_only`."
+                )
+        unseen = {part.present for part in assigned if part.critic_only}
+        unseen -= {part.present for part in assigned if not part.critic_only}
+        return tuple(
+            dataclasses.replace(part, critic_only=True) if part.name in unseen else part
+            for part in assigned
+        )
+
+    def _assigned(self, part: Part, parts: Sequence[Part]) -> Part:
+        if isinstance(self.images, tuple):
+            stored = self.stored(part.name) or part
+            critic_only, board = stored.critic_only, stored.board
+        else:
+            critic_only = any(str(key) in (self.critic_only or ()) for key in part.path)
+            board = bool(self.board) and is_board(part)
+        part = dataclasses.replace(part, critic_only=critic_only, board=board)
+        if part.kind != "set":
+            return part
+        present = self._presence(part, parts)
+        return dataclasses.replace(part, present=present, picked=key_of(part.path) == self.pick)
+
+    def _presence(self, items: Part, parts: Sequence[Part]) -> str:
+        if (key := self.sets.get(key_of(items.path))) is None:
+            return ""
+        found = next((part for part in parts if part.path == (*items.path[:-1], key)), None)
+        if not found or items.sequence or math.prod(found.shape) != items.shape[0]:
+            raise UsageError(
+                f"`model.sets` says that {key!r} tells which rows of {items.name} are there. That "
+                f"needs a Box of items, and beside it such a key with {items.shape[0]} flags."
+            )
+        return found.name
+
+    def refuse_unknown(self, name: str, parts: Sequence[Part]) -> None:
+        """`parts` are those of all agents of the environment `name`."""
+        if isinstance(self.images, tuple):
+            return
+        keys = {str(key) for part in parts for key in part.path}
+        leaves = {key_of(part.path) for part in parts}
+        images = self.images if isinstance(self.images, Mapping) else ()
+        for setting, named, known in (
+            ("image_layout", images, keys),
+            ("sets", self.sets, leaves),
+            ("pick", [self.pick] if self.pick else (), leaves),
+            ("critic_only", self.critic_only or (), keys),
+        ):
+            if unknown := set(named) - known:
+                raise UsageError(
+                    f"`model.{setting}` names {min(unknown)!r}, which is no key of an observation "
+                    f"of {name}. The keys are: {', '.join(sorted(known)) or 'none'}."
+                )
+
+
+def key_of(path: Path) -> str:
+    """An observation that is one array goes by the key "observation"."""
+    return str(path[-1]) if path else "observation"
+
+
+def is_board(part: Part) -> bool:
+    if part.kind != "image":
+        return False
+    _, height, width = part.stored_shape
+    return min(height, width) in BOARD_SIDES and max(height, width) < BOARD_SIDES.stop

@@ -1,0 +1,117 @@
+"""Finds the scripts and runs that play a game, and the teams that its agents form."""
+
+import dataclasses
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from policies.errors import UsageError
+from policies.spec import EnvSpec
+from rollick.config.schema import RewardedSettings, Settings
+from rollick.loading import user_code
+from rollick.store import paths, places
+from rollick.store.checkpoints import Checkpoint
+from rollick.store.object_store import parse_url
+from rollick.store.stored_run import open_run
+from rollout.scripts import RANDOM, Script
+
+if TYPE_CHECKING:
+    from rollout.opponents import Opposition, Side, Teams
+
+Player = str | os.PathLike[str] | Callable[..., Any]
+
+
+def find_script(given: Player) -> Script | None:
+    """None for a run. A folder or a file of the same name wins over a script."""
+    if callable(given):
+        return Script(getattr(given, "__name__", type(given).__name__), given)
+    if not isinstance(given, str) or parse_url(given) or paths.existing(given).exists():
+        return None
+    if given == RANDOM.name:
+        return RANDOM
+    place, _, name = given.rpartition(":")
+    is_module = all(word.isidentifier() for word in place.split("."))
+    if name.isidentifier() and (place.endswith(".py") or is_module):
+        return Script(given, user_code.loaded(user_code.find("policy", given)[1]))
+    return None
+
+
+def open_opponent(given: Any) -> Script | Checkpoint:
+    return find_script(given) or open_run(given)
+
+
+def refuse_other_game(opponent: Script | Checkpoint, name: object, env_spec: EnvSpec) -> None:
+    if isinstance(opponent, Checkpoint) and opponent.env_spec.as_played() != env_spec.as_played():
+        raise UsageError(f"{name} learned with other agents or spaces. Choose another.")
+
+
+def side_of(player: Script | Checkpoint) -> "Side":
+    from rollick.agent import restore_model  # imports torch
+
+    return player if isinstance(player, Script) else restore_model(player).policies
+
+
+def teams_of(env_spec: EnvSpec, named: Sequence[Sequence[Any]] | None) -> "Teams":
+    """By default agents named like `red_0` and `blue_0` form teams, and others each play alone."""
+    agents = list(map(str, env_spec.agents))
+    if named:
+        if sorted(str(agent) for team in named for agent in team) != sorted(agents):
+            raise UsageError(f"`teams` must name each of the agents once. They are: {agents}.")
+        teams = [[agents.index(str(agent)) for agent in team] for team in named if team]
+    else:
+        by_stem: dict[str, list[int]] = {}
+        for place, agent in enumerate(agents):
+            by_stem.setdefault(re.sub(r"_\d+$", "", agent), []).append(place)
+        teams = list(by_stem.values()) if len(by_stem) > 1 else [[n] for n in range(len(agents))]
+    if len(teams) < 2:
+        raise UsageError(
+            "Opponents and `self_play` need a game of two sides or more, and this has one."
+        )
+    return tuple(map(tuple, teams))
+
+
+@dataclass(frozen=True)
+class Players:
+    """A run's opponents, as they are sent to workers. `stored` is how its settings name them."""
+
+    teams: "Teams"
+    self_play: bool
+    fixed: list[Script | Checkpoint]
+    evaluated: list[Script | Checkpoint]
+    stored: Mapping[str, Any]
+
+    def opposition(self) -> "Opposition":
+        from rollout.opponents import Opposition
+
+        fixed = list(map(side_of, self.fixed))
+        evaluated = list(map(side_of, self.evaluated)) or fixed or [RANDOM]
+        return Opposition(self.teams, self.self_play, fixed, evaluated)
+
+
+def find_players(settings: Settings, env_spec: EnvSpec) -> Players | None:
+    """None unless the run plays against opponents."""
+    if not (isinstance(settings, RewardedSettings) and settings.is_game):
+        return None
+    given = {"opponents": settings.opponents, "eval.opponents": settings.eval.opponents}
+    found = {key: [_opened(key, one, env_spec) for one in many] for key, many in given.items()}
+    stored = {key: list(map(_reference, many)) for key, many in given.items()}
+    fixed, evaluated = found.values()
+    return Players(teams_of(env_spec, settings.teams), settings.self_play, fixed, evaluated, stored)
+
+
+def _opened(key: str, given: Any, env_spec: EnvSpec) -> Script | Checkpoint:
+    if not (callable(given) or isinstance(given, str | os.PathLike)):
+        why = "The run could not store one" if given is None else f"{given!r} is none"
+        raise UsageError(f"`{key}` takes runs, scripts and `random`. {why}, so give them again.")
+    refuse_other_game(opponent := open_opponent(given), given, env_spec)
+    if isinstance(opponent, Script):
+        return opponent
+    return dataclasses.replace(opponent, learner={"model": opponent.learner["model"]})
+
+
+def _reference(given: Any) -> str | None:
+    if (script := find_script(given)) is None:
+        return places.lasting(given)
+    return user_code.find("opponents", given)[0] if script.policy else script.name

@@ -1,0 +1,201 @@
+"""Steps a batched simulator, of any protocol. Only the copies that end are looked at one by one."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from policies.errors import RunError, UsageError
+from policies.parts import BadValue, all_true
+from policies.spec import MASK_KEY, EnvSpec, Spec
+from rollout.envs.base import FAILURES, Actions, GroupStep, TimeStep, blamed
+from rollout.envs.pool import Pool
+from rollout.envs.returned import finite_rewards, numbers_in, shown
+from rollout.envs.simulators import Simulator, Stepped, View, ended_of, simulator_of, take
+
+NO_FINAL = (
+    "{} gives no final observation, so an episode that a time limit ends is bootstrapped from the "
+    "observation before its last step."
+)
+
+
+class BatchedEnvs:
+    """The pool holds one simulator. If that raises, all its episodes are dropped."""
+
+    def __init__(self, pool: Pool, env_spec: EnvSpec) -> None:
+        self.pool, self.env_spec = pool, env_spec
+        self.simulator: Simulator
+        self.current: TimeStep
+
+    def reset(self, seeds: Sequence[int]) -> TimeStep:
+        """The simulator takes the first seed for all its copies."""
+        self.current = self.pool.begin(0, self._start, seeds[0])
+        if self.simulator.count != len(seeds):
+            raise UsageError(
+                f"{self.pool.name} has {self.simulator.count} copies, and `envs_per_worker` is "
+                f"{len(seeds)}. Make as many as its parameter `num_envs` says."
+            )
+        return self.current
+
+    def step(self, actions: Actions) -> TimeStep:
+        self.pool.watchdog.beats += 1
+        try:
+            after = self._after(self.simulator.step(joint_action(self.env_spec, actions)))
+        except FAILURES as error:
+            opening = self.pool.replace(0, self._start, error)
+            after = opening._replace(broken=range(self.simulator.count))
+        self.current = after.restarted or after
+        return after
+
+    def _start(self, env: Any, seed: int) -> TimeStep:
+        self.simulator = simulator_of(env)
+        view = self.simulator.reset(seed % 2**30)  # ALE counts on from it, in 32 signed bits
+        every = np.ones(self.simulator.count, bool)
+        groups = self._groups(self._with_method_masks(view), every, every)
+        return TimeStep(groups, {}, every, ~every, midway=self.simulator.midway())
+
+    def _after(self, stepped: Stepped) -> TimeStep:
+        ended, view = ended_of(stepped), self._with_method_masks(stepped.view)
+        ends = np.flatnonzero(ended)
+        terminated = stepped.terminated.reshape(len(ended), -1) & ended[:, None]
+        restarted = None
+        if self.simulator.restarts and len(ends):
+            every = np.ones_like(ended)
+            restarted = TimeStep(self._groups(view, ended, every), {}, every, ~every)
+            groups = self._finals(restarted.groups, stepped, ended)
+        else:
+            groups = self._groups(view, ~self.current.live, ~ended)
+        for group, spec in self.env_spec.groups.items():
+            step = groups[group]
+            own = terminated.repeat(len(spec.agents), axis=1)
+            if terminated.shape[1] > 1:
+                own = _side_by_side([self._own(terminated, agent) for agent in spec.agents])
+            if step.mask is not None:
+                step.mask[own.ravel()] = True
+            reward = self._rewards(spec, stepped.reward) * self.current.groups[group].live
+            groups[group] = step._replace(reward=reward, terminated=own.ravel())
+        info_of = stepped.info_of
+        infos = {env: numbers_in(info_of(env)) for env in ends.tolist()} if info_of else {}
+        return TimeStep(groups, {}, ~ended, terminated.all(1), (), infos, restarted)
+
+    def _finals(
+        self, restarted: dict[str, GroupStep], stepped: Stepped, ended: np.ndarray
+    ) -> dict[str, GroupStep]:
+        """The groups as they would be, had the copies that `ended` not been reset."""
+        finals, nobody = None, np.zeros(np.count_nonzero(ended), bool)
+        if stepped.final:
+            finals = self._groups(stepped.final, nobody, nobody)
+        elif stepped.truncated.any():
+            self.pool.notify(NO_FINAL.format(self.pool.name))
+        groups = {}
+        for group, step in restarted.items():
+            rows = step.first
+            last = finals[group] if finals else self.current.groups[group]
+            source = slice(None) if finals else rows
+            obs = {name: part.copy() for name, part in step.obs.items()}
+            for name, part in obs.items():
+                part[rows] = last.obs[name][source]
+            if (mask := step.mask) is not None and last.mask is not None:
+                (mask := mask.copy())[rows] = last.mask[source]
+            groups[group] = step._replace(obs=obs, mask=mask, first=np.zeros_like(rows), live=~rows)
+        return groups
+
+    def _with_method_masks(self, view: View) -> View:
+        if any(spec.mask == "method" for spec in self.env_spec.groups.values()):
+            return view._replace(mask=self.simulator.method_masks())
+        return view
+
+    def _groups(self, view: View, first: np.ndarray, live: np.ndarray) -> dict[str, GroupStep]:
+        """With no reward, and nobody terminated."""
+        groups = {}
+        for group, spec in self.env_spec.groups.items():
+            count, seen = len(spec.agents), [self._own(view.obs, agent) for agent in spec.agents]
+            obs, masks = [], []
+            for agent, own in zip(spec.agents, seen, strict=True):
+                try:
+                    obs.append(spec.encode_batch(own, len(live)))
+                    masks.append(self._mask(spec, own, self._own(view.mask, agent), live))
+                except BadValue as error:
+                    raise RunError(blamed(self.pool.name, [agent], error)) from None
+            parts = {name: _side_by_side([one[name] for one in obs]) for name in obs[0]}
+            mask, rows = _side_by_side(masks) if spec.mask else None, len(live) * count
+            nothing = np.zeros(rows, np.float32), np.zeros(rows, bool)
+            flags = first.repeat(count), live.repeat(count)
+            groups[group] = GroupStep(parts, mask, *flags, *nothing, None, _Given(seen))
+        return groups
+
+    def _own(self, values: Any, agent: Any) -> Any:
+        """One agent's values, from a list or a dict by agent, or from an array `[B, A, ...]`."""
+        if agent is None or values is None:
+            return values
+        try:
+            if isinstance(values, np.ndarray):
+                return values[:, agent_order(self.env_spec, self.simulator).index(agent)]
+            return values[agent]
+        except (LookupError, TypeError):
+            raise BadValue(0, f"{shown(values)} has nothing for agent {agent!r}") from None
+
+    def _mask(self, spec: Spec, obs: Any, given: Any, live: np.ndarray) -> Any:
+        """Where nobody acts, a branch of which nothing is known counts as all legal."""
+        if not spec.mask:
+            if given is not None and spec.branches:
+                raise BadValue(0, f"info[{MASK_KEY!r}] comes from step() but not from reset()")
+            return None
+        if (given := obs.get(MASK_KEY) if spec.mask == "observation" else given) is None:
+            given = np.zeros((len(live), sum(spec.branches)))
+        elif isinstance(given, Mapping | list | tuple) and not isinstance(given, np.ndarray):
+            given = spec.join_masks(given)
+        elif given.dtype == object:
+            given = [np.zeros(sum(spec.branches)) if one is None else one for one in given]
+        if len(given) != len(live):
+            raise BadValue(0, f"the action masks are not one for each of {len(live)} copies")
+        legal = spec.read_masks(given)
+        has_choice = np.logical_or.reduceat(legal, spec.branch_starts, axis=1)
+        if not all_true(has_choice):
+            spec.encode_masks(legal[live])  # raises if that is so for a live copy
+            legal |= (~has_choice).repeat(spec.branches, axis=1)
+        return legal
+
+    def _rewards(self, spec: Spec, rewards: Any) -> np.ndarray:
+        count, found = self.simulator.count, []
+        for agent in spec.agents:
+            if np.shape(own := self._own(rewards, agent))[:1] != (count,):
+                raise BadValue(0, f"the rewards are not one for each of {count} environments")
+            found.append(finite_rewards(own))
+        return _side_by_side(found)
+
+
+class _Given:
+    """By row, the observations in the form that one copy would give them."""
+
+    def __init__(self, by_agent: list[Any]) -> None:
+        self._by_agent = by_agent
+
+    def __getitem__(self, row: int) -> Any:
+        env, agent = divmod(row, len(self._by_agent))
+        return take(self._by_agent[agent], env)
+
+
+def agent_order(env_spec: EnvSpec, simulator: Simulator) -> list[Any]:
+    """That of the simulator's spaces, which an axis of agents follows."""
+    agents: Any = simulator.action_space
+    return list(agents.spaces) if env_spec.kind == "parallel" else list(range(len(agents)))
+
+
+def joint_action(env_spec: EnvSpec, actions: Actions) -> Any:
+    by_agent = {}
+    for group, spec in env_spec.groups.items():
+        continuous, discrete, *_ = actions[group]
+        for index, agent in enumerate(spec.agents):
+            rows = slice(index, None, len(spec.agents))
+            by_agent[agent] = spec.decode_batch(continuous[rows], discrete[rows])
+    if env_spec.kind == "tuple":
+        return tuple(by_agent[agent] for agent in sorted(by_agent))
+    return by_agent[None] if env_spec.kind == "single" else by_agent
+
+
+def _side_by_side(by_agent: list[np.ndarray]) -> np.ndarray:
+    """`A` arrays `[B, ...]` as `[B * A, ...]`."""
+    if len(by_agent) == 1:
+        return by_agent[0]
+    return np.stack(by_agent, axis=1).reshape(-1, *by_agent[0].shape[1:])

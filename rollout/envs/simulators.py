@@ -1,0 +1,355 @@
+"""The protocols of batched simulators: Gymnasium's vector environments, SB3's and rsl_rl's.
+
+Each reads what its simulator returns into numpy arrays `[B, ...]`, nested as the spaces are.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode
+
+from policies.errors import UsageError
+from policies.parts import BadValue, snapshot
+from policies.spec import MASK_KEY
+from rollout.envs.returned import read_flag_array, read_info, reset_values, shown, step_values
+
+FINAL_KEYS = "final_obs", "final_observation"
+
+
+class View(NamedTuple):
+    """Some copies' observations, and the masks that came in their `info`, if any."""
+
+    obs: Any
+    mask: Any = None
+
+
+class Stepped(NamedTuple):
+    """One step of all copies. `terminated` and `truncated` are `[B]`, or `[B, A]` by agent.
+
+    If the simulator `restarts`, `view` shows the copies that ended in their next episode already,
+    and `final` shows those alone in their last state, if that is known. `info_of` gives the info
+    of a copy that ended.
+    """
+
+    view: View
+    reward: Any
+    terminated: np.ndarray
+    truncated: np.ndarray
+    final: View | None = None
+    info_of: Callable[[int], Mapping[str, Any]] | None = None
+
+
+class Simulator:
+    """The spaces are those of one copy. If it `restarts`, a copy's last step also resets it."""
+
+    restarts = True
+    critic_only: tuple[str, ...] = ()
+    observation_space: spaces.Space[Any]
+    action_space: spaces.Space[Any]
+
+    def __init__(self, env: Any) -> None:
+        self.env, self.count = env, int(env.num_envs)
+        self._device: Any = None
+
+    def reset(self, seed: int) -> View:
+        raise NotImplementedError
+
+    def step(self, action: Any) -> Stepped:
+        raise NotImplementedError
+
+    def midway(self) -> np.ndarray | None:
+        """The copies that `reset` has left in the middle of an episode."""
+        return None
+
+    def has_mask_method(self) -> bool:
+        return hasattr(getattr(self.env, "unwrapped", self.env), "action_masks")
+
+    def method_masks(self) -> Any:
+        holder = self.env if hasattr(self.env, "action_masks") else self.env.unwrapped
+        masks = holder.action_masks
+        return snapshot(masks() if callable(masks) else masks)
+
+    def _opening(self, obs: Any) -> Any:
+        """Notes whether the observations are tensors, and on which device."""
+        leaf = obs
+        while isinstance(leaf, Mapping | tuple | list) and len(leaf):
+            leaf = next(iter(leaf.values() if isinstance(leaf, Mapping) else leaf))
+        self._device = leaf.device if hasattr(leaf, "detach") else None
+        return snapshot(obs)
+
+    def _given(self, action: Any) -> Any:
+        """In the observations' kind of array, and on their device."""
+        if self._device is None:
+            return action
+        import torch
+
+        return map_leaves(partial(torch.as_tensor, device=self._device), action)
+
+
+class GymnasiumVector(Simulator):
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        self.observation_space = env.single_observation_space
+        self.action_space = env.single_action_space
+        mode = getattr(env, "metadata", {}).get("autoreset_mode")
+        if mode is None and isinstance(env, gymnasium.Env):
+            raise UsageError(
+                f"{type(env).__name__} has several copies, and does not say when it resets them. "
+                "Set metadata['autoreset_mode'], or wrap it as an rsl_rl environment."
+            )
+        self.mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
+        self.restarts = self.mode != AutoresetMode.NEXT_STEP
+
+    def reset(self, seed: int) -> View:
+        obs, info = reset_values(self.env.reset(seed=seed))
+        return View(self._opening(obs), snapshot(read_info(info).get(MASK_KEY)))
+
+    def step(self, action: Any) -> Stepped:
+        obs, reward, terminated, truncated, info = step_values(self.env.step(self._given(action)))
+        terminated = read_flag_array("terminated", terminated, self.count)
+        truncated, info = read_flag_array("truncated", truncated, self.count), read_info(info)
+        view = View(snapshot(obs), snapshot(info.get(MASK_KEY)))
+        stepped = Stepped(view, snapshot(reward), terminated, truncated)
+        if not (info or self.restarts) or not (ended := ended_of(stepped)).any():
+            return stepped
+        final_obs = next((info[key] for key in FINAL_KEYS if key in info), None)
+        if self.mode == AutoresetMode.SAME_STEP:
+            last = info.get("final_info", {})
+            if not isinstance(last, Mapping):  # one dict for each copy
+                return self._with_finals(stepped, final_obs, None)._replace(
+                    info_of=last.__getitem__
+                )
+            stepped, info = self._with_finals(stepped, final_obs, last.get(MASK_KEY)), last or info
+        elif final_obs is not None:
+            raise BadValue(
+                0,
+                "info holds a final observation, so copies seem to reset in the step that ends "
+                "them: set metadata['autoreset_mode'] to AutoresetMode.SAME_STEP",
+            )
+        stepped = stepped._replace(info_of=_by_copy(info, self.count) if info else None)
+        return self._reset_ended(stepped, ended) if self.mode == AutoresetMode.DISABLED else stepped
+
+    def _with_finals(self, stepped: Stepped, obs: Any, mask: Any) -> Stepped:
+        if obs is None:
+            return stepped
+        ended, obs = ended_of(stepped), snapshot(obs)
+        is_listed = isinstance(obs, list) and not isinstance(self.observation_space, spaces.Tuple)
+        if is_listed or getattr(obs, "dtype", None) == np.dtype(object):
+            obs = stacked([snapshot(obs[index]) for index in np.flatnonzero(ended)])
+        else:
+            obs = take(obs, ended)
+        return stepped._replace(final=View(obs, take(snapshot(mask), ended)))
+
+    def _reset_ended(self, stepped: Stepped, ended: np.ndarray) -> Stepped:
+        obs, info = reset_values(self.env.reset(options={"reset_mask": ended.copy()}))
+        last, mask = stepped.view, snapshot(read_info(info).get(MASK_KEY))
+        if last.mask is not None:  # the reset's info speaks only of the copies that it reset
+            mask = map_leaves(partial(_with_rows, ended), last.mask, mask)
+        final = View(take(last.obs, ended), take(last.mask, ended))
+        return stepped._replace(view=View(snapshot(obs), mask), final=final)
+
+    def has_mask_method(self) -> bool:
+        if super().has_mask_method():
+            return True
+        inner = getattr(self.env, "unwrapped", self.env)
+        return hasattr(inner, "call") and all(inner.call("has_wrapper_attr", "action_masks"))
+
+    def method_masks(self) -> Any:
+        if super().has_mask_method():
+            return super().method_masks()
+        return stacked(snapshot(self.env.unwrapped.call("action_masks")))
+
+
+class Sb3Vector(Simulator):
+    """Its infos are a list, so masks in them are read one by one."""
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        self.observation_space, self.action_space = env.observation_space, env.action_space
+
+    def reset(self, seed: int) -> View:
+        self.env.seed(seed)
+        obs = self._opening(self.env.reset())
+        return View(obs, _listed_masks(self._reset_infos()))
+
+    def step(self, action: Any) -> Stepped:
+        obs, reward, done, infos = _four(self.env.step(self._given(action)))
+        done = read_flag_array("dones", done, self.count)
+        ended = np.flatnonzero(done).tolist()
+        last = [read_info(infos[index]) for index in ended]
+        truncated, final = np.zeros_like(done), None
+        truncated[ended] = [bool(info.get("TimeLimit.truncated")) for info in last]
+        if last and all("terminal_observation" in info for info in last):
+            finals = stacked([snapshot(info["terminal_observation"]) for info in last])
+            final = View(finals, _listed_masks(last))
+        opening, mask = self._reset_infos(), None
+        if opening and MASK_KEY in opening[0]:
+            mask = _listed_masks([opening[i] if done[i] else one for i, one in enumerate(infos)])
+        view = View(snapshot(obs), mask)
+        return Stepped(
+            view, snapshot(reward), done & ~truncated, truncated, final, infos.__getitem__
+        )
+
+    def _reset_infos(self) -> Sequence[Mapping[str, Any]]:
+        """A wrapper's own stay empty."""
+        return getattr(getattr(self.env, "unwrapped", self.env), "reset_infos", ())
+
+    def has_mask_method(self) -> bool:
+        has_attr = getattr(self.env, "has_attr", None)
+        return super().has_mask_method() or bool(has_attr and has_attr("action_masks"))
+
+    def method_masks(self) -> Any:
+        if super().has_mask_method():
+            return super().method_masks()
+        return stacked(snapshot(self.env.env_method("action_masks")))
+
+
+class RslRlVector(Simulator):
+    """It gives no final observations, and need have neither spaces nor a `reset`."""
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        obs = self._view(*self._observations()).obs
+        self.observation_space = _space_around(obs)
+        self.critic_only = ("critic",) if isinstance(obs, dict) and "critic" in obs else ()
+        self.action_space = spaces.Box(-np.inf, np.inf, (int(env.num_actions),))
+        for name in ("action_space", "single_action_space"):
+            declared = getattr(env, name, None)
+            if isinstance(declared, spaces.Space) and declared.shape in (
+                (),
+                self.action_space.shape,
+            ):
+                self.action_space = declared
+
+    def reset(self, seed: int) -> View:
+        if callable(getattr(self.env, "seed", None)):
+            self.env.seed(seed)
+        if hasattr(self.env, "reset"):
+            self.env.reset()
+        obs, extras = self._observations()
+        self._opening(obs)
+        return self._view(obs, extras)
+
+    def midway(self) -> np.ndarray | None:
+        if hasattr(self.env, "reset"):
+            return None
+        return np.asarray(snapshot(self.env.episode_length_buf)) != 0
+
+    def step(self, action: Any) -> Stepped:
+        obs, reward, done, extras = _four(self.env.step(self._given(action)))
+        done, extras = read_flag_array("dones", done, self.count), read_info(extras)
+        truncated = done & read_flag_array("time_outs", extras.get("time_outs"), self.count)
+        stepped = Stepped(self._view(obs, extras), snapshot(reward), done & ~truncated, truncated)
+        if not done.any():
+            return stepped
+        own = {key: value for key, value in extras.items() if key != "time_outs"}
+        return stepped._replace(info_of=_by_copy(own, self.count))
+
+    def _observations(self) -> tuple[Any, Mapping[str, Any]]:
+        returned = self.env.get_observations()
+        return (
+            (returned[0], read_info(returned[1])) if isinstance(returned, tuple) else (returned, {})
+        )
+
+    def _view(self, obs: Any, extras: Mapping[str, Any]) -> View:
+        """Before version 3, the groups other than the policy's came in the extras."""
+        if not isinstance(obs, Mapping) and "critic" in extras.get("observations", ()):
+            obs = {"policy": obs, "critic": extras["observations"]["critic"]}
+        return View(snapshot(obs), snapshot(extras.get(MASK_KEY)))
+
+
+# By an attribute that only this protocol has. Isaac Lab's rsl_rl wrapper also has Gymnasium's.
+PROTOCOLS: dict[str, type[Simulator]] = {
+    "get_observations": RslRlVector,
+    "single_observation_space": GymnasiumVector,
+    "step_async": Sb3Vector,
+}
+
+
+def protocol_of(env: Any) -> type[Simulator] | None:
+    """None for all but a batched simulator."""
+    if isinstance(env, type) or not hasattr(env, "num_envs"):
+        return None
+    return next((kind for name, kind in PROTOCOLS.items() if hasattr(env, name)), None)
+
+
+def simulator_of(env: Any) -> Simulator:
+    if (kind := protocol_of(env)) is None:
+        raise UsageError(
+            f"A {type(env).__name__} came where a batched simulator came before. Make the same "
+            "kind of environment at each call."
+        )
+    return kind(env)
+
+
+def ended_of(stepped: Stepped) -> np.ndarray:
+    """`[B]`. A copy ends when all its agents have."""
+    terminated, truncated = (flags.reshape(len(flags), -1) for flags in stepped[2:4])
+    return (terminated | truncated).all(1)
+
+
+def map_leaves(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
+    if isinstance(tree, Mapping):
+        return {key: map_leaves(function, tree[key], *(o[key] for o in others)) for key in tree}
+    if isinstance(tree, tuple | list):
+        return tuple(map_leaves(function, *nodes) for nodes in zip(tree, *others, strict=True))
+    return None if tree is None else function(tree, *others)
+
+
+def take(tree: Any, rows: Any) -> Any:
+    return map_leaves(lambda leaf: leaf[rows], tree)
+
+
+def stacked(values: Sequence[Any]) -> Any:
+    """The values of single copies as one batch."""
+    if isinstance(first := values[0], Mapping):
+        return {key: stacked([value[key] for value in values]) for key in first}
+    if isinstance(first, list | tuple) and not all(map(np.isscalar, first)):
+        return tuple(stacked(column) for column in zip(*values, strict=True))
+    return np.array(values)
+
+
+def _with_rows(rows: np.ndarray, old: np.ndarray, new: np.ndarray) -> np.ndarray:
+    joined = old.copy()
+    joined[rows] = new[rows]
+    return joined
+
+
+def _listed_masks(infos: Sequence[Mapping[str, Any]]) -> Any:
+    if not (infos and all(MASK_KEY in info for info in infos)):
+        return None
+    return stacked([snapshot(info[MASK_KEY]) for info in infos])
+
+
+def _by_copy(info: Mapping[str, Any], count: int) -> Callable[[int], dict[str, Any]]:
+    """`info` has an array for each key, and may say under `_key` which copies gave it."""
+    arrays = {
+        str(key): snapshot(values)
+        for key, values in info.items()
+        if getattr(values, "shape", None) == (count,) and key not in ("env_id", *FINAL_KEYS)
+    }
+    return lambda index: {
+        key: values[index]
+        for key, values in arrays.items()
+        if not key.startswith("_") and (f"_{key}" not in arrays or arrays[f"_{key}"][index])
+    }
+
+
+def _four(returned: Any) -> Sequence[Any]:
+    if not (isinstance(returned, tuple | list) and len(returned) == 4):
+        raise BadValue(
+            0, f"step() returned {shown(returned)}, not observations, rewards, dones and infos"
+        )
+    return returned
+
+
+def _space_around(obs: Any) -> spaces.Space[Any]:
+    if isinstance(obs, Mapping):
+        return spaces.Dict({key: _space_around(child) for key, child in obs.items()})
+    if obs.dtype == np.uint8:
+        return spaces.Box(0, 255, obs.shape[1:], np.uint8)
+    return spaces.Box(-np.inf, np.inf, obs.shape[1:])
