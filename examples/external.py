@@ -1,6 +1,6 @@
 """A simulator in another process that runs its own loop, and asks for each decision.
 
-rollick train ppo --env examples/external.py:make_env --steps 30000 --set envs_per_worker=4
+rollick train ppo examples/external.py:make_env --steps 30000 --set envs_per_worker=4
 
 Run as a program, this file is that simulator: a tank whose level is to be held at a half. It could
 be written in any language. It prints a line of JSON for each decision, and reads the answer.

@@ -1,6 +1,6 @@
 """VMAS, a batched simulator of teams, as a Gymnasium vector environment. It needs `vmas`.
 
-rollick train mappo --env examples/vmas_team.py:Vmas --steps 500000
+rollick train mappo examples/vmas_team.py:Vmas --steps 500000
 """
 
 import gymnasium

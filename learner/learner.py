@@ -219,6 +219,8 @@ class Learner:
         def on_host() -> MultiAgentBatch:
             if rows.live.is_cpu and not is_padded:
                 return rows
+            if isinstance(rollouts[0].rows.live, torch.Tensor):
+                return map_arrays(lambda tensor: tensor.cpu(), rows)
             return self._clipped(map_arrays(torch.from_numpy, join(sharing.select(rollouts, kept))))
 
         columns = columns[kept.start : kept.stop]

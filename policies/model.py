@@ -61,7 +61,7 @@ class Model(nn.Module):
         self.policy = nn.ModuleDict(self.policies)
         self.critic = nn.ModuleDict(self.critics | self.state_values)
         self.critic_encoder = nn.ModuleDict(self.privileged)
-        _to_evaluation_mode(self)
+        to_evaluation_mode(self)
 
     def observe(self, group: str, obs: Mapping[str, Tensor], counts: Tensor) -> None:
         """Adds the rows of a group's `obs` where `counts [N]` is true to the normalisers."""
@@ -141,7 +141,7 @@ class Model(nn.Module):
             layer.bias[outputs].mul_(factor)
 
 
-def _to_evaluation_mode(module: nn.Module) -> None:
+def to_evaluation_mode(module: nn.Module) -> None:
     """An RNN of torch's has no other use for the mode than to refuse gradients in evaluation."""
     for part in module.modules():
         part.training = isinstance(part, nn.RNNBase) and not part.dropout
@@ -153,7 +153,7 @@ def make_policies(
     """For acting only. `unpack` gives them their weights."""
     policies = {group: make_policy(spec, config) for group, spec in env_spec.groups.items()}
     together = nn.ModuleDict(policies)
-    _to_evaluation_mode(together)
+    to_evaluation_mode(together)
     set_precision(together, precision, torch.device("cpu"))
     for part in together.modules():
         if isinstance(part, MLP | VectorEncoder):

@@ -4,7 +4,7 @@ Nothing here needs torch or the environment, so the driver stays light and a pol
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -77,6 +77,9 @@ class Control:
         if self.sizes:
             return f"{place}, {list(self.sizes)} choices from {list(self.start)}"
         return f"{place}, shape {self.shape} from {list(self.low)} to {list(self.high)}"
+
+
+Decode = Callable[[Control, Any], Any]
 
 
 @dataclass(frozen=True)
@@ -228,9 +231,11 @@ class Spec:
             return self.controls[0].decode(discrete if self.branches else continuous)
         return _nest(self.nesting, [c.decode(x) for c, x in self._by_control(continuous, discrete)])
 
-    def decode_batch(self, continuous: np.ndarray, discrete: np.ndarray) -> Any:
+    def decode_batch(
+        self, continuous: np.ndarray, discrete: np.ndarray, decode: Decode = Control.decode_batch
+    ) -> Any:
         """The same as one action of arrays `[N, ...]`."""
-        leaves = [c.decode_batch(x) for c, x in self._by_control(continuous, discrete)]
+        leaves = [decode(c, x) for c, x in self._by_control(continuous, discrete)]
         return _nest(self.nesting, [[leaf] for leaf in leaves])[0]
 
     def _by_control(

@@ -53,6 +53,7 @@ class PolicyRunner:
     def __init__(self, policy: Policy, envs: int) -> None:
         agents = len(policy.spec.agents)
         self.policy = policy
+        self.forward: Callable[[Inputs], Output] = policy.forward
         self.state = RecurrentState.blank(policy, envs * agents)
         ids = np.tile(np.arange(agents, dtype=np.int32), envs)[:, None]
         self.identity = {AGENT_PART: ids} if agents > 1 else {}
@@ -62,7 +63,7 @@ class PolicyRunner:
         inputs = to_inputs(
             group_step.obs | self.identity, group_step.mask, group_step.first, self.state
         )
-        output = self.policy.forward(inputs)
+        output = self.forward(inputs)
         choice = select(self.policy, output)
         if output.memory is not None:
             state = RecurrentState(output.memory.numpy(), choice.continuous, choice.discrete)

@@ -1,25 +1,30 @@
 """The worker: steps its environments with the latest weights and ships what happened."""
 
 import logging
+import operator
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
+import torch
 
 from policies.action_selection import Noise, greedy
 from policies.backends.compiled import choose_backend
 from policies.config import Backend, Exploration, ModelConfig, Precision, Weights
 from policies.model import acting_tensors, make_policies, unpack
+from policies.parts import snapshot
 from policies.spec import CLOCK_PART, EnvSpec
-from rollout.batch import MultiAgentBatch, Rollout
+from rollout.batch import Batch, MultiAgentBatch, Rollout, map_arrays
 from rollout.buffer import RestartBuffer, RolloutBuffer, TurnBuffer, by_environment
 from rollout.compiled_inference import compiled_chooser
+from rollout.device.gathering import DeviceGatherer, can_gather
+from rollout.device.policies import DevicePolicies, acting_device
 from rollout.envs.adapters import adapt
-from rollout.envs.base import Envs, GroupStep, MakeEnv, TimeStep
+from rollout.envs.base import Envs, GroupStep, MakeEnv, TimeStep, blame
 from rollout.envs.batched import BatchedEnvs
 from rollout.envs.horizon import HorizonWatch
 from rollout.envs.pool import Call, Pool, Slot
@@ -39,6 +44,8 @@ class WorkerConfig:
     In a process of its own, as with `workers` above 0, an environment that raises is replaced, and
     one that hangs for `step_timeout_s` ends the process. Otherwise both end the run.
     `with_log_prob` may be off where the learner reads no log-probabilities, as from a replay.
+    `device` is where it acts, and `auto` is that of its simulator's tensors. A rollout that was
+    gathered on a device of the type `keeps_on` stays there.
     """
 
     envs_per_worker: int
@@ -50,6 +57,8 @@ class WorkerConfig:
     workers: int
     with_log_prob: bool = True
     backend: Backend = "auto"
+    device: str = "auto"
+    keeps_on: str | None = None
 
 
 class Worker:
@@ -116,7 +125,24 @@ class Worker:
             with self.process, self.watchdog.watching():
                 self.time_step = self.envs.reset(seeds)
             self.episode_tracker.begin(self.time_step)
+            self.on_device: DevicePolicies | None = None
+            self.gatherer: DeviceGatherer | None = None
+            if device := acting_device(config.device, self.envs):
+                self._act_on(device, seed)
             stack.pop_all()
+
+    def _act_on(self, device: torch.device, seed: int) -> None:
+        with ProcessState(ours=True):
+            described = self.env_spec, self.model_config, self.config.precision
+            self.on_device = networks = DevicePolicies(*described, device, seed)
+        for group, runner in self.runners.items():
+            runner.forward = partial(networks.forward_for_host, group, runner.policy)
+        message, envs = f"Workers act on {device}.", self.envs
+        if isinstance(envs, BatchedEnvs) and not self.opponent and can_gather(envs, device):
+            sizes = self.config.unroll, self.model_config.clock
+            self.gatherer = DeviceGatherer(envs, networks, self.runners, self.acting, *sizes)
+            message = f"Workers act and gather on {device}."
+        self.notices.append((logging.INFO, message))
 
     def collect(
         self, weights: Weights, rank: tuple[int, int] = (0, 1)
@@ -126,16 +152,24 @@ class Worker:
             raise self._failure
         began = time.perf_counter()
         unpack(weights.vector, self.tensors)
+        if self.on_device:
+            self.on_device.load(weights.vector)
         if self.opponent and weights.opponent:
             self.opponent.offer(weights.opponent)
         with self.process, self.watchdog.watching():
             playing = time.perf_counter()
-            joint_rows, episodes, stepping_s = self._play(weights.steps, rank)
-            playing_s = time.perf_counter() - playing
-        steps = int(np.sum([row.live for row in joint_rows[:-1]]))
+            places = ladder_places(*rank, len(self.slots))
+            if self.gatherer:
+                rows, steps, episodes = self._gather(self.gatherer, weights.steps, places)
+                stepping_s, playing_s = self.gatherer.stepping_s, time.perf_counter() - playing
+            else:
+                joint_rows, episodes, stepping_s = self._play(weights.steps, places)
+                playing_s = time.perf_counter() - playing
+                rows = self._rows(joint_rows)
+                steps = int(np.sum([row.live for row in joint_rows[:-1]]))
         origin = weights.version, self.config.seed, self.serial
         games = self.opponent.games() if self.opponent else ()
-        rollout = Rollout(self._rows(joint_rows), steps, *origin, games)
+        rollout = Rollout(rows, steps, *origin, games)
         self.serial += 1
         crashes, self.pool.crashes = self.pool.crashes, []
         seconds = {"stepping_s": stepping_s, "acting_s": playing_s - stepping_s}
@@ -149,18 +183,35 @@ class Worker:
             steps, weights.version, episodes, seconds, crashes, tuple(notices), self.epoch
         )
 
-    def _play(
-        self, steps: int, rank: tuple[int, int]
-    ) -> tuple[list[TimeStep], list[Episode], float]:
+    def _gather(
+        self, gatherer: DeviceGatherer, steps: int, places: np.ndarray
+    ) -> tuple[MultiAgentBatch, int, list[Episode]]:
+        if self.must_reset:
+            self.episode_tracker.begin(self._reset())
+            gatherer.restart()
+        error = gatherer.play(self.exploration, steps, places, self.config.with_log_prob)
+        episodes: list[Episode] = []
+        with blame(self.pool.name, [None]):
+            for stepped, time_step in gatherer.steps_played():
+                episodes += (ended := self.episode_tracker.add(stepped, time_step))
+                self.pool.credit(len(self.slots), bool(ended))
+        if error:
+            self.episode_tracker.add(np.zeros(len(self.slots), bool), gatherer.host.replace(error))
+            gatherer.restart()
+        groups = {g: by_environment(one, len(self.slots)) for g, one in gatherer.take().items()}
+        rows = self._in_columns_time(groups)
+        count = int(rows.live.sum().cpu())
+        if rows.live.device.type != self.config.keeps_on:
+            rows = map_arrays(snapshot, rows)
+        return rows, count, episodes
+
+    def _play(self, steps: int, places: np.ndarray) -> tuple[list[TimeStep], list[Episode], float]:
         selectors, choosers, opponent = {}, {}, self.opponent
-        places = ladder_places(*rank, len(self.slots))
         for group, runner in self.runners.items():
             by_agent = places.repeat(len(runner.policy.spec.agents))
             how = self.exploration, steps, by_agent, self.noise, self.config.with_log_prob
-            selectors[group], choosers[group] = (
-                selector(*how),
-                compiled_chooser(runner.policy, *how),
-            )
+            selectors[group] = selector(*how)
+            choosers[group] = None if self.on_device else compiled_chooser(runner.policy, *how)
             self.buffers[group].start(self._with_clock(self.time_step.groups[group]), runner.state)
 
         joint_rows, episodes, stepping_s = [self._joint_row(self.time_step)], list[Episode](), 0.0
@@ -230,13 +281,10 @@ class Worker:
         groups = {
             g: by_environment(buffer.batch, len(self.slots)) for g, buffer in self.buffers.items()
         }
-        some = next(iter(groups.values()))
         if self.opponent:
             groups = {group: self.opponent.without(group, batch) for group, batch in groups.items()}
-        if self.restarts:  # a copy's agents all keep its time
-            state = {name: some.obs[name][:, :, 0] for name in joint_rows[0].state}
-            ends = np.all([batch.terminated.all(2) for batch in groups.values()], axis=0)
-            return MultiAgentBatch(groups, state, some.live[:, :, 0], ends)
+        if self.restarts:
+            return self._in_columns_time(groups)
         if self.turns:  # columns keep their own time, so there are no joint rows
             live = np.any([batch.live.any(2) for batch in groups.values()], axis=0)
             return MultiAgentBatch(groups, {}, live, np.zeros_like(live))
@@ -247,6 +295,15 @@ class Worker:
         return MultiAgentBatch(
             groups, state, live, np.array([row.terminated for row in joint_rows[1:]])
         )
+
+    def _in_columns_time(self, groups: dict[str, Batch]) -> MultiAgentBatch:
+        """For a batched simulator, where all agents of a copy keep the same time."""
+        batches = list(groups.values())
+        timed = self.model_config.clock and self.model_config.reads_state
+        state = {CLOCK_PART: batches[0].obs[CLOCK_PART][:, :, 0]} if timed else {}
+        live = reduce(operator.or_, [batch.live.any(2) for batch in batches])
+        ends = reduce(operator.and_, [batch.terminated.all(2) for batch in batches])
+        return MultiAgentBatch(groups, state, live, ends)
 
     def evaluate(
         self,

@@ -10,6 +10,10 @@ import torch
 from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
+from rollout.batch import map_arrays
+from rollout.envs.simulators import map_leaves, stacked
+from tests.helpers import only, parts
+
 
 class Walk(gymnasium.Env):
     """It shows its copy, episode and step, and ends where those say, whatever the seed."""
@@ -38,13 +42,36 @@ class Walk(gymnasium.Env):
         return np.arange(3) != (self.time + self.copy) % 3
 
     def look(self, action):
-        obs = {"at": np.array([self.copy, self.episode, self.time], np.float32), "last": int(action)}
+        obs = {
+            "at": np.array([self.copy, self.episode, self.time], np.float32),
+            "last": int(action),
+        }
         return obs, {"action_mask": self.legal()} if self.where == "info" else {}
 
 
 def gymnasium_walks(num_envs, mode, mask="info"):
     makers = [partial(Walk, index, mask) for index in range(num_envs)]
     return SyncVectorEnv(makers, autoreset_mode=mode)
+
+
+class TensorWalks(VectorEnv):
+    """In tensors, with a final observation for every copy."""
+
+    single_observation_space, single_action_space = Walk.observation_space, Walk.action_space
+
+    def __init__(self, num_envs, mode):
+        self.walks = gymnasium_walks(num_envs, mode)
+        self.num_envs, self.metadata = num_envs, dict(self.walks.metadata)
+
+    def reset(self, *, seed=None, options=None):
+        return map_leaves(torch.as_tensor, self.walks.reset(seed=seed))
+
+    def step(self, actions):
+        *values, info = self.walks.step(actions.numpy())
+        if "final_obs" in info:
+            unset = {"at": np.full(3, np.nan, np.float32), "last": -1}
+            info["final_obs"] = stacked([one or unset for one in info["final_obs"]])
+        return map_leaves(torch.as_tensor, (*values, info))
 
 
 class Sb3Walks:
@@ -79,17 +106,17 @@ class Sb3Walks:
 class Reach:
     """The protocol of rsl_rl, in tensors. It has no reset, and can exist once in a process."""
 
-    num_actions, max_episode_length, device, made = 2, 5, "cpu", False
+    num_actions, max_episode_length, made = 2, 5, False
     single_action_space = spaces.Box(-1, 1, (2,))
 
-    def __init__(self, num_envs, log=None):
+    def __init__(self, num_envs, log=None, device="cpu"):
         if log:
             assert not Reach.made, "it exists already"
             Reach.made = True
             with Path(log).open("a") as file:
                 print(os.getpid(), file=file)
-        self.num_envs, self.place = num_envs, torch.randn(num_envs, 2)
-        self.episode_length_buf = torch.zeros(num_envs, dtype=torch.long)
+        self.num_envs, self.place = num_envs, torch.randn(num_envs, 2, device=device)
+        self.episode_length_buf = torch.zeros(num_envs, dtype=torch.long, device=device)
 
     def get_observations(self):
         return {"policy": self.place, "critic": self.episode_length_buf[:, None].float()}
@@ -99,14 +126,17 @@ class Reach:
         self.place += actions
         self.episode_length_buf += 1
         done = self.episode_length_buf == self.max_episode_length
-        self.episode_length_buf[done], self.place[done] = 0, torch.randn(int(done.sum()), 2)
-        return self.get_observations(), torch.ones(self.num_envs), done.long(), {"time_outs": done}
+        self.episode_length_buf *= ~done
+        self.place.copy_(torch.where(done[:, None], torch.randn_like(self.place), self.place))
+        rewards = torch.ones_like(self.place[:, 0])
+        return self.get_observations(), rewards, done.long(), {"time_outs": done}
 
 
 class Teams(VectorEnv):
     """Two like agents and another, in tensors. Each is paid its own number times its action."""
 
-    def __init__(self, num_envs, keyed=False):
+    def __init__(self, num_envs, keyed=False, device="cpu"):
+        self.device = device
         self.num_envs, self.metadata = num_envs, {"autoreset_mode": "SameStep"}
         self.names = ["a", "b", "c"] if keyed else None
         seen = [spaces.Box(0, 9, (size,)) for size in (1, 1, 2)]
@@ -120,7 +150,7 @@ class Teams(VectorEnv):
         return dict(zip(self.names, values, strict=True)) if self.names else values
 
     def reset(self, *, seed=None, options=None):
-        self.time = torch.zeros(self.num_envs, 1)
+        self.time = torch.zeros(self.num_envs, 1, device=self.device)
         return self.look(), {}
 
     def look(self):
@@ -129,8 +159,30 @@ class Teams(VectorEnv):
     def step(self, actions):
         actions = [actions[name] for name in self.names or range(3)]
         self.time += 1
-        cut = self.time[:, 0] > 1 + torch.arange(self.num_envs) % 2
+        cut = self.time[:, 0] > 1 + torch.arange(self.num_envs, device=self.device) % 2
         info = {"final_obs": self.look()}
-        self.time[cut] = 0
+        self.time *= ~cut[:, None]
         rewards = self.by_agent([(n + 1.0) * action for n, action in enumerate(actions)])
         return self.look(), rewards, torch.zeros_like(cut), cut, info
+
+
+def transitions(env, **settings):
+    """By copy, episode and step: all that a learner reads of it, but for the action's effect."""
+    worker, learner = parts("ppo", env, **settings)
+    found, steps, episodes = {}, 0, {}
+    for _ in range(60 // worker.config.unroll):
+        rollout, stats = worker.collect(learner.weights())
+        batch, steps = map_arrays(np.asarray, only(rollout)), steps + rollout.steps
+        at, last = (batch.obs[f"observation[{key!r}]"] for key in ("at", "last"))
+        for row, *column in np.argwhere(batch.live):
+            now, then = (row, *column), (row + 1, *column)
+            (action,) = batch.discrete[now]
+            assert last[then] == action and tuple(at[now]) not in found
+            found[tuple(at[now])] = (
+                (batch.first[now], batch.reward[now] - action / 4, batch.terminated[now]),
+                (batch.first[then], *at[then], *batch.mask[now], *batch.mask[then]),
+            )
+        for episode in stats.episodes:
+            episodes.setdefault(episode.env, []).append((episode.length, episode.info["n"]))
+    assert steps == len(found)
+    return {key: x for key, x in found.items() if key[1] < 6}, [episodes[n][:6] for n in range(3)]

@@ -88,9 +88,9 @@ class Step(Protocol):
 class Delivery(NamedTuple):
     """New rows as tensors. Each column has its environment's name, and its rollout's serial.
 
-    `on_host` gives the same rows on the CPU, without reading them back from a GPU. Among several
-    learners, `rows` are this one's share and may end with padding, which `on_host` and `columns`
-    leave out. `steps` counts those of all learners.
+    `on_host` gives the same rows on the CPU, and reads back only those that were gathered on a GPU.
+    Among several learners, `rows` are this one's share and may end with padding, which `on_host`
+    and `columns` leave out. `steps` counts those of all learners.
     """
 
     rows: MultiAgentBatch

@@ -40,6 +40,9 @@ class Uploader:
 
     def joined(self, rollouts: Sequence[Rollout]) -> MultiAgentBatch:
         """The rollouts side by side, in new tensors."""
+        if isinstance(rollouts[0].rows.live, Tensor):  # they were gathered on a device
+            rows = [map_arrays(lambda t: t.to(self.device), one.rows) for one in rollouts]
+            return map_arrays(lambda *tensors: torch.cat(tensors, dim=1), *rows)
         if self._stream is None and not self._staged:
             return map_arrays(lambda a: torch.from_numpy(a).to(self.device), join(rollouts))
         found = [self._staged.pop((one.source, one.serial), None) for one in rollouts]

@@ -17,6 +17,7 @@ OF_EVERY_RUN = {
     "env_files": [],
     "curriculum": [],
     "tracker": None,
+    "worker_device": "cpu",
     "model": {
         "board": False,
         "sets": {},

@@ -196,6 +196,9 @@ class Settings(Section):
     device: Choice[Literal["auto", "cpu", "cuda"]] = "auto"
     """The learner's device. `auto` takes a GPU if one is free and works. The log gives the choice
     and the reason."""
+    worker_device: Choice[Literal["auto", "cpu", "cuda"]] = "auto"
+    """Where workers compute their actions. `auto` is the CPU, unless a batched simulator's tensors
+    are on a GPU. `cuda` can pay for a large network."""
     precision: Choice[Literal["auto", "fp32", "bf16"]] = "auto"
     """Floating-point precision. Where the hardware supports it, `auto` computes the CNN of large
     images in bf16, and on a GPU all else in TF32. `bf16` also uses bf16 for small images and, on a

@@ -89,7 +89,18 @@ class Builder:
             workers=settings.workers,
             with_log_prob=self.algorithm.data != "replay",
             backend=settings.backend,
+            device=settings.worker_device,
+            keeps_on=self._shared_device(),
         )
+
+    def _shared_device(self) -> str | None:
+        """The learner's device, if it takes a batched simulator's rollouts in this process."""
+        from learner.device.choice import choose_device
+
+        settings = self.settings
+        if settings.workers or not self.env_spec.batched or settings.backend == "compiled":
+            return None
+        return "cuda" if choose_device(settings.device).name == "cuda" else None
 
     def for_learner(self) -> "Builder":
         """Without the environment, whose code the learner's node may lack."""

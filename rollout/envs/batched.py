@@ -1,13 +1,13 @@
 """Steps a batched simulator, of any protocol. Only the copies that end are looked at one by one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from policies.errors import RunError, UsageError
 from policies.parts import BadValue, all_true
-from policies.spec import MASK_KEY, EnvSpec, Spec
+from policies.spec import MASK_KEY, Control, Decode, EnvSpec, Spec
 from rollout.envs.base import FAILURES, Actions, GroupStep, TimeStep, blamed
 from rollout.envs.pool import Pool
 from rollout.envs.returned import finite_rewards, numbers_in, shown
@@ -42,10 +42,13 @@ class BatchedEnvs:
         try:
             after = self._after(self.simulator.step(joint_action(self.env_spec, actions)))
         except FAILURES as error:
-            opening = self.pool.replace(0, self._start, error)
-            after = opening._replace(broken=range(self.simulator.count))
+            return self.replace(error)
         self.current = after.restarted or after
         return after
+
+    def replace(self, error: BaseException) -> TimeStep:
+        self.current = self.pool.replace(0, self._start, error)
+        return self.current._replace(broken=range(self.simulator.count))
 
     def _start(self, env: Any, seed: int) -> TimeStep:
         self.simulator = simulator_of(env)
@@ -125,15 +128,7 @@ class BatchedEnvs:
         return groups
 
     def _own(self, values: Any, agent: Any) -> Any:
-        """One agent's values, from a list or a dict by agent, or from an array `[B, A, ...]`."""
-        if agent is None or values is None:
-            return values
-        try:
-            if isinstance(values, np.ndarray):
-                return values[:, agent_order(self.env_spec, self.simulator).index(agent)]
-            return values[agent]
-        except (LookupError, TypeError):
-            raise BadValue(0, f"{shown(values)} has nothing for agent {agent!r}") from None
+        return own_values(values, agent, lambda: agent_order(self.env_spec, self.simulator))
 
     def _mask(self, spec: Spec, obs: Any, given: Any, live: np.ndarray) -> Any:
         """Where nobody acts, a branch of which nothing is known counts as all legal."""
@@ -176,19 +171,31 @@ class _Given:
         return take(self._by_agent[agent], env)
 
 
+def own_values(values: Any, agent: Any, order: Callable[[], list[Any]]) -> Any:
+    """One agent's values, from a list or a dict by agent, or from an array `[B, A, ...]`."""
+    if agent is None or values is None:
+        return values
+    try:
+        if isinstance(values, Mapping | list | tuple):
+            return values[agent]
+        return values[:, order().index(agent)]
+    except (LookupError, TypeError):
+        raise BadValue(0, f"{shown(values)} has nothing for agent {agent!r}") from None
+
+
 def agent_order(env_spec: EnvSpec, simulator: Simulator) -> list[Any]:
     """That of the simulator's spaces, which an axis of agents follows."""
     agents: Any = simulator.action_space
     return list(agents.spaces) if env_spec.kind == "parallel" else list(range(len(agents)))
 
 
-def joint_action(env_spec: EnvSpec, actions: Actions) -> Any:
+def joint_action(env_spec: EnvSpec, actions: Actions, decode: Decode = Control.decode_batch) -> Any:
     by_agent = {}
     for group, spec in env_spec.groups.items():
         continuous, discrete, *_ = actions[group]
         for index, agent in enumerate(spec.agents):
             rows = slice(index, None, len(spec.agents))
-            by_agent[agent] = spec.decode_batch(continuous[rows], discrete[rows])
+            by_agent[agent] = spec.decode_batch(continuous[rows], discrete[rows], decode)
     if env_spec.kind == "tuple":
         return tuple(by_agent[agent] for agent in sorted(by_agent))
     return by_agent[None] if env_spec.kind == "single" else by_agent

@@ -18,6 +18,10 @@ from policies.spec import MASK_KEY
 from rollout.envs.returned import read_flag_array, read_info, reset_values, shown, step_values
 
 FINAL_KEYS = "final_obs", "final_observation"
+EARLY_RESET = (
+    "info holds a final observation, so copies seem to reset in the step that ends them: set "
+    "metadata['autoreset_mode'] to AutoresetMode.SAME_STEP"
+)
 
 
 class View(NamedTuple):
@@ -43,22 +47,39 @@ class Stepped(NamedTuple):
     info_of: Callable[[int], Mapping[str, Any]] | None = None
 
 
-class Simulator:
-    """The spaces are those of one copy. If it `restarts`, a copy's last step also resets it."""
+class RawStep(NamedTuple):
+    """The same in the simulator's own tensors. `final` has a row for every copy."""
 
-    restarts = True
+    view: View
+    reward: Any
+    terminated: Any
+    truncated: Any
+    final: View | None
+    info: Mapping[str, Any]
+
+
+class Simulator:
+    """The spaces are those of one copy. If it `restarts`, a copy's last step also resets it.
+
+    If it `steps_raw`, a step needs no value on the host. `device` is that of its tensors, if any.
+    """
+
+    restarts, steps_raw = True, False
     critic_only: tuple[str, ...] = ()
     observation_space: spaces.Space[Any]
     action_space: spaces.Space[Any]
 
     def __init__(self, env: Any) -> None:
         self.env, self.count = env, int(env.num_envs)
-        self._device: Any = None
+        self.device: Any = None
 
     def reset(self, seed: int) -> View:
         raise NotImplementedError
 
     def step(self, action: Any) -> Stepped:
+        raise NotImplementedError
+
+    def step_raw(self, action: Any) -> RawStep:
         raise NotImplementedError
 
     def midway(self) -> np.ndarray | None:
@@ -69,25 +90,28 @@ class Simulator:
         return hasattr(getattr(self.env, "unwrapped", self.env), "action_masks")
 
     def method_masks(self) -> Any:
+        return snapshot(self.raw_masks())
+
+    def raw_masks(self) -> Any:
         holder = self.env if hasattr(self.env, "action_masks") else self.env.unwrapped
         masks = holder.action_masks
-        return snapshot(masks() if callable(masks) else masks)
+        return masks() if callable(masks) else masks
 
     def _opening(self, obs: Any) -> Any:
         """Notes whether the observations are tensors, and on which device."""
         leaf = obs
         while isinstance(leaf, Mapping | tuple | list) and len(leaf):
             leaf = next(iter(leaf.values() if isinstance(leaf, Mapping) else leaf))
-        self._device = leaf.device if hasattr(leaf, "detach") else None
+        self.device = leaf.device if hasattr(leaf, "detach") else None
         return snapshot(obs)
 
     def _given(self, action: Any) -> Any:
         """In the observations' kind of array, and on their device."""
-        if self._device is None:
+        if self.device is None:
             return action
         import torch
 
-        return map_leaves(partial(torch.as_tensor, device=self._device), action)
+        return map_leaves(partial(torch.as_tensor, device=self.device), action)
 
 
 class GymnasiumVector(Simulator):
@@ -103,6 +127,7 @@ class GymnasiumVector(Simulator):
             )
         self.mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
         self.restarts = self.mode != AutoresetMode.NEXT_STEP
+        self.steps_raw = self.mode != AutoresetMode.DISABLED
 
     def reset(self, seed: int) -> View:
         obs, info = reset_values(self.env.reset(seed=seed))
@@ -125,13 +150,20 @@ class GymnasiumVector(Simulator):
                 )
             stepped, info = self._with_finals(stepped, final_obs, last.get(MASK_KEY)), last or info
         elif final_obs is not None:
-            raise BadValue(
-                0,
-                "info holds a final observation, so copies seem to reset in the step that ends "
-                "them: set metadata['autoreset_mode'] to AutoresetMode.SAME_STEP",
-            )
-        stepped = stepped._replace(info_of=_by_copy(info, self.count) if info else None)
+            raise BadValue(0, EARLY_RESET)
+        stepped = stepped._replace(info_of=info_by_copy(info, self.count) if info else None)
         return self._reset_ended(stepped, ended) if self.mode == AutoresetMode.DISABLED else stepped
+
+    def step_raw(self, action: Any) -> RawStep:
+        obs, reward, terminated, truncated, info = step_values(self.env.step(action))
+        view, final = View(obs, (info := read_info(info)).get(MASK_KEY)), None
+        last = info.get("final_info")
+        last = last if isinstance(last, Mapping) else {}
+        if (final_obs := next((info[key] for key in FINAL_KEYS if key in info), None)) is not None:
+            if not self.restarts:
+                raise BadValue(0, EARLY_RESET)
+            final = View(final_obs, last.get(MASK_KEY))
+        return RawStep(view, reward, terminated, truncated, final, last or info)
 
     def _with_finals(self, stepped: Stepped, obs: Any, mask: Any) -> Stepped:
         if obs is None:
@@ -211,9 +243,11 @@ class Sb3Vector(Simulator):
 class RslRlVector(Simulator):
     """It gives no final observations, and need have neither spaces nor a `reset`."""
 
+    steps_raw = True
+
     def __init__(self, env: Any) -> None:
         super().__init__(env)
-        obs = self._view(*self._observations()).obs
+        obs = snapshot(self._view(*self._observations()).obs)
         self.observation_space = _space_around(obs)
         self.critic_only = ("critic",) if isinstance(obs, dict) and "critic" in obs else ()
         self.action_space = spaces.Box(-np.inf, np.inf, (int(env.num_actions),))
@@ -231,8 +265,8 @@ class RslRlVector(Simulator):
         if hasattr(self.env, "reset"):
             self.env.reset()
         obs, extras = self._observations()
-        self._opening(obs)
-        return self._view(obs, extras)
+        view = self._view(obs, extras)
+        return View(self._opening(view.obs), snapshot(view.mask))
 
     def midway(self) -> np.ndarray | None:
         if hasattr(self.env, "reset"):
@@ -243,11 +277,19 @@ class RslRlVector(Simulator):
         obs, reward, done, extras = _four(self.env.step(self._given(action)))
         done, extras = read_flag_array("dones", done, self.count), read_info(extras)
         truncated = done & read_flag_array("time_outs", extras.get("time_outs"), self.count)
-        stepped = Stepped(self._view(obs, extras), snapshot(reward), done & ~truncated, truncated)
+        view = View(*map(snapshot, self._view(obs, extras)))
+        stepped = Stepped(view, snapshot(reward), done & ~truncated, truncated)
         if not done.any():
             return stepped
         own = {key: value for key, value in extras.items() if key != "time_outs"}
-        return stepped._replace(info_of=_by_copy(own, self.count))
+        return stepped._replace(info_of=info_by_copy(own, self.count))
+
+    def step_raw(self, action: Any) -> RawStep:
+        obs, reward, done, extras = _four(self.env.step(action))
+        done, own = done.flatten() != 0, dict(read_info(extras))
+        time_outs = own.pop("time_outs", None)
+        truncated = done & (False if time_outs is None else time_outs.flatten() != 0)
+        return RawStep(self._view(obs, own), reward, done & ~truncated, truncated, None, own)
 
     def _observations(self) -> tuple[Any, Mapping[str, Any]]:
         returned = self.env.get_observations()
@@ -259,7 +301,7 @@ class RslRlVector(Simulator):
         """Before version 3, the groups other than the policy's came in the extras."""
         if not isinstance(obs, Mapping) and "critic" in extras.get("observations", ()):
             obs = {"policy": obs, "critic": extras["observations"]["critic"]}
-        return View(snapshot(obs), snapshot(extras.get(MASK_KEY)))
+        return View(obs, extras.get(MASK_KEY))
 
 
 # By an attribute that only this protocol has. Isaac Lab's rsl_rl wrapper also has Gymnasium's.
@@ -325,7 +367,7 @@ def _listed_masks(infos: Sequence[Mapping[str, Any]]) -> Any:
     return stacked([snapshot(info[MASK_KEY]) for info in infos])
 
 
-def _by_copy(info: Mapping[str, Any], count: int) -> Callable[[int], dict[str, Any]]:
+def info_by_copy(info: Mapping[str, Any], count: int) -> Callable[[int], dict[str, Any]]:
     """`info` has an array for each key, and may say under `_key` which copies gave it."""
     arrays = {
         str(key): snapshot(values)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from policies.networks.mlp import plain_mlp
@@ -45,3 +46,13 @@ def tensors_in(found):
 
 def floats(found):
     return [t for t in tensors_in(found) if t.is_floating_point()]
+
+
+class OnlyMeta(TorchDispatchMode):
+    """Reading a meta tensor back raises by itself. This refuses tensors that stayed behind."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        tensors = [t for t in tree_leaves((args, kwargs, result)) if isinstance(t, torch.Tensor)]
+        assert all(t.is_meta or not t.dim() for t in tensors), f"{function} has a CPU tensor"
+        return result

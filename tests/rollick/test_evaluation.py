@@ -12,7 +12,7 @@ from policies.config import Game
 from rollick.config import resolve
 from rollick.store import checkpoints
 from rollick.training.console import name_limit
-from tests.envs import Counter, Pair, Relay, Strict, Turns
+from tests.envs import Counter, Pair, Strict, Turns
 from tests.helpers import assert_same, metrics, only, parts, train
 
 

@@ -5,8 +5,6 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import rollick
 from learner.step import GradientStep
@@ -30,7 +28,7 @@ from tests.helpers import (
     small,
     train,
 )
-from tests.learner.devices import Tracer, plainly
+from tests.learner.devices import OnlyMeta, Tracer, plainly
 
 MASKED = partial(Crowd, "branches", "info", "nested")
 HYBRID = partial(Crowd, "hybrid", "info", "nested")
@@ -45,16 +43,6 @@ every_algorithm = pytest.mark.parametrize(("algo", "env"), CASES)
 def settings_for(algo, env, folder, **settings):
     settings["threads"] = 1
     return settings | ({"bc.demos": demonstrate(folder, env)} if algo == "bc" else {})
-
-
-class OnlyMeta(TorchDispatchMode):
-    """Reading a meta tensor back raises by itself. This refuses tensors that stayed behind."""
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **kwargs or {})
-        tensors = [t for t in tree_leaves((args, kwargs, result)) if isinstance(t, torch.Tensor)]
-        assert all(t.is_meta or not t.dim() for t in tensors), f"{function} has a CPU tensor"
-        return result
 
 
 def steps_on_meta(algo, env, settings, monkeypatch):

@@ -89,7 +89,7 @@ def test_a_sequence_is_a_set_of_limited_size_and_exports(tmp_path):
     env, settings = f"{ROOT}/examples/dispatch.py:Dispatch", {"model__pick": "jobs"}
     train(tmp_path / "run", "ppo", env, model__max_items=20, model__memory="gru", **settings)
     export(str(tmp_path / "run"), str(tmp_path / "policy.onnx"))  # which compares it with `act`
-    with pytest.raises(rollick.UsageError, match="has 21 items, and `model.max_items` is 20"):
+    with pytest.raises(rollick.UsageError, match=r"has 21 items, and `model.max_items` is 20"):
         rollick.load(tmp_path / "run").act({"jobs": np.ones((21, 7))}, mask=np.ones(20))
     with pytest.raises(rollick.UsageError, match=r"has 64 rows, and .* only 20 choices"):
         parts("ppo", env, **settings)
@@ -99,7 +99,6 @@ def test_a_sequence_is_a_set_of_limited_size_and_exports(tmp_path):
 @pytest.mark.parametrize("algo", ["ppo", "dqn", "sac"])
 def test_only_critics_see_what_is_for_them(algo, backend, tmp_path):
     seen = spaces.Dict(open=spaces.Box(-1, 1, (2,)), hidden=spaces.Box(-1, 1, (4, 3)))
-
 
     settings = {"model__critic_only": ["hidden"], "model__sets": ["hidden"], "backend": backend}
     env = partial(Strict, seen=seen)

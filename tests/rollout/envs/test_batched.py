@@ -3,41 +3,18 @@
 import os
 from functools import partial
 
-import numpy as np
 import pytest
 from gymnasium.vector import AutoresetMode
 
 import rollick
 from rollick.loading.environments import find_env
 from rollick.tools.check import EnvCheck
-from tests.batched import Reach, Sb3Walks, Teams, Walk, gymnasium_walks
+from tests.batched import Reach, Sb3Walks, Teams, Walk, gymnasium_walks, transitions
 from tests.helpers import ALGORITHMS, ROOT, cli, only, parts, small, train
 
 BATCHED = f"{ROOT}/tests/batched.py"
 FORMS = {mode.value: partial(gymnasium_walks, mode=mode) for mode in AutoresetMode}
 FORMS["sb3"] = Sb3Walks
-
-
-def transitions(env, **settings):
-    """By copy, episode and step: all that a learner reads of it, but for the action's effect."""
-    worker, learner = parts("ppo", env, **settings)
-    found, steps, episodes = {}, 0, {}
-    for _ in range(60 // worker.config.unroll):
-        rollout, stats = worker.collect(learner.weights())
-        batch, steps = only(rollout), steps + rollout.steps
-        at, last = (batch.obs[f"observation[{key!r}]"] for key in ("at", "last"))
-        for row, *column in np.argwhere(batch.live):
-            now, then = (row, *column), (row + 1, *column)
-            (action,) = batch.discrete[now]
-            assert last[then] == action and tuple(at[now]) not in found
-            found[tuple(at[now])] = (
-                (batch.first[now], batch.reward[now] - action / 4, batch.terminated[now]),
-                (batch.first[then], *at[then], *batch.mask[now], *batch.mask[then]),
-            )
-        for episode in stats.episodes:
-            episodes.setdefault(episode.env, []).append((episode.length, episode.info["n"]))
-    assert steps == len(found)
-    return {key: x for key, x in found.items() if key[1] < 6}, [episodes[n][:6] for n in range(3)]
 
 
 @pytest.mark.parametrize("unroll", [1, 2, 5])
@@ -93,11 +70,13 @@ def test_every_command_works_without_a_single_form(tmp_path):
 @pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.cluster)])
 def test_a_simulator_is_made_once_in_a_process_and_never_in_the_driver(workers, tmp_path):
     log, script = tmp_path / "log", tmp_path / "stop.py"
-    script.write_text(f"import os\ndef note(line): open({str(log)!r} + '.me', 'w').write(str(os.getpid()))")
+    script.write_text(
+        f"import os\ndef note(line): open({str(log)!r} + '.me', 'w').write(str(os.getpid()))"
+    )
     settings = {"env_args.log": log, "eval.every_steps": 300, "callback": f"{script}:note"}
     options = [f"--set={key}={value}" for key, value in (settings | {"unroll": 4}).items()]
     options += ["--steps", 700, "--workers", workers, "--out", tmp_path / "run"]
-    done = cli("train", "ppo", "--env", f"{BATCHED}:Reach", *options)
+    done = cli("train", "ppo", f"{BATCHED}:Reach", *options)
     assert done.returncode == 0, done.stderr
     made, driver = log.read_text().split(), (tmp_path / "log.me").read_text()
     assert (driver not in made and len(made) == 2) if workers else made == [driver]

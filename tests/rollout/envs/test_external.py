@@ -34,7 +34,10 @@ def test_each_decision_is_one_step_and_an_abandoned_episode_is_unwound():
 
 @pytest.mark.parametrize(
     ("simulate", "message"),
-    [(lambda decide, seed: decide(0) / 0, "by zero"), (lambda decide, seed: decide(0), "must return")],
+    [
+        (lambda decide, seed: decide(0) / 0, "by zero"),
+        (lambda decide, seed: decide(0), "must return"),
+    ],
 )
 def test_a_failure_in_its_loop_ends_the_run_with_the_cause(simulate, message, tmp_path):
     with pytest.raises(rollick.RunError, match=message):

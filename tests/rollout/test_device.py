@@ -1,0 +1,153 @@
+"""Acting and gathering on a device. Without a GPU, the CPU or the `meta` device stands for it."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+import rollick
+from rollick.training.builder import Builder
+from rollout import worker as worker_module
+from rollout.batch import leaves, map_arrays
+from rollout.device.gathering import DeviceGatherer
+from rollout.exploration import selector
+from rollout.inference import to_inputs
+from tests.batched import Reach, Teams, TensorWalks, Walk, transitions
+from tests.envs import Crowd, Strict
+from tests.helpers import ALGORITHMS, DDPG, only, parts, rounds, train
+from tests.learner.devices import OnlyMeta
+
+
+@pytest.fixture
+def on_cpu(monkeypatch):
+    """Workers take the CPU for a device, which the learner shares."""
+    monkeypatch.setattr(worker_module, "acting_device", lambda *_: torch.device("cpu"))
+    monkeypatch.setattr(Builder, "_shared_device", lambda _: "cpu")
+
+
+@pytest.mark.parametrize("unroll", [1, 2, 5])
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_the_transitions_equal_those_of_separate_environments(mode, unroll, request):
+    wanted = transitions(Walk, unroll=unroll, minibatch=3)
+    request.getfixturevalue("on_cpu")
+    assert parts("ppo", env := partial(TensorWalks, mode=mode))[0].gatherer
+    assert transitions(env, unroll=unroll, minibatch=3) == wanted
+
+
+@pytest.mark.parametrize("algo", ALGORITHMS)
+def test_every_algorithm_learns_from_tensors_and_evaluates_between(algo, on_cpu, tmp_path):
+    env = partial(Teams, keyed=len(algo) % 2 == 0)
+    last = train(tmp_path, algo, env, model__clock=True, eval__every_steps=40).metrics
+    assert last["updates"] and not last["skipped_updates"] and 2 <= last["length_mean"] <= 3
+
+
+@pytest.mark.parametrize("env", [Reach, Teams, partial(TensorWalks, mode="SameStep")])
+def test_the_learner_recomputes_the_log_probabilities_from_carried_rows_too(env, on_cpu):
+    worker, learner = parts("ppo", env, model__memory="gru", lr=1e-30, normalize_observations=False)
+    ahead = 0
+    for _ in range(6):
+        rollout, ahead = worker.collect(learner.weights())[0], ahead + worker.gatherer.ahead
+        assert all(isinstance(leaf, torch.Tensor) for leaf in leaves(rollout.rows))
+        for group, samples in learner.update.whole_batch(rollout.rows).items():
+            acted = rollout.rows.groups[group].log_prob.flatten(0, 2)
+            torch.testing.assert_close(samples.log_prob[samples.live], acted[samples.live])
+    assert ahead
+
+
+@pytest.mark.parametrize(
+    ("algo", "settings"),
+    [
+        ("ppo", {}),
+        ("sac", {"warmup": 0}),
+        ("sac", {}),
+        ("dqn", {"warmup": 0, "epsilon_start": 0.5}),
+        ("dqn", {"warmup": 0, "exploration": "softmax", "temperature": 0.5}),
+        (DDPG, {"warmup": 0}),
+    ],
+)
+def test_actions_have_the_distribution_that_they_have_on_the_host(algo, settings, on_cpu):
+    actions = {"dqn": "branches", DDPG: "box"}.get(algo, "hybrid")
+    env = partial(Strict, actions, None if algo == DDPG else "info")
+    worker, learner = parts(algo, env, **settings)
+    weights = learner.weights()
+    noise = np.random.default_rng(0).normal(0, 0.15, len(weights.vector)).astype(np.float32)
+    worker.collect(weights._replace(vector=weights.vector + noise))
+    ((group, runner),), count = worker.runners.items(), 20_000
+    step = worker.time_step.groups[group]._replace(given=None)
+    step = map_arrays(lambda array: array[:1].repeat(count, axis=0), step)
+    how = worker.exploration, 0, np.zeros(count)
+    with torch.no_grad():
+        output = runner.forward(to_inputs(step.obs, step.mask, step.first, runner.state))
+        torch.testing.assert_close(output.raw, runner.policy.heads(output.features, None).raw)
+        host = selector(*how, worker.noise, True)(runner.policy, output)
+        continuous, discrete = (
+            t.numpy() for t in worker.on_device.selector(*how)(runner.policy, output)
+        )
+    for moment in np.mean, np.std:
+        np.testing.assert_allclose(moment(continuous, 0), moment(host.continuous, 0), atol=0.03)
+    for found, wanted in zip(discrete.T, host.discrete.T, strict=True):
+        assert set(found) == set(wanted)
+        np.testing.assert_allclose(np.bincount(found), np.bincount(wanted), atol=0.02 * count)
+
+
+def test_separate_environments_give_the_same_rollout_from_a_device(request):
+    def rollout():
+        worker, learner = parts("ppo", partial(Crowd, "hybrid", "info"), model__memory="lstm")
+        return worker.collect(learner.weights())[0].rows
+
+    wanted = rollout()
+    request.getfixturevalue("on_cpu")
+    map_arrays(partial(np.testing.assert_allclose, atol=1e-5), rollout(), wanted)
+
+
+@pytest.mark.parametrize(
+    ("algo", "env"), [("ppo", Reach), ("sac", Reach), ("mappo", Teams), ("r2d2", Teams)]
+)
+def test_a_step_stays_on_the_device_and_reads_nothing_back(algo, env, monkeypatch):
+    step, steps = DeviceGatherer.step, []
+
+    def guarded(*arguments):
+        with OnlyMeta():
+            steps.append(step(*arguments))
+
+    monkeypatch.setattr(DeviceGatherer, "step", guarded)
+    # Parameters stay the same objects, as on the way to a GPU.
+    monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", True)
+    monkeypatch.setattr(Builder, "_shared_device", lambda _: "meta")
+    monkeypatch.setattr(
+        torch.Tensor, "cpu", lambda t: torch.zeros(t.shape, dtype=t.dtype) if t.is_meta else t
+    )
+    settings = {"model__clock": True} | ({"warmup": 0} if algo in ("sac", "r2d2") else {})
+    worker, learner = parts(algo, partial(env, device="meta"), **settings)
+    rollout, _ = worker.collect(learner.weights())
+    assert steps == [None] * 8 and all(leaf.is_meta for leaf in leaves(rollout.rows))
+
+
+def test_wrong_values_are_named_before_anything_is_learned(on_cpu):
+    worker, learner = parts("ppo", Reach)
+    rounds(worker, learner, 1)
+    worker.pool.envs[0].place[1] = torch.nan
+    with pytest.raises(rollick.RunError, match=r"observation\['policy'\] holds NaN"):
+        worker.collect(learner.weights())
+
+
+def test_without_a_final_observation_the_one_before_stands_in(on_cpu):
+    worker, learner = parts("ppo", Reach)
+    rollout, stats = worker.collect(learner.weights())
+    assert only(rollout).obs["observation['critic']"][:7, 0, 0, 0].tolist() == [0, 1, 2, 3, 4, 4, 0]
+    assert any("no final" in text for _, text in stats.notices)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_a_gpu_that_is_not_there_is_refused():
+    with pytest.raises(rollick.UsageError, match="a worker finds no GPU"):
+        parts("ppo", "CartPole-v1", worker_device="cuda")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("algo", ["ppo", "sac"])
+def test_on_a_gpu_rollouts_stay_there(algo, cuda, tmp_path):
+    worker, learner = parts(algo, partial(Reach, device="cuda"))
+    assert all(leaf.is_cuda for leaf in leaves(rounds(worker, learner, 3).rows)) and learner.updates
+    assert train(tmp_path, algo, "Pendulum-v1", worker_device="cuda").metrics["updates"]
