@@ -1,7 +1,7 @@
 """Runs the learning rows, saves each result, and skips those already saved.
 
-A run is evaluated greedily over 100 episodes at every tenth of its budget. It stops at the first
-pass that 100 fresh episodes confirm. A row that takes under three minutes runs on three seeds.
+A run is evaluated greedily at every tenth of its budget, by default over 100 episodes. It stops at
+the first pass that fresh episodes confirm. A row of under three minutes runs on three seeds.
 """
 
 import argparse
@@ -13,12 +13,13 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 import yaml
 
 import rollick
 from benchmarks.rows import ROWS
 
-EPISODES, GAMES = 100, 1000
+GAMES = 1000
 SHORT_S = 180
 SEEDS = (0, 1, 2)
 TEACHERS = Path("results/teachers")
@@ -32,8 +33,17 @@ def run(name, seed, overrides):
     def play(seed):
         if row.unbeaten:
             return 1 - rollick.evaluate(out, GAMES, seed=seed, opponent="random")["losses"]
-        score = rollick.evaluate(out, EPISODES, seed=seed)["return_mean"] / row.unit
+        if row.opponent:
+            return rollick.evaluate(out, GAMES, seed=seed, opponent=row.opponent)["wins"]
+        score = rollick.evaluate(out, row.episodes, seed=seed)["return_mean"] / row.unit
         return row.demos.teacher.normalised(score, TEACHERS) if row.normalised else score
+
+    def leads(seed):
+        options = {"env": row.env, "seed": seed, "settings": row.rival_settings}
+        ours, theirs = (rollick.evaluate(one, row.episodes, **options) for one in (out, row.rival))
+        lead = np.subtract(ours["returns"], theirs["returns"])
+        result["ours_and_rival"] = [round(one["return_mean"], 3) for one in (ours, theirs)]
+        return lead.mean() > 2 * lead.std() / len(lead) ** 0.5
 
     def evaluate(metrics):
         done = len(result["curve"])
@@ -47,9 +57,12 @@ def run(name, seed, overrides):
         if row.settles:
             result["passed"] = score == row.target
             return False
-        if score >= row.target:
+        reached = score >= row.target
+        if reached and row.rival:
+            reached = leads(3000 + done) and leads(4000 + done)
+        if reached:
             result["passed"] = not row.control
-        return score >= row.target
+        return bool(reached)
 
     settings = row.settings | {"checkpoint_every_steps": tenth} | overrides
     with tempfile.TemporaryDirectory() as out:

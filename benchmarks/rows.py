@@ -14,7 +14,9 @@ class Row:
 
     `quick` rows, one per algorithm, are `--quick`. A `normalised` score is 0 for random play and
     1 for the teacher of `demos`. With `unbeaten`, it is the share of 1,000 games against random
-    play that are not lost. Returns are divided by `unit`.
+    play that are not lost. Against an `opponent` it is the share that are won. Returns are divided
+    by `unit`. With a `rival`, the policy must also lead that script by two standard errors on the
+    same episodes, which are played with `rival_settings`.
     """
 
     algo: str
@@ -29,6 +31,10 @@ class Row:
     normalised: bool = False
     unbeaten: bool = False
     unit: float = 1.0
+    episodes: int = 100
+    opponent: str | None = None
+    rival: str | None = None
+    rival_settings: dict = field(default_factory=dict)
 
 
 CARTPOLE = "CartPole-v1"
@@ -74,6 +80,11 @@ def example(name):
     return yaml.safe_load(Path(f"examples/{name}.yaml").read_text())
 
 
+def from_example(name, target, **more):
+    settings = example(name)
+    return Row(settings["algo"], settings["env"], target, settings["steps"], settings, **more)
+
+
 TICTACTOE = example("tictactoe")
 ROWS = {
     "ppo-cartpole": Row("ppo", CARTPOLE, 475, 200_000, quick=True),
@@ -95,6 +106,19 @@ ROWS = {
     "a3c-vault": Row("a3c", VAULT, 0.9, 300_000, GRU),
     "ppo-tictactoe": Row(
         "ppo", TICTACTOE["env"], 0.981, TICTACTOE["steps"], TICTACTOE, unbeaten=True
+    ),
+    "ppo-connect-four": from_example(
+        "connect_four", 0.7, opponent="examples/connect_four.py:win_or_block"
+    ),
+    "ppo-tours": from_example(
+        "tours",
+        -4.3,
+        episodes=1000,
+        rival="examples/tours.py:nearest_neighbour",
+        rival_settings={"env_args.points": 30},
+    ),
+    "ppo-dispatch": from_example(
+        "dispatch", -20, episodes=1000, rival="examples/dispatch.py:apparent_cost"
     ),
     "dqn-cartpole": Row("dqn", CARTPOLE, 475, 300_000, quick=True),
     "apex-cartpole": Row("apex", CARTPOLE, 475, 300_000, quick=True),

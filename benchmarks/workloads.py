@@ -140,6 +140,13 @@ PONG = {"algo": "ppo", "unroll": 32, "epochs": 1, "minibatch": 256}
 SB3_PONG = {"algo": "PPO", "policy": "CnnPolicy", "envs": 16, "n_steps": 32}
 SB3_PONG |= {"n_epochs": 1, "batch_size": 256}
 
+COPIES, ROWS = 4096, 4096 * 24
+BATCHED = {"algo": "ppo", "unroll": 24, "epochs": 5, "minibatch": ROWS // 4, "lr": 3e-3}
+BATCHED |= {"model.hidden": [64, 64]}
+RSL_RL = {"envs": COPIES, "unroll": 24}
+RSL_RL["algorithm"] = {"num_learning_epochs": 5, "num_mini_batches": 4}
+ONE_PASS = {"algo": "ppo", "unroll": 32, "epochs": 1, "minibatch": 8192, "model.hidden": [64, 64]}
+
 LSTM = {"model.memory": "lstm", "model.memory_size": 64}
 SB3_LSTM = SB3_PPO | {"package": "sb3_contrib", "algo": "RecurrentPPO", "policy": "MlpLstmPolicy"}
 SB3_LSTM["policy_kwargs"] = {
@@ -261,6 +268,22 @@ WORKLOADS = {
             "Rollick, native, bf16": extra(ours(16, PONG | NATIVE | BF16, target=2.8)),
             "SB3": sb3(SB3_PONG, SB3_PONG | {"subprocesses": True}, threads=[2]),
         },
+    ),
+    "batched": Workload(
+        "benchmarks/point_masses.py:PointMasses",
+        skip=2 * ROWS,
+        steps=30 * ROWS,
+        sides={
+            "Rollick": ours(COPIES, BATCHED, [1], target=3),
+            "Rollick, workers 0": ours(COPIES, BATCHED, [0], target=3),
+            "rsl_rl": Side("rsl_rl_ppo", [RSL_RL | {"threads": n} for n in (1, 2)]),
+        },
+    ),
+    "one-pass": Workload(
+        "CartPole-v1",
+        skip=2**19,
+        steps=2**23,
+        sides={"Rollick, native": ours(COPIES, ONE_PASS | NATIVE)},
     ),
     "lstm": Workload(
         "CartPole-v1",

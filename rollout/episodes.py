@@ -1,11 +1,15 @@
 """Adds up episodes as they are played."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from policies.spec import EnvSpec
 from rollout.envs.base import TimeStep
+
+# Up to this many are closed quicker one by one than as arrays.
+FEW_EPISODES = 8
 
 
 class Episode(NamedTuple):
@@ -69,7 +73,17 @@ class EpisodeTracker:
                 self.close(env)
             ended = [env for env in ended if env not in partial]
             self._midway -= partial
+        if len(ended) > FEW_EPISODES:
+            return self._close_many(ended, time_step.infos)
         return [self.close(env, time_step.infos.get(env)) for env in ended] if ended else []
+
+    def _close_many(self, envs: list[int], infos: Mapping[int, dict[str, float]]) -> list[Episode]:
+        rows = np.array(envs)
+        returns = np.concatenate([totals[rows] for totals in self._by_env], axis=1).tolist()
+        lengths = self.lengths[rows].tolist()
+        for totals in (self.lengths, *self._by_env):
+            totals[rows] = 0
+        return list(map(Episode, envs, lengths, map(tuple, returns), map(infos.get, envs)))
 
     def close(self, env: int, info: dict[str, float] | None = None) -> Episode:
         returns: list[float] = []

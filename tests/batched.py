@@ -109,7 +109,8 @@ class Reach:
     num_actions, max_episode_length, made = 2, 5, False
     single_action_space = spaces.Box(-1, 1, (2,))
 
-    def __init__(self, num_envs, log=None, device="cpu"):
+    def __init__(self, num_envs, log=None, device="cpu", final=False):
+        self.final = final
         if log:
             assert not Reach.made, "it exists already"
             Reach.made = True
@@ -126,10 +127,11 @@ class Reach:
         self.place += actions
         self.episode_length_buf += 1
         done = self.episode_length_buf == self.max_episode_length
+        last = {"final_obs": map_leaves(torch.clone, self.get_observations())} if self.final else {}
         self.episode_length_buf *= ~done
         self.place.copy_(torch.where(done[:, None], torch.randn_like(self.place), self.place))
         rewards = torch.ones_like(self.place[:, 0])
-        return self.get_observations(), rewards, done.long(), {"time_outs": done}
+        return self.get_observations(), rewards, done.long(), {"time_outs": done} | last
 
 
 class Teams(VectorEnv):

@@ -12,7 +12,7 @@ from policies.networks.mlp import MLP, initialized
 from policies.networks.normalizer import ObservationNormalizer
 from policies.parts import Part
 
-HEADS = 4
+HEADS = 2
 # An absent item's logit in attention. It is finite, so that an empty set gives no NaN.
 UNSEEN = -1e9
 # In a policy's features, each item that can be picked has its embedding and then a flag.

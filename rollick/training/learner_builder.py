@@ -38,6 +38,7 @@ from rollick.training.builder import Builder
 from rollick.training.learner_inputs import LearnerInputs
 
 NEVER = 10**15
+LARGE_MINIBATCH = 1024
 
 
 def build_learner(
@@ -147,7 +148,10 @@ def _model(builder: Builder, inputs: LearnerInputs, device: str) -> Model:
 
 
 def _threads(builder: Builder, model: Model) -> int:
-    if sum(parameter.numel() for parameter in model.parameters()) < WORTH_THREADS:
+    """A weight counts once for each item of a set, and more often in a very large minibatch."""
+    items = max([1, *(part.shape[0] for part in builder.env_spec.parts if part.kind == "set")])
+    uses = items * max(builder.settings.minibatch // LARGE_MINIBATCH, 1)
+    if uses * sum(parameter.numel() for parameter in model.parameters()) < WORTH_THREADS:
         return 1
     # Unless it learns from fresh rollouts, a large network leaves workers waiting most of the time.
     busy = builder.settings.workers // (1 if builder.algorithm.data == "rollouts" else 2)

@@ -174,8 +174,7 @@ class DeviceGatherer:
         host: Any = map_arrays(lambda *steps: snapshot(torch.stack(steps)), *columns)
         for row, step in enumerate(played):
             ends, infos = np.flatnonzero(host.ended[row]).tolist(), {}
-            if ends and step.info:
-                info_of = info_by_copy(step.info, len(step.ended))
+            if ends and (info_of := info_by_copy(step.info, len(step.ended))):
                 infos = {env: numbers_in(info_of(env)) for env in ends}
             groups = {group: _paid(paid[row]) for group, paid in host.rewards.items()}
             yield (

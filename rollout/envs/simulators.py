@@ -151,7 +151,7 @@ class GymnasiumVector(Simulator):
             stepped, info = self._with_finals(stepped, final_obs, last.get(MASK_KEY)), last or info
         elif final_obs is not None:
             raise BadValue(0, EARLY_RESET)
-        stepped = stepped._replace(info_of=info_by_copy(info, self.count) if info else None)
+        stepped = stepped._replace(info_of=info_by_copy(info, self.count))
         return self._reset_ended(stepped, ended) if self.mode == AutoresetMode.DISABLED else stepped
 
     def step_raw(self, action: Any) -> RawStep:
@@ -241,7 +241,7 @@ class Sb3Vector(Simulator):
 
 
 class RslRlVector(Simulator):
-    """It gives no final observations, and need have neither spaces nor a `reset`."""
+    """It need have neither spaces, nor a `reset`, nor final observations."""
 
     steps_raw = True
 
@@ -282,6 +282,8 @@ class RslRlVector(Simulator):
         if not done.any():
             return stepped
         own = {key: value for key, value in extras.items() if key != "time_outs"}
+        if (final := extras.get("final_obs")) is not None:
+            stepped = stepped._replace(final=View(take(snapshot(final), done)))
         return stepped._replace(info_of=info_by_copy(own, self.count))
 
     def step_raw(self, action: Any) -> RawStep:
@@ -289,7 +291,8 @@ class RslRlVector(Simulator):
         done, own = done.flatten() != 0, dict(read_info(extras))
         time_outs = own.pop("time_outs", None)
         truncated = done & (False if time_outs is None else time_outs.flatten() != 0)
-        return RawStep(self._view(obs, own), reward, done & ~truncated, truncated, None, own)
+        final = None if (last := own.pop("final_obs", None)) is None else View(last)
+        return RawStep(self._view(obs, own), reward, done & ~truncated, truncated, final, own)
 
     def _observations(self) -> tuple[Any, Mapping[str, Any]]:
         returned = self.env.get_observations()
@@ -367,13 +370,15 @@ def _listed_masks(infos: Sequence[Mapping[str, Any]]) -> Any:
     return stacked([snapshot(info[MASK_KEY]) for info in infos])
 
 
-def info_by_copy(info: Mapping[str, Any], count: int) -> Callable[[int], dict[str, Any]]:
+def info_by_copy(info: Mapping[str, Any], count: int) -> Callable[[int], dict[str, Any]] | None:
     """`info` has an array for each key, and may say under `_key` which copies gave it."""
     arrays = {
         str(key): snapshot(values)
         for key, values in info.items()
         if getattr(values, "shape", None) == (count,) and key not in ("env_id", *FINAL_KEYS)
     }
+    if not arrays:
+        return None
     return lambda index: {
         key: values[index]
         for key, values in arrays.items()

@@ -132,11 +132,13 @@ def test_wrong_values_are_named_before_anything_is_learned(on_cpu):
         worker.collect(learner.weights())
 
 
-def test_without_a_final_observation_the_one_before_stands_in(on_cpu):
-    worker, learner = parts("ppo", Reach)
+@pytest.mark.parametrize("final", [False, True])
+def test_without_a_final_observation_the_one_before_stands_in(final, on_cpu):
+    worker, learner = parts("ppo", partial(Reach, final=final))
     rollout, stats = worker.collect(learner.weights())
-    assert only(rollout).obs["observation['critic']"][:7, 0, 0, 0].tolist() == [0, 1, 2, 3, 4, 4, 0]
-    assert any("no final" in text for _, text in stats.notices)
+    times = only(rollout).obs["observation['critic']"][:7, 0, 0, 0]
+    assert times.tolist() == [0, 1, 2, 3, 4, 5 if final else 4, 0]
+    assert any("no final" in text for _, text in stats.notices) != final
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")

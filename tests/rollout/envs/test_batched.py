@@ -24,6 +24,17 @@ def test_the_transitions_equal_those_of_separate_environments(form, unroll):
     assert found == transitions(Walk, unroll=unroll, minibatch=3) and len(found[0]) > 40
 
 
+def test_many_episodes_that_end_together_are_counted_as_single_ones_are():
+    def episodes(env):
+        worker, learner = parts("ppo", env, envs_per_worker=60)
+        stats = worker.collect(learner.weights())[1]
+        return [(one.env, one.length, one.info["n"], int(one.score)) for one in stats.episodes]
+
+    found = episodes(FORMS["NextStep"])
+    assert found == episodes(Walk) and len(found) > 100
+    assert all(n == length and score >= n * (n + 1) // 2 for _, length, n, score in found)
+
+
 def test_masks_may_come_from_a_method_of_each_copy():
     env = partial(gymnasium_walks, mode="NextStep", mask="method")
     assert transitions(env) == transitions(Walk)
@@ -53,6 +64,13 @@ def test_without_a_final_observation_the_one_before_stands_in_and_the_log_says_s
     assert not batch.terminated.any() and not batch.live[5].any()
     said = [sum("no final" in text for _, text in one.notices) for one in (first, second)]
     assert said == [1, 0]
+
+
+def test_a_final_observation_of_rsl_rl_is_taken():
+    worker, learner = parts("ppo", partial(Reach, final=True))
+    rollout, stats = worker.collect(learner.weights())
+    assert only(rollout).obs["observation['critic']"][:7, 0, 0, 0].tolist() == [0, 1, 2, 3, 4, 5, 0]
+    assert not stats.notices
 
 
 def test_every_command_works_without_a_single_form(tmp_path):
