@@ -141,7 +141,7 @@ SB3_PONG = {"algo": "PPO", "policy": "CnnPolicy", "envs": 16, "n_steps": 32}
 SB3_PONG |= {"n_epochs": 1, "batch_size": 256}
 
 COPIES, ROWS = 4096, 4096 * 24
-BATCHED = {"algo": "ppo", "unroll": 24, "epochs": 5, "minibatch": ROWS // 4, "lr": 3e-3}
+BATCHED = {"algo": "ppo", "unroll": 24, "epochs": 5, "minibatch": ROWS // 4, "lr": 1e-2}
 BATCHED |= {"model.hidden": [64, 64]}
 RSL_RL = {"envs": COPIES, "unroll": 24}
 RSL_RL["algorithm"] = {"num_learning_epochs": 5, "num_mini_batches": 4}

@@ -3,4 +3,4 @@
 algo: ppo
 env: pettingzoo.classic.connect_four.connect_four:raw_env
 self_play: true
-steps: 4000000
+steps: 3000000

@@ -2,7 +2,7 @@
 # rollick compare runs/tours examples/tours.py:nearest_neighbour --set env_args.points=30
 algo: ppo
 env: examples/tours.py:Tours
-steps: 2000000
+steps: 1000000
 model:
   sets: {points: unvisited}
   pick: points

@@ -107,14 +107,17 @@ class RestartBuffer:
     def write(
         self, before: GroupStep, state: RecurrentState, choice: Choice, after: GroupStep
     ) -> None:
-        batch, at = self.batch, (self.rows, self.columns)
-        batch.live[at], batch.reward[at] = before.live, after.reward
-        batch.terminated[at] = after.terminated
-        for field, values in zip(_CHOSEN, choice, strict=True):
+        fields = {"live": before.live, "reward": after.reward, "terminated": after.terminated}
+        at = self._places()
+        for field, values in (fields | dict(zip(_CHOSEN, choice, strict=True))).items():
             if values is not None and values.size:
-                getattr(batch, field)[at] = values
+                _put_rows(at, getattr(self.batch, field), values)
         self.rows += 1
         self._observe(after, slice(None))
+
+    def _places(self) -> np.ndarray:
+        """Each column's present row, among all `T * N`."""
+        return self.rows * len(self.columns) + self.columns
 
     def restart(self, group_step: GroupStep) -> None:
         """After the final observations, the first ones of the next episodes."""
@@ -125,10 +128,10 @@ class RestartBuffer:
         self._observe(group_step, columns)
 
     def _observe(self, group_step: GroupStep, columns: np.ndarray | slice) -> None:
-        at = self.rows[columns], self.columns[columns]
+        at = self._places()[columns]
 
         def put(to: np.ndarray, of: np.ndarray) -> None:
-            to[at] = of[columns]
+            _put_rows(at, to, of[columns])
 
         for field in _OBSERVED:
             map_arrays(put, getattr(self.batch, field), getattr(group_step, field))
@@ -213,6 +216,13 @@ class TurnBuffer:
     @property
     def full(self) -> bool:
         return self.rows is not None and bool(self.rows.max() == self.unroll)
+
+
+def _put_rows(at: np.ndarray, to: np.ndarray, rows: np.ndarray) -> None:
+    """Into `to [T, N, ...]`. numpy moves a row several times quicker as one opaque item."""
+    item = np.dtype((np.void, to[0, 0].nbytes))
+    rows = np.ascontiguousarray(rows, to.dtype)
+    to.reshape(-1).view(item)[at] = rows.reshape(-1).view(item)
 
 
 _OBSERVED = ("obs", "mask", "first")

@@ -38,7 +38,7 @@ from rollick.training.builder import Builder
 from rollick.training.learner_inputs import LearnerInputs
 
 NEVER = 10**15
-LARGE_MINIBATCH = 1024
+LARGE_MINIBATCH = 512
 
 
 def build_learner(
@@ -153,8 +153,9 @@ def _threads(builder: Builder, model: Model) -> int:
     uses = items * max(builder.settings.minibatch // LARGE_MINIBATCH, 1)
     if uses * sum(parameter.numel() for parameter in model.parameters()) < WORTH_THREADS:
         return 1
-    # Unless it learns from fresh rollouts, a large network leaves workers waiting most of the time.
-    busy = builder.settings.workers // (1 if builder.algorithm.data == "rollouts" else 2)
+    # With a replay, sets or very large minibatches, the workers wait most of the time.
+    is_even = builder.algorithm.data == "rollouts" and uses == 1
+    busy = builder.settings.workers // (1 if is_even else 2)
     return max((cores() - busy) // builder.settings.learners, 1)
 
 

@@ -133,7 +133,7 @@ def test_planes_of_zeros_and_ones_are_not_scaled_as_bytes():
 
 
 def test_unusable_parts_are_left_out_with_one_warning():
-    space = spaces.Dict(mission=spaces.Text(5), queue=spaces.Sequence(NUMBER), x=NUMBER)
+    space = spaces.Dict(mission=spaces.Text(5), queue=spaces.Sequence(spaces.Text(5)), x=NUMBER)
     with pytest.warns(UserWarning, match="mission.*queue") as caught:
         assert [part.path for part in spec_of(space).parts] == [("x",)]
     assert len(caught) == 1
