@@ -56,7 +56,7 @@ class Model(nn.Module):
             if make:
                 self.critics[group] = make(size, spec, config)
             elif policy.has_q_values and size > policy.size:
-                self.state_values[group] = mlp_on_features(config, spec.items, size, 1, gain=0.01)
+                self.state_values[group] = mlp_on_features(config, spec, size, 1, gain=0.01)
         # The plain dicts above keep their types and are quick to read; these register them.
         self.policy = nn.ModuleDict(self.policies)
         self.critic = nn.ModuleDict(self.critics | self.state_values)

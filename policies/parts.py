@@ -33,7 +33,8 @@ class Part:
     A set is stored as float32 `[items, features]`. A row of zeros is absent, unless the part named
     `present` says which rows are there. A `sequence` comes as a list of items, and is padded to its
     `shape`, whose last feature is 1 for each item. The first discrete choices stand for the rows
-    of the set that is `picked`. An image that is a `board` is convolved cell by cell.
+    of the set that is `picked`. An image that is a `board` is convolved cell by cell, and
+    the first `places` choices are also scored as its columns or cells.
     """
 
     name: str
@@ -49,6 +50,7 @@ class Part:
     picked: bool = False
     critic_only: bool = False
     board: bool = field(default=False, compare=False)
+    places: int = field(default=0, compare=False)
 
     @cached_property
     def stored_shape(self) -> tuple[int, ...]:

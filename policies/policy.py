@@ -82,7 +82,7 @@ class Policy(nn.Module):
             self.core = RecurrentCore(config.memory, inputs, config.memory_size)
             self.size += self.core.size
             self.memory_size = self.core.memory_size
-        self.head = mlp_on_features(config, self.items, self.size, self.output_size(), 0.01, True)
+        self.head = mlp_on_features(config, spec, self.size, self.output_size(), 0.01, True)
 
     def output_size(self) -> int:
         """The width of the head's last layer."""

@@ -66,6 +66,16 @@ class Roles:
             for part in assigned
         )
 
+    def with_places(self, parts: tuple[Part, ...], choices: int) -> tuple[Part, ...]:
+        """Notes a board that has a column for each of `choices`, or a cell for each but a pass."""
+        boards = [part for part in parts if part.board and not part.critic_only]
+        if isinstance(self.images, tuple) or self.pick or len(boards) != 1:
+            return parts
+        _, height, width = boards[0].stored_shape
+        places = {width: width, height * width: height * width, height * width + 1: height * width}
+        board = dataclasses.replace(boards[0], places=places.get(choices, 0))
+        return tuple(board if part is boards[0] else part for part in parts)
+
     def _assigned(self, part: Part, parts: Sequence[Part]) -> Part:
         if isinstance(self.images, tuple):
             stored = self.stored(part.name) or part

@@ -31,14 +31,15 @@ def read_spec(
 ) -> Spec:
     controls, nesting = read_controls(action_space)
     parts = roles.assign(read_parts(observation_space, "observation", roles))
-    discrete = any(control.sizes for control in controls)
+    discrete = next((control.sizes[0] for control in controls if control.sizes), 0)
+    parts = roles.with_places(parts, discrete)
     spec = Spec(agents, parts, controls, nesting, mask if discrete else None)
     if sum(part.picked for part in parts) > 1:
         raise UsageError(f"`model.pick` is {roles.pick!r}, and several sets have that key.")
-    if (choices := spec.branches[0] if discrete else 0) < spec.items:
+    if discrete < spec.items:
         raise UsageError(
             f"`model.pick` has {spec.items} rows, and the action's first discrete branch has only "
-            f"{choices} choices. Give it one for each row; a Sequence has `model.max_items` rows."
+            f"{discrete} choices. Give it one for each row; a Sequence has `model.max_items` rows."
         )
     return spec
 

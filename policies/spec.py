@@ -132,8 +132,12 @@ class Spec:
 
     @cached_property
     def items(self) -> int:
-        """How many of the first discrete choices stand for the rows of a set."""
-        return next((part.shape[0] for part in self.parts if part.picked), 0)
+        """How many of the first discrete choices stand for a set's rows, or a board's places."""
+        return next((part.shape[0] for part in self.parts if part.picked), self.places)
+
+    @cached_property
+    def places(self) -> int:
+        return sum(part.places for part in self.parts)
 
     def with_items(self, counts: Mapping[str, int]) -> "Spec":
         """With other numbers of rows in the sets that `counts` names. The same weights fit it."""

@@ -23,7 +23,7 @@ class Critic(nn.Module):
 
     def __init__(self, size: int, spec: Spec, config: ModelConfig) -> None:
         super().__init__()
-        self.config, self.items = config, spec.items
+        self.config, self._spec = config, spec
         self.reward_scale = RewardScale()
 
     def mlp(self, inputs: int, outputs: int, gain: float = 1.0, scores: bool = False) -> AnyMLP:
@@ -31,7 +31,7 @@ class Critic(nn.Module):
 
         Its inputs begin with the features. With `scores`, its outputs are the discrete choices'.
         """
-        return mlp_on_features(self.config, self.items, inputs, outputs, gain, scores)
+        return mlp_on_features(self.config, self._spec, inputs, outputs, gain, scores)
 
     def value(self, output: Output) -> Tensor:
         """The value of the policy that gave `output`, `[N]`. `agent.value` reports it."""

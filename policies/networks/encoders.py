@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from policies.backends import compiled
 from policies.backends.compiled_cnn import Convolutions
 from policies.config import NATURE_SIDE
+from policies.networks.boards import BoardCNN
 from policies.networks.custom import custom_encoder
 from policies.networks.mlp import initialized, plain_mlp
 from policies.networks.normalizer import LIMIT, ObservationNormalizer
@@ -26,8 +27,6 @@ EMBEDDING = 64
 SMALL_SIDE = 10
 NATURE_CNN = ((32, 8, 4), (64, 4, 2), (64, 3, 1)), 512
 SMALL_CNN = ((16, 4, 2), (32, 3, 2)), 128
-# These layers are padded, so that each keeps a board's cells.
-BOARD_CNN = ((32, 3, 1), (32, 3, 1)), 128
 
 
 class VectorEncoder(nn.Module):
@@ -57,7 +56,7 @@ class VectorEncoder(nn.Module):
 
 
 class ImageEncoder(nn.Module):
-    """The Nature CNN (Mnih et al. 2015), a smaller one, a board's, or a tiny grid's cells.
+    """The Nature CNN (Mnih et al. 2015), a smaller one, or a tiny grid's cells.
 
     Each channel is normalised as a whole, which also suits grids whose bytes are small codes.
     """
@@ -72,25 +71,18 @@ class ImageEncoder(nn.Module):
         self.large, self.bf16 = min(height, width) >= NATURE_SIDE, False
         self.layers = nn.Sequential(nn.Flatten())
         self.dense: compiled.Dense | None = None
-        self.board = part.board
-        if convolve and (part.board or min(height, width) >= SMALL_SIDE):
+        if convolve and min(height, width) >= SMALL_SIDE:
             convolutions, self.size = NATURE_CNN if self.large else SMALL_CNN
-            if part.board:
-                convolutions, self.size = BOARD_CNN
             layers: list[nn.Module] = []
             for out, kernel, stride in convolutions:
-                pad = kernel // 2 if part.board else 0
-                convolution = initialized(nn.Conv2d(channels, out, kernel, stride, pad))
-                layers += [convolution, nn.ReLU(True)]
+                layers += [initialized(nn.Conv2d(channels, out, kernel, stride)), nn.ReLU(True)]
                 channels = out
-                height, width = (
-                    (side + 2 * pad - kernel) // stride + 1 for side in (height, width)
-                )
+                height, width = ((side - kernel) // stride + 1 for side in (height, width))
             dense = initialized(nn.Linear(channels * height * width, self.size))
             self.layers = nn.Sequential(*layers, nn.Flatten(), dense, nn.ReLU())
 
     def use_kernels(self) -> None:
-        if len(self.layers) > 1 and not self.board:
+        if len(self.layers) > 1:
             self.dense = compiled.Dense(list(self.layers[-2].parameters()), "relu")
 
     def encode(self, x: Tensor) -> Tensor:
@@ -155,7 +147,7 @@ class CategoryEncoder(nn.Module):
 class Encoder(nn.Module):
     """`{name: [N, ...]}` to `[N, size]`. Categories are never normalised.
 
-    With a set to pick from, the first `item_size` features are those of its items.
+    With a set or a board to pick from, the first `item_size` features are those of its items.
     """
 
     def __init__(
@@ -172,17 +164,23 @@ class Encoder(nn.Module):
             if part.kind == "category":
                 self._by_name[part.name] = CategoryEncoder(part.sizes)
             elif part.kind == "image":
-                self._by_name[part.name] = ImageEncoder(part, not custom, normalize)
+                self._by_name[part.name] = ImageEncoder(part, not (custom or part.board), normalize)
             else:
                 self._by_name[part.name] = VectorEncoder(part, normalize)
-        self.size = sum(encoder.size for encoder in self._by_name.values())
+        self._boards = {part.name: BoardCNN(part) for part in parts if part.board and not custom}
+        self._placed = next((part.name for part in parts if part.places), None)
+        self.size = sum(one.size for one in (self._by_name | self._boards).values())
+        if self._placed:
+            self.item_size = sum(part.places for part in parts) * ITEM_SIZE
         self._sets: dict[str, SetEncoder] = {}
         for part in sets:  # each sees the features so far, and the one to pick from is the last
             self._sets[part.name] = SetEncoder(part, normalize, None if custom else self.size)
             self.size += self._sets[part.name].size
-            self.item_size = part.shape[0] * ITEM_SIZE if part.picked else 0
+            if part.picked:
+                self.item_size = part.shape[0] * ITEM_SIZE
         self.size += self.item_size
         self.parts = nn.ModuleList([*self._by_name.values(), *self._sets.values()])
+        self.parts.extend(self._boards.values())
         self.own = None  # the custom encoder, which checkpoints know by this name
         if custom:
             shapes: dict[str, tuple[int, ...]] = {k: (e.size,) for k, e in self._by_name.items()}
@@ -192,7 +190,7 @@ class Encoder(nn.Module):
             self.size = self.own.size
 
     def forward(self, obs: Mapping[str, Tensor]) -> Tensor:
-        if self.own or self._sets:
+        if self.own or self._sets or self._boards:
             return self.features(self.prepare(obs))
         features = [
             encoder.encode(obs[name])
@@ -210,14 +208,19 @@ class Encoder(nn.Module):
     def features(self, prepared: Sequence[Tensor]) -> Tensor:
         if self.own:
             return self.own.forward(dict(zip([*self._by_name, *self._sets], prepared, strict=True)))
-        features = [
-            encoder.features(x) if type(encoder) is ImageEncoder else x
-            for encoder, x in zip(self._by_name.values(), prepared, strict=False)
-        ]
-        for encoder, x in zip(self._sets.values(), prepared[len(features) :], strict=True):
-            whole, items = encoder.features(x, _joined(features) if features else None)
+        features, picked = [], None
+        for (name, encoder), x in zip(self._by_name.items(), prepared, strict=False):
+            if name in self._boards:
+                x, places = self._boards[name].forward(x)
+                picked = places if name == self._placed else picked
+            elif type(encoder) is ImageEncoder:
+                x = encoder.features(x)
+            features.append(x)
+        for one, x in zip(self._sets.values(), prepared[len(features) :], strict=True):
+            whole, items = one.features(x, _joined(features) if features else None)
             features.append(whole)
-        return _joined([items.flatten(1), *features] if self.item_size else features)
+            picked = items if self.item_size and not self._placed else picked
+        return _joined(features if picked is None else [picked.flatten(1), *features])
 
     def observe(self, obs: Mapping[str, Tensor], counts: Tensor) -> None:
         """Adds the rows where `counts [N]` is true to the normalisers."""

@@ -11,6 +11,7 @@ from policies.networks.custom import CustomMLP, make_mlp
 from policies.networks.mlp import MLP, initialized
 from policies.networks.normalizer import ObservationNormalizer
 from policies.parts import Part
+from policies.spec import Spec
 
 HEADS = 2
 # An absent item's logit in attention. It is finite, so that an empty set gives no NaN.
@@ -80,19 +81,21 @@ class SetEncoder(nn.Module):
 
 
 class ItemMLP(nn.Module):
-    """An MLP for features that begin with those of `items` items.
+    """An MLP for features that begin with those of the items that `spec` picks from.
 
-    With `scores`, each of the first `items` outputs is one item's, from weights that all share,
-    plus one number from the rest of the features. The other outputs read only that rest.
+    With `scores`, each of the first outputs is one item's, from weights that all share,
+    plus a number from the rest of the features. That is the same for all, unless they are a
+    board's places. The other outputs read only that rest.
     """
 
     def __init__(
-        self, config: ModelConfig, items: int, inputs: int, outputs: int, gain: float, scores: bool
+        self, config: ModelConfig, spec: Spec, inputs: int, outputs: int, gain: float, scores: bool
     ) -> None:
         super().__init__()
-        self.items, self.scores = items, scores
-        inputs -= items * ITEM_SIZE
-        self.rest = make_mlp(config, inputs, outputs - items + 1 if scores else outputs, gain)
+        self.items, self.scores, self.added = spec.items, scores, spec.places or 1
+        inputs -= spec.items * ITEM_SIZE
+        outputs += self.added - spec.items if scores else 0
+        self.rest = make_mlp(config, inputs, outputs, gain)
         if scores:
             self.key = initialized(nn.Linear(ITEM_SIZE, SET_WIDTH), 1.0)
             self.query = initialized(nn.Linear(inputs, SET_WIDTH), 0.5)
@@ -111,8 +114,8 @@ class ItemMLP(nn.Module):
             return rest
         key = _linear(self.key, items.unflatten(1, (self.items, ITEM_SIZE)), frozen)
         hidden = (key + _linear(self.query, x, frozen).unsqueeze(1)).relu()
-        scores = _linear(self.score, hidden, frozen).squeeze(2) + rest[:, :1]
-        return torch.cat([scores, rest[:, 1:]], dim=1)
+        scores = _linear(self.score, hidden, frozen).squeeze(2) + rest[:, : self.added]
+        return torch.cat([scores, rest[:, self.added :]], dim=1)
 
 
 def _linear(layer: nn.Linear, x: Tensor, frozen: bool) -> Tensor:
@@ -125,11 +128,11 @@ AnyMLP = MLP | CustomMLP | ItemMLP
 
 
 def mlp_on_features(
-    config: ModelConfig, items: int, inputs: int, outputs: int, gain: float, scores: bool = False
+    config: ModelConfig, spec: Spec, inputs: int, outputs: int, gain: float, scores: bool = False
 ) -> AnyMLP:
-    """For inputs that begin with the features of a policy which picks from `items`, or from 0."""
-    if items:
-        return ItemMLP(config, items, inputs, outputs, gain, scores)
+    """For inputs that begin with the features of a policy for `spec`."""
+    if spec.items:
+        return ItemMLP(config, spec, inputs, outputs, gain, scores)
     return make_mlp(config, inputs, outputs, gain)
 
 

@@ -57,7 +57,7 @@ class AgentEncoders(nn.Module):
 def _whole_view(spec: Spec) -> list[Part]:
     """All that a critic sees of one agent. It picks nothing."""
     parts = dict.fromkeys([*spec.inputs, *spec.privileged])
-    return [dataclasses.replace(part, picked=False) for part in parts]
+    return [dataclasses.replace(part, picked=False, places=0) for part in parts]
 
 
 def state_encoder(env_spec: EnvSpec, config: ModelConfig) -> Encoder | AgentEncoders:
@@ -119,6 +119,7 @@ def state_parts(env_spec: EnvSpec) -> tuple[Part, ...]:
             sizes=part.sizes * len(spec.agents),
             channels_last=False,
             picked=False,
+            places=0,
         )
         for group, spec in env_spec.groups.items()
         for part in spec.parts

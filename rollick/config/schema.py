@@ -89,7 +89,7 @@ class ModelSettings(Section):
 
     def roles(self) -> Roles:
         named = self.sets, self.pick, self.max_items, self.critic_only
-        return Roles(self.image_layout, *named, self.board)
+        return Roles(self.image_layout, *named, False if self.encoder else self.board)
 
 
 # The prefix of the metrics of an evaluation in a curriculum's present stage.
