@@ -33,8 +33,8 @@ PPO = Algorithm(
         continuous={"envs": 32, "unroll": 64, "epochs": 10, "lr": 1e-3, "entropy_weight": 0.0},
         sets={"epochs": 3, "lr": 1e-3},
         # A sharp policy plays few lines against itself, and never meets the threats in the others.
-        boards={"epochs": 2, "lam": 0.8, "entropy_weight": 0.2, "entropy_final": 1.0}
-        | {"model.hidden": ()},
+        boards={"epochs": 2, "lam": 0.8, "entropy_weight": 0.2, "entropy_final": 0.25}
+        | {"gamma": 0.9, "model.hidden": ()},
         memory={"epochs": 4, "minibatch": 512},
         pixels=_PIXELS | {"minibatch": 256, "epochs": 3, "clip": 0.1},
     ),

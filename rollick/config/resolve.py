@@ -170,7 +170,7 @@ def _defaults(
         layers.categories if all(part.kind == "category" for part in parts) else {},
         layers.continuous if any(spec.continuous for spec in specs) else {},
         layers.sets if any(part.kind == "set" for spec in specs for part in spec.seen) else {},
-        layers.boards if any(part.board for part in parts) else {},
+        layers.boards if env_spec.kind == "turns" and any(p.board for p in parts) else {},
         layers.memory if model.get("memory", "none") != "none" else {},
         layers.pixels if max(sides, default=0) >= NATURE_SIDE else {},
         {"reward_clip": 1.0} if atari and checked.streams() else {},
