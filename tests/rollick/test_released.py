@@ -44,7 +44,7 @@ def test_a_setting_that_a_stored_run_lacks_takes_the_released_behaviour(run, nor
     assert not caplog.text
 
 
-@pytest.mark.parametrize("name", ["memory", "streams", "self-play", "images"])
+@pytest.mark.parametrize("name", ["memory", "streams", "self-play", "images", "board", "sets"])
 def test_a_stored_run_gives_the_values_and_logits_that_it_did(name, run):
     agent = rollick.load(run)
     env = rollick.make_env(rollick.store.checkpoints.latest(run).settings["env"])
