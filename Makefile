@@ -14,7 +14,7 @@ REPORT ?= results/gpu.md
 GPU_PYTHON := $(if $(wildcard .venv),$(BIN)/python,$(PYTHON))
 OLDEST ?= .venv-oldest
 BUILT_FROM := pyproject.toml constraints.txt setup.py $(wildcard policies/backends/csrc/*)
-EVERYTHING := '.[atari,cluster,minari,mlflow,mujoco,onnx,storage,sweep,view,wandb,envs,dev]'
+EVERYTHING := '.[atari,cluster,minari,mlflow,mujoco,onnx,storage,sweep,tables,view,wandb,envs,dev]'
 ON_HOSTS := $(foreach name,aws rayjob slurm ssh,tests/cluster/test_$(name).py)
 WAITING := tests/cluster/test_storage.py
 

@@ -18,6 +18,7 @@ import yaml
 
 import rollick
 from benchmarks.rows import ROWS
+from rollick.runtime.process import keep_freed_memory
 
 GAMES = 1000
 SHORT_S = 180
@@ -35,7 +36,7 @@ def run(name, seed, overrides):
             return 1 - rollick.evaluate(out, GAMES, seed=seed, opponent="random")["losses"]
         if row.opponent:
             return rollick.evaluate(out, GAMES, seed=seed, opponent=row.opponent)["wins"]
-        score = rollick.evaluate(out, row.episodes, seed=seed)["return_mean"] / row.unit
+        score = rollick.evaluate(out, row.episodes, seed=seed)[row.metric] / row.unit
         return row.demos.teacher.normalised(score, TEACHERS) if row.normalised else score
 
     def leads(seed):
@@ -104,6 +105,7 @@ def main():
     parser.add_argument("--results", type=Path, default=Path("results/learn.jsonl"))
     args = parser.parse_args()
     logging.basicConfig(level=logging.ERROR)
+    keep_freed_memory()  # as the command does
     overrides = {k: yaml.safe_load(v) for k, v in (pair.split("=", 1) for pair in args.set)}
     names = [name for pattern in args.rows for name in fnmatch.filter(ROWS, pattern)]
     names = [name for name in dict.fromkeys(names) if ROWS[name].quick or not args.quick]

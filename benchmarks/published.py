@@ -39,6 +39,11 @@ TASKS = {
     "lunarlander-ppo": Task({"RL Zoo": 242}),
     "halfcheetah-ppo": Task({"CleanRL": 1443, "RL Zoo": 5819}, episodes=24),
     "hopper-ppo": Task({"CleanRL": 2383, "RL Zoo": 2410}, episodes=24),
+    "halfcheetah-xqc": Task({"SAC": 6156, "XQC": 8597}, seeds=(0,), episodes=24),
+    "hopper-xqc": Task({"SAC": 1103, "XQC": 2828}, seeds=(0,), episodes=24),
+    "walker2d-xqc": Task({"SAC": 690, "XQC": 3612}, seeds=(0,), episodes=24),
+    "breakout-dqn": Task({}, seeds=(0,)),
+    "breakout-rainbow": Task({}, seeds=(0,)),
     "pong-ppo": Task({}, seeds=(0,), episodes=12),
 }
 

@@ -1,6 +1,6 @@
 """What Rollick must learn, and within how many steps."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import yaml
@@ -15,8 +15,8 @@ class Row:
     `quick` rows, one per algorithm, are `--quick`. A `normalised` score is 0 for random play and
     1 for the teacher of `demos`. With `unbeaten`, it is the share of 1,000 games against random
     play that are not lost. Against an `opponent` it is the share that are won. Returns are divided
-    by `unit`. With a `rival`, the policy must also lead that script by two standard errors on the
-    same episodes, which are played with `rival_settings`.
+    by `unit`, and `metric` is what stands for them. With a `rival`, the policy must also lead that
+    script by two standard errors on the same episodes, which are played with `rival_settings`.
     """
 
     algo: str
@@ -31,6 +31,7 @@ class Row:
     normalised: bool = False
     unbeaten: bool = False
     unit: float = 1.0
+    metric: str = "return_mean"
     episodes: int = 100
     opponent: str | None = None
     rival: str | None = None
@@ -57,6 +58,19 @@ LOCKSMITH = Teacher("vault", "ppo", VAULT, 150_000, GRU)
 DRIVER = Teacher("sparse", "ppo", SPARSE, 100_000, {"rewards.rnd": {}})
 SWINGS = Demos(PENDULUM, 20, "rewards.gail.demos")
 HANGING = Demos(PENDULUM, 20, "rewards.gail.demos", script=brake)
+
+
+def mixed(teacher, half_trained, episodes):
+    other = replace(teacher, name=f"{teacher.name}-half", steps=half_trained)
+    return Demos(teacher, episodes, "data", others=(other,))
+
+
+SWINGING = mixed(PENDULUM, 3000, 150)
+BALANCING = mixed(Teacher("cartpole", "ppo", CARTPOLE, 30_000), 2000, 150)
+HOPPING = mixed(Teacher("hopper", "ppo", "Hopper-v5", 200_000), 50_000, 300)
+BITS, SUCCESS = "examples/bits.py:Bits", "info_is_success"
+MAZE = "gymnasium_robotics:PointMaze_UMaze-v3"
+MINATAR = "minatar.gym:BaseEnv"
 NO_REWARD = {"rewards.env.weight": 0}
 
 
@@ -74,6 +88,10 @@ def imitation(algo, demos, steps, settings=None, control=False, quick=False):
     more = {"control": control, "quick": quick, "demos": demos, "normalised": True}
     target = 0.2 if control else 0.9
     return Row(algo, demos.teacher.env, target, steps, ALONE | (settings or {}), **more)
+
+
+def minatar(game):
+    return {"env_args": {"game": game, "use_minimal_action_set": True}}
 
 
 def example(name):
@@ -128,6 +146,17 @@ ROWS = {
     "sac-pendulum": Row("sac", "Pendulum-v1", -200, 30_000, quick=True),
     "sac-cartpole": Row("sac", CARTPOLE, 450, 150_000),
     "sac-vault": Row("sac", VAULT, 0.9, 100_000, GRU | {"env_args.pixels": False}),
+    "td3-pendulum": Row("td3", "Pendulum-v1", -200, 30_000, quick=True),
+    "xqc-pendulum": Row("xqc", "Pendulum-v1", -200, 30_000, quick=True),
+    "pqn-cartpole": Row("pqn", CARTPOLE, 475, 1_000_000, quick=True),
+    "pqn-breakout": Row("pqn", MINATAR, 20, 5_000_000, minatar("breakout")),
+    "pqn-invaders": Row("pqn", MINATAR, 90, 5_000_000, minatar("space_invaders")),
+    "rainbow-cartpole": Row("rainbow", CARTPOLE, 475, 300_000, quick=True),
+    "dqn-bits-her": Row("dqn", BITS, 0.9, 300_000, {"her": True}, metric=SUCCESS),
+    "dqn-bits-control": Row("dqn", BITS, 0.05, 300_000, control=True, metric=SUCCESS),
+    "sac-maze-her": Row(
+        "sac", MAZE, 0.9, 200_000, {"her": True, "env_args.continuing_task": False}
+    ),
     "r2d2-vault": Row("r2d2", VAULT, 0.9, 100_000, DOORS_ONLY, quick=True),
     "iql-vault": Row("iql", VAULT, 0.9, 100_000, DOORS_ONLY, quick=True),
     "qmix-two-step": Row("qmix", TWO_STEP, 8, 20_000, RANDOM_PLAY, quick=True, settles=True),
@@ -160,6 +189,8 @@ ROWS = {
         "bc", Demos(LANDER, 50, shuffled=True), 40_000, control=True
     ),
     "bc-vault": imitation("bc", Demos(LOCKSMITH, 200), 40_000, GRU, quick=True),
+    "offline_iql-pendulum": imitation("offline_iql", SWINGING, 20_000, quick=True),
+    "cql-cartpole": imitation("cql", BALANCING, 20_000, quick=True),
     "ppo-lock-curriculum": Row("ppo", LOCK["env"], 1, 200_000, {"curriculum": LOCK["curriculum"]}),
     "ppo-lock-control": Row("ppo", LOCK["env"], 1, 200_000, control=True),
 }

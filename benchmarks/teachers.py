@@ -12,6 +12,8 @@ import rollick
 
 EPISODES = 500
 JUDGING_SEED = 3000
+# In mixed logs, the share of a trained policy's actions that are random.
+SLIPS = 0.1
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,8 @@ class Teacher:
 class Demos:
     """`key` is the setting that takes the file.
 
-    `shuffled` deals the actions out at random, and `script` plays in the teacher's place.
+    `shuffled` deals the actions out at random, and `script` plays in the teacher's place. With
+    `others`, it is one of several who take turns, beside random play.
     """
 
     teacher: Teacher
@@ -51,6 +54,7 @@ class Demos:
     key: str = "bc.demos"
     shuffled: bool = False
     script: Callable | None = None
+    others: tuple[Teacher, ...] = ()
 
     def write(self, path, folder, seed):
         if self.script:
@@ -60,6 +64,10 @@ class Demos:
                     writer.add_episode(*play(env, self.script, episode)[:2])
             return
         run = self.teacher.run(folder)
+        if self.others:
+            agents = [rollick.load(one.run(folder)) for one in (self.teacher, *self.others)]
+            write_mixed(path, [*agents, None], self.teacher.env, self.episodes, seed)
+            return
         if not self.shuffled:
             rollick.record(run, self.episodes, path, seed=seed)
             return
@@ -72,6 +80,24 @@ class Demos:
         with rollick.DemoWriter(path, self.teacher.env) as writer:
             for observations, actions, _ in episodes:
                 writer.add_episode(observations, [deck.pop() for _ in actions])
+
+
+def write_mixed(path, agents, name, episodes, seed):
+    """Each of `agents` plays its share of the episodes, and None plays at random."""
+    env, rng = rollick.make_env(name), np.random.default_rng(seed)
+    env.action_space.seed(seed)
+    with rollick.DemoWriter(path, name) as writer:
+        for episode in range(episodes):
+            agent = agents[episode % len(agents)]
+            seen, actions, rewards = [env.reset(seed=seed * episodes + episode)[0]], [], []
+            terminated = truncated = False
+            while not (terminated or truncated):
+                is_random = agent is None or rng.random() < SLIPS
+                actions.append(env.action_space.sample() if is_random else agent.act(seen[-1])[0])
+                obs, reward, terminated, truncated, _ = env.step(actions[-1])
+                seen.append(obs)
+                rewards.append(reward)
+            writer.add_episode(seen, actions, rewards, terminated=terminated)
 
 
 def brake(obs, _):

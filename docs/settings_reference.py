@@ -12,10 +12,7 @@ from rollick.config.reward_schema import (
     StreamSettings,
 )
 from rollick.config.schema import (
-    BUILT_IN_SETTINGS,
-    OnPolicySettings,
-    ReplaySettings,
-    RewardedSettings,
+    OfflineSettings,
     Settings,
 )
 from rollick.config.validation import merge, section_in
@@ -44,15 +41,27 @@ A run's `config.yaml` has every value that it used."""
 BY_ALGORITHM = """\
 ## Defaults by algorithm
 
-Where a later column applies, it overrides the earlier ones. Large images are those of 36
-pixels a side or more. `envs` is the number of environments over all workers, from which
-`envs_per_worker` follows (at least 4). Atari games also get `reward_clip: 1`.
+Where a later row applies, it overrides the earlier ones. Large images are those of 36
+pixels a side or more, and grids those of 10 to 16. `envs` is the number of environments over all
+workers, from which `envs_per_worker` follows (at least 4). Atari games also get `reward_clip: 1`.
 
-| Algorithm | Always | Only categories observed | Continuous actions | Memory | Large images |
-|---|---|---|---|---|---|"""
+| Algorithm | When | Defaults |
+|---|---|---|"""
+
+WHEN = {
+    "always": "Always",
+    "gpu": "`device` cuda",
+    "categories": "Only categories observed",
+    "continuous": "Continuous actions",
+    "sets": "Sets",
+    "boards": "Boards",
+    "grids": "Grids",
+    "memory": "Memory",
+    "pixels": "Large images",
+}
 
 DERIVED = {
-    "env": "required",
+    "env": "required, unless `data` takes its place",
     "workers": "cores - 1, from 2 to 8",
     "envs_per_worker": "by algorithm",
     "batch": "one rollout from each worker",
@@ -83,20 +92,19 @@ def rows(section, prefix=""):
 
 def page():
     lines = [INTRODUCTION]
-    actor_critic, *others = BUILT_IN_SETTINGS
-    sections = [Settings, RewardedSettings, OnPolicySettings, actor_critic, ReplaySettings, *others]
+    lineages = (reversed(algorithm.settings.__mro__) for algorithm in ALGORITHMS.values())
+    classes = dict.fromkeys(one for lineage in lineages for one in lineage)
+    sections = [one for one in classes if issubclass(one, Settings) and one is not OfflineSettings]
     streams = [StreamSettings, SignalSettings, NoveltySettings, GailSettings, CustomStreamSettings]
     for section in sections + streams:
         lines += ["", f"## {section.__doc__}", "", "| Key | Default | Meaning |", "|---|---|---|"]
         lines += rows(section, "rewards.NAME." * (section in streams))
     lines += ["", BY_ALGORITHM]
     for algo, algorithm in ALGORITHMS.items():
-        layers = vars(algorithm.defaults).values()
-        cells = (
-            ", ".join(f"{k} {json.dumps(v)}".replace('"', "") for k, v in flat(merge(layer)))
-            for layer in layers
-        )
-        lines.append(f"| {algo} | {' | '.join(cells)} |")
+        for name, when in WHEN.items():
+            if layer := merge(getattr(algorithm.defaults, name)):
+                values = ", ".join(f"{k} {json.dumps(v)}".replace('"', "") for k, v in flat(layer))
+                lines.append(f"| {algo if name == 'always' else ''} | {when} | {values} |")
     return "\n".join(lines) + "\n"
 
 

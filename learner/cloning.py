@@ -26,16 +26,22 @@ class CloningConfig:
 
 
 class Cloning:
-    def __init__(self, model: Model, demos: Mapping[str, DemoSampler], config: CloningConfig):
-        self.model, self.demos, self.config = model, demos, config
+    def __init__(
+        self,
+        model: Model,
+        demos: Mapping[str, DemoSampler],
+        config: CloningConfig,
+        held_out: Mapping[str, DemoSampler],
+    ) -> None:
+        self.model, self.demos, self.config, self.held_out = model, demos, config, held_out
 
     def weight(self, steps: int) -> float:
         return self.config.weight * max(1 - steps / (self.config.steps or float("inf")), 0)
 
-    def draw(self) -> dict[str, Samples]:
+    def draw(self, held_out: bool = False) -> dict[str, Samples]:
         """A minibatch of demonstrations: single rows, or with memory sequences."""
         size, length, minibatch = self.config.minibatch, self.config.sequence, {}
-        for group, demos in self.demos.items():
+        for group, demos in (self.held_out if held_out else self.demos).items():
             if memory_size := self.model.policies[group].memory_size:
                 inputs, shown = demos.windows(max(size // length, 1), length, memory_size)
             else:
@@ -45,8 +51,13 @@ class Cloning:
         return minibatch
 
     def loss(self, group: str, samples: Samples) -> Tensor:
-        """`[N]`. Q-values are read as the logits of a softmax."""
+        """`[N]`. Q-values are read as the logits of a softmax. A deterministic policy has the
+        squared error.
+        """
         policy, continuous = self.model.policies[group], samples.continuous
+        if policy.continuous and not policy.has_log_prob:
+            greedy, _ = policy.greedy(policy.forward(samples.inputs))
+            return (greedy - continuous).square().sum(1)
         if policy.squashed:
             continuous = continuous.clamp(-INSIDE, INSIDE)
         log_prob, _ = policy.log_prob(policy.forward(samples.inputs), continuous, samples.discrete)

@@ -17,6 +17,7 @@ from learner.cloning import Cloning
 from learner.device.upload import Uploader
 from learner.inputs import as_samples, global_state
 from learner.optimizer import Optimizer
+from learner.replay.dataset import Dataset
 from learner.report import Means, Report
 from learner.schedules import Schedule, learning_rate
 from learner.self_play import OpponentPool
@@ -32,6 +33,7 @@ from rollout.batch import MultiAgentBatch, Rollout, join, map_arrays
 
 MOST_SKIPPED_IN_A_ROW = 100
 STATISTICS_EVERY_S = 0.5
+OBSERVED_ROWS, OBSERVED_BYTES = 2**16, 2**26
 HELD = (
     "The observations are far from those that the policy learned on, so their statistics are held "
     "as they were, and the policy responds as it did. `observation_statistics: reset` refits them."
@@ -146,7 +148,10 @@ class Learner:
         return self._report(lag, seconds, statistics)
 
     def _learn(self, delivery: Delivery, games: Sequence[Game]) -> None:
-        self.streams.observe(delivery.rows)
+        if self.update.data and not self.steps:
+            self._observe_data(self.update.data)
+        if self.update.observes_rollouts:
+            self.streams.observe(delivery.rows)
         if self.config.overlap:
             self._observe(delivery.rows)
         if self.opponent_pool:
@@ -234,7 +239,18 @@ class Learner:
 
     def _observe(self, rows: MultiAgentBatch) -> None:
         """Each observation that was acted on enters the normalisers once."""
-        if self.config.freeze_statistics or not self.update.observes_rollouts:
+        if self.update.observes_rollouts:
+            self._fit_normalizers(rows)
+
+    def _observe_data(self, data: Dataset) -> None:
+        """A sample of it is enough, and leaves weight to the steps that are played later."""
+        count = max(min(OBSERVED_ROWS, OBSERVED_BYTES // data.row_bytes) // data.window, 1)
+        rows = map_arrays(lambda tensor: tensor.to(self.device), data.draw(count))
+        self.streams.observe(rows)
+        self._fit_normalizers(rows)
+
+    def _fit_normalizers(self, rows: MultiAgentBatch) -> None:
+        if self.config.freeze_statistics:
             return
         for group, batch in rows.groups.items():
             obs = map_arrays(lambda part: as_samples(part[:-1]), batch.obs)

@@ -60,3 +60,15 @@ def temperature_loss(log_temperature: Tensor, entropy: Tensor, target_entropy: T
 def negative_log_likelihood(log_prob: Tensor) -> Tensor:
     """Behavioural cloning (Pomerleau 1989), from `log_prob [N, parts]` of the shown actions."""
     return -log_prob.sum(1)
+
+
+def cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
+    """From `logits [..., bins]` to the probabilities `target` (Bellemare et al. 2017)."""
+    return -(target * logits.log_softmax(-1)).sum(-1)
+
+
+def expectile_loss(error: Tensor, expectile: float) -> Tensor:
+    """The squared `error [N]`, target less estimate, weighted by `expectile` where it is positive
+    and by the rest where not (Kostrikov et al. 2022, equation 5).
+    """
+    return torch.where(error > 0, expectile, 1 - expectile) * error.square()

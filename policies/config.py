@@ -1,13 +1,13 @@
 """Plain descriptions of the networks, of exploration, and of the weights. No torch here."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
-HeadKind = Literal["stochastic", "squashed", "deterministic", "q"]
-CriticKind = Literal["none", "value", "twin"]
+HeadKind = Literal["stochastic", "squashed", "deterministic", "q", "categorical_q"]
+CriticKind = Literal["none", "value", "twin", "twin_q", "categorical_q"]
 Activation = Literal["tanh", "relu"]
 Memory = Literal["none", "gru", "lstm"]
 Team = Literal["none", "critic", "sum", "mixer"]
@@ -16,6 +16,8 @@ Precision = Literal["auto", "fp32", "bf16"]
 
 # Images from this side up go through the Nature CNN.
 NATURE_SIDE = 36
+# Images from the first side up are convolved, and up to the second as grids, without a stride.
+SMALL_SIDE, GRID_SIDE = 10, 16
 # The numbers that stand for each item of a set, and the layers of attention between items.
 SET_WIDTH, SET_LAYERS = 32, 2
 # Below this many parameters a second thread costs more than it saves.
@@ -49,7 +51,7 @@ class ModelConfig:
     `streams` names the rewards, the environment's first. A "value" critic has an output for each.
     `team` says how the agents are valued together: by a critic on the global state, by the sum of
     their Q-values, or by a mixer of them. With `team_encoder`, the user's encoder reads that state.
-    With `clock`, critics also see the episode's step count.
+    With `clock`, critics also see the episode's step count. Categorical values have `bins`.
     """
 
     head: HeadKind | Literal["custom"] = "stochastic"
@@ -64,6 +66,10 @@ class ModelConfig:
     team: Team = "none"
     clock: bool = False
     team_encoder: bool = False
+    critic_hidden: tuple[int, ...] | None = None
+    layer_norm: bool = False
+    weight_noise: float = 0.0
+    bins: int = 101
     custom: CustomModules = field(default=CustomModules(), compare=False)
 
     def to_data(self) -> dict[str, Any]:
@@ -76,6 +82,14 @@ class ModelConfig:
             fields["head"], critic = FAMILIES[fields.pop("family")]
             fields["critic"] = "none" if fields["team"] == "critic" else critic
         return cls(**fields)
+
+    def for_critics(self) -> "ModelConfig":
+        hidden = self.hidden if self.critic_hidden is None else self.critic_hidden
+        return replace(self, hidden=hidden, weight_noise=0.0)
+
+    @property
+    def is_categorical(self) -> bool:
+        return "categorical_q" in (self.head, self.critic)
 
     @property
     def reads_state(self) -> bool:

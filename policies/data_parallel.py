@@ -106,6 +106,15 @@ def total(what: str, *tensors: Tensor) -> Sequence[Tensor]:
     return _current.total(what, tensors) if _current else tensors
 
 
+def largest(what: str, value: Tensor) -> Tensor:
+    """The largest of all learners' single numbers."""
+    if not _current:
+        return value
+    each = value.new_zeros(_current.size)
+    each[_current.rank] = value
+    return total(what, each)[0].max()
+
+
 def all_learners(what: str, condition: bool) -> bool:
     if not _current:
         return condition

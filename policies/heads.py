@@ -5,6 +5,8 @@ from torch import Tensor, nn
 
 from policies import distributions as dist
 from policies.config import ModelConfig
+from policies.networks.bins import Bins
+from policies.networks.layers import noisy_weights
 from policies.policy import Output, Policy
 from policies.spec import Spec
 
@@ -81,11 +83,53 @@ class QPolicy(Policy):
         return advantages + self.branches.share(value), empty, empty
 
 
+class CategoricalQPolicy(Policy):
+    """A distribution of the return for each choice. An action's value is the mean over its
+    branches. It samples by drawing the head's noisy weights, and taking the best choice.
+    """
+
+    has_q_values = True
+
+    def __init__(self, spec: Spec, config: ModelConfig) -> None:
+        super().__init__(spec, config)
+        self.bins = Bins(config.bins)
+
+    def outputs_per_choice(self) -> int:
+        return self.config.bins
+
+    def output_size(self) -> int:
+        return (self.choices + self.config.dueling) * self.config.bins
+
+    def logits(self, raw: Tensor) -> Tensor:
+        """`[N, M, bins]`"""
+        logits = raw.unflatten(1, (-1, self.config.bins))
+        if not self.config.dueling:
+            return logits
+        advantages, value = logits.split([self.choices, 1], dim=1)
+        return advantages + (value if self.items else value - advantages.mean(1, keepdim=True))
+
+    def chosen_logits(self, raw: Tensor, discrete: Tensor) -> Tensor:
+        """`[N, K, bins]`, of the choices `discrete [N, K]`."""
+        index = (discrete + self.branches.starts).unsqueeze(2)
+        return self.logits(raw).gather(1, index.expand(-1, -1, self.config.bins))
+
+    def split(self, raw: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        empty = self.empty(raw)
+        return self.branches.share(self.bins.mean(self.logits(raw))), empty, empty
+
+    def sample(self, output: Output) -> tuple[Tensor, Tensor] | None:
+        if not self.config.weight_noise:
+            return None
+        with noisy_weights():
+            return self.greedy(self.heads(output.features, output.legal))
+
+
 HEADS: dict[str, type[Policy]] = {
     "stochastic": StochasticPolicy,
     "squashed": SquashedPolicy,
     "deterministic": DeterministicPolicy,
     "q": QPolicy,
+    "categorical_q": CategoricalQPolicy,
 }
 
 

@@ -12,6 +12,7 @@ from policies.errors import UsageError
 from policies.heads import QPolicy, StochasticPolicy, make_policy
 from policies.networks.critics import CRITICS, Critic
 from policies.networks.encoders import Encoder, ImageEncoder, VectorEncoder
+from policies.networks.layers import Layer, Norm
 from policies.networks.mlp import MLP
 from policies.networks.normalizer import ObservationNormalizer, RewardScale
 from policies.networks.sets import AnyMLP, mlp_on_features, output_layers
@@ -56,7 +57,9 @@ class Model(nn.Module):
             if make:
                 self.critics[group] = make(size, spec, config)
             elif policy.has_q_values and size > policy.size:
-                self.state_values[group] = mlp_on_features(config, spec, size, 1, gain=0.01)
+                self.state_values[group] = mlp_on_features(
+                    config.for_critics(), spec, size, 1, 0.01
+                )
         # The plain dicts above keep their types and are quick to read; these register them.
         self.policy = nn.ModuleDict(self.policies)
         self.critic = nn.ModuleDict(self.critics | self.state_values)
@@ -81,6 +84,10 @@ class Model(nn.Module):
         """The policy's output, with the `features` that the group's critic takes."""
         output = self.policies[group].forward(inputs)
         return output._replace(features=self.critic_features(group, output.features, inputs.obs))
+
+    def features(self, group: str, inputs: Inputs) -> Tensor:
+        """Those features alone, without the cost of the policy's head."""
+        return self.critic_features(group, self.policies[group].features(inputs)[0], inputs.obs)
 
     def critic_features(self, group: str, features: Tensor, obs: Mapping[str, Tensor]) -> Tensor:
         """A policy's features, and after them what only the group's critic sees."""
@@ -181,7 +188,7 @@ def set_precision(module: nn.Module, precision: Precision, device: torch.device)
 def use_kernels(module: nn.Module) -> None:
     """From now on the compiled back end computes the parts of `module` that it has kernels for."""
     for part in module.modules():
-        if isinstance(part, MLP | ImageEncoder):
+        if isinstance(part, MLP | Layer | Norm | ImageEncoder):
             part.use_kernels()
 
 

@@ -34,7 +34,8 @@ class Part:
     `present` says which rows are there. A `sequence` comes as a list of items, and is padded to its
     `shape`, whose last feature is 1 for each item. The first discrete choices stand for the rows
     of the set that is `picked`. An image that is a `board` is convolved cell by cell, and
-    the first `places` choices are also scored as its columns or cells.
+    the first `places` choices are also scored as its columns or cells. Any other image is seen
+    `whole` in a new run. In older ones, the strides of its CNN may leave out an edge.
     """
 
     name: str
@@ -51,6 +52,7 @@ class Part:
     critic_only: bool = False
     board: bool = field(default=False, compare=False)
     places: int = field(default=0, compare=False)
+    whole: bool = field(default=False, compare=False)
 
     @cached_property
     def stored_shape(self) -> tuple[int, ...]:

@@ -68,7 +68,9 @@ class Policy(nn.Module):
         self.register_buffer("nothing", torch.zeros(0), False)
         self.branches = Branches(spec.branches)
         self.reward_scale = RewardScale()  # of Q-values
-        self.encoder = Encoder(spec.inputs, config.normalize_observations, config.custom.encoder)
+        self.encoder = Encoder(
+            spec.inputs, config.normalize_observations, config.custom.encoder, config.layer_norm
+        )
         self.size, self.memory_size = self.encoder.size, 0
         self.items, self.core = spec.items, None
         if config.memory != "none":
@@ -82,7 +84,11 @@ class Policy(nn.Module):
             self.core = RecurrentCore(config.memory, inputs, config.memory_size)
             self.size += self.core.size
             self.memory_size = self.core.memory_size
-        self.head = mlp_on_features(config, spec, self.size, self.output_size(), 0.01, True)
+        ends = self.size, self.output_size()
+        self.head = mlp_on_features(config, spec, *ends, 0.01, self.outputs_per_choice())
+
+    def outputs_per_choice(self) -> int:
+        return 1
 
     def output_size(self) -> int:
         """The width of the head's last layer."""

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from policies.config import GRID_SIDE, SMALL_SIDE
 from policies.errors import UsageError
 from policies.parts import Part, Path
 
@@ -123,6 +124,11 @@ class Roles:
 def key_of(path: Path) -> str:
     """An observation that is one array goes by the key "observation"."""
     return str(path[-1]) if path else "observation"
+
+
+def is_grid(part: Part) -> bool:
+    sides = part.stored_shape[1:]
+    return part.whole and not part.board and min(sides) >= SMALL_SIDE and max(sides) <= GRID_SIDE
 
 
 def is_board(part: Part) -> bool:

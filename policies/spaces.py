@@ -160,7 +160,7 @@ def _read_part(name: str, path: Path, space: spaces.Space[Any], roles: Roles) ->
     side = min(shape[-3:-1] if last else shape[-2:], default=0)
     grey = len(shape) == 2 and is_bytes and side >= SMALLEST_GREY_IMAGE
     if reading != "table" and (grey or (len(shape) in (3, 4) and side >= SMALLEST_IMAGE)):
-        return Part(name, path, "image", shape, dtype, channels_last=last)
+        return Part(name, path, "image", shape, dtype, channels_last=last, whole=True)
     return Part(name, path, "vector", shape, "float32")
 
 

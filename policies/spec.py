@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from policies.parts import BadValue, Part, Path, all_true, follow, snapshot
+from policies.table import Table
 
 MASK_KEY = "action_mask"
 AGENT_PART = "#agent"
@@ -87,7 +88,8 @@ class Spec:
     """The spaces of one group of like agents.
 
     `nesting` mirrors the action space with dicts and tuples, and has at each leaf its index in
-    `controls`. `mask` says where the environment keeps its masks, if it has any.
+    `controls`. `mask` says where the environment keeps its masks, if it has any. Spaces that come
+    from an imported `table` have its columns.
     """
 
     agents: tuple[Any, ...]
@@ -95,6 +97,7 @@ class Spec:
     controls: tuple[Control, ...]
     nesting: Any
     mask: Literal["observation", "info", "method"] | None = None
+    table: Table | None = field(default=None, compare=False)
 
     @cached_property
     def branches(self) -> tuple[int, ...]:
@@ -292,6 +295,10 @@ class EnvSpec:
         """Those of every group's observation, and of the state."""
         return (*(part for spec in self.groups.values() for part in spec.parts), *self.state)
 
+    @property
+    def table(self) -> Table | None:
+        return next(iter(self.groups.values())).table
+
     def spec_of(self, agent: Any) -> Spec:
         return {one: spec for spec in self.groups.values() for one in spec.agents}[agent]
 
@@ -316,6 +323,7 @@ class EnvSpec:
                 controls=tuple(Control(**control) for control in spec["controls"]),
                 nesting=spec["nesting"],
                 mask=spec["mask"],
+                table=Table.from_data(spec["table"]) if spec.get("table") else None,
             )
             for name, spec in data["groups"].items()
         }

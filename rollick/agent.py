@@ -35,9 +35,9 @@ def load(run: str | os.PathLike[str], best: bool = False) -> "Agent":
     console.speak_up()
     checkpoint = open_run(run, best)
     if checkpoint.model_config.critic != "custom":
-        return Agent(restore_model(checkpoint))
+        return _agent_of(restore_model(checkpoint))
     with_critics = functools.cache(functools.partial(restore_model, checkpoint, True))
-    return Agent(restore_model(checkpoint), with_critics)
+    return _agent_of(restore_model(checkpoint), with_critics)
 
 
 def from_arrays(
@@ -45,7 +45,15 @@ def from_arrays(
 ) -> "Agent":
     with ProcessState(ours=True):
         load_arrays(model := Model(env_spec, config), arrays)
-    return Agent(model.requires_grad_(False))
+    return _agent_of(model.requires_grad_(False))
+
+
+def _agent_of(model: Model, with_critics: Callable[[], Model] | None = None) -> "Agent":
+    if not model.env_spec.table:
+        return Agent(model, with_critics)
+    from rollick.table_agent import TableAgent
+
+    return TableAgent(model, with_critics)
 
 
 def restore_model(checkpoint: checkpoints.Checkpoint, custom_critics: bool = False) -> Model:
@@ -74,7 +82,7 @@ def _acting(method: Callable[Arguments, Returned]) -> Callable[Arguments, Return
     return call
 
 
-class _Query(NamedTuple):
+class Query(NamedTuple):
     """One agent's observation, in item `item` of a call."""
 
     item: int
@@ -84,11 +92,11 @@ class _Query(NamedTuple):
     mask: Any
 
 
-class _Decision(NamedTuple):
+class Decision(NamedTuple):
     """What a group's policy chose for its `queries`, with a row for each."""
 
     group: str
-    queries: list[_Query]
+    queries: list[Query]
     inputs: Inputs
     output: Output
     choice: action_selection.Choice
@@ -102,7 +110,7 @@ class _Decision(NamedTuple):
         return [RecurrentState(*(array[row : row + 1] for array in arrays)) for row in rows]
 
 
-def _scatter(items: list[dict[Any, Any]], queries: list[_Query], values: Iterable[Any]) -> None:
+def _scatter(items: list[dict[Any, Any]], queries: list[Query], values: Iterable[Any]) -> None:
     """Puts each query's value into its item of the call, under its agent."""
     for query, value in zip(queries, values, strict=True):
         items[query.item][query.agent] = value
@@ -220,7 +228,7 @@ class Agent:
 
     def _decide(
         self, observations: Sequence[Any], states: Sequence[Any], masks: Sequence[Any], greedy: bool
-    ) -> list[_Decision]:
+    ) -> list[Decision]:
         """Runs each group's policy once, on all of the group's observations."""
         decisions = []
         for group, queries in self._queries(observations, states, masks).items():
@@ -230,17 +238,17 @@ class Agent:
                 choice = action_selection.greedy(policy, output)
             else:
                 choice = action_selection.sample(policy, output, action_selection.Noise())
-            decisions.append(_Decision(group, queries, inputs, output, choice))
+            decisions.append(Decision(group, queries, inputs, output, choice))
         return decisions
 
-    def _actions(self, decisions: list[_Decision], items: int) -> list[Any]:
+    def _actions(self, decisions: list[Decision], items: int) -> list[Any]:
         actions: list[dict[Any, Any]] = [{} for _ in range(items)]
         for one in decisions:
             spec = self._model.policies[one.group].spec
             _scatter(actions, one.queries, spec.decode(one.choice.continuous, one.choice.discrete))
         return list(map(self._keyed, actions))
 
-    def _next_states(self, decisions: list[_Decision], states: Sequence[Any]) -> list[Any]:
+    def _next_states(self, decisions: list[Decision], states: Sequence[Any]) -> list[Any]:
         """An agent that had no observation in this call keeps its state."""
         single = self._env_spec.kind == "single"
         by_agent = [{} if single else dict(state or {}) for state in states]
@@ -248,7 +256,7 @@ class Agent:
             _scatter(by_agent, one.queries, one.states())
         return [state[None] for state in by_agent] if single else by_agent
 
-    def _extras(self, decisions: list[_Decision], items: int) -> dict[str, Any]:
+    def _extras(self, decisions: list[Decision], items: int) -> dict[str, Any]:
         columns: dict[tuple[str, ...], list[dict[Any, float]]] = {}
         for one in decisions:
             for path, numbers in self._group_extras(one).items():
@@ -261,7 +269,7 @@ class Agent:
             section[path[-1]] = np.array(keyed) if self._env_spec.kind == "single" else keyed
         return extras
 
-    def _group_extras(self, decision: _Decision) -> dict[tuple[str, ...], torch.Tensor]:
+    def _group_extras(self, decision: Decision) -> dict[tuple[str, ...], torch.Tensor]:
         """One number for each query, under a key that is the path to its place in `extras`."""
         group, _, inputs, output, choice = decision
         model, extras = self._model, dict[tuple[str, ...], torch.Tensor]()
@@ -279,9 +287,9 @@ class Agent:
 
     def _queries(
         self, observations: Sequence[Any], states: Sequence[Any], masks: Sequence[Any]
-    ) -> dict[str, list[_Query]]:
+    ) -> dict[str, list[Query]]:
         groups = {agent: g for g, spec in self._env_spec.groups.items() for agent in spec.agents}
-        queries: dict[str, list[_Query]] = {}
+        queries: dict[str, list[Query]] = {}
         for item, (obs, state, mask) in enumerate(zip(observations, states, masks, strict=True)):
             if self._env_spec.kind == "single":
                 state = {None: state}
@@ -289,7 +297,7 @@ class Agent:
             for agent in obs:
                 if agent not in groups:
                     raise UsageError(f"There is no agent {agent!r}. They are: {list(groups)}.")
-                query = _Query(item, agent, obs[agent], (state or {}).get(agent), mask.get(agent))
+                query = Query(item, agent, obs[agent], (state or {}).get(agent), mask.get(agent))
                 queries.setdefault(groups[agent], []).append(query)
         return queries
 
@@ -311,7 +319,7 @@ class Agent:
             return tuple(by_agent[agent] for agent in sorted(by_agent))
         return by_agent
 
-    def _inputs(self, group: str, queries: list[_Query], needs_mask: bool, step: int = 0) -> Inputs:
+    def _inputs(self, group: str, queries: list[Query], needs_mask: bool, step: int = 0) -> Inputs:
         policy = self._model.policies[group]
         try:
             obs = _encoded(policy.spec, [query.obs for query in queries])
@@ -373,7 +381,7 @@ def _serves_critics(policy: Policy, inputs: Inputs) -> bool:
     return all(part.name in inputs.obs for part in policy.spec.privileged)
 
 
-def _masks(policy: Policy, queries: list[_Query], needed: bool) -> np.ndarray | None:
+def _masks(policy: Policy, queries: list[Query], needed: bool) -> np.ndarray | None:
     spec, masks = policy.spec, [query.mask for query in queries]
     if spec.mask == "observation":
         masks = [q.obs.get(MASK_KEY) if q.mask is None else q.mask for q in queries]

@@ -142,7 +142,7 @@ def build(
         learner.step.recorded.notify = log.log
     worker = builder.worker()
     loop = _loops[learner] = UserLoop(plan)
-    worker.collect = loop.counting(worker.collect, learner)  # type: ignore[method-assign]
+    worker.collect = loop.counting(worker.collect, learner)
     return worker, learner
 
 

@@ -1,6 +1,7 @@
 """The command line. It imports nothing heavy until a command needs it."""
 
 import contextlib
+import importlib.util
 import json
 import os
 import sys
@@ -107,6 +108,7 @@ def train(
     """Train a policy, as in: rollick train ppo CartPole-v1
 
     ENV is a Gymnasium id, module:callable or path/to/file.py:callable.
+    With --set data=FILE, bc, offline_iql and cql need none.
     Options override --set, which overrides the file.
     """
     files = [Path(config).expanduser()] if config else []
@@ -140,17 +142,23 @@ def resume(run: str, **options: Any) -> None:
 @click.argument("run", metavar="POLICY")
 @click.option("--episodes", default=10, type=click.IntRange(1), show_default=True)
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@click.option("--data", metavar="FILE", help="Estimate the return from these logged episodes.")
 @_opponent
 @_playing
 def evaluate(run: str, as_json: bool, **options: Any) -> None:
     """Play episodes with a policy and print its return.
 
     POLICY is a run folder, a script as path/to/file.py:policy, or random.
+    A run with no environment gets an estimate from its data instead.
     """
     with contextlib.redirect_stdout(sys.stderr):  # whatever the environment prints
         result = rollick.evaluate(run, **options)
     if as_json:
         click.echo(json.dumps(result))
+    elif "doubts" in result:
+        from rollick.estimation import as_text
+
+        click.echo(as_text(result))
     else:
         _show(result)
 
@@ -178,6 +186,35 @@ def compare(as_json: bool, **options: Any) -> None:
 def record(run: str, out: str, **options: Any) -> None:
     """Write a policy's play as demonstrations."""
     _show(rollick.record(run, out=out, **options))
+
+
+def _columns(name: str, text: str, metavar: str = "COLUMNS", required: bool = False) -> Any:
+    return click.option(f"--{name}", metavar=metavar, required=required, help=text)
+
+
+@cli.command("import")
+@click.argument("table")
+@_columns("observation", "What was known before the action.", required=True)
+@_columns("action", "What was done. Whole numbers and text are discrete.", required=True)
+@_columns("reward", "What the action earned.", "COLUMN", required=True)
+@_columns("episode", "The same in all rows of an episode.", "COLUMN", required=True)
+@_columns("terminated", "True where an episode really ended. Others count as cut.", "COLUMN")
+@_columns("time", "What to sort an episode's rows by.", "COLUMN")
+@_columns("mask", "For each choice, whether it was legal. They are named like legal_CHOICE.")
+@_columns("categories", "Those whose numbers are only labels.")
+@_columns("continuous", "Actions that are amounts, although they are whole numbers.")
+@click.option("--decimal-comma", is_flag=True, help="Read 0,5 as a half, as with semicolons.")
+@click.option("--out", metavar="FILE", required=True, help="The file of episodes to write.")
+def import_table(**options: Any) -> None:
+    """Turn a CSV or Parquet table, with one row for each step, into data to learn from.
+
+    COLUMNS is a list with commas, or a pattern such as 'x_*'.
+    """
+    if not importlib.util.find_spec("pyarrow"):
+        raise rollick.UsageError("`import` needs pyarrow. Install Rollick's `tables` extra.")
+    from rollick.demos.importing import import_table
+
+    click.echo("\n".join(import_table(**options)))
 
 
 @cli.command()

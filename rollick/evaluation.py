@@ -12,6 +12,7 @@ from policies.roles import Roles
 from rollick.config import env_roles
 from rollick.config.env_settings import ChosenEnv
 from rollick.config.validation import given_settings
+from rollick.demos.table_spaces import as_table
 from rollick.loading.environments import Env
 from rollick.loading.players import (
     Player,
@@ -23,7 +24,7 @@ from rollick.loading.players import (
 )
 from rollick.loading.probing import read_env
 from rollick.loading.same_spaces import same_spaces
-from rollick.store.checkpoints import Checkpoint
+from rollick.store.checkpoints import WITHOUT_ENV, Checkpoint
 from rollick.store.stored_run import open_run, open_without_run, required_env
 from rollick.training import console
 from rollick.training.summary import summarize
@@ -46,6 +47,7 @@ def evaluate(
     env: Env | None = None,
     opponent: Player | None = None,
     settings: Values | None = None,
+    data: PathLike | None = None,
 ) -> dict[str, Any]:
     """Plays `episodes` with a run's latest or `best` policy, greedily unless `sample` is true.
 
@@ -61,9 +63,28 @@ def evaluate(
 
     A run plays its evaluation's environment. `env` and `settings`, such as
     `{"env_args.level": 9}`, override that for this call.
+
+    With `data`, or for a run that has no environment, nothing is played: the return is estimated
+    from logged episodes, and the result has the keys that docs/offline.md lists.
     """
-    match = open_match(run, episodes, seed, sample, best, env, opponent, settings=settings)
-    return summarize(match.env_spec, match.play())
+    settings = given_settings(settings, data=data)
+    data = settings.pop("data", None)
+    console.speak_up()
+    player = open_player(run, best, env, settings)
+    if isinstance(player, Checkpoint) and player.fingerprint == WITHOUT_ENV and not data:
+        trained = player.trained_with
+        data = None if player.settings["env"] else trained["data"] or trained["bc"]["demos"]
+    if not data:
+        match = _match_for(player, episodes, seed, sample, env, opponent, False, settings)
+        return summarize(match.env_spec, match.play())
+    if not isinstance(player, Checkpoint) or env or sample or opponent:
+        raise UsageError(
+            "An estimate from `data` is of a run's greedy policy. It takes no script, `env`, "
+            "`sample` or `opponent`."
+        )
+    from rollick.estimation import estimate
+
+    return estimate(player, os.fspath(data), seed)
 
 
 def open_match(
@@ -79,6 +100,19 @@ def open_match(
 ) -> Evaluator:
     console.speak_up()
     player = open_player(run, best, env, settings)
+    return _match_for(player, episodes, seed, sample, env, opponent, render, settings)
+
+
+def _match_for(
+    player: Checkpoint | Script,
+    episodes: int,
+    seed: int,
+    sample: bool,
+    env: Env | None,
+    opponent: Player | None,
+    render: bool,
+    settings: Values | None,
+) -> Evaluator:
     values = player.settings if isinstance(player, Checkpoint) else script_settings(env, settings)
     required_env(values["env"])
     chosen = env_roles.chosen(values)
@@ -129,7 +163,10 @@ def match_of(
     if trained := next((one for one in (player, other) if isinstance(one, Checkpoint)), None):
         model = trained.settings["model"]
         played = {**values, "model": model, "envs_per_worker": min(envs, episodes)}
+        if trained.env_spec.table:
+            source = as_table(source, trained.env_spec.spec_of(None))
         env_spec = same_spaces(trained.env_spec, source, played, plays_here=True, any_items=True)
+        env_spec = trained.env_spec if trained.env_spec.table else env_spec
     else:
         env_spec = read_env(source, Roles(), values, Slot(min(envs, episodes)), plays_here=True)
     if isinstance(player, Checkpoint):

@@ -3,23 +3,33 @@
 Importing this module imports torch.
 """
 
-from learner.algorithms.base import Loss, Samples
+from learner import losses
+from learner.algorithms.base import Context, Loss, Minibatch, Samples
+from learner.algorithms.lambda_returns import LambdaUpdate
 from learner.algorithms.off_policy import ReplayUpdate
 from learner.algorithms.on_policy import OnPolicyUpdate
 from learner.inputs import batch_mean
 from learner.optimizer import ParameterGroup
+from learner.statistics import Stats
 from policies.config import Exploration
+from policies.distributions import squash
 from policies.networks.critics import Critic
-from policies.policy import Policy
+from policies.networks.layers import noisy_weights
+from policies.policy import Inputs, Policy
 from rollick.algorithms.spec import Algorithm, Defaults
-from rollick.config.schema import OnPolicySettings, ReplaySettings
+from rollick.config.schema import OfflineSettings, OnPolicySettings, ReplaySettings
 
 __all__ = [
     "Algorithm",
+    "Context",
     "Critic",
     "Defaults",
     "Exploration",
+    "Inputs",
+    "LambdaUpdate",
     "Loss",
+    "Minibatch",
+    "OfflineSettings",
     "OnPolicySettings",
     "OnPolicyUpdate",
     "ParameterGroup",
@@ -27,5 +37,9 @@ __all__ = [
     "ReplaySettings",
     "ReplayUpdate",
     "Samples",
+    "Stats",
     "batch_mean",
+    "losses",
+    "noisy_weights",
+    "squash",
 ]

@@ -62,7 +62,10 @@ class Rollout(NamedTuple):
 
 
 class Demos(NamedTuple):
-    """One group's demonstrations, one episode after another, as `[R, ...]` rows like a Batch's."""
+    """One group's demonstrations, one episode after another, as `[R, ...]` rows like a Batch's.
+
+    A live row is `followed` if it terminated, or the next row's observation and mask are known.
+    """
 
     obs: dict[str, Array]
     mask: Array | None
@@ -70,6 +73,9 @@ class Demos(NamedTuple):
     live: Array
     continuous: Array
     discrete: Array
+    reward: Array
+    terminated: Array
+    followed: Array
 
 
 def map_arrays(function: Callable[..., Any], tree: Tree, *others: Any) -> Tree:

@@ -46,12 +46,12 @@ class ScriptRunner:
         for row in np.flatnonzero(group_step.live & ours).tolist():
             mask = None if group_step.mask is None else group_step.mask[row]
             if self._script.policy is None:
-                continuous[row], discrete[row] = self._random(mask)
+                continuous[row], discrete[row] = self.random(mask)
             else:
                 continuous[row], discrete[row] = self._checked(self._ask(group_step, row), mask)
         return Choice(continuous, discrete)
 
-    def _random(self, mask: np.ndarray | None) -> tuple[np.ndarray, list[int]]:
+    def random(self, mask: np.ndarray | None) -> tuple[np.ndarray, list[int]]:
         """An unbounded action is drawn from a standard normal distribution."""
         spec, rng = self._spec, self._rng
         bounded = np.isfinite(spec.limits).all(0)

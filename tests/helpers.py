@@ -18,18 +18,22 @@ ENVS = f"{ROOT}/tests/envs.py"
 DDPG = f"{ROOT}/examples/own_algorithm.py:DDPG"
 HABIT = f"{ROOT}/examples/own_loss.py:Habit"
 ROLLICK = [sys.executable, "-m", "rollick"]
-ALGORITHMS = [algo for algo in algorithms.ALGORITHMS if algo != "bc"]  # which has tests of its own
-ACTOR_CRITIC = [
-    algo for algo in algorithms.ALGORITHMS if algorithms.ALGORITHMS[algo].data == "rollouts"
-]
+BUILT_IN = algorithms.ALGORITHMS
+# Those that learn from logs, and those that take only continuous actions, have tests of their own.
+ONLINE = [algo for algo in BUILT_IN if not BUILT_IN[algo].is_offline]
+ALGORITHMS = [algo for algo in ONLINE if "discrete" not in BUILT_IN[algo].refuses]
+ON_POLICY = [algo for algo in BUILT_IN if BUILT_IN[algo].data == "rollouts"]
+ACTOR_CRITIC = [algo for algo in ON_POLICY if BUILT_IN[algo].head != "q"]
 
 
 def small(algo, **settings):
     """Settings under which a few hundred steps take a fraction of a second and include updates."""
     values = {"envs_per_worker": 3, "unroll": 8, "minibatch": 24, "model.hidden": [16]}
     values["model.memory_size"] = 8
-    if algo not in (*ACTOR_CRITIC, "bc"):
+    if algo not in BUILT_IN or BUILT_IN[algo].data == "replay":
         values |= {"warmup": 20, "updates_per_step": 0.125, "replay_size": 200}
+    if algo == "xqc":
+        values["model.critic_hidden"] = [16]
     return values | {key.replace("__", "."): value for key, value in settings.items()}
 
 

@@ -28,6 +28,7 @@ def run(tmp_path):
     return lambda *command: subprocess.run(command, cwd=tmp_path, env=environment, check=True)
 
 
+@pytest.mark.cluster
 def test_the_readmes_commands_run(run, tmp_path):
     make = "make --assume-old=.venv/.base --assume-old=.venv/.all"
     script = "".join(blocks("README.md", "sh")).replace("make train", f"{make} train")
@@ -43,6 +44,18 @@ def test_whole_programs_run(page, run):
     run(sys.executable, "-c", program)
 
 
+@pytest.mark.cluster
+def test_the_logs_example_learns_to_order_for_the_season(run, capfd):
+    run("bash", "-ec", "".join(blocks("docs/offline.md", "sh")).replace("5000", "2000"))
+    said = capfd.readouterr().out
+    estimated, logged = (
+        float(re.search(rf"{x} return ([\d.]+)", said)[1]) for x in ("Estimated", "Logged")
+    )
+    run(sys.executable, "-c", *blocks("docs/offline.md", "python"))
+    assert estimated > 1.2 * logged and capfd.readouterr().out.strip() in ("box", "pallet")
+
+
+@pytest.mark.cluster
 def test_the_commands_for_runs_run(run, tmp_path):
     script = re.sub(
         r"--steps (\d)e5", r"--steps \1e3 --workers 0", "".join(blocks("docs/runs.md", "sh"))

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from learner.inputs import mean_where, unbind_tree
 from learner.optimizer import ParameterGroup
 from learner.replay.buffer import Replay
+from learner.replay.dataset import Dataset
+from learner.replay.hindsight import Hindsight
 from learner.rewards.streams import Streams
 from learner.statistics import Statistics, Stats
 from policies.model import Model
@@ -19,6 +21,9 @@ from rollout.batch import MultiAgentBatch
 Scalar = Any
 # The key of a minibatch's entry that belongs to all agents together.
 TEAM = "team"
+HELD_OUT = "held_out_"
+# Updates for each minibatch of held-out episodes.
+HELD_OUT_EVERY = 16
 
 
 class Samples(NamedTuple):
@@ -100,13 +105,19 @@ class Delivery(NamedTuple):
 
 
 class Context(NamedTuple):
-    """What an update is built from, beside its settings. `replay` is there if it asks for one."""
+    """What an update is built from, beside its settings. `replay` is there if it asks for one.
+
+    `data` and `held_out` are the logged episodes to learn from, and those only to report on.
+    """
 
     model: Model
     streams: Streams
     statistics: Statistics
     replay: Replay | None = None
     cloning: Any = None
+    data: Dataset | None = None
+    held_out: Dataset | None = None
+    hindsight: Hindsight | None = None
 
 
 class Update(nn.Module):
@@ -126,6 +137,7 @@ class Update(nn.Module):
         super().__init__()
         vars(self)["model"] = context.model  # not a submodule: the learner saves it apart
         self.streams, self.statistics = context.streams, context.statistics
+        self.data = context.data
         self.progress: Scalar = 0.0
         self.run_progress, self.lr_factor, self.updates = 0.0, 1.0, 0
 
@@ -163,6 +175,14 @@ class Update(nn.Module):
         raise NotImplementedError(
             f"{type(self).__name__} needs a method loss(self, group, samples)."
         )
+
+    @torch.no_grad()
+    def report_held_out(self, minibatch: Minibatch) -> None:
+        """Adds the losses on samples that are not learned from to the metrics."""
+        for group, samples in minibatch.items():
+            stats = self.loss(group, samples)[1].items()
+            found = {HELD_OUT + name: value for name, value in stats if name.endswith("_loss")}
+            self.statistics.add(group, found, samples.live)
 
     def whole_batch(self, rows: MultiAgentBatch) -> Minibatch:
         """All of `rows` as one minibatch, for `compute_gradients`. It changes nothing."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from learner.algorithms.base import Context, Delivery, Minibatch, Samples, Update
+from learner.algorithms.base import HELD_OUT_EVERY, Context, Delivery, Minibatch, Samples, Update
 from learner.statistics import Stats
 from rollout.batch import MultiAgentBatch
 
@@ -25,6 +25,9 @@ class BehavioralCloning(Update):
         count, self.pending = divmod(self.pending + delivery.steps * self.updates_per_step, 1)
         for _ in range(int(count)):
             self.learn(self.cloning.draw())
+            if self.cloning.held_out and self.updates % HELD_OUT_EVERY == 0:
+                self.report_held_out(self.cloning.draw(held_out=True))
+            self.updates += 1
 
     def loss(self, group: str, samples: Samples) -> tuple[Tensor, Stats]:
         each = self.cloning.loss(group, samples)

@@ -7,9 +7,18 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from learner.algorithms.base import TEAM, Context, Delivery, Minibatch, Samples, Scalar, Update
+from learner import units
+from learner.algorithms.base import (
+    HELD_OUT_EVERY,
+    Context,
+    Delivery,
+    Minibatch,
+    Samples,
+    Scalar,
+    Update,
+)
 from learner.device.upload import to_device
 from learner.inputs import (
     Outcome,
@@ -19,7 +28,6 @@ from learner.inputs import (
     policy_inputs,
     split_columns,
     take_rows,
-    team_outcome,
 )
 from learner.returns import n_step
 from learner.statistics import Stats
@@ -35,8 +43,8 @@ MOST_ROWS_AT_ONCE = 4096
 MOST_BYTES_AT_ONCE = 2**25
 # A sequence's priority mixes its largest error with its mean (Kapturowski et al. 2019).
 SHARE_OF_LARGEST = 0.9
-# These statistics are reported in the environment's units. Each holds this power of the reward.
-POWERS = {"q_mean": 1, "td_error": 1, "q_loss": 2, "temperature": 1}
+# The scale of logged returns is taken from this many stretches of this many steps.
+STRETCHES = 256, 1000
 
 
 class OffPolicyConfig(Protocol):
@@ -44,9 +52,8 @@ class OffPolicyConfig(Protocol):
     n_step: int
     minibatch: int
     updates_per_step: float
-    warmup: int
+    unroll: int
     normalize_rewards: bool
-    priority_correction: float
 
 
 class ReplayUpdate(Update):
@@ -54,6 +61,7 @@ class ReplayUpdate(Update):
 
     `self.target` is a copy of the model. It is refreshed every `target_every` updates, or else
     moves by `tau` at each. A loss that reports `td_error [N]` can have prioritised replay.
+    Minibatches come from the replay, from logged `data`, or half from each.
     """
 
     target: Model
@@ -66,33 +74,54 @@ class ReplayUpdate(Update):
         target_every: int | None = None,
     ) -> None:
         super().__init__(context)
-        if (replay := context.replay) is None:
-            raise TypeError('a ReplayUpdate needs an Algorithm with data="replay"')
-        self.settings, self.replay = settings, replay
+        if (source := context.replay or context.data) is None:
+            raise TypeError('a ReplayUpdate needs an Algorithm with data="replay" or "offline"')
+        self.settings, self.replay = settings, context.replay
+        self.held_out, self.hindsight = context.held_out, context.hindsight
         self.tau, self.target_every = tau, target_every
+        self.observes_rollouts = self.replay is not None
         vars(self)["target"] = copy.deepcopy(self.model).requires_grad_(False)
         self.device = next(self.model.parameters()).device
-        self.length = replay.window if replay.sequences else 1
-        self.items = max(settings.minibatch // (replay.unroll if replay.sequences else 1), 1)
-        drawn = self.items * (replay.window + 1) * replay.nbytes / (replay.blocks * replay.unroll)
+        sequences = self.model.config.remembered > 0
+        self.length = source.window if sequences else 1
+        self.items = max(settings.minibatch // (settings.unroll if sequences else 1), 1)
+        self.logged = 0  # of a minibatch's items
+        if self.data:
+            self.items = max(self.items, 2)
+            self.logged = self.items // 2 if self.replay else self.items
+        drawn = self.items * (source.window + 1) * source.row_bytes
         by_size = min(MOST_ROWS_AT_ONCE // settings.minibatch, int(MOST_BYTES_AT_ONCE / drawn))
-        most = MOST_AT_ONCE if replay.tree or not target_every else 2 * MOST_AT_ONCE
+        is_prioritized = bool(self.replay and self.replay.tree)
+        most = MOST_AT_ONCE if is_prioritized or not target_every else 2 * MOST_AT_ONCE
         self.at_once = min(max(by_size, 1), most)
         self.pending = 0.0
+        groups = self.model.policies if self.model.config.is_categorical else ()
+        self._units = {group: units.ReturnUnit(settings.gamma) for group in groups}
+        self.return_units = nn.ModuleDict(self._units)
         both = self.target, self.model
         self._weight_lists: list[list[Tensor]] = [list(model.parameters()) for model in both]
         self._buffer_lists = [list(model.buffers()) for model in both]
 
-    def next_value(self, group: str, inputs: Inputs) -> Tensor:
+    def next_value(self, group: str, inputs: Inputs) -> Any:
         """The value to bootstrap from at `inputs`, `[N]`. No gradient is taken."""
         raise NotImplementedError(f"{type(self).__name__} needs next_value(self, group, inputs).")
 
+    def bootstrap(self, group: str, reward: Tensor, discount: Tensor, value: Any) -> Any:
+        """The samples' `target`, from their n-step reward, the discount after it, and `next_value`.
+
+        All have the same leading axes. `value` and the result may have more, or be dicts.
+        """
+        return reward + discount * value
+
     def update(self, delivery: Delivery) -> None:
-        settings, replay = self.settings, self.replay
-        replay.add(delivery.on_host(), delivery.columns, delivery.steps)
-        past_warmup = min(max(replay.steps - settings.warmup, 0), delivery.steps)
-        self.pending += past_warmup * settings.updates_per_step
-        if self.pending < 1 or not data_parallel.all_learners("a draw", replay.ready):
+        replay, steps = self.replay, delivery.steps
+        if replay:
+            replay.add(delivery.on_host(), delivery.columns, steps)
+            steps = min(max(replay.steps - replay.config.warmup, 0), steps)
+        if self._units and self.settings.normalize_rewards:
+            self._follow_returns(delivery)
+        self.pending += steps * self.settings.updates_per_step
+        if self.pending < 1 or (replay and not data_parallel.all_learners("a draw", replay.ready)):
             return
         while self.pending >= 1:
             count = min(int(self.pending), self.at_once)
@@ -106,22 +135,57 @@ class ReplayUpdate(Update):
                 self.update_target(1 - (1 - self.tau) ** count)
             elif self.updates % self.target_every == 0:
                 self.update_target(1.0)
+            if self.held_out and (self.updates - 1) % HELD_OUT_EVERY < count:
+                self.report_held_out(self._as_one(self.held_out.draw(self.items), self.length))
+
+    def _follow_returns(self, delivery: Delivery) -> None:
+        rows = self.streams.summed(delivery.rows, learn=0) if self.replay else None
+        for group, returns in self._units.items():
+            if self.data and not self.updates:
+                ends, live, reward = self.data.rewards(group, *STRETCHES)
+                returns.observe(ends, live, reward * self.streams.weights[0].cpu())
+            if rows:
+                own, names = rows.groups[group], [name for name, _ in delivery.columns]
+                returns.observe(own.terminated, own.live, own.reward, names)
+            self.model.q_scale(group).unit.copy_(returns.unit())
 
     def _learn_from_draw(self, count: int) -> None:
-        draw = self.replay.draw(count * self.items)
-        rows = map_arrays(lambda tensor: to_device(tensor, self.device), draw.rows)
+        sources, replay, own = [], self.replay, self.items - self.logged
+        if replay:
+            draw = replay.draw(count * own)
+            if self.hindsight:
+                self.hindsight.relabel(replay, draw)
+            sources.append(draw.rows)
+        if self.data:
+            sources.append(self.data.draw(count * self.logged))
+        rows = map_arrays(partial(self._dealt, count), *sources)
         rows = self.streams.summed(rows, learn=self.length)  # only now, so that none is stale
+        for group, returns in self._units.items() if self.hindsight else ():
+            drawn = rows.groups[group]
+            returns.allow_for(drawn.terminated, drawn.live, drawn.reward)
+            self.model.q_scale(group).unit.copy_(returns.unit())
         with torch.no_grad():
             batch = self.targets(self._in_q_units(rows, adapt=True), self.length)
         weight: Scalar = 1.0
-        if self.replay.tree:  # Schaul et al. 2016
-            exponent = np.interp(self.run_progress, [0, 1], [self.settings.priority_correction, 1])
+        if replay and replay.tree:  # Schaul et al. 2016
+            exponent = np.interp(self.run_progress, [0, 1], [replay.config.priority_correction, 1])
             odds = draw.odds.reshape(count, -1)
-            weights = (odds.min(1, keepdims=True) / odds) ** exponent
-            weight = to_device(torch.from_numpy(weights).float().view(1, -1, 1), self.device)
+            weights = np.ones((count, self.items), np.float32)
+            weights[:, :own] = (odds.min(1, keepdims=True) / odds) ** exponent
+            weight = to_device(torch.from_numpy(weights).view(1, -1, 1), self.device)
         found = self.learn_each(_weighted(batch, weight, partial(split_columns, count=count)))
-        if self.replay.tree:
-            self.replay.prioritize(draw.items, self._priorities(found, count))
+        if replay and replay.tree:
+            priorities = self._priorities(found, count).reshape(count, -1)
+            replay.prioritize(draw.items, priorities[:, :own].ravel())
+
+    def _dealt(self, count: int, *tensors: Tensor) -> Tensor:
+        """The sources' columns on the device, so that each of `count` minibatches has its share."""
+        moved = [to_device(tensor, self.device) for tensor in tensors]
+        if len(moved) == 1:
+            return moved[0]
+        return torch.cat([t.unflatten(1, (count, t.shape[1] // count)) for t in moved], 2).flatten(
+            1, 2
+        )
 
     def targets(self, rows: MultiAgentBatch, length: int) -> Minibatch:
         """The first `length` of the drawn `rows` as samples, still `[length, B, A, ...]`."""
@@ -129,30 +193,21 @@ class ReplayUpdate(Update):
         for group, own in rows.groups.items():
             inputs = policy_inputs(own)
             value_at = partial(evaluate_at, partial(self.next_value, group), inputs)
-            target = self.td_target(own_outcome(own, self.settings.gamma), length, value_at)
+            target = self.td_target(group, own_outcome(own, self.settings.gamma), length, value_at)
             batch[group] = first_rows(own, inputs, length)._replace(target=target)
         return batch
 
     def td_target(
-        self, outcome: Outcome, length: int, value_at: Callable[[Tensor], Tensor]
-    ) -> Tensor:
+        self, group: str, outcome: Outcome, length: int, value_at: Callable[[Tensor], Tensor]
+    ) -> Any:
         """`[length, B, A]`. `value_at` gives the values at the rows that it is asked for."""
         total, discount, end = n_step(*outcome, self.settings.n_step, length)
-        return total + discount * value_at(end)
+        return self.bootstrap(group, total, discount, value_at(end))
 
     def _in_q_units(self, rows: MultiAgentBatch, adapt: bool) -> MultiAgentBatch:
-        """With rewards in the unit of the Q-values. With `adapt`, that unit first follows them."""
         if not self.settings.normalize_rewards:
             return rows
-        groups, team = {}, None if self.model.config.team == "none" else team_outcome(rows, 1.0)
-        for group, batch in rows.groups.items():
-            scale, learned = self.model.q_scale(group), team or batch
-            if adapt:
-                factor = scale.update(learned.reward.reshape(-1, 1), learned.live.flatten())
-                self.model.rescale_q(group, factor)
-                self.target.rescale_q(group, factor)
-            groups[group] = batch._replace(reward=batch.reward / scale.unit)
-        return rows._replace(groups=groups)
+        return units.in_q_units(rows, [self.model, self.target], adapt and not self._units)
 
     @torch.no_grad()
     def _priorities(self, found: Sequence[Mapping[str, Stats]], count: int) -> np.ndarray:
@@ -175,31 +230,33 @@ class ReplayUpdate(Update):
         torch._foreach_lerp_(self._weight_lists[0], self._weight_lists[1], share)
         torch._foreach_copy_(self._buffer_lists[0], self._buffer_lists[1])
 
-    @torch.no_grad()
     def whole_batch(self, rows: MultiAgentBatch) -> Minibatch:
+        if self.data and not self.replay:
+            return self._as_one(self.data.draw(self.items), self.length)
+        return self._as_one(rows, len(rows.live))
+
+    @torch.no_grad()
+    def _as_one(self, rows: MultiAgentBatch, length: int) -> Minibatch:
+        rows = map_arrays(partial(self._dealt, 1), rows)
         rows = self._in_q_units(self.streams.summed(rows, learn=0), adapt=False)
-        return _weighted(self.targets(rows, len(rows.live)), 1.0, as_samples)
+        return _weighted(self.targets(rows, length), 1.0, as_samples)
 
     def metric_units(self) -> dict[tuple[str, str], float]:
-        units = {group: self.model.q_scale(group).unit.item() for group in self.model.policies}
-        units[TEAM] = next(iter(units.values()))
-        return {
-            (name, g): unit**power for name, power in POWERS.items() for g, unit in units.items()
-        }
+        return units.metric_units(self.model)
 
     def to_arrays(self) -> dict[str, Any]:
         state = {"target": to_arrays(self.target), "owed": self.pending, "updates": self.updates}
-        if self.replay.config.save_replay:
+        if self.replay and self.replay.config.save_replay:
             state["replay"] = self.replay.to_arrays()
         return state
 
     def load_arrays(self, arrays: Mapping[str, Any]) -> str | None:
         load_arrays(self.target, arrays["target"])
         self.pending, self.updates = arrays["owed"], arrays["updates"]
-        if "replay" in arrays and self.replay.load_arrays(arrays["replay"]):
+        if not self.replay or ("replay" in arrays and self.replay.load_arrays(arrays["replay"])):
             return None
         why = "was saved with other settings" if "replay" in arrays else "was not saved"
-        return f"The replay {why}, so it is refilled for {self.settings.warmup:,} steps first."
+        return f"The replay {why}, so it is refilled for {self.replay.config.warmup:,} steps first."
 
 
 def first_rows(batch: Batch, inputs: Inputs, length: int) -> Samples:
@@ -214,11 +271,14 @@ def pick(tensor: Tensor, rows: Tensor) -> Tensor:
     return take_rows(tensor, 3, index, (index.numel(), *tensor.shape[3:]))
 
 
-def evaluate_at(function: Callable[[Inputs], Tensor], inputs: Inputs, rows: Tensor) -> Tensor:
+def evaluate_at(function: Callable[[Inputs], Any], inputs: Inputs, rows: Tensor) -> Any:
     """`function` at the `rows [R, B, A]` of each column. With memory, all rows must be run."""
-    if inputs.first is None:
-        return function(map_arrays(lambda tensor: pick(tensor, rows), inputs)).view(rows.shape)
-    return function(flat(inputs)).view(inputs.first.shape).gather(0, rows)
+    if (first := inputs.first) is None:
+        found = function(map_arrays(lambda tensor: pick(tensor, rows), inputs))
+    else:
+        found = function(flat(inputs))
+        found = map_arrays(lambda tensor: pick(tensor.unflatten(0, first.shape), rows), found)
+    return map_arrays(lambda tensor: tensor.unflatten(0, rows.shape), found)
 
 
 def _weighted(batch: Minibatch, weight: Scalar, shaped: Callable[[Tensor], Tensor]) -> Minibatch:

@@ -65,7 +65,7 @@ class OnPolicyUpdate(Update):
         self.value_loss_names = ["value_loss", *(f"{name}_value_loss" for name in others)]
 
     def update(self, delivery: Delivery) -> None:
-        batch = self.with_advantages(delivery.rows, adapt=True)
+        batch = self.with_targets(delivery.rows, adapt=True)
         # A KL target is checked after each epoch. Otherwise all epochs are shuffled in one go.
         at_once = self.settings.epochs if self.settings.target_kl is None else 1
         for _ in range(self.settings.epochs // at_once):
@@ -75,9 +75,9 @@ class OnPolicyUpdate(Update):
         self.adapt_lr(epoch)
 
     def whole_batch(self, rows: MultiAgentBatch) -> Minibatch:
-        return map_arrays(as_samples, self.with_advantages(rows, adapt=False))
+        return map_arrays(as_samples, self.with_targets(rows, adapt=False))
 
-    def with_advantages(self, rows: MultiAgentBatch, adapt: bool) -> Minibatch:
+    def with_targets(self, rows: MultiAgentBatch, adapt: bool) -> Minibatch:
         """`rows` as samples, still `[T, B, A, ...]`.
 
         With `adapt`, reward signals learn from them, and critics take on their level and scale.
@@ -91,7 +91,7 @@ class OnPolicyUpdate(Update):
         team: Minibatch = {}
         if self.model.team is not None:
             state = global_state(rows)
-            (predicted,) = _in_chunks(self._team_value, state)
+            (predicted,) = in_chunks(self._team_value, state)
             outcome, finals = team_outcome(rows, 1.0), ~rows.live.unsqueeze(2)
             advantage, target, value = self._estimate(TEAM, predicted, outcome, finals, None, adapt)
             state = map_arrays(lambda part: part[:-1], state)
@@ -101,7 +101,7 @@ class OnPolicyUpdate(Update):
             inputs = policy_inputs(own)
             # The last row has no action; any will do there.
             actions = (torch.cat([a, a[:1]]) for a in (own.continuous, own.discrete))
-            log_prob, *outputs = _in_chunks(partial(self._evaluate, group), inputs, *actions)
+            log_prob, *outputs = in_chunks(partial(self._evaluate, group), inputs, *actions)
             ratio = torch.where(own.live, (log_prob[:-1] - own.log_prob).sum(3).exp(), 1)
             inputs = map_arrays(lambda tensor: tensor[: len(rows.live)], inputs)
             samples = Samples(
@@ -260,7 +260,7 @@ def _explained_variance(value: Tensor, target: Tensor, live: Tensor) -> Tensor:
     return torch.where(total > 0, 1 - residual / total, 0)
 
 
-def _in_chunks(function: Callable[..., list[Tensor]], *trees: Any) -> list[Tensor]:
+def in_chunks(function: Callable[..., list[Tensor]], *trees: Any) -> list[Tensor]:
     """`function` of samples `[N, ...]`, over `[T, B, A, ...]`, a few columns at a time."""
     tensors = [tensor for tree in trees for tensor in leaves(tree)]
     length, envs, agents = tensors[0].shape[:3]

@@ -31,7 +31,7 @@ class PPO(OnPolicyUpdate):
         super().__init__(context, settings, vtrace)
 
     def update(self, delivery: Delivery) -> None:
-        batch = self.with_advantages(delivery.rows, adapt=True)
+        batch = self.with_targets(delivery.rows, adapt=True)
         # A KL target is checked after each epoch. Otherwise all epochs are shuffled in one go.
         at_once = self.settings.epochs if self.settings.target_kl is None else 1
         for _ in range(self.settings.epochs // at_once):

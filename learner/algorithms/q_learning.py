@@ -50,10 +50,10 @@ class QLearning(ReplayUpdate):
         return policy.branches.chosen(q, best).sum(1)
 
     def td_target(
-        self, outcome: Outcome, length: int, value_at: Callable[[Tensor], Tensor]
+        self, group: str, outcome: Outcome, length: int, value_at: Callable[[Tensor], Tensor]
     ) -> Tensor:
         if self.settings.lam is None:
-            return super().td_target(outcome, length, value_at)
+            return super().td_target(group, outcome, length, value_at)
         reward, discount, live = outcome
         every_row = torch.arange(len(live) + 1, device=live.device).view(-1, 1, 1)
         value = value_at(every_row.expand(-1, *live.shape[1:]))
@@ -92,7 +92,7 @@ class TeamQLearning(QLearning):
             )
 
         outcome = team_outcome(rows, self.settings.gamma)
-        target = self.td_target(outcome, length, value_at)
+        target = self.td_target(TEAM, outcome, length, value_at)
         groups = {g: first_rows(batch, inputs[g], length) for g, batch in rows.groups.items()}
         first_state = map_arrays(lambda part: part[:length], state)
         return {TEAM: TeamSamples(first_state, outcome.live[:length], target, groups)}

@@ -49,10 +49,7 @@ class SAC(ReplayUpdate):
         features, _ = policy.features(samples.inputs)
         critic_features = self.model.critic_features(group, features, samples.inputs.obs)
 
-        q = critics.forward(critic_features, samples.continuous)
-        if policy.choices:
-            q = q.gather(2, (samples.discrete + policy.branches.starts).expand(2, -1, -1))
-        q = q.sum(2)
+        q = critics.q(critic_features, samples.continuous, samples.discrete)
         q_loss = losses.soft_q_loss(q, samples.target)
 
         output = policy.heads(features.detach(), samples.inputs.mask)

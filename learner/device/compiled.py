@@ -287,6 +287,7 @@ def compiled_gradient(update: Update, optimizer: Optimizer) -> CompiledGradient 
         model.config.head == head
         and model.config.critic == ("none" if model.team else critic)
         and not (model.config.custom.network or model.state_values or model.mixer)
+        and not (model.config.layer_norm or model.config.weight_noise)
         and not any(policy.items for policy in model.policies.values())
         and list(optimizer.groups) == [MAIN]
         and all(mlp.dense and all(t.requires_grad for t in mlp.dense.tensors) for mlp in mlps)

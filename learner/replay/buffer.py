@@ -46,6 +46,8 @@ class ReplayConfig:
     burn_in: int = 0
     prioritized: bool = False
     priority_exponent: float = 0.6
+    priority_correction: float = 0.4
+    warmup: int = 0
     save_replay: bool = False
     all_envs: int = 1
     free_bytes: float = math.inf
@@ -85,6 +87,7 @@ class Replay:
             self.stacked_part = spec.parts[0].name
             del layout.groups[group].obs[self.stacked_part]
         self.nbytes = sum(array.nbytes for array in leaves(layout) + leaves(stacked))
+        self.row_bytes = self.nbytes / (self.blocks * self.unroll)
         _refuse_too_large(self.nbytes, config)
         self.ring, self.stacked = map_arrays(self._zeros, layout), map_arrays(self._zeros, stacked)
         self.frames = (
@@ -208,6 +211,24 @@ class Replay:
         return Draw(
             MultiAgentBatch(groups, take(self.ring.state, seen), live, terminated), items, odds
         )
+
+    def later_rows(self, items: np.ndarray, furthest: int) -> np.ndarray:
+        """For each item, a row of its episode that comes after it, all as likely as each other.
+
+        The final observation's is one of them. This is for a replay without memory.
+        """
+        live, place = self.drawable.reshape(self.blocks, self.unroll), np.arange(self.unroll)
+        block, start = np.divmod(items, self.unroll)
+        chain, going = [block], np.arange(len(items))
+        end = np.zeros_like(items)  # the first row that is not live, from the first block's start
+        while len(going) and (passed := (len(chain) - 1) * self.unroll) < furthest + self.unroll:
+            stops = ~live[chain[-1][going]] & (passed + place >= start[going, None])
+            found = stops.any(1)
+            end[going] = passed + np.where(found, stops.argmax(1), self.unroll)
+            going = going[~found]
+            chain.append(self.following[chain[-1]])
+        blocks_on, offset = np.divmod(self.rng.integers(start, end) + 1, self.unroll)
+        return np.array(chain)[blocks_on, np.arange(len(items))] * self.unroll + offset
 
     def _uniform(self, count: int) -> np.ndarray:
         used = len(self.drawable) // self.blocks * min(self.allocated, self.blocks)

@@ -4,7 +4,10 @@ import torch
 from torch import Tensor, nn
 
 from policies import distributions as dist
+from policies.branches import Branches
 from policies.config import ModelConfig
+from policies.networks.bins import Bins
+from policies.networks.layers import LayeredMLP
 from policies.networks.normalizer import Normalizer, RewardScale
 from policies.networks.sets import AnyMLP, mlp_on_features, output_layers
 from policies.policy import Output
@@ -23,7 +26,7 @@ class Critic(nn.Module):
 
     def __init__(self, size: int, spec: Spec, config: ModelConfig) -> None:
         super().__init__()
-        self.config, self._spec = config, spec
+        self.config, self._spec, self.size = config.for_critics(), spec, size
         self.reward_scale = RewardScale()
 
     def mlp(self, inputs: int, outputs: int, gain: float = 1.0, scores: bool = False) -> AnyMLP:
@@ -84,20 +87,45 @@ class StateValue(Critic):
         last.bias.copy_(torch.where(fitted, self.returns.forward(bias), last.bias))
 
 
-class TwinCritics(Critic):
-    """SAC's two critics. Each takes the continuous action and scores every discrete choice."""
+class TwinQ(Critic):
+    """Two critics. Each takes the continuous action and scores every discrete choice."""
+
+    limits: Tensor
 
     def __init__(self, size: int, spec: Spec, config: ModelConfig) -> None:
         super().__init__(size, spec, config)
         sizes = size + spec.continuous, max(sum(spec.branches), 1)
         self.first, self.second = self.mlp(*sizes, scores=True), self.mlp(*sizes, scores=True)
-        # One temperature for the continuous part, if there is one, then one for each branch.
-        self.log_temperature = nn.Parameter(torch.zeros(bool(spec.continuous) + len(spec.branches)))
+        self.branches, self.squashed = Branches(spec.branches), config.head != "stochastic"
+        self.register_buffer("limits", torch.from_numpy(spec.limits.copy()), False)
 
     def forward(self, features: Tensor, continuous: Tensor, frozen: bool = False) -> Tensor:
         """`[2, N, M]`. With no branches there is one choice."""
         x = torch.cat([features, continuous], dim=1)
         return torch.stack([self.first.forward(x, frozen), self.second.forward(x, frozen)])
+
+    def q(self, features: Tensor, continuous: Tensor, discrete: Tensor) -> Tensor:
+        """Both critics' values of an action, `[2, N]`."""
+        q = self.forward(features, continuous)
+        if self.branches.count:
+            q = q.gather(2, (discrete + self.branches.starts).expand(2, -1, -1))
+        return q.sum(2)
+
+    def value(self, output: Output) -> Tensor:
+        """The lesser value of the greedy action."""
+        continuous = output.mean.tanh() if self.squashed else output.mean.clamp(*self.limits)
+        return self.q(output.features, continuous, self.branches.argmax(output.scores)).amin(0)
+
+    def output_layers(self) -> list[nn.Linear]:
+        return output_layers(self.first, self.second)
+
+
+class TwinCritics(TwinQ):
+    """SAC's: with a temperature for the continuous part, if there is one, and for each branch."""
+
+    def __init__(self, size: int, spec: Spec, config: ModelConfig) -> None:
+        super().__init__(size, spec, config)
+        self.log_temperature = nn.Parameter(torch.zeros(bool(spec.continuous) + len(spec.branches)))
 
     def soft_value(
         self, output: Output, log_temperature: Tensor, noise: Tensor
@@ -127,8 +155,36 @@ class TwinCritics(Critic):
         draws = [self.soft_value(output, self.log_temperature, noise)[0] for noise in noises]
         return torch.stack(draws).mean(0)
 
-    def output_layers(self) -> list[nn.Linear]:
-        return output_layers(self.first, self.second)
+
+class CategoricalTwinQ(Critic):
+    """Two distributions of the return of a continuous action, from networks with batch norm."""
+
+    def __init__(self, size: int, spec: Spec, config: ModelConfig) -> None:
+        super().__init__(size, spec, config)
+        sizes = size + spec.continuous, *self.config.hidden, config.bins
+        self.first, self.second = (LayeredMLP(sizes, config.activation, 1, "batch") for _ in "ab")
+        self.bins = Bins(config.bins)
+        self.normalize_weights()
+
+    def forward(
+        self, features: Tensor, continuous: Tensor, frozen: bool = False, live: Tensor | None = None
+    ) -> Tensor:
+        """Logits, `[2, N, bins]`. With `live`, batch norm takes its statistics from those rows."""
+        x = torch.cat([features, continuous], dim=1)
+        return torch.stack([net.forward(x, frozen, live) for net in (self.first, self.second)])
+
+    def value(self, output: Output) -> Tensor:
+        """The lesser value of the greedy action."""
+        return self.bins.mean(self.forward(output.features, output.mean.tanh())).amin(0)
+
+    def normalize_weights(self) -> None:
+        self.first.normalize_weights()
+        self.second.normalize_weights()
 
 
-CRITICS: dict[str, type[Critic]] = {"value": StateValue, "twin": TwinCritics}
+CRITICS: dict[str, type[Critic]] = {
+    "value": StateValue,
+    "twin": TwinCritics,
+    "twin_q": TwinQ,
+    "categorical_q": CategoricalTwinQ,
+}

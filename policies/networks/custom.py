@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from policies.config import ModelConfig
 from policies.errors import UsageError
-from policies.networks.mlp import MLP, initialized
+from policies.networks.layers import Layer, LayeredMLP
+from policies.networks.mlp import MLP
 
 TRIAL_ROWS = 3
 
@@ -51,10 +52,12 @@ def custom_encoder(
 class CustomMLP(nn.Module):
     """An MLP whose hidden layers are the user's."""
 
-    def __init__(self, make: Callable[[Any], Any], inputs: int, outputs: int, gain: float) -> None:
+    def __init__(
+        self, make: Callable[[Any], Any], inputs: int, outputs: int, gain: float, noise: float
+    ) -> None:
         super().__init__()
         self.hidden = CustomModule("model.network", make, inputs, torch.zeros(TRIAL_ROWS, inputs))
-        self.last = initialized(nn.Linear(self.hidden.size, outputs), gain)
+        self.last = Layer(self.hidden.size, outputs, gain, noise)
 
     def forward(self, x: Tensor, frozen: bool = False) -> Tensor:
         if frozen:
@@ -63,8 +66,14 @@ class CustomMLP(nn.Module):
         return self.last(self.hidden(x))
 
 
-def make_mlp(config: ModelConfig, inputs: int, outputs: int, gain: float) -> MLP | CustomMLP:
+def make_mlp(
+    config: ModelConfig, inputs: int, outputs: int, gain: float
+) -> MLP | LayeredMLP | CustomMLP:
     """The layers from features to a policy's or a critic's outputs."""
     if config.custom.network:
-        return CustomMLP(config.custom.network, inputs, outputs, gain)
+        return CustomMLP(config.custom.network, inputs, outputs, gain, config.weight_noise)
+    if config.layer_norm or config.weight_noise:
+        sizes = inputs, *config.hidden, outputs
+        norm: Any = "layer" if config.layer_norm else "none"
+        return LayeredMLP(sizes, config.activation, gain, norm, config.weight_noise)
     return MLP(inputs, config.hidden, outputs, config.activation, gain)

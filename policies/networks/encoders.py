@@ -10,13 +10,15 @@ from torch import Tensor, nn
 
 from policies.backends import compiled
 from policies.backends.compiled_cnn import Convolutions
-from policies.config import NATURE_SIDE
+from policies.config import NATURE_SIDE, SMALL_SIDE
 from policies.networks.boards import BoardCNN
 from policies.networks.custom import custom_encoder
+from policies.networks.layers import Norm
 from policies.networks.mlp import initialized, plain_mlp
 from policies.networks.normalizer import LIMIT, ObservationNormalizer
 from policies.networks.sets import ITEM_SIZE, SetEncoder
 from policies.parts import Part
+from policies.roles import is_grid
 
 # Statistics take in this many numbers at a time, which bounds their wider copies.
 OBSERVED_AT_ONCE = 2**20
@@ -24,9 +26,9 @@ OBSERVED_AT_ONCE = 2**20
 MOST_ONE_HOT = 64
 EMBEDDING = 64
 # By the image's shorter side: (channels, kernel, stride) of each layer, and the features after.
-SMALL_SIDE = 10
 NATURE_CNN = ((32, 8, 4), (64, 4, 2), (64, 3, 1)), 512
 SMALL_CNN = ((16, 4, 2), (32, 3, 2)), 128
+GRID_CNN = ((16, 3, 1),), 128  # MinAtar's (Young and Tian 2019)
 
 
 class VectorEncoder(nn.Module):
@@ -56,12 +58,12 @@ class VectorEncoder(nn.Module):
 
 
 class ImageEncoder(nn.Module):
-    """The Nature CNN (Mnih et al. 2015), a smaller one, or a tiny grid's cells.
+    """The Nature CNN (Mnih et al. 2015), one of two smaller ones, or a tiny grid's cells.
 
     Each channel is normalised as a whole, which also suits grids whose bytes are small codes.
     """
 
-    def __init__(self, part: Part, convolve: bool, clip: bool) -> None:
+    def __init__(self, part: Part, convolve: bool, clip: bool, layer_norm: bool = False) -> None:
         super().__init__()
         channels, height, width = part.stored_shape
         self.normalizer = ObservationNormalizer(
@@ -71,15 +73,23 @@ class ImageEncoder(nn.Module):
         self.large, self.bf16 = min(height, width) >= NATURE_SIDE, False
         self.layers = nn.Sequential(nn.Flatten())
         self.dense: compiled.Dense | None = None
+        self.padding = 0, 0, 0, 0
         if convolve and min(height, width) >= SMALL_SIDE:
+            convolutions: Sequence[tuple[int, int, int]]
             convolutions, self.size = NATURE_CNN if self.large else SMALL_CNN
+            if is_grid(part):
+                convolutions, self.size = GRID_CNN
+            if part.whole:
+                right, bottom = (_shortfall(side, convolutions) for side in (width, height))
+                self.padding, height, width = (0, right, 0, bottom), height + bottom, width + right
             layers: list[nn.Module] = []
             for out, kernel, stride in convolutions:
                 layers += [initialized(nn.Conv2d(channels, out, kernel, stride)), nn.ReLU(True)]
                 channels = out
                 height, width = ((side - kernel) // stride + 1 for side in (height, width))
             dense = initialized(nn.Linear(channels * height * width, self.size))
-            self.layers = nn.Sequential(*layers, nn.Flatten(), dense, nn.ReLU())
+            last = nn.Sequential(Norm(self.size), nn.ReLU()) if layer_norm else nn.ReLU()
+            self.layers = nn.Sequential(*layers, nn.Flatten(), dense, last)
 
     def use_kernels(self) -> None:
         if len(self.layers) > 1:
@@ -93,14 +103,22 @@ class ImageEncoder(nn.Module):
         every_byte = torch.arange(256, dtype=torch.uint8).expand(1, x.shape[1], 1, 256)
         convolutions = Convolutions(
             [layer.stride[0] for layer in layers],
-            compiled.as_array(self.forward(every_byte)),
-            lambda images: self.layers[:-2](self.forward(images)),
+            compiled.as_array(self._normalized(every_byte)),
+            lambda images: self.layers[:-2](self._normalized(images)),
         )
-        x = convolutions(x, *(tensor for layer in layers for tensor in layer.parameters()))
-        return compiled.CompiledMLP.apply(x, (self.dense, plain_mlp), *self.dense.tensors).relu()
+        weights = (tensor for layer in layers for tensor in layer.parameters())
+        x = convolutions(self._padded(x), *weights)
+        x = compiled.CompiledMLP.apply(x, (self.dense, plain_mlp), *self.dense.tensors)
+        return self.layers[-1](x)
 
     def forward(self, x: Tensor) -> Tensor:
         """The normalised image, which `features` takes."""
+        return self._normalized(self._padded(x))
+
+    def _padded(self, x: Tensor) -> Tensor:
+        return nn.functional.pad(x, self.padding) if any(self.padding) else x
+
+    def _normalized(self, x: Tensor) -> Tensor:
         scale, center, limit = (t[:, None, None] for t in self.normalizer.acting_tensors())
         x = x.to(scale.dtype, copy=True).sub_(center).mul_(scale)
         return x.clamp_min_(-limit).clamp_max_(limit)  # eight times as fast as both at once
@@ -123,6 +141,14 @@ class ImageEncoder(nn.Module):
             means.append(pixels.mean(2))
             variances.append((pixels - means[-1].unsqueeze(2)).square_().mean(2))
         self.normalizer.update(torch.cat(means), counts, torch.cat(variances))
+
+
+def _shortfall(side: int, convolutions: Sequence[tuple[int, int, int]]) -> int:
+    """The pixels to add to a side so that the convolutions reach its last one."""
+    seen = step = 1
+    for _, kernel, stride in convolutions:
+        seen, step = seen + (kernel - 1) * step, step * stride
+    return (seen - side) % step
 
 
 class CategoryEncoder(nn.Module):
@@ -151,7 +177,11 @@ class Encoder(nn.Module):
     """
 
     def __init__(
-        self, parts: Sequence[Part], normalize: bool, custom: Callable[[Any], Any] | None = None
+        self,
+        parts: Sequence[Part],
+        normalize: bool,
+        custom: Callable[[Any], Any] | None = None,
+        layer_norm: bool = False,
     ) -> None:
         super().__init__()
         self.normalize, self.item_size = normalize, 0
@@ -164,7 +194,8 @@ class Encoder(nn.Module):
             if part.kind == "category":
                 self._by_name[part.name] = CategoryEncoder(part.sizes)
             elif part.kind == "image":
-                self._by_name[part.name] = ImageEncoder(part, not (custom or part.board), normalize)
+                convolve = not (custom or part.board)
+                self._by_name[part.name] = ImageEncoder(part, convolve, normalize, layer_norm)
             else:
                 self._by_name[part.name] = VectorEncoder(part, normalize)
         self._boards = {part.name: BoardCNN(part) for part in parts if part.board and not custom}

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from policies.config import SET_LAYERS, SET_WIDTH, ModelConfig
 from policies.networks.custom import CustomMLP, make_mlp
+from policies.networks.layers import Layer, LayeredMLP
 from policies.networks.mlp import MLP, initialized
 from policies.networks.normalizer import ObservationNormalizer
 from policies.parts import Part
@@ -83,23 +84,22 @@ class SetEncoder(nn.Module):
 class ItemMLP(nn.Module):
     """An MLP for features that begin with those of the items that `spec` picks from.
 
-    With `scores`, each of the first outputs is one item's, from weights that all share,
-    plus a number from the rest of the features. That is the same for all, unless they are a
-    board's places. The other outputs read only that rest.
+    Each item has `scores` of the first outputs, from weights that all share, plus numbers from the
+    rest of the features. Those are the same for all, unless they are a board's places. The other
+    outputs read only that rest.
     """
 
     def __init__(
-        self, config: ModelConfig, spec: Spec, inputs: int, outputs: int, gain: float, scores: bool
+        self, config: ModelConfig, spec: Spec, inputs: int, outputs: int, gain: float, scores: int
     ) -> None:
         super().__init__()
-        self.items, self.scores, self.added = spec.items, scores, spec.places or 1
+        self.items, self.scores, self.added = spec.items, scores, (spec.places or 1) * scores
         inputs -= spec.items * ITEM_SIZE
-        outputs += self.added - spec.items if scores else 0
-        self.rest = make_mlp(config, inputs, outputs, gain)
+        self.rest = make_mlp(config, inputs, outputs + self.added - spec.items * scores, gain)
         if scores:
-            self.key = initialized(nn.Linear(ITEM_SIZE, SET_WIDTH), 1.0)
-            self.query = initialized(nn.Linear(inputs, SET_WIDTH), 0.5)
-            self.score = initialized(nn.Linear(SET_WIDTH, 1), gain)
+            self.key = Layer(ITEM_SIZE, SET_WIDTH, 1.0)
+            self.query = Layer(inputs, SET_WIDTH, 0.5)
+            self.score = Layer(SET_WIDTH, scores, gain, config.weight_noise)
 
     @property
     def last(self) -> nn.Linear:
@@ -112,27 +112,22 @@ class ItemMLP(nn.Module):
         rest = self.rest.forward(x, frozen)
         if not self.scores:
             return rest
-        key = _linear(self.key, items.unflatten(1, (self.items, ITEM_SIZE)), frozen)
-        hidden = (key + _linear(self.query, x, frozen).unsqueeze(1)).relu()
-        scores = _linear(self.score, hidden, frozen).squeeze(2) + rest[:, : self.added]
-        return torch.cat([scores, rest[:, self.added :]], dim=1)
+        key = self.key.forward(items.unflatten(1, (self.items, ITEM_SIZE)), frozen)
+        hidden = (key + self.query.forward(x, frozen).unsqueeze(1)).relu()
+        added = rest[:, : self.added].unflatten(1, (-1, self.scores))
+        scores = self.score.forward(hidden, frozen) + added
+        return torch.cat([scores.flatten(1), rest[:, self.added :]], dim=1)
 
 
-def _linear(layer: nn.Linear, x: Tensor, frozen: bool) -> Tensor:
-    return (
-        nn.functional.linear(x, layer.weight.detach(), layer.bias.detach()) if frozen else layer(x)
-    )
-
-
-AnyMLP = MLP | CustomMLP | ItemMLP
+AnyMLP = MLP | LayeredMLP | CustomMLP | ItemMLP
 
 
 def mlp_on_features(
-    config: ModelConfig, spec: Spec, inputs: int, outputs: int, gain: float, scores: bool = False
+    config: ModelConfig, spec: Spec, inputs: int, outputs: int, gain: float, scores: int = 0
 ) -> AnyMLP:
     """For inputs that begin with the features of a policy for `spec`."""
     if spec.items:
-        return ItemMLP(config, spec, inputs, outputs, gain, scores)
+        return ItemMLP(config, spec, inputs, outputs, gain, int(scores))
     return make_mlp(config, inputs, outputs, gain)
 
 

@@ -6,7 +6,7 @@ from policies.config import CriticKind, HeadKind, Team
 from policies.errors import UsageError, nearest
 from rollick.algorithms import ALGORITHMS
 from rollick.algorithms.spec import Algorithm, Defaults
-from rollick.config.schema import BcSettings, OnPolicySettings, ReplaySettings
+from rollick.config.schema import BcSettings, OfflineSettings, OnPolicySettings, ReplaySettings
 from rollick.config.validation import BadSetting
 
 # Algorithms that people ask for by another name, or that a built-in one comes close to.
@@ -14,8 +14,11 @@ INSTEAD = {
     "ddqn": "Use dqn, which is double by default",
     "ippo": "Use ppo, which takes several agents",
     "gail": "Use ppo or sac, and set `rewards.gail.demos`",
-    **dict.fromkeys(("ddpg", "td3", "maddpg", "tqc"), "For continuous actions, use sac"),
-    **dict.fromkeys(("rainbow", "c51", "qrdqn"), "Use dqn, with prioritized=true"),
+    "her": "Use dqn or sac, and set her=true",
+    **dict.fromkeys(("ddpg", "maddpg"), "Use td3"),
+    **dict.fromkeys(("tqc", "crossq", "simba"), "Use xqc"),
+    **dict.fromkeys(("c51", "qrdqn"), "Use rainbow"),
+    **dict.fromkeys(("td3_bc", "td3bc", "awac", "bcq"), "To learn from logs, use offline_iql"),
     **dict.fromkeys(("trpo", "reinforce", "vpg", "pg"), "For a policy gradient, use ppo"),
     **dict.fromkeys(("recurrentppo", "ppo_lstm"), "Use ppo, with model.memory=lstm"),
     "maskableppo": "Use ppo, which finds action masks by itself",
@@ -23,6 +26,7 @@ INSTEAD = {
 SETTINGS_FOR = {
     "rollouts": OnPolicySettings,
     "replay": ReplaySettings,
+    "offline": OfflineSettings,
     "demonstrations": BcSettings,
 }
 

@@ -19,9 +19,9 @@ Values = Mapping[str, Any]
 class Defaults:
     """Layers of default settings. Each later one that applies is laid over the earlier ones.
 
-    They apply always, with only categories to observe, with a continuous action, with a set, with
-    a board, with memory, and with large images. `envs` in them is the number of environments over
-    all workers.
+    They apply always, with `device` cuda, with only categories to observe, with a continuous
+    action, with a set, with a board, with a small image as a grid, with memory, and with large
+    images. `envs` in them is the number of environments over all workers.
     """
 
     always: Values = field(default_factory=dict)
@@ -31,6 +31,8 @@ class Defaults:
     pixels: Values = field(default_factory=dict)
     sets: Values = field(default_factory=dict)
     boards: Values = field(default_factory=dict)
+    grids: Values = field(default_factory=dict)
+    gpu: Values = field(default_factory=dict)
 
 
 def _sample(settings: Any) -> Exploration:
@@ -44,7 +46,7 @@ class Algorithm:
     settings: type[Settings]
     update: Callable[["Context", Any], "Update"]
     """Builds the learning rule from a Context and the settings, as a subclass of Update does."""
-    data: Literal["rollouts", "replay", "demonstrations"]
+    data: Literal["rollouts", "replay", "offline", "demonstrations"]
     head: "HeadKind | type[Policy]" = "stochastic"
     critic: "CriticKind | type[Critic]" = "none"
     team: Team = "none"
@@ -59,6 +61,11 @@ class Algorithm:
     instead: str = "ppo"
     """What to advise where it refuses an environment."""
     defaults: Defaults = Defaults()
+
+    @property
+    def is_offline(self) -> bool:
+        """It learns nothing from its own play, so it needs no environment."""
+        return self.data in ("offline", "demonstrations")
 
     @property
     def allows_training_mode(self) -> bool:

@@ -10,7 +10,7 @@ from rollick.config import values
 from rollick.config.files import dotted
 from rollick.config.schema import (
     BcSettings,
-    ReplaySettings,
+    OffPolicySettings,
     Settings,
 )
 from rollick.config.validation import merge
@@ -26,8 +26,8 @@ def name_streams(settings: Settings) -> None:
         )
 
 
-def warn_of_unstored(stored: Mapping[str, Any]) -> None:
-    if stored["env"] is None:
+def warn_of_unstored(stored: Mapping[str, Any], has_env: bool = True) -> None:
+    if stored["env"] is None and has_env:
         log.info("The environment has no importable name to store. Pass it again to open this run.")
     for name, stream in stored.get("rewards", {}).items():
         if stream.get("signal", "") is None:
@@ -50,7 +50,7 @@ def warn_of_unstored(stored: Mapping[str, Any]) -> None:
 
 def warn_of_no_update(settings: Settings, done: int, replay_saved: bool) -> None:
     left, streams = settings.steps - done, settings.streams()
-    if isinstance(settings, ReplaySettings | BcSettings):
+    if isinstance(settings, OffPolicySettings | BcSettings):
         warmup = getattr(settings, "warmup", 0)
         warmup = max(warmup - done, 0) if replay_saved else warmup
         if left <= warmup:

@@ -19,6 +19,7 @@ from rollick.config import arguments, values
 from rollick.config.types import as_whole
 from rollick.loading import user_code
 from rollick.loading.environments import MAKE_ARGUMENTS, Env, EnvSource, find_env, look_up
+from rollick.store.checkpoints import WITHOUT_ENV
 
 log = logging.getLogger("rollick")
 
@@ -38,6 +39,15 @@ class ChosenEnv:
 
     def announce(self) -> None:
         log.info("The environment is %s.", self.description)
+
+
+# That of a run which learns from `data` alone.
+NO_ENV = ChosenEnv(
+    EnvSource("data", None, object, {}, (), ()),
+    {"env": None, "env_args": {}, "wrappers": []},
+    WITHOUT_ENV,
+    "none",
+)
 
 
 def choose_env(env: Env | None, env_args: Mapping[str, Any], wrappers: list[Any]) -> ChosenEnv:

@@ -9,6 +9,7 @@ from rollick.config.validation import merge
 # The setting, the algorithms whose stored runs may lack it, and how those runs behaved.
 BEHAVIOUR = [
     ("normalize_rewards", ("dqn", "apex", "r2d2", "iql", "vdn", "qmix", "sac"), False),
+    ("her", ("dqn", "apex", "r2d2", "iql", "vdn", "qmix", "sac"), False),
 ]
 OF_EVERY_RUN = {
     "backend": "torch",
@@ -18,7 +19,10 @@ OF_EVERY_RUN = {
     "curriculum": [],
     "tracker": None,
     "worker_device": "cpu",
+    "data": None,
     "model": {
+        "critic_hidden": None,
+        "layer_norm": False,
         "board": False,
         "sets": {},
         "pick": None,

@@ -7,13 +7,13 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from policies.config import NATURE_SIDE, CustomModules, ModelConfig
 from policies.errors import UsageError
+from policies.roles import is_grid
 from policies.spec import EnvSpec
 from rollick.algorithms.registry import find_algorithm
 from rollick.algorithms.spec import Algorithm
+from rollick.config import pairings
 from rollick.config.batch import fit_batch
 from rollick.config.schema import RewardedSettings, Settings
 from rollick.config.validation import BadSetting, merge, validate
@@ -34,14 +34,16 @@ def check(given: Mapping[str, Any]) -> Settings:
     name, algorithm = find_algorithm(given.get("algo"))
     checked = validate(algorithm.settings, {**given, "algo": name})
     tunes_cloning = checked.bc.model_dump() != type(checked.bc)().model_dump()
-    if not checked.bc.demos and (algorithm.data == "demonstrations" or tunes_cloning):
+    clones = algorithm.data == "demonstrations"
+    if not (checked.bc.demos or (clones and checked.data)) and (clones or tunes_cloning):
         raise UsageError("Cloning needs demonstrations. Set `bc.demos` to their file.")
+    pairings.refuse_data(checked, algorithm, name)
     if checked.backend == "compiled" and checked.device == "cuda":
         raise UsageError(
             "`backend` compiled is for the CPU, and `device` is cuda. Set one to auto."
         )
     for stream_name, stream in checked.streams().items():
-        if stream.gamma is not None and algorithm.data != "rollouts":
+        if stream.gamma is not None and (algorithm.data != "rollouts" or algorithm.head == "q"):
             raise UsageError(
                 f"`rewards.{stream_name}.gamma` means nothing to {name}, which learns the sum of "
                 "the streams under `gamma`. Leave it out, or use ppo."
@@ -98,7 +100,7 @@ def check_env_settings(given: Mapping[str, Any]) -> None:
 def resolve(checked: Settings, env_spec: EnvSpec, atari: bool = False) -> Settings:
     """Fills in every setting that the user left out."""
     algorithm, given = find_algorithm(checked.algo)[1], checked.to_dict(given_only=True)
-    _refuse_pairing(checked, algorithm, env_spec)
+    pairings.refuse_environment(checked, algorithm, env_spec)
     if env_spec.batched:
         given["envs_per_worker"] = _copies_of_batch(checked, env_spec.batched.copies)
     defaults = _defaults(checked, algorithm, env_spec, atari)
@@ -116,7 +118,7 @@ def resolve(checked: Settings, env_spec: EnvSpec, atari: bool = False) -> Settin
         fit_batch(values, given, algorithm, workers, usual=envs * defaults["unroll"])
         if env_spec.batched and "minibatch" not in given:
             values["minibatch"] = max(values["minibatch"], values["batch"] // MOST_MINIBATCHES)
-    elif algorithm.data == "replay":
+    elif algorithm.data in ("replay", "offline"):
         _fit_burn_in(values, given, env_spec)
     if checked.bc.demos and checked.streams():
         values["bc"] = {**values["bc"], "steps": values["bc"].get("steps") or checked.steps}
@@ -135,6 +137,7 @@ def resolve(checked: Settings, env_spec: EnvSpec, atari: bool = False) -> Settin
             else "Only ppo and its relatives have one"
         )
         raise UsageError(f"`lr_schedule` adaptive follows `target_kl`. {fix}.")
+    pairings.refuse_hindsight(settings)
     return settings
 
 
@@ -167,10 +170,12 @@ def _defaults(
         {"workers": min(max(cores() - 1, min(cores(), 2)), MOST_DEFAULT_WORKERS)},
         {"envs": USUAL_ENVS, "unroll": checked.unroll, "minibatch": checked.minibatch},
         layers.always,
+        layers.gpu if checked.device == "cuda" else {},
         layers.categories if all(part.kind == "category" for part in parts) else {},
         layers.continuous if any(spec.continuous for spec in specs) else {},
         layers.sets if any(part.kind == "set" for spec in specs for part in spec.seen) else {},
         layers.boards if env_spec.kind == "turns" and any(p.board for p in parts) else {},
+        layers.grids if any(map(is_grid, parts)) else {},
         layers.memory if model.get("memory", "none") != "none" else {},
         layers.pixels if max(sides, default=0) >= NATURE_SIDE else {},
         {"reward_clip": 1.0} if atari and checked.streams() else {},
@@ -192,38 +197,6 @@ def _fit_burn_in(values: dict[str, Any], given: Mapping[str, Any], env_spec: Env
     values["burn_in"] = 0
 
 
-def _refuse_pairing(checked: Settings, algorithm: Algorithm, env_spec: EnvSpec) -> None:
-    name = checked.algo
-    if algorithm.team != "none" and env_spec.kind == "turns":
-        raise UsageError(
-            f"{name} needs agents that act together, and this game is turn-based. Use "
-            f"{'ppo' if algorithm.data == 'rollouts' else 'iql'}, or the game's parallel form if "
-            "it has one."
-        )
-    for spec in env_spec.groups.values():
-        whose = f"those of {list(spec.agents)}"
-        whose = "this environment's" if env_spec.kind == "single" else whose
-        if "continuous" in algorithm.refuses and spec.continuous:
-            raise UsageError(
-                f"{name} needs discrete actions, and {whose} have {spec.continuous} continuous "
-                f"dimensions. Use {algorithm.instead}."
-            )
-        if "discrete" in algorithm.refuses and spec.branches:
-            raise UsageError(
-                f"{name} needs continuous actions, and {whose} have a discrete part. "
-                f"Use {algorithm.instead}."
-            )
-        if "unbounded" in algorithm.refuses and not np.isfinite(spec.limits).all():
-            raise UsageError(
-                f"{name} needs bounded actions, and {whose} have an infinite bound. "
-                f"Give the Box finite bounds, or use {algorithm.instead}."
-            )
-    if isinstance(checked, RewardedSettings) and checked.is_game and algorithm.team != "none":
-        raise UsageError(
-            f"{name} makes one team of all agents. For `self_play` or `opponents`, use ppo or dqn."
-        )
-
-
 def model_config(settings: Settings, algorithm: Algorithm, custom: CustomModules) -> ModelConfig:
     model, head, critic = settings.model, algorithm.head, algorithm.critic
     return ModelConfig(
@@ -238,6 +211,10 @@ def model_config(settings: Settings, algorithm: Algorithm, custom: CustomModules
         dueling=getattr(settings, "dueling", False),
         team=algorithm.team,
         clock=model.clock,
+        critic_hidden=model.critic_hidden,
+        layer_norm=model.layer_norm,
+        weight_noise=getattr(settings, "weight_noise", 0.0),
+        bins=getattr(settings, "bins", ModelConfig.bins),
         team_encoder=bool(custom.encoder) and algorithm.team in ("critic", "mixer"),
         custom=with_classes_of(algorithm, custom),
     )

@@ -26,6 +26,7 @@ from rollick.config.types import (
     PathText,
     Positive,
     Proportion,
+    Rate,
     Real,
     Resources,
     Rows,
@@ -48,6 +49,10 @@ class ModelSettings(Section):
     hidden: Layers = (64, 64)
     """Sizes of the hidden layers of the policy and of each critic, after the encoder and the
     memory."""
+    critic_hidden: Maybe[Layers] = None
+    """Sizes of the hidden layers of each critic, if they are not those of `model.hidden`."""
+    layer_norm: bool = False
+    """Layer normalisation before the activation of each hidden layer, and of a CNN's features."""
     activation: Choice[Literal["tanh", "relu"]] = "tanh"
     """Activation function of the hidden layers."""
     memory: Choice[Literal["none", "gru", "lstm"]] = "none"
@@ -155,7 +160,8 @@ class Settings(Section):
     """A function, as `path/to/file.py:name`, that gets each line of metrics. It stops the run by
     returning True. If it requires a second argument, that is the live run."""
     steps: Steps = 1_000_000
-    """Total number of environment steps to train for. Schedules run over this many."""
+    """Total number of environment steps to train for, or without `env` of gradient steps. Schedules
+    run over this many."""
     stop_return: Maybe[Real] = None
     """Training stops when the mean return of the last 100 episodes reaches this value."""
     seed: Annotated[Whole, Field(ge=0, lt=2**63)] = 0
@@ -235,6 +241,12 @@ class Settings(Section):
     stored ones once, when a run resumes or starts from another, and then updates them."""
     start_from: Maybe[PathText] = None
     """A run folder or checkpoint, whose policy and `model` settings this run begins with."""
+    data: Maybe[PathText] = None
+    """Logged episodes to learn from: a file, a Minari dataset's folder, or `minari:ID`. `bc`,
+    `offline_iql` and `cql` then need no `env`. Beside a replay, they are half of each minibatch."""
+    held_out: Annotated[Real, Field(ge=0, le=0.5)] = 0.1
+    """Share of the episodes of `data` on which losses are only reported, if it has 10 or more. It
+    does not apply beside a replay."""
     bc: MayBeEmpty[CloningSettings] = CloningSettings()
     eval: MayBeEmpty[EvalSettings] = EvalSettings()
     checkpoint_every_s: Seconds = 60.0
@@ -279,6 +291,8 @@ class Settings(Section):
             yield "graphs replay_on_device", "with `device` cpu"
         if self.learners > 1:
             yield "graphs", "with several `learners`"
+        if not self.data:
+            yield "held_out", "without `data`"
         if not self.normalize_observations:
             yield "observation_statistics", "without `normalize_observations`"
         if self.lr_schedule in ("constant", "adaptive"):
@@ -408,11 +422,25 @@ class ActorCriticSettings(OnPolicySettings):
             yield "entropy_final", "with `entropy_weight` 0"
 
 
-class ReplaySettings(RewardedSettings):
-    """Algorithms with a replay"""
+class OffPolicySettings(RewardedSettings):
+    """Algorithms that learn from a replay or from logs"""
 
     updates_per_step: Annotated[Real, Field(gt=0, le=1000)] = 0.125
     """Gradient steps for each environment step after `warmup`, for any number of workers."""
+    n_step: Annotated[Whole, Field(ge=1, le=1000)] = 3
+    """Number of rewards in an n-step target, before it bootstraps."""
+    burn_in: Annotated[Whole, Field(ge=0, le=65_536)] = 0
+    """With memory, the number of steps that warm up the recurrent state before each sequence of
+    `unroll` steps."""
+
+
+class OfflineSettings(OffPolicySettings):
+    """An environment is played only to report the return, and not learned from."""
+
+
+class ReplaySettings(OffPolicySettings):
+    """Algorithms with a replay"""
+
     warmup: Annotated[Whole, Field(ge=0, le=10**15)] = 1000
     """Environment steps with uniformly random actions before learning starts."""
     replay_size: Annotated[Whole, Field(ge=1, le=10**12)] = 100_000
@@ -422,11 +450,11 @@ class ReplaySettings(RewardedSettings):
     `resume` refills it."""
     replay_on_device: bool = False
     """Keep the replay buffer in GPU memory, if the learner has a GPU."""
-    n_step: Annotated[Whole, Field(ge=1, le=1000)] = 3
-    """Number of rewards in an n-step target, before it bootstraps."""
-    burn_in: Annotated[Whole, Field(ge=0, le=65_536)] = 0
-    """With memory, the number of steps that warm up the recurrent state before each sequence of
-    `unroll` steps."""
+    her: bool = False
+    """Hindsight experience replay: learn also as if the goal had been one that the episode reached
+    later. `n_step` is then 1 by default."""
+    her_share: Proportion = 0.8
+    """Share of the drawn steps that get such a goal."""
     prioritized: bool = False
     """Prioritised replay: sample steps or sequences by the magnitude of their last TD error."""
     priority_exponent: Proportion = 0.6
@@ -435,8 +463,14 @@ class ReplaySettings(RewardedSettings):
     priority_correction: Proportion = 0.4
     """Exponent of prioritised replay's importance weights (beta) at the start. It rises to 1."""
 
+    def derived_defaults(self) -> dict[str, Any]:
+        return super().derived_defaults() | ({"n_step": 1} if self.her else {})
+
     def unused(self, env_spec: EnvSpec) -> Iterator[Unused]:
         yield from super().unused(env_spec)
+        yield "held_out", "beside a replay"
+        if not self.her:
+            yield "her_share", "without `her`"
         if not self.prioritized:
             yield "priority_exponent priority_correction", "without `prioritized`"
 
@@ -485,7 +519,7 @@ class QSettings(ReplaySettings):
 class SacSettings(ReplaySettings):
     """sac"""
 
-    tau: Annotated[Real, Field(gt=0, le=1)] = 0.005
+    tau: Rate = 0.005
     """Polyak averaging rate: the fraction by which the target critics move towards the online ones
     at each gradient step."""
     entropy_weight: Positive = 0.2
@@ -498,6 +532,3 @@ class SacSettings(ReplaySettings):
         yield from super().unused(env_spec)
         if not any(spec.branches for spec in env_spec.groups.values()):
             yield "entropy_share", "without discrete actions"
-
-
-BUILT_IN_SETTINGS = ActorCriticSettings, QSettings, SacSettings, BcSettings

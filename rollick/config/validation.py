@@ -11,8 +11,9 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 
 from policies.errors import UsageError, nearest
+from rollick.algorithms import ALGORITHMS
 from rollick.config.reward_schema import RewardSettings
-from rollick.config.schema import BUILT_IN_SETTINGS, Settings
+from rollick.config.schema import Settings
 from rollick.config.types import Section
 
 DEEPEST_KEY = 4
@@ -228,6 +229,9 @@ SYNONYMS = {
     "exploration_initial_eps": "epsilon_start",
     "exploration_final_eps": "epsilon_end",
     "exploration_fraction": "epsilon_steps",
+    "policy_delay": "actor_every",
+    "target_policy_noise": "target_noise",
+    "replay_buffer_class": "her",
     "eval_freq": "eval.every_steps",
     "n_eval_episodes": "eval.episodes",
     "env_kwargs": "env_args",
@@ -239,7 +243,7 @@ def _unknown(key: str, schema: type[Settings], algo: str) -> str:
     names = {name.rpartition(".")[2]: name for name in known} | {name: name for name in known}
     names |= {theirs: ours for theirs, ours in SYNONYMS.items() if ours in known}
     close = names[nearest(key, names)]
-    if any(key in keys(other) for other in BUILT_IN_SETTINGS):
+    if any(key in keys(other.settings) for other in ALGORITHMS.values()):
         return f"The setting `{key}` means nothing to {algo}. The nearest that does is `{close}`."
     if difflib.get_close_matches(key.lower(), names):
         return f"There is no setting `{key}`. Did you mean `{close}`?"

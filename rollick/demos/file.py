@@ -26,7 +26,11 @@ log = logging.getLogger("rollick")
 
 
 class Track(NamedTuple):
-    """One agent's episode of `L` steps. `obs` has `L + 1` rows; the other arrays have `L`."""
+    """One agent's episode of `L` steps. `obs` has `L + 1` rows; the other arrays have `L`.
+
+    With `lengths`, it holds that many episodes one after another, each with its final observation,
+    and `terminated` has an entry for each.
+    """
 
     agent: Any
     obs: dict[str, np.ndarray]
@@ -34,7 +38,8 @@ class Track(NamedTuple):
     continuous: np.ndarray
     discrete: np.ndarray
     reward: np.ndarray
-    terminated: bool
+    terminated: Any
+    lengths: np.ndarray | None = None
 
 
 class Appender:
@@ -98,6 +103,12 @@ def read(path: Path) -> tuple[EnvSpec, list[Track]]:
     raise msgpack_files.Damaged(f"{path} is damaged: its episodes do not fit its own spaces.")
 
 
+def read_spaces(path: Path) -> EnvSpec:
+    """Without reading the episodes, where the version allows that."""
+    with msgpack_files.reading(path, KIND, VERSION) as (_, data, _):
+        return EnvSpec.from_data(data["world"])
+
+
 def _appended(path: Path, file: BinaryIO) -> list[Any]:
     size = int.from_bytes(file.read(SIZE_BYTES))
     if size and size != file.tell() + records.bytes_left(file):
@@ -117,8 +128,13 @@ def _appended(path: Path, file: BinaryIO) -> list[Any]:
 
 
 def _fits(spec: Spec, track: Track) -> bool:
-    length = len(track.reward)
-    expected = [(track.obs[p.name], (length + 1, *p.stored_shape), p.dtype) for p in spec.parts]
+    length, rows = len(track.reward), len(track.reward) + np.size(track.terminated)
+    if (lengths := track.lengths) is not None and (
+        lengths.dtype.kind != "i" or lengths.sum() != length or lengths.min() < 1
+    ):
+        return False
+    expected = [(track.obs[p.name], (rows, *p.stored_shape), p.dtype) for p in spec.parts]
+    expected.append((np.asarray(track.terminated), np.shape(lengths), "bool"))
     expected.append((track.continuous, (length, spec.continuous), "float32"))
     expected.append((track.discrete, (length, len(spec.branches)), "int64"))
     if track.mask is not None:
@@ -127,6 +143,7 @@ def _fits(spec: Spec, track: Track) -> bool:
     counted.append((track.discrete, spec.branches))
     return (
         length > 0
+        and track.reward.shape == (length,)  # version 1 let them be NaN, as cloning ignores them
         and all(a.shape == s and a.dtype == t and np.isfinite(a).all() for a, s, t in expected)
         and all(((array >= 0) & (array < sizes)).all() for array, sizes in counted)
     )

@@ -1,6 +1,8 @@
 """Checks demonstrations against a run's spaces, and lays them out for its learner."""
 
 import dataclasses
+import logging
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +13,41 @@ from policies.parts import BadValue, Part
 from policies.spec import AGENT_PART, Control, EnvSpec, Spec
 from rollick.demos import file, minari_dataset
 from rollick.demos.file import Track
+from rollick.demos.table_spaces import converted
 from rollick.store import places
 from rollout.batch import Demos, map_arrays
 
 MINARI = minari_dataset.PREFIX
 
+log = logging.getLogger("rollick")
 
-def load(reference: str, env_spec: EnvSpec) -> dict[str, Demos]:
-    """The demonstrations by group. Each of the run's groups needs at least one episode."""
-    if reference.startswith(MINARI) or Path(reference).is_dir():
+
+def spaces_of(reference: str) -> EnvSpec:
+    if _is_minari(reference):
+        return minari_dataset.read(reference)[0]
+    with _opened(reference) as path:
+        return dataclasses.replace(file.read_spaces(path), batched=None)
+
+
+def _is_minari(reference: str) -> bool:
+    return reference.startswith(MINARI) or Path(reference).is_dir()
+
+
+def _opened(reference: str) -> AbstractContextManager[Path]:
+    if reference.lower().endswith((".csv", ".tsv", ".parquet")):
+        raise UsageError(f"{reference} is a table. Turn it into episodes with `rollick import`.")
+    return places.file_to_read(reference)
+
+
+def load(reference: str, env_spec: EnvSpec, needs_values: bool = False) -> dict[str, Demos]:
+    """The demonstrations by group. Each of the run's groups needs at least one episode.
+
+    For `needs_values`, they must have rewards, and steps whose outcome is known.
+    """
+    if _is_minari(reference):
         theirs, tracks = minari_dataset.read(reference)
     else:
-        with places.file_to_read(reference) as path:
+        with _opened(reference) as path:
             theirs, tracks = file.read(path)
     if not tracks:
         raise UsageError(f"{reference} holds no episode. Record some with `rollick record`.")
@@ -37,8 +62,36 @@ def load(reference: str, env_spec: EnvSpec) -> dict[str, Demos]:
         episodes = [
             _as_rows(reference, track, theirs.spec_of(track.agent), spec) for track in of_group
         ]
-        demos[group] = map_arrays(lambda *arrays: np.concatenate(arrays), *episodes)
+        demos[group] = map_arrays(_joined, *episodes)
+        if needs_values:
+            _refuse_valueless(reference, demos[group])
     return demos
+
+
+def _joined(*arrays: np.ndarray) -> np.ndarray:
+    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+
+
+def _refuse_valueless(reference: str, demos: Demos) -> None:
+    if not demos.followed.any():
+        raise UsageError(
+            f"In {reference}, every episode is cut after one step, so nothing shows what followed. "
+            "If each is a decision of its own, import it with --terminated."
+        )
+    if not np.isfinite(demos.reward).all():
+        raise UsageError(f"{reference} has rewards that are not finite. Record it again.")
+    if not demos.reward.any():
+        log.warning(
+            "Every reward in %s is 0, so no action there is better than another.", reference
+        )
+
+
+def split(demos: Demos, share: float) -> tuple[Demos, Demos]:
+    """The other episodes, and a `share` of them, rounded up. It is the same share each time."""
+    episode = demos.first.cumsum() - 1
+    count = episode[-1] + 1
+    taken = (np.random.default_rng(0).permutation(count) < share * count)[episode]
+    return map_arrays(lambda array: array[~taken], demos), map_arrays(lambda a: a[taken], demos)
 
 
 def lengths_vary(demos: Demos) -> bool:
@@ -46,17 +99,35 @@ def lengths_vary(demos: Demos) -> bool:
 
 
 def _as_rows(reference: str, track: Track, theirs: Spec, spec: Spec) -> Demos:
+    if theirs.table and (theirs.table != spec.table or theirs != spec):
+        track, theirs = converted(reference, track, theirs, spec), spec
     _refuse_other_spaces(reference, theirs, spec)
-    rows, obs = len(track.reward) + 1, {}
+    obs = {}
     for was, part in zip(theirs.parts, spec.parts, strict=True):
         obs[part.name] = _read_anew(reference, track.obs[part.name], was, part)
+    lengths = np.array([len(track.reward)]) if track.lengths is None else track.lengths
+    finals = (lengths + 1).cumsum() - 1
+    live = np.ones(finals[-1] + 1, bool)
+    live[finals] = False
+
+    def by_row(values: np.ndarray, final: int = 0) -> np.ndarray:
+        rows = np.full((len(live), *values.shape[1:]), final, values.dtype)
+        rows[live] = values
+        return rows
+
+    mask = None
+    if spec.mask:
+        anything = np.ones((len(track.reward), sum(spec.branches)), bool)
+        mask = by_row(anything if track.mask is None else track.mask, 1)
+    terminated, followed = np.zeros_like(live), live.copy()
+    terminated[finals - 1] = track.terminated
+    # A file has no final mask, and repeats the last observation where it has no final one.
+    moved = [(part[finals] != part[finals - 1]).reshape(len(finals), -1) for part in obs.values()]
+    followed[finals - 1] = track.terminated | (np.hstack(moved).any(1) & (mask is None))
     if len(spec.agents) > 1:
-        obs[AGENT_PART] = np.full((rows, 1), spec.agents.index(track.agent))
-    mask = np.ones((rows, sum(spec.branches)), dtype=bool) if spec.mask else None
-    if mask is not None and track.mask is not None:
-        mask[:-1] = track.mask
-    actions = (np.pad(array, ((0, 1), (0, 0))) for array in (track.continuous, track.discrete))
-    return Demos(obs, mask, np.arange(rows) == 0, np.arange(rows) < rows - 1, *actions)
+        obs[AGENT_PART] = np.full((len(live), 1), spec.agents.index(track.agent))
+    steps = by_row(track.continuous), by_row(track.discrete), by_row(track.reward)
+    return Demos(obs, mask, np.roll(~live, 1), live, *steps, terminated, followed)
 
 
 def _read_anew(reference: str, stored: np.ndarray, was: Part, part: Part) -> np.ndarray:

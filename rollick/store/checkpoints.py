@@ -19,6 +19,8 @@ FOLDER = "checkpoints"
 BEST = "best.msgpack"
 REPLAY = "replay.msgpack"
 KEPT = 3
+# The fingerprint of a run that has no environment.
+WITHOUT_ENV = "none"
 
 log = logging.getLogger("rollick")
 

@@ -106,7 +106,7 @@ def _open(path: Path, best: bool, env: Env | None, asked: Values, evaluated: boo
 
 def open_to_resume(
     path: Path, env: Env | None, asked: Values
-) -> tuple[Settings, Env, Checkpoint | None]:
+) -> tuple[Settings, Env | None, Checkpoint | None]:
     """The settings and environment to go on with, and the checkpoint if the run has saved one."""
     unsaved = not checkpoints.has_any(path) and _config_to_read(path).is_file()
     latest = None if unsaved else checkpoints.latest(path)
@@ -119,7 +119,8 @@ def open_to_resume(
     if latest:
         named = dict(_leaves(merge(asked))).keys() - {"env", "out"}
         _log_changes("The call", values, checked.to_dict(), lambda key: key in named)
-    return checked, required_env(env), latest
+    needs_none = latest.fingerprint == checkpoints.WITHOUT_ENV if latest else checked.data
+    return checked, env if needs_none else required_env(env), latest
 
 
 def settings_of(run: Path) -> dict[str, Any]:
@@ -138,7 +139,7 @@ def apart_from_seed(settings: Values) -> tuple[tuple[str, str], ...]:
 def required_env(env: Env | None) -> Env:
     if env is None:
         raise UsageError(
-            "This run's environment was made in Python, so the run cannot name it. "
+            "This run names no environment: it was made in Python, or there was none. "
             "Pass it again: --env path/to/file.py:callable, or env= in Python."
         )
     return env

@@ -1,5 +1,6 @@
 """Writes a policy's greedy action as ONNX, from raw observations to what the environment takes."""
 
+import dataclasses
 import io
 import json
 import logging
@@ -150,6 +151,8 @@ def _serialized(graph: Graph, strict: bool) -> bytes:
         logging.disable(disabled)
     assert program
     program.model.metadata_props["agents"] = json.dumps(graph.spec.agents, default=str)
+    if table := graph.spec.table:
+        program.model.metadata_props["table"] = json.dumps(dataclasses.asdict(table))
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # tracebacks, with this machine's paths
     return program.model_proto.SerializeToString()

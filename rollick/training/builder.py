@@ -14,13 +14,14 @@ from rollick.loading import user_code
 from rollick.loading.players import Players
 from rollick.training import capacity
 from rollout.envs.pool import Call
+from rollout.pacer import Pacer
 
 if TYPE_CHECKING:
     from learner.learner import Learner
     from rollick.training.learner_inputs import LearnerInputs
     from rollout.evaluation_worker import EvaluationWorker
     from rollout.opponents import Opposition
-    from rollout.worker import Worker, WorkerConfig
+    from rollout.worker import WorkerConfig
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Builder:
     env_spec: EnvSpec
     model_config: ModelConfig
     name: str
-    make_env: Callable[[], Any]
+    make_env: Callable[[], Any] | None
     make_vector: Callable[[int], Any] | None
     players: Players | None = None
 
@@ -43,11 +44,13 @@ class Builder:
         generation: int = 0,
         calls: Sequence[Call] = (),
         epoch: int = 0,
-    ) -> "Worker":
+    ) -> Any:
         """Neither a resumed run nor a replacement plays the same episodes again.
 
         `start` is the global step. A seed's last part is odd, and evaluation's is not.
         """
+        if self.make_env is None:
+            return Pacer(start, self.settings.steps)
         from rollout.worker import Worker
 
         exploration = self.exploration()
@@ -87,7 +90,7 @@ class Builder:
             step_timeout_s=timeout_here(settings.to_dict()),
             precision=settings.precision,
             workers=settings.workers,
-            with_log_prob=self.algorithm.data != "replay",
+            with_log_prob=self.algorithm.data == "rollouts",
             backend=settings.backend,
             device=settings.worker_device,
             keeps_on=self._shared_device(),
@@ -103,8 +106,9 @@ class Builder:
         return "cuda" if choose_device(settings.device).name == "cuda" else None
 
     def for_learner(self) -> "Builder":
-        """Without the environment, whose code the learner's node may lack."""
-        return dataclasses.replace(self, make_env=object, make_vector=None, players=None)
+        """Without the environment, whose code the learner's node may lack, unless it needs one."""
+        make_env = self.make_env if getattr(self.settings, "her", False) else None
+        return dataclasses.replace(self, make_env=make_env, make_vector=None, players=None)
 
     def learner(
         self, inputs: "LearnerInputs", state: Mapping[str, Any] | None = None, rank: int = 0

@@ -99,7 +99,8 @@ def model_needs(
     env_spec: EnvSpec, model_config: ModelConfig, settings: Settings, trained: bool
 ) -> list[Need]:
     """The dense layers and the memory cells: all of them, or only those that act."""
-    networks = {"value": 2, "twin": 3}.get(model_config.critic, 1)
+    networks = {"value": 2, "twin": 3, "twin_q": 3}.get(model_config.critic, 1)
+    networks = networks if model_config.critic_hidden is None else 1
     networks = networks if trained and model_config.team == "none" else 1
     gates = {"none": 0, "gru": 3, "lstm": 4}[model_config.memory]
     dense = cells = 0

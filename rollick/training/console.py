@@ -34,6 +34,10 @@ def speak_up() -> None:
 
 
 def describe(metrics: Mapping[str, Any]) -> str:
+    held_out = [(key, x) for key, x in metrics.items() if key.startswith("held_out_") and x]
+    if not metrics["episodes"] and held_out:
+        losses = "".join(f", {key} {x:.4g}" for key, x in held_out)
+        return f"{metrics['steps']:,} steps{losses}"
     mean = "none yet" if metrics["return_mean"] is None else f"{metrics['return_mean']:.4g}"
     return (
         f"{metrics['steps']:,} steps, return {mean}, {metrics['episodes']:,} episodes, "

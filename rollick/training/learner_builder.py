@@ -17,6 +17,7 @@ from learner.device.choice import choose_device
 from learner.device.cuda_graphs import CudaRecorder
 from learner.learner import Learner, LearnerConfig
 from learner.replay.buffer import Replay, ReplayConfig
+from learner.replay.dataset import Dataset
 from learner.rewards.curiosity import Curiosity
 from learner.rewards.gail import Gail, GailConfig
 from learner.rewards.rnd import Rnd
@@ -30,8 +31,16 @@ from policies.backends.compiled import choose_backend
 from policies.config import WORTH_THREADS
 from policies.model import Model, load_arrays, set_precision, to_arrays, use_kernels
 from rollick.config.reward_schema import GailSettings, NoveltySettings, SignalSettings
-from rollick.config.schema import OnPolicySettings, ReplaySettings, RewardedSettings, Settings
+from rollick.config.schema import (
+    BcSettings,
+    OffPolicySettings,
+    OnPolicySettings,
+    ReplaySettings,
+    RewardedSettings,
+    Settings,
+)
 from rollick.loading import user_code
+from rollick.loading.goals import open_hindsight
 from rollick.runtime.process import cores
 from rollick.training import capacity
 from rollick.training.builder import Builder
@@ -80,9 +89,13 @@ def learner_on(device: str, builder: Builder, inputs: LearnerInputs, rank: int =
 
     cloning, statistics = _cloning(builder, inputs, model), Statistics()
     streams = Streams(model, _streams(builder, inputs, model), statistics)
-    update = builder.algorithm.update(
-        Context(model, streams, statistics, replay, cloning), settings
-    )
+    data, held_out = (_dataset(builder, inputs, section, rank) for section in ("data", "held_out"))
+    context = Context(model, streams, statistics, replay, cloning, data, held_out)
+    if isinstance(settings, ReplaySettings) and settings.her:
+        assert builder.make_env
+        hindsight = open_hindsight(builder.make_env, builder.env_spec, settings.her_share)
+        context = context._replace(hindsight=hindsight)
+    update = builder.algorithm.update(context, settings)
     if not isinstance(update, Update):
         raise TypeError("the Algorithm's `update` must be a subclass of Update")
     config = LearnerConfig(
@@ -182,6 +195,8 @@ def _replay(builder: Builder, device: str, share: Share) -> Replay | None:
         burn_in=settings.burn_in,
         prioritized=settings.prioritized,
         priority_exponent=settings.priority_exponent,
+        priority_correction=settings.priority_correction,
+        warmup=settings.warmup,
         save_replay=settings.save_replay,
         all_envs=share.width(envs) * settings.all_workers,
         free_bytes=spare[device].nbytes / (share.learners if device == "cpu" else 1),
@@ -190,6 +205,15 @@ def _replay(builder: Builder, device: str, share: Share) -> Replay | None:
         is_copy=not share.own(envs),
     )
     return Replay(builder.env_spec, builder.model_config, config, _seed_of(share.rank))
+
+
+def _dataset(builder: Builder, inputs: LearnerInputs, section: str, rank: int) -> Dataset | None:
+    settings, config = builder.settings, builder.model_config
+    if section not in inputs.demos or not isinstance(settings, OffPolicySettings):
+        return None
+    window = settings.burn_in + settings.unroll if config.remembered else settings.n_step
+    sizes = window, settings.burn_in
+    return Dataset(inputs.demos[section], builder.env_spec, config, *sizes, _seed_of(rank))
 
 
 def _cloning(builder: Builder, inputs: LearnerInputs, model: Model) -> Cloning | None:
@@ -202,7 +226,11 @@ def _cloning(builder: Builder, inputs: LearnerInputs, model: Model) -> Cloning |
         config = CloningConfig(
             math.ceil(bc.minibatch / settings.learners), bc.sequence, bc.weight, bc.steps
         )
-    return Cloning(model, {g: _sampler(inputs, model, "bc", g) for g in model.policies}, config)
+    shown, held_out = (
+        {group: _sampler(inputs, model, section, group) for group in inputs.demos.get(section, ())}
+        for section in ("bc", "held_out" if isinstance(settings, BcSettings) else "")
+    )
+    return Cloning(model, shown, config, held_out)
 
 
 def _sampler(inputs: LearnerInputs, model: Model, section: str, group: str) -> DemoSampler:

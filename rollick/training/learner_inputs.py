@@ -15,19 +15,21 @@ from policies.errors import UsageError
 from policies.spec import EnvSpec
 from rollick.config import arguments, values
 from rollick.config.reward_schema import CustomStreamSettings, GailSettings
-from rollick.config.schema import Settings
+from rollick.config.schema import BcSettings, ReplaySettings, Settings
 from rollick.demos import fitting
 from rollick.loading import user_code
 from rollick.store import places
 from rollout.batch import Demos
+
+FEWEST_TO_SPLIT = 10
 
 log = logging.getLogger("rollick")
 
 
 @dataclass(frozen=True)
 class LearnerInputs:
-    """`demos` is by section (`bc`, `gail`) and group, and `signals` and `losses` have each class
-    with its arguments. `stored` is how the stored settings name all of it.
+    """`demos` is by section (`bc`, `gail`, `data`, `held_out`) and group, and `signals` and
+    `losses` have each class with its arguments. `stored` is how the stored settings name all of it.
     """
 
     demos: dict[str, dict[str, Demos]] = field(default_factory=dict)
@@ -44,12 +46,22 @@ def gather(settings: Settings, env_spec: EnvSpec) -> LearnerInputs:
         if not reference.startswith(fitting.MINARI):
             reference = places.lasting(reference)
         learner_inputs.demos[section], learner_inputs.stored[key] = (
-            fitting.load(reference, env_spec),
+            fitting.load(reference, env_spec, needs_values=section == "data"),
             reference,
         )
 
     if settings.bc.demos:
         add_demos("bc", "bc.demos", settings.bc.demos)
+    if settings.data:
+        add_demos(
+            section := "bc" if isinstance(settings, BcSettings) else "data", "data", settings.data
+        )
+        if settings.held_out and not isinstance(settings, ReplaySettings):
+            _hold_out(learner_inputs.demos, section, settings.held_out)
+        if clip := getattr(settings, "reward_clip", None):
+            for groups in (learner_inputs.demos.get(key, {}) for key in ("data", "held_out")):
+                for demos in groups.values():
+                    demos.reward.clip(-clip, clip, out=demos.reward)
     for name, stream in settings.streams().items():
         if isinstance(stream, GailSettings):
             add_demos("gail", "rewards.gail.demos", stream.demos)
@@ -71,6 +83,17 @@ def gather(settings: Settings, env_spec: EnvSpec) -> LearnerInputs:
             _check_class(f"`{key}`", user_code.loaded(signal), RewardSignal, args)
     learner_inputs.stored["losses"] = [_add_loss(learner_inputs, one) for one in settings.losses]
     return learner_inputs
+
+
+def _hold_out(demos: dict[str, dict[str, Demos]], section: str, share: float) -> None:
+    episodes = min(int(own.first.sum()) for own in demos[section].values())
+    parts = {group: fitting.split(own, share) for group, own in demos[section].items()}
+    if episodes < FEWEST_TO_SPLIT or not all(
+        d.followed.any() for two in parts.values() for d in two
+    ):
+        log.info("`data` has too few episodes to hold some out, so all are learned from.")
+        return
+    demos[section], demos["held_out"] = ({g: two[at] for g, two in parts.items()} for at in (0, 1))
 
 
 def _add_loss(inputs: LearnerInputs, given: Any) -> Any:

@@ -14,10 +14,11 @@ from policies.errors import UsageError
 from policies.spec import EnvSpec
 from rollick.algorithms.registry import find_algorithm
 from rollick.algorithms.spec import Algorithm
-from rollick.config import advice, env_roles, resolve
-from rollick.config.env_settings import ChosenEnv, task_of
+from rollick.config import advice, env_roles, pairings, resolve
+from rollick.config.env_settings import NO_ENV, ChosenEnv, task_of
 from rollick.config.schema import ReplaySettings, Settings
 from rollick.config.validation import merge, validate
+from rollick.demos import fitting
 from rollick.loading import shipping, stored_code, user_code
 from rollick.loading.custom_model import find_custom
 from rollick.loading.environments import Env, EnvSource
@@ -31,8 +32,6 @@ from rollick.store.stored_run import open_run
 from rollick.training import learner_inputs, trackers
 from rollick.training.builder import Builder
 from rollout.envs.pool import Slot
-
-ROLE_SETTINGS = "image_layout", "board", "sets", "pick", "max_items", "critic_only"
 
 log = logging.getLogger("rollick")
 
@@ -53,6 +52,14 @@ class Environments:
     @classmethod
     def of(cls, settings: Settings, env: Env | None) -> "Environments":
         given = settings.to_dict() | {"env": env}
+        if env is None and find_algorithm(settings.algo)[1].is_offline:
+            pairings.refuse_without_env(settings)
+            return cls(given, [NO_ENV], None, {})
+        if env is None and settings.data:
+            raise UsageError(
+                f"{settings.algo} needs an environment beside `data`. To learn from that alone, "
+                "use offline_iql, cql or bc."
+            )
         count = max(len(settings.curriculum), 1)
         stages = [env_roles.chosen(env_roles.trained(given, stage)) for stage in range(count)]
         evaluation = None
@@ -120,20 +127,24 @@ class Plan:
     def builder(self, steered: bool = False) -> Builder:
         """A run is `steered` if a callback may change or call its environments."""
         stored = validate(type(self.settings), self.stored_settings())
+        described = self.algorithm, stored, self.env_spec, self.model_config, self.source.name
+        if self.env is NO_ENV:
+            return Builder(*described, None, None)
         vector = find_vector_env(self.settings, self.source, self.env_spec, steered)
-        described = self.env_spec, self.model_config, self.source.name, self.source, vector
-        return Builder(self.algorithm, stored, *described, self.players)
+        return Builder(*described, self.source, vector, self.players)
 
     def announce(self, given: Mapping[str, Any], checkpoint: Checkpoint | None) -> None:
         """Logs what the run is about to do, and what the user may not expect of it."""
-        if not self.settings.curriculum:
+        if self.env is NO_ENV:
+            log.info("There is no environment, so `steps` counts gradient steps.")
+        elif not self.settings.curriculum:
             self.env.announce()
         if self.envs.evaluation:
             log.info("Evaluation plays %s.", self.envs.evaluation.description)
         if self.settings.curriculum and self.settings.curriculum[-1].until:
             log.warning("`until` does nothing in the last stage of `curriculum`.")
         advice.name_streams(self.settings)
-        advice.warn_of_unstored(self.stored_settings())
+        advice.warn_of_unstored(self.stored_settings(), self.env is not NO_ENV)
         advice.warn_of_idle(self.settings, self.env_spec, given)
         done = checkpoint.learner["steps"] if checkpoint else 0
         has_replay = checkpoint is not None and "replay" in checkpoint.learner["algorithm"]
@@ -195,6 +206,8 @@ def make_plan(checked: Settings, env: Env | None) -> Plan:
     checked = _fit_workers(checked, source)
     if checked.start_from:
         return _plan_from_policy(checked, chosen, checked.start_from)
+    if source is NO_ENV.source:
+        return _plan(checked, chosen, fitting.spaces_of(checked.data or checked.bc.demos or ""))
     slot = Slot(
         resolve.first_copies(checked), batched="envs_per_worker" in checked.model_fields_set
     )
@@ -208,6 +221,10 @@ def make_plan(checked: Settings, env: Env | None) -> Plan:
 
 
 def _fit_workers(checked: Settings, source: EnvSource) -> Settings:
+    if source is NO_ENV.source:  # its one worker only counts steps
+        given, remote = checked.to_dict(given_only=True), checked.workers or checked.learners > 1
+        pace = {"workers": int(bool(remote)), "max_workers": None, "updates_per_step": 1}
+        return resolve.check(given | pace)
     if not source.is_ready_made:
         return checked
     if checked.workers or checked.max_workers:
@@ -250,9 +267,16 @@ def continue_plan(checked: Settings, env: Env | None, checkpoint: Checkpoint) ->
 
 def _world_of(trained: Checkpoint, checked: Settings, source: EnvSource) -> EnvSpec:
     """Other settings of the parts' roles are refused only if they would give other roles."""
+    if source is NO_ENV.source:
+        return trained.env_spec
+    if trained.env_spec.table:
+        raise UsageError(
+            "This policy learned in an imported table's spaces, and cannot go on in an "
+            "environment's. Train with ENV from the start, and `data` set to the same file."
+        )
     values = _known(checked)
     was, now = trained.settings["model"], checked.model.to_dict()
-    if changed := [key for key in ROLE_SETTINGS if was[key] != now[key]]:
+    if changed := [key for key in pairings.ROLE_SETTINGS if was[key] != now[key]]:
         slot = Slot(values["envs_per_worker"], batched=bool(trained.env_spec.batched))
         parts = read_env(source, checked.model.roles(), values, slot, plays_here=False).parts
         if list(map(asdict, parts)) != list(map(asdict, trained.env_spec.parts)):
@@ -283,19 +307,22 @@ def _plan(checked: Settings, env: Environments, env_spec: EnvSpec) -> Plan:
 def _plan_from_policy(checked: Settings, env: Environments, run: str) -> Plan:
     other = open_run(run)
     taken = {key: other.settings[key] for key in ("model", "normalize_observations")}
+    taken["model"] = {key: value for key, value in taken["model"].items() if key != "critic_hidden"}
     if "dueling" in type(checked).model_fields:
         taken["dueling"] = other.model_config.dueling
     checked = resolve.check(merge(taken, checked.to_dict(given_only=True)))
     plan = _plan(checked, env, _world_of(other, checked, env.stages[0].source))
     was, now = other.model_config, plan.model_config
     continuous = any(spec.continuous for spec in other.env_spec.groups.values())
-    alike = was.head == now.head or not (continuous or "custom" in (was.head, now.head))
+    is_special = {was.head, now.head} & {"custom", "categorical_q"}
+    alike = was.head == now.head or not (continuous or is_special)
     if not alike or was.dueling > now.dueling:
         raise UsageError(
             f"{checked.algo} cannot start from this policy of {other.settings['algo']}, whose "
             "outputs mean something else. Record it with `rollick record`, and set `bc.demos`."
         )
     free = dict.fromkeys(("head", "critic", "streams", "team", "team_encoder", "clock"))
+    free |= {"critic_hidden": None} | ({} if now.head == "categorical_q" else {"bins": None})
     _refuse_change(was.to_data() | free, now.to_data() | free, "from that of `start_from`")
     arrays = other.learner["model"].items()
     plan.learner_inputs.policy.update({name: a for name, a in arrays if name.startswith("policy.")})

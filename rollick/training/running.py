@@ -122,7 +122,8 @@ def _end_early(error: BaseException, trainer: Trainer | None, folder: run_folder
 def _sum_up(trainer: Trainer) -> None:
     if trainer.reporter.last_line:
         log.info("%s.", console.describe(trainer.reporter.last_line))
-        log.info("%s", console.name_limit(trainer.metrics.spent, trainer.plan.settings))
+        if not trainer.plan.algorithm.is_offline:
+            log.info("%s", console.name_limit(trainer.metrics.spent, trainer.plan.settings))
 
 
 def _give_reason(folder: run_folder.RunFolder, level: int, reason: str) -> None:

@@ -12,9 +12,9 @@ from rollick.config import arguments, env_roles, values
 from rollick.config.schema import (
     STAGE_EVAL,
     ActorCriticSettings,
+    OffPolicySettings,
     OnPolicySettings,
     QSettings,
-    ReplaySettings,
     Settings,
 )
 from rollick.config.validation import merge, validate
@@ -31,7 +31,7 @@ CHANGEABLE: dict[type[Settings], str] = {
     Settings: "lr lr_final stop_return",
     OnPolicySettings: "epochs lam target_kl value_weight",
     ActorCriticSettings: "clip clip_final entropy_weight entropy_final",
-    ReplaySettings: "updates_per_step",
+    OffPolicySettings: "updates_per_step",
     QSettings: "epsilon_start epsilon_end epsilon_steps temperature",
 }
 ARGUMENT = "env_args."

@@ -71,7 +71,8 @@ class Trainer:
 
     def _steered_builder(self) -> Builder:
         settings = self._builder.settings.model_copy(update=self.steering.learner_changes)
-        return dataclasses.replace(self._builder, settings=settings, make_env=self.steering.source)
+        make_env = self._builder.make_env and self.steering.source
+        return dataclasses.replace(self._builder, settings=settings, make_env=make_env)
 
     def _worker_recipe(self, index: int, generation: int) -> Callable[[], Any]:
         steered = list(self.steering.calls), self.steering.epoch

@@ -9,7 +9,7 @@ from rollick import RunError
 from rollick.store import msgpack_files
 from rollout.batch import map_arrays
 from tests.envs import Counter, Crowd, Strict, Turns
-from tests.helpers import ACTOR_CRITIC, ALGORITHMS, assert_same, only, parts, rounds
+from tests.helpers import ALGORITHMS, ON_POLICY, assert_same, only, parts, rounds
 
 MASKED = partial(Crowd, "branches", "info")
 
@@ -55,8 +55,9 @@ def test_rollouts_are_never_written_to(algo):
 
 
 @pytest.mark.parametrize("algo", ALGORITHMS)
-def test_a_restored_learner_takes_the_same_update(algo, tmp_path):
-    more = {} if algo in ACTOR_CRITIC else {"save_replay": True}
+def test_a_restored_learner_takes_the_same_update(algo, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "randn", torch.ones)  # noisy weights would follow the seed
+    more = {} if algo in ON_POLICY else {"save_replay": True}
     worker, learner = parts(algo, MASKED, model__memory="lstm", steps=500, **more)
     rollout = rounds(worker, learner, 4)._replace(source=(9,))
     msgpack_files.save(tmp_path / "state", "state", 1, learner.state())
@@ -124,13 +125,13 @@ def test_the_normaliser_counts_each_step_once_and_travels_with_the_weights():
 
 def test_without_overlap_each_update_begins_at_the_policy_that_acted(monkeypatch):
     worker, learner = parts("ppo", "CartPole-v1", overlap=False, lr=0.02)
-    with_advantages, found = learner.update.with_advantages, []
+    with_targets, found = learner.update.with_targets, []
 
     def watched(rows, adapt):
-        found.append(with_advantages(rows, adapt))
+        found.append(with_targets(rows, adapt))
         return found[-1]
 
-    monkeypatch.setattr(learner.update, "with_advantages", watched)
+    monkeypatch.setattr(learner.update, "with_targets", watched)
     for _ in range(4):
         batch = only(rounds(worker, learner, 1))
         ratio = np.exp(found[-1]["group_0"].log_prob.numpy() - batch.log_prob)

@@ -13,7 +13,7 @@ import rollick
 from policies.model import pack
 from policies.networks.normalizer import ObservationNormalizer, RewardScale
 from tests.envs import Counter
-from tests.helpers import ACTOR_CRITIC, ALGORITHMS, only, parts, rounds, train
+from tests.helpers import ALGORITHMS, ON_POLICY, only, parts, rounds, train
 
 
 def cartpole(reward=1.0, seen=1.0, constant=0.0):
@@ -48,7 +48,7 @@ def test_observations_of_any_size_give_the_same_weights(change):
 @pytest.mark.parametrize("reward", [1e-8, 1e8])
 @pytest.mark.parametrize("algo", ["ppo", "dqn", "sac", "vdn"])
 def test_values_are_given_in_the_environments_units(algo, reward, tmp_path):
-    more = {} if algo in ACTOR_CRITIC else {"updates_per_step": 0.3}
+    more = {} if algo in ON_POLICY else {"updates_per_step": 0.3}
     train(tmp_path, algo, partial(Counter, 1, reward=reward), 600, lr=0.03, **more)
     agent = rollick.load(tmp_path)
     bonus = 0.2 if algo == "sac" else 0  # its soft value includes the entropy

@@ -75,6 +75,7 @@ def test_the_example_is_short_and_imports_only_public_names():
     assert imports == {"import torch", "from pydantic import Field", "from rollick import extend"}
 
 
+@pytest.mark.cluster
 def test_a_copy_trains_on_ray_and_the_run_outlives_the_file(tmp_path):
     shutil.copy(EXAMPLE, file := tmp_path / "mine.py")
     given = small("sac", model__memory="gru", model__clock=True, tau=0.05)

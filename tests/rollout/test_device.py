@@ -38,7 +38,7 @@ def test_the_transitions_equal_those_of_separate_environments(mode, unroll, requ
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_every_algorithm_learns_from_tensors_and_evaluates_between(algo, on_cpu, tmp_path):
     env = partial(Teams, keyed=len(algo) % 2 == 0)
-    last = train(tmp_path, algo, env, model__clock=True, eval__every_steps=40).metrics
+    last = train(tmp_path, algo, env, model__clock=algo != "rainbow", eval__every_steps=40).metrics
     assert last["updates"] and not last["skipped_updates"] and 2 <= last["length_mean"] <= 3
 
 

@@ -72,6 +72,7 @@ def test_scripts_and_past_selves_share_the_games_and_only_the_latter_are_rated()
     assert len(rollout.games) / len(stats.episodes) == pytest.approx(1 / 2, abs=0.07)
 
 
+@pytest.mark.cluster
 def test_a_run_trains_against_a_run_and_is_chosen_against_a_script(tmp_path):
     first, second, script = tmp_path / "first", tmp_path / "second", f"{__file__}:high"
     last = train(first, "ppo", Bids, 600, opponents=f"{__file__}:low", lr=0.02).metrics

@@ -7,15 +7,15 @@ import pytest
 
 import rollick
 from tests.envs import Counter, Crowd
-from tests.helpers import ACTOR_CRITIC, ALGORITHMS, parts, rounds, train
+from tests.helpers import ALGORITHMS, ON_POLICY, parts, rounds, train
 
 
-@pytest.mark.parametrize("algo", [algo for algo in ALGORITHMS if algo != "qmix"])
+@pytest.mark.parametrize("algo", [algo for algo in ALGORITHMS if algo not in ("qmix", "rainbow")])
 def test_values_fall_as_an_unseen_horizon_nears(algo, tmp_path):
     settings = {"model.clock": True, "model.memory": "none", "gamma": 1, "lr": 0.02}
     if algo == "sac":
         settings |= {"entropy_weight": 1e-6, "tau": 0.5}
-    if algo not in ACTOR_CRITIC:
+    if algo not in ON_POLICY:
         settings |= {"n_step": 3, "updates_per_step": 0.2}
     elif algo in ("ppo", "mappo"):
         settings |= {"epochs": 2}

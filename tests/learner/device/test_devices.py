@@ -32,17 +32,21 @@ from tests.learner.devices import OnlyMeta, Tracer, plainly
 
 MASKED = partial(Crowd, "branches", "info", "nested")
 HYBRID = partial(Crowd, "hybrid", "info", "nested")
+BOX = partial(Crowd, "box", None, "nested")
+TAKING = {"continuous": MASKED, "discrete": BOX}
 CASES = [
-    pytest.param(name, MASKED if algorithm.head == "q" else HYBRID, id=name)
-    for name, algorithm in algorithms.ALGORITHMS.items()
+    pytest.param(name, next((TAKING[k] for k in TAKING if k in one.refuses), HYBRID), id=name)
+    for name, one in algorithms.ALGORITHMS.items()
 ]
-CASES.append(pytest.param(DDPG, partial(Crowd, "box", None, "nested"), id="own"))
+CASES.append(pytest.param(DDPG, BOX, id="own"))
 every_algorithm = pytest.mark.parametrize(("algo", "env"), CASES)
 
 
 def settings_for(algo, env, folder, **settings):
     settings["threads"] = 1
-    return settings | ({"bc.demos": demonstrate(folder, env)} if algo == "bc" else {})
+    if algo in ("bc", "offline_iql", "cql"):
+        settings |= {"data": demonstrate(folder, env), "updates_per_step": 0.125}
+    return settings
 
 
 def steps_on_meta(algo, env, settings, monkeypatch):
@@ -63,7 +67,9 @@ def steps_on_meta(algo, env, settings, monkeypatch):
     monkeypatch.setattr(learner.step, "plain", partial(guarded, learner.step))
     monkeypatch.setattr(learner, "weights", on_cpu.weights)
     monkeypatch.setattr(learner, "statistics", dict)
-    monkeypatch.setattr(torch.Tensor, "cpu", lambda t: torch.ones(t.shape) if t.is_meta else t)
+    monkeypatch.setattr(
+        torch.Tensor, "cpu", lambda t: torch.ones_like(t, device="cpu") if t.is_meta else t
+    )
     for _ in range(5):
         if learner.updates:
             break
@@ -108,7 +114,7 @@ def test_a_step_traces_whole_and_its_replay_learns_the_same(algo, env, tmp_path,
         rounds(worker, learner, 7)
         states.append(learner.state()["model"])
     assert not learner.step.recorded.failed, learner.standing().notices
-    assert tracer.recorded == (2 if algo == DDPG else 1) and learner.updates > 5
+    assert tracer.recorded == (2 if algo in (DDPG, "td3", "xqc") else 1) and learner.updates > 5
     map_arrays(partial(np.testing.assert_allclose, atol=1e-4), *states)
 
 

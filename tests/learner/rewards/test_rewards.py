@@ -54,7 +54,7 @@ def steps_of(learner, rollout):
 @pytest.mark.parametrize(("agents", "memory"), [(Strict, "none"), (Crowd, "gru")])
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_every_algorithm_takes_every_stream_and_cloning(algo, agents, memory, tmp_path):
-    action = "branches" if algorithms.ALGORITHMS[algo].head == "q" else "hybrid"
+    action = "branches" if "continuous" in algorithms.ALGORITHMS[algo].refuses else "hybrid"
     env = partial(agents, action, "info", "nested")
     demos = demonstrate(tmp_path, env)
     settings = {"rewards": every_stream(demos), "bc.demos": demos, "model.memory": memory}
@@ -111,7 +111,7 @@ def test_only_a_novelty_streams_value_outlasts_a_termination(novelty):
     settings = {"lam": 1, "normalize_rewards": False, "unroll": 64, "rewards": {"own": own}}
     worker, learner = parts("ppo", partial(Counter, 1), **settings)
     rows = tensors(worker.collect(learner.weights())[0])
-    (samples,) = learner.update.with_advantages(rows, adapt=False).values()
+    (samples,) = learner.update.with_targets(rows, adapt=False).values()
     assert samples.target[0, 0, 0].tolist() == pytest.approx([1, 2 if novelty else 1])
 
 

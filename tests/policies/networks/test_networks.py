@@ -7,12 +7,13 @@ from torch.testing import assert_close
 from policies.config import ModelConfig
 from policies.model import Model, acting_tensors, make_policies, pack, set_precision, unpack
 from policies.networks.critics import StateValue
-from policies.networks.encoders import Encoder
+from policies.networks.encoders import Encoder, ImageEncoder
 from policies.networks.mlp import MLP, plain_mlp
 from policies.networks.normalizer import LIMIT
 from policies.networks.recurrent import RecurrentCore
 from policies.networks.team import Mixer
 from policies.policy import Inputs
+from policies.roles import Roles
 from policies.spaces import PLAIN, read_parts, read_spec
 from policies.spec import EnvSpec
 from rollout.envs.probe import probe
@@ -148,3 +149,16 @@ def test_the_mixer_never_falls_when_an_agents_value_rises():
     team = Mixer(env_spec, ModelConfig())(q, 5 * torch.randn(500, 1))
     (slopes,) = torch.autograd.grad(team.sum(), q)
     assert slopes.min() >= 0 and slopes.max() > 0
+
+
+@pytest.mark.parametrize("shape", [(10, 10), (11, 16), (17, 24), (35, 20), (64, 37), (84, 84)])
+def test_a_cnn_sees_every_edge_on_both_back_ends(shape):
+    (part,) = read_parts(spaces.Box(0, 255, (*shape, 3), np.uint8), "observation", Roles())
+    torch.manual_seed(0)
+    encoder = ImageEncoder(part, convolve=True, clip=True, layer_norm=True)
+    images = torch.randint(128, (1, 3, *shape), dtype=torch.uint8).repeat(3, 1, 1, 1)
+    images[1, :, -1], images[2, :, :, -1] = 255, 255
+    plain = encoder.encode(images)
+    assert (plain[1:] - plain[0]).abs().amax(1).min() > 1e-3
+    encoder.use_kernels()
+    torch.testing.assert_close(encoder.encode(images), plain, atol=1e-4, rtol=0)

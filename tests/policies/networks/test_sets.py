@@ -10,6 +10,8 @@ from gymnasium import spaces
 from pettingzoo.classic.connect_four.connect_four import raw_env as connect_four
 
 import rollick
+from policies.roles import Roles
+from policies.spaces import read_spec
 from rollick.algorithms import ALGORITHMS
 from rollick.tools.export import export
 from tests.envs import Strict
@@ -47,9 +49,13 @@ class Shop(gymnasium.Env):
         return {"jobs": self.jobs, "there": self.there, "hour": [self.time], "secret": drawn[0]}
 
 
-@pytest.mark.parametrize("algo", ["ppo", "mappo", "impala", "r2d2", "qmix", "sac", "bc"])
+@pytest.mark.parametrize(
+    "algo", ["ppo", "mappo", "impala", "r2d2", "qmix", "sac", "rainbow", "pqn", "bc"]
+)
 def test_order_and_padding_change_nothing_but_the_order_of_the_scores(algo, tmp_path):
     settings = PICK | {"model__memory": "gru", "model__critic_only": "secret"}
+    if algo == "rainbow":
+        del settings["model__critic_only"]
     if algo == "bc":
         train(tmp_path / "teacher", "ppo", Shop, 1, **PICK)
         rollick.record(tmp_path / "teacher", 3, tmp_path / "demos", env=Shop)
@@ -145,3 +151,11 @@ def test_a_board_is_convolved_unless_told_otherwise(board):
     _, learner = parts("ppo", connect_four, model__board=board)
     convolves = any(isinstance(module, torch.nn.Conv2d) for module in learner.model.modules())
     assert convolves == (board is None)
+
+
+@pytest.mark.parametrize(("choices", "places"), [(7, 7), (42, 42), (43, 42), (5, 0)])
+def test_choices_that_match_a_boards_columns_or_cells_are_scored_by_them(choices, places):
+    board = spaces.Box(0, 1, (6, 7, 2))
+    assert (
+        read_spec((0,), board, spaces.Discrete(choices), roles=Roles(board=True)).places == places
+    )

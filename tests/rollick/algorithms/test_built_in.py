@@ -12,7 +12,7 @@ from examples.two_step import TwoStep
 from examples.vault import Vault
 from rollick import algorithms
 from tests.envs import ACTIONS, Counter, Crowd, Pair, Strict
-from tests.helpers import ACTOR_CRITIC, ALGORITHMS, only, parts, rounds, train
+from tests.helpers import ALGORITHMS, ON_POLICY, ONLINE, only, parts, rounds, train
 
 
 def play(agent, env):
@@ -33,13 +33,14 @@ def play(agent, env):
 @pytest.mark.parametrize("agents", [Strict, Crowd], ids=["one", "several"])
 @pytest.mark.parametrize("memory", ["none", "gru", "lstm"])
 @pytest.mark.parametrize("action", ACTIONS)
-@pytest.mark.parametrize("algo", ALGORITHMS)
+@pytest.mark.parametrize("algo", ONLINE)
 def test_every_algorithm_with_every_action_masks_memory_and_agents(
     algo, action, memory, agents, tmp_path
 ):
     env = partial(agents, action, "info", "nested")
-    if algorithms.ALGORITHMS[algo].head == "q" and action in ("box", "hybrid"):
-        with pytest.raises(rollick.UsageError, match=r"needs discrete actions.*sac"):
+    kinds = {"box": ["continuous"], "hybrid": ["continuous", "discrete"]}.get(action, ["discrete"])
+    if set(kinds) & set(algorithms.ALGORITHMS[algo].refuses):
+        with pytest.raises(rollick.UsageError, match=r"needs \w+ actions.*(sac|ppo)"):
             train(tmp_path, algo, env, model__memory=memory)
         return
     last = train(tmp_path, algo, env, steps=45, model__memory=memory).metrics
@@ -69,7 +70,7 @@ def test_values_bootstrap_at_truncation_only(algo, ending, expected, tmp_path):
     settings = {"gamma": 0.5, "lr": 0.03, "model.memory": "none", "unroll": 4, "minibatch": 12}
     if algo == "sac":
         settings |= {"tau": 0.5, "entropy_weight": 1e-6, "updates_per_step": 0.3}
-    elif algo not in ACTOR_CRITIC:
+    elif algo not in ON_POLICY:
         settings |= {"target_every": 2, "updates_per_step": 0.3}
     elif algo in ("ppo", "mappo"):
         settings |= {"epochs": 2}

@@ -276,13 +276,14 @@ def test_a_minari_dataset_reads_as_the_same_episodes_from_the_writer(name, tmp_p
     env = minari.DataCollector(gymnasium.make(name, max_episode_steps=20))
     with rollick.DemoWriter(tmp_path / "demos", name) as writer:
         for seed in range(3):
-            observations, actions, over = [env.reset(seed=seed)[0]], [], False
+            observations, actions, rewards, over = [env.reset(seed=seed)[0]], [], [], False
             while not over:
                 actions.append(env.action_space.sample())
-                obs, _, terminated, truncated, _ = env.step(actions[-1])
+                obs, reward, terminated, truncated, _ = env.step(actions[-1])
                 observations.append(obs)
+                rewards.append(reward)
                 over = terminated or truncated
-            writer.add_episode(observations, actions)
+            writer.add_episode(observations, actions, rewards=rewards, terminated=terminated)
     env.create_dataset("mine-v0")
     ours, *theirs = (
         rollick.build("bc", name, {"bc.demos": str(demos)})[1].update.cloning.demos["group_0"]

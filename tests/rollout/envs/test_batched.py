@@ -43,7 +43,7 @@ def test_masks_may_come_from_a_method_of_each_copy():
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_every_algorithm_learns_from_a_batched_team(algo, tmp_path):
     env = partial(Teams, keyed=len(algo) % 2 == 0)
-    last = train(tmp_path, algo, env, model__clock=True).metrics
+    last = train(tmp_path, algo, env, model__clock=algo != "rainbow").metrics
     assert last["updates"] and not last["skipped_updates"] and 2 <= last["length_mean"] <= 3
 
 

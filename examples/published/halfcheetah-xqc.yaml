@@ -1,0 +1,3 @@
+algo: xqc
+env: HalfCheetah-v5
+steps: 100000

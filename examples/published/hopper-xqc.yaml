@@ -1,0 +1,3 @@
+algo: xqc
+env: Hopper-v5
+steps: 100000

@@ -1,0 +1,3 @@
+algo: xqc
+env: Walker2d-v5
+steps: 100000

@@ -1,0 +1,41 @@
+"""What Q-learning on fresh rollouts needs: lambda-returns, with no replay or target network."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from learner import units
+from learner.algorithms.base import Minibatch
+from learner.algorithms.off_policy import first_rows
+from learner.algorithms.on_policy import OnPolicyUpdate, in_chunks
+from learner.inputs import own_outcome, policy_inputs
+from learner.returns import gae
+from policies.policy import Inputs
+from rollout.batch import MultiAgentBatch
+
+
+class LambdaUpdate(OnPolicyUpdate):
+    """Its Samples have as `target [N]` the lambda-return on `next_value`, and no advantage."""
+
+    settings: Any
+
+    def next_value(self, group: str, inputs: Inputs) -> Tensor:
+        """The value to bootstrap from at `inputs`, `[N]`. No gradient is taken."""
+        raise NotImplementedError(f"{type(self).__name__} needs next_value(self, group, inputs).")
+
+    def with_targets(self, rows: MultiAgentBatch, adapt: bool) -> Minibatch:
+        length, settings, batch = len(rows.live), self.settings, {}
+        rows = self.streams.summed(rows, learn=length if adapt else 0)
+        with torch.no_grad():
+            rows = units.in_q_units(rows, [self.model], adapt and settings.normalize_rewards)
+            for group, own in rows.groups.items():
+                inputs = policy_inputs(own)
+                (value,) = in_chunks(lambda x, g=group: [self.next_value(g, x)[:, None]], inputs)
+                value, (reward, discount, live) = value[..., 0], own_outcome(own, settings.gamma)
+                target = value[:-1] + gae(reward, discount, value, live, settings.lam)
+                batch[group] = first_rows(own, inputs, length)._replace(target=target)
+        return batch
+
+    def metric_units(self) -> dict[tuple[str, str], float]:
+        return units.metric_units(self.model)

@@ -1,0 +1,53 @@
+"""Rainbow (Hessel et al. 2018): double Q-learning of categorical values, with noisy weights.
+
+The dueling head, the n-step returns and the priorities are those of `dqn`. Each branch of an
+action learns the whole return's distribution.
+"""
+
+from typing import Any
+
+from torch import Tensor
+
+from learner import losses
+from learner.algorithms.base import Context, Samples
+from learner.algorithms.off_policy import ReplayUpdate
+from learner.statistics import Stats
+from policies.networks.layers import noisy_weights
+from policies.policy import Inputs
+
+
+class Rainbow(ReplayUpdate):
+    def __init__(self, context: Context, settings: Any) -> None:
+        super().__init__(context, settings, target_every=settings.target_every)
+        self.policies: Any = self.model.policies
+
+    def next_value(self, group: str, inputs: Inputs) -> Tensor:
+        """`[N, bins]`: the target network's distribution for the online network's choice.
+
+        It is noisy, as what was fitted is. The mean weights give slightly other values, and
+        bootstrapping from those would add that gap up over every step.
+        """
+        policy = self.policies[group]
+        _, best = policy.greedy(policy.forward(inputs))
+        with noisy_weights():
+            raw = _raw(self.target.policies[group], inputs)
+        return policy.chosen_logits(raw, best).softmax(2).mean(1)
+
+    def bootstrap(self, group: str, reward: Tensor, discount: Tensor, value: Any) -> Tensor:
+        bins = self.policies[group].bins
+        return bins.project(reward[..., None] + discount[..., None] * bins.support, value)
+
+    def loss(self, group: str, samples: Samples) -> tuple[Tensor, Stats]:
+        policy = self.policies[group]
+        with noisy_weights():
+            logits = policy.chosen_logits(_raw(policy, samples.inputs), samples.discrete)
+        cross_entropy = losses.cross_entropy(logits, samples.target[:, None]).mean(1)
+        q = policy.bins.mean(logits.detach()).mean(1)
+        error = q - samples.target @ policy.bins.support
+        stats = {"q_loss": error.square(), "q_mean": q, "td_error": error}
+        return samples.mean(cross_entropy, weighted=True), stats
+
+
+def _raw(policy: Any, inputs: Inputs) -> Tensor:
+    """The head's last layer, without the cost of every choice's mean."""
+    return policy.head.forward(policy.features(inputs)[0])

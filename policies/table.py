@@ -1,0 +1,114 @@
+"""The columns of an imported table, and how its own values become an observation and an action."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from policies.errors import UsageError, nearest
+
+# The keys of an observation or an action that has both kinds of column.
+NUMBERS, CATEGORIES = "numbers", "categories"
+MOST_SHOWN = 12
+
+
+def folded(value: Any) -> str:
+    """Names and values are the same whatever their letter case and the spaces around them."""
+    if isinstance(value, float | np.floating) and float(value).is_integer():
+        value = int(value)
+    return str(value).strip().casefold()
+
+
+def listed(values: Sequence[Any]) -> str:
+    more = f" and {len(values) - MOST_SHOWN:,} more" if len(values) > MOST_SHOWN else ""
+    return ", ".join(map(str, values[:MOST_SHOWN])) + more
+
+
+@dataclass(frozen=True)
+class Column:
+    """A column of categories has their `values`, and is stored as indices into them."""
+
+    name: str
+    values: tuple[Any, ...] = ()
+
+    @cached_property
+    def _indices(self) -> dict[str, int]:
+        return {folded(value): index for index, value in enumerate(self.values)}
+
+    def index(self, value: Any) -> int:
+        if (index := self._indices.get(folded(value))) is None:
+            raise UsageError(
+                f"The column `{self.name}` has no {value!r} in the data that the policy learned "
+                f"from. Give one of: {listed(self.values)}."
+            )
+        return index
+
+    def number(self, value: Any) -> float:
+        try:
+            if np.isfinite(number := float(value)):
+                return number
+        except (TypeError, ValueError):
+            pass
+        raise UsageError(f"The column `{self.name}` needs a finite number, and has {value!r}.")
+
+
+@dataclass(frozen=True)
+class Table:
+    """`mask` has a column for each discrete choice, in their order."""
+
+    observation: tuple[Column, ...]
+    action: tuple[Column, ...]
+    mask: tuple[str, ...] = ()
+
+    @classmethod
+    def from_data(cls, data: Mapping[str, Any]) -> "Table":
+        observation, action = (
+            tuple(Column(**one) for one in data[key]) for key in ("observation", "action")
+        )
+        return cls(observation, action, data["mask"])
+
+    def observe(self, row: Any) -> Any:
+        """A row by column name, or its values in order, in the form of the observation's space."""
+        names = [column.name for column in self.observation]
+        values = by_name(row, names) if is_named(row) else np.ravel(np.array(row, dtype=object))
+        if len(values) != len(names):
+            raise UsageError(
+                f"A row needs {len(names)} values, and has {len(values)}. Give those of "
+                f"{listed(names)} in this order, or a mapping by column name."
+            )
+        pairs = list(zip(self.observation, values, strict=True))
+        return nested(
+            [column.number(value) for column, value in pairs if not column.values],
+            [column.index(value) for column, value in pairs if column.values],
+        )
+
+    def answer(self, numbers: Sequence[float], choices: Sequence[int]) -> dict[str, Any]:
+        """An action by column name, from its numbers and the indices of its choices."""
+        number, choice = iter(numbers), iter(choices)
+        return {
+            column.name: column.values[next(choice)] if column.values else float(next(number))
+            for column in self.action
+        }
+
+
+def nested(numbers: Any, categories: Any) -> Any:
+    """Either alone if the other is empty. They may be values, or the spaces of them."""
+    both = {CATEGORIES: categories, NUMBERS: numbers}
+    there = {key: one for key, one in both.items() if not isinstance(one, list) or one}
+    return there if len(there) > 1 else next(iter(there.values()))
+
+
+def is_named(row: Any) -> bool:
+    """A row of pandas is no Mapping."""
+    return hasattr(row, "keys")
+
+
+def by_name(row: Any, names: Sequence[str]) -> list[Any]:
+    keys = {folded(key): key for key in row.keys()}  # noqa: SIM118
+    for name in names:
+        if folded(name) not in keys:
+            hint = f" Its nearest is `{keys[nearest(folded(name), keys)]}`." if keys else ""
+            raise UsageError(f"The row lacks the column `{name}`.{hint}")
+    return [row[keys[folded(name)]] for name in names]

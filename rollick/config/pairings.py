@@ -1,0 +1,100 @@
+"""Refuses an algorithm with an environment, data or settings that it cannot work with."""
+
+import numpy as np
+
+from policies.errors import UsageError
+from policies.spec import EnvSpec
+from rollick.algorithms.spec import Algorithm
+from rollick.config.schema import ReplaySettings, RewardedSettings, Settings
+
+# These say how to make, read or play an environment.
+NEED_ENV = "env_args", "wrappers", "curriculum", "stop_return", "self_play", "opponents"
+ROLE_SETTINGS = "image_layout", "board", "sets", "pick", "max_items", "critic_only"
+
+
+def refuse_environment(checked: Settings, algorithm: Algorithm, env_spec: EnvSpec) -> None:
+    name = checked.algo
+    if algorithm.team != "none" and env_spec.kind == "turns":
+        raise UsageError(
+            f"{name} needs agents that act together, and this game is turn-based. Use "
+            f"{'ppo' if algorithm.data == 'rollouts' else 'iql'}, or the game's parallel form if "
+            "it has one."
+        )
+    for spec in env_spec.groups.values():
+        whose = f"those of {list(spec.agents)}"
+        whose = "this environment's" if env_spec.kind == "single" else whose
+        if "continuous" in algorithm.refuses and spec.continuous:
+            raise UsageError(
+                f"{name} needs discrete actions, and {whose} have {spec.continuous} continuous "
+                f"dimensions. Use {algorithm.instead}."
+            )
+        if "discrete" in algorithm.refuses and spec.branches:
+            raise UsageError(
+                f"{name} needs continuous actions, and {whose} have a discrete part. "
+                f"Use {algorithm.instead}."
+            )
+        if "unbounded" in algorithm.refuses and not np.isfinite(spec.limits).all():
+            raise UsageError(
+                f"{name} needs bounded actions, and {whose} have an infinite bound. "
+                f"Give the Box finite bounds, or use {algorithm.instead}."
+            )
+    if isinstance(checked, RewardedSettings) and checked.is_game and algorithm.team != "none":
+        raise UsageError(
+            f"{name} makes one team of all agents. For `self_play` or `opponents`, use ppo or dqn."
+        )
+    if "categorical_q" in (algorithm.head, algorithm.critic):
+        _refuse_for_bins(checked, algorithm, env_spec)
+
+
+def _refuse_for_bins(checked: Settings, algorithm: Algorithm, env_spec: EnvSpec) -> None:
+    if isinstance(checked, RewardedSettings) and not checked.normalize_rewards:
+        raise UsageError(f"{checked.algo} needs `normalize_rewards`, to fit returns into its bins.")
+    if algorithm.critic == "none" and (
+        checked.model.clock or any(part.critic_only for part in env_spec.parts)
+    ):
+        raise UsageError(
+            f"{checked.algo} has no critic apart from its policy, and so none for `model.clock` or "
+            "`model.critic_only`. Leave that out, or use dqn."
+        )
+
+
+def refuse_data(checked: Settings, algorithm: Algorithm, name: str) -> None:
+    if algorithm.data == "offline" and not checked.data:
+        raise UsageError(f"{name} learns from logs. Set `data` to their file.")
+    if not checked.data:
+        return
+    if name == "iql":
+        raise UsageError(
+            "iql is independent Q-learning, for several agents. For implicit Q-learning from "
+            "`data`, use offline_iql. To go on online from it, use dqn."
+        )
+    if algorithm.data == "rollouts" or algorithm.team != "none":
+        raise UsageError(
+            f"{name} learns from its own play, and takes no `data`. Use offline_iql, cql or bc, or "
+            "beside an environment sac or dqn. To add cloning to it, set `bc.demos`."
+        )
+    if algorithm.data == "demonstrations" and checked.bc.demos:
+        raise UsageError(f"For {name}, `data` and `bc.demos` both name what to clone. Set one.")
+
+
+def refuse_hindsight(settings: Settings) -> None:
+    """`settings` have their defaults filled in."""
+    if not (isinstance(settings, ReplaySettings) and settings.her):
+        return
+    for key, is_set, why in (
+        ("model.memory", settings.model.memory != "none", "a stored memory knows the old goal"),
+        ("curriculum", settings.curriculum, "the learner keeps one environment for its rewards"),
+        ("reward_clip", settings.reward_clip, "a new goal's reward would not be clipped"),
+    ):
+        if is_set:
+            raise UsageError(f"`her` cannot go with `{key}`: {why}. Leave one out.")
+
+
+def refuse_without_env(checked: Settings) -> None:
+    given = checked.to_dict()
+    usual = type(checked).model_construct(algo=checked.algo).to_dict()
+    named = [key for key in NEED_ENV if given.get(key) != usual.get(key)]
+    for section, keys in ("eval", ("every_steps", "env")), ("model", ROLE_SETTINGS):
+        named += [f"{section}.{key}" for key in keys if given[section][key] != usual[section][key]]
+    if named:
+        raise UsageError(f"`{named[0]}` needs an environment. Give ENV too, or leave it out.")

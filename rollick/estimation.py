@@ -1,0 +1,150 @@
+"""Estimates a policy's return from logged episodes, where there is no simulator to play in."""
+
+import logging
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from learner.fitted_q import Steps, fitted_values
+from policies.backends.compiled import obstacle
+from policies.errors import UsageError
+from policies.policy import Inputs, Policy
+from rollick.agent import restore_model
+from rollick.demos import fitting
+from rollick.store.checkpoints import Checkpoint
+from rollout.batch import Demos, map_arrays
+from rollout.process_state import ProcessState
+
+FITS, USUAL_GAMMA = 3, 0.99
+MOST_ROWS, ROWS_AT_ONCE = 500_000, 4096
+# Continuous actions agree if they are this close, in halves of their range.
+NEAR = 0.25
+# Below this share of agreement, or above this error beside the returns' size, trust is low.
+RARELY, LARGE_ERROR = 0.2, 0.25
+
+log = logging.getLogger("rollick")
+
+
+def estimate(checkpoint: Checkpoint, data: str, seed: int) -> dict[str, Any]:
+    """All returns are discounted, and those of cut episodes go on beyond the cut."""
+    if checkpoint.env_spec.kind != "single":
+        raise UsageError(
+            "With several agents, the others' play is not fixed by a data set. Give --env."
+        )
+    (policy,) = restore_model(checkpoint).policies.values()
+    (demos,) = fitting.load(data, checkpoint.env_spec, needs_values=True).values()
+    episodes = int(demos.first.sum())
+    if len(demos.live) > MOST_ROWS:
+        demos = fitting.split(demos, MOST_ROWS / len(demos.live))[1]
+    gamma = checkpoint.trained_with.get("gamma", USUAL_GAMMA)
+    log.info(
+        "Fitting the policy's values to %d of %d episodes of %s.", demos.first.sum(), episodes, data
+    )
+    with ProcessState(seed % 2**32, ours=True):
+        return _estimate(policy, map_arrays(torch.tensor, demos), gamma)
+
+
+def _estimate(policy: Policy, demos: Demos, gamma: float) -> dict[str, Any]:
+    features, continuous, discrete = _greedy(policy, demos)
+    starts, episode = demos.first.nonzero()[:, 0], demos.first.cumsum(0) - 1
+    onward = gamma ** (torch.arange(len(episode)) - starts[episode]).double()
+    rewards = (
+        torch.zeros(len(starts))
+        .double()
+        .index_add_(0, episode, onward * demos.reward * demos.followed)
+    )
+
+    def joined(continuous: Tensor, discrete: Tensor) -> Tensor:
+        one_hot = [
+            torch.nn.functional.one_hot(k, n)
+            for k, n in zip(discrete.T, policy.spec.branches, strict=True)
+        ]
+        return torch.cat([features, policy.executed(continuous), *one_hot], dim=1)
+
+    rows = demos.followed.nonzero()[:, 0]
+    discount = torch.where(demos.terminated, 0, gamma)
+    logged = joined(demos.continuous, demos.discrete)
+    steps = Steps(logged, joined(continuous, discrete), demos.reward, discount, rows)
+    longest = int(torch.bincount(episode).max())
+    horizon = 1 / (1 - gamma) if gamma < 1 else longest
+    if demos.terminated.sum() == len(starts):
+        horizon = min(horizon, 2 * longest)
+    scale = float(demos.reward.double().square().mean().sqrt()) * horizon / 10 or 1.0
+    how = horizon, scale, obstacle() is None
+
+    fits = []
+    for _ in range(FITS):  # each on another draw of the episodes
+        counts = torch.bincount(torch.randint(len(starts), starts.shape), minlength=len(starts))
+        drawn = rows.repeat_interleave(counts[episode[rows]])
+        values = fitted_values(steps._replace(rows=drawn if len(drawn) else rows), *how)
+        fits.append(values[starts].mean().item())
+
+    # The same method on the logged actions, whose returns are known, shows how far it errs.
+    last = (~demos.live).nonzero()[:, 0]
+    repeated = logged.index_copy(
+        0, last, torch.cat([features[last], logged[last - 1, features.shape[1] :]], 1)
+    )
+    values = fitted_values(steps._replace(chosen=repeated), *how)
+    cuts = rows[~demos.followed[rows + 1] & ~demos.terminated[rows]] + 1
+    returns = rewards.index_add(0, episode[cuts], onward[cuts] * values[cuts])
+    bias = abs(values[starts].mean().item() - returns.mean().item())
+
+    near = ((policy.executed(continuous) - demos.continuous).abs() <= NEAR).all(1)
+    agreement = (near & (discrete == demos.discrete).all(1))[demos.live].float().mean().item()
+    mean, error = float(np.mean(fits)), bias + 2 * float(np.std(fits, ddof=1))
+    doubts = _doubts(agreement, error / max(returns.abs().mean().item(), 1e-30), len(starts))
+    return {
+        "return_mean": mean,
+        "low": mean - error,
+        "high": mean + error,
+        "logged_return_mean": returns.mean().item(),
+        "logged_undiscounted_return_mean": demos.reward.double().sum().item() / len(starts),
+        "gamma": gamma,
+        "episodes": len(starts),
+        "cut_episodes": len(starts) - int(demos.terminated.sum()),
+        "agreement": agreement,
+        "doubts": doubts,
+    }
+
+
+@torch.no_grad()
+def _greedy(policy: Policy, demos: Demos) -> list[Tensor]:
+    """The policy's features and action at every row. Its memory follows the logged actions."""
+    previous = demos.continuous.roll(1, 0), demos.discrete.roll(1, 0)
+    whole, found = Inputs(demos.obs, demos.mask, demos.first, *previous), []
+    memory, size = torch.zeros(1, policy.memory_size), 1 if policy.memory_size else ROWS_AT_ONCE
+    for start in range(0, len(demos.live), size):
+        inputs = map_arrays(lambda tensor, at=start: tensor[at : at + size], whole)
+        output = policy.forward(inputs._replace(memory=memory))
+        memory = memory if output.memory is None else output.memory
+        found.append((output.features, *policy.greedy(output)))
+    return [torch.cat(column) for column in zip(*found, strict=True)]
+
+
+def _doubts(agreement: float, relative_error: float, episodes: int) -> list[str]:
+    found = {
+        "The policy rarely does what the logs did, so its values are mostly guessed.": agreement
+        < RARELY,
+        "The fits disagree with each other, or with the logged returns.": relative_error
+        > LARGE_ERROR,
+        "There are fewer than 30 episodes.": episodes < 30,
+    }
+    return [doubt for doubt, applies in found.items() if applies]
+
+
+def as_text(result: dict[str, Any]) -> str:
+    lines = [
+        "Estimated return {return_mean:.4g}, discounted by {gamma:g}, and likely from {low:.4g} to "
+        "{high:.4g}.",
+        "Logged return {logged_return_mean:.4g} in the same terms, and "
+        "{logged_undiscounted_return_mean:.4g} undiscounted.",
+        "Of {episodes:,} episodes, {cut_episodes:,} were cut, and count as going on.",
+        "The policy takes the logged action in {agreement:.0%} of the steps.",
+    ]
+    trust = "Do not trust this estimate." if result["doubts"] else "It serves to rank policies."
+    caveat = "It holds only if the observations show all that the logged actions depended on."
+    return "\n".join(
+        [*(line.format(**result) for line in lines), " ".join([trust, *result["doubts"], caveat])]
+    )

@@ -1,0 +1,51 @@
+"""An agent that learned from an imported table, and speaks in its columns and values."""
+
+from typing import Any
+
+import numpy as np
+
+from policies.errors import UsageError
+from policies.policy import Inputs
+from policies.table import Table, by_name, folded, is_named, listed
+from rollick.agent import Agent, Decision, Query
+from rollick.demos.table_spaces import answers
+
+FORBIDS = "0", "false", "no"
+
+
+class TableAgent(Agent):
+    """A row by column name gets a dict. Values in the columns' order get an array in theirs."""
+
+    def _inputs(self, group: str, queries: list[Query], needs_mask: bool, step: int = 0) -> Inputs:
+        table = self._model.policies[group].spec.table
+        assert table
+        rows = [
+            query._replace(obs=table.observe(query.obs), mask=_mask(table, query, needs_mask))
+            for query in queries
+        ]
+        return super()._inputs(group, rows, needs_mask, step)
+
+    def _actions(self, decisions: list[Decision], items: int) -> list[Any]:
+        actions = []
+        for one in decisions:
+            found = answers(self._model.policies[one.group].spec, *one.choice[:2])
+            for query, answer in zip(one.queries, found, strict=True):
+                values = list(answer.values())
+                dtype = None if len(set(map(type, values))) == 1 else object
+                actions.append(answer if is_named(query.obs) else np.array(values, dtype))
+        return actions
+
+
+def _mask(table: Table, query: Query, needed: bool) -> Any:
+    """The call's, or else the row's own columns."""
+    given = query.obs if query.mask is None else query.mask
+    if not table.mask or (query.mask is not None and not is_named(given)):
+        return query.mask
+    if is_named(given) and folded(table.mask[0]) in map(folded, given.keys()):
+        return [folded(value) not in FORBIDS for value in by_name(given, table.mask)]
+    if needed:
+        raise UsageError(
+            f"This policy learned with a mask. Give the row {listed(table.mask)} too, or pass "
+            "their values as `mask`."
+        )
+    return None

@@ -1,0 +1,169 @@
+"""`rollick import`, and the agents that learn from its files."""
+
+import io
+
+import gymnasium
+import numpy as np
+import pytest
+from pyarrow import csv, parquet
+
+import rollick
+from rollick.demos import file, fitting, table_file
+from rollick.demos.importing import import_table
+from rollick.tools.export import export
+from tests.helpers import ROOT, assert_same, cli, train
+
+CLEAN = """\
+day,shop,stock,season,order,price,profit,closed,can_wait,can_buy,can_sell
+2026-01-02,a,1.5,winter,sell,2.5,3,0,1,1,1
+2026-01-01,a,0.5,winter,buy,1.25,-1,0,1,1,0
+2026-01-01,b,7,summer,sell,3,0.5,0,1,0,1
+2026-01-03,a,0,summer,buy,2,0,1,1,1,0
+2026-01-02,b,6,summer,sell,1,2,0,1,1,1
+"""
+COLUMNS = {"observation": "stock,season", "action": "order,price", "reward": "profit"}
+COLUMNS |= {"episode": "shop", "terminated": "closed", "time": "day", "mask": "can_*"}
+COLUMNS |= {"categories": None, "continuous": None}
+
+
+def imported(folder, text, name="table.csv", **options):
+    folder.mkdir(exist_ok=True)
+    if name.endswith(".parquet"):
+        parquet.write_table(csv.read_csv(io.BytesIO(text.encode())), folder / name)
+    else:
+        (folder / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+    options = {"decimal_comma": False} | COLUMNS | options
+    return import_table(str(folder / name), str(folder / "data"), **options)
+
+
+def rows_in(folder):
+    env_spec = file.read(folder / "data")[0]
+    return env_spec.table, fitting.load(str(folder / "data"), env_spec)["group_0"]
+
+
+def test_rows_become_sorted_episodes(tmp_path):
+    said = "\n".join(imported(tmp_path, CLEAN))
+    assert "5 steps in 2 episodes" in said and "order: buy, sell, wait" in said
+    assert "1 episodes terminated, and 1 were cut" in said and "price: from 1 to 3" in said
+    table, rows = rows_in(tmp_path)
+    assert table.mask == ("can_buy", "can_sell", "can_wait")
+    assert rows.obs["observation['numbers']"].ravel().tolist() == [0.5, 1.5, 0, 0, 7, 6, 6]
+    assert rows.obs["observation['categories']"].ravel().tolist() == [1, 1, 0, 0, 0, 0, 0]
+    assert rows.discrete[rows.live].ravel().tolist() == [0, 1, 0, 1, 1]
+    assert rows.continuous[rows.live].ravel().tolist() == [-0.75, 0.5, 0, 1, -1]
+    assert rows.reward[rows.live].tolist() == [-1, 3, 0, 0.5, 2]
+    assert rows.mask[0].tolist() == [1, 0, 1] and rows.terminated.nonzero()[0] == [2]
+    assert rows.followed.tolist() == [1, 1, 1, 0, 1, 0, 0]
+
+
+SAVED = {
+    "semicolons": CLEAN.replace(",", ";"),
+    "decimal commas": CLEAN.replace(",", ";").replace(".", ","),
+    "tabs": CLEAN.replace(",", "\t"),
+    "byte-order mark": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "title": "Shops, 2026\n\n" + CLEAN,
+    "title with a mark": "\ufeffshop;;;\n" + CLEAN.replace(",", ";"),
+    "blank rows": CLEAN.replace("\n2026-01-03", "\n\n,,,,,,,,,,\n2026-01-03") + "\n\n",
+    "spaces and quotes": CLEAN.replace(",", " , ").replace(" , 7 , ", ',"7",'),
+    "letter case": CLEAN.replace("summer,buy", "SUMMER,Buy").replace(
+        "0,1,1,1,0", "0,TRUE,yes,1,No"
+    ),
+}
+
+
+@pytest.mark.parametrize("how", [*SAVED, "parquet", "small blocks"])
+def test_a_file_as_people_save_it_gives_the_clean_result(how, tmp_path, monkeypatch):
+    imported(tmp_path / "clean", CLEAN)
+    if how == "small blocks":
+        monkeypatch.setattr(table_file, "BLOCK_BYTES", 100)
+    name = "table.parquet" if how == "parquet" else "table.csv"
+    imported(tmp_path / "saved", SAVED.get(how, CLEAN), name, observation="STOCK, Season")
+    (table, rows), (clean_table, clean_rows) = (rows_in(tmp_path / k) for k in ("saved", "clean"))
+    assert table == clean_table
+    assert_same(rows, clean_rows)
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        (CLEAN.replace(",7,", ",seven,"), {}, "row 4, column `stock` has 'seven'"),
+        ("Title\n" + CLEAN.replace("\n2026-01-01,b,7", "\n\n2026-01-01,b,"), {}, "row 6.*is empty"),
+        (CLEAN.replace(",7,", ",nan,"), {}, "row 4, column `stock` has 'nan'"),
+        (CLEAN.replace(",7,", ",1e60,"), {}, "row 4, column `stock`"),
+        (CLEAN.replace(",7,", ',"7,5",'), {}, "row 4.*--decimal-comma"),
+        (CLEAN.replace(",", ";").replace(";7;", ";7,5;"), {}, "both points and commas"),
+        (CLEAN.replace(",7,", ",7,5,"), {}, "Row #4"),
+        (CLEAN.replace("7,summer", "7,"), {}, "row 4, column `season` is empty"),
+        (CLEAN.replace("2026-01-03", "03/01/2026"), {}, "row 5, column `day`"),
+        (CLEAN.replace("-1,0,1,1,0", "-1,0,1,0,1"), {}, "row 3, column `can_buy` forbids"),
+        (CLEAN.replace("-1,0,", "-1,1,"), {}, "row 3, column `closed` ends an episode"),
+        (CLEAN.replace("-1,0,", "-1,2,"), {}, "row 3, column `closed` has '2'"),
+        (CLEAN.replace("can_buy", "can_get"), {}, "Name each column of --mask"),
+        (CLEAN.replace("winter", "hiver é").encode("latin-1"), {}, "UTF-8"),
+        (CLEAN.splitlines()[0] + "\n", {}, "no row|Empty"),
+        ("", {}, "is empty"),
+        (CLEAN, {"episode": "shops"}, "nearest is `shop`"),
+        (CLEAN, {"observation": "s*,p*"}, "`price` is in both"),
+        (CLEAN, {"reward": "p*"}, "--reward takes one column"),
+    ],
+)
+def test_a_fault_is_named_and_nothing_is_written(text, options, message, tmp_path):
+    with pytest.raises(rollick.UsageError, match=message):
+        imported(tmp_path, text, **options)
+    assert not (tmp_path / "data").exists()
+
+
+def test_the_agent_speaks_in_the_tables_columns_and_values(tmp_path):
+    imported(tmp_path, CLEAN)
+    train(tmp_path / "run", "bc", None, 400, data=str(tmp_path / "data"), lr=0.02)
+    agent = rollick.load(tmp_path / "run")
+    row = {"Season": "WINTER", "stock": 1.5, "can_buy": 1, "can_sell": True, "can_wait": "yes"}
+    answer, _ = agent.act(row)
+    assert answer == {"order": "sell", "price": pytest.approx(2.5, abs=0.1)}
+    assert agent.act([1.5, "winter"], mask=[1, 1, 1])[0].tolist() == list(answer.values())
+    assert agent.act(row | {"can_sell": 0.0, "can_buy": False})[0]["order"] == "wait"
+    for wrong, message in (
+        (row | {"Season": "fall"}, "one of: summer, winter"),
+        (row | {"stock": "many"}, "`stock` needs a finite number"),
+        ({"season": "winter", "stok": 1}, "lacks the column `stock`"),
+        ({"season": "winter", "stock": 1}, "can_buy, can_sell, can_wait"),
+    ):
+        with pytest.raises(rollick.UsageError, match=message):
+            agent.act(wrong)
+    assert export(tmp_path / "run", tmp_path / "shop.onnx")
+
+
+@pytest.mark.parametrize(("name", "algo"), [("CartPole-v1", "dqn"), ("Pendulum-v1", "td3")])
+def test_a_table_of_an_environment_meets_it_again(name, algo, tmp_path):
+    env, lines = gymnasium.make(name, max_episode_steps=8), []
+    env.action_space.seed(0)
+    for episode in range(3):
+        obs = env.reset(seed=episode)[0]
+        for _ in range(8):
+            action = env.action_space.sample() * (1 if algo == "dqn" else 0.25)
+            lines.append([*obs, np.ravel(action)[0], 1, episode])
+            obs = env.step(action)[0]
+    header = ",".join([*(f"x_{at}" for at in range(len(obs))), "a", "r", "e"])
+    np.savetxt(tmp_path / "t.csv", lines, delimiter=",", header=header, comments="")
+    options = "--observation", "x_*", "--action", "a", "--reward", "r", "--episode", "e"
+    data = str(tmp_path / "data")
+    assert "3 were cut" in cli("import", tmp_path / "t.csv", *options, "--out", data).stdout
+
+    _, learner = rollick.build(algo, name, {"data": data})
+    rows, spec = learner.update.data.demos["group_0"], learner.model.env_spec.spec_of(None)
+    actions = spec.decode(rows.continuous[rows.live], rows.discrete[rows.live])
+    np.testing.assert_allclose(np.ravel(actions), np.array(lines)[:, -3], atol=1e-6)
+
+    train(tmp_path / "run", "offline_iql", None, 5, data=data)
+    agent, obs = rollick.load(tmp_path / "run"), env.reset(seed=0)[0]
+    assert agent.act(obs)[0].shape == (1,)
+    settings = {"env_args.max_episode_steps": 8}
+    assert rollick.evaluate(tmp_path / "run", 1, env=name, settings=settings)["lengths"] == [8]
+
+
+def test_a_stored_table_reads_as_a_new_one(tmp_path):
+    imported(tmp_path, CLEAN)
+    (table, rows), stored = rows_in(tmp_path), str(ROOT / "tests/data/table-2.msgpack")
+    env_spec = fitting.spaces_of(stored)
+    assert env_spec.table == table
+    assert_same(fitting.load(stored, env_spec)["group_0"], rows)

@@ -1,0 +1,117 @@
+"""Learning from logged episodes: alone, beside a replay, and estimating a return from them."""
+
+import json
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+import rollick
+from tests.envs import Counter, Crowd, Strict
+from tests.helpers import cli, demonstrate, metrics, parts, rounds, train
+
+OFFLINE = ["bc", "offline_iql", "cql"]
+
+
+@pytest.mark.parametrize("memory", ["none", "gru"])
+@pytest.mark.parametrize("agents", [Strict, Crowd], ids=["one", "several"])
+@pytest.mark.parametrize("algo", OFFLINE)
+def test_data_alone_trains_resumes_and_reports_on_held_out_episodes(algo, agents, memory, tmp_path):
+    env = partial(agents, "branches" if algo == "cql" else "hybrid", "info", "nested")
+    data, run = demonstrate(tmp_path, env, episodes=12), tmp_path / "run"
+    last = train(run, algo, None, 20, data=data, model__memory=memory).metrics
+    assert last["steps"] == last["updates"] == 20 and last["skipped_updates"] == 0
+    assert last["held_out_bc_loss"] > 0 and last["held_out_bc_loss"] != last["bc_loss"]
+    assert rollick.resume(run, steps=90).metrics["updates"] == 90
+    assert rollick.evaluate(run, 2, env=env)["episodes"] == 2  # which checks every action
+
+
+def test_held_out_episodes_are_never_learned_from(tmp_path):
+    data = str(tmp_path / "data")
+    with rollick.DemoWriter(data, Counter) as writer:
+        for episode in range(20):
+            writer.add_episode([[episode]] * 3, [0, 1], [1, 1])
+    update = parts("cql", Counter, data=data, held_out=0.25)[1].update
+    learned, held_out = (
+        set(one.draw(999).groups["group_0"].obs["observation"].flatten().tolist())
+        for one in (update.data, update.held_out)
+    )
+    assert len(held_out) == 5 and learned == set(range(20)) - held_out
+
+
+@pytest.mark.parametrize(("terminated", "final", "value"), [(1, 0, 1.5), (0, 1, 2), (0, 0, 2)])
+@pytest.mark.parametrize("algo", ["offline_iql", "cql"])
+def test_only_cut_episodes_bootstrap_and_never_from_a_made_up_observation(
+    algo, terminated, final, value, tmp_path
+):
+    """Two steps pay 1 each. Without a final observation, the second's reward is a trap."""
+    data, paid = str(tmp_path / "data"), 1 if terminated or final else 50
+    with rollick.DemoWriter(data, Counter) as writer:
+        seen = [[0], [1], [0]]
+        actions, rewards = ([0, 0], [1, 1]) if paid == 1 else ([0, 0, 0], [1, 1, paid])
+        writer.add_episode(seen, actions, rewards, terminated=terminated)
+    more = {"tau": 0.2} if algo == "offline_iql" else {"target_every": 5}
+    train(tmp_path / "run", algo, None, 250, data=data, gamma=0.5, lr=0.02, **more)
+    assert rollick.load(tmp_path / "run").value([0]) == pytest.approx(value, rel=0.05)
+
+
+@pytest.mark.parametrize("algo", ["dqn", "apex", "rainbow", "r2d2", "sac"])
+def test_beside_a_replay_data_is_half_of_each_minibatch(algo, tmp_path, monkeypatch):
+    data = str(tmp_path / "data")
+    with rollick.DemoWriter(data, Counter) as writer:
+        writer.add_episode([[-1]] * 99, [0] * 99, [1] * 99)
+    worker, learner = parts(algo, Counter, data=data, minibatch=32)
+    learn_each, shares = learner.update.learn_each, []
+
+    def watched(stack):
+        shares.append((stack["group_0"].inputs.obs["observation"] < 0).float().mean((1, 2)))
+        return learn_each(stack)
+
+    monkeypatch.setattr(learner.update, "learn_each", watched)
+    rounds(worker, learner, 4)
+    assert len(torch.cat(shares)) > 4 and torch.cat(shares).unique().tolist() == [0.5]
+
+
+@pytest.mark.parametrize(
+    ("algo", "env", "settings", "message"),
+    [
+        ("iql", None, {}, "use offline_iql"),
+        ("ppo", Counter, {}, "takes no `data`"),
+        ("sac", None, {}, "needs an environment beside `data`"),
+        ("cql", Counter, {"data": None}, "Set `data`"),
+        ("cql", None, {"data": "logs.csv"}, "rollick import"),
+        ("cql", None, {"eval__every_steps": 5}, "`eval.every_steps` needs an environment"),
+        ("cql", "CartPole-v1", {}, "other observations"),
+    ],
+)
+def test_mistakes_are_named(algo, env, settings, message, tmp_path):
+    settings = {"data": demonstrate(tmp_path, Counter)} | settings
+    with pytest.raises(rollick.UsageError, match=message):
+        train(tmp_path / "run", algo, env, **settings)
+
+
+def test_an_estimate_finds_the_return_of_a_policy_that_the_logs_did_not_follow(tmp_path):
+    """Action 1 pays 1, and the logs take it half of the time, for three steps."""
+    data, rng = str(tmp_path / "data"), np.random.default_rng(0)
+    with rollick.DemoWriter(data, Counter) as writer:
+        for actions in rng.integers(2, size=(200, 3)):
+            writer.add_episode([[0], [1], [2]], actions, actions)
+    train(tmp_path / "run", "cql", None, 200, data=data, gamma=0.5, lr=0.02, target_every=5)
+    found = json.loads(cli("eval", tmp_path / "run", "--json").stdout)
+    assert found["return_mean"] == pytest.approx(1.75, abs=0.03) and not found["doubts"]
+    assert found["logged_return_mean"] == pytest.approx(0.875, abs=0.1)
+    assert found["agreement"] == pytest.approx(0.5, abs=0.06)
+
+    with rollick.DemoWriter(tmp_path / "idle", Counter) as writer:
+        writer.add_episode([[0], [1], [2]], [0, 0, 0], [0, 0, 1])
+    doubts = rollick.evaluate(tmp_path / "run", data=tmp_path / "idle")["doubts"]
+    assert "rarely does what the logs did" in doubts[0]
+
+
+def test_a_learner_in_ray_trains_from_data_alone(tmp_path):
+    data = f"data={demonstrate(tmp_path, Counter)}"
+    done = cli(
+        "train", "cql", "--set", data, "--steps", 100, "--workers", 1, "--out", tmp_path / "a"
+    )
+    assert done.returncode == 0 and metrics(tmp_path / "a")[-1]["updates"] == 100, done.stderr
