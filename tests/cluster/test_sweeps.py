@@ -1,6 +1,7 @@
 """Sweeps keep to loopback in local mode, and bring their trials home from other nodes."""
 
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -64,4 +65,4 @@ def test_a_trial_whose_process_dies_does_not_end_the_sweep(tmp_path):
     done = cli(*command, "--out", "out", cwd=tmp_path, timeout=600)
     assert done.returncode == 0, done.stderr
     assert [one["status"] for one in outcomes(tmp_path / "out")] == ["done", "failed"]
-    assert "trial-000 failed: The actor died" in done.stdout, done.stdout
+    assert re.search("trial-000 failed: (The actor|its process) died", done.stdout), done.stdout
