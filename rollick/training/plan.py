@@ -86,6 +86,7 @@ class Plan:
     """
 
     settings: Settings
+    algorithm: Algorithm
     envs: Environments
     env_spec: EnvSpec
     learner_inputs: learner_inputs.LearnerInputs
@@ -101,10 +102,6 @@ class Plan:
     @property
     def source(self) -> EnvSource:
         return self.env.source
-
-    @property
-    def algorithm(self) -> Algorithm:
-        return find_algorithm(self.settings.algo)[1]
 
     def stored_settings(self) -> dict[str, Any]:
         """What `config.yaml` holds. `env` or a `signal` is null where only Python can supply it."""
@@ -301,7 +298,7 @@ def _plan(checked: Settings, env: Environments, env_spec: EnvSpec) -> Plan:
         code["algorithm"] = vars(stored_code.collect([settings.algo.rpartition(":")[0]]))
     if players := find_players(settings, env_spec):
         given.stored.update(players.stored)
-    return Plan(settings, env, env_spec, given, config, code, players)
+    return Plan(settings, algorithm, env, env_spec, given, config, code, players)
 
 
 def _plan_from_policy(checked: Settings, env: Environments, run: str) -> Plan:
