@@ -134,7 +134,8 @@ def _fits(spec: Spec, track: Track) -> bool:
     ):
         return False
     expected = [(track.obs[p.name], (rows, *p.stored_shape), p.dtype) for p in spec.parts]
-    expected.append((np.asarray(track.terminated), np.shape(lengths), "bool"))
+    episodes = () if lengths is None else lengths.shape
+    expected.append((np.asarray(track.terminated), episodes, "bool"))
     expected.append((track.continuous, (length, spec.continuous), "float32"))
     expected.append((track.discrete, (length, len(spec.branches)), "int64"))
     if track.mask is not None:
