@@ -1,14 +1,42 @@
 """ppo, mappo, appo, impala, a2c and a3c."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
+from policies.spec import EnvSpec
 from rollick.algorithms.spec import Algorithm, Defaults
-from rollick.config.schema import ActorCriticSettings
+from rollick.config.schema import OnPolicySettings, Unused
+from rollick.config.types import Maybe, Positive, Proportion, Weight
 
 if TYPE_CHECKING:
     from learner.algorithms.base import Context, Update
+
+
+class ActorCriticSettings(OnPolicySettings):
+    """ppo, mappo, appo, impala, a2c and a3c"""
+
+    clip: Maybe[Positive] = 0.2
+    """PPO's clip range for the probability ratio. `null` gives the plain policy gradient."""
+    clip_final: Proportion = 1.0
+    """Clip range at the last step, as a fraction of `clip`."""
+    clip_each_part: bool = False
+    """Clip the probability ratio of each discrete branch and continuous dimension separately,
+    instead of that of the joint action."""
+    entropy_weight: Weight = 0.01
+    """Weight of the entropy bonus at the start of training."""
+    entropy_final: Proportion = 0.0
+    """Weight of the entropy bonus at the last step, as a fraction of `entropy_weight`."""
+
+    def unused(self, env_spec: EnvSpec) -> Iterator[Unused]:
+        yield from super().unused(env_spec)
+        if self.clip is None:
+            yield "clip_final clip_each_part", "without `clip`"
+        if self.epochs == 1 and self.lr_schedule != "adaptive":
+            yield "target_kl", "with `epochs` 1, unless `lr_schedule` is adaptive"
+        if not self.entropy_weight:
+            yield "entropy_final", "with `entropy_weight` 0"
 
 
 def _update(context: "Context", settings: ActorCriticSettings, vtrace: bool = False) -> "Update":

@@ -1,14 +1,58 @@
 """dqn, apex, r2d2, iql, vdn and qmix."""
 
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Literal
 
 from policies.config import Exploration
+from policies.spec import EnvSpec
 from rollick.algorithms.spec import Algorithm, Defaults
-from rollick.config.schema import QSettings
+from rollick.config.schema import ReplaySettings, Unused
+from rollick.config.types import Choice, Maybe, Positive, Proportion, Steps
 
 if TYPE_CHECKING:
     from learner.algorithms.base import Context, Update
+
+
+class QSettings(ReplaySettings):
+    """dqn, apex, r2d2, iql, vdn and qmix"""
+
+    double: bool = True
+    """Double Q-learning: the online network chooses the next action, and the target network values
+    it."""
+    dueling: bool = True
+    """Dueling network: separate outputs for the state's value and the actions' advantages."""
+    huber: bool = False
+    """Use the Huber loss in place of the squared error. It gives less weight to rare large errors,
+    such as those at an episode's end."""
+    lam: Maybe[Proportion] = None
+    """Lambda of TD(lambda) targets, over the sequence or, without memory, over `n_step` steps.
+    `null` gives n-step targets."""
+    target_every: Steps = 200
+    """Gradient steps between copies of the online network to the target network."""
+    exploration: Choice[Literal["epsilon", "ladder", "softmax"]] = "epsilon"
+    """How workers explore. `epsilon` is epsilon-greedy on a schedule. `ladder` gives each
+    environment a fixed epsilon, from 0.4 down to 0.4^8. `softmax` samples from a softmax over the
+    legal Q-values."""
+    epsilon_start: Proportion = 1.0
+    """Probability of a random action at the first step."""
+    epsilon_end: Proportion = 0.05
+    """Probability of a random action from `epsilon_steps` on."""
+    epsilon_steps: Steps = 1
+    """Environment steps over which epsilon falls from `epsilon_start` to `epsilon_end`."""
+    temperature: Positive = 1.0
+    """Temperature of `softmax` exploration, in the environment's reward units."""
+
+    def derived_defaults(self) -> dict[str, Any]:
+        return super().derived_defaults() | {"epsilon_steps": max(self.steps // 10, 1)}
+
+    def unused(self, env_spec: EnvSpec) -> Iterator[Unused]:
+        yield from super().unused(env_spec)
+        why = f"with `exploration` {self.exploration}"
+        if self.exploration != "epsilon":
+            yield "epsilon_start epsilon_end epsilon_steps", why
+        if self.exploration != "softmax":
+            yield "temperature", why
 
 
 def _update(context: "Context", settings: QSettings) -> "Update":

@@ -1,13 +1,36 @@
 """sac."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated
 
+from pydantic import Field
+
+from policies.spec import EnvSpec
 from rollick.algorithms.q_learning import PIXELS, REPLAY, SEQUENCES
 from rollick.algorithms.spec import Algorithm, Defaults
-from rollick.config.schema import SacSettings
+from rollick.config.schema import ReplaySettings, Unused
+from rollick.config.types import Positive, Rate, Real
 
 if TYPE_CHECKING:
     from learner.algorithms.base import Context, Update
+
+
+class SacSettings(ReplaySettings):
+    """sac"""
+
+    tau: Rate = 0.005
+    """Polyak averaging rate: the fraction by which the target critics move towards the online ones
+    at each gradient step."""
+    entropy_weight: Positive = 0.2
+    """Initial value of the entropy temperatures (alpha). They are then learned."""
+    entropy_share: Annotated[Real, Field(ge=0, lt=1)] = 0.3
+    """Target entropy of a discrete branch, as a fraction of the log of its number of legal
+    choices."""
+
+    def unused(self, env_spec: EnvSpec) -> Iterator[Unused]:
+        yield from super().unused(env_spec)
+        if not any(spec.branches for spec in env_spec.groups.values()):
+            yield "entropy_share", "without discrete actions"
 
 
 def _update(context: "Context", settings: SacSettings) -> "Update":

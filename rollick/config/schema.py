@@ -1,4 +1,7 @@
-"""Every setting, with its type, range and meaning. An algorithm's spec has its own defaults."""
+"""The settings that algorithms share, with their types, ranges and meanings.
+
+An algorithm's spec has its own settings and defaults.
+"""
 
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
@@ -26,7 +29,6 @@ from rollick.config.types import (
     PathText,
     Positive,
     Proportion,
-    Rate,
     Real,
     Resources,
     Rows,
@@ -397,31 +399,6 @@ class OnPolicySettings(RewardedSettings):
             yield "std_start", "without continuous actions"
 
 
-class ActorCriticSettings(OnPolicySettings):
-    """ppo, mappo, appo, impala, a2c and a3c"""
-
-    clip: Maybe[Positive] = 0.2
-    """PPO's clip range for the probability ratio. `null` gives the plain policy gradient."""
-    clip_final: Proportion = 1.0
-    """Clip range at the last step, as a fraction of `clip`."""
-    clip_each_part: bool = False
-    """Clip the probability ratio of each discrete branch and continuous dimension separately,
-    instead of that of the joint action."""
-    entropy_weight: Weight = 0.01
-    """Weight of the entropy bonus at the start of training."""
-    entropy_final: Proportion = 0.0
-    """Weight of the entropy bonus at the last step, as a fraction of `entropy_weight`."""
-
-    def unused(self, env_spec: EnvSpec) -> Iterator[Unused]:
-        yield from super().unused(env_spec)
-        if self.clip is None:
-            yield "clip_final clip_each_part", "without `clip`"
-        if self.epochs == 1 and self.lr_schedule != "adaptive":
-            yield "target_kl", "with `epochs` 1, unless `lr_schedule` is adaptive"
-        if not self.entropy_weight:
-            yield "entropy_final", "with `entropy_weight` 0"
-
-
 class OffPolicySettings(RewardedSettings):
     """Algorithms that learn from a replay or from logs"""
 
@@ -473,62 +450,3 @@ class ReplaySettings(OffPolicySettings):
             yield "her_share", "without `her`"
         if not self.prioritized:
             yield "priority_exponent priority_correction", "without `prioritized`"
-
-
-class QSettings(ReplaySettings):
-    """dqn, apex, r2d2, iql, vdn and qmix"""
-
-    double: bool = True
-    """Double Q-learning: the online network chooses the next action, and the target network values
-    it."""
-    dueling: bool = True
-    """Dueling network: separate outputs for the state's value and the actions' advantages."""
-    huber: bool = False
-    """Use the Huber loss in place of the squared error. It gives less weight to rare large errors,
-    such as those at an episode's end."""
-    lam: Maybe[Proportion] = None
-    """Lambda of TD(lambda) targets, over the sequence or, without memory, over `n_step` steps.
-    `null` gives n-step targets."""
-    target_every: Steps = 200
-    """Gradient steps between copies of the online network to the target network."""
-    exploration: Choice[Literal["epsilon", "ladder", "softmax"]] = "epsilon"
-    """How workers explore. `epsilon` is epsilon-greedy on a schedule. `ladder` gives each
-    environment a fixed epsilon, from 0.4 down to 0.4^8. `softmax` samples from a softmax over the
-    legal Q-values."""
-    epsilon_start: Proportion = 1.0
-    """Probability of a random action at the first step."""
-    epsilon_end: Proportion = 0.05
-    """Probability of a random action from `epsilon_steps` on."""
-    epsilon_steps: Steps = 1
-    """Environment steps over which epsilon falls from `epsilon_start` to `epsilon_end`."""
-    temperature: Positive = 1.0
-    """Temperature of `softmax` exploration, in the environment's reward units."""
-
-    def derived_defaults(self) -> dict[str, Any]:
-        return super().derived_defaults() | {"epsilon_steps": max(self.steps // 10, 1)}
-
-    def unused(self, env_spec: EnvSpec) -> Iterator[Unused]:
-        yield from super().unused(env_spec)
-        why = f"with `exploration` {self.exploration}"
-        if self.exploration != "epsilon":
-            yield "epsilon_start epsilon_end epsilon_steps", why
-        if self.exploration != "softmax":
-            yield "temperature", why
-
-
-class SacSettings(ReplaySettings):
-    """sac"""
-
-    tau: Rate = 0.005
-    """Polyak averaging rate: the fraction by which the target critics move towards the online ones
-    at each gradient step."""
-    entropy_weight: Positive = 0.2
-    """Initial value of the entropy temperatures (alpha). They are then learned."""
-    entropy_share: Annotated[Real, Field(ge=0, lt=1)] = 0.3
-    """Target entropy of a discrete branch, as a fraction of the log of its number of legal
-    choices."""
-
-    def unused(self, env_spec: EnvSpec) -> Iterator[Unused]:
-        yield from super().unused(env_spec)
-        if not any(spec.branches for spec in env_spec.groups.values()):
-            yield "entropy_share", "without discrete actions"

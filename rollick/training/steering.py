@@ -8,13 +8,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from policies.errors import UsageError, nearest
+from rollick.algorithms.actor_critic import ActorCriticSettings
+from rollick.algorithms.q_learning import QSettings
 from rollick.config import arguments, env_roles, values
 from rollick.config.schema import (
     STAGE_EVAL,
-    ActorCriticSettings,
     OffPolicySettings,
     OnPolicySettings,
-    QSettings,
     Settings,
 )
 from rollick.config.validation import merge, validate
