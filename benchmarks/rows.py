@@ -103,7 +103,6 @@ def from_example(name, target, **more):
     return Row(settings["algo"], settings["env"], target, settings["steps"], settings, **more)
 
 
-TICTACTOE = example("tictactoe")
 ROWS = {
     "ppo-cartpole": Row("ppo", CARTPOLE, 475, 200_000, quick=True),
     "appo-cartpole": Row("appo", CARTPOLE, 475, 1_000_000, TWO, quick=True),
@@ -122,9 +121,7 @@ ROWS = {
     "appo-vault": Row("appo", VAULT, 0.9, 300_000, GRU),
     "impala-vault": Row("impala", VAULT, 0.9, 300_000, GRU),
     "a3c-vault": Row("a3c", VAULT, 0.9, 300_000, GRU),
-    "ppo-tictactoe": Row(
-        "ppo", TICTACTOE["env"], 0.981, TICTACTOE["steps"], TICTACTOE, unbeaten=True
-    ),
+    "ppo-tictactoe": from_example("tictactoe", 0.981, unbeaten=True),
     "ppo-connect-four": from_example(
         "connect_four", 0.7, opponent="examples/connect_four.py:win_or_block"
     ),

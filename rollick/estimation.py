@@ -124,14 +124,14 @@ def _greedy(policy: Policy, demos: Demos) -> list[Tensor]:
 
 
 def _doubts(agreement: float, relative_error: float, episodes: int) -> list[str]:
-    found = {
-        "The policy rarely does what the logs did, so its values are mostly guessed.": agreement
-        < RARELY,
-        "The fits disagree with each other, or with the logged returns.": relative_error
-        > LARGE_ERROR,
-        "There are fewer than 30 episodes.": episodes < 30,
-    }
-    return [doubt for doubt, applies in found.items() if applies]
+    doubts = []
+    if agreement < RARELY:
+        doubts.append("The policy rarely does what the logs did, so its values are mostly guessed.")
+    if relative_error > LARGE_ERROR:
+        doubts.append("The fits disagree with each other, or with the logged returns.")
+    if episodes < 30:
+        doubts.append("There are fewer than 30 episodes.")
+    return doubts
 
 
 def as_text(result: dict[str, Any]) -> str:

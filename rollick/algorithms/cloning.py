@@ -26,9 +26,11 @@ OFFLINE: dict[str, Any] = {
     "unroll": 32,
     "workers": 1,
     "updates_per_step": 1.0,
+    "model.hidden": (128, 128),
+    "model.activation": "relu",
+    "max_grad_norm": 100.0,
+    "n_step": 1,
 }
-OFFLINE |= {"model.hidden": (128, 128), "model.activation": "relu", "max_grad_norm": 100.0}
-OFFLINE |= {"n_step": 1}
 OFFLINE_SEQUENCES = {"unroll": 16, "burn_in": 16, "model.hidden": (64,)}
 OFFLINE_PIXELS = {"model.hidden": (256,), "minibatch": 64, "lr": 2e-4}
 

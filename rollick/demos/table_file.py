@@ -19,7 +19,6 @@ from policies.table import folded, listed
 MOST_TITLE_LINES = 20
 BLOCK_BYTES, PARQUET_ROWS = 2**22, 2**17
 NUMBER = r"^[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?$"
-MISSING = r"^(|nan|null|na|n/a|#n/a|[-+]?inf(inity)?)$"
 FLAGS = {"1": True, "1.0": True, "true": True, "yes": True}
 FLAGS |= {"0": False, "0.0": False, "false": False, "no": False}
 

@@ -242,7 +242,7 @@ def _known(checked: Settings) -> dict[str, Any]:
 
 
 def _plays_here(checked: Settings) -> bool:
-    return bool(_known(checked)["workers"] == 0)
+    return "workers" in checked.model_fields_set and checked.workers == 0
 
 
 def continue_plan(checked: Settings, env: Env | None, checkpoint: Checkpoint) -> Plan:

@@ -15,7 +15,7 @@ from policies.spec import CLOCK_PART
 from rollout.batch import Batch, map_arrays
 from rollout.device.buffer import DeviceBuffer, State
 from rollout.device.policies import DevicePolicies, Select, log_prob_of
-from rollout.device.tensors import Seen, TensorEnvs, TensorStep
+from rollout.device.tensors import Seen, TensorEnvs, TensorStep, side_by_side
 from rollout.envs.base import FAILURES, GroupStep, TimeStep
 from rollout.envs.batched import NO_FINAL, BatchedEnvs
 from rollout.envs.returned import numbers_in
@@ -155,7 +155,7 @@ class DeviceGatherer:
 
     def _by_agent(self, group: str, by_copy: Tensor) -> Tensor:
         agents = len(self.host.env_spec.groups[group].agents)
-        return by_copy if agents == 1 else torch.stack([by_copy] * agents, dim=1).flatten(0, 1)
+        return by_copy if agents == 1 else side_by_side([by_copy] * agents)
 
     def _with_clock(self, group: str, seen: Seen) -> Seen:
         if not self.has_clock:

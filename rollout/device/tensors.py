@@ -69,11 +69,11 @@ class TensorEnvs:
             own = [self._tensor(self._own(raw.reward, agent)) for agent in spec.agents]
             if any(one.numel() != self.count for one in own):
                 raise BadValue(0, f"the rewards are not one for each of {self.count} environments")
-            rewards[group] = _side_by_side([one.flatten().float() for one in own])
+            rewards[group] = side_by_side([one.flatten().float() for one in own])
             self._note("the reward is NaN or infinite", ~rewards[group].isfinite())
             shared = terminated.shape[1] == 1
             flags = [terminated[:, 0] if shared else self._own(terminated, a) for a in spec.agents]
-            ends[group] = _side_by_side(flags)
+            ends[group] = side_by_side(flags)
         info = {
             key: value.detach().clone()
             for key, value in raw.info.items()
@@ -124,8 +124,8 @@ class TensorEnvs:
                 masks.append(self._legal(spec, given, live))
             elif given is not None and spec.branches:
                 raise BadValue(0, f"info[{MASK_KEY!r}] comes from step() but not from reset()")
-        parts = {name: _side_by_side([one[name] for one in obs]) for name in obs[0]}
-        return Seen(parts, _side_by_side(masks) if masks else None)
+        parts = {name: side_by_side([one[name] for one in obs]) for name in obs[0]}
+        return Seen(parts, side_by_side(masks) if masks else None)
 
     def _encode(self, part: Part, obs: Any, counts: Tensor | None) -> Tensor:
         """As `Part.encode_batch` does."""
@@ -185,6 +185,6 @@ def _table(leaf: Part | Control) -> np.ndarray:
     return np.array(leaf.start, np.int64) if leaf.sizes else leaf.scaling
 
 
-def _side_by_side(by_agent: list[Tensor]) -> Tensor:
+def side_by_side(by_agent: list[Tensor]) -> Tensor:
     """`A` tensors `[B, ...]` as a new one, `[B * A, ...]`."""
     return torch.stack(by_agent, dim=1).flatten(0, 1)

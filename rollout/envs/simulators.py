@@ -141,7 +141,7 @@ class GymnasiumVector(Simulator):
         stepped = Stepped(view, snapshot(reward), terminated, truncated)
         if not (info or self.restarts) or not (ended := ended_of(stepped)).any():
             return stepped
-        final_obs = next((info[key] for key in FINAL_KEYS if key in info), None)
+        final_obs = _final_obs(info)
         if self.mode == AutoresetMode.SAME_STEP:
             last = info.get("final_info", {})
             if not isinstance(last, Mapping):  # one dict for each copy
@@ -159,7 +159,7 @@ class GymnasiumVector(Simulator):
         view, final = View(obs, (info := read_info(info)).get(MASK_KEY)), None
         last = info.get("final_info")
         last = last if isinstance(last, Mapping) else {}
-        if (final_obs := next((info[key] for key in FINAL_KEYS if key in info), None)) is not None:
+        if (final_obs := _final_obs(info)) is not None:
             if not self.restarts:
                 raise BadValue(0, EARLY_RESET)
             final = View(final_obs, last.get(MASK_KEY))
@@ -356,6 +356,10 @@ def stacked(values: Sequence[Any]) -> Any:
     if isinstance(first, list | tuple) and not all(map(np.isscalar, first)):
         return tuple(stacked(column) for column in zip(*values, strict=True))
     return np.array(values)
+
+
+def _final_obs(info: Mapping[str, Any]) -> Any:
+    return next((info[key] for key in FINAL_KEYS if key in info), None)
 
 
 def _with_rows(rows: np.ndarray, old: np.ndarray, new: np.ndarray) -> np.ndarray:
