@@ -12,6 +12,9 @@ from policies.errors import UsageError, nearest
 # The keys of an observation or an action that has both kinds of column.
 NUMBERS, CATEGORIES = "numbers", "categories"
 MOST_SHOWN = 12
+FLAGS = {"1": True, "1.0": True, "true": True, "yes": True}
+FLAGS |= {"0": False, "0.0": False, "false": False, "no": False}
+FLAG_FIX = "Give 1 or 0, true or false, or yes or no."
 
 
 def folded(value: Any) -> str:
@@ -83,6 +86,14 @@ class Table:
             [column.number(value) for column, value in pairs if not column.values],
             [column.index(value) for column, value in pairs if column.values],
         )
+
+    def legal(self, row: Any) -> list[bool]:
+        """The mask in a row by column name."""
+        values = by_name(row, self.mask)
+        for name, value in zip(self.mask, values, strict=True):
+            if folded(value) not in FLAGS:
+                raise UsageError(f"The column `{name}` has {value!r}. {FLAG_FIX}")
+        return [FLAGS[folded(value)] for value in values]
 
     def answer(self, numbers: Sequence[float], choices: Sequence[int]) -> dict[str, Any]:
         """An action by column name, from its numbers and the indices of its choices."""

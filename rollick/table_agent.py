@@ -6,11 +6,9 @@ import numpy as np
 
 from policies.errors import UsageError
 from policies.policy import Inputs
-from policies.table import Table, by_name, folded, is_named, listed
+from policies.table import Table, folded, is_named, listed
 from rollick.agent import Agent, Decision, Query
 from rollick.demos.table_spaces import answers
-
-FORBIDS = "0", "false", "no"
 
 
 class TableAgent(Agent):
@@ -41,8 +39,8 @@ def _mask(table: Table, query: Query, needed: bool) -> Any:
     given = query.obs if query.mask is None else query.mask
     if not table.mask or (query.mask is not None and not is_named(given)):
         return query.mask
-    if is_named(given) and folded(table.mask[0]) in map(folded, given.keys()):
-        return [folded(value) not in FORBIDS for value in by_name(given, table.mask)]
+    if is_named(given) and set(map(folded, table.mask)) & set(map(folded, given.keys())):
+        return table.legal(given)
     if needed:
         raise UsageError(
             f"This policy learned with a mask. Give the row {listed(table.mask)} too, or pass "

@@ -13,14 +13,12 @@ from pyarrow import compute, parquet
 from pyarrow import csv as arrow_csv
 
 from policies.errors import UsageError, nearest
-from policies.table import folded, listed
+from policies.table import FLAG_FIX, FLAGS, folded, listed
 
 # The header is looked for in this many lines, which may begin with a title.
 MOST_TITLE_LINES = 20
 BLOCK_BYTES, PARQUET_ROWS = 2**22, 2**17
 NUMBER = r"^[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?$"
-FLAGS = {"1": True, "1.0": True, "true": True, "yes": True}
-FLAGS |= {"0": False, "0.0": False, "false": False, "no": False}
 
 Kind = Literal["number", "text"]
 
@@ -80,7 +78,7 @@ class Piece(NamedTuple):
         coded = self.text().dictionary_encode()
         meant = np.array([FLAGS.get(folded(one), -1) for one in coded.dictionary.to_pylist()])
         found = meant[coded.indices.to_numpy()]
-        self.refuse(found < 0, "Give 1 or 0, true or false, or yes or no.")
+        self.refuse(found < 0, FLAG_FIX)
         return found > 0
 
 

@@ -122,7 +122,11 @@ def test_the_agent_speaks_in_the_tables_columns_and_values(tmp_path):
     assert answer == {"order": "sell", "price": pytest.approx(2.5, abs=0.1)}
     assert agent.act([1.5, "winter"], mask=[1, 1, 1])[0].tolist() == list(answer.values())
     assert agent.act(row | {"can_sell": 0.0, "can_buy": False})[0]["order"] == "wait"
+    assert agent.act(row | {"can_sell": "0.0", "can_buy": " No"})[0]["order"] == "wait"
     for wrong, message in (
+        (row | {"can_sell": float("nan")}, "`can_sell` has nan. Give 1 or 0"),
+        (row | {"can_sell": "n"}, "`can_sell` has 'n'"),
+        ({"season": "winter", "stock": 1, "can_sell": 0}, "lacks the column `can_buy`"),
         (row | {"Season": "fall"}, "one of: summer, winter"),
         (row | {"stock": "many"}, "`stock` needs a finite number"),
         ({"season": "winter", "stok": 1}, "lacks the column `stock`"),
