@@ -26,8 +26,12 @@ def compare_with(revision, names, repeats):
             subprocess.run(build, cwd=other, check=True)
         compileall.compile_dir(other, quiet=2)  # as an installed package is
         for name in names:
-            here, there = _take_turns(name, [ROOT, other], repeats)
             workload = WORKLOADS[name]
+            file = workload.env.partition(":")[0]
+            if Path(ROOT, file).exists() and not Path(other, file).exists():
+                rows.append(f"| {name} | | has no {file} | not compared | |")
+                continue
+            here, there = _take_turns(name, [ROOT, other], repeats)
             # Each ratio is of two runs in a row, so that a slow spell of the machine cancels.
             ratios = [workload.speed_ratio(*pair) for pair in zip(here, there, strict=True)]
             ratio = statistics.median(ratios)
