@@ -1,32 +1,24 @@
 """pqn."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from policies.config import Exploration
 from policies.spec import EnvSpec
+from rollick.algorithms.q_learning import EpsilonSettings
 from rollick.algorithms.spec import Algorithm, Defaults
 from rollick.config.schema import OnPolicySettings, Unused
-from rollick.config.types import Proportion, Steps
+from rollick.config.types import Proportion
 
 if TYPE_CHECKING:
     from learner.algorithms.base import Context, Update
 
 
-class PqnSettings(OnPolicySettings):
+class PqnSettings(EpsilonSettings, OnPolicySettings):
     """pqn"""
 
     lam: Proportion = 0.65
     """Lambda of the Q(lambda) targets. 0 gives one-step targets."""
-    epsilon_start: Proportion = 1.0
-    """Probability of a random action at the first step."""
-    epsilon_end: Proportion = 0.05
-    """Probability of a random action from `epsilon_steps` on."""
-    epsilon_steps: Steps = 1
-    """Environment steps over which epsilon falls from `epsilon_start` to `epsilon_end`."""
-
-    def derived_defaults(self) -> dict[str, Any]:
-        return super().derived_defaults() | {"epsilon_steps": max(self.steps // 10, 1)}
 
     def unused(self, env_spec: EnvSpec) -> Iterator[Unused]:
         yield from super().unused(env_spec)

@@ -7,14 +7,28 @@ from typing import TYPE_CHECKING, Any, Literal
 from policies.config import Exploration
 from policies.spec import EnvSpec
 from rollick.algorithms.spec import Algorithm, Defaults
-from rollick.config.schema import ReplaySettings, Unused
+from rollick.config.schema import ReplaySettings, RewardedSettings, Unused
 from rollick.config.types import Choice, Maybe, Positive, Proportion, Steps
 
 if TYPE_CHECKING:
     from learner.algorithms.base import Context, Update
 
 
-class QSettings(ReplaySettings):
+class EpsilonSettings(RewardedSettings):
+    """Algorithms that act epsilon-greedily"""
+
+    epsilon_start: Proportion = 1.0
+    """Probability of a random action at the first step."""
+    epsilon_end: Proportion = 0.05
+    """Probability of a random action from `epsilon_steps` on."""
+    epsilon_steps: Steps = 1
+    """Environment steps over which epsilon falls from `epsilon_start` to `epsilon_end`."""
+
+    def derived_defaults(self) -> dict[str, Any]:
+        return super().derived_defaults() | {"epsilon_steps": max(self.steps // 10, 1)}
+
+
+class QSettings(EpsilonSettings, ReplaySettings):
     """dqn, apex, r2d2, iql, vdn and qmix"""
 
     double: bool = True
@@ -34,17 +48,8 @@ class QSettings(ReplaySettings):
     """How workers explore. `epsilon` is epsilon-greedy on a schedule. `ladder` gives each
     environment a fixed epsilon, from 0.4 down to 0.4^8. `softmax` samples from a softmax over the
     legal Q-values."""
-    epsilon_start: Proportion = 1.0
-    """Probability of a random action at the first step."""
-    epsilon_end: Proportion = 0.05
-    """Probability of a random action from `epsilon_steps` on."""
-    epsilon_steps: Steps = 1
-    """Environment steps over which epsilon falls from `epsilon_start` to `epsilon_end`."""
     temperature: Positive = 1.0
     """Temperature of `softmax` exploration, in the environment's reward units."""
-
-    def derived_defaults(self) -> dict[str, Any]:
-        return super().derived_defaults() | {"epsilon_steps": max(self.steps // 10, 1)}
 
     def unused(self, env_spec: EnvSpec) -> Iterator[Unused]:
         yield from super().unused(env_spec)

@@ -9,7 +9,7 @@ from typing import Any
 
 from policies.errors import UsageError, nearest
 from rollick.algorithms.actor_critic import ActorCriticSettings
-from rollick.algorithms.q_learning import QSettings
+from rollick.algorithms.q_learning import EpsilonSettings, QSettings
 from rollick.config import arguments, env_roles, values
 from rollick.config.schema import (
     STAGE_EVAL,
@@ -32,7 +32,8 @@ CHANGEABLE: dict[type[Settings], str] = {
     OnPolicySettings: "epochs lam target_kl value_weight",
     ActorCriticSettings: "clip clip_final entropy_weight entropy_final",
     OffPolicySettings: "updates_per_step",
-    QSettings: "epsilon_start epsilon_end epsilon_steps temperature",
+    EpsilonSettings: "epsilon_start epsilon_end epsilon_steps",
+    QSettings: "temperature",
 }
 ARGUMENT = "env_args."
 

@@ -165,7 +165,8 @@ def test_a_setting_acts_as_if_the_run_had_been_given_it(tmp_path, algo, changes,
     assert_same(*(checkpoints.latest(tmp_path / x).learner["model"] for x in ("given", "set")))
 
 
-def test_exploration_follows_a_setting_and_the_agent_is_the_live_policy(tmp_path):
+@pytest.mark.parametrize("algo", ["dqn", "pqn"])
+def test_exploration_follows_a_setting_and_the_agent_is_the_live_policy(tmp_path, algo):
     agents = []
 
     def act(line, run):
@@ -173,7 +174,7 @@ def test_exploration_follows_a_setting_and_the_agent_is_the_live_policy(tmp_path
         run.set("epsilon_end", 0)
         agents.append(run.agent())
 
-    last = follow(tmp_path, act, "dqn", steps=1500, env_args__level=1, lr=1e-12, epsilon_end=1.0)
+    last = follow(tmp_path, act, algo, steps=1500, env_args__level=1, lr=1e-12, epsilon_end=1.0)
     assert last.metrics["info_action"] == agents[-1].act(0)[0]
     np.testing.assert_array_equal(agents[-1].logits(0), rollick.load(tmp_path).logits(0))
 
