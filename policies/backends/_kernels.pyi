@@ -10,8 +10,9 @@ from numpy import ndarray as Array
 Arrays: TypeAlias = tuple[Array, ...]
 # A head's raw output, its mask, and the sizes of its branches.
 Head: TypeAlias = tuple[Array, Array | None, Array]
-# Images, each channel's value for each byte, and each layer's kernel, stride, bias and weight.
-Convolutions: TypeAlias = tuple[Array, Array, tuple[tuple[int, int, Array, Array], ...]]
+# Images, whether they are bytes, their channels' scale, center and limit, and each layer's kernel,
+# stride, bias and weight.
+Convolutions: TypeAlias = tuple[Array, bool, Arrays, tuple[tuple[int, int, Array, Array], ...]]
 
 PANEL: int
 ALIGNMENT: int

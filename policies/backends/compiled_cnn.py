@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,15 +14,18 @@ from policies.backends.cpu_mlp import second_derivative
 class Convolutions(NamedTuple):
     """Square convolutions without padding, each followed by a ReLU.
 
-    `normalized [C, 256]` is each channel's value for each byte. `plain(images)` is the plain form.
+    `statistics` are the channels' scale, center and limit. `plain(images)` is the plain form.
     """
 
     strides: Sequence[int]
-    normalized: np.ndarray
+    statistics: Sequence[Tensor]
     plain: Callable[[Tensor], Tensor]
 
     def __call__(self, images: Tensor, *tensors: Tensor) -> Tensor:
-        """`uint8 [N, C, H, W]` to `[N, features]`. `tensors` are each weight and bias in turn."""
+        """`[N, C, H, W]` to `[N, features]`. `tensors` are each weight and bias in turn.
+
+        The images are bytes or float32, and get no gradient.
+        """
         if torch.is_grad_enabled():
             return _Node.apply(images, self, *tensors)
         return self.forward(images, tensors, keep=False)[0]
@@ -46,7 +48,8 @@ class Convolutions(NamedTuple):
             (weight.shape[2], stride, as_array(bias), as_array(weight.detach().permute(*axes)))
             for weight, bias, stride in zip(tensors[::2], tensors[1::2], self.strides, strict=True)
         )
-        return as_array(images), self.normalized, layers
+        statistics = tuple(map(as_array, self.statistics))
+        return as_array(images), images.dtype == torch.uint8, statistics, layers
 
 
 class _Node(torch.autograd.Function):

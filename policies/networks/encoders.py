@@ -97,13 +97,13 @@ class ImageEncoder(nn.Module):
 
     def encode(self, x: Tensor) -> Tensor:
         """The features of an image as it is stored."""
-        if not self.dense or self.bf16 or x.dtype != torch.uint8:
+        is_plain = self.bf16 or x.requires_grad or x.dtype not in (torch.uint8, torch.float32)
+        if not self.dense or is_plain:
             return self.features(self.forward(x))
         layers = [layer for layer in self.layers if isinstance(layer, nn.Conv2d)]
-        every_byte = torch.arange(256, dtype=torch.uint8).expand(1, x.shape[1], 1, 256)
         convolutions = Convolutions(
             [layer.stride[0] for layer in layers],
-            compiled.as_array(self._normalized(every_byte)),
+            self.normalizer.acting_tensors(),
             lambda images: self.layers[:-2](self._normalized(images)),
         )
         weights = (tensor for layer in layers for tensor in layer.parameters())

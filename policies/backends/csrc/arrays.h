@@ -75,15 +75,22 @@ static Network network_of(PyObject *tensors, bool tanh, int flags) {
     return net;
 }
 
-/* From the tuple (images, normalized, layers), where a layer is (kernel, stride, bias, weight). */
+/* From the tuple (images, is_bytes, (scale, center, limit), layers), where a layer is
+   (kernel, stride, bias, weight). */
 static Convolutions convolutions_of(PyObject *tuple) {
     Convolutions net = {0};
-    PyObject *images, *normalized, *layers, *bias, *weight;
-    if (!PyArg_ParseTuple(tuple, "OOO!", &images, &normalized, &PyTuple_Type, &layers)) return net;
-    net.images = array(images, BYTES, ANY, 0);
+    PyObject *images, *scale, *center, *limit, *layers, *bias, *weight;
+    int is_bytes;
+    if (!PyArg_ParseTuple(tuple, "Op(OOO)O!", &images, &is_bytes, &scale, &center, &limit,
+                          &PyTuple_Type, &layers))
+        return net;
+    net.is_bytes = is_bytes;
+    net.images = array(images, is_bytes ? BYTES : FLOATS, ANY, 0);
     net.count = length(0);
     net.shape[0] = (Shape){length(1), length(2), length(3)};
-    net.normalized = array(normalized, FLOATS, net.shape[0].channels * 256, 0);
+    net.scale = array(scale, FLOATS, net.shape[0].channels, 0);
+    net.center = array(center, FLOATS, net.shape[0].channels, 0);
+    net.limit = array(limit, FLOATS, net.shape[0].channels, 0);
     Size count = PyTuple_Size(layers);
     require(count > 0 && count <= MOST_LAYERS, "wrong number of layers");
     for (int layer = 0; !PyErr_Occurred() && layer < count; layer++, net.layers++) {

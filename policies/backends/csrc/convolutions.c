@@ -9,6 +9,7 @@ so each row of a patch is contiguous, and all three passes are products that rea
 
 /* Each task adds up the gradient of its own images, so the sum does not depend on the threads. */
 enum { MOST_TASKS = 16, FEWEST_IMAGES = 8 };
+enum { BYTE_VALUES = 256 };
 
 typedef struct {
     const Convolutions *net;
@@ -18,6 +19,8 @@ typedef struct {
     Size start[MOST_LAYERS + 2], gradient_start[MOST_LAYERS + 1], slot, tasks;
     const float *by_output;
     float *output, *saved, *slots, *gradients;
+    /* [channels][BYTE_VALUES], for images of bytes */
+    float *normalized_bytes;
 } Job;
 
 static Size pixels(Shape shape) { return shape.height * shape.width; }
@@ -35,6 +38,11 @@ Size convolved_size(const Convolutions *net) {
     return size;
 }
 
+static float normalized(const Convolutions *net, Size channel, float pixel) {
+    float limit = net->limit[channel];
+    return clamp((pixel - net->center[channel]) * net->scale[channel], -limit, limit);
+}
+
 static bool plan(Job *job, int threads) {
     const Convolutions *net = job->net;
     Size offsets = 0;
@@ -49,10 +57,14 @@ static bool plan(Job *job, int threads) {
     job->slot = job->start[net->layers + 1];
     Size slots = thread_slots(threads) * job->slot;
     Size gradients = job->tasks * job->gradient_start[net->layers];
-    if (!(job->slots = scratch(slots + gradients + offsets * sizeof(Size) / sizeof(float))))
+    Size table = net->is_bytes ? net->shape[0].channels * BYTE_VALUES : 0;
+    if (!(job->slots = scratch(slots + gradients + table + offsets * sizeof(Size) / sizeof(float))))
         return false;
     job->gradients = job->slots + slots;
-    Size *offset = (Size *)(job->gradients + gradients);
+    job->normalized_bytes = job->gradients + gradients;
+    for (Size at = 0; at < table; at++)
+        job->normalized_bytes[at] = normalized(net, at / BYTE_VALUES, at % BYTE_VALUES);
+    Size *offset = (Size *)(job->normalized_bytes + table);
     for (int layer = 0; layer < net->layers; layer++) {
         Shape in = net->shape[layer], out = net->shape[layer + 1];
         Size row = net->kernel[layer] * in.channels;
@@ -67,13 +79,21 @@ static bool plan(Job *job, int threads) {
     return true;
 }
 
-static void normalize_image(const Convolutions *net, Size image, float *restrict to) {
+static void normalize_image(const Job *job, Size image, float *restrict to) {
+    const Convolutions *net = job->net;
     const Size channels = net->shape[0].channels, count = pixels(net->shape[0]);
     for (Size channel = 0; channel < channels; channel++) {
-        const uint8_t *from = net->images + (image * channels + channel) * count;
-        const float *normalized = net->normalized + channel * 256;
+        Size start = (image * channels + channel) * count;
+        if (net->is_bytes) {
+            const uint8_t *from = (const uint8_t *)net->images + start;
+            const float *table = job->normalized_bytes + channel * BYTE_VALUES;
 #pragma GCC unroll 4
-        for (Size at = 0; at < count; at++) to[at * channels + channel] = normalized[from[at]];
+            for (Size at = 0; at < count; at++) to[at * channels + channel] = table[from[at]];
+        } else {
+            const float *from = (const float *)net->images + start;
+            for (Size at = 0; at < count; at++)
+                to[at * channels + channel] = normalized(net, channel, from[at]);
+        }
     }
 }
 
@@ -87,7 +107,7 @@ static void forward_image(void *given, Size image, int thread) {
     const Job *job = given;
     const Convolutions *net = job->net;
     float *slot = job->slots + thread * job->slot;
-    normalize_image(net, image, slot);
+    normalize_image(job, image, slot);
     for (int layer = 0; layer < net->layers; layer++) {
         Shape in = net->shape[layer], out = net->shape[layer + 1];
         instructions->patch_product(&(PatchProduct){
@@ -115,7 +135,7 @@ bool convolve(const Convolutions *net, float *output, float *saved, int threads)
 static void backward_image(const Job *job, Size image, float *slot, float *gradient) {
     const Convolutions *net = job->net;
     Shape last = net->shape[net->layers];
-    normalize_image(net, image, slot);
+    normalize_image(job, image, slot);
     instructions->transpose(job->by_output + image * pixels(last) * last.channels, pixels(last),
                             last.channels, pixels(last), slot + job->start[net->layers],
                             last.channels);

@@ -107,8 +107,9 @@ typedef struct {
     int layers;
     Size count, kernel[MOST_LAYERS], stride[MOST_LAYERS];
     Shape shape[MOST_LAYERS + 1];
-    const uint8_t *images;
-    const float *normalized, *weight[MOST_LAYERS], *bias[MOST_LAYERS];
+    bool is_bytes; /* or else the images are floats */
+    const void *images;
+    const float *scale, *center, *limit, *weight[MOST_LAYERS], *bias[MOST_LAYERS];
 } Convolutions;
 
 /* Of all layers' outputs for one image, which `saved` holds. */

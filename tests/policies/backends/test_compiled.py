@@ -110,8 +110,17 @@ def image_encoder(channels, height, width):
 @pytest.mark.parametrize(
     "shape", [(1, 1, 10, 10), (19, 3, 13, 22), (140, 2, 11, 10), (3, 4, 84, 84), (17, 5, 37, 51)]
 )
-def test_a_cnn_and_its_gradients(shape):
-    encoder, images = image_encoder(*shape[1:]), torch.randint(256, shape, dtype=torch.uint8)
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float32])
+def test_a_cnn_and_its_gradients(shape, dtype):
+    encoder, images = image_encoder(*shape[1:]), (torch.rand(shape) * 256).to(dtype)
+    assert "CompiledMLP" in encoder.encode(images).grad_fn.next_functions[0][0].name()
+    found = with_gradients(encoder.encode, images, encoder.parameters())
+    plain = with_gradients(lambda x: encoder.features(encoder(x)), images, encoder.parameters())
+    assert_near(found, plain)
+
+
+def test_a_cnn_gives_the_gradient_by_its_images():
+    encoder, images = image_encoder(2, 12, 12), (torch.rand(4, 2, 12, 12) * 256).requires_grad_()
     found = with_gradients(encoder.encode, images, encoder.parameters())
     plain = with_gradients(lambda x: encoder.features(encoder(x)), images, encoder.parameters())
     assert_near(found, plain)
