@@ -152,7 +152,12 @@ ROWS = {
     "dqn-bits-her": Row("dqn", BITS, 0.9, 300_000, {"her": True}, metric=SUCCESS),
     "dqn-bits-control": Row("dqn", BITS, 0.05, 300_000, control=True, metric=SUCCESS),
     "sac-maze-her": Row(
-        "sac", MAZE, 0.9, 200_000, {"her": True, "env_args.continuing_task": False}
+        "sac",
+        MAZE,
+        0.9,
+        200_000,
+        {"her": True, "env_args.continuing_task": False},
+        metric="info_success",
     ),
     "r2d2-vault": Row("r2d2", VAULT, 0.9, 100_000, DOORS_ONLY, quick=True),
     "iql-vault": Row("iql", VAULT, 0.9, 100_000, DOORS_ONLY, quick=True),
