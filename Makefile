@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := -m pip install --quiet --constraint constraints.txt
 # Which rows `make learn` or `make results` runs, as ROWS='ppo-* dqn-taxi', and which workloads
-# `make bench` does.
+# `make bench` or `make bench-offline` does.
 ROWS ?=
 WORKLOADS ?=
 # The git revision that `make bench-against` compares with.
@@ -20,7 +20,7 @@ WAITING := tests/cluster/test_storage.py
 
 .PHONY: test-cluster-hosts test-cluster-waiting test-cluster-rest
 .PHONY: install train test lint test-cluster test-gpu test-oldest learn learn-quick results
-.PHONY: bench bench-against bench-gpu soak docs
+.PHONY: bench bench-against bench-offline bench-gpu soak docs
 
 install: .venv/.all
 
@@ -72,6 +72,9 @@ bench: .venv/.all .venv-peers/.peers
 bench-against: .venv/.all
 	$(BIN)/python -m benchmarks.speed --against '$(REVISION)' $(WORKLOADS)
 
+bench-offline: .venv/.all .venv-peers/d3rlpy
+	PYTHONPATH=.venv-peers/d3rlpy $(BIN)/python -m benchmarks.offline $(WORKLOADS)
+
 bench-gpu:
 	$(GPU_PYTHON) -m benchmarks.gpu
 
@@ -110,3 +113,8 @@ $(OLDEST)/.all: $(BUILT_FROM) .ci/oldest.py
 	.venv-peers/bin/python -m pip install --quiet --requirement benchmarks/peers.txt
 	.venv-peers/bin/python $(PIP) --upgrade --no-deps --target .venv-peers/ours gymnasium
 	touch $@
+
+# d3rlpy runs beside Rollick, on our torch and Gymnasium, so it gets only what .venv lacks.
+.venv-peers/d3rlpy: benchmarks/d3rlpy.txt | .venv/.all
+	rm -rf $@
+	$(BIN)/python $(PIP) --no-deps --target $@ --requirement $<
