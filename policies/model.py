@@ -12,7 +12,7 @@ from policies.errors import UsageError
 from policies.heads import QPolicy, StochasticPolicy, make_policy
 from policies.networks.critics import CRITICS, Critic
 from policies.networks.encoders import Encoder, ImageEncoder, VectorEncoder
-from policies.networks.layers import Layer, Norm
+from policies.networks.layers import Layer, LayeredMLP
 from policies.networks.mlp import MLP
 from policies.networks.normalizer import ObservationNormalizer, RewardScale
 from policies.networks.sets import AnyMLP, mlp_on_features, output_layers
@@ -188,7 +188,7 @@ def set_precision(module: nn.Module, precision: Precision, device: torch.device)
 def use_kernels(module: nn.Module) -> None:
     """From now on the compiled back end computes the parts of `module` that it has kernels for."""
     for part in module.modules():
-        if isinstance(part, MLP | Layer | Norm | ImageEncoder):
+        if isinstance(part, MLP | Layer | LayeredMLP | ImageEncoder):
             part.use_kernels()
 
 

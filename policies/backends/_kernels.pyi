@@ -10,6 +10,8 @@ from numpy import ndarray as Array
 Arrays: TypeAlias = tuple[Array, ...]
 # A head's raw output, its mask, and the sizes of its branches.
 Head: TypeAlias = tuple[Array, Array | None, Array]
+# The norms' weights and biases, their running means and variances, `live`, momentum and epsilon.
+BatchNorms: TypeAlias = tuple[Arrays, Arrays, Array | None, float, float]
 # Images, whether they are bytes, their channels' scale, center and limit, and each layer's kernel,
 # stride, bias and weight.
 Convolutions: TypeAlias = tuple[Array, bool, Arrays, tuple[tuple[int, int, Array, Array], ...]]
@@ -35,6 +37,22 @@ def backward(
     threads: int,
     /,
 ) -> None: ...
+def normed_size(layers: Arrays, rows: int, /) -> float: ...
+def normed_forward(
+    layers: Arrays, tanh: bool, norms: BatchNorms, x: Array, y: Array, saved: Array, threads: int, /
+) -> float: ...
+def normed_backward(
+    layers: Arrays,
+    tanh: bool,
+    norms: BatchNorms,
+    saved: Array,
+    gradient: Array,
+    by_layers: Arrays | None,
+    by_norms: Arrays | None,
+    by_input: Array | None,
+    threads: int,
+    /,
+) -> float: ...
 def convolve(
     network: Convolutions, output: Array, saved: Array | None, threads: int, /
 ) -> None: ...

@@ -23,7 +23,7 @@ else:
     _import_error = None
     INSTRUCTIONS = kernels.use()
 
-__all__ = ["INSTRUCTIONS", "CompiledMLP", "Dense", "choose_backend", "kernels"]
+__all__ = ["INSTRUCTIONS", "CompiledMLP", "Dense", "Views", "choose_backend", "kernels"]
 # A layer with more weights does not stay in the cache, and torch's product is then as fast.
 LARGEST_LAYER = 2**18
 REINSTALL = "install a C compiler (gcc or clang) and Python's headers, and install Rollick again"
@@ -54,6 +54,13 @@ def choose_backend(asked: Backend) -> tuple[bool, tuple[int, str]]:
     return False, (logging.WARNING, f"The plain torch back end runs, and is slower: {why}.")
 
 
+def can_compute(layers: Sequence[Tensor]) -> bool:
+    """Whether the kernels take an MLP with these weights and biases, and gain on it."""
+    return (
+        len(layers) <= 2 * kernels.MOST_LAYERS and max(map(Tensor.numel, layers)) <= LARGEST_LAYER
+    )
+
+
 def as_array(tensor: Tensor) -> np.ndarray:
     """The tensor's own memory, if it is laid out as the kernels need."""
     return (tensor.detach() if tensor.requires_grad else tensor).contiguous().numpy()
@@ -71,37 +78,44 @@ class Pass(NamedTuple):
     saved: np.ndarray
 
 
-class Dense:
-    """An MLP's passes on float32 arrays. `tensors` are each layer's weight and bias in turn."""
+class Views:
+    """The memory of `tensors`, as arrays."""
 
-    def __init__(self, tensors: Sequence[Tensor], activation: Activation) -> None:
-        self.tensors, self.activation = tensors, activation
-        self.inputs, self.outputs = tensors[0].shape[1], len(tensors[-1])
-        self._tanh = activation == "tanh"
-        self._slot = kernels.PANEL * (self.inputs + sum(map(len, tensors[1::2])))
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self.tensors = tensors
         self._addresses: list[int] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy must not keep the arrays, which would no longer be views of its tensors."""
-        return Dense, (self.tensors, self.activation)
+        return Views, (self.tensors,)
 
-    def _layers(self) -> tuple[np.ndarray, ...]:
+    def arrays(self) -> tuple[np.ndarray, ...]:
         """An optimiser moves the weights into its flat tensor, so the views may need renewing."""
         if (addresses := list(map(Tensor.data_ptr, self.tensors))) != self._addresses:
             self._arrays = tuple(tensor.detach().numpy() for tensor in self.tensors)
             self._addresses = addresses
         return self._arrays
 
+
+class Dense:
+    """An MLP's passes on float32 arrays. `tensors` are each layer's weight and bias in turn."""
+
+    def __init__(self, tensors: Sequence[Tensor], activation: Activation) -> None:
+        self.tensors, self.activation, self._views = tensors, activation, Views(tensors)
+        self.inputs, self.outputs = tensors[0].shape[1], len(tensors[-1])
+        self._tanh = activation == "tanh"
+        self._slot = kernels.PANEL * (self.inputs + sum(map(len, tensors[1::2])))
+
     def __call__(self, x: np.ndarray) -> np.ndarray:
         output = empty(len(x), self.outputs)
-        kernels.forward(self._layers(), self._tanh, x, output, None, torch.get_num_threads())
+        kernels.forward(self._views.arrays(), self._tanh, x, output, None, torch.get_num_threads())
         return output
 
     def forward(self, x: np.ndarray, output: np.ndarray | None = None) -> Pass:
         output = empty(len(x), self.outputs) if output is None else output
         saved = empty(-(-len(x) // kernels.PANEL) * self._slot + kernels.ALIGNMENT)
         kernels.forward(
-            layers := self._layers(), self._tanh, x, output, saved, torch.get_num_threads()
+            layers := self._views.arrays(), self._tanh, x, output, saved, torch.get_num_threads()
         )
         return Pass(output, layers, saved)
 

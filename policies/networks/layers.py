@@ -3,13 +3,15 @@
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import pairwise
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from policies.backends import compiled
+from policies.backends.compiled_batch_norm import BatchNormed
 from policies.config import Activation
 from policies.networks.mlp import HIDDEN_GAIN, initialized, plain_mlp
 
@@ -78,15 +80,11 @@ class Norm(nn.Module):
 
     def __init__(self, size: int, by_batch: bool = False) -> None:
         super().__init__()
-        self.by_batch, self.compiled = by_batch, False
+        self.by_batch = by_batch
         self.weight, self.bias = nn.Parameter(torch.ones(size)), nn.Parameter(torch.zeros(size))
         if by_batch:
             self.register_buffer("mean", torch.zeros(size))
             self.register_buffer("variance", torch.ones(size))
-
-    def use_kernels(self) -> None:
-        """On a CPU it costs nothing to ask whether every row is live, as torch's kernel needs."""
-        self.compiled = True
 
     def forward(self, x: Tensor, frozen: bool = False, live: Tensor | None = None) -> Tensor:
         """Batch norm uses its running statistics unless `live [N]` is given. They follow the
@@ -98,18 +96,14 @@ class Norm(nn.Module):
         if live is None:
             scale = weight * self.variance.rsqrt()
             return torch.addcmul(bias - self.mean * scale, x, scale)
-        if self.compiled and live.all():
-            y, mean, scale = torch.native_batch_norm(x, weight, bias, None, None, True, 0, EPSILON)
-        else:
-            counts, count = live.unsqueeze(1), live.sum().clamp(min=1)
-            mean = x.where(counts, 0).sum(0) / count
-            centered = (x - mean).where(counts, 0)
-            scale = (centered.square().sum(0) / count + EPSILON).rsqrt()
-            y = torch.addcmul(bias, centered, scale * weight)
+        counts, count = live.unsqueeze(1), live.sum().clamp(min=1)
+        mean = x.where(counts, 0).sum(0) / count
+        centered = (x - mean).where(counts, 0)
+        scale = (centered.square().sum(0) / count + EPSILON).rsqrt()
         if torch.is_grad_enabled():
             for running, new in (self.mean, mean.detach()), (self.variance, scale.detach() ** -2):
                 running.lerp_(new.where(new.isfinite(), running), MOMENTUM)
-        return y
+        return torch.addcmul(bias, centered, scale * weight)
 
 
 class LayeredMLP(nn.Module):
@@ -131,9 +125,27 @@ class LayeredMLP(nn.Module):
         normed = sizes[1:-1] if norm != "none" else ()
         self.norms = nn.ModuleList(Norm(size, norm == "batch") for size in normed)
         self.last = Layer(sizes[-2], sizes[-1], gain, noise)
+        self._views: list[compiled.Views] = []
+
+    def use_kernels(self) -> None:
+        """With batch norm and no noise the whole stack is one node, and otherwise each layer."""
+        layers = [t for layer in (*self.layers, self.last) for t in (layer.weight, layer.bias)]
+        if self.first and not self.last.noise and compiled.can_compute(layers):
+            self._norms: list[Any] = [self.first, *self.norms]
+            norms = [t for norm in self._norms for t in (norm.weight, norm.bias)]
+            self._views = [compiled.Views(layers), compiled.Views(norms)]
 
     def forward(self, x: Tensor, frozen: bool = False, live: Tensor | None = None) -> Tensor:
         """With `frozen`, gradients reach the input but not the weights."""
+        if not (self._views and x.dim() == 2 and x.dtype is torch.float32):
+            return self.by_layers(x, frozen, live)
+        layers, norms = self._views
+        running = [t for norm in self._norms for t in (norm.mean, norm.variance)]
+        momentum = MOMENTUM if torch.is_grad_enabled() else 0.0
+        tanh, plain = self.activation == "tanh", partial(self.by_layers, frozen=frozen, live=live)
+        return BatchNormed(layers, norms, running, live, tanh, momentum, EPSILON, plain)(x, frozen)
+
+    def by_layers(self, x: Tensor, frozen: bool = False, live: Tensor | None = None) -> Tensor:
         if self.first:
             x = self.first.forward(x, frozen, live)
         for index, layer in enumerate(self.layers):

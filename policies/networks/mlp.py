@@ -40,8 +40,7 @@ class MLP(nn.Module):
         self.dense: compiled.Dense | None = None
 
     def use_kernels(self) -> None:
-        largest = max(tensor.numel() for tensor in self._tensors)
-        if len(self.hidden) < compiled.kernels.MOST_LAYERS and largest <= compiled.LARGEST_LAYER:
+        if compiled.can_compute(self._tensors):
             self.dense = compiled.Dense(self._tensors, self.activation)
 
     def only_acts(self) -> None:

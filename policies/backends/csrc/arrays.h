@@ -13,7 +13,7 @@ typedef enum { FLOATS, INTEGERS, FLAGS, BYTES } Kind;
 enum { OUT = 1, OPTIONAL = 2, ANY = -1 };
 
 static struct {
-    Py_buffer views[4 * MOST_LAYERS + 16];
+    Py_buffer views[10 * MOST_LAYERS + 16];
     int count;
 } held;
 
@@ -73,6 +73,38 @@ static Network network_of(PyObject *tensors, bool tanh, int flags) {
         net.width[layer] = inputs;
     }
     return net;
+}
+
+static Network gradient_of(PyObject *tensors, const Network *net) {
+    Network gradient = network_of(tensors, net->tanh, OUT);
+    require(gradient.layers == net->layers &&
+                !memcmp(gradient.width, net->width, sizeof net->width),
+            "the gradients do not fit the layers");
+    return gradient;
+}
+
+/* From a tuple of two arrays for each layer in turn, with an entry for each of its inputs. */
+static void pairs_of(PyObject *tuple, const Network *net, float **first, float **second,
+                     int flags) {
+    require(PyErr_Occurred() || PyTuple_Size(tuple) == 2 * net->layers, "wrong number of norms");
+    for (int layer = 0; !PyErr_Occurred() && layer < net->layers; layer++) {
+        Size size = net->width[layer];
+        first[layer] = array(PyTuple_GetItem(tuple, 2 * layer), FLOATS, size, flags);
+        second[layer] = array(PyTuple_GetItem(tuple, 2 * layer + 1), FLOATS, size, flags);
+    }
+}
+
+/* From the tuple (weights and biases, means and variances, live, momentum, epsilon). */
+static BatchNorms norms_of(PyObject *tuple, const Network *net, Size rows) {
+    BatchNorms norms = {0};
+    PyObject *learned, *running, *live;
+    if (PyErr_Occurred() || !PyArg_ParseTuple(tuple, "OOOff", &learned, &running, &live,
+                                              &norms.momentum, &norms.epsilon))
+        return norms;
+    pairs_of(learned, net, norms.weight, norms.bias, 0);
+    pairs_of(running, net, norms.mean, norms.variance, OUT);
+    norms.live = array(live, FLAGS, rows, OPTIONAL);
+    return norms;
 }
 
 /* From the tuple (images, is_bytes, (scale, center, limit), layers), where a layer is

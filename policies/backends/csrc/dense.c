@@ -10,7 +10,6 @@ on the threads, so neither does any result.
 
 enum {
     BLOCK = 8 * PANEL,       /* rows whose deltas are kept at a time */
-    TASK_OUTPUTS = 24,       /* of a layer's gradient */
     WORTH_A_THREAD = 1 << 20 /* multiplications */
 };
 
@@ -30,13 +29,7 @@ static Job plan(const Network *network, Size rows) {
     return job;
 }
 
-static Size parts(Size count, Size size) { return (count + size - 1) / size; }
-
-static float *aligned(float *memory) {
-    return memory + -((uintptr_t)memory / sizeof(float)) % ALIGNMENT;
-}
-
-static int useful_threads(const Network *network, Size rows, int threads) {
+int useful_threads(const Network *network, Size rows, int threads) {
     Size weights = 0;
     for (int layer = 0; layer < network->layers; layer++)
         weights += network->width[layer] * network->width[layer + 1];

@@ -38,6 +38,12 @@ rows, so layers of any width fill them, and the weights are read where they lie.
 
 enum { PANEL = 64, ALIGNMENT = 16 };
 
+static inline Size parts(Size count, Size size) { return (count + size - 1) / size; }
+
+static inline float *aligned(float *memory) {
+    return memory + -((uintptr_t)memory / sizeof(float)) % ALIGNMENT;
+}
+
 typedef struct {
     float *weights, *mean, *square;
     const float *gradient;
@@ -56,6 +62,15 @@ typedef struct {
     float *c;
 } PatchProduct;
 
+/* One feature under batch norm, over `rows` in whole panels that are a `stride` apart. `x` is its
+   value, which gets standardised, and `across` further lies `x * weight + bias`. */
+typedef struct {
+    float *x;
+    const float *is_live;
+    Size rows, stride, across;
+    float mean, scale, weight, bias;
+} Feature;
+
 typedef struct {
     const char *name;
     bool (*supported)(void);
@@ -67,6 +82,10 @@ typedef struct {
     void (*times_slope)(float *delta, const float *output, Size features, Size rows, bool tanh);
     void (*weight_gradient)(const float *delta, Size outputs, const float *in, Size inputs,
                             Size panel_stride, Size rows, bool add, float *weights, float *bias);
+    float (*live_sum)(const Feature *feature, float center, bool square);
+    void (*standardize)(const Feature *feature);
+    void (*standardize_backward)(const Feature *feature, float share, float *delta,
+                                 float *by_weight, float *by_bias);
     void (*patch_product)(const PatchProduct *product);
     double (*sum_of_squares)(const float *x, Size count);
     void (*adam)(const AdamStep *step, Size start, Size end);
@@ -76,7 +95,7 @@ extern const InstructionSet avx512, avx2, portable, *instructions;
 
 /* dense.c */
 
-enum { MOST_LAYERS = 16 };
+enum { MOST_LAYERS = 16, TASK_OUTPUTS = 24 /* of a layer's gradient */ };
 
 typedef struct {
     int layers;
@@ -85,12 +104,31 @@ typedef struct {
     float *weight[MOST_LAYERS], *bias[MOST_LAYERS];
 } Network;
 
+int useful_threads(const Network *network, Size rows, int threads);
 Size saved_size(const Network *network, Size rows);
 /* These return false if memory ran out. `saved`, `gradient` and `by_input` may be NULL. */
 bool dense_forward(const Network *network, const float *x, Size rows, float *y, float *saved,
                    int threads);
 bool dense_backward(const Network *network, float *saved, const float *by_output, Size rows,
                     const Network *gradient, float *by_input, int threads);
+
+/* batch_norm.c */
+
+/* A norm for the input of each layer. Without `live [rows]`, the running `mean` and `variance`
+   standardise. With it the live rows' own do, and the running ones follow them by `momentum`. */
+typedef struct {
+    float *weight[MOST_LAYERS], *bias[MOST_LAYERS], *mean[MOST_LAYERS], *variance[MOST_LAYERS];
+    const bool *live;
+    float momentum, epsilon;
+} BatchNorms;
+
+Size normed_size(const Network *network, Size rows);
+void normed_forward(const Network *network, const BatchNorms *norms, const float *x, Size rows,
+                    float *y, float *saved, int threads);
+/* `gradient` and `by_norms` may both be NULL, and so may `by_input`. */
+bool normed_backward(const Network *network, const BatchNorms *norms, float *saved,
+                     const float *by_output, Size rows, const Network *gradient,
+                     const BatchNorms *by_norms, float *by_input, int threads);
 
 /* convolutions.c */
 

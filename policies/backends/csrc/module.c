@@ -51,9 +51,7 @@ static PyObject *py_backward(PyObject *module, PyObject *args) {
     int tanh, threads;
     PARSE("OpOOOOi", &layers, &tanh, &saved, &by_output, &by_layers, &by_input, &threads);
     Network net = network_of(layers, tanh, 0), gradient = net;
-    if (by_layers != Py_None) gradient = network_of(by_layers, tanh, OUT);
-    require(gradient.layers == net.layers && !memcmp(gradient.width, net.width, sizeof net.width),
-            "the gradients do not fit the layers");
+    if (by_layers != Py_None) gradient = gradient_of(by_layers, &net);
     Size rows, outputs;
     const float *from = matrix(by_output, &rows, &outputs, 0);
     require(outputs == net.width[net.layers], "the gradient does not fit the last layer");
@@ -61,6 +59,50 @@ static PyObject *py_backward(PyObject *module, PyObject *args) {
     float *to = array(by_input, FLOATS, rows * net.width[0], OUT | OPTIONAL);
     const Network *into = by_layers == Py_None ? NULL : &gradient;
     return UNLESS_FAILED(has_memory(dense_backward(&net, kept, from, rows, into, to, threads)));
+}
+
+static PyObject *py_normed_size(PyObject *module, PyObject *args) {
+    PyObject *layers;
+    Size rows;
+    PARSE("On", &layers, &rows);
+    Network net = network_of(layers, false, 0);
+    return UNLESS_FAILED(normed_size(&net, rows));
+}
+
+static PyObject *py_normed_forward(PyObject *module, PyObject *args) {
+    PyObject *layers, *given, *x, *y, *saved;
+    int tanh, threads;
+    PARSE("OpOOOOi", &layers, &tanh, &given, &x, &y, &saved, &threads);
+    Network net = network_of(layers, tanh, 0);
+    Size rows, inputs;
+    const float *from = matrix(x, &rows, &inputs, 0);
+    require(inputs == net.width[0], "the input does not fit the first layer");
+    BatchNorms norms = norms_of(given, &net, rows);
+    float *to = array(y, FLOATS, rows * net.width[net.layers], OUT);
+    float *kept = array(saved, FLOATS, normed_size(&net, rows), OUT);
+    return UNLESS_FAILED((normed_forward(&net, &norms, from, rows, to, kept, threads), 0));
+}
+
+static PyObject *py_normed_backward(PyObject *module, PyObject *args) {
+    PyObject *layers, *given, *saved, *by_output, *by_layers, *by_norms, *by_input;
+    int tanh, threads;
+    PARSE("OpOOOOOOi", &layers, &tanh, &given, &saved, &by_output, &by_layers, &by_norms, &by_input,
+          &threads);
+    Network net = network_of(layers, tanh, 0), gradient;
+    Size rows, outputs;
+    const float *from = matrix(by_output, &rows, &outputs, 0);
+    require(outputs == net.width[net.layers], "the gradient does not fit the last layer");
+    BatchNorms norms = norms_of(given, &net, rows), of_norms;
+    bool learns = by_layers != Py_None;
+    if (learns) {
+        gradient = gradient_of(by_layers, &net);
+        pairs_of(by_norms, &net, of_norms.weight, of_norms.bias, OUT);
+    }
+    float *kept = array(saved, FLOATS, normed_size(&net, rows), 0);
+    float *to = array(by_input, FLOATS, rows * net.width[0], OUT | OPTIONAL);
+    return UNLESS_FAILED(has_memory(normed_backward(&net, &norms, kept, from, rows,
+                                                    learns ? &gradient : NULL,
+                                                    learns ? &of_norms : NULL, to, threads)));
 }
 
 static Size features_of(const Convolutions *net) {
@@ -272,6 +314,9 @@ static PyMethodDef functions[] = {
     FUNCTION(use),
     FUNCTION(forward),
     FUNCTION(backward),
+    FUNCTION(normed_size),
+    FUNCTION(normed_forward),
+    FUNCTION(normed_backward),
     FUNCTION(convolve),
     FUNCTION(convolve_backward),
     FUNCTION(adam),

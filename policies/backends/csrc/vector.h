@@ -223,6 +223,52 @@ static TARGET void weight_gradient(const float *delta, Size outputs, const float
     }
 }
 
+#define EACH_VECTOR(f, row, at)                                                \
+    for (Size first = 0; first < (f).rows; first += PANEL)                     \
+        UNROLLED for (Size row = first, at = first / PANEL * (f).stride;       \
+                      row < first + PANEL; row += LANES, at += LANES)
+
+/* Of `x - center`, or of its square. */
+static TARGET float live_sum(const Feature *feature, float center, bool square) {
+    const Feature f = *feature;
+    Vector sum = ALL(0.0f);
+    EACH_VECTOR(f, row, at) {
+        Vector gap = where(AT(f.is_live + row) != 0.0f, AT(f.x + at) - center, ALL(0.0f));
+        if (square) gap *= gap;
+        sum += gap;
+    }
+    return total(sum);
+}
+
+static TARGET void standardize(const Feature *feature) {
+    const Feature f = *feature;
+    EACH_VECTOR(f, row, at) {
+        Vector x = where(AT(f.is_live + row) != 0.0f, (AT(f.x + at) - f.mean) * f.scale, ALL(0.0f));
+        AT(f.x + at) = x;
+        AT(f.x + at + f.across) = x * f.weight + f.bias;
+    }
+}
+
+/* `delta` is laid out as `x`. `share` is a live row's in the statistics, or 0 for running ones. */
+static TARGET void standardize_backward(const Feature *feature, float share, float *delta,
+                                        float *by_weight, float *by_bias) {
+    const Feature f = *feature;
+    Vector all = ALL(0.0f), live = all, along = all;
+    EACH_VECTOR(f, row, at) {
+        Vector d = AT(delta + at + f.across);
+        all += d;
+        live += d * AT(f.is_live + row);
+        along += d * AT(f.x + at);
+    }
+    *by_weight = total(along);
+    *by_bias = total(all);
+    const float shift = share ? share * total(live) : 0, slope = share ? share * *by_weight : 0;
+    EACH_VECTOR(f, row, at) {
+        Vector centered = AT(delta + at + f.across) - shift - slope * AT(f.x + at);
+        AT(delta + at) = centered * AT(f.is_live + row) * (f.scale * f.weight);
+    }
+}
+
 INLINE void patch_tile(int rows, int vectors, const PatchProduct *p, Size row, Size column) {
     Vector sums[TILE_OUTPUTS][TILE_VECTORS], x[TILE_VECTORS];
     const float *a[TILE_OUTPUTS], *b = p->b + column;
@@ -291,5 +337,5 @@ static bool supported(void) { return SUPPORTED; }
 
 const InstructionSet NAME = {
     QUOTED(NAME), supported, transpose, product, activate, times_slope, weight_gradient,
-    patch_product, sum_of_squares, adam,
+    live_sum, standardize, standardize_backward, patch_product, sum_of_squares, adam,
 };

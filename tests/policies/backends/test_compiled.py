@@ -2,6 +2,7 @@
 
 import copy
 import multiprocessing
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,7 +10,9 @@ import torch
 
 from learner.optimizer import Adam
 from policies.backends import compiled
+from policies.model import use_kernels
 from policies.networks.encoders import ImageEncoder
+from policies.networks.layers import LayeredMLP
 from policies.networks.mlp import MLP
 from policies.parts import Part
 from tests.helpers import assert_near
@@ -93,6 +96,62 @@ def test_a_copy_and_a_moved_weight_are_read_where_they_are():
     other.last.bias.data += 1
     mlp.last.weight.data = mlp.last.weight.data * 2
     assert_near([mlp(x), other(x)], [mlp.plain(x), other.plain(x)])
+
+
+def normed_pair(rng):
+    """An MLP with batch norm in plain torch, and its copy on the kernels."""
+    sizes = rng.integers(1, 70, rng.integers(2, 6)).tolist()
+    plain = LayeredMLP(sizes, rng.choice(["tanh", "relu"]), 1.0, "batch")
+    for tensor in (*plain.parameters(), *plain.buffers()):
+        if tensor.dim() == 1:
+            tensor.data.uniform_(0.5, 1.5)
+    use_kernels(fused := copy.deepcopy(plain))
+    return plain, fused, sizes[0]
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("live_share", [None, 0.7, 1])
+def test_an_mlp_with_batch_norm_its_gradients_and_its_running_statistics(frozen, live_share):
+    rng = np.random.default_rng(3)
+    for rows in 20, 64, 65, 200:
+        *both, inputs = normed_pair(rng)
+        x, live = torch.randn(rows, inputs) + 3, live_share and torch.rand(rows) < live_share
+        if live_share:
+            x[~live] = torch.nan
+        found = []
+        for mlp in both:
+            with torch.no_grad():
+                unfollowed = mlp(x, frozen, live)
+            run, learned = (
+                partial(mlp, frozen=frozen, live=live),
+                () if frozen else mlp.parameters(),
+            )
+            output, *slopes = with_gradients(run, x.requires_grad_(), learned)
+            # A bias before a norm has the gradient 0, which only its neighbours give a scale.
+            joined = torch.cat([slope.flatten() for slope in slopes])
+            found.append([unfollowed, output, slopes[0], joined, *mlp.buffers()])
+        assert_near(found[1], found[0])
+        assert "_Node" in both[1](x, frozen, live).grad_fn.name()
+
+
+def test_batch_norm_keeps_its_statistics_from_nan_and_has_a_second_derivative():
+    plain, fused, inputs = normed_pair(np.random.default_rng(4))
+    x, live = torch.randn(40, inputs, requires_grad=True), torch.ones(40, dtype=torch.bool)
+    assert fused(x * torch.nan, live=live).isnan().all()
+    assert_near(list(fused.buffers()), list(plain.buffers()))
+
+    def penalty(mlp):
+        (slope,) = torch.autograd.grad(mlp(x, live=live).sin().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), mlp.last.weight)
+
+    assert_near(penalty(fused), penalty(plain))
+
+
+def test_batch_norm_gives_the_same_on_any_number_of_threads():
+    use_kernels(mlp := LayeredMLP([30, 128, 128, 101], "relu", 1.0, "batch"))
+    run = partial(mlp, live=torch.rand(300) < 0.9)
+    both = partial(with_gradients, run, torch.randn(300, 30), list(mlp.parameters()))
+    assert all(map(torch.equal, on_threads(1, both), on_threads(3, both)))
 
 
 def image_encoder(channels, height, width):
