@@ -11,6 +11,9 @@ from policies.backends import compiled
 from policies.backends.compiled import Views, as_array, empty
 from policies.backends.cpu_mlp import second_derivative
 
+# As the kernels take it: the layers, whether the activation is tanh, and the norms.
+Network = tuple[tuple[np.ndarray, ...], bool, Any]
+
 
 class BatchNormed(NamedTuple):
     """`layers` and `norms` have each one's weight and bias in turn, and `running` each norm's mean
@@ -33,13 +36,13 @@ class BatchNormed(NamedTuple):
         tensors = [*self.layers.tensors, *self.norms.tensors]
         return _Node.apply(x, self, *(() if frozen else tensors))
 
-    def described(self) -> Any:
+    def described(self) -> Network:
         live = None if self.live is None else as_array(self.live)
         running = tuple(tensor.numpy() for tensor in self.running)
         norms = self.norms.arrays(), running, live, self.momentum, self.epsilon
         return self.layers.arrays(), self.tanh, norms
 
-    def forward(self, x: Tensor, network: Any) -> tuple[Tensor, np.ndarray]:
+    def forward(self, x: Tensor, network: Network) -> tuple[Tensor, np.ndarray]:
         output = empty(len(x), len(self.layers.tensors[-1]))
         saved = empty(int(compiled.kernels.normed_size(network[0], len(x))))
         compiled.kernels.normed_forward(
@@ -62,9 +65,11 @@ class _Node(torch.autograd.Function):
         if torch.is_grad_enabled():
             return second_derivative(ctx.plain(x), x, tensors, needed, grad)
         found = tuple(empty(*tensor.shape) for tensor in tensors)
-        into = (found[: len(found) // 2], found[len(found) // 2 :]) if found else (None, None)
+        by_layers, by_norms = found[: len(found) // 2] or None, found[len(found) // 2 :] or None
         by_input = empty(*x.shape) if needed[0] else None
+        network: Network = ctx.network
+        threads = torch.get_num_threads()
         compiled.kernels.normed_backward(
-            *ctx.network, saved.numpy(), as_array(grad), *into, by_input, torch.get_num_threads()
+            *network, saved.numpy(), as_array(grad), by_layers, by_norms, by_input, threads
         )
         return tuple(None if a is None else torch.from_numpy(a) for a in (by_input, None, *found))

@@ -373,7 +373,7 @@ class OnPolicySettings(RewardedSettings):
     """Gather the next batch while the learner trains on this one."""
     max_lag: Annotated[Whole, Field(ge=0)] = 20
     """A rollout is dropped if its policy lag exceeds the usual one by this many versions. It does
-    not apply to `ppo`, `mappo` and `a2c`, which run in rounds."""
+    not apply to `ppo`, `mappo`, `a2c` and `pqn`, which run in rounds."""
     lam: Proportion = 0.95
     """Lambda of GAE or V-trace. 1 gives n-step returns."""
     value_clip: Maybe[Positive] = None
