@@ -1,5 +1,6 @@
 """The columns of an imported table, and how its own values become an observation and an action."""
 
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,10 +19,12 @@ FLAG_FIX = "Give 1 or 0, true or false, or yes or no."
 
 
 def folded(value: Any) -> str:
-    """Names and values are the same whatever their letter case and the spaces around them."""
+    """The form in which names and values are compared: whatever their letter case, the spaces
+    around them, and how their accents are encoded.
+    """
     if isinstance(value, float | np.floating) and float(value).is_integer():
         value = int(value)
-    return str(value).strip().casefold()
+    return unicodedata.normalize("NFD", str(value).strip()).casefold()
 
 
 def listed(values: Sequence[Any]) -> str:

@@ -83,6 +83,13 @@ def test_a_file_as_people_save_it_gives_the_clean_result(how, tmp_path, monkeypa
     assert_same(rows, clean_rows)
 
 
+def test_an_accent_is_one_category_however_it_is_encoded(tmp_path):
+    composed, apart = "\u00e9t\u00e9", "e\u0301te\u0301"
+    imported(tmp_path, CLEAN.replace("summer", composed, 1).replace("summer", apart))
+    season = rows_in(tmp_path)[0].observation[1]
+    assert season.values == (composed, "winter") and season.index(apart) == 0
+
+
 @pytest.mark.parametrize(
     ("text", "options", "message"),
     [
