@@ -23,7 +23,9 @@ from benchmarks.rows import BALANCING, HOPPING, LANDER, SWINGING, mixed
 from rollick.demos import file
 from rollick.runtime.process import keep_freed_memory
 
-EPISODES, SEED, UPDATES = 50, 1000, 10_000
+EPISODES, SEED = 50, 1000
+# Hopper's policies differ only after a hundred steps, and values take longer to carry that back.
+UPDATES = {"pendulum": 10_000, "hopper": 30_000, "cartpole": 10_000}
 TASKS = {"pendulum": SWINGING, "hopper": HOPPING, "cartpole": BALANCING}
 # The algorithm, its logs, the return to reach, the budget, and the steps between evaluations.
 ONLINE = {
@@ -44,7 +46,9 @@ def learn(name, seed, folder):
     found = {"logs": np.mean([track.reward.sum() for track in file.read(Path(data))[1]])}
     for algo in ("bc", "cql" if name == "cartpole" else "offline_iql"):
         settings = {"data": data, "threads": 1}
-        run = rollick.train(algo, steps=UPDATES, seed=seed, out=folder / algo, settings=settings)
+        run = rollick.train(
+            algo, steps=UPDATES[name], seed=seed, out=folder / algo, settings=settings
+        )
         found[algo] = rollick.evaluate(run.out, EPISODES, seed=SEED, env=env)["return_mean"]
         found[f"{algo}_s"] = run.metrics["time_s"]
     return found
@@ -80,7 +84,7 @@ def peer(name, seed, folder):
     ).create("cpu:0")
     buffer, began = d3rlpy.dataset.create_infinite_replay_buffer(episodes), time.monotonic()
     quiet = {"logger_adapter": d3rlpy.logging.NoopAdapterFactory(), "show_progress": False}
-    iql.fit(buffer, UPDATES, UPDATES, **quiet)
+    iql.fit(buffer, UPDATES[name], UPDATES[name], **quiet)
     seconds = time.monotonic() - began
 
     def policy(obs):
@@ -147,7 +151,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=CASES, help=f"of {', '.join(CASES)}")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--updates", type=int, help="for every task, in place of its own")
     args = parser.parse_args()
+    if args.updates:
+        UPDATES.update(dict.fromkeys(UPDATES, args.updates))
     if unknown := set(args.cases) - set(CASES):
         parser.error(f"no case is named {unknown.pop()}")
     logging.basicConfig(level=logging.ERROR)
