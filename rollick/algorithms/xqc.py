@@ -43,9 +43,9 @@ XQC = Algorithm(
         always=REPLAY
         | {"envs": 4, "unroll": 8, "workers": 1, "replay_size": 1_000_000, "max_grad_norm": 100.0}
         | {"model.hidden": (128, 128), "model.critic_hidden": (128, 128, 128), "minibatch": 128}
-        | {"updates_per_step": 1.0, "n_step": 3, "tau": 0.01, "warmup": 2000},
+        | {"updates_per_step": 1.0, "n_step": 1, "tau": 0.01, "warmup": 2000},
         gpu={"model.hidden": (256,) * 4, "model.critic_hidden": (512,) * 4, "minibatch": 256}
-        | {"updates_per_step": 2.0, "n_step": 1, "tau": 0.005, "lr": 3e-4, "warmup": 5000},
+        | {"updates_per_step": 2.0, "tau": 0.005, "lr": 3e-4, "warmup": 5000},
         memory=SEQUENCES | {"envs": 8, "minibatch": 256, "updates_per_step": 1 / 16, "n_step": 3},
         pixels=PIXELS | {"model.hidden": (256,), "n_step": 3},
     ),
