@@ -42,8 +42,7 @@ RAINBOW = Algorithm(
         always=REPLAY
         | {"envs": 16, "unroll": 16, "minibatch": 128, "model.hidden": (128, 128)}
         | {"prioritized": True},
-        grids={"model.hidden": (128,), "model.layer_norm": True, "lr": 4e-4, "n_step": 5}
-        | {"replay_size": 250_000},
+        grids={"model.hidden": (128,)},
         memory=SEQUENCES | {"envs": 32, "model.hidden": (64,), "target_every": 50},
         pixels=PIXELS | {"model.hidden": (256,), "target_every": 500, "warmup": 10_000},
     ),
