@@ -86,9 +86,11 @@ class Norm(nn.Module):
             self.register_buffer("mean", torch.zeros(size))
             self.register_buffer("variance", torch.ones(size))
 
-    def forward(self, x: Tensor, frozen: bool = False, live: Tensor | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, frozen: bool = False, live: Tensor | None = None, again: bool = False
+    ) -> Tensor:
         """Batch norm uses its running statistics unless `live [N]` is given. They follow the
-        batch's where a gradient is being taken.
+        batch's where a gradient is being taken, but not when a batch is computed `again`.
         """
         weight, bias = (t.detach() if frozen else t for t in (self.weight, self.bias))
         if not self.by_batch:
@@ -100,7 +102,7 @@ class Norm(nn.Module):
         mean = x.where(counts, 0).sum(0) / count
         centered = (x - mean).where(counts, 0)
         scale = (centered.square().sum(0) / count + EPSILON).rsqrt()
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() and not again:
             for running, new in (self.mean, mean.detach()), (self.variance, scale.detach() ** -2):
                 running.lerp_(new.where(new.isfinite(), running), MOMENTUM)
         return torch.addcmul(bias, centered, scale * weight)
@@ -142,16 +144,19 @@ class LayeredMLP(nn.Module):
         layers, norms = self._views
         running = [t for norm in self._norms for t in (norm.mean, norm.variance)]
         momentum = MOMENTUM if torch.is_grad_enabled() else 0.0
-        tanh, plain = self.activation == "tanh", partial(self.by_layers, frozen=frozen, live=live)
+        tanh = self.activation == "tanh"
+        plain = partial(self.by_layers, frozen=frozen, live=live, again=True)
         return BatchNormed(layers, norms, running, live, tanh, momentum, EPSILON, plain)(x, frozen)
 
-    def by_layers(self, x: Tensor, frozen: bool = False, live: Tensor | None = None) -> Tensor:
+    def by_layers(
+        self, x: Tensor, frozen: bool = False, live: Tensor | None = None, again: bool = False
+    ) -> Tensor:
         if self.first:
-            x = self.first.forward(x, frozen, live)
+            x = self.first.forward(x, frozen, live, again)
         for index, layer in enumerate(self.layers):
             x = layer.forward(x, frozen)
             if self.norms:
-                x = self.norms[index].forward(x, frozen, live)
+                x = self.norms[index].forward(x, frozen, live, again)
             x = x.tanh() if self.activation == "tanh" else x.relu()
         return self.last.forward(x, frozen)
 

@@ -145,6 +145,7 @@ def test_batch_norm_keeps_its_statistics_from_nan_and_has_a_second_derivative():
         return torch.autograd.grad(slope.square().sum(), mlp.last.weight)
 
     assert_near(penalty(fused), penalty(plain))
+    assert_near(list(fused.buffers()), list(plain.buffers()))
 
 
 def test_batch_norm_gives_the_same_on_any_number_of_threads():
