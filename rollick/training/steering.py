@@ -121,6 +121,9 @@ class Steering:
         else:
             self.settings = self._settings(changed)
             changed[key] = getattr(self.settings, key)
+            for keys, why in self.settings.unused(self._plan.env_spec):
+                if key in keys.split() and key not in self.changed:
+                    log.warning("`%s` does nothing %s.", key, why)
         self.changed, self.version = changed, self.version + 1
         return True
 

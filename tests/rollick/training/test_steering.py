@@ -179,6 +179,16 @@ def test_exploration_follows_a_setting_and_the_agent_is_the_live_policy(tmp_path
     np.testing.assert_array_equal(agents[-1].logits(0), rollick.load(tmp_path).logits(0))
 
 
+def test_a_change_that_does_nothing_is_warned_of_once(tmp_path, caplog):
+    def act(line, run):
+        run.set("value_weight", line["steps"] / 1000)
+        run.set("lam", 0.5)
+
+    follow(tmp_path, act, "pqn", steps=1500, env_args__level=1)
+    assert caplog.text.count("`value_weight` does nothing without a critic.") == 1
+    assert "`lam`" not in caplog.text
+
+
 def test_mistakes_of_a_callback_are_named_and_change_nothing(tmp_path):
     def act(line, run):
         for message, mistake in {
