@@ -11,15 +11,21 @@ from torch import Tensor
 from learner import losses
 from learner.algorithms.base import Context, Samples
 from learner.algorithms.off_policy import ReplayUpdate
+from learner.optimizer import ParameterGroup
 from learner.statistics import Stats
 from policies.networks.layers import noisy_weights
 from policies.policy import Inputs
 
 
 class Rainbow(ReplayUpdate):
+    settings: Any
+
     def __init__(self, context: Context, settings: Any) -> None:
         super().__init__(context, settings, target_every=settings.target_every)
         self.policies: Any = self.model.policies
+
+    def parameter_groups(self) -> dict[str, ParameterGroup]:
+        return {"main": ParameterGroup(weight_decay=self.settings.weight_decay)}
 
     def next_value(self, group: str, inputs: Inputs) -> Tensor:
         """`[N, bins]`: the target network's distribution for the online network's choice.

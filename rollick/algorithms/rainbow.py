@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from rollick.algorithms.q_learning import PIXELS, REPLAY, SEQUENCES
 from rollick.algorithms.spec import Algorithm, Defaults
 from rollick.config.schema import ReplaySettings
-from rollick.config.types import Bins, Positive, Steps
+from rollick.config.types import Bins, Positive, Steps, Weight
 
 if TYPE_CHECKING:
     from learner.algorithms.base import Context, Update
@@ -23,6 +23,9 @@ class RainbowSettings(ReplaySettings):
     weight_noise: Positive = 0.5
     """Initial noise of the weights after the encoder, by which workers explore. It is divided by
     the square root of a layer's inputs, and then learned."""
+    weight_decay: Weight = 0.0
+    """Decoupled weight decay, as in AdamW: each gradient step shrinks the weights by this times the
+    learning rate."""
 
 
 def _update(context: "Context", settings: RainbowSettings) -> "Update":
@@ -42,7 +45,7 @@ RAINBOW = Algorithm(
         always=REPLAY
         | {"envs": 16, "unroll": 16, "minibatch": 128, "model.hidden": (128, 128)}
         | {"prioritized": True},
-        grids={"model.hidden": (128,)},
+        grids={"model.hidden": (128,), "model.layer_norm": True, "weight_decay": 0.1},
         memory=SEQUENCES | {"envs": 32, "model.hidden": (64,), "target_every": 50},
         pixels=PIXELS | {"model.hidden": (256,), "target_every": 500, "warmup": 10_000},
     ),
