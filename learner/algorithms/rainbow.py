@@ -16,6 +16,8 @@ from learner.statistics import Stats
 from policies.networks.layers import noisy_weights
 from policies.policy import Inputs
 
+NOISE = ".weight_std", ".bias_std"
+
 
 class Rainbow(ReplayUpdate):
     settings: Any
@@ -25,7 +27,10 @@ class Rainbow(ReplayUpdate):
         self.policies: Any = self.model.policies
 
     def parameter_groups(self) -> dict[str, ParameterGroup]:
-        return {"main": ParameterGroup(weight_decay=self.settings.weight_decay)}
+        """The noise does not decay, or exploring would fade before a first reward is found."""
+        noise = [p for name, p in self.model.named_parameters() if name.endswith(NOISE)]
+        decayed = ParameterGroup(weight_decay=self.settings.weight_decay)
+        return {"main": decayed, "noise": ParameterGroup(noise)}
 
     def next_value(self, group: str, inputs: Inputs) -> Tensor:
         """`[N, bins]`: the target network's distribution for the online network's choice.

@@ -24,8 +24,8 @@ class RainbowSettings(ReplaySettings):
     """Initial noise of the weights after the encoder, by which workers explore. It is divided by
     the square root of a layer's inputs, and then learned."""
     weight_decay: Weight = 0.0
-    """Decoupled weight decay, as in AdamW: each gradient step shrinks the weights by this times the
-    learning rate."""
+    """Decoupled weight decay, as in AdamW: each gradient step shrinks the weights, but not their
+    noise, by this times the learning rate."""
 
 
 def _update(context: "Context", settings: RainbowSettings) -> "Update":

@@ -206,6 +206,16 @@ def test_cql(tmp_path):
     assert_close(loss_of(update, rows), torch.cat(losses).mean())
 
 
+def test_rainbow_decays_its_weights_and_not_their_noise():
+    _, learner = parts("rainbow", MASKED, weight_decay=0.5)
+    layer = learner.model.policies[GROUP].head.last
+    weight, noise = layer.weight.detach().clone(), layer.weight_std.detach().clone()
+    zeros = {name: torch.zeros_like(p) for name, p in learner.optimizer.parameters.items()}
+    learner.optimizer.apply(zeros, lr=0.1)
+    assert_close(layer.weight.detach(), 0.95 * weight)
+    assert torch.equal(layer.weight_std, noise)
+
+
 def test_noise_moves_only_sampled_actions():
     update, rows = prepared("rainbow", MASKED)
     policy = update.model.policies[GROUP]
