@@ -19,7 +19,8 @@ import numpy as np
 
 import rollick
 from benchmarks.learn import TEACHERS
-from benchmarks.rows import BALANCING, HOPPING, LANDER, SWINGING, mixed
+from benchmarks.rows import BALANCING, HOPPING, LANDER, SWINGING, example, mixed
+from benchmarks.teachers import Teacher
 from rollick.demos import file
 from rollick.runtime.process import keep_freed_memory
 
@@ -27,8 +28,10 @@ EPISODES, SEED = 50, 1000
 # Hopper's policies differ only after a hundred steps, and values take longer to carry that back.
 UPDATES = {"pendulum": 10_000, "hopper": 30_000, "cartpole": 10_000}
 TASKS = {"pendulum": SWINGING, "hopper": HOPPING, "cartpole": BALANCING}
+CAR = Teacher("mountaincar", "dqn", "MountainCar-v0", 100_000, example("mountaincar"))
 # The algorithm, its logs, the return to reach, the budget, and the steps between evaluations.
 ONLINE = {
+    "mountaincar": ("dqn", mixed(CAR, 30_000, 150), -120, 500_000, 5000),
     "lander": ("dqn", mixed(LANDER, 100_000, 150), 200, 500_000, 10_000),
     "pendulum": ("sac", SWINGING, -200, 30_000, 250),
 }
