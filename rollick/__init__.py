@@ -62,4 +62,7 @@ def __getattr__(name: str) -> Any:
     from rollick.loading.shadowing import refuse_shadows
 
     refuse_shadows()
+    from rollick.runtime.process import let_threads_sleep
+
+    let_threads_sleep()  # a program may load or record first, and train afterwards
     return getattr(importlib.import_module(_HOMES.get(name, "rollick.api")), name)

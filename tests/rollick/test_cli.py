@@ -156,3 +156,13 @@ def test_threads_spin_briefly_unless_told_otherwise(given, spins, tmp_path, monk
     options = "--steps", 1, "--workers", 0, "--out", tmp_path
     done = cli("train", "a3c", "CartPole-v1", *options, env=given | {"OMP_DISPLAY_ENV": "VERBOSE"})
     assert f"GOMP_SPINCOUNT = '{spins}'" in done.stderr
+
+
+@pytest.mark.parametrize("name", ["load", "evaluate", "record"])
+def test_threads_spin_briefly_whichever_function_a_program_uses_first(name, monkeypatch):
+    monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
+    monkeypatch.delenv("GOMP_SPINCOUNT", raising=False)
+    monkeypatch.setenv("OMP_DISPLAY_ENV", "VERBOSE")
+    program = f"from rollick import {name}; import torch"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "GOMP_SPINCOUNT = '6000'" in done.stderr
