@@ -61,7 +61,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'rollick' has no attribute {name!r}")
     from rollick.loading.shadowing import refuse_shadows
 
-    refuse_shadows()
+    refuse_shadows()  # first, as the next import needs `policies`
     from rollick.runtime.process import let_threads_sleep
 
     let_threads_sleep()  # a program may load or record first, and train afterwards
