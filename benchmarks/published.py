@@ -42,8 +42,8 @@ TASKS = {
     "halfcheetah-xqc": Task({"SAC": 6156, "XQC": 8597}, seeds=(0,), episodes=24),
     "hopper-xqc": Task({"SAC": 1103, "XQC": 2828}, seeds=(0,), episodes=24),
     "walker2d-xqc": Task({"SAC": 690, "XQC": 3612}, seeds=(0,), episodes=24),
-    "breakout-dqn": Task({}, seeds=(0,)),
-    "breakout-rainbow": Task({}, seeds=(0,)),
+    "breakout-dqn": Task({}),
+    "breakout-rainbow": Task({}),
     "pong-ppo": Task({}, seeds=(0,), episodes=12),
 }
 
