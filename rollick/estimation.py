@@ -1,6 +1,7 @@
 """Estimates a policy's return from logged episodes, where there is no simulator to play in."""
 
 import logging
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -113,14 +114,21 @@ def _estimate(policy: Policy, demos: Demos, gamma: float) -> dict[str, Any]:
 def _greedy(policy: Policy, demos: Demos) -> list[Tensor]:
     """The policy's features and action at every row. Its memory follows the logged actions."""
     previous = demos.continuous.roll(1, 0), demos.discrete.roll(1, 0)
-    whole, found = Inputs(demos.obs, demos.mask, demos.first, *previous), []
-    memory, size = torch.zeros(1, policy.memory_size), 1 if policy.memory_size else ROWS_AT_ONCE
-    for start in range(0, len(demos.live), size):
-        inputs = map_arrays(lambda tensor, at=start: tensor[at : at + size], whole)
-        output = policy.forward(inputs._replace(memory=memory))
-        memory = memory if output.memory is None else output.memory
-        found.append((output.features, *policy.greedy(output)))
-    return [torch.cat(column) for column in zip(*found, strict=True)]
+    whole = Inputs(demos.obs, demos.mask, demos.first, *previous)
+    starts, episode = demos.first.nonzero()[:, 0], demos.first.cumsum(0) - 1
+    # With memory, the episodes run side by side, a step at a time.
+    step = torch.arange(len(episode)) - starts[episode]
+    turn = step if policy.memory_size else torch.zeros_like(step)
+    order, found = turn.argsort(stable=True), []
+    memory = torch.zeros(len(starts), policy.memory_size)
+    for together in order.split(torch.bincount(turn).tolist()):
+        for rows in together.split(ROWS_AT_ONCE):
+            inputs = map_arrays(itemgetter(rows), whole)
+            output = policy.forward(inputs._replace(memory=memory[episode[rows]]))
+            if output.memory is not None:
+                memory[episode[rows]] = output.memory
+            found.append((output.features, *policy.greedy(output)))
+    return [torch.cat(column)[order.argsort()] for column in zip(*found, strict=True)]
 
 
 def _doubts(agreement: float, relative_error: float, episodes: int) -> list[str]:

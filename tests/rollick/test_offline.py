@@ -2,12 +2,17 @@
 
 import json
 from functools import partial
+from operator import itemgetter
 
 import numpy as np
 import pytest
 import torch
 
 import rollick
+from policies.policy import Inputs
+from rollick import estimation
+from rollick.demos import file, fitting
+from rollout.batch import map_arrays
 from tests.envs import Counter, Crowd, Strict
 from tests.helpers import cli, demonstrate, metrics, parts, rounds, train
 
@@ -107,6 +112,30 @@ def test_an_estimate_finds_the_return_of_a_policy_that_the_logs_did_not_follow(t
         writer.add_episode([[0], [1], [2]], [0, 0, 0], [0, 0, 1])
     doubts = rollick.evaluate(tmp_path / "run", data=tmp_path / "idle")["doubts"]
     assert "rarely does what the logs did" in doubts[0]
+
+
+@pytest.mark.parametrize("memory", ["none", "gru", "lstm"])
+def test_an_estimate_replays_the_logs_as_a_plain_loop_does(memory, tmp_path, monkeypatch):
+    data, rng = str(tmp_path / "data"), np.random.default_rng(0)
+    with rollick.DemoWriter(data, Counter) as writer:
+        for length in (3, 1, 7, 2, 7, 4):
+            seen = rng.uniform(0, 5, (length, 1))
+            writer.add_episode(seen, rng.integers(2, size=length), np.ones(length))
+    learner = parts("cql", Counter, data=data, model__memory=memory)[1]
+    (policy,) = learner.update.model.policies.values()
+    (demos,) = fitting.load(data, file.read(tmp_path / "data")[0]).values()
+    demos = map_arrays(torch.tensor, demos)
+    monkeypatch.setattr(estimation, "ROWS_AT_ONCE", 4)
+    features, _, discrete = estimation._greedy(policy, demos)
+
+    previous = demos.continuous.roll(1, 0), demos.discrete.roll(1, 0)
+    whole = Inputs(demos.obs, demos.mask, demos.first, *previous)
+    state = torch.zeros(1, policy.memory_size)
+    for row in range(len(demos.first)):
+        output = policy.forward(map_arrays(itemgetter([row]), whole)._replace(memory=state))
+        state = output.memory
+        torch.testing.assert_close(features[row], output.features[0])
+        assert discrete[row] == policy.greedy(output)[1][0]
 
 
 def test_a_learner_in_ray_trains_from_data_alone(tmp_path):
