@@ -100,6 +100,7 @@ def test_an_accent_is_one_category_however_it_is_encoded(tmp_path):
         (CLEAN.replace(",7,", ',"7,5",'), {}, "row 4.*--decimal-comma"),
         (CLEAN.replace(",", ";").replace(";7;", ";7,5;"), {}, "both points and commas"),
         (CLEAN.replace(",7,", ",7,5,"), {}, "Row #4"),
+        (CLEAN + "  \n", {}, "Row #7.*one value"),
         (CLEAN.replace("7,summer", "7,"), {}, "row 4, column `season` is empty"),
         (CLEAN.replace("2026-01-03", "03/01/2026"), {}, "row 5, column `day`"),
         (CLEAN.replace("-1,0,1,1,0", "-1,0,1,0,1"), {}, "row 3, column `can_buy` forbids"),
