@@ -48,9 +48,9 @@ def estimate(checkpoint: Checkpoint, data: str, seed: int) -> dict[str, Any]:
 
 
 def _estimate(policy: Policy, demos: Demos, gamma: float) -> dict[str, Any]:
-    features, continuous, discrete = _greedy(policy, demos)
-    starts, episode = demos.first.nonzero()[:, 0], demos.first.cumsum(0) - 1
-    onward = gamma ** (torch.arange(len(episode)) - starts[episode]).double()
+    starts, episode, step = _positions(demos.first)
+    features, continuous, discrete = _greedy(policy, demos, episode, step)
+    onward = gamma ** step.double()
     rewards = (
         torch.zeros(len(starts))
         .double()
@@ -110,17 +110,21 @@ def _estimate(policy: Policy, demos: Demos, gamma: float) -> dict[str, Any]:
     }
 
 
+def _positions(first: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The rows at which episodes start, and each row's episode and step within it."""
+    starts, episode = first.nonzero()[:, 0], first.cumsum(0) - 1
+    return starts, episode, torch.arange(len(first)) - starts[episode]
+
+
 @torch.no_grad()
-def _greedy(policy: Policy, demos: Demos) -> list[Tensor]:
+def _greedy(policy: Policy, demos: Demos, episode: Tensor, step: Tensor) -> list[Tensor]:
     """The policy's features and action at every row. Its memory follows the logged actions."""
     previous = demos.continuous.roll(1, 0), demos.discrete.roll(1, 0)
     whole = Inputs(demos.obs, demos.mask, demos.first, *previous)
-    starts, episode = demos.first.nonzero()[:, 0], demos.first.cumsum(0) - 1
     # With memory, the episodes run side by side, a step at a time.
-    step = torch.arange(len(episode)) - starts[episode]
     turn = step if policy.memory_size else torch.zeros_like(step)
     order, found = turn.argsort(stable=True), []
-    memory = torch.zeros(len(starts), policy.memory_size)
+    memory = torch.zeros(int(demos.first.sum()), policy.memory_size)
     for together in order.split(torch.bincount(turn).tolist()):
         for rows in together.split(ROWS_AT_ONCE):
             inputs = map_arrays(itemgetter(rows), whole)
@@ -128,7 +132,8 @@ def _greedy(policy: Policy, demos: Demos) -> list[Tensor]:
             if output.memory is not None:
                 memory[episode[rows]] = output.memory
             found.append((output.features, *policy.greedy(output)))
-    return [torch.cat(column)[order.argsort()] for column in zip(*found, strict=True)]
+    as_logged = order.argsort()
+    return [torch.cat(column)[as_logged] for column in zip(*found, strict=True)]
 
 
 def _doubts(agreement: float, relative_error: float, episodes: int) -> list[str]:

@@ -126,7 +126,8 @@ def test_an_estimate_replays_the_logs_as_a_plain_loop_does(memory, tmp_path, mon
     (demos,) = fitting.load(data, file.read(tmp_path / "data")[0]).values()
     demos = map_arrays(torch.tensor, demos)
     monkeypatch.setattr(estimation, "ROWS_AT_ONCE", 4)
-    features, _, discrete = estimation._greedy(policy, demos)
+    _, episode, step = estimation._positions(demos.first)
+    features, _, discrete = estimation._greedy(policy, demos, episode, step)
 
     previous = demos.continuous.roll(1, 0), demos.discrete.roll(1, 0)
     whole = Inputs(demos.obs, demos.mask, demos.first, *previous)
