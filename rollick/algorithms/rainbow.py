@@ -46,7 +46,8 @@ RAINBOW = Algorithm(
         | {"envs": 16, "unroll": 16, "minibatch": 128, "model.hidden": (128, 128)}
         | {"prioritized": True},
         grids={"model.hidden": (128,), "model.layer_norm": True, "weight_decay": 0.2}
-        | {"lr": 5e-4, "lr_final": 0.0, "replay_size": 250_000, "target_every": 100},
+        | {"lr": 5e-4, "lr_final": 0.0, "replay_size": 250_000, "target_every": 100}
+        | {"weight_noise": 0.1},
         memory=SEQUENCES | {"envs": 32, "model.hidden": (64,), "target_every": 50},
         pixels=PIXELS | {"model.hidden": (256,), "target_every": 500, "warmup": 10_000},
     ),
