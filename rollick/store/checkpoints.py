@@ -13,7 +13,7 @@ from rollick.config.released import with_released_behaviour
 from rollick.store import msgpack_files
 from rollick.store.paths import CONFIG as CONFIG
 
-VERSION = 2
+VERSION = 3
 REPLAY_VERSION = 2
 FOLDER = "checkpoints"
 BEST = "best.msgpack"
@@ -30,7 +30,8 @@ class Checkpoint:
     """`learner` is `Learner.state()`, and `counters` are the driver's.
 
     `code` has the source of the user's modules, and `fingerprint` stands for an
-    environment that `settings` cannot name. Version 1 has neither.
+    environment that `settings` cannot name. Version 1 has neither. `greedy` says whether the policy
+    is played by its likeliest actions or by sampling. Before version 3, all were greedy.
     """
 
     settings: dict[str, Any]
@@ -40,6 +41,7 @@ class Checkpoint:
     counters: dict[str, Any]
     code: dict[str, Any] = field(default_factory=dict)
     fingerprint: str = ""
+    greedy: bool = True
     # Not stored: where `settings` are those under which it plays, the ones that it was saved with.
     trained_with: dict[str, Any] = field(default_factory=dict, compare=False)
 
