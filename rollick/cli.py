@@ -47,6 +47,13 @@ def _assignments(_context: Any, _option: Any, texts: Sequence[str]) -> dict[str,
 
 _env = click.option("--env", help="The environment, in place of the run's own or for a script.")
 _best = click.option("--best", is_flag=True, help="Take the run's best policy, not its latest.")
+_trust = click.option(
+    "--trust",
+    is_flag=True,
+    expose_value=False,
+    callback=lambda context, _, given: given and context.params.update(trust=True),
+    help="Run the code that the run names or holds, and remember it.",
+)
 _opponent = click.option(
     "--opponent", metavar="POLICY", help="In a game of two, who takes the other seat."
 )
@@ -64,11 +71,13 @@ _playing = _options(
     _best,
     _env,
     _set,
+    _trust,
 )
 _training = _options(
     _set,
     click.option("--steps", metavar="N", help="Environment steps in all, such as 1e6."),
     click.option("--workers", metavar="N", help="Ray workers; 0 trains in this process."),
+    _trust,
 )
 
 
@@ -119,12 +128,13 @@ def train(
     from rollick.config.validation import given_settings, merge
 
     # A mistyped setting is answered before anything slow is imported.
+    trust = {"trust": True} if options.pop("trust", False) else {}
     given = given_settings(settings, algo=algo, env=env, **options)
     with naming_lines(files, given):
         checked = resolve.check(merge(*map(read_settings, files), given))
     if "workers" in checked.model_fields_set and not checked.workers:  # else only actors need it
         import_torch()
-    result = rollick.train(settings=checked.to_dict(given_only=True), resume=resume)
+    result = rollick.train(settings=checked.to_dict(given_only=True), resume=resume, **trust)
     click.echo(f"Run folder: {result.out}")
 
 
@@ -247,6 +257,7 @@ def plot(**options: Any) -> None:
 @click.argument("run", metavar="DIR")
 @click.option("--out", metavar="FILE", required=True, help="An .onnx file.")
 @_best
+@_trust
 def export(**options: Any) -> None:
     """Write a run's policy as ONNX."""
     from rollick.tools.export import export

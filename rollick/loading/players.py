@@ -38,8 +38,8 @@ def find_script(given: Player) -> Script | None:
     return None
 
 
-def open_opponent(given: Any) -> Script | Checkpoint:
-    return find_script(given) or open_run(given)
+def open_opponent(given: Any, trust: bool = False) -> Script | Checkpoint:
+    return find_script(given) or open_run(given, trust=trust)
 
 
 def refuse_other_game(opponent: Script | Checkpoint, name: object, env_spec: EnvSpec) -> None:
@@ -90,22 +90,24 @@ class Players:
         return Opposition(self.teams, self.self_play, fixed, evaluated)
 
 
-def find_players(settings: Settings, env_spec: EnvSpec) -> Players | None:
+def find_players(settings: Settings, env_spec: EnvSpec, trust: bool = False) -> Players | None:
     """None unless the run plays against opponents."""
     if not (isinstance(settings, RewardedSettings) and settings.is_game):
         return None
     given = {"opponents": settings.opponents, "eval.opponents": settings.eval.opponents}
-    found = {key: [_opened(key, one, env_spec) for one in many] for key, many in given.items()}
+    found = {
+        key: [_opened(key, one, env_spec, trust) for one in many] for key, many in given.items()
+    }
     stored = {key: list(map(_reference, many)) for key, many in given.items()}
     fixed, evaluated = found.values()
     return Players(teams_of(env_spec, settings.teams), settings.self_play, fixed, evaluated, stored)
 
 
-def _opened(key: str, given: Any, env_spec: EnvSpec) -> Script | Checkpoint:
+def _opened(key: str, given: Any, env_spec: EnvSpec, trust: bool) -> Script | Checkpoint:
     if not (callable(given) or isinstance(given, str | os.PathLike)):
         why = "The run could not store one" if given is None else f"{given!r} is none"
         raise UsageError(f"`{key}` takes runs, scripts and `random`. {why}, so give them again.")
-    refuse_other_game(opponent := open_opponent(given), given, env_spec)
+    refuse_other_game(opponent := open_opponent(given, trust), given, env_spec)
     if isinstance(opponent, Script):
         return opponent
     return dataclasses.replace(opponent, learner={"model": opponent.learner["model"]})

@@ -43,6 +43,7 @@ def open_run(
     env: Env | None = None,
     asked: Values | None = None,
     evaluated: bool = False,
+    trust: bool = False,
 ) -> Checkpoint:
     """The policy that a user means, with the settings under which it plays.
 
@@ -105,7 +106,7 @@ def _open(path: Path, best: bool, env: Env | None, asked: Values, evaluated: boo
 
 
 def open_to_resume(
-    path: Path, env: Env | None, asked: Values
+    path: Path, env: Env | None, asked: Values, trust: bool = False
 ) -> tuple[Settings, Env | None, Checkpoint | None]:
     """The settings and environment to go on with, and the checkpoint if the run has saved one."""
     unsaved = not checkpoints.has_any(path) and _config_to_read(path).is_file()
