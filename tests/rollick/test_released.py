@@ -1,6 +1,7 @@
 """Stored runs of every format version. They open, act as they did, and resume."""
 
 import json
+import lzma
 import shutil
 
 import numpy as np
@@ -9,18 +10,58 @@ import pytest
 import rollick
 from rollick.store.msgpack_files import load_with_version
 from rollick.store.stored_run import open_to_resume
+from tests.data import samples
 from tests.helpers import ROOT, metrics
 
 SAMPLES = {path.name: path for path in sorted(ROOT.glob("tests/data/run-*/*"))}
+# One for each algorithm of the release that wrote format 2.
+ANSWERED = [name for name, path in SAMPLES.items() if (path / "answers.json").exists()]
 
 
 @pytest.fixture
 def run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
-    return shutil.copytree(SAMPLES[name], tmp_path / name)
+    run = shutil.copytree(SAMPLES[name], tmp_path / name)
+    # Large weights were replaced by a repeating pattern, which packs well, before the run answered.
+    for packed in run.glob("checkpoints/*.xz"):
+        packed.with_suffix("").write_bytes(lzma.decompress(packed.read_bytes()))
+        packed.unlink()
+    return run
 
 
-@pytest.mark.parametrize("name", SAMPLES)
+def assert_same_answers(run, only_actions=False):
+    stored = json.loads((run / "answers.json").read_text())
+    env = stored["env"] and rollick.make_env(stored["env"], **stored["env_args"])
+    found = samples.answers(rollick.load(run), env, stored["answers"])
+    for method in ["act"] if only_actions else found:
+        expected = stored["answers"][method]
+        if isinstance(expected[0][0], str):
+            assert found[method] == expected
+        else:
+            np.testing.assert_allclose(found[method], expected, 1e-3, 1e-4, err_msg=method)
+
+
+@pytest.mark.parametrize("name", ANSWERED)
+def test_a_stored_run_of_each_algorithm_answers_as_it_did(run):
+    assert_same_answers(run)
+    if (run / "evaluation.json").exists():
+        expected = json.loads((run / "evaluation.json").read_text())["return_mean"]
+        assert rollick.evaluate(run, 20)["return_mean"] == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize("name", ANSWERED)
+def test_a_stored_run_of_each_algorithm_resumes_as_the_same_policy(name, run):
+    """With nothing to move the weights or the statistics, the new checkpoint answers as the old."""
+    before = metrics(run)[-1]
+    still = {"lr": 1e-12, "observation_statistics": "freeze"}
+    more = 1 if name == "pqn-sample" else 50  # its network is large
+    last = rollick.resume(run, steps=before["steps"] + more, settings=still).metrics
+    assert last["updates"] > before["updates"] and last["skipped_updates"] == 0
+    # Their values also follow the data directly: by centring, by a unit, and by batch norm.
+    assert_same_answers(run, only_actions=name in ("mappo-sample", "rainbow-sample", "xqc-sample"))
+
+
+@pytest.mark.parametrize("name", [name for name in SAMPLES if name not in ANSWERED])
 def test_a_stored_run_scores_as_it_did_and_resumes(run):
     expected = json.loads((run / "evaluation.json").read_text())
     assert rollick.evaluate(run, 20)["return_mean"] == pytest.approx(expected["return_mean"])
@@ -30,7 +71,11 @@ def test_a_stored_run_scores_as_it_did_and_resumes(run):
     assert metrics(run)[: len(before)] == before
 
 
-@pytest.mark.parametrize(("name", "version"), [("memory", 1), ("sac", 1), ("tagged", 2)])
+@pytest.mark.parametrize(
+    ("name", "version"),
+    [("memory", 1), ("sac", 1), ("tagged", 2)]
+    + [(f"{algo}-sample", 2) for algo in ("dqn", "apex", "r2d2", "rainbow")],
+)
 def test_a_stored_replay_is_learned_from_without_a_new_warmup(run, version):
     assert load_with_version(run / "checkpoints/replay.msgpack", "replay", 99)[0] == version
     before = metrics(run)[-1]
