@@ -68,7 +68,7 @@ class Sample(gymnasium.Env):
         items[self.time % 3] = 0
         obs = {
             "vector": rest,
-            "float64": {"time": [1.7e9, 0.1] + rng.uniform(0, [3000, 1]), "rest": rest},
+            "float64": {"time": np.add([1.7e9, 0.1], rng.uniform(0, [3000, 1])), "rest": rest},
             "cube": np.float32(rng.normal(size=(3, 4, 5)) * scale + [1000, 0, 0, 0, 0]),
             "text": {"mission": ["left", "up"][rng.integers(2)], "rest": rest},
             "screen": rng.integers(0, 250 if scale > 1 else 9, (136, 144, 1), np.uint8),
