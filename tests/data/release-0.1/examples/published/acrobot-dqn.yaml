@@ -1,3 +1,0 @@
-algo: dqn
-env: Acrobot-v1
-steps: 100000

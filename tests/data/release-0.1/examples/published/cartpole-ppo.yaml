@@ -1,3 +1,0 @@
-algo: ppo
-env: CartPole-v1
-steps: 100000
