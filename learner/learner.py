@@ -314,8 +314,12 @@ class Learner:
         }
 
     def replay(self) -> dict[str, Any] | None:
-        """Of `state`, the only part in which several learners differ."""
-        return self.update.to_arrays().get("replay")
+        """The only state in which several learners differ. `state` has it with `save_replay`."""
+        return self.update.replay.to_arrays() if self.update.replay else None
+
+    def replay_bytes(self) -> int:
+        """The size of what `replay` would give."""
+        return self.update.replay.saved_bytes() if self.update.replay else 0
 
     def restore(self, state: Mapping[str, Any]) -> None:
         """A checkpoint of version 1 has no `lr_factor`, `modules` or `losses`."""

@@ -137,7 +137,7 @@ class Update(nn.Module):
         super().__init__()
         vars(self)["model"] = context.model  # not a submodule: the learner saves it apart
         self.streams, self.statistics = context.streams, context.statistics
-        self.data = context.data
+        self.replay, self.data = context.replay, context.data
         self.progress: Scalar = 0.0
         self.run_progress, self.lr_factor, self.updates = 0.0, 1.0, 0
 

@@ -76,7 +76,7 @@ class ReplayUpdate(Update):
         super().__init__(context)
         if (source := context.replay or context.data) is None:
             raise TypeError('a ReplayUpdate needs an Algorithm with data="replay" or "offline"')
-        self.settings, self.replay = settings, context.replay
+        self.settings = settings
         self.held_out, self.hindsight = context.held_out, context.hindsight
         self.tau, self.target_every = tau, target_every
         self.observes_rollouts = self.replay is not None

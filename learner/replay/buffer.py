@@ -247,10 +247,16 @@ class Replay:
         self.tree.set(items[fine], priorities)
 
     def to_arrays(self) -> dict[str, Any]:
-        used = min(self.allocated, self.blocks)
-        arrays = [t[: len(t) // self.blocks * used].cpu().numpy().copy() for t in self._tensors()]
+        arrays = [tensor.cpu().numpy().copy() for tensor in self._in_use()]
         counters = {"allocated": self.allocated, "steps": self.steps, "highest": self.highest}
         return counters | {"shape": self._shape(), "arrays": arrays, "is_copy": self.config.is_copy}
+
+    def saved_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self._in_use())
+
+    def _in_use(self) -> list[Tensor]:
+        used = min(self.allocated, self.blocks)
+        return [tensor[: len(tensor) // self.blocks * used] for tensor in self._tensors()]
 
     def load_arrays(self, saved: Mapping[str, Any]) -> bool:
         """Says whether they fitted: the ring's settings may have changed since.

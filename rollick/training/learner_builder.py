@@ -197,7 +197,7 @@ def _replay(builder: Builder, device: str, share: Share) -> Replay | None:
         priority_exponent=settings.priority_exponent,
         priority_correction=settings.priority_correction,
         warmup=settings.warmup,
-        save_replay=settings.save_replay,
+        save_replay=bool(settings.save_replay),
         all_envs=share.width(envs) * settings.all_workers,
         free_bytes=spare[device].nbytes / (share.learners if device == "cpu" else 1),
         device=device,
