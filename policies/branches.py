@@ -18,7 +18,10 @@ FREE_PADDING = 64
 
 
 class Branches(nn.Module):
-    """Branches of similar size are padded to one block, so cost follows the sum of the choices."""
+    """Branches of similar size are padded to one block, so cost follows the sum of the choices.
+
+    `combinations [C, K]`, if there are any, are the only results of `argmax`.
+    """
 
     sizes: Tensor
     starts: Tensor
@@ -27,10 +30,12 @@ class Branches(nn.Module):
     real: Tensor
     unpadded: Tensor
     order: Tensor
+    combinations: Tensor
 
-    def __init__(self, sizes: Sequence[int]) -> None:
+    def __init__(self, sizes: Sequence[int], combinations: Sequence[Sequence[int]] = ()) -> None:
         super().__init__()
         self.count, self.even = len(sizes), len(set(sizes)) <= 1
+        self.any_combination = not combinations
         groups = _similar_branches(sizes)
         self.shapes = [(len(g), max((sizes[k] for k in g), default=1)) for g in groups]
         counts = np.array(sizes, dtype=np.int64)
@@ -48,6 +53,7 @@ class Branches(nn.Module):
             "real": is_real,
             "unpadded": np.flatnonzero(is_real)[choice[is_real].argsort()],  # each choice's place
             "order": np.concatenate(groups).argsort(),  # each branch's place among the blocks'
+            "combinations": np.array(combinations, dtype=np.int64),
         }
         for name, table in tables.items():
             self.register_buffer(name, torch.from_numpy(table), False)
@@ -94,7 +100,12 @@ class Branches(nn.Module):
 
     def argmax(self, scores: Tensor) -> Tensor:
         """The highest-scoring choice in each branch, counted from the branch's first."""
-        return self._reduce(lambda block: block.max(0).indices, scores, -torch.inf)
+        apart = self._reduce(lambda block: block.max(0).indices, scores, -torch.inf)
+        if self.any_combination:
+            return apart
+        best, index = scores[:, self.combinations + self.starts].sum(2).max(1)
+        # A mask may leave none of them.
+        return torch.where(best.unsqueeze(1) > ILLEGAL / 2, self.combinations[index], apart)
 
     def chosen(self, scores: Tensor, discrete: Tensor) -> Tensor:
         """The entries of `scores` at the choices `discrete [N, K]`."""

@@ -62,18 +62,23 @@ class Column:
 
 @dataclass(frozen=True)
 class Table:
-    """`mask` has a column for each discrete choice, in their order."""
+    """`mask` has a column for each discrete choice, in their order.
+
+    `combinations` are those in which several discrete action columns were logged, as indices. The
+    greedy action is one of them. If there are none, it may be any.
+    """
 
     observation: tuple[Column, ...]
     action: tuple[Column, ...]
     mask: tuple[str, ...] = ()
+    combinations: tuple[tuple[int, ...], ...] = ()
 
     @classmethod
     def from_data(cls, data: Mapping[str, Any]) -> "Table":
         observation, action = (
             tuple(Column(**one) for one in data[key]) for key in ("observation", "action")
         )
-        return cls(observation, action, data["mask"])
+        return cls(observation, action, data["mask"], data.get("combinations", ()))
 
     def observe(self, row: Any) -> Any:
         """A row by column name, or its values in order, in the form of the observation's space."""

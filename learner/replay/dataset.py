@@ -23,18 +23,24 @@ class Dataset:
         burn_in: int,
         seed: int,
     ) -> None:
-        self.demos, self.config, self.window, self.burn_in = demos, config, window, burn_in
+        self.config, self.window, self.burn_in = config, window, burn_in
+        self._agents = {group: len(env_spec.groups[group].agents) for group in demos}
         self.row_bytes = sum(
-            len(env_spec.groups[group].agents) * array[0].nbytes
+            self._agents[group] * array[0].nbytes
             for group, own in demos.items()
             for array in leaves(own)
         )
         self._rng = np.random.default_rng(seed)
+        self._use(demos)
+
+    def extend(self, other: "Dataset") -> None:
+        """From now on, the episodes of `other` are drawn too."""
+        self._use(map_arrays(lambda *arrays: np.concatenate(arrays), self.demos, other.demos))
+
+    def _use(self, demos: dict[str, Demos]) -> None:
+        self.demos = demos
         self._firsts = {group: np.flatnonzero(own.first) for group, own in demos.items()}
-        self._steps = {
-            group: _steps_by_agent(own, len(env_spec.groups[group].agents))
-            for group, own in demos.items()
-        }
+        self._steps = {g: _steps_by_agent(own, self._agents[g]) for g, own in demos.items()}
 
     def draw(self, count: int) -> MultiAgentBatch:
         """`[window(+1), count, A, ...]`, on the CPU."""

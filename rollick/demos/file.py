@@ -3,6 +3,7 @@
 In version 1 both are in one record. In version 2 the first record has the EnvSpec. Then come eight
 bytes with the file's size, which are zeros until its writer has finished, and then records of
 episodes. So a copy that was cut short is told from a recording that was killed.
+Version 3 adds what is known of a cut episode's end, and a table's combinations of choices.
 """
 
 import logging
@@ -19,7 +20,7 @@ from policies.spec import EnvSpec, Spec
 from rollick.store import msgpack_files, records
 
 KIND = "demonstrations"
-VERSION = 2
+VERSION = 3
 SIZE_BYTES = 8
 
 log = logging.getLogger("rollick")
@@ -30,6 +31,9 @@ class Track(NamedTuple):
 
     With `lengths`, it holds that many episodes one after another, each with its final observation,
     and `terminated` has an entry for each.
+
+    Without `has_final`, the last row of `obs` only repeats the one before. It is None where that
+    is not known. `final_mask` is the mask that came with the final observation.
     """
 
     agent: Any
@@ -40,6 +44,8 @@ class Track(NamedTuple):
     reward: np.ndarray
     terminated: Any
     lengths: np.ndarray | None = None
+    has_final: bool | None = None
+    final_mask: np.ndarray | None = None
 
 
 class Appender:
@@ -140,11 +146,14 @@ def _fits(spec: Spec, track: Track) -> bool:
     expected.append((track.discrete, (length, len(spec.branches)), "int64"))
     if track.mask is not None:
         expected.append((track.mask, (length, sum(spec.branches)), "bool"))
+    if track.final_mask is not None:
+        expected.append((track.final_mask, (sum(spec.branches),), "bool"))
     counted = [(track.obs[part.name], part.sizes) for part in spec.parts if part.sizes]
     counted.append((track.discrete, spec.branches))
     return (
         length > 0
-        and track.reward.shape == (length,)  # version 1 let them be NaN, as cloning ignores them
+        and track.reward.shape == (length,)  # they are NaN if none were given
+        and isinstance(track.has_final, bool | None)
         and all(a.shape == s and a.dtype == t and np.isfinite(a).all() for a, s, t in expected)
         and all(((array >= 0) & (array < sizes)).all() for array, sizes in counted)
     )

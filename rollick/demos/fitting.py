@@ -119,11 +119,16 @@ def _as_rows(reference: str, track: Track, theirs: Spec, spec: Spec) -> Demos:
     if spec.mask:
         anything = np.ones((len(track.reward), sum(spec.branches)), bool)
         mask = by_row(anything if track.mask is None else track.mask, 1)
+        if track.final_mask is not None:
+            mask[finals] = track.final_mask
     terminated, followed = np.zeros_like(live), live.copy()
     terminated[finals - 1] = track.terminated
-    # A file has no final mask, and repeats the last observation where it has no final one.
-    moved = [(part[finals] != part[finals - 1]).reshape(len(finals), -1) for part in obs.values()]
-    followed[finals - 1] = track.terminated | (np.hstack(moved).any(1) & (mask is None))
+    has_final: Any = track.has_final
+    if has_final is None:  # a repeated observation may stand in for a missing one
+        moved = [(x[finals] != x[finals - 1]).reshape(len(finals), -1) for x in obs.values()]
+        has_final = np.hstack(moved).any(1)
+    has_mask = mask is None or track.mask is None or track.final_mask is not None
+    followed[finals - 1] = track.terminated | (has_final & has_mask)
     if len(spec.agents) > 1:
         obs[AGENT_PART] = np.full((len(live), 1), spec.agents.index(track.agent))
     steps = by_row(track.continuous), by_row(track.discrete), by_row(track.reward)

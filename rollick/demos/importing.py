@@ -83,7 +83,9 @@ def _sort_key(value: Any) -> Any:
     return folded(value) if isinstance(value, str) else value
 
 
-def import_table(table: str, out: str, decimal_comma: bool, **wanted: str | None) -> list[str]:
+def import_table(
+    table: str, out: str, decimal_comma: bool, ends: str | None = None, **wanted: str | None
+) -> list[str]:
     """`wanted` has the columns by option. It returns what it understood, as lines."""
     with places.new_file(out) as path, places.file_to_read(table) as local:
         source = TableFile(local, table, wanted["episode"] or "", decimal_comma)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +54,8 @@ class DemoWriter:
     ) -> None:
         """One episode of one agent, in the values that the environment gives and takes.
 
-        `observations` may end with the final one. `terminated` is false if a time limit ended it.
+        `observations` and `masks` may end with the final one. `terminated` is false if a time limit
+        ended it. Without `rewards`, it can only be imitated.
         """
         if agent not in self._env_spec.agents:
             raise UsageError(f"`agent` is {agent!r}, but must be one of {self._env_spec.agents}.")
@@ -83,10 +84,10 @@ def to_track(
     terminated: bool,
 ) -> Track:
     length, counts = len(actions), [len(x) for x in (observations, masks) if x is not None]
-    rewards = np.zeros(length) if rewards is None else rewards
-    if not length or len(rewards) != length or not set(counts) <= {length, length + 1}:
+    paid = length if rewards is None else len(rewards)
+    if not length or paid != length or not set(counts) <= {length, length + 1}:
         raise UsageError(
-            f"An episode has {length} actions, {len(observations)} observations and {len(rewards)} "
+            f"An episode has {length} actions, {len(observations)} observations and {paid} "
             "rewards. Give at least one action, and an observation, reward and mask for each."
         )
     if masks is None and spec.mask == "observation":
@@ -94,12 +95,18 @@ def to_track(
     try:
         obs = spec.encode([*observations, observations[-1]][: length + 1])
         continuous, discrete = spec.encode_actions(actions)
-        mask = spec.encode_masks(masks[:length]) if masks is not None and spec.branches else None
-        if mask is not None:
+        mask = final_mask = None
+        if masks is not None and spec.branches:
+            mask = spec.encode_masks(masks[:length])
+            if len(masks) > length and masks[length] is not None and not terminated:
+                with suppress(BadValue):  # an episode may end where nothing is legal
+                    final_mask = spec.encode_masks(masks[length:])[0]
             legal = np.take_along_axis(mask, discrete + spec.branch_starts, axis=1).all(1)
             if not legal.all():
                 raise BadValue(int(legal.argmin()), "the action is illegal under its mask")
-        reward = finite_rewards(list(rewards))
+        unknown = np.full(length, np.nan, np.float32)
+        reward = unknown if rewards is None else finite_rewards(list(rewards))
     except BadValue as error:
         raise UsageError(f"At step {error.index} of an episode, {error}.") from None
-    return Track(None, obs, mask, continuous, discrete, reward, bool(terminated))
+    track = Track(None, obs, mask, continuous, discrete, reward, bool(terminated))
+    return track._replace(has_final=len(observations) > length, final_mask=final_mask)
