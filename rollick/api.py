@@ -113,14 +113,17 @@ def _continue(
             plan = make_plan(checked, env)
         else:
             plan = continue_plan(checked, env, checkpoint)
-            if (done := checkpoint.learner["steps"]) >= checked.steps:
+            is_evaluated = plan.is_evaluated(checkpoint)
+            checkpoint = plan.ready_to_resume(path, checkpoint)
+            done = checkpoint.learner["steps"]
+            if is_evaluated and done >= checked.steps:
                 log.info("The run has done %s steps already. Raise --steps to go on.", f"{done:,}")
                 return Result(place.out, {"steps": done})
             last_stage = checkpoint.counters.get("stage", 0) >= len(checked.curriculum) - 1
-            if repeated and last_stage and Metrics(checkpoint).reached(checked.stop_return):
+            reached = last_stage and Metrics(checkpoint).reached(checked.stop_return)
+            if is_evaluated and repeated and reached:
                 log.info("The run has reached `stop_return` already. Raise it to go on.")
                 return Result(place.out, {"steps": done}, "stop_return")
-            checkpoint = plan.ready_to_resume(path, checkpoint)
         plan.announce(merge(asked), checkpoint)
         return run_plan(plan, place, checkpoint, callback, default_workers)
 

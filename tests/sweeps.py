@@ -15,6 +15,7 @@ envs_per_worker: 2
 unroll: 16
 minibatch: 32
 epochs: 1
+lr_schedule: constant
 model.hidden: [4]
 """
 
@@ -22,7 +23,7 @@ model.hidden: [4]
 class Paid(gymnasium.Env):
     """An episode is one step, and pays `pay`. It reads `pay.txt` to multiply that, if `reads`.
 
-    A `pay` of -1 raises, and -2 ends the process. It is slow while a file `slow` exists.
+    A `pay` of -2 ends the process.
     """
 
     observation_space = action_space = spaces.Discrete(2)
@@ -35,13 +36,17 @@ class Paid(gymnasium.Env):
 
     def step(self, action):
         self.steps += 1
-        if self.pay == -1 and self.steps > 10:
-            raise KeyError("the simulator broke")
         if self.pay == -2 and self.steps > 10:
             os._exit(3)
-        if self.pay == 2 and Path("slow").exists():
-            time.sleep(0.05)
         return 0, self.pay, True, False, {}
+
+
+def trouble(line):
+    """A callback that fails at one learning rate, and is slow at another while `slow` exists."""
+    if line.get("lr") == 0.009:
+        raise KeyError("the callback broke")
+    if line.get("lr") == 0.002 and Path("slow").exists():
+        time.sleep(1.5)
 
 
 def prepare(folder, settings):

@@ -70,7 +70,7 @@ def save(run: Path, checkpoint: Checkpoint, best: bool) -> None:
     path.parent.mkdir(exist_ok=True)
     # A replay is large and only `resume` needs it, so there is one, in a file of its own.
     if replay := checkpoint.learner["algorithm"].pop("replay", None):
-        msgpack_files.save(path.with_name(REPLAY), "replay", REPLAY_VERSION, replay)
+        save_replay(run, replay)
     for target in (path, path.with_name(BEST)) if best else (path,):
         msgpack_files.save(target, "checkpoint", VERSION, _to_data(checkpoint))
     # A higher step than this can only be a damaged file that `resume` passed over.
@@ -82,6 +82,14 @@ def save(run: Path, checkpoint: Checkpoint, best: bool) -> None:
 
 def save_best(run: Path, checkpoint: Checkpoint) -> None:
     msgpack_files.save(run / FOLDER / BEST, "checkpoint", VERSION, _to_data(checkpoint))
+
+
+def save_replay(run: Path, replay: dict[str, Any]) -> None:
+    msgpack_files.save(run / FOLDER / REPLAY, "replay", REPLAY_VERSION, replay)
+
+
+def discard_replay(run: Path) -> None:
+    (run / FOLDER / REPLAY).unlink(missing_ok=True)
 
 
 def _to_data(checkpoint: Checkpoint) -> dict[str, Any]:

@@ -28,9 +28,12 @@ def sweep(file: str, out: str, settings: dict[str, Any]) -> None:
     if missing := [name for name in EXTRA if not importlib.util.find_spec(name)]:
         raise UsageError(f"A sweep needs {missing[0]}: install Rollick with its `sweep` extra.")
     from rollick.config.files import naming_lines
+    from rollick.sweep.folder import SweepFolder
+    from rollick.sweep.manifest import begun_in
     from rollick.sweep.running import run_sweep
     from rollick.sweep.trials import plan_sweep
 
+    folder = SweepFolder.at(out)
     with naming_lines([path], settings):
-        planned = plan_sweep(base, section)
-    run_sweep(planned, out, click.echo)
+        planned = plan_sweep(base, section, begun_in(folder))
+    run_sweep(planned, folder, click.echo)

@@ -10,11 +10,12 @@ from typing import Any, Literal
 
 from policies.errors import UsageError
 from rollick.store import folder as run_folder
+from rollick.store import paths
 from rollick.store.lease import Lease
 from rollick.store.msgpack_files import write_atomically
 from rollick.store.object_store import Absent, StoredFolder, parse_url
 
-VERSION = 1
+VERSION = 2
 RECORD = "trial.json"
 
 Status = Literal["unfinished", "done", "stopped", "failed"]
@@ -38,6 +39,10 @@ class SweepFolder:
 
     def __init__(self, out: str) -> None:
         self.out, self.url = out, parse_url(out)
+
+    @classmethod
+    def at(cls, given: str) -> "SweepFolder":
+        return cls(str(parse_url(given) or paths.output(given)))
 
     @cached_property
     def _store(self) -> StoredFolder | None:

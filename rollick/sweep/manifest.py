@@ -2,12 +2,13 @@
 
 import itertools
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from policies.errors import UsageError
 from rollick.config.files import dotted
 from rollick.store.paths import METRICS
-from rollick.sweep.folder import SweepFolder
+from rollick.sweep.folder import VERSION, SweepFolder
 from rollick.sweep.report import OUTPUTS
 from rollick.sweep.trials import Sweep, Trial, describe, plain
 
@@ -41,8 +42,15 @@ def claim(folder: SweepFolder, sweep: Sweep, token: str) -> dict[str, Trial]:
     names = (name for n in itertools.count() if (name := f"trial-{n:03d}") not in begun)
     trials = dict(sorted([*trials.items(), *zip(names, wanted.values(), strict=False)]))
     listed = {name: {"values": one.values, "seed": one.seed} for name, one in trials.items()}
-    folder.write_json(MANIFEST, {"token": token, "settings": settings, "trials": listed})
+    about = {"token": token, "begun_in": sweep.begun_in, "settings": settings, "trials": listed}
+    folder.write_json(MANIFEST, about)
     return trials
+
+
+def begun_in(folder: SweepFolder) -> int:
+    """The version of the files with which the folder's sweep began."""
+    stored = None if Path(folder.out).is_file() else folder.read_json(MANIFEST)
+    return VERSION if stored is None else stored.get("begun_in", 1)
 
 
 def is_shared(folder: SweepFolder, token: str) -> bool:

@@ -1,7 +1,7 @@
 """Ranks a sweep's trials, and writes the table, the plot and the best settings."""
 
 import textwrap
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from statistics import fmean
@@ -13,7 +13,7 @@ from rollick.config.validation import merge
 from rollick.store.folder import parse_metrics
 from rollick.store.paths import METRICS
 from rollick.sweep.folder import VERSION, Record, Status, SweepFolder
-from rollick.sweep.trials import Sweep, Trial, describe, plain
+from rollick.sweep.trials import Sweep, Trial, describe, plain, task_of
 from rollick.tools.plot import plot
 
 TABLE, RESULTS, PLOT, BEST = OUTPUTS = "results.txt", "results.json", "curves.png", "best.yaml"
@@ -22,7 +22,10 @@ MOST_CURVES = 10
 
 @dataclass(frozen=True)
 class Outcome:
-    """`score` is the last value of the metric, and `steps` where the run stands."""
+    """`score` is the last value of the metric, and `steps` where the run stands.
+
+    `stages_left` counts the stages of its curriculum after the one in which it had that score.
+    """
 
     name: str
     seed: int
@@ -31,13 +34,15 @@ class Outcome:
     error: str | None
     steps: int
     score: float | None
+    stages_left: int
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """The trials that differ only in their seed."""
+    """The trials that differ only in their seed. Scores compare only within one `task`."""
 
     trials: list[Outcome]
+    task: int
 
     @property
     def values(self) -> dict[str, Any]:
@@ -58,9 +63,20 @@ class Candidate:
 
 def outcome(folder: SweepFolder, name: str, trial: Trial, metric: str) -> Outcome:
     record, lines = folder.record(name) or Record(trial.values), _lines(folder, name)
-    scores = [line[metric] for line in lines if isinstance(line.get(metric), int | float)]
-    steps, score = lines[-1].get("steps", 0) if lines else 0, scores[-1] if scores else None
-    return Outcome(name, trial.seed, record.values, record.status, record.error, steps, score)
+    scored = next((one for one in lines[::-1] if isinstance(one.get(metric), int | float)), {})
+    stages_left = 0
+    if "stage" in scored and not metric.startswith("eval_"):
+        stages_left = len(trial.resolved.curriculum) - 1 - scored["stage"]
+    return Outcome(
+        name=name,
+        seed=trial.seed,
+        values=record.values,
+        status=record.status,
+        error=record.error,
+        steps=lines[-1].get("steps", 0) if lines else 0,
+        score=scored.get(metric),
+        stages_left=stages_left,
+    )
 
 
 def _lines(folder: SweepFolder, name: str) -> list[dict[str, Any]]:
@@ -78,32 +94,40 @@ def lacking(folder: SweepFolder, name: str, metric: str) -> str:
 
 
 def ranked(folder: SweepFolder, sweep: Sweep, trials: Mapping[str, Trial]) -> list[Candidate]:
-    """Best first. Candidates that have finished with every seed come before all others."""
-    groups: dict[str, list[Outcome]] = defaultdict(list)
+    """By task, and best first: those that have finished with every seed, then those that have
+    come further in their curriculum, and then by score.
+    """
+    tasks: dict[str, int] = {}
+    groups: dict[str, Candidate] = {}
     for name, trial in trials.items():
         key = name if sweep.section.population else plain(trial.values)
-        groups[key].append(outcome(folder, name, trial, sweep.metric))
+        task = tasks.setdefault(task_of(sweep, trial), len(tasks) + 1)
+        candidate = groups.setdefault(key, Candidate([], task))
+        candidate.trials.append(outcome(folder, name, trial, sweep.metric))
     sign = -1 if sweep.section.mode == "max" else 1
 
-    def order(one: Candidate) -> tuple[bool, bool, float, int]:
+    def order(one: Candidate) -> tuple[Any, ...]:
         steps = sum(trial.steps for trial in one.trials)
-        return not one.complete, one.score is None, sign * (one.score or 0), steps
+        left = sorted((trial.stages_left for trial in one.trials), reverse=True)
+        return one.task, not one.complete, one.score is None, left, sign * (one.score or 0), steps
 
-    return sorted(map(Candidate, groups.values()), key=order)
+    return sorted(groups.values(), key=order)
 
 
 def table(sweep: Sweep, candidates: Sequence[Candidate]) -> str:
     swept, seeds = sweep.section.swept, len(candidates[0].trials) > 1
     spread = ["lowest", "highest"] if seeds else []
     rows = [["rank", *swept, sweep.metric, *spread, "steps", "status", "trials"]]
-    for rank, one in enumerate(candidates, 1):
+    ranks = Counter[int]()
+    for one in candidates:
+        ranks[one.task] += 1
         numbers = [one.score]
         if seeds:
             numbers += [min(one.scores, default=None), max(one.scores, default=None)]
         counts = Counter(trial.status for trial in one.trials)
         rows.append(
             [
-                str(rank) if one.complete else "-",
+                str(ranks[one.task]) if one.complete else "-",
                 *(plain(one.values[key]).strip('"') for key in swept),
                 *("-" if number is None else f"{number:.5g}" for number in numbers),
                 f"{round(fmean(trial.steps for trial in one.trials)):,}",
@@ -111,10 +135,22 @@ def table(sweep: Sweep, candidates: Sequence[Candidate]) -> str:
                 " ".join(trial.name for trial in one.trials),
             ]
         )
+    notes = []
+    if any(trial.stages_left for one in candidates for trial in one.trials):
+        left = (" ".join(str(trial.stages_left) for trial in one.trials) for one in candidates)
+        rows = [[*row, cell] for row, cell in zip(rows, ["stages left", *left], strict=True)]
+    if len(ranks) > 1:
+        numbered = ["task", *(str(one.task) for one in candidates)]
+        rows = [[cell, *row] for row, cell in zip(rows, numbered, strict=True)]
+        notes.append(
+            "Scores from different environments or opponents do not compare, so each task is "
+            "ranked apart. To rank all, evaluate them on one task: see `eval.env_args`."
+        )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     failed = [trial for one in candidates for trial in one.trials if trial.status == "failed"]
-    return "\n".join([*lines, *(f"{trial.name} failed: {trial.error}." for trial in failed)])
+    notes += [f"{trial.name} failed: {trial.error}." for trial in failed]
+    return "\n".join([*lines, *notes])
 
 
 def write_results(folder: SweepFolder, sweep: Sweep, candidates: Sequence[Candidate]) -> None:
@@ -132,10 +168,11 @@ def write_results(folder: SweepFolder, sweep: Sweep, candidates: Sequence[Candid
 
 def write_best(
     folder: SweepFolder, sweep: Sweep, trials: Mapping[str, Trial], candidates: Sequence[Candidate]
-) -> None:
-    """Raises if no candidate has finished with all its seeds."""
-    if not (best := candidates[0]).complete:
-        folder.delete(BEST)
+) -> list[str]:
+    """Returns the files, one for each task. Raises if no candidate has finished with all seeds."""
+    folder.delete(BEST)
+    firsts = {one.task: one for one in reversed(candidates)}
+    if not any(one.complete for one in firsts.values()):
         done = [trial for one in candidates for trial in one.trials if trial.status == "done"]
         if done and all(trial.score is None for trial in done):
             raise UsageError(lacking(folder, done[0].name, sweep.metric))
@@ -143,6 +180,17 @@ def write_best(
             "No candidate has finished with all its seeds. Correct what made the trials fail, and "
             "give the same command again."
         )
+    written = []
+    for task, best in sorted(firsts.items()):
+        if best.complete:
+            written.append(BEST if len(firsts) == 1 else f"best-{task}.yaml")
+            folder.write(written[-1], _settings_file(folder, sweep, trials, best).encode())
+    return written
+
+
+def _settings_file(
+    folder: SweepFolder, sweep: Sweep, trials: Mapping[str, Trial], best: Candidate
+) -> str:
     first = best.trials[0]
     settings, names = trials[first.name].settings, ", ".join(one.name for one in best.trials)
     notes = [f"The best of its sweep: {sweep.metric} was {best.score:.5g}, in {names}."]
@@ -159,4 +207,4 @@ def write_best(
             f"  from step {change['steps']:,}, in {change['trial']}: {describe(change['values'])}"
         )
     head = "".join(f"# {line}\n" for line in [f"Rollick sweep result, format {VERSION}", *lines])
-    folder.write(BEST, (head + to_yaml(settings)).encode())
+    return head + to_yaml(settings)

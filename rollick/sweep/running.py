@@ -6,8 +6,6 @@ from collections.abc import Callable, Mapping
 
 from rollick.runtime.process import let_threads_sleep
 from rollick.runtime.tuning import open_tune
-from rollick.store import paths
-from rollick.store.object_store import parse_url
 from rollick.sweep import manifest, report
 from rollick.sweep.folder import Record, SweepFolder
 from rollick.sweep.trial_run import Assignment
@@ -16,9 +14,9 @@ from rollick.sweep.trials import Sweep, Trial, describe, to_train
 log = logging.getLogger("rollick")
 
 
-def run_sweep(sweep: Sweep, out: str, show: Callable[[str], None]) -> None:
+def run_sweep(sweep: Sweep, folder: SweepFolder, show: Callable[[str], None]) -> None:
     let_threads_sleep()
-    folder, token = SweepFolder(str(parse_url(out) or paths.output(out))), uuid.uuid4().hex
+    token = uuid.uuid4().hex
     with folder.locked():
         trials = manifest.claim(folder, sweep, token)
         try:
@@ -29,8 +27,8 @@ def run_sweep(sweep: Sweep, out: str, show: Callable[[str], None]) -> None:
         candidates = report.ranked(folder, sweep, trials)
         show(report.table(sweep, candidates))
         report.write_results(folder, sweep, candidates)
-        report.write_best(folder, sweep, trials, candidates)
-    show(f"Plot: {folder.place(report.PLOT)}\nBest settings: {folder.place(report.BEST)}")
+        best = report.write_best(folder, sweep, trials, candidates)
+    show(f"Plot: {folder.place(report.PLOT)}\nBest settings: {', '.join(map(folder.place, best))}")
 
 
 def _train(folder: SweepFolder, sweep: Sweep, trials: Mapping[str, Trial], token: str) -> None:

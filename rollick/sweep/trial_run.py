@@ -129,10 +129,10 @@ class TrialRun:
                 nonlocal last_round
                 place.check()
                 score = line.get(assignment.metric)
-                if every and line["steps"] // every > last_round and line["steps"] < total:
+                is_due = every and line["steps"] // every > last_round and line["steps"] < total
+                if every and is_due and score is not None:
                     last_round = line["steps"] // every
-                    if score is not None:
-                        self._report(Check(last_round, float(score)), record)
+                    self._report(Check(last_round, float(score)), record)
                 if self._order == "interrupt":
                     raise KeyboardInterrupt
                 return bool(self._order or self._ended_at)

@@ -1,18 +1,19 @@
 """From a sweep's settings to its trials, each checked as `train` would check it."""
 
 import json
-import logging
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from policies.errors import UsageError
 from rollick.config import resolve
-from rollick.config.schema import ReplaySettings, Settings
+from rollick.config.schema import Settings
 from rollick.config.validation import BadSetting, is_arguments, merge
 from rollick.runtime import search
+from rollick.sweep.folder import VERSION
 from rollick.sweep.schema import MOST_TRIALS, SweepSettings
+from rollick.training import tasks
 from rollick.training.plan import Plan, make_plan
 
 Values = Mapping[str, Any]
@@ -22,32 +23,40 @@ FIRST_CHECK, ROUND = 1 / 8, 1 / 10
 FIXED_IN_A_POPULATION = "algo", "env", "steps", "workers", "learners", "device", "eval", "model"
 # A round with fewer steps than this for each environment may be too short for its episodes.
 SHORT_ROUND = 2000
-
-log = logging.getLogger("rollick")
+OF_EPISODES = "return_mean", "length_mean", "learner_return_mean", "win_rate", "info_"
 
 
 @dataclass(frozen=True)
 class Trial:
     """`values` are the swept settings. `settings` are all that were given, for `train`.
 
-    `resolved` also has the defaults.
+    `resolved` also has the defaults, and `stored` is that as a run stores it.
     """
 
     values: dict[str, Any]
     seed: int
     settings: dict[str, Any]
     resolved: Settings
+    stored: dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Sweep:
-    """`base` has the settings that all trials share. Each reports to Tune after `every_steps`."""
+    """`base` has the settings that all trials share. Each reports to Tune after `every_steps`.
+
+    `begun_in` is the version of the sweep's files when it began.
+    """
 
     base: dict[str, Any]
     section: SweepSettings
     trials: list[Trial]
     metric: str
     every_steps: int | None
+    begun_in: int
+
+    @property
+    def is_evaluated(self) -> bool:
+        return self.metric.startswith("eval_")
 
 
 def plain(value: Any) -> str:
@@ -59,7 +68,8 @@ def describe(values: Values) -> str:
     return ", ".join(f"{key}={plain(value)}" for key, value in values.items())
 
 
-def plan_sweep(base: Values, section: SweepSettings) -> Sweep:
+def plan_sweep(base: Values, section: SweepSettings, begun_in: int = VERSION) -> Sweep:
+    """A sweep that began in version 1 goes on with the metric that it has acted on."""
     # Many small runs use cores better than few large ones, and do not depend on the machine.
     base = merge({"workers": 0}, base)
     draws = section.samples if section.ranges and not section.population else 1
@@ -75,23 +85,62 @@ def plan_sweep(base: Values, section: SweepSettings) -> Sweep:
         for values in {plain(values): values for values in found}.values():
             settings, plan = _check(base, values)
             for one in dict.fromkeys(section.seeds or [seed]):
-                trials.append(Trial(values, one, settings | {"seed": one}, plan.settings))
+                trials.append(_trial(values, one, settings, plan))
     all_settings = [trial.resolved for trial in trials]
-    metric = _metric(section, all_settings)
+    has_env = all(trial.stored["env"] for trial in trials)
+    needs_evaluation = has_env and (section.population or any(map(_moves, all_settings)))
+    metric = _metric(section, all_settings, bool(needs_evaluation) and begun_in > 1)
     interval = _interval(section, metric, all_settings)
-    if interval and section.population and not metric.startswith("eval_"):
-        _warn_of_short_rounds(interval, all_settings[0], metric)
-    return Sweep(dict(base), section, trials, metric, interval)
+    sweep = Sweep(dict(base), section, trials, metric, interval, begun_in)
+    if interval and begun_in > 1:
+        _refuse_unlike_scores(sweep)
+    return sweep
 
 
-def _warn_of_short_rounds(interval: int, settings: Settings, metric: str) -> None:
-    if (each := interval // (settings.envs_per_worker * settings.all_workers)) < SHORT_ROUND:
-        log.warning(
-            "Each environment is reset after a round, which is about %d of its steps, so `%s` "
-            "misses longer episodes. If there are any, raise `sweep.population.every_steps`, "
-            "lower `envs_per_worker`, or rank by evaluation with `eval.every_steps`.",
-            *(each, metric),
+def _trial(values: dict[str, Any], seed: int, settings: Values, plan: Plan) -> Trial:
+    return Trial(values, seed, {**settings, "seed": seed}, plan.settings, plan.stored_settings())
+
+
+def _refuse_unlike_scores(sweep: Sweep) -> None:
+    """Early stopping and a population compare trials with each other while they train."""
+    kind = "sweep.population" if sweep.section.population else "sweep.early_stopping"
+    found = {task_of(sweep, trial) for trial in sweep.trials}
+    first = sweep.trials[0]
+    if sweep.section.population:
+        for key, one in sweep.section.ranges.items():
+            varied = (merge(first.stored, {key: value}) for value in one.values)
+            found |= {task_of(sweep, replace(first, stored=stored)) for stored in varied}
+    if not sweep.is_evaluated and any(_moves(trial.resolved) for trial in sweep.trials):
+        raise UsageError(
+            f"`{kind}` cannot compare `{sweep.metric}`, as each trial has its own stage or "
+            "opponents. Leave `sweep.metric` out, so that trials are evaluated on one task."
         )
+    if len(found) > 1:
+        raise UsageError(
+            f"`{kind}` cannot compare scores from different environments or opponents. Set "
+            "`eval.every_steps`, and fix what the sweep varies for evaluation, in `eval.env_args`, "
+            "`eval.env`, `eval.wrappers` or `eval.opponents`."
+        )
+    each = (sweep.every_steps or 0) // (first.resolved.envs_per_worker * first.resolved.all_workers)
+    if sweep.section.population and sweep.metric.startswith(OF_EPISODES) and each < SHORT_ROUND:
+        raise UsageError(
+            f"Each environment is reset after a round, which is about {each} of its steps, so "
+            f"`{sweep.metric}` would miss longer episodes. Leave `sweep.metric` out, so that "
+            "members are evaluated, or raise `sweep.population.every_steps`."
+        )
+
+
+def task_of(sweep: Sweep, trial: Trial) -> str:
+    """Equal for trials whose scores compare, once they are in the same stage."""
+    if sweep.is_evaluated:
+        return tasks.evaluated_task(trial.stored)
+    own_past = trial.stored.get("self_play") and trial.values
+    return repr([tasks.trained_task(trial.stored, -1), trial.stored.get("data"), own_past])
+
+
+def _moves(settings: Settings) -> bool:
+    """Whether the task on which it trains depends on how far it has come."""
+    return bool(settings.curriculum or getattr(settings, "self_play", False))
 
 
 def _members(base: Values, section: SweepSettings, seed: int, size: int) -> list[Trial]:
@@ -107,9 +156,7 @@ def _members(base: Values, section: SweepSettings, seed: int, size: int) -> list
     for index, draw in enumerate(search.candidates({}, drawn, size, seed)):
         values = starts[index % len(starts)] | draw
         settings, plan = _check(base, values)
-        members.append(
-            Trial(values, seed + index, settings | {"seed": seed + index}, plan.settings)
-        )
+        members.append(_trial(values, seed + index, settings, plan))
     for key, one in section.ranges.items():
         for value in one.values:
             # A member goes on with all that it has stored, the defaults too.
@@ -152,8 +199,8 @@ def _only(stored: Values, given: Values) -> dict[str, Any]:
     return kept
 
 
-def _metric(section: SweepSettings, trials: list[Settings]) -> str:
-    evaluated = all(settings.eval.every_steps for settings in trials)
+def _metric(section: SweepSettings, trials: list[Settings], needs_evaluation: bool) -> str:
+    evaluated = needs_evaluation or all(settings.eval.every_steps for settings in trials)
     metric = section.metric or ("eval_return_mean" if evaluated else "return_mean")
     if metric.startswith("eval_") and not evaluated:
         raise UsageError(f"`sweep.metric` is {metric}, which needs `eval.every_steps`. Set that.")
@@ -185,11 +232,14 @@ def to_train(sweep: Sweep, trial: Trial) -> dict[str, Any]:
     """The trial's settings, with those that it needs to share a machine and to report."""
     needed: dict[str, Any] = {"device": "cuda" if trial.resolved.device == "cuda" else "cpu"}
     needed |= {"threads": trial.resolved.threads or 1, "steps": trial.resolved.steps}
-    if sweep.every_steps and not sweep.metric.startswith("eval_"):
+    if sweep.is_evaluated:
+        every = trial.resolved.eval.every_steps or sweep.every_steps or trial.resolved.steps
+        needed["eval"] = trial.settings.get("eval", {}) | {"every_steps": every}
+        if sweep.every_steps:  # the trial waits for its score at each check
+            needed["eval"]["parallel"] = False
+    elif sweep.every_steps:
         needed["checkpoint_every_steps"] = (
             trial.resolved.checkpoint_every_steps or sweep.every_steps
         )
-    if sweep.section.population and isinstance(trial.resolved, ReplaySettings):
-        needed["save_replay"] = trial.settings.get("save_replay", True)
     cluster_only = "address", "wait_timeout_s"
     return {key: x for key, x in trial.settings.items() if key not in cluster_only} | needed

@@ -1,13 +1,17 @@
 """Saves a run while it trains, and after it has failed."""
 
+import logging
+import shutil
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
+import psutil
 
 from policies.errors import RunError, UsageError
+from rollick.store import checkpoints
 from rollick.store.checkpoints import Checkpoint
 from rollick.store.folder import RunFolder
 from rollick.training.learner_handle import LearnerHandle
@@ -15,6 +19,13 @@ from rollick.training.metrics import Metrics
 from rollick.training.plan import Plan
 from rollick.training.reporting import Reporter
 from rollick.training.steering import Steering
+
+# A replay is saved if that leaves this much of the disk free, for checkpoints and for others.
+SPARE_BYTES = 10**8
+# On its way to the disk, a replay is copied about this many times.
+REPLAY_COPIES = 2
+
+log = logging.getLogger("rollick")
 
 
 class Checkpointer:
@@ -28,7 +39,11 @@ class Checkpointer:
         metrics: Metrics,
         reporter: Reporter,
         steering: Steering,
+        resumed: Checkpoint | None,
     ) -> None:
+        counters = resumed.counters if resumed else {}
+        self.evaluated_at: int | None = counters.get("evaluated_at")
+        self._replay_is_outdated = bool(counters.get("replay_is_outdated"))
         self._steering, self._steered_at = steering, steering.version
         self.last: Checkpoint | None = None
         self.tracker_id: str | None = None
@@ -67,6 +82,7 @@ class Checkpointer:
     def save_scores(self, scores: Mapping[str, float], scored: Checkpoint) -> None:
         """Saves with the `scores` of an earlier checkpoint, which may make that the best."""
         self._drain()
+        self.evaluated_at = scored.learner["steps"]
         if scores and self._metrics.is_best(scores["eval_return_mean"]):
             self._folder.save_best(scored)
         self._reporter.write_line(scores)
@@ -79,6 +95,22 @@ class Checkpointer:
         if self.last and not self.unsaved and self._steered_at != self._steering.version:
             self._write_checkpoint(self.last.learner, best=False)
 
+    def save_replay(self) -> None:
+        """As the run ends, after its checkpoint, which a failure here leaves whole."""
+        # With true, every checkpoint has saved it already.
+        if getattr(self._plan.settings, "save_replay", False) is not None or not self.last:
+            return
+        if not (size := self._learner.replay_bytes()):
+            return
+        disk = shutil.disk_usage(self._folder.path).free - SPARE_BYTES
+        if size > min(disk, psutil.virtual_memory().available / REPLAY_COPIES):
+            log.warning("There is no room to save the replay, which takes %.1f GB.", size / 1e9)
+            return
+        try:
+            checkpoints.save_replay(self._folder.path, self._learner.replay())
+        except RunError as error:
+            log.warning("The replay was not saved. %s", error)
+
     def _drain(self) -> None:
         while self._learner.pending:
             if self._learner.receive_report() and self._learner.pending:
@@ -87,8 +119,12 @@ class Checkpointer:
 
     def rescue(self) -> None:
         """After an exception, saves what the learner still has. No callback is run."""
-        if not self.unsaved:
-            return
+        if self.unsaved:
+            self._rescue_steps()
+        if not self._learner.group_failure:
+            self.save_replay()
+
+    def _rescue_steps(self) -> None:
         while self._learner.pending and not self._learner.group_failure:
             with suppress(RunError, UsageError):
                 self._learner.receive_report()
@@ -108,13 +144,24 @@ class Checkpointer:
         self, state: dict[str, Any], scores: Mapping[str, float]
     ) -> None:
         self._reporter.write_line(scores)
-        # In a run with evaluations, only a checkpoint that has one can be the best.
-        competes = bool(scores) or not self._plan.settings.eval.every_steps
-        best = competes and self._metrics.is_best(scores.get("eval_return_mean"))
-        self._write_checkpoint(state, best)
+        if scores:
+            self.evaluated_at = state["steps"]
+        self._write_checkpoint(state, self._is_best(scores))
+
+    def _is_best(self, scores: Mapping[str, float]) -> bool:
+        if self._plan.settings.eval.every_steps:  # then only an evaluation counts
+            return bool(scores) and self._metrics.is_best(scores["eval_return_mean"])
+        # Where the opponents or a callback keep changing the task, no earlier return compares.
+        if self._plan.is_self_play or self._steering.calls:
+            return True
+        return self._metrics.is_best(None)
 
     def _write_checkpoint(self, state: dict[str, Any], best: bool) -> None:
-        counters = self._metrics.state() | self._steering.state() | {"tracker_id": self.tracker_id}
+        counters = self._metrics.state() | self._steering.state()
+        counters |= {"tracker_id": self.tracker_id, "evaluated_at": self.evaluated_at}
+        if self._replay_is_outdated:
+            checkpoints.discard_replay(self._folder.path)
+            self._replay_is_outdated = False
         self._folder.save(checkpoint := self._plan.checkpoint(state, counters), best)
         self.last, self._steered_at = checkpoint, self._steering.version
         self.mark_saved()

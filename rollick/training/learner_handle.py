@@ -113,6 +113,13 @@ class LearnerHandle:
             state["algorithm"]["replay"] = {"parts": [state["algorithm"]["replay"], *parts]}
         return state
 
+    def replay(self) -> dict[str, Any]:
+        parts = self._ask_all("replay")
+        return {"parts": parts} if self._count > 1 else parts[0]
+
+    def replay_bytes(self) -> int:
+        return sum(self._ask_all("replay_bytes"))
+
     def model_arrays(self) -> dict[str, Any]:
         return self._gather([self._runtime.call(self.actors[0], "model_arrays")])[0]
 

@@ -9,10 +9,10 @@ from typing import Any
 
 from learner.report import Means, Report
 from rollick.store.checkpoints import Checkpoint
+from rollick.training.recent_episodes import RECENT, RecentEpisodes
 from rollick.training.summary import info_means
-from rollout.episodes import RolloutStats
+from rollout.episodes import Episode, RolloutStats, refuse_crashes
 
-RECENT = 100
 # A line of metrics is due when the number of batches has grown by this share. That gives a line
 # for each of the first 50 batches, and about 75 more for each tenfold after them.
 GROWTH_PER_LINE = 1 / 25
@@ -37,14 +37,12 @@ class Metrics:
         self.steps = self.sent = saved.get("steps", 0)
         self.updates, self.version = saved.get("updates", 0), saved.get("version", 0)
         self.episodes, self.time_s = saved.get("episodes", 0), saved.get("time_s", 0.0)
-        self.returns: deque[float] = deque(saved.get("returns", ()), RECENT)
-        self.lengths: deque[int] = deque(saved.get("lengths", ()), RECENT)
+        self.recent = RecentEpisodes(saved.get("returns", ()), saved.get("lengths", ()))
+        self._ended: deque[Episode] = deque(maxlen=RECENT)
         self.env_failures, self.best = saved.get("env_failures", 0), saved.get("best", -math.inf)
         self.statistics = Means()
         self._lags: list[float] = []
         self._lag = 0.0
-        self.infos: deque[dict[str, float] | None] = deque(maxlen=RECENT)
-        self.results: deque[float] = deque(maxlen=RECENT)
         self.spent: dict[str, float] = defaultdict(float)
         self._seconds = dict.fromkeys(STAGES, 0.0)
         self._steps_at_line, self._updates_at_start = self.steps, self.updates
@@ -62,13 +60,13 @@ class Metrics:
     def is_best(self, score: float | None) -> bool:
         """Whether no checkpoint so far had a higher score: by default, the mean recent return."""
         if score is None:
-            score = fmean(self.returns) if self.returns else -math.inf
+            score = fmean(self.recent.returns) if self.recent.returns else -math.inf
         self.best = max(self.best, score)
         return bool(score == self.best)
 
     def state(self) -> dict[str, Any]:
         """The counters that a checkpoint stores. `time_s` is that of the last line of metrics."""
-        recent = {"returns": list(self.returns), "lengths": list(self.lengths)}
+        recent = {"returns": list(self.recent.returns), "lengths": list(self.recent.lengths)}
         counters = ("episodes", "time_s", "env_failures", "best")
         return recent | {name: getattr(self, name) for name in counters}
 
@@ -80,7 +78,7 @@ class Metrics:
     @property
     def has_return_and_loss(self) -> bool:
         """A checkpoint keeps no losses, so after a resume they need a new update."""
-        return bool(self.returns and self.updates > self._updates_at_start)
+        return bool(self.recent.returns and self.updates > self._updates_at_start)
 
     def count_batch(self) -> bool:
         """Counts a batch that goes to the learner, and says whether it gets a line of metrics."""
@@ -94,16 +92,14 @@ class Metrics:
         self.sent += rollout_stats.steps
         self.episodes += len(rollout_stats.episodes)
         if rollout_stats.epoch == self.epoch:
-            recent = rollout_stats.episodes[-RECENT:]
-            self.returns.extend(episode.score for episode in recent)
-            self.lengths.extend(episode.length for episode in recent)
-            self.infos.extend(episode.info for episode in recent)
-            self.results.extend(one.result for one in recent if one.result is not None)
+            self.recent.add(rollout_stats)
         self._spend(rollout_stats.seconds)
+        self._ended.extend(rollout_stats.episodes[-RECENT:])
+        if rollout_stats.crashes:
+            refuse_crashes(self._ended, rollout_stats.crashes[-1])
 
     def forget_episodes(self) -> None:
-        for recent in (self.returns, self.lengths, self.infos, self.results):
-            recent.clear()
+        self.recent = RecentEpisodes()
 
     def add_report(self, report: Report) -> None:
         self.steps, self.updates, self.version = report.steps, report.updates, report.version
@@ -117,21 +113,22 @@ class Metrics:
             self.spent[stage] += more
 
     def reached(self, target: float | None) -> bool:
-        return target is not None and len(self.returns) == RECENT and fmean(self.returns) >= target
+        returns = self.recent.returns
+        return target is not None and len(returns) == RECENT and fmean(returns) >= target
 
     def progress(self) -> dict[str, Any]:
         """The first metrics of a line: how far the run has come, and its recent episodes."""
-        games = {}
-        if self.results:
-            wins = fmean(result == 1 for result in self.results)
-            games = {"learner_return_mean": fmean(self.returns), "win_rate": wins}
+        games, recent = {}, self.recent
+        if recent.results:
+            wins = fmean(result == 1 for result in recent.results)
+            games = {"learner_return_mean": fmean(recent.returns), "win_rate": wins}
         return {
             "steps": self.steps,
             "updates": self.updates,
             "time_s": self.time_s,
             "episodes": self.episodes,
-            "return_mean": fmean(self.returns) if self.returns else None,
-            "length_mean": fmean(self.lengths) if self.lengths else None,
+            "return_mean": fmean(recent.returns) if recent.returns else None,
+            "length_mean": fmean(recent.lengths) if recent.lengths else None,
             **games,
         }
 
@@ -151,7 +148,7 @@ class Metrics:
             "workers": workers,
             **self._seconds,
             "waiting_s": max(elapsed * (workers + 1) - sum(self._seconds.values()), 0.0),
-            **info_means(self.infos),
+            **info_means(self.recent.infos),
             **{name: x if math.isfinite(x) else None for name, x in self.statistics.items()},
         }
         self._lags, self._seconds, self._steps_at_line = [], dict.fromkeys(STAGES, 0.0), self.steps

@@ -15,7 +15,7 @@ from policies.spec import EnvSpec
 from rollick.algorithms.registry import find_algorithm
 from rollick.algorithms.spec import Algorithm
 from rollick.config import advice, env_roles, pairings, resolve
-from rollick.config.env_settings import NO_ENV, ChosenEnv, task_of
+from rollick.config.env_settings import NO_ENV, ChosenEnv
 from rollick.config.schema import ReplaySettings, Settings
 from rollick.config.validation import merge, validate
 from rollick.demos import fitting
@@ -29,7 +29,7 @@ from rollick.loading.vector_envs import find_vector_env
 from rollick.store import checkpoints, places
 from rollick.store.checkpoints import Checkpoint
 from rollick.store.stored_run import open_run
-from rollick.training import learner_inputs, trackers
+from rollick.training import learner_inputs, tasks, trackers
 from rollick.training.builder import Builder
 from rollout.envs.pool import Slot
 
@@ -81,8 +81,9 @@ class Environments:
 
 @dataclass(frozen=True)
 class Plan:
-    """`code` is the source of the user's own modules. `resumed_at` is the step that the run stood
-    at when it was opened, if it had a checkpoint.
+    """`code` is the source of the user's own modules. `contents` are checksums of training's task
+    and evaluation's. `resumed_at` is the step that the run stood at when it was opened, if it had
+    a checkpoint.
     """
 
     settings: Settings
@@ -93,6 +94,7 @@ class Plan:
     model_config: ModelConfig
     code: dict[str, Any]
     players: Players | None
+    contents: dict[str, int]
     resumed_at: int | None = None
 
     @property
@@ -102,6 +104,10 @@ class Plan:
     @property
     def source(self) -> EnvSource:
         return self.env.source
+
+    @property
+    def is_self_play(self) -> bool:
+        return bool(self.players and self.players.self_play)
 
     def stored_settings(self) -> dict[str, Any]:
         """What `config.yaml` holds. `env` or a `signal` is null where only Python can supply it."""
@@ -119,6 +125,7 @@ class Plan:
 
     def checkpoint(self, learner: dict[str, Any], counters: dict[str, Any]) -> Checkpoint:
         described = self.stored_settings(), self.env_spec, self.model_config
+        counters = counters | {"contents": self.contents}
         return Checkpoint(*described, learner, counters, self.code, self.env.fingerprint)
 
     def builder(self, steered: bool = False) -> Builder:
@@ -163,31 +170,41 @@ class Plan:
 
     def ready_to_resume(self, run: Path, checkpoint: Checkpoint) -> Checkpoint:
         """Adds the saved replay, and takes out what no longer holds under this plan."""
-        if isinstance(self.settings, ReplaySettings) and self.settings.save_replay:
+        # Otherwise this plan wrote it.
+        if self.resumed_at is not None and checkpoint.learner["steps"] <= self.resumed_at:
+            if self.settings.observation_statistics == "reset":
+                _reset_statistics(checkpoint.learner["model"])
+            self._forget_other_tasks(checkpoint)
+        wanted = isinstance(self.settings, ReplaySettings) and self.settings.save_replay is not False
+        if wanted and not checkpoint.counters.get("replay_is_outdated"):
             checkpoints.add_replay(run, checkpoint)
-        if self.resumed_at is None or checkpoint.learner["steps"] > self.resumed_at:
-            return checkpoint  # this plan wrote it
-        if self.settings.observation_statistics == "reset":
-            _reset_statistics(checkpoint.learner["model"])
-        for name in self._outdated_scores(checkpoint):
-            checkpoint.counters.pop(name, None)
         return checkpoint
 
-    def _outdated_scores(self, checkpoint: Checkpoint) -> tuple[str, ...]:
-        was, now = checkpoint.settings, self.stored_settings()
-        # A checkpoint of version 1 has no fingerprint, and its environment is taken to be the same.
+    def _forget_other_tasks(self, checkpoint: Checkpoint) -> None:
+        """What an older checkpoint does not say of its tasks is taken to be unchanged."""
+        counters, both = checkpoint.counters, (checkpoint.settings, self.stored_settings())
+        stage, contents = counters.get("stage", 0), counters.get("contents", self.contents)
         remade = checkpoint.fingerprint not in ("", self.env.fingerprint)
-        stage = checkpoint.counters.get("stage", 0)
-        if remade or len({task_of(env_roles.trained(one, stage)) for one in (was, now)}) > 1:
-            log.info(
-                "The environment has changed, so earlier scores are no longer the ones to beat."
-            )
-            return "best", "returns", "lengths"
-        how = [
-            one["eval"]["every_steps"] and (one["eval"]["longest"], env_roles.evaluated_task(one))
-            for one in (was, now)
-        ]
-        return ("best",) if how[0] != how[1] else ()
+        trained = {tasks.trained_task(one, stage) for one in both}
+        evaluated = {tasks.evaluated_task(one) if one["eval"]["every_steps"] else ""
+ for one in both}
+        other_training = len(trained) > 1 or contents["training"] != self.contents["training"]
+        other_evaluation = contents["evaluation"] != self.contents["evaluation"]
+        if remade or other_training:
+            counters.update(returns=(), lengths=(), replay_is_outdated=True)
+        other_scores = other_evaluation if self.settings.eval.every_steps else other_training
+        if remade or other_scores or len(evaluated) > 1:
+            log.info("The task has changed, so earlier scores are no longer the ones to beat.")
+            counters["best"] = -np.inf
+
+    def is_evaluated(self, checkpoint: Checkpoint) -> bool:
+        """False for a run that was ended during its last evaluation."""
+        steps, counters = checkpoint.learner["steps"], checkpoint.counters
+        if not checkpoint.settings["eval"]["every_steps"]:
+            return True
+        if "evaluated_at" not in counters:  # before version 3
+            return bool(counters["best"] > -np.inf)
+        return bool(counters["evaluated_at"] == steps)
 
 
 def _reset_statistics(arrays: dict[str, np.ndarray]) -> None:
@@ -298,7 +315,13 @@ def _plan(checked: Settings, env: Environments, env_spec: EnvSpec) -> Plan:
         code["algorithm"] = vars(stored_code.collect([settings.algo.rpartition(":")[0]]))
     if players := find_players(settings, env_spec):
         given.stored.update(players.stored)
-    return Plan(settings, algorithm, env, env_spec, given, config, code, players)
+    sources = env.stages[0].source, (env.evaluation or env.stages[0]).source
+    fixed, evaluated = (players.fixed, players.evaluated) if players else ([], [])
+    contents = {
+        "training": tasks.contents(sources[0], settings.env_files, fixed),
+        "evaluation": tasks.contents(sources[1], settings.env_files, evaluated or fixed),
+    }
+    return Plan(settings, algorithm, env, env_spec, given, config, code, players, contents)
 
 
 def _plan_from_policy(checked: Settings, env: Environments, run: str) -> Plan:

@@ -1,11 +1,8 @@
 """Sends lines of metrics to the run folder and the callbacks, and actors' notices to the log."""
 
 import logging
-import reprlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
-
-import numpy as np
 
 from rollick.store.folder import RunFolder
 from rollick.training.endings import CallbackExit
@@ -78,17 +75,17 @@ class Reporter:
             listener(self.last_line)
 
     def run_callbacks(self) -> None:
-        """Gives each the last line. One that returns a true value asks the run to stop."""
+        """Gives each the last line. One that returns True asks the run to stop."""
         self._called_at_s = self._metrics.time_s
         for callback in self.callbacks:
             try:
                 answer = callback(dict(self.last_line))
             except SystemExit as error:
                 raise CallbackExit(error.code) from error
-            if answer and not isinstance(answer, bool | np.bool_) and not self.stop_requested:
-                log.warning(
-                    "The callback returned %s, which counts as True and stops the run. "
-                    "To go on, return None.",
-                    reprlib.repr(answer),
-                )
-            self.stop_requested |= bool(answer)
+            self.stop_requested |= _is_true(answer)
+
+
+def _is_true(answer: Any) -> bool:
+    """A comparison of numpy's or torch's numbers gives their own True. A count is not True."""
+    is_scalar = getattr(answer, "shape", None) in ((), (1,))
+    return (answer.item() if is_scalar else answer) is True

@@ -152,8 +152,9 @@ class Steering:
         known: dict[str, Any] = {"steps": metrics.sent, "episodes": metrics.episodes}
         for key in (key for key in self.scores if key.startswith(STAGE_EVAL)):
             known[key.replace(STAGE_EVAL, "eval_", 1)] = self.scores[key]
-        if enough := len(metrics.returns) >= stage.min_episodes:
-            known = metrics.progress() | info_means(metrics.infos) | known
+        # A checkpoint keeps no `info` or results, so after a resume these count the new episodes.
+        if enough := len(metrics.recent.infos) >= stage.min_episodes:
+            known = metrics.progress() | info_means(metrics.recent.infos) | known
         for key in stage.until.keys() - known.keys():
             if not self._warned and (self.scores if key.startswith("eval_") else enough):
                 self._warned, close = True, nearest(key, known)

@@ -64,10 +64,9 @@ class Trainer:
         self.evaluations = Evaluations(
             plan, runtime, build_evaluator, self.steering, self.interrupts
         )
-        self._evaluated_at = -1
         self.reporter = Reporter(self.metrics, folder, self._count_workers)
         parts = self.learner, self.metrics, self.reporter, self.steering
-        self.checkpointer = Checkpointer(plan, folder, *parts)
+        self.checkpointer = Checkpointer(plan, folder, *parts, checkpoint)
 
     def _steered_builder(self) -> Builder:
         settings = self._builder.settings.model_copy(update=self.steering.learner_changes)
@@ -95,13 +94,18 @@ class Trainer:
                 self.learner.forget_batches(error)
 
     def _finish(self) -> None:
-        """At an ordinary end, the last policy is evaluated too."""
+        """At an ordinary end, the last policy is evaluated too, however often it was saved."""
         if self.reason and self.evaluations.under_way and self.evaluations.own_worker:
             self._receive_evaluation()
-        unscored = self.evaluations.parallel and self._evaluated_at != self.metrics.sent
-        if self.checkpointer.unsaved or (self.reason and unscored):
+        if self.checkpointer.unsaved or (self.reason and self._lacks_evaluation):
             self.checkpointer.save(self._evaluate if self.reason else None)
         self.checkpointer.amend()
+        self.checkpointer.save_replay()
+
+    @property
+    def _lacks_evaluation(self) -> bool:
+        evaluated = self.checkpointer.evaluated_at == self.metrics.sent
+        return bool(self.plan.settings.eval.every_steps) and not evaluated
 
     def _connect_to_learner(self) -> None:
         """A learner that does not answer is replaced, and with it all the others."""
@@ -120,7 +124,7 @@ class Trainer:
         checkpoint = self.plan.saved_in(self.folder.path)
         self.learner.start(checkpoint)
         self.metrics.reset(checkpoint)
-        self.checkpointer.last = None
+        self.checkpointer.last = self.checkpointer.evaluated_at = None
         if self.steering.epoch:  # the checkpoint's may be from another environment
             self.metrics.forget_episodes()
         self.reporter.rewind()
@@ -140,7 +144,9 @@ class Trainer:
         """Whether the run should end. At an ordinary end it also sets `reason`."""
         if self.reason is None:
             target = self.steering.settings.stop_return if self.steering.in_last_stage else None
-            if self.checkpointer.unsaved and self.metrics.reached(target):
+            # A run that is resumed at its target goes on, unless only its evaluation is missing.
+            is_new = self.checkpointer.unsaved or self._lacks_evaluation
+            if is_new and self.metrics.reached(target):
                 self.reason = "stop_return"
             elif self.metrics.sent >= self.plan.settings.steps:
                 self.reason = "steps"
@@ -177,7 +183,7 @@ class Trainer:
         self.metrics.env_failures += len(rollout_stats.crashes)
         if rollout_stats.crashes and rollout_stats.crashes[-1] != self._last_crash:
             self._last_crash = crash = rollout_stats.crashes[-1]
-            log.warning("An environment was replaced, and its episode dropped. %s", crash)
+            log.warning("An environment was replaced, which ended its episode. %s", crash)
         return rollout_stats
 
     def finish_batch(self, delivered: Sequence[tuple[Future, RolloutStats]]) -> Future:
@@ -218,7 +224,6 @@ class Trainer:
         request, self.evaluations.under_way = self.evaluations.under_way, None
         assert request and request.checkpoint
         if scores := self.evaluations.scores(request):
-            self._evaluated_at = request.checkpoint.learner["steps"]
             self.checkpointer.save_scores(scores, request.checkpoint)
 
     def _begin_next_stage(self) -> None:
@@ -310,7 +315,6 @@ class Trainer:
         worker = self.evaluations.own_worker or (ready[-1] if ready else None)
         if worker is None:
             return {}
-        self._evaluated_at = self.metrics.sent
         return self.evaluations.scores(self.evaluations.request(worker, self.learner.weights))
 
     def _count_workers(self) -> tuple[int, int]:

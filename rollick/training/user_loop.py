@@ -80,7 +80,9 @@ class UserLoop:
         self._add_line(learner)
         self._metrics.best = saved.best
         # With `eval.every_steps`, only an evaluation makes a checkpoint the best.
-        best = not self._plan.settings.eval.every_steps and self._metrics.is_best(None)
+        best = not self._plan.settings.eval.every_steps and (
+            self._plan.is_self_play or self._metrics.is_best(None)
+        )
         saved.folder.save(self._plan.checkpoint(learner.state(), self._metrics.state()), best)
         saved.best = self._metrics.best
         for line in self._lines[saved.lines :]:
@@ -93,7 +95,7 @@ class UserLoop:
         # `apply_gradients` leaves the learner's steps at 0, which would give a plot no axis.
         steps = metrics.sent if learner.updates and not learner.steps else learner.steps
         metrics.steps, metrics.updates = steps, learner.updates
-        line = metrics.progress() | info_means(metrics.infos)
+        line = metrics.progress() | info_means(metrics.recent.infos)
         if self._lines[-1:] != [line]:
             line["time_s"] = metrics.time_s = metrics.clock_s
             self._lines.append(line)

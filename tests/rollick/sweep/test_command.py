@@ -25,8 +25,10 @@ def test_a_search_is_stopped_continues_and_outlives_a_failed_trial(tmp_path):
         """
 steps: 1000
 env_args.reads: true
+callback: sim.py:trouble
 sweep:
-  grid: {env_args.pay: [1.5, 2, 1, -1]}
+  grid: {lr: [0.0015, 0.002, 0.001, 0.009]}
+  metric: lr
   early_stopping: {after_steps: 400}
   concurrent: 1
 """,
@@ -53,18 +55,18 @@ sweep:
     assert (out / "trial-000/trial.json").stat().st_mtime_ns == finished
     assert metrics(slow)[: len(before)] == before
     found = [(one["name"], one["status"], one["steps"] >= 1000) for one in outcomes(out)]
-    assert found == [
+    assert [*found[:2], *sorted(found[2:])] == [
         ("trial-001", "done", True),
         ("trial-000", "done", True),
         ("trial-002", "stopped", False),
         ("trial-003", "failed", False),
     ]
     assert done.stdout.startswith((out / "results.txt").read_text())
-    assert "the simulator broke" in done.stdout
+    assert "the callback broke" in done.stdout
     assert (out / "curves.png").read_bytes().startswith(b"\x89PNG")
     best = read_settings(out / "best.yaml")
     best["env_args"]["reads"] = False
-    assert rollick.train(settings=best, steps=50, out=tmp_path / "a").metrics["return_mean"] == 2
+    assert rollick.train(settings=best, steps=50, out=tmp_path / "a").metrics["lr"] == 0.002
 
 
 def test_a_population_replaces_its_worst_member(tmp_path):
@@ -73,8 +75,9 @@ def test_a_population_replaces_its_worst_member(tmp_path):
         """
 steps: 1000
 sweep:
-  grid: {env_args.pay: [1, 100]}
-  random: {env_args.pay: {uniform: [1, 100]}}
+  grid: {lr: [0.001, 0.1]}
+  random: {lr: {uniform: [0.001, 0.1]}}
+  metric: lr
   population: {size: 2, every_steps: 200, resample: 0}
 """,
     )
@@ -85,14 +88,14 @@ sweep:
     for member in outcomes(out):
         assert member["status"] == "done" and member["steps"] >= 1000
         history = json.loads((out / member["name"] / "trial.json").read_text())["history"]
-        assert history[0] == {"steps": 0, "trial": "trial-001", "values": {"env_args.pay": 100}}
-        lines, pay = metrics(out / member["name"]), member["values"]["env_args.pay"]
-        assert lines[0]["return_mean"] == 100 and 1 < pay <= 100
+        assert history[0] == {"steps": 0, "trial": "trial-001", "values": {"lr": 0.1}}
+        lines, lr = metrics(out / member["name"]), member["values"]["lr"]
+        assert lines[0]["lr"] == 0.1 and 0.001 < lr <= 0.1
         assert [line["steps"] for line in lines] == sorted(line["steps"] for line in lines)
-        assert checkpoints.latest(out / member["name"]).settings["env_args"] == {"pay": pay}
-    assert "from step 0, in trial-001: env_args.pay=100" in (out / "best.yaml").read_text()
-    best = outcomes(out)[0]["values"]["env_args.pay"]
-    assert read_settings(out / "best.yaml")["env_args"] == {"pay": best}
+        assert checkpoints.latest(out / member["name"]).settings["lr"] == lr
+    assert "from step 0, in trial-001: lr=0.1" in (out / "best.yaml").read_text()
+    best = outcomes(out)[0]["values"]["lr"]
+    assert read_settings(out / "best.yaml")["lr"] == best
 
 
 @pytest.mark.cluster

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -13,11 +14,12 @@ from rollick.sweep import manifest, report
 from rollick.sweep.folder import Record, SweepFolder
 from rollick.sweep.population import take_over
 from rollick.sweep.schema import read_sweep
-from rollick.sweep.trials import plan_sweep
+from rollick.sweep.trials import plan_sweep, to_train
 from tests.helpers import ENVS, ROOT, metrics, train
 
 BASE = f"algo: ppo\nenv: {ENVS}:Counter\nsteps: 1000\n"
 LR = "random: {lr: {log_uniform: [1e-5, 1e-2]}}"
+CURRICULUM = {"curriculum": [{"env_args": {"length": 4}, "until": {"return_mean": 9}}, {}]}
 
 
 @pytest.fixture
@@ -67,11 +69,50 @@ def test_the_metric_and_the_checks_follow_evaluation(plan):
     assert (evaluated.metric, evaluated.every_steps) == ("eval_return_mean", 200)
 
 
-def test_a_population_warns_of_rounds_that_cut_episodes(plan, caplog):
-    plan(f"{LR}, population: {{size: 2}}", steps=10**7)
-    assert "is reset after a round" not in caplog.text
-    plan(f"{LR}, population: {{size: 2}}", envs_per_worker=4)
-    assert "about 25 of its steps" in caplog.text
+@pytest.mark.parametrize(
+    ("section", "overrides", "every_steps"),
+    [
+        (f"{LR}, population: {{size: 2}}", {}, 100),
+        ("seeds: [0]", CURRICULUM, 1000),
+        ("seeds: [0], early_stopping: true", CURRICULUM, 125),
+        ("seeds: [0], early_stopping: true", {"eval.every_steps": 50, "eval.parallel": True}, 50),
+    ],
+)
+def test_trials_are_evaluated_where_their_own_returns_do_not_compare(
+    plan, section, overrides, every_steps
+):
+    sweep = plan(section, **overrides)
+    evaluation = to_train(sweep, sweep.trials[0])["eval"]
+    assert sweep.metric == "eval_return_mean" and evaluation["every_steps"] == every_steps
+    assert not evaluation.get("parallel")
+
+
+def finish(folder, trials, lines):
+    for (name, trial), line in zip(trials.items(), lines, strict=True):
+        folder.write_record(name, Record(trial.values, "done"))
+        folder.write(f"{name}/metrics.jsonl", json.dumps(line).encode())
+
+
+def test_a_high_return_in_an_early_stage_does_not_win(plan, folder):
+    sweep = plan("grid: {lr: [0.1, 0.2, 0.3]}, metric: return_mean", **CURRICULUM)
+    trials = manifest.claim(folder, sweep, "a")
+    finish(folder, trials, [{"stage": s, "return_mean": x} for s, x in [(0, 9), (1, 2), (1, 3)]])
+    assert [one.values["lr"] for one in report.ranked(folder, sweep, trials)] == [0.3, 0.2, 0.1]
+
+
+@pytest.mark.parametrize("pinned", [False, True])
+def test_each_task_is_ranked_apart(plan, folder, pinned):
+    evaluation = {"eval.every_steps": 500} | ({"eval.env_args.length": 3} if pinned else {})
+    sweep = plan("grid: {env_args.length: [2, 4], lr: [0.1, 0.2]}", **evaluation)
+    trials = manifest.claim(folder, sweep, "a")
+    scores = {(2, 0.1): 2, (2, 0.2): 1, (4, 0.1): 3, (4, 0.2): 4}
+    lines = [{"eval_return_mean": scores[tuple(one.values.values())]} for one in trials.values()]
+    finish(folder, trials, lines)
+    names = report.write_best(folder, sweep, trials, report.ranked(folder, sweep, trials))
+    best = [read_settings(Path(folder.place(name))) for name in names]
+    found = [(one["env_args"]["length"], one["lr"]) for one in best]
+    assert found == ([(4, 0.2)] if pinned else [(2, 0.1), (4, 0.2)])
+    assert (folder.read("best.yaml") is not None) == pinned
 
 
 @pytest.mark.parametrize(
@@ -96,6 +137,15 @@ def test_a_population_warns_of_rounds_that_cut_episodes(plan, caplog):
         (f"{LR}, population: true, seeds: [0]", {}, "`sweep.seeds` does not go with"),
         (f"{LR}, population: true, grid: {{lr: [1]}}", {}, "not within `sweep.random.lr`"),
         ("random: {model.hidden: {choice: [[4], [8]]}}, population: true", {}, "cannot vary"),
+        (f"{LR}, population: {{size: 2}}, metric: return_mean", {}, "would miss longer episodes"),
+        ("seeds: [0], early_stopping: true, metric: return_mean", CURRICULUM, "its own stage"),
+        ("grid: {env_args.length: [2, 4]}, early_stopping: true", {}, "different environments"),
+        (
+            "grid: {env_args.length: [2]}, random: {env_args.length: {integers: [2, 4]}}, "
+            "population: {size: 2}",
+            {},
+            "different environments",
+        ),
     ],
 )
 def test_mistakes_are_named(plan, section, overrides, message):
@@ -122,7 +172,7 @@ def test_a_sweep_that_has_begun_may_only_grow(plan, folder):
     ("name", "content", "message"),
     [
         ("sweep.json", b"{", "is damaged"),
-        ("sweep.json", b'{"version": 2}', "newer Rollick"),
+        ("sweep.json", b'{"version": 3}', "newer Rollick"),
         ("best.yaml", b"mine", "holds best.yaml, and no sweep"),
     ],
 )
@@ -133,12 +183,20 @@ def test_a_folder_that_is_not_ours_is_left_alone(plan, folder, name, content, me
     assert folder.read(name) == content
 
 
-def test_a_stored_sweep_of_version_1_continues(folder, monkeypatch):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_sweep_continues(folder, monkeypatch, version):
     monkeypatch.chdir(ROOT)
-    shutil.copytree("tests/data/sweep-1", folder.out)
-    sweep = plan_sweep(*read_sweep(ROOT / "tests/data/sweep-1/sweep.yaml", {"steps": 100_000}))
+    shutil.copytree(f"tests/data/sweep-{version}", folder.out)
+    given = read_sweep(Path(folder.place("sweep.yaml")), {"steps": 100_000})
+    sweep = plan_sweep(*given, manifest.begun_in(folder))
     first = manifest.claim(folder, sweep, "a")["trial-000"]
     assert folder.record("trial-000") == Record(first.values, "done") and first.seed == 0
+    assert manifest.begun_in(folder) == version
+
+
+def test_a_sweep_that_began_in_version_1_keeps_its_metric(tmp_path):
+    (file := tmp_path / "sweep.yaml").write_text(f"{BASE}sweep: {{{LR}, population: {{size: 2}}}}")
+    assert plan_sweep(*read_sweep(file, {}), begun_in=1).metric == "return_mean"
 
 
 @pytest.mark.parametrize(("mode", "best"), [("max", 0.2), ("min", 0.1)])

@@ -75,9 +75,14 @@ def test_an_ordinary_end_gives_its_reason(reason, said, more, tmp_path, caplog):
     assert_saved(tmp_path, said)
 
 
-def test_a_callback_that_returns_a_count_stops_the_run_with_a_warning(tmp_path, caplog):
-    assert run(tmp_path, callback=lambda line: 412).reason == "callback"
-    assert caplog.text.count("The callback returned 412, which counts as True") == 1
+@pytest.mark.parametrize("answer", [412, 1, "text", [True], np.ones(3), np.True_, torch.ones(1) > 0])
+def test_only_true_from_a_callback_stops_the_run(tmp_path, answer):
+    is_true = answer is np.True_ or torch.is_tensor(answer)
+    reason = rollick.train(
+        "ppo", Counter, steps=100, workers=0, out=tmp_path, settings=small("ppo"),
+        callback=lambda line: answer,
+    ).reason
+    assert reason == ("callback" if is_true else "steps")
 
 
 @pytest.mark.parametrize("algo", ["ppo", "dqn", "sac"])
