@@ -175,7 +175,9 @@ class Plan:
             if self.settings.observation_statistics == "reset":
                 _reset_statistics(checkpoint.learner["model"])
             self._forget_other_tasks(checkpoint)
-        wanted = isinstance(self.settings, ReplaySettings) and self.settings.save_replay is not False
+        wanted = (
+            isinstance(self.settings, ReplaySettings) and self.settings.save_replay is not False
+        )
         if wanted and not checkpoint.counters.get("replay_is_outdated"):
             checkpoints.add_replay(run, checkpoint)
         return checkpoint
@@ -186,8 +188,9 @@ class Plan:
         stage, contents = counters.get("stage", 0), counters.get("contents", self.contents)
         remade = checkpoint.fingerprint not in ("", self.env.fingerprint)
         trained = {tasks.trained_task(one, stage) for one in both}
-        evaluated = {tasks.evaluated_task(one) if one["eval"]["every_steps"] else ""
- for one in both}
+        evaluated = {
+            tasks.evaluated_task(one) if one["eval"]["every_steps"] else "" for one in both
+        }
         other_training = len(trained) > 1 or contents["training"] != self.contents["training"]
         other_evaluation = contents["evaluation"] != self.contents["evaluation"]
         if remade or other_training:

@@ -9,6 +9,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+import torch
 
 import rollick
 from rollick.store import checkpoints
@@ -75,11 +76,18 @@ def test_an_ordinary_end_gives_its_reason(reason, said, more, tmp_path, caplog):
     assert_saved(tmp_path, said)
 
 
-@pytest.mark.parametrize("answer", [412, 1, "text", [True], np.ones(3), np.True_, torch.ones(1) > 0])
+@pytest.mark.parametrize(
+    "answer", [412, 1, "text", [True], np.ones(3), np.True_, torch.ones(1) > 0]
+)
 def test_only_true_from_a_callback_stops_the_run(tmp_path, answer):
     is_true = answer is np.True_ or torch.is_tensor(answer)
     reason = rollick.train(
-        "ppo", Counter, steps=100, workers=0, out=tmp_path, settings=small("ppo"),
+        "ppo",
+        Counter,
+        steps=100,
+        workers=0,
+        out=tmp_path,
+        settings=small("ppo"),
         callback=lambda line: answer,
     ).reason
     assert reason == ("callback" if is_true else "steps")

@@ -102,7 +102,11 @@ def test_crashed_episodes_count_and_many_end_the_run(tmp_path):
     def run(name, every):
         settings = small("ppo", envs_per_worker=64)
         return rollick.train(
-            "ppo", partial(Crashing, every), steps=4000, workers=1, out=tmp_path / name,
+            "ppo",
+            partial(Crashing, every),
+            steps=4000,
+            workers=1,
+            out=tmp_path / name,
             settings=settings,
         )
 
@@ -189,7 +193,12 @@ def test_a_run_that_ends_keeps_its_replay(tmp_path, how):
     settings = small("dqn", replay_size=1000)
     try:
         rollick.train(
-            "dqn", f"{ENVS}:Counter", steps=100, workers=0, out=tmp_path, settings=settings,
+            "dqn",
+            f"{ENVS}:Counter",
+            steps=100,
+            workers=0,
+            out=tmp_path,
+            settings=settings,
             callback=fail,
         )
     except ZeroDivisionError:
