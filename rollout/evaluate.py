@@ -45,6 +45,10 @@ class Step(NamedTuple):
     counted: list[Episode]
 
 
+def any_whole(episodes: list[Episode]) -> bool:
+    return not all(episode.crashed for episode in episodes)
+
+
 def random_play(seed: int) -> Select:
     return partial(_uniform, noise=Noise(seed))
 
@@ -165,7 +169,7 @@ class Evaluator:
             time_step = envs.step(actions)
             self.look(pool.envs[0])
             finished = episode_tracker.add(before.live, time_step)
-            pool.credit(len(owed), bool(finished))
+            pool.credit(len(owed), any_whole(finished))
             endless = np.flatnonzero(episode_tracker.lengths >= self.longest).tolist()
             finished += [episode_tracker.close(env) for env in endless]
             counted = [

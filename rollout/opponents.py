@@ -13,7 +13,6 @@ from policies.config import Game, OpponentWeights
 from policies.model import acting_tensors, unpack
 from policies.policy import Output, Policy
 from policies.spec import EnvSpec
-from rollout.batch import Batch
 from rollout.envs.base import GroupStep
 from rollout.episodes import Episode
 from rollout.inference import PolicyRunner, Select
@@ -36,22 +35,29 @@ class Opposition:
 
 
 class Seats:
-    """Our policy plays one team in each environment, and the `slots` take the teams in turn."""
+    """Our policy plays one team in each environment: at first the one that `games` numbers."""
 
-    def __init__(self, env_spec: EnvSpec, teams: Teams, slots: np.ndarray) -> None:
-        self.teams, self.seats = teams, slots % len(teams)
+    def __init__(self, env_spec: EnvSpec, teams: Teams, games: np.ndarray) -> None:
+        self.teams, self.seats = teams, games % len(teams)
         team_of = {env_spec.agents[place]: at for at, team in enumerate(teams) for place in team}
-        self.ours = {
-            group: self.seats[:, None] == [team_of[agent] for agent in spec.agents]
+        self._teams_of = {
+            group: np.array([team_of[agent] for agent in spec.agents])
             for group, spec in env_spec.groups.items()
         }
+        self.ours = {group: self.seats[:, None] == of for group, of in self._teams_of.items()}
+
+    def move_on(self, env: int) -> None:
+        """In that environment's next game, we play the next team."""
+        self.seats[env] = seat = (self.seats[env] + 1) % len(self.teams)
+        for group, teams in self._teams_of.items():
+            self.ours[group][env] = teams == seat
 
     def merged(self, group: str, ours: Choice, theirs: Choice) -> Choice:
         return _where(self.ours[group].ravel(), ours, theirs)
 
-    def without(self, group: str, batch: Batch) -> Batch:
+    def only_ours(self, group: str, group_step: GroupStep) -> GroupStep:
         """Nothing is learned from the opponent's rows."""
-        return batch._replace(live=batch.live & self.ours[group])
+        return group_step._replace(live=group_step.live & self.ours[group].ravel())
 
     def with_result(self, episode: Episode) -> Episode:
         """With our team's mean return alone, and the result: the highest such return wins."""
@@ -121,13 +127,15 @@ class Opponents(Seats):
         return choice
 
     def finish(self, episode: Episode) -> Episode:
-        """Returns it with its result, and draws that environment's next opponent."""
+        """Returns it with its result, and gives that environment its next seat and opponent."""
         episode, env = self.with_result(episode), episode.env
-        if self.past and self.playing[env] == POOL and env not in self.mixed:
+        is_whole = not episode.crashed and env not in self.mixed
+        if self.past and self.playing[env] == POOL and is_whole:
             self._games.append(Game(self.past.rating, episode.result or 0.0, self.past.number))
             self.owed -= 1
         self.mixed.discard(env)
         self.playing[env] = self._draw()
+        self.move_on(env)
         return episode
 
     def games(self) -> tuple[Game, ...]:

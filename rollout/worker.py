@@ -26,11 +26,10 @@ from rollout.device.policies import DevicePolicies, acting_device
 from rollout.envs.adapters import adapt
 from rollout.envs.base import Envs, GroupStep, MakeEnv, TimeStep, blame
 from rollout.envs.batched import BatchedEnvs
-from rollout.envs.horizon import HorizonWatch
 from rollout.envs.pool import Call, Pool, Slot
 from rollout.envs.watchdog import Watchdog
 from rollout.episodes import Episode, EpisodeTracker, RolloutStats
-from rollout.evaluate import MOST_SLOTS, Evaluator, play_against
+from rollout.evaluate import MOST_SLOTS, Evaluator, any_whole, play_against
 from rollout.exploration import ladder_places, selector
 from rollout.inference import PolicyRunner, acting_threads
 from rollout.opponents import Opponents, Opposition
@@ -101,7 +100,6 @@ class Worker:
         buffer = TurnBuffer if self.turns else RestartBuffer if self.restarts else RolloutBuffer
         self.buffers: dict[str, Any] = {group: buffer(config.unroll) for group in env_spec.groups}
         self.episode_tracker = EpisodeTracker(env_spec, envs)
-        self.horizon = None if model_config.clock else HorizonWatch()
         self.noise, self.serial = Noise(seed), 0
         # A worker with a process to itself has no caller whose state it must put back.
         self.process = nullcontext() if config.workers else ProcessState(seed)
@@ -156,6 +154,7 @@ class Worker:
             self.on_device.load(weights.vector)
         if self.opponent and weights.opponent:
             self.opponent.offer(weights.opponent)
+        self.episode_tracker.catch_up(weights.steps)
         with self.process, self.watchdog.watching():
             playing = time.perf_counter()
             places = ladder_places(*rank, len(self.slots))
@@ -176,11 +175,15 @@ class Worker:
         seconds["shipping_s"] = time.perf_counter() - began - playing_s
         notices, self.notices = self.notices, []
         notices += [(logging.WARNING, message) for message in self.pool.new_notices()]
-        if self.horizon and self.horizon.warning:
-            notices.append((logging.WARNING, self.horizon.warning))
-            self.horizon = None
         return rollout, RolloutStats(
-            steps, weights.version, episodes, seconds, crashes, tuple(notices), self.epoch
+            steps,
+            weights.version,
+            episodes,
+            seconds,
+            crashes,
+            notices=tuple(notices),
+            epoch=self.epoch,
+            under_way=self.episode_tracker.under_way(self.config.index, self.config.seed),
         )
 
     def _gather(
@@ -194,9 +197,10 @@ class Worker:
         with blame(self.pool.name, [None]):
             for stepped, time_step in gatherer.steps_played():
                 episodes += (ended := self.episode_tracker.add(stepped, time_step))
-                self.pool.credit(len(self.slots), bool(ended))
+                self.pool.credit(len(self.slots), any_whole(ended))
         if error:
-            self.episode_tracker.add(np.zeros(len(self.slots), bool), gatherer.host.replace(error))
+            replaced = gatherer.host.replace(error)
+            episodes += self.episode_tracker.add(np.zeros(len(self.slots), bool), replaced)
             gatherer.restart()
         groups = {g: by_environment(one, len(self.slots)) for g, one in gatherer.take().items()}
         rows = self._in_columns_time(groups)
@@ -237,17 +241,17 @@ class Worker:
             if self.model_config.clock:
                 self.clock = (self.clock + 1) * before.live[:, None]
             for group, buffer in self.buffers.items():
-                group_step = self._with_clock(after.groups[group])
-                buffer.write(before.groups[group], *choices[group], group_step)
+                acted = before.groups[group]
+                if opponent:
+                    acted = opponent.only_ours(group, acted)
+                buffer.write(acted, *choices[group], self._with_clock(after.groups[group]))
             if after.restarted:
                 self._restart(after.restarted)
             for buffer in self.buffers.values():
                 full |= buffer.full
             ended = self.episode_tracker.add(before.live, after)
             episodes += map(opponent.finish, ended) if opponent else ended
-            if self.horizon and (ended or self.horizon.steps_left):
-                self.horizon.add(before, after, ended, self.episode_tracker.lengths)
-            self.pool.credit(len(self.slots), bool(ended))
+            self.pool.credit(len(self.slots), bool(ended) and any_whole(ended))
             joint_rows.append(self._joint_row(self.time_step))
         return joint_rows, episodes, stepping_s
 
@@ -281,8 +285,6 @@ class Worker:
         groups = {
             g: by_environment(buffer.batch, len(self.slots)) for g, buffer in self.buffers.items()
         }
-        if self.opponent:
-            groups = {group: self.opponent.without(group, batch) for group, batch in groups.items()}
         if self.restarts:
             return self._in_columns_time(groups)
         if self.turns:  # columns keep their own time, so there are no joint rows
@@ -380,8 +382,7 @@ class Worker:
         """Ends training's episodes as a time limit would, but does not count them."""
         every = range(len(self.slots))
         self.time_step, self.must_reset = self.time_step.without(every), True
-        for env in every:
-            self.episode_tracker.close(env)
+        self.episode_tracker.cut()
 
     def _reopen(self) -> None:
         """The next rollout still begins with the final rows of the episodes that were cut."""
