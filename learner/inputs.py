@@ -1,7 +1,8 @@
 """Views of a batch of tensors as the networks take them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +11,10 @@ from torch import Tensor
 from policies import data_parallel
 from policies.policy import Inputs
 from policies.spec import AGENT_PART, CLOCK_PART
-from rollout.batch import Batch, MultiAgentBatch, map_arrays
+from rollout.batch import Batch, MultiAgentBatch, leaves, map_arrays
+
+# A batch is valued and shuffled in chunks of this size, so that no whole copy of it is made.
+MOST_NUMBERS_AT_ONCE = 2**22
 
 
 def policy_inputs(batch: Batch) -> Inputs:
@@ -89,6 +93,27 @@ def sum_of_means(means: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
         shares = data_parallel.shares(torch.stack([live.sum() for _, live in means]))
         terms = [term * share for term, share in zip(terms, shares, strict=True)]
     return sum(terms[1:], terms[0])
+
+
+def in_chunks(function: Callable[..., list[Tensor]], *trees: Any) -> list[Tensor]:
+    """`function` of samples `[N, ...]`, over `[T, B, A, ...]`, a few columns at a time."""
+    tensors = [tensor for tree in trees for tensor in leaves(tree)]
+    length, envs, agents = tensors[0].shape[:3]
+    size, results = columns_at_once(tensors), []
+    for start in range(0, envs, size):
+        columns = partial(_samples_of, slice(start, start + size))
+        found = function(*(map_arrays(columns, tree) for tree in trees))
+        results.append([x.view(length, -1, agents, x.shape[1]) for x in found])
+    return [torch.cat(chunks, dim=1) for chunks in zip(*results, strict=True)]
+
+
+def _samples_of(columns: slice, tensor: Tensor) -> Tensor:
+    return as_samples(tensor[:, columns])
+
+
+def columns_at_once(tensors: list[Tensor]) -> int:
+    """How many columns of these `[T, B, ...]` tensors make one chunk."""
+    return max(MOST_NUMBERS_AT_ONCE // sum(t.numel() // t.shape[1] for t in tensors), 1)
 
 
 def split_columns(tensor: Tensor, count: int) -> Tensor:

@@ -133,6 +133,7 @@ class Learner:
         """The same without the weights. Several learners are all given the same rollouts."""
         began = time.perf_counter()
         lag = self.version - sum(rollout.version for rollout in rollouts) / len(rollouts)
+        self._watch_horizon(rollouts)
         delivery = self._delivery(rollouts)
         learning = time.perf_counter()
         with data_parallel.learning_in(self.group):
@@ -146,6 +147,13 @@ class Learner:
             self._reported, statistics = now, self.statistics()
         seconds = {"shipping_s": learning - began, "learning_s": now - learning}
         return self._report(lag, seconds, statistics)
+
+    def _watch_horizon(self, rollouts: Sequence[Rollout]) -> None:
+        horizon, data = self.update.horizon, self.update.data
+        found = horizon.watch_data(data.demos) if data and not self.steps else []
+        if found := found + horizon.watch(rollouts):
+            self.notices += found
+            self.update.start_clocks()
 
     def _learn(self, delivery: Delivery, games: Sequence[Game]) -> None:
         if self.update.data and not self.steps:
@@ -196,6 +204,8 @@ class Learner:
     def compute_gradients(self, batch: Rollout) -> dict[str, np.ndarray]:
         """The gradient of the loss on one rollout, by parameter name. Nothing is changed."""
         rows = self._clipped(self.uploader.joined([batch]))
+        if self.update.horizon.is_found:
+            rows = self.update.horizon.with_clock(rows, [batch], range(rows.live.shape[1]))
         self.update.progress = self.progress
         with naming_files(self.config.user_files):
             minibatch = self.update.whole_batch(rows)
@@ -220,6 +230,8 @@ class Learner:
         rows = self._clipped(
             self.uploader.joined(share.padded(rollouts) if self.group else rollouts)
         )
+        if self.update.horizon.is_found:
+            rows = self.update.horizon.with_clock(rows, rollouts, share.own(len(columns)))
 
         def on_host() -> MultiAgentBatch:
             if rows.live.is_cpu and not is_padded:
@@ -310,6 +322,7 @@ class Learner:
             "optimizer": self.optimizer.to_arrays(),
             "algorithm": self.update.to_arrays(),
             "streams": self.streams.to_arrays(),
+            "horizon": self.update.horizon.to_arrays(),
             "league": self.opponent_pool.to_arrays() if self.opponent_pool else None,
         }
 
@@ -337,6 +350,9 @@ class Learner:
             self.opponent_pool.load_arrays(state["league"], list(self.model.policies.values()))
         if notice := self.update.load_arrays(state["algorithm"]):
             self.notices.append((logging.WARNING, notice))
+        if moments := state.get("horizon"):
+            self.update.horizon.load_arrays(moments)
+            self.update.start_clocks()
 
     def _added_losses(self) -> dict[str, nn.Module]:
         return {f"{g}/{k}": loss for g, own in self.step.added.items() for k, loss in own.items()}

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from policies.errors import UsageError
 from policies.heads import QPolicy, StochasticPolicy, make_policy
 from policies.networks.critics import CRITICS, Critic
 from policies.networks.encoders import Encoder, ImageEncoder, VectorEncoder
+from policies.networks.horizon import HorizonValue
 from policies.networks.layers import Layer, LayeredMLP
 from policies.networks.mlp import MLP
 from policies.networks.normalizer import ObservationNormalizer, RewardScale
@@ -33,7 +35,8 @@ class Model(nn.Module):
     """A policy for each group, and the critics that the config asks for.
 
     Where critics see more than the policy, which is the clock or `privileged` parts, a Q-policy's
-    group has a `state_values` network, which adds to its Q-values.
+    group has a `state_values` network, which adds to its Q-values. A group whose episodes have
+    turned out to have a hidden horizon has one of the `horizon_values`, which adds to its values.
     """
 
     def __init__(self, env_spec: EnvSpec, config: ModelConfig) -> None:
@@ -48,6 +51,8 @@ class Model(nn.Module):
         self.critics: dict[str, Critic] = {}
         self.state_values: dict[str, AnyMLP] = {}
         self.privileged: dict[str, Encoder] = {}
+        self.horizon_values: dict[str, HorizonValue] = {}
+        self.horizons: dict[str, int] = {}
         for group, policy in self.policies.items():
             make, spec = config.custom.critic or CRITICS.get(config.critic), policy.spec
             size = policy.size + config.clock
@@ -64,7 +69,34 @@ class Model(nn.Module):
         self.policy = nn.ModuleDict(self.policies)
         self.critic = nn.ModuleDict(self.critics | self.state_values)
         self.critic_encoder = nn.ModuleDict(self.privileged)
+        self.horizon = nn.ModuleDict()
         to_evaluation_mode(self)
+
+    def set_horizon(self, group: str, horizon: int) -> None:
+        if group not in self.horizon_values:
+            policy, privileged = self.policies[group], self.privileged.get(group)
+            size = policy.size - policy.encoder.item_size + (privileged.size if privileged else 0)
+            network = HorizonValue(size).to(policy.limits.device)
+            self.horizon[group] = self.horizon_values[group] = network
+        self.horizons[group] = horizon
+        self.horizon_values[group].horizon.fill_(horizon)
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
+        for group in self.policies:
+            if (horizon := state.get(f"{prefix}horizon.{group}.horizon")) is not None:
+                self.set_horizon(group, int(horizon))
+        super()._load_from_state_dict(state, prefix, *rest)
+
+    def horizon_features(self, group: str, inputs: Inputs) -> Tensor:
+        """What the critics read, without the features of single items."""
+        return self.features(group, inputs)[:, self.policies[group].encoder.item_size :]
+
+    def horizon_value(self, group: str, inputs: Inputs) -> Tensor | float:
+        """`[N]` in reward units: what a hidden horizon has taken from the value since step 0."""
+        if group not in self.horizon_values or CLOCK_PART not in inputs.obs:
+            return 0.0
+        features = self.horizon_features(group, inputs)
+        return self.horizon_values[group].forward(features, inputs.obs[CLOCK_PART])
 
     def observe(self, group: str, obs: Mapping[str, Tensor], counts: Tensor) -> None:
         """Adds the rows of a group's `obs` where `counts [N]` is true to the normalisers."""
@@ -122,10 +154,13 @@ class Model(nn.Module):
         """`[N, streams]` in reward units: the critic's value, or else the best legal Q."""
         if critic := self.critics.get(group):
             value = critic.value(self.for_critic(group, inputs))
-            return value.view(len(value), -1) * critic.reward_scale.unit
-        policy = self.policies[group]
-        best = policy.branches.max(self.q_values(group, inputs))
-        return best.sum(1, keepdim=True) * policy.reward_scale.unit
+            value = value.view(len(value), -1) * critic.reward_scale.unit
+        else:
+            policy = self.policies[group]
+            best = policy.branches.max(self.q_values(group, inputs))
+            value = best.sum(1, keepdim=True) * policy.reward_scale.unit
+        value[:, 0] += self.horizon_value(group, inputs)
+        return value
 
     def q_scale(self, group: str) -> RewardScale:
         """The unit of the Q-values that learn from this group's rewards."""

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
+from learner.horizon.shaping import Horizon
 from learner.inputs import mean_where, unbind_tree
 from learner.optimizer import ParameterGroup
 from learner.replay.buffer import Replay
@@ -24,6 +25,8 @@ TEAM = "team"
 HELD_OUT = "held_out_"
 # Updates for each minibatch of held-out episodes.
 HELD_OUT_EVERY = 16
+# From this share of the run on, they are learned from too.
+HELD_OUT_UNTIL = 0.5
 
 
 class Samples(NamedTuple):
@@ -138,6 +141,7 @@ class Update(nn.Module):
         vars(self)["model"] = context.model  # not a submodule: the learner saves it apart
         self.streams, self.statistics = context.streams, context.statistics
         self.replay, self.data = context.replay, context.data
+        self.horizon = Horizon(self.model)
         self.progress: Scalar = 0.0
         self.run_progress, self.lr_factor, self.updates = 0.0, 1.0, 0
 
@@ -148,6 +152,9 @@ class Update(nn.Module):
     def update(self, delivery: Delivery) -> None:
         """Learns from new rows, calling `self.step` for each gradient step."""
         raise NotImplementedError
+
+    def start_clocks(self) -> None:
+        """From now on the rows that it draws must have their step count, as new rows do."""
 
     def learn(self, minibatch: Minibatch) -> dict[str, Stats]:
         """Learns from one minibatch, and returns its statistics. By default in one step."""

@@ -1,5 +1,6 @@
 """What Q-learning on fresh rollouts needs: lambda-returns, with no replay or target network."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,8 +9,9 @@ from torch import Tensor
 from learner import units
 from learner.algorithms.base import Minibatch
 from learner.algorithms.off_policy import first_rows
-from learner.algorithms.on_policy import OnPolicyUpdate, in_chunks
-from learner.inputs import own_outcome, policy_inputs
+from learner.algorithms.on_policy import OnPolicyUpdate
+from learner.horizon.shaping import shaped
+from learner.inputs import in_chunks, own_outcome, policy_inputs
 from learner.returns import gae
 from policies.policy import Inputs
 from rollout.batch import MultiAgentBatch
@@ -28,14 +30,24 @@ class LambdaUpdate(OnPolicyUpdate):
         length, settings, batch = len(rows.live), self.settings, {}
         rows = self.streams.summed(rows, learn=length if adapt else 0)
         with torch.no_grad():
+            potentials = self.horizon.potentials(rows, settings.gamma, adapt)
             rows = units.in_q_units(rows, [self.model], adapt and settings.normalize_rewards)
+            rows = shaped(rows, potentials, self.model)
             for group, own in rows.groups.items():
                 inputs = policy_inputs(own)
                 (value,) = in_chunks(lambda x, g=group: [self.next_value(g, x)[:, None]], inputs)
                 value, (reward, discount, live) = value[..., 0], own_outcome(own, settings.gamma)
                 target = value[:-1] + gae(reward, discount, value, live, settings.lam)
                 batch[group] = first_rows(own, inputs, length)._replace(target=target)
+                if adapt and group in potentials and self.model.policies[group].has_q_values:
+                    (q,) = in_chunks(partial(self._q, group), batch[group].inputs, own.discrete)
+                    error = (target - q[..., 0]) * self.model.q_scale(group).unit
+                    self.horizon.learn(group, potentials[group], error)
         return batch
+
+    def _q(self, group: str, inputs: Inputs, discrete: Tensor) -> list[Tensor]:
+        q = self.model.policies[group].branches.chosen(self.model.q_values(group, inputs), discrete)
+        return [q.sum(1, keepdim=True)]
 
     def metric_units(self) -> dict[tuple[str, str], float]:
         return units.metric_units(self.model)

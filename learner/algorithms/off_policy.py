@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from learner import units
 from learner.algorithms.base import (
     HELD_OUT_EVERY,
+    HELD_OUT_UNTIL,
+    TEAM,
     Context,
     Delivery,
     Minibatch,
@@ -20,6 +22,7 @@ from learner.algorithms.base import (
     Update,
 )
 from learner.device.upload import to_device
+from learner.horizon.shaping import Potential, shaped
 from learner.inputs import (
     Outcome,
     as_samples,
@@ -114,6 +117,8 @@ class ReplayUpdate(Update):
         return reward + discount * value
 
     def update(self, delivery: Delivery) -> None:
+        if self.run_progress >= HELD_OUT_UNTIL:
+            self._release_held_out()
         replay, steps = self.replay, delivery.steps
         if replay:
             replay.add(delivery.on_host(), delivery.columns, steps)
@@ -137,6 +142,17 @@ class ReplayUpdate(Update):
                 self.update_target(1.0)
             if self.held_out and (self.updates - 1) % HELD_OUT_EVERY < count:
                 self.report_held_out(self._as_one(self.held_out.draw(self.items), self.length))
+
+    def _release_held_out(self) -> None:
+        if self.data and self.held_out:
+            self.data.extend(self.held_out)
+            self.held_out = None
+
+    def start_clocks(self) -> None:
+        for data in filter(None, (self.data, self.held_out)):
+            data.with_clock = True
+        if self.replay:
+            self.replay.start_clock()
 
     def _follow_returns(self, delivery: Delivery) -> None:
         rows = self.streams.summed(delivery.rows, learn=0) if self.replay else None
@@ -165,7 +181,8 @@ class ReplayUpdate(Update):
             returns.allow_for(drawn.terminated, drawn.live, drawn.reward)
             self.model.q_scale(group).unit.copy_(returns.unit())
         with torch.no_grad():
-            batch = self.targets(self._in_q_units(rows, adapt=True), self.length)
+            rows, potentials = self._as_learned(rows, adapt=True)
+            batch = self.targets(rows, self.length)
         weight: Scalar = 1.0
         if replay and replay.tree:  # Schaul et al. 2016
             exponent = np.interp(self.run_progress, [0, 1], [replay.config.priority_correction, 1])
@@ -175,8 +192,13 @@ class ReplayUpdate(Update):
             weight = to_device(torch.from_numpy(weights).view(1, -1, 1), self.device)
         found = self.learn_each(_weighted(batch, weight, partial(split_columns, count=count)))
         if replay and replay.tree:
-            priorities = self._priorities(found, count).reshape(count, -1)
+            priorities = self._priorities(found).reshape(count, -1)
             replay.prioritize(draw.items, priorities[:, :own].ravel())
+        for group, potential in potentials.items():
+            if "td_error" in found[0].get(key := group if group in found[0] else TEAM, ()):
+                error = self._by_item(found, key, "td_error").transpose(0, 1).flatten(1, 2)
+                unit = self.model.q_scale(group).unit
+                self.horizon.learn(group, potential, -error.detach() * weight * unit)
 
     def _dealt(self, count: int, *tensors: Tensor) -> Tensor:
         """The sources' columns on the device, so that each of `count` minibatches has its share."""
@@ -204,20 +226,30 @@ class ReplayUpdate(Update):
         total, discount, end = n_step(*outcome, self.settings.n_step, length)
         return self.bootstrap(group, total, discount, value_at(end))
 
-    def _in_q_units(self, rows: MultiAgentBatch, adapt: bool) -> MultiAgentBatch:
-        if not self.settings.normalize_rewards:
-            return rows
-        return units.in_q_units(rows, [self.model, self.target], adapt and not self._units)
+    def _as_learned(
+        self, rows: MultiAgentBatch, adapt: bool
+    ) -> tuple[MultiAgentBatch, dict[str, Potential]]:
+        """With rewards in the unit of the Q-values, and shaped for a hidden horizon."""
+        potentials = {}
+        if self.horizon.is_found:
+            potentials = self.horizon.potentials(rows, self.settings.gamma, adapt)
+        if self.settings.normalize_rewards:
+            rows = units.in_q_units(rows, [self.model, self.target], adapt and not self._units)
+        return shaped(rows, potentials, self.model) if potentials else rows, potentials
+
+    def _by_item(self, found: Sequence[Mapping[str, Stats]], key: str, name: str) -> Tensor:
+        """A statistic of one entry of the minibatches, `[count, length, items, A]`."""
+        agents = 1 if key == TEAM else len(self.model.policies[key].spec.agents)
+        joined = torch.cat([one[key][name] for one in found])
+        return joined.view(-1, self.length, self.items, agents)
 
     @torch.no_grad()
-    def _priorities(self, found: Sequence[Mapping[str, Stats]], count: int) -> np.ndarray:
+    def _priorities(self, found: Sequence[Mapping[str, Stats]]) -> np.ndarray:
         if not all("td_error" in stats for one in found for stats in one.values()):
             raise ValueError('`prioritized` needs learn() to return statistics with "td_error"')
 
         def by_item(name: str) -> Tensor:
-            shape = count, self.length, self.items, -1
-            entries = [torch.cat([one[key][name] for one in found]) for key in found[0]]
-            return torch.cat([entry.view(shape) for entry in entries], dim=3)
+            return torch.cat([self._by_item(found, key, name) for key in found[0]], dim=3)
 
         live = by_item("live")
         error = torch.where(live, by_item("td_error").abs(), 0)
@@ -238,7 +270,7 @@ class ReplayUpdate(Update):
     @torch.no_grad()
     def _as_one(self, rows: MultiAgentBatch, length: int) -> Minibatch:
         rows = map_arrays(partial(self._dealt, 1), rows)
-        rows = self._in_q_units(self.streams.summed(rows, learn=0), adapt=False)
+        rows, _ = self._as_learned(self.streams.summed(rows, learn=0), adapt=False)
         return _weighted(self.targets(rows, length), 1.0, as_samples)
 
     def metric_units(self) -> dict[tuple[str, str], float]:
@@ -246,6 +278,7 @@ class ReplayUpdate(Update):
 
     def to_arrays(self) -> dict[str, Any]:
         state = {"target": to_arrays(self.target), "owed": self.pending, "updates": self.updates}
+        state["holds_out"] = self.held_out is not None
         if self.replay and self.replay.config.save_replay:
             state["replay"] = self.replay.to_arrays()
         return state
@@ -253,6 +286,8 @@ class ReplayUpdate(Update):
     def load_arrays(self, arrays: Mapping[str, Any]) -> str | None:
         load_arrays(self.target, arrays["target"])
         self.pending, self.updates = arrays["owed"], arrays["updates"]
+        if not arrays.get("holds_out", True):  # a longer run must not report on what it has learned
+            self._release_held_out()
         if not self.replay or ("replay" in arrays and self.replay.load_arrays(arrays["replay"])):
             return None
         why = "was saved with other settings" if "replay" in arrays else "was not saved"
@@ -281,10 +316,10 @@ def evaluate_at(function: Callable[[Inputs], Any], inputs: Inputs, rows: Tensor)
     return map_arrays(lambda tensor: tensor.unflatten(0, rows.shape), found)
 
 
-def _weighted(batch: Minibatch, weight: Scalar, shaped: Callable[[Tensor], Tensor]) -> Minibatch:
-    """`shaped` lays each minibatch's samples along the last of the leading axes."""
-    weighted = map_arrays(shaped, batch)
+def _weighted(batch: Minibatch, weight: Scalar, lay_out: Callable[[Tensor], Tensor]) -> Minibatch:
+    """`lay_out` puts each minibatch's samples along the last of the leading axes."""
+    weighted = map_arrays(lay_out, batch)
     for key, samples in weighted.items():
-        share = shaped(batch[key].live * weight) / samples.live.sum(-1, True).clamp(min=1)
+        share = lay_out(batch[key].live * weight) / samples.live.sum(-1, True).clamp(min=1)
         weighted[key] = samples._replace(weight=share)
     return weighted

@@ -1,19 +1,22 @@
 """What updates on fresh rollouts share: advantages, value targets, minibatches and epochs."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from learner import losses
 from learner.algorithms.base import TEAM, Context, Delivery, Minibatch, Samples, TeamSamples, Update
+from learner.horizon.shaping import Potential
 from learner.inputs import (
     Outcome,
     as_samples,
     batch_mean,
+    columns_at_once,
     global_state,
+    in_chunks,
     own_outcome,
     policy_inputs,
     split_columns,
@@ -30,8 +33,6 @@ from rollout.batch import MultiAgentBatch, leaves, map_arrays
 
 # GAE does not correct for the acting policy, so its samples are weighted, by at most this.
 LARGEST_WEIGHT = 2.0
-# A batch is valued and shuffled in chunks of this size, so that no whole copy of it is made.
-MOST_NUMBERS_AT_ONCE = 2**22
 # An adaptive learning rate moves by this factor in a round, within this range of `lr`.
 LR_STEP, LR_RANGE = 1.5, (0.01, 10.0)
 
@@ -89,11 +90,18 @@ class OnPolicyUpdate(Update):
     def _samples(self, rows: MultiAgentBatch, adapt: bool) -> Minibatch:
         batch: Minibatch = {}
         team: Minibatch = {}
+        potentials: dict[str, Potential] = {}
+        if self.horizon.is_found:  # for the environment's stream
+            groups = {g: b._replace(reward=b.reward[..., 0]) for g, b in rows.groups.items()}
+            gamma = self.streams.gammas[0]
+            potentials = self.horizon.potentials(rows._replace(groups=groups), gamma, adapt)
         if self.model.team is not None:
             state = global_state(rows)
             (predicted,) = in_chunks(self._team_value, state)
             outcome, finals = team_outcome(rows, 1.0), ~rows.live.unsqueeze(2)
-            advantage, target, value = self._estimate(TEAM, predicted, outcome, finals, None, adapt)
+            advantage, target, value = self._estimate(
+                TEAM, predicted, outcome, finals, None, potentials, adapt
+            )
             state = map_arrays(lambda part: part[:-1], state)
             team[TEAM] = TeamSamples(state, outcome.live, target, {}, value=value)
 
@@ -109,8 +117,9 @@ class OnPolicyUpdate(Update):
             )
             if not team:
                 outcome, finals = own_outcome(own, 1.0), ~own.live & own.first[1:]
+                timed = {group: potentials[group]} if group in potentials else {}
                 advantage, target, value = self._estimate(
-                    group, outputs[0], outcome, finals, ratio, adapt
+                    group, outputs[0], outcome, finals, ratio, timed, adapt
                 )
                 samples = samples._replace(target=target, value=value)
             weight = ratio.clamp(max=1 if self.vtrace else LARGEST_WEIGHT)
@@ -143,11 +152,13 @@ class OnPolicyUpdate(Update):
         outcome: Outcome,
         finals: Tensor,
         ratio: Tensor | None,
+        potentials: Mapping[str, Potential],
         adapt: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Each row's advantage, and by stream its value target and value on the critic's scale.
 
         `predicted` is the critic's output, and `finals` are the rows between two episodes.
+        `potentials` are those of the groups that this critic values.
         """
         settings, streams, critic = self.settings, self.streams, self._critic(group)
         live = outcome.live
@@ -155,6 +166,9 @@ class OnPolicyUpdate(Update):
             factor = critic.reward_scale.update(as_samples(outcome.reward), live.flatten())
             critic.returns.rescale(factor)
         reward, value = outcome.reward / critic.reward_scale.unit, critic.returns.restore(predicted)
+        for potential in potentials.values():
+            shaping = potential.shaping.sum(2, keepdim=True) if group == TEAM else potential.shaping
+            reward[..., 0] += shaping / critic.reward_scale.unit[0]
         discount, counts = outcome.discount.unsqueeze(3) * streams.gammas, live.unsqueeze(3)
         lam: Lambda = settings.lam
         if streams.non_episodic is not None:
@@ -171,6 +185,9 @@ class OnPolicyUpdate(Update):
         else:
             advantage = gae(reward, discount, value, counts, lam)
             target = value[:-1] + advantage
+        for name, potential in potentials.items() if adapt else ():
+            error = (target - value[:-1])[..., 0] * critic.reward_scale.unit[0]
+            self.horizon.learn(name, potential, error)
         if adapt and settings.normalize_rewards:
             critic.observe(as_samples(target), live.flatten())
         target, value = critic.returns.forward(target), critic.returns.forward(value[:-1])
@@ -210,7 +227,7 @@ class OnPolicyUpdate(Update):
         size = max(self.settings.minibatch // (length if recurrent else 1), 1)
         orders = [torch.randperm(columns, device=live.device) for _ in range(epochs)]
         order = torch.cat([part for one in orders for part in (one, one[: -columns % size])])
-        at_once = _columns_at_once(leaves(batch)) * (columns // envs)
+        at_once = columns_at_once(leaves(batch)) * (columns // envs)
         for some in order.split(max(at_once // size, 1) * size):
             select = _select_columns if recurrent else _select_rows
             yield map_arrays(partial(select, some, len(some) // size), batch)
@@ -258,27 +275,6 @@ def _explained_variance(value: Tensor, target: Tensor, live: Tensor) -> Tensor:
     centered = both - torch.where(live, both, 0).sum(1, keepdim=True) / count
     residual, total = torch.where(live, centered, 0).square().sum(1)
     return torch.where(total > 0, 1 - residual / total, 0)
-
-
-def in_chunks(function: Callable[..., list[Tensor]], *trees: Any) -> list[Tensor]:
-    """`function` of samples `[N, ...]`, over `[T, B, A, ...]`, a few columns at a time."""
-    tensors = [tensor for tree in trees for tensor in leaves(tree)]
-    length, envs, agents = tensors[0].shape[:3]
-    size, results = _columns_at_once(tensors), []
-    for start in range(0, envs, size):
-        columns = partial(_samples_of, slice(start, start + size))
-        found = function(*(map_arrays(columns, tree) for tree in trees))
-        results.append([x.view(length, -1, agents, x.shape[1]) for x in found])
-    return [torch.cat(chunks, dim=1) for chunks in zip(*results, strict=True)]
-
-
-def _samples_of(columns: slice, tensor: Tensor) -> Tensor:
-    return as_samples(tensor[:, columns])
-
-
-def _columns_at_once(tensors: list[Tensor]) -> int:
-    """How many columns of these `[T, B, ...]` tensors make one chunk."""
-    return max(MOST_NUMBERS_AT_ONCE // sum(t.numel() // t.shape[1] for t in tensors), 1)
 
 
 def _select_columns(order: Tensor, count: int, tensor: Tensor) -> Tensor:

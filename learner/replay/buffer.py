@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from learner.device.upload import to_device
+from learner.horizon.clock import count_steps, on_host
 from learner.inputs import take_rows
 from learner.replay import frame_stack
 from learner.replay.parts import deal
@@ -102,6 +103,7 @@ class Replay:
         self.highest = 1.0
         self.allocated = self.steps = 0
         self.reserved: dict[tuple[Hashable, int], int] = {}
+        self.clocks: dict[str, np.ndarray] = {}  # by group, once `start_clock` has been called
         self.rng = np.random.default_rng(seed)
 
     def _zeros(self, like: np.ndarray) -> Tensor:
@@ -146,6 +148,28 @@ class Replay:
             self.frames.write(following, batch.obs[self.stacked_part][-1:], batch.first[-1:])
         self._mark(blocks, live.any(1) if self.sequences else live.ravel())
         self.steps += steps
+        if self.clocks:
+            self._count(blocks)
+
+    def start_clock(self) -> None:
+        """From now on a draw has each row's step count, which is worked out for the stored rows."""
+        groups = self.ring.groups.items()
+        self.clocks = {group: np.zeros(batch.live.shape, np.float32) for group, batch in groups}
+        used = np.arange(min(self.allocated, self.blocks))
+        filled = used[self.following[used] != used]
+        blocks = np.setdiff1d(filled, self.following[filled])
+        while len(blocks):
+            self._count(blocks)
+            blocks = self.following[blocks]
+            blocks = blocks[self.following[blocks] != blocks]
+
+    def _count(self, blocks: np.ndarray) -> None:
+        """The blocks before these have been counted, and have left the count of their row 0."""
+        rows = np.vstack([self._rows_of(blocks).T, self.following[blocks] * self.unroll])
+        index = self._index(rows)
+        for group, batch in self.ring.groups.items():
+            first, live = on_host(batch.first[index]), on_host(batch.live[index[:-1]])
+            self.clocks[group][rows] = count_steps(self.clocks[group][rows[0]], first, live)
 
     def _rows_of(self, blocks: np.ndarray) -> np.ndarray:
         return blocks[:, None] * self.unroll + np.arange(self.unroll)
@@ -200,6 +224,8 @@ class Replay:
         }
         if self.frames:
             next(iter(groups.values())).obs[self.stacked_part] = self.frames.read(seen)
+        for group, clock in self.clocks.items():
+            groups[group].obs[CLOCK_PART] = self._index(clock[rows, :, None])
         live, terminated = take(self.ring.live, acted), take(self.ring.terminated, acted)
         if self.sequences:
             # These rows only warm the memory. The window before learns from them, if there is one.

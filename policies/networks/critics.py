@@ -114,7 +114,7 @@ class TwinQ(Critic):
     def value(self, output: Output) -> Tensor:
         """The lesser value of the greedy action."""
         continuous = output.mean.tanh() if self.squashed else output.mean.clamp(*self.limits)
-        return self.q(output.features, continuous, self.branches.argmax(output.scores)).amin(0)
+        return self.q(output.features, continuous, output.branches.argmax(output.scores)).amin(0)
 
     def output_layers(self) -> list[nn.Linear]:
         return output_layers(self.first, self.second)

@@ -142,7 +142,7 @@ def test_without_overlap_each_update_begins_at_the_policy_that_acted(monkeypatch
 def test_a_batch_in_chunks_teaches_what_it_does_whole(algo, memory, monkeypatch):
     states = []
     for most in (10**9, 1):
-        monkeypatch.setattr("learner.algorithms.on_policy.MOST_NUMBERS_AT_ONCE", most)
+        monkeypatch.setattr("learner.inputs.MOST_NUMBERS_AT_ONCE", most)
         monkeypatch.setattr("policies.networks.encoders.OBSERVED_AT_ONCE", most)
         worker, learner = parts(algo, MASKED, model__memory=memory, minibatch=8, epochs=2)
         rounds(worker, learner, 1)
