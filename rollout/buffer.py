@@ -108,6 +108,9 @@ class RestartBuffer:
         self, before: GroupStep, state: RecurrentState, choice: Choice, after: GroupStep
     ) -> None:
         fields = {"live": before.live, "reward": after.reward, "terminated": after.terminated}
+        if after.unobserved is not None:  # for TimeLimits to settle
+            fields["live"] = before.live & ~after.unobserved
+            fields["terminated"] = after.terminated | after.unobserved
         at = self._places()
         for field, values in (fields | dict(zip(_CHOSEN, choice, strict=True))).items():
             if values is not None and values.size:

@@ -13,13 +13,19 @@ from rollout.envs.probe import probe
 
 
 def read_env(
-    source: EnvSource, roles: Roles, values: Mapping[str, Any], slot: Slot, plays_here: bool
+    source: EnvSource,
+    roles: Roles,
+    values: Mapping[str, Any],
+    slot: Slot,
+    plays_here: bool,
+    team: bool = False,
 ) -> EnvSpec:
     """`values` are the settings. With `plays_here`, a batched simulator stays open for the next
     call of `source`. Without, whatever takes `num_envs` is looked at in a process of its own.
+    With `team`, a Tuple of spaces is one of agents even if they share one reward.
     """
     share, timeout_s = values["model"]["share"], timeout_here(values)
-    look = partial(probe, source.name, source, roles, share, timeout_s, slot, plays_here)
+    look = partial(probe, source.name, source, roles, share, timeout_s, slot, plays_here, team)
     if plays_here or not source.may_be_batched:
         env_spec = look()
     else:
@@ -31,7 +37,7 @@ def read_env(
         and slot.batched
         and source.placing(slot) != source.placing(single := slot._replace(batched=False))
     ):  # a single environment keeps its own default of `num_envs`
-        return read_env(source, roles, values, single, plays_here)
+        return read_env(source, roles, values, single, plays_here, team)
     if env_spec.batched and source.varies:
         raise UsageError(
             f"{source.name} is batched, and resets its copies itself, so no argument can be drawn "

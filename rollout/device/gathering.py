@@ -17,7 +17,7 @@ from rollout.device.buffer import DeviceBuffer, State
 from rollout.device.policies import DevicePolicies, Select, log_prob_of
 from rollout.device.tensors import Seen, TensorEnvs, TensorStep, side_by_side
 from rollout.envs.base import FAILURES, GroupStep, TimeStep
-from rollout.envs.batched import NO_FINAL, BatchedEnvs
+from rollout.envs.batched import BatchedEnvs
 from rollout.envs.returned import numbers_in
 from rollout.envs.simulators import info_by_copy
 from rollout.inference import PolicyRunner
@@ -63,7 +63,9 @@ class DeviceGatherer:
     def restart(self) -> None:
         """After a reset of the host. The present observations become final ones."""
         host = self.host
-        self.envs = TensorEnvs(host.simulator, host.env_spec, self.networks.device)
+        self.envs = TensorEnvs(
+            host.simulator, host.env_spec, self.networks.device, host.pool.needs_final_masks
+        )
         self.live = self.first = self._upload(host.current.live)
         self.clock = self.live.new_zeros(len(self.live), 1, dtype=torch.float32)
         self.seen = {
@@ -111,6 +113,9 @@ class DeviceGatherer:
         rewards = {g: paid * self._by_agent(g, stepped) for g, paid in after.rewards.items()}
         for group, buffer in self.buffers.items():
             live, terminated = self._by_agent(group, stepped), after.terminated[group]
+            if after.unobserved is not None:  # for TimeLimits to settle
+                unobserved = self._by_agent(group, after.unobserved)
+                live, terminated = live & ~unobserved, terminated | unobserved
             buffer.write(live=live, reward=rewards[group], terminated=terminated, **chosen[group])
             first = self._by_agent(group, ~stepped)
             buffer.observe(self._last_seen(group, after), first, self.states[group])
@@ -165,8 +170,6 @@ class DeviceGatherer:
     def steps_played(self) -> Iterator[tuple[np.ndarray, TimeStep]]:
         """For an EpisodeTracker, the steps since the last call. This waits for the device."""
         self.envs.refuse_faults()
-        if self.envs.lacked_final.cpu():
-            self.host.pool.notify(NO_FINAL.format(self.host.pool.name))
         played, self.played = self.played, []
         if not played:
             return

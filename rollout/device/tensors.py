@@ -11,7 +11,8 @@ from torch import Tensor
 from policies.branches import Branches
 from policies.parts import BadValue, Part, follow
 from policies.spec import MASK_KEY, Control, EnvSpec, Spec
-from rollout.envs.batched import agent_order, joint_action, own_values
+from rollout.envs.batched import agent_order, is_shared, joint_action, own_values
+from rollout.envs.masks import NO_FINAL_MASK
 from rollout.envs.simulators import Simulator, View
 
 
@@ -25,7 +26,8 @@ class Seen(NamedTuple):
 class TensorStep(NamedTuple):
     """`ended` is `[B]`, and the others are by group. `finals` are those of copies that were reset.
 
-    `info` has the tensors with a number for each copy.
+    `info` has the tensors with a number for each copy. The copies that are `unobserved` were
+    truncated and reset, and gave no final observation.
     """
 
     seen: dict[str, Seen]
@@ -34,15 +36,18 @@ class TensorStep(NamedTuple):
     terminated: dict[str, Tensor]
     ended: Tensor
     info: dict[str, Tensor]
+    unobserved: Tensor | None
 
 
 class TensorEnvs:
     """A wrong value is made harmless and noted, and `refuse_faults` then raises BadValue for it."""
 
-    def __init__(self, simulator: Simulator, env_spec: EnvSpec, device: torch.device) -> None:
+    def __init__(
+        self, simulator: Simulator, env_spec: EnvSpec, device: torch.device, needs_final_masks: bool
+    ) -> None:
         self.simulator, self.env_spec, self.device = simulator, env_spec, device
         self.count, specs = simulator.count, env_spec.groups.values()
-        self.lacked_final = torch.zeros((), dtype=torch.bool, device=device)
+        self.needs_final_masks = needs_final_masks
         self._faults: dict[str, Tensor] = {}
         self._branches = {spec.branches: Branches(spec.branches).to(device) for spec in specs}
         leaves: list[Part | Control] = [one for s in specs for one in s.parts + s.controls]
@@ -54,32 +59,32 @@ class TensorEnvs:
         ended = (terminated | truncated).all(1)
         terminated = terminated & ended[:, None]
         view, groups = raw.view, self.env_spec.groups
-        if any(spec.mask == "method" for spec in groups.values()):
+        if self.simulator.masks_by_method:
             view = view._replace(mask=self.simulator.raw_masks())
         live = torch.ones_like(ended) if self.simulator.restarts else ~ended
-        seen = {group: self._seen(spec, view, live, None) for group, spec in groups.items()}
-        finals = None
+        seen = {g: self._seen(spec, view, live, None, terminated) for g, spec in groups.items()}
+        finals = unobserved = None
         if raw.final:
-            nobody = torch.zeros_like(ended)
-            finals = {g: self._seen(spec, raw.final, nobody, ended) for g, spec in groups.items()}
+            finals = {
+                group: self._seen(spec, raw.final, torch.zeros_like(ended), ended, terminated)
+                for group, spec in groups.items()
+            }
         elif self.simulator.restarts:
-            self.lacked_final = self.lacked_final | (ended & ~terminated.all(1)).any()
+            unobserved = ended & ~terminated.all(1)
         rewards, ends = {}, {}
         for group, spec in groups.items():
-            own = [self._tensor(self._own(raw.reward, agent)) for agent in spec.agents]
+            own = [self._reward(raw.reward, agent) for agent in spec.agents]
             if any(one.numel() != self.count for one in own):
                 raise BadValue(0, f"the rewards are not one for each of {self.count} environments")
             rewards[group] = side_by_side([one.flatten().float() for one in own])
             self._note("the reward is NaN or infinite", ~rewards[group].isfinite())
-            shared = terminated.shape[1] == 1
-            flags = [terminated[:, 0] if shared else self._own(terminated, a) for a in spec.agents]
-            ends[group] = side_by_side(flags)
+            ends[group] = side_by_side([self._own_flag(terminated, a) for a in spec.agents])
         info = {
             key: value.detach().clone()
             for key, value in raw.info.items()
             if isinstance(value, Tensor) and value.shape == (self.count,)
         }
-        return TensorStep(seen, finals, rewards, ends, ended, info)
+        return TensorStep(seen, finals, rewards, ends, ended, info, unobserved)
 
     def refuse_faults(self) -> None:
         faults, self._faults = self._faults, {}
@@ -94,6 +99,14 @@ class TensorEnvs:
 
     def _own(self, values: Any, agent: Any) -> Any:
         return own_values(values, agent, lambda: agent_order(self.env_spec, self.simulator))
+
+    def _own_flag(self, flags: Tensor, agent: Any) -> Any:
+        return flags[:, 0] if flags.shape[1] == 1 else self._own(flags, agent)
+
+    def _reward(self, rewards: Any, agent: Any) -> Tensor:
+        return self._tensor(
+            rewards if is_shared(rewards, self.count) else self._own(rewards, agent)
+        )
 
     def _tensor(self, value: Any) -> Tensor:
         try:
@@ -113,7 +126,9 @@ class TensorEnvs:
             value = torch.stack([self._tensor(one).flatten() for one in value], dim=1)
         return self._tensor(value).reshape(self.count, -1) != 0
 
-    def _seen(self, spec: Spec, view: View, live: Tensor, counts: Tensor | None) -> Seen:
+    def _seen(
+        self, spec: Spec, view: View, live: Tensor, counts: Tensor | None, terminated: Tensor
+    ) -> Seen:
         """Only the copies that are `live` need a legal choice. Only those in `counts` are read."""
         obs, masks = [], []
         for agent in spec.agents:
@@ -121,7 +136,11 @@ class TensorEnvs:
             obs.append({part.name: self._encode(part, own, counts) for part in spec.parts})
             given = own.get(MASK_KEY) if spec.mask == "observation" else self._own(view.mask, agent)
             if spec.mask:
-                masks.append(self._legal(spec, given, live))
+                legal, closed = self._legal(spec, given, live)
+                masks.append(legal)
+                if self.needs_final_masks:
+                    truncated = ~(live | self._own_flag(terminated, agent))
+                    self._note(NO_FINAL_MASK, closed & truncated[:, None], counts)
             elif given is not None and spec.branches:
                 raise BadValue(0, f"info[{MASK_KEY!r}] comes from step() but not from reset()")
         parts = {name: side_by_side([one[name] for one in obs]) for name in obs[0]}
@@ -153,8 +172,8 @@ class TensorEnvs:
         self._note(f"{part.name} holds NaN or infinity", ~x.isfinite(), counts)
         return x.nan_to_num(0, 0, 0)
 
-    def _legal(self, spec: Spec, given: Any, live: Tensor) -> Tensor:
-        """A branch that allows nothing allows everything."""
+    def _legal(self, spec: Spec, given: Any, live: Tensor) -> tuple[Tensor, Tensor]:
+        """The mask, and the branches that allowed nothing. Those allow everything in the mask."""
         choices, branches = sum(spec.branches), self._branches[spec.branches]
         if isinstance(given, Mapping):
             given = [follow(given, control.path) for control in spec.controls if control.sizes]
@@ -167,7 +186,7 @@ class TensorEnvs:
         self._note("the action mask holds negative numbers or NaN", ~(mask >= 0), live)
         closed = branches.max((mask > 0).float()) == 0
         self._note("the action mask allows nothing, where one choice must be legal", closed, live)
-        return (mask > 0) | closed.index_select(1, branches.owner)
+        return (mask > 0) | closed.index_select(1, branches.owner), closed
 
     def _decode(self, control: Control, values: Tensor) -> Tensor:
         """As `Control.decode_batch` does."""

@@ -26,6 +26,10 @@ class GroupStep(NamedTuple):
     `reward` and `terminated` belong to each agent's latest action. `live` says who must choose
     now. In a turn-based game only the agents that are `present` have a new observation. `given`
     lists the observations in the environment's own form.
+
+    Where a time limit ends an episode, the environment may leave things out. In the rows that are
+    `unobserved` it gave no final observation, and in the `unmasked` ones no mask for it. Those
+    rows hold a filler that nothing may be bootstrapped from. None stands for no such row.
     """
 
     obs: dict[str, np.ndarray]
@@ -36,6 +40,8 @@ class GroupStep(NamedTuple):
     terminated: np.ndarray
     present: np.ndarray | None = None
     given: Any = None
+    unobserved: np.ndarray | None = None
+    unmasked: np.ndarray | None = None
 
 
 class TimeStep(NamedTuple):

@@ -9,14 +9,10 @@ from policies.errors import RunError, UsageError
 from policies.parts import BadValue, all_true
 from policies.spec import MASK_KEY, Control, Decode, EnvSpec, Spec
 from rollout.envs.base import FAILURES, Actions, GroupStep, TimeStep, blamed
+from rollout.envs.masks import NO_FINAL_MASK
 from rollout.envs.pool import Pool
 from rollout.envs.returned import finite_rewards, numbers_in, shown
 from rollout.envs.simulators import Simulator, Stepped, View, ended_of, simulator_of, take
-
-NO_FINAL = (
-    "{} gives no final observation, so an episode that a time limit ends is bootstrapped from the "
-    "observation before its last step."
-)
 
 
 class BatchedEnvs:
@@ -52,6 +48,7 @@ class BatchedEnvs:
 
     def _start(self, env: Any, seed: int) -> TimeStep:
         self.simulator = simulator_of(env)
+        self.simulator.read_as(self.env_spec)
         view = self.simulator.reset(seed % 2**30)  # ALE counts on from it, in 32 signed bits
         every = np.ones(self.simulator.count, bool)
         groups = self._groups(self._with_method_masks(view), every, every)
@@ -65,7 +62,7 @@ class BatchedEnvs:
         if self.simulator.restarts and len(ends):
             every = np.ones_like(ended)
             restarted = TimeStep(self._groups(view, ended, every), {}, every, ~every)
-            groups = self._finals(restarted.groups, stepped, ended)
+            groups = self._finals(restarted.groups, stepped.final, ended, terminated.all(1))
         else:
             groups = self._groups(view, ~self.current.live, ~ended)
         for group, spec in self.env_spec.groups.items():
@@ -73,8 +70,8 @@ class BatchedEnvs:
             own = terminated.repeat(len(spec.agents), axis=1)
             if terminated.shape[1] > 1:
                 own = _side_by_side([self._own(terminated, agent) for agent in spec.agents])
-            if step.mask is not None:
-                step.mask[own.ravel()] = True
+            if step.mask is not None and len(ends):
+                step = self._with_final_masks(spec, step, own.ravel())
             reward = self._rewards(spec, stepped.reward) * self.current.groups[group].live
             groups[group] = step._replace(reward=reward, terminated=own.ravel())
         info_of = stepped.info_of
@@ -82,15 +79,15 @@ class BatchedEnvs:
         return TimeStep(groups, {}, ~ended, terminated.all(1), (), infos, restarted)
 
     def _finals(
-        self, restarted: dict[str, GroupStep], stepped: Stepped, ended: np.ndarray
+        self,
+        restarted: dict[str, GroupStep],
+        final: View | None,
+        ended: np.ndarray,
+        terminated: np.ndarray,
     ) -> dict[str, GroupStep]:
-        """The groups as they would be, had the copies that `ended` not been reset."""
-        finals, nobody = None, np.zeros(np.count_nonzero(ended), bool)
-        if stepped.final:
-            finals = self._groups(stepped.final, nobody, nobody)
-        elif stepped.truncated.any():
-            self.pool.notify(NO_FINAL.format(self.pool.name))
-        groups = {}
+        """The groups as they would be, had the copies that ended not been reset."""
+        nobody, truncated = np.zeros(np.count_nonzero(ended), bool), ended & ~terminated
+        groups, finals = {}, self._groups(final, nobody, nobody) if final else None
         for group, step in restarted.items():
             rows = step.first
             last = finals[group] if finals else self.current.groups[group]
@@ -100,11 +97,27 @@ class BatchedEnvs:
                 part[rows] = last.obs[name][source]
             if (mask := step.mask) is not None and last.mask is not None:
                 (mask := mask.copy())[rows] = last.mask[source]
-            groups[group] = step._replace(obs=obs, mask=mask, first=np.zeros_like(rows), live=~rows)
+            step = step._replace(obs=obs, mask=mask, first=np.zeros_like(rows), live=~rows)
+            if not finals and truncated.any():
+                step = step._replace(unobserved=truncated.repeat(len(rows) // len(truncated)))
+            groups[group] = step
         return groups
 
+    def _with_final_masks(self, spec: Spec, step: GroupStep, terminated: np.ndarray) -> GroupStep:
+        """Where no mask is needed or known, one that allows everything keeps the losses finite."""
+        assert step.mask is not None
+        has_choice = np.logical_or.reduceat(step.mask, spec.branch_starts, axis=1).all(1)
+        unmasked = ~(has_choice | terminated)
+        step.mask[terminated | unmasked] = True
+        if not unmasked.any():
+            return step
+        if self.pool.needs_final_masks:
+            problem = BadValue(int(unmasked.argmax()), NO_FINAL_MASK)
+            raise RunError(blamed(self.pool.name, spec.agents, problem))
+        return step._replace(unmasked=unmasked)
+
     def _with_method_masks(self, view: View) -> View:
-        if any(spec.mask == "method" for spec in self.env_spec.groups.values()):
+        if self.simulator.masks_by_method:
             return view._replace(mask=self.simulator.method_masks())
         return view
 
@@ -131,7 +144,7 @@ class BatchedEnvs:
         return own_values(values, agent, lambda: agent_order(self.env_spec, self.simulator))
 
     def _mask(self, spec: Spec, obs: Any, given: Any, live: np.ndarray) -> Any:
-        """Where nobody acts, a branch of which nothing is known counts as all legal."""
+        """Where nobody acts, a mask may be missing, and then allows nothing."""
         if not spec.mask:
             if given is not None and spec.branches:
                 raise BadValue(0, f"info[{MASK_KEY!r}] comes from step() but not from reset()")
@@ -148,11 +161,12 @@ class BatchedEnvs:
         has_choice = np.logical_or.reduceat(legal, spec.branch_starts, axis=1)
         if not all_true(has_choice):
             spec.encode_masks(legal[live])  # raises if that is so for a live copy
-            legal |= (~has_choice).repeat(spec.branches, axis=1)
         return legal
 
     def _rewards(self, spec: Spec, rewards: Any) -> np.ndarray:
         count, found = self.simulator.count, []
+        if is_shared(rewards, count):
+            return finite_rewards(rewards).repeat(len(spec.agents))
         for agent in spec.agents:
             if np.shape(own := self._own(rewards, agent))[:1] != (count,):
                 raise BadValue(0, f"the rewards are not one for each of {count} environments")
@@ -169,6 +183,13 @@ class _Given:
     def __getitem__(self, row: int) -> Any:
         env, agent = divmod(row, len(self._by_agent))
         return take(self._by_agent[agent], env)
+
+
+def is_shared(rewards: Any, count: int) -> bool:
+    """Whether there is one reward for each copy, which then goes to all its agents."""
+    if isinstance(rewards, list):
+        return len(rewards) == count and all(map(np.isscalar, rewards))
+    return getattr(rewards, "shape", None) in ((count,), (count, 1))
 
 
 def own_values(values: Any, agent: Any, order: Callable[[], list[Any]]) -> Any:

@@ -13,6 +13,12 @@ from policies.spec import MASK_KEY, Spec, flatten_mask
 from rollout.envs.returned import MAPPINGS
 
 MaskSource = Literal["observation", "info", "method"] | None
+NO_FINAL_MASK = (
+    "no action mask that allows something came with the last observation of a truncated episode, "
+    "and Q-values are bootstrapped through the legal actions there. Give that mask too (where "
+    f"copies reset in the same step, in the last info or the observation, as {MASK_KEY!r}), or "
+    "return terminated=True if nothing can follow. ppo needs no such mask"
+)
 
 
 def mask_source(env: Any, obs: Any, info: Mapping[str, Any]) -> MaskSource:
@@ -48,19 +54,16 @@ def find_mask(spec: Spec, env: Any, obs: Any, info: Mapping[str, Any]) -> Any:
     return None
 
 
-def final_mask(spec: Spec, find: Callable[[], Any]) -> np.ndarray:
-    """The mask of a truncated episode's last observation, whose value is bootstrapped from.
+def final_mask(spec: Spec, find: Callable[[], Any]) -> np.ndarray | None:
+    """The mask of a truncated episode's last observation, or None if there is none.
 
     Nobody acts there, so environments often give none, an empty one, or fail to compute one.
-    Every choice counts as legal in a branch of which nothing better is known.
     """
     try:
-        (legal,) = spec.read_masks([find()])
+        legal: np.ndarray = spec.encode_masks([find()])[0]
     except Exception:
-        return np.ones(sum(spec.branches), dtype=bool)
-    empty = ~np.logical_or.reduceat(legal, spec.branch_starts)
-    filled: np.ndarray = legal | empty.repeat(spec.branches)
-    return filled
+        return None
+    return legal
 
 
 def split_team_mask(env: Any, index: int, mask: Any, source: MaskSource) -> Any:

@@ -9,6 +9,7 @@ from policies.errors import RunError
 from policies.parts import BadValue, all_true, snapshot
 from policies.spec import EnvSpec, Spec
 from rollout.envs.base import FAILURES, Actions, GroupStep, TimeStep, blamed
+from rollout.envs.masks import NO_FINAL_MASK
 from rollout.envs.pettingzoo import GAMES, Game, GameStep
 from rollout.envs.pool import Pool
 from rollout.envs.returned import finite_rewards
@@ -84,10 +85,7 @@ class MultiAgentEnvs:
         cells = [(game_step, agent) for game_step in game_steps for agent in spec.agents]
         present = np.array([game_step.obs.get(agent) is not None for game_step, agent in cells])
         live = np.array([agent in game_step.live for game_step, agent in cells])
-        mask = None
-        if spec.mask:
-            all_legal = np.ones(sum(spec.branches), dtype=bool)
-            mask = spec.encode_masks([m.masks.get(agent, all_legal) for m, agent in cells])
+        mask, unmasked = self._masks(spec, cells) if spec.mask else (None, None)
         return GroupStep(
             obs=_observations(spec, cells, present),
             mask=mask,
@@ -101,7 +99,22 @@ class MultiAgentEnvs:
             if self.env_spec.kind == "turns"
             else None,
             given=[game_step.obs.get(agent) for game_step, agent in cells],
+            unmasked=unmasked,
         )
+
+    def _masks(
+        self, spec: Spec, cells: list[tuple[GameStep, Any]]
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """The masks, and the rows of truncated agents that have none."""
+        all_legal = np.ones(sum(spec.branches), dtype=bool)
+        masks, unmasked = [m.masks.get(agent, all_legal) for m, agent in cells], None
+        for row, (game_step, agent) in enumerate(cells):
+            if masks[row] is None and agent not in game_step.live:
+                if self.pool.needs_final_masks:
+                    raise BadValue(row, NO_FINAL_MASK)
+                unmasked = np.zeros(len(cells), bool) if unmasked is None else unmasked
+                masks[row], unmasked[row] = all_legal, True
+        return spec.encode_masks(masks), unmasked
 
 
 def _observations(

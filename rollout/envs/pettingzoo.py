@@ -12,6 +12,7 @@ from rollout.envs.returned import (
     by_agent,
     call_reset,
     is_info_list,
+    is_one_reward,
     numbers_in,
     read_flag,
     read_flags,
@@ -73,7 +74,7 @@ class Game:
 
 
 class TupleGame(Game):
-    """Gymnasium, with a Tuple of spaces and a list of rewards. All agents end together."""
+    """Gymnasium, with a Tuple of spaces and a reward for each or for all. All end together."""
 
     def reset(self, seed: int | None) -> GameStep:
         obs, info = reset_values(call_reset(self.env, seed))
@@ -85,6 +86,8 @@ class TupleGame(Game):
         count = len(self.specs)
         returned = self.env.step(tuple(actions[agent] for agent in range(count)))
         obs, rewards, terminated, truncated, info = step_values(returned)
+        if is_one_reward(rewards := snapshot(rewards)):
+            rewards = [rewards] * count
         obs, rewards = self._each("observations", obs), self._each("rewards", rewards)
         terminated = read_flags("terminated", terminated, count)
         truncated, infos = read_flags("truncated", truncated, count), self._infos(info)

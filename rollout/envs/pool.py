@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -9,13 +10,13 @@ import numpy as np
 from policies.errors import RunError, UsageError
 from policies.parts import BadValue
 from rollout.envs.base import FAILURES, MakeEnv, crashed
+from rollout.envs.calls import Call as Call
+from rollout.envs.calls import shortened
 from rollout.envs.copies import layers, own_copy, unwrapped
 from rollout.envs.watchdog import Watchdog
 from rollout.process_state import seed_generators
 
 Start = TypeVar("Start")
-# A method of the environments, by its name, with arguments.
-Call = tuple[str, tuple[Any, ...]]
 # Crashes more frequent than one in this many steps are not "now and then".
 STEPS_PER_CRASH = 200
 
@@ -40,8 +41,8 @@ class Pool:
 
     It seeds the global generators, so use it inside a ProcessState. The environments that
     `make_env.lent` lists existed before and belong to the caller, so they are never closed. If
-    `make_env.varies`, each episode gets a new environment. With `seeds_episodes` each gets a seed
-    that follows from the one before, so that it does not depend on how that one was played.
+    `make_env.varies`, each episode gets a new environment. With `seeds_episodes` each gets the seed
+    after that of the one before, so that it does not depend on how that one was played.
 
     `make_env.at(slot)` is called in place of `make_env`, if it exists. `slot` is the first copy's.
     """
@@ -60,7 +61,9 @@ class Pool:
         self.envs: list[Any] = [None] * count
         self.crashes: list[str] = []
         self.calls: list[Call] = []  # which every new environment gets
+        self._shortened_to = 1
         self.seeds_episodes = False
+        self.needs_final_masks = False  # adapters then refuse a truncation that has none
         self._seeds: dict[int, int] = {}
         self._new: set[int] = set()
         self._use(make_env)
@@ -142,6 +145,10 @@ class Pool:
 
     def _begin(self, index: int, reset: Callable[[Any, int], Start], seed: int) -> Start:
         if self._varies:
+            if len(self.calls) > 2 * self._shortened_to:
+                new_env = partial(self._new_and_reset, index, reset, seed)
+                self.calls = shortened(self.calls, new_env, self._call)
+                self._shortened_to = len(self.calls)
             self.close_one(index)
         env, self._seeds[index] = self.open(index, seed), seed
         if self.calls and index in self._new:
@@ -153,12 +160,16 @@ class Pool:
         self.watchdog.beats += 1
         return reset(env, seed)
 
+    def _new_and_reset(self, index: int, reset: Callable[[Any, int], Any], seed: int) -> Any:
+        self.close_one(index)
+        reset(env := self.open(index, seed), seed)
+        return env
+
     def restart(self, index: int, reset: Callable[[Any, Any], Start]) -> Start:
         """Begins the next episode of the environment at `index`."""
         if not (self._varies or self.seeds_episodes):
             return reset(self.envs[index], None)
-        seed = np.random.SeedSequence(self._seeds[index]).generate_state(1).item()
-        return self._begin(index, reset, seed)
+        return self._begin(index, reset, (self._seeds[index] + 1) % 2**32)
 
     def call(self, call: Call) -> list[Any]:
         try:

@@ -18,7 +18,14 @@ from rollout.envs.base import FAILURES, MakeEnv, blame, crashed
 from rollout.envs.batched import joint_action
 from rollout.envs.masks import find_mask, mask_source, read_mask, split_team_mask
 from rollout.envs.pool import ALONE, Pool, Slot
-from rollout.envs.returned import by_agent, is_info_list, read_info, reset_values, step_values
+from rollout.envs.returned import (
+    by_agent,
+    is_info_list,
+    is_one_reward,
+    read_info,
+    reset_values,
+    step_values,
+)
 from rollout.envs.simulators import Simulator, View, protocol_of, simulator_of
 from rollout.envs.watchdog import Watchdog
 from rollout.process_state import ProcessState
@@ -32,16 +39,18 @@ def probe(
     timeout_s: float | None = None,
     slot: Slot = ALONE,
     keep: bool = False,
+    team: bool = False,
 ) -> EnvSpec:
     """With `share`, agents with equal spaces form one group; otherwise each is its own.
 
-    With `keep`, a batched simulator is not closed, but put into `make_env.kept`.
+    With `keep`, a batched simulator is not closed, but put into `make_env.kept`. With `team`, a
+    Tuple of spaces is one of agents even if they share one reward.
     """
     watchdog = Watchdog(timeout_s, interrupts=True)
     pool = Pool(name, make_env, 1, None, watchdog, slot)
     with ProcessState(), closing(watchdog), watchdog.watching(), pool:
         try:
-            env_spec = describe(name, pool.open(0, 0), roles, share)
+            env_spec = describe(name, pool.open(0, 0), roles, share, team)
         except FAILURES as error:
             raise crashed(name, error) from None
         if keep and env_spec.batched:
@@ -49,15 +58,19 @@ def probe(
         return env_spec
 
 
-def describe(name: str, env: Any, roles: Roles = PLAIN, share: bool = True) -> EnvSpec:
+def describe(
+    name: str, env: Any, roles: Roles = PLAIN, share: bool = True, team: bool = False
+) -> EnvSpec:
     """Resets `env`, and may step it."""
-    read = _gymnasium if isinstance(env, gymnasium.Env) else _pettingzoo
-    if protocol_of(env):
-        read = _batched
-    elif read is _pettingzoo and not hasattr(env, "possible_agents"):
-        raise UsageError(f"{name} gave {type(env).__name__}. {_advice_for_unknown_type(env)}")
     with blame(name, [None], UsageError):
-        env_spec = read(name, env, roles, share)
+        if protocol_of(env):
+            env_spec = _batched(env, roles, share, team)
+        elif isinstance(env, gymnasium.Env):
+            env_spec = _gymnasium(name, env, roles, share, team)
+        elif hasattr(env, "possible_agents"):
+            env_spec = _pettingzoo(name, env, roles, share)
+        else:
+            raise UsageError(f"{name} gave {type(env).__name__}. {_advice_for_unknown_type(env)}")
     roles.refuse_unknown(name, env_spec.parts)
     return env_spec
 
@@ -73,11 +86,10 @@ def _advice_for_unknown_type(env: Any) -> str:
     )
 
 
-def _batched(name: str, env: Any, roles: Roles, share: bool) -> EnvSpec:
-    """A Tuple or a Dict of spaces may be a team's. Only a step's reward tells."""
+def _batched(env: Any, roles: Roles, share: bool, team: bool) -> EnvSpec:
+    """A Tuple or a Dict of spaces may be a team's. Unless `team` says so, a step's reward tells."""
     simulator = simulator_of(env)
-    if roles.critic_only is None:
-        roles = dataclasses.replace(roles, critic_only=simulator.critic_only)
+    roles = simulator.choose_parts(roles)
     view, batching = simulator.reset(0), Batching(simulator.count, simulator.restarts)
     elsewhere = "method" if simulator.has_mask_method() else None
 
@@ -92,7 +104,7 @@ def _batched(name: str, env: Any, roles: Roles, share: bool) -> EnvSpec:
         agents = {agent: (seen[agent], done[agent], source(view.obs[agent])) for agent in names[1]}
         kind: Any = "parallel" if isinstance(done, dict) else "tuple"
         blind = {agent: (spaces.Discrete(1), *one[1:]) for agent, one in agents.items()}
-        if _pays_each_agent(simulator, EnvSpec(kind, _groups(blind, PLAIN, False)), view):
+        if team or _pays_each_agent(simulator, EnvSpec(kind, _groups(blind, PLAIN, False)), view):
             return EnvSpec(kind, _groups(agents, roles, share), batched=batching)
     spec = read_spec((None,), *both, source(view.obs), roles)
     spec.encode_batch(view.obs, simulator.count)
@@ -116,7 +128,7 @@ def _pays_each_agent(simulator: Simulator, env_spec: EnvSpec, view: View) -> boo
     return isinstance(reward, dict) or np.size(reward) > count
 
 
-def _gymnasium(name: str, env: Any, roles: Roles, share: bool) -> EnvSpec:
+def _gymnasium(name: str, env: Any, roles: Roles, share: bool, team: bool) -> EnvSpec:
     obs, info = reset_values(env.reset(seed=0))
     for needed in ("observation_space", "action_space"):
         if not isinstance(found := getattr(env, needed, None), spaces.Space):
@@ -137,7 +149,7 @@ def _gymnasium(name: str, env: Any, roles: Roles, share: bool) -> EnvSpec:
         for i, source in enumerate(sources):
             if source == "method" or infos is not info:
                 masks[i] = split_team_mask(env, i, masks[i], source)
-        if _rewards_each_agent(env, masks):
+        if team or _rewards_each_agent(env, masks):
             agents = {i: (observations[i], actions[i], source) for i, source in enumerate(sources)}
             return EnvSpec("tuple", _groups(agents, roles, share))
         obs, info = reset_values(env.reset(seed=0))
@@ -172,7 +184,7 @@ def _rewards_each_agent(env: Any, masks: list[Any]) -> bool:
             discrete[0] = [np.argmax(legal) if legal.any() else 0 for legal in branches]
         action += spec.decode(np.zeros((1, spec.continuous)), discrete)
     reward = snapshot(step_values(env.step(tuple(action)))[1])
-    return bool(len(reward) > 1 if isinstance(reward, list | dict) else np.size(reward) > 1)
+    return len(masks) > 1 and not is_one_reward(reward)
 
 
 def _pettingzoo(name: str, env: Any, roles: Roles, share: bool) -> EnvSpec:

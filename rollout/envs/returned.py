@@ -18,6 +18,8 @@ MAPPINGS, SEQUENCES, TRUTH_VALUES = (dict, Mapping), (tuple, list), (bool, np.bo
 NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 LARGEST_SIGNED_SEED = 2**31 - 1
 FEW_REWARDS = 128
+FINAL_KEYS = "final_obs", "final_observation"
+MOST_INFO_NUMBERS = 1000
 
 
 def call_reset(env: Any, seed: int | None) -> Any:
@@ -85,6 +87,8 @@ def read_flag_array(name: str, value: Any, count: int) -> np.ndarray:
         value = list(value.values())
     if isinstance(value, list) and all(np.shape(one) == (count,) for one in value):
         value = np.transpose(value)
+    if hasattr(value, "__array__"):
+        value = np.asarray(value)
     is_array = isinstance(value, np.ndarray) and value.dtype.kind in "biu"
     if is_array and value.shape[:1] == (count,):
         return value.reshape(count if value.size == count else (count, -1)).astype(bool, copy=False)
@@ -94,6 +98,13 @@ def read_flag_array(name: str, value: Any, count: int) -> np.ndarray:
 def read_reward(value: Any) -> Any:
     """Only copies it. `finite_rewards` checks the rewards of a whole step at once."""
     return value if isinstance(value, NUMBERS) else snapshot(value)
+
+
+def is_one_reward(value: Any) -> bool:
+    """As opposed to one for each agent."""
+    if isinstance(value, dict):
+        return False
+    return len(value) == 1 if isinstance(value, list) else np.size(value) == 1
 
 
 def finite_rewards(rewards: Sequence[Any]) -> np.ndarray:
@@ -141,6 +152,10 @@ def read_info(info: Any) -> Mapping[str, Any]:
     raise BadValue(0, f"info is {shown(info)}, not a dict")
 
 
+def final_obs_in(info: Mapping[str, Any]) -> Any:
+    return next((info[key] for key in FINAL_KEYS if key in info), None)
+
+
 def numbers_in(*infos: Mapping[str, Any]) -> dict[str, float]:
     """The finite numbers and truth values at the top of `infos`, as their mean by key."""
     found: dict[str, list[float]] = {}
@@ -148,6 +163,13 @@ def numbers_in(*infos: Mapping[str, Any]) -> dict[str, float]:
         is_scalar = isinstance(value, NUMBERS) or getattr(value, "shape", None) in ((), (1,))
         if is_scalar and (number := _one_number(snapshot(value))) is not None:
             found.setdefault(str(key), []).append(number)
+    if len(found) > MOST_INFO_NUMBERS:
+        raise BadValue(
+            0,
+            f"an episode's last info has {len(found):,} numbers, each of which becomes a metric, "
+            f"and the most is {MOST_INFO_NUMBERS:,}. Move those that you do not need into an array "
+            "or a nested dict",
+        )
     means = {key: sum(values) / len(values) for key, values in found.items()}
     return {key: mean for key, mean in means.items() if math.isfinite(mean)}
 

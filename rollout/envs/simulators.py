@@ -4,20 +4,31 @@ Each reads what its simulator returns into numpy arrays `[B, ...]`, nested as th
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-import gymnasium
 import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
 from policies.errors import UsageError
 from policies.parts import BadValue, snapshot
-from policies.spec import MASK_KEY
-from rollout.envs.returned import read_flag_array, read_info, reset_values, shown, step_values
+from policies.roles import Roles
+from policies.spec import MASK_KEY, EnvSpec
+from rollout.envs.returned import (
+    FINAL_KEYS,
+    final_obs_in,
+    read_flag_array,
+    read_info,
+    reset_values,
+    shown,
+    step_values,
+)
 
-FINAL_KEYS = "final_obs", "final_observation"
+# Gymnasium batches these into arrays, and any other leaf into a tuple with an entry for each copy.
+ARRAY_SPACES = spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
 EARLY_RESET = (
     "info holds a final observation, so copies seem to reset in the step that ends them: set "
     "metadata['autoreset_mode'] to AutoresetMode.SAME_STEP"
@@ -65,13 +76,21 @@ class Simulator:
     """
 
     restarts, steps_raw = True, False
-    critic_only: tuple[str, ...] = ()
+    masks_by_method = False
     observation_space: spaces.Space[Any]
     action_space: spaces.Space[Any]
 
     def __init__(self, env: Any) -> None:
         self.env, self.count = env, int(env.num_envs)
         self.device: Any = None
+
+    def choose_parts(self, roles: Roles) -> Roles:
+        """Narrows `observation_space` to what is to be read, and fills in the protocol's roles."""
+        return roles
+
+    def read_as(self, env_spec: EnvSpec) -> None:
+        """Call this before the simulator is played."""
+        self.masks_by_method = any(spec.mask == "method" for spec in env_spec.groups.values())
 
     def reset(self, seed: int) -> View:
         raise NotImplementedError
@@ -97,6 +116,12 @@ class Simulator:
         masks = holder.action_masks
         return masks() if callable(masks) else masks
 
+    def _seed(self, seed: int) -> None:
+        """A simulator may have no way to be seeded once it runs, as godot-rl's has not."""
+        if callable(seed_with := getattr(self.env, "seed", None)):
+            with suppress(NotImplementedError):
+                seed_with(seed)
+
     def _opening(self, obs: Any) -> Any:
         """Notes whether the observations are tensors, and on which device."""
         leaf = obs
@@ -119,29 +144,33 @@ class GymnasiumVector(Simulator):
         super().__init__(env)
         self.observation_space = env.single_observation_space
         self.action_space = env.single_action_space
-        mode = getattr(env, "metadata", {}).get("autoreset_mode")
-        if mode is None and isinstance(env, gymnasium.Env):
+        self._is_arrays = _has_only_arrays(self.observation_space)
+        mode = (getattr(env, "metadata", None) or {}).get("autoreset_mode")
+        if mode is None:
             raise UsageError(
-                f"{type(env).__name__} has several copies, and does not say when it resets them. "
-                "Set metadata['autoreset_mode'], or wrap it as an rsl_rl environment."
+                f"{type(env).__name__} has several copies, and does not say when it resets one "
+                "that has ended. Where you make it, set env.metadata = {'autoreset_mode': MODE}. "
+                "MODE is 'SameStep' if the step that ends an episode already returns the next "
+                "one's first observation, as in gymnax, or 'NextStep' if the step after does, as "
+                "in EnvPool."
             )
-        self.mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
+        self.mode = AutoresetMode(mode)
         self.restarts = self.mode != AutoresetMode.NEXT_STEP
         self.steps_raw = self.mode != AutoresetMode.DISABLED
 
     def reset(self, seed: int) -> View:
         obs, info = reset_values(self.env.reset(seed=seed))
-        return View(self._opening(obs), snapshot(read_info(info).get(MASK_KEY)))
+        return View(self._by_copy(self._opening(obs)), snapshot(read_info(info).get(MASK_KEY)))
 
     def step(self, action: Any) -> Stepped:
         obs, reward, terminated, truncated, info = step_values(self.env.step(self._given(action)))
         terminated = read_flag_array("terminated", terminated, self.count)
         truncated, info = read_flag_array("truncated", truncated, self.count), read_info(info)
-        view = View(snapshot(obs), snapshot(info.get(MASK_KEY)))
+        view = View(self._by_copy(snapshot(obs)), snapshot(info.get(MASK_KEY)))
         stepped = Stepped(view, snapshot(reward), terminated, truncated)
         if not (info or self.restarts) or not (ended := ended_of(stepped)).any():
             return stepped
-        final_obs = _final_obs(info)
+        final_obs = final_obs_in(info)
         if self.mode == AutoresetMode.SAME_STEP:
             last = info.get("final_info", {})
             if not isinstance(last, Mapping):  # one dict for each copy
@@ -159,7 +188,7 @@ class GymnasiumVector(Simulator):
         view, final = View(obs, (info := read_info(info)).get(MASK_KEY)), None
         last = info.get("final_info")
         last = last if isinstance(last, Mapping) else {}
-        if (final_obs := _final_obs(info)) is not None:
+        if (final_obs := final_obs_in(info)) is not None:
             if not self.restarts:
                 raise BadValue(0, EARLY_RESET)
             final = View(final_obs, last.get(MASK_KEY))
@@ -171,18 +200,26 @@ class GymnasiumVector(Simulator):
         ended, obs = ended_of(stepped), snapshot(obs)
         is_listed = isinstance(obs, list) and not isinstance(self.observation_space, spaces.Tuple)
         if is_listed or getattr(obs, "dtype", None) == np.dtype(object):
-            obs = stacked([snapshot(obs[index]) for index in np.flatnonzero(ended)])
+            finals = [snapshot(obs[index]) for index in np.flatnonzero(ended)]
+            obs = stacked(finals, self.observation_space)
         else:
-            obs = take(obs, ended)
+            obs = take(self._by_copy(obs), ended)
         return stepped._replace(final=View(obs, take(snapshot(mask), ended)))
 
     def _reset_ended(self, stepped: Stepped, ended: np.ndarray) -> Stepped:
+        last, last_mask = stepped.view, stepped.view.mask
+        if self.masks_by_method:
+            with suppress(Exception):  # nobody acts there, so it may have none
+                last_mask = self.method_masks()
         obs, info = reset_values(self.env.reset(options={"reset_mask": ended.copy()}))
-        last, mask = stepped.view, snapshot(read_info(info).get(MASK_KEY))
+        mask = snapshot(read_info(info).get(MASK_KEY))
         if last.mask is not None:  # the reset's info speaks only of the copies that it reset
             mask = map_leaves(partial(_with_rows, ended), last.mask, mask)
-        final = View(take(last.obs, ended), take(last.mask, ended))
-        return stepped._replace(view=View(snapshot(obs), mask), final=final)
+        final = View(take(last.obs, ended), take(last_mask, ended))
+        return stepped._replace(view=View(self._by_copy(snapshot(obs)), mask), final=final)
+
+    def _by_copy(self, obs: Any) -> Any:
+        return obs if self._is_arrays else _with_object_arrays(obs, self.observation_space)
 
     def has_mask_method(self) -> bool:
         if super().has_mask_method():
@@ -204,7 +241,7 @@ class Sb3Vector(Simulator):
         self.observation_space, self.action_space = env.observation_space, env.action_space
 
     def reset(self, seed: int) -> View:
-        self.env.seed(seed)
+        self._seed(seed)
         obs = self._opening(self.env.reset())
         return View(obs, _listed_masks(self._reset_infos()))
 
@@ -216,8 +253,8 @@ class Sb3Vector(Simulator):
         truncated, final = np.zeros_like(done), None
         truncated[ended] = [bool(info.get("TimeLimit.truncated")) for info in last]
         if last and all("terminal_observation" in info for info in last):
-            finals = stacked([snapshot(info["terminal_observation"]) for info in last])
-            final = View(finals, _listed_masks(last))
+            finals = [snapshot(info["terminal_observation"]) for info in last]
+            final = View(stacked(finals, self.observation_space), _listed_masks(last))
         opening, mask = self._reset_infos(), None
         if opening and MASK_KEY in opening[0]:
             mask = _listed_masks([opening[i] if done[i] else one for i, one in enumerate(infos)])
@@ -232,7 +269,11 @@ class Sb3Vector(Simulator):
 
     def has_mask_method(self) -> bool:
         has_attr = getattr(self.env, "has_attr", None)
-        return super().has_mask_method() or bool(has_attr and has_attr("action_masks"))
+        if super().has_mask_method():
+            return True
+        with suppress(NotImplementedError):  # `has_attr` calls `get_attr`
+            return bool(has_attr and has_attr("action_masks"))
+        return False
 
     def method_masks(self) -> Any:
         if super().has_mask_method():
@@ -249,7 +290,7 @@ class RslRlVector(Simulator):
         super().__init__(env)
         obs = snapshot(self._view(*self._observations()).obs)
         self.observation_space = _space_around(obs)
-        self.critic_only = ("critic",) if isinstance(obs, dict) and "critic" in obs else ()
+        self._needed: set[Any] = set()  # the groups that a final observation must have
         self.action_space = spaces.Box(-np.inf, np.inf, (int(env.num_actions),))
         for name in ("action_space", "single_action_space"):
             declared = getattr(env, name, None)
@@ -259,9 +300,39 @@ class RslRlVector(Simulator):
             ):
                 self.action_space = declared
 
+    def choose_parts(self, roles: Roles) -> Roles:
+        """As in rsl_rl, the policy reads the group `actor`, or else `policy`, and the critic the
+        group `critic`, or else `policy`. Other groups are read only if `critic_only` names them.
+        """
+        if not isinstance(self.observation_space, spaces.Dict):
+            return roles
+        groups = self.observation_space.spaces
+        actor = next((name for name in ("actor", "policy") if name in groups), None)
+        if isinstance(roles.images, tuple):  # a stored run reads what it learned from
+            read = {part.path[0] for part in roles.images if part.path} & groups.keys()
+        else:
+            named = roles.critic_only
+            if named is None:
+                critics = (name for name in ("critic", "policy") if name in groups)
+                named = [name for name in list(critics)[:1] if name != actor]
+            roles, read = replace(roles, critic_only=named), {actor, *named} if actor else set()
+        if read:
+            kept = {name: space for name, space in groups.items() if name in read}
+            self.observation_space = spaces.Dict(kept)
+        return roles
+
+    def read_as(self, env_spec: EnvSpec) -> None:
+        super().read_as(env_spec)
+        self._needed = {part.path[0] for part in env_spec.parts if part.path}
+
+    def _final(self, extras: Mapping[str, Any]) -> Any:
+        """None unless it has every group that is read."""
+        final = extras.get("final_obs")
+        groups = final.keys() if isinstance(final, Mapping) else ()
+        return final if self._needed.issubset(groups) else None
+
     def reset(self, seed: int) -> View:
-        if callable(getattr(self.env, "seed", None)):
-            self.env.seed(seed)
+        self._seed(seed)
         if hasattr(self.env, "reset"):
             self.env.reset()
         obs, extras = self._observations()
@@ -282,7 +353,7 @@ class RslRlVector(Simulator):
         if not done.any():
             return stepped
         own = {key: value for key, value in extras.items() if key != "time_outs"}
-        if (final := extras.get("final_obs")) is not None:
+        if (final := self._final(extras)) is not None:
             stepped = stepped._replace(final=View(take(snapshot(final), done)))
         return stepped._replace(info_of=info_by_copy(own, self.count))
 
@@ -291,7 +362,8 @@ class RslRlVector(Simulator):
         done, own = done.flatten() != 0, dict(read_info(extras))
         time_outs = own.pop("time_outs", None)
         truncated = done & (False if time_outs is None else time_outs.flatten() != 0)
-        final = None if (last := own.pop("final_obs", None)) is None else View(last)
+        final = None if (last := self._final(own)) is None else View(last)
+        own.pop("final_obs", None)
         return RawStep(self._view(obs, own), reward, done & ~truncated, truncated, final, own)
 
     def _observations(self) -> tuple[Any, Mapping[str, Any]]:
@@ -349,17 +421,41 @@ def take(tree: Any, rows: Any) -> Any:
     return map_leaves(lambda leaf: leaf[rows], tree)
 
 
-def stacked(values: Sequence[Any]) -> Any:
-    """The values of single copies as one batch."""
+def stacked(values: Sequence[Any], space: spaces.Space[Any] | None = None) -> Any:
+    """The values of single copies as one batch. Only a `space` tells a list from a Tuple."""
+    if _is_ragged(space):
+        return _objects(values)
     if isinstance(first := values[0], Mapping):
-        return {key: stacked([value[key] for value in values]) for key in first}
-    if isinstance(first, list | tuple) and not all(map(np.isscalar, first)):
+        known: Any = space.spaces if isinstance(space, spaces.Dict) else {}
+        return {key: stacked([value[key] for value in values], known.get(key)) for key in first}
+    if isinstance(space, spaces.Tuple):
+        return tuple(stacked([value[i] for value in values], one) for i, one in enumerate(space))
+    if space is None and isinstance(first, list | tuple) and not all(map(np.isscalar, first)):
         return tuple(stacked(column) for column in zip(*values, strict=True))
     return np.array(values)
 
 
-def _final_obs(info: Mapping[str, Any]) -> Any:
-    return next((info[key] for key in FINAL_KEYS if key in info), None)
+def _is_ragged(space: spaces.Space[Any] | None) -> bool:
+    return space is not None and not isinstance(space, (*ARRAY_SPACES, spaces.Dict, spaces.Tuple))
+
+
+def _has_only_arrays(space: spaces.Space[Any]) -> bool:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return all(map(_has_only_arrays, space.values() if isinstance(space, Mapping) else space))
+    return not _is_ragged(space)
+
+
+def _with_object_arrays(obs: Any, space: spaces.Space[Any] | None) -> Any:
+    """A batch whose Sequences and Texts can be indexed by copy, as its arrays can."""
+    if isinstance(space, spaces.Dict) and isinstance(obs, Mapping):
+        return {key: _with_object_arrays(obs[key], space.spaces.get(key)) for key in obs}
+    if isinstance(space, spaces.Tuple) and isinstance(obs, list):
+        return list(map(_with_object_arrays, obs, space))
+    return _objects(obs) if _is_ragged(space) and isinstance(obs, list) else obs
+
+
+def _objects(values: Sequence[Any]) -> np.ndarray:
+    return np.fromiter(values, object, len(values))
 
 
 def _with_rows(rows: np.ndarray, old: np.ndarray, new: np.ndarray) -> np.ndarray:
@@ -369,9 +465,12 @@ def _with_rows(rows: np.ndarray, old: np.ndarray, new: np.ndarray) -> np.ndarray
 
 
 def _listed_masks(infos: Sequence[Mapping[str, Any]]) -> Any:
-    if not (infos and all(MASK_KEY in info for info in infos)):
+    """With None for a copy that gave none."""
+    masks = [snapshot(info.get(MASK_KEY)) for info in infos]
+    missing = sum(mask is None for mask in masks)
+    if missing == len(masks):
         return None
-    return stacked([snapshot(info[MASK_KEY]) for info in infos])
+    return _objects(masks) if missing else stacked(masks)
 
 
 def info_by_copy(info: Mapping[str, Any], count: int) -> Callable[[int], dict[str, Any]] | None:

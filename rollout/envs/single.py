@@ -11,10 +11,11 @@ from policies.errors import RunError
 from policies.parts import BadValue, snapshot
 from policies.spec import MASK_KEY, EnvSpec
 from rollout.envs.base import FAILURES, Actions, GroupStep, TimeStep, blamed
-from rollout.envs.masks import final_mask, find_mask
+from rollout.envs.masks import NO_FINAL_MASK, final_mask, find_mask
 from rollout.envs.pool import Pool
 from rollout.envs.returned import (
     call_reset,
+    final_obs_in,
     finite_rewards,
     numbers_in,
     read_flag,
@@ -61,9 +62,8 @@ class SingleAgentEnvs:
                 if terminated is not False or truncated is not False:
                     terminated = read_flag("terminated", terminated)
                     if read_flag("truncated", truncated) or terminated:
-                        if masked and not terminated:
-                            find = partial(find_mask, spec, env, obs, info)
-                            rows.masks[index] = final_mask(spec, find)
+                        if not terminated and (masked or info):
+                            self._truncate(rows, index, env, info)
                         rows.end(index, terminated, numbers_in(info) if info else {})
                         continue
                 if masked or (info and MASK_KEY in info):
@@ -72,6 +72,20 @@ class SingleAgentEnvs:
                 rows.broken.append(index)
                 rows.begin(index, *self.pool.replace(index, self._start, error))
         return self._time_step(rows)
+
+    def _truncate(self, rows: "_Rows", index: int, env: Any, info: Any) -> None:
+        """An environment that has reset itself, as gymnax's does, has its last state in `info`."""
+        if (final := final_obs_in(info)) is not None:
+            rows.observations[index] = snapshot(final)
+        if not self.spec.mask:
+            return
+        find = partial(find_mask, self.spec, env, rows.observations[index], info)
+        if (mask := final_mask(self.spec, find)) is not None:
+            rows.masks[index] = mask
+        elif self.pool.needs_final_masks:
+            raise BadValue(index, NO_FINAL_MASK)
+        else:
+            rows.unmasked.append(index)
 
     def _start(self, env: Any, seed: int | None) -> tuple[Any, Any]:
         """The first observation of an episode, and its mask."""
@@ -89,6 +103,8 @@ class SingleAgentEnvs:
         group_step = GroupStep(
             obs, mask, rows.first, live, rewards, rows.terminated, None, rows.observations
         )
+        if rows.unmasked:
+            group_step = group_step._replace(unmasked=np.isin(range(len(live)), rows.unmasked))
         groups = {self.group: group_step}
         return TimeStep(groups, {}, live, rows.terminated, rows.broken, rows.infos)
 
@@ -102,6 +118,7 @@ class _Rows:
         self.first, self.ended = np.zeros(envs, bool), np.zeros(envs, bool)
         self.terminated = np.zeros(envs, bool)
         self.broken: list[int] = []
+        self.unmasked: list[int] = []
         self.infos: dict[int, dict[str, float]] = {}
 
     def begin(self, index: int, obs: Any, mask: Any) -> None:

@@ -15,7 +15,7 @@ from rollout.exploration import selector
 from rollout.inference import to_inputs
 from tests.batched import Reach, Teams, TensorWalks, Walk, transitions
 from tests.envs import Crowd, Strict
-from tests.helpers import ALGORITHMS, DDPG, only, parts, rounds, train
+from tests.helpers import ALGORITHMS, DDPG, parts, rounds, train
 from tests.learner.devices import OnlyMeta
 
 
@@ -130,15 +130,6 @@ def test_wrong_values_are_named_before_anything_is_learned(on_cpu):
     worker.pool.envs[0].place[1] = torch.nan
     with pytest.raises(rollick.RunError, match=r"observation\['policy'\] holds NaN"):
         worker.collect(learner.weights())
-
-
-@pytest.mark.parametrize("final", [False, True])
-def test_without_a_final_observation_the_one_before_stands_in(final, on_cpu):
-    worker, learner = parts("ppo", partial(Reach, final=final))
-    rollout, stats = worker.collect(learner.weights())
-    times = only(rollout).obs["observation['critic']"][:7, 0, 0, 0]
-    assert times.tolist() == [0, 1, 2, 3, 4, 5 if final else 4, 0]
-    assert any("no final" in text for _, text in stats.notices) != final
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")

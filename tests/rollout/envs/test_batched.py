@@ -56,16 +56,6 @@ def test_each_agent_gets_its_own_observation_and_reward(keyed):
     assert (other.reward == other.discrete[..., 0] * 3 * other.live).all()
 
 
-def test_without_a_final_observation_the_one_before_stands_in_and_the_log_says_so_once():
-    worker, learner = parts("ppo", Reach)
-    (rollout, first), (_, second) = (worker.collect(learner.weights()) for _ in range(2))
-    batch = only(rollout)
-    assert batch.obs["observation['critic']"][:7, 0, 0, 0].tolist() == [0, 1, 2, 3, 4, 4, 0]
-    assert not batch.terminated.any() and not batch.live[5].any()
-    said = [sum("no final" in text for _, text in one.notices) for one in (first, second)]
-    assert said == [1, 0]
-
-
 def test_a_final_observation_of_rsl_rl_is_taken():
     worker, learner = parts("ppo", partial(Reach, final=True))
     rollout, stats = worker.collect(learner.weights())
@@ -142,6 +132,6 @@ def test_copies_that_are_open_together_get_different_indices(tmp_path):
 
 def test_a_simulator_that_resets_sooner_than_it_says_is_refused(tmp_path):
     env = gymnasium_walks(3, "SameStep")
-    env.metadata = {}
+    env.metadata = {"autoreset_mode": "NextStep"}
     with pytest.raises(rollick.RunError, match="set metadata"):
         train(tmp_path, "ppo", env)

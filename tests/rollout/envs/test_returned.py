@@ -287,26 +287,6 @@ def test_the_final_observation_of_a_truncated_episode_keeps_its_mask(env):
     assert batch.live.any() and (batch.mask[1:][batch.live] == [True, False]).all()
 
 
-@pytest.mark.parametrize(
-    ("final", "expected"),
-    [
-        ({"action_mask": [0, 0, 0, 1]}, [1, 1, 0, 1]),
-        ({"action_mask": None}, [1, 1, 1, 1]),
-        ({"action_mask": []}, [1, 1, 1, 1]),
-        ({}, [1, 1, 1, 1]),
-    ],
-)
-def test_a_missing_or_empty_final_mask_allows_all_branch_by_branch(final, expected):
-    class Branching(rewritten(Cornered, info=lambda _: final)):
-        action_space = spaces.MultiDiscrete([2, 2])
-
-        def reset(self, **_):
-            return [0.0], {"action_mask": [1, 0, 1, 0]}
-
-    (batch,) = gathered(Branching)[0].groups.values()
-    assert batch.mask[1, 0, 0].tolist() == expected
-
-
 @pytest.mark.parametrize("algo", ["dqn", "apex", "r2d2", "iql", "vdn", "qmix", "sac"])
 def test_a_time_limit_bootstraps_through_legal_actions_only(algo):
     """The value is -1 / (1 - 0.8). Through the illegal action it would be about -1."""

@@ -1,0 +1,111 @@
+"""Decides what becomes of a step that a time limit ends, where no final observation comes with it.
+
+Such a step has no successor to bootstrap from. If it pays as other steps do, it is left out: the
+step before it bootstraps from its observation, and every target stays exact. If the limit has a
+reward of its own, the limit is part of the task, and the step terminates its episode.
+
+Buffers write these steps as rows that are `terminated` and not `live`.
+"""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from policies.parts import snapshot
+from rollout.batch import Array, Batch
+
+# Steps at the limit are compared with those before them in blocks of this many.
+BLOCK = 64
+# A difference in the mean reward counts from this many standard errors, and this share of the
+# rewards' deviation. A reward that drifts during an episode stays below that share.
+STANDARD_ERRORS, SMALLEST_SHARE = 5.0, 0.2
+
+
+class TimeLimits:
+    """`left_out` is the number of steps that the last call of `settle` left out."""
+
+    def __init__(self) -> None:
+        self.left_out = 0
+        self._rewards: dict[str, _LimitRewards] = {}
+
+    def settle(self, groups: Mapping[str, Batch]) -> dict[str, Batch]:
+        """`groups` are `[T, B, A, ...]`, as arrays or tensors. All end in the same way."""
+        for group, batch in groups.items():
+            live = snapshot(batch.live)
+            at_limit = snapshot(batch.terminated) & ~live
+            self._rewards.setdefault(group, _LimitRewards()).add(batch, live, at_limit)
+        if any(rewards.differ for rewards in self._rewards.values()):
+            self.left_out = 0
+            return {g: one._replace(live=one.live | one.terminated) for g, one in groups.items()}
+        self.left_out = int(np.count_nonzero(at_limit[:, :, 0]))
+        return {g: one._replace(terminated=one.terminated & one.live) for g, one in groups.items()}
+
+
+class _LimitRewards:
+    """Compares one group's rewards at the limit with those of its other steps."""
+
+    def __init__(self) -> None:
+        self._usual, self._at_limit = (math.inf, -math.inf), (math.inf, -math.inf)
+        self._pairs: list[np.ndarray] = []
+        self._count, self._excess, self._variance = 0, 0.0, 0.0
+        self._mean_differs = False
+
+    @property
+    def differ(self) -> bool:
+        """One reward far outside the usual range is enough, as it may be a rare success."""
+        low, high = self._usual
+        if low > high:  # episodes have no other step
+            return True
+        margin = (high - low) / 2
+        is_outside = self._at_limit[0] < low - margin or self._at_limit[1] > high + margin
+        return is_outside or self._mean_differs
+
+    def add(self, batch: Batch, live: np.ndarray, at_limit: np.ndarray) -> None:
+        reward = snapshot(batch.reward)
+        self._usual = _widened(self._usual, usual := reward[live])
+        if self._mean_differs or not at_limit.any():
+            return
+        self._at_limit = _widened(self._at_limit, reward[at_limit])
+        time, copy, agent = np.argwhere(at_limit[1:] & live[:-1])[:BLOCK].T
+        if len(time):
+            at = np.stack([time, time + 1]), copy, agent
+            vectors = [part for part in batch.obs.values() if part.ndim == 4]
+            fields = batch.reward, batch.continuous, batch.discrete, *vectors
+            rows = np.concatenate([_rows(field, at) for field in fields], axis=2)
+            self._pairs += list(rows.swapaxes(0, 1))
+        if len(self._pairs) >= BLOCK:
+            before, last = np.stack(self._pairs, axis=1)
+            self._pairs = []
+            self._compare(before, last, deviation=float(usual.std()))
+
+    def _compare(self, before: np.ndarray, last: np.ndarray, deviation: float) -> None:
+        """Rows are a reward, and then its action and observation.
+
+        Each `last` step is matched with the nearest of the steps `before`, so a reward that the
+        situation explains is no difference, even if that situation is more frequent at the limit.
+        """
+        center, spread = before[:, 1:].mean(0), before[:, 1:].std(0)
+        known, asked = ((x[:, 1:] - center) / np.where(spread, spread, 1) for x in (before, last))
+        distance = np.square(known).sum(1) - 2 * asked @ known.T
+        nearest = distance <= distance.min(1, keepdims=True) + 1e-9
+        weights = nearest / nearest.sum(1, keepdims=True)
+        excess = last[:, 0] - weights @ before[:, 0]
+        self._count += len(excess)
+        self._excess += excess.sum()
+        # A step that is matched several times brings its noise in as often.
+        self._variance += excess.var() * (len(excess) + np.square(weights.sum(0)).sum())
+        noise = STANDARD_ERRORS * math.sqrt(self._variance)
+        rounding = 1e-6 * np.abs(last[:, 0]).max()
+        least = max(SMALLEST_SHARE * deviation, rounding) * self._count
+        self._mean_differs = bool(abs(self._excess) > max(noise, least))
+
+
+def _widened(bounds: tuple[float, float], values: np.ndarray) -> tuple[float, float]:
+    return float(values.min(initial=bounds[0])), float(values.max(initial=bounds[1]))
+
+
+def _rows(field: Array, at: tuple[np.ndarray, ...]) -> np.ndarray:
+    """`[2, N, numbers]`. Only these rows leave the device."""
+    rows = np.asarray(snapshot(field[at]), np.float64)
+    return rows if rows.ndim == 3 else rows[..., None]
