@@ -11,14 +11,28 @@ from policies import action_selection
 from policies.action_selection import Choice, Noise
 from policies.config import Game, OpponentWeights
 from policies.model import acting_tensors, unpack
-from policies.policy import Output, Policy
+from policies.policy import Policy
 from policies.spec import EnvSpec
 from rollout.envs.base import GroupStep
 from rollout.episodes import Episode
 from rollout.inference import PolicyRunner, Select
 from rollout.scripts import Script, ScriptRunner
 
-Side = Mapping[str, Policy] | Script
+
+@dataclass(frozen=True)
+class Trained:
+    """A policy for each group, and whether they are played greedily or by sampling."""
+
+    policies: Mapping[str, Policy]
+    greedy: bool
+
+    def select(self, noise: Noise) -> Select:
+        if self.greedy:
+            return action_selection.greedy
+        return partial(action_selection.sample, noise=noise, with_log_prob=False)
+
+
+Side = Trained | Script
 # Each team's agents, as their places among the EnvSpec's.
 Teams = tuple[tuple[int, ...], ...]
 POOL = -1
@@ -32,6 +46,10 @@ class Opposition:
     self_play: bool
     fixed: Sequence[Side]
     evaluated: Sequence[Side]
+
+    def __post_init__(self) -> None:
+        for sides in self.fixed, self.evaluated:
+            sides[:] = [Trained(one, True) if isinstance(one, Mapping) else one for one in sides]
 
 
 class Seats:
@@ -83,18 +101,20 @@ class Opponents(Seats):
         super().__init__(env_spec, opposition.teams, slots)
         sides, self._count = dict(enumerate(opposition.fixed)), len(opposition.fixed)
         if opposition.self_play:
-            sides[POOL] = past = make_policies()
+            past = make_policies()
+            sides[POOL] = Trained(past, greedy=False)
             self.tensors = acting_tensors(past.values())
         self.runners = {
             number: {
                 group: ScriptRunner(side, spec, (seed, number, place))
                 if isinstance(side, Script)
-                else PolicyRunner(side[group], len(slots))
+                else PolicyRunner(side.policies[group], len(slots))
                 for place, (group, spec) in enumerate(env_spec.groups.items())
             }
             for number, side in sides.items()
         }
-        self.rng, self.sample = np.random.default_rng(seed), partial(_sample, Noise(seed))
+        self.rng, noise = np.random.default_rng(seed), Noise(seed)
+        self.selects = {n: one.select(noise) for n, one in sides.items() if isinstance(one, Trained)}
         self.playing = np.array([self._draw() for _ in slots])
         self.past: OpponentWeights | None = None
         self.owed = 0
@@ -116,13 +136,16 @@ class Opponents(Seats):
     def merge_actions(
         self, group: str, group_step: GroupStep, choice: Choice, select: Select
     ) -> Choice:
-        """The actions to take: our `choice` in our seats, and the opponents' in the others."""
+        """The actions to take: our `choice` in our seats, and the opponents' in the others.
+
+        A past policy explores as ours does, by `select`.
+        """
         for number, runners in self.runners.items():
             rows = ((self.playing == number)[:, None] & ~self.ours[group]).ravel()
             if isinstance(runner := runners[group], ScriptRunner):
                 theirs = runner.choose(group_step, rows)
             else:
-                theirs = runner.choose(group_step, select if number == POOL else self.sample)
+                theirs = runner.choose(group_step, select if number == POOL else self.selects[number])
             choice = _where(rows, theirs, choice)
         return choice
 
@@ -142,13 +165,6 @@ class Opponents(Seats):
         """The whole games against past policies since the last call."""
         games, self._games = tuple(self._games), []
         return games
-
-
-def _sample(noise: Noise, policy: Policy, output: Output) -> Choice:
-    """Another run draws its actions if it has a distribution, so that its games differ."""
-    if policy.has_log_prob:
-        return action_selection.sample(policy, output, noise, with_log_prob=False)
-    return action_selection.greedy(policy, output)
 
 
 def _where(rows: np.ndarray, one: Choice, other: Choice) -> Choice:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from policies.action_selection import Noise, greedy
+from policies.action_selection import Noise
 from policies.backends.compiled import choose_backend
 from policies.config import Backend, Exploration, ModelConfig, Precision, Weights
 from policies.model import acting_tensors, make_policies, unpack
@@ -29,10 +29,12 @@ from rollout.envs.batched import BatchedEnvs
 from rollout.envs.pool import Call, Pool, Slot
 from rollout.envs.watchdog import Watchdog
 from rollout.episodes import Episode, EpisodeTracker, RolloutStats
-from rollout.evaluate import MOST_SLOTS, Evaluator, any_whole, play_against
+from rollout.evaluate import MOST_COPIES, Evaluator, any_whole, play_against, play_if_ending
 from rollout.exploration import ladder_places, selector
 from rollout.inference import PolicyRunner, acting_threads
-from rollout.opponents import Opponents, Opposition
+from rollout.opponents import Opponents, Opposition, Trained
+from rollout.sampling_trial import Trial, sampling_wins
+from rollout.hidden_information import GameWatch
 from rollout.process_state import Acting, ProcessState
 
 
@@ -100,6 +102,8 @@ class Worker:
         buffer = TurnBuffer if self.turns else RestartBuffer if self.restarts else RolloutBuffer
         self.buffers: dict[str, Any] = {group: buffer(config.unroll) for group in env_spec.groups}
         self.episode_tracker = EpisodeTracker(env_spec, envs)
+        self_play = bool(opposition and opposition.self_play)
+        self.game = GameWatch(env_spec, self_play) if len(env_spec.agents) > 1 else None
         self.noise, self.serial = Noise(seed), 0
         # A worker with a process to itself has no caller whose state it must put back.
         self.process = nullcontext() if config.workers else ProcessState(seed)
@@ -184,6 +188,7 @@ class Worker:
             notices=tuple(notices),
             epoch=self.epoch,
             under_way=self.episode_tracker.under_way(self.config.index, self.config.seed),
+            hidden_information=bool(self.game and self.game.found),
         )
 
     def _gather(
@@ -202,6 +207,8 @@ class Worker:
             replaced = gatherer.host.replace(error)
             episodes += self.episode_tracker.add(np.zeros(len(self.slots), bool), replaced)
             gatherer.restart()
+        if self.game:
+            self.game.add_episodes(episodes)
         groups = {g: by_environment(one, len(self.slots)) for g, one in gatherer.take().items()}
         rows = self._in_columns_time(groups)
         count = int(rows.live.sum().cpu())
@@ -250,6 +257,9 @@ class Worker:
             for buffer in self.buffers.values():
                 full |= buffer.full
             ended = self.episode_tracker.add(before.live, after)
+            if self.game:
+                self.game.add_moves(before, actions, after)
+                self.game.add_episodes(ended)
             episodes += map(opponent.finish, ended) if opponent else ended
             self.pool.credit(len(self.slots), bool(ended) and any_whole(ended))
             joint_rows.append(self._joint_row(self.time_step))
@@ -312,31 +322,37 @@ class Worker:
         weights: Weights,
         episodes: int,
         seed: int,
-        longest: int,
+        longest: int | None,
         make_env: MakeEnv | None = None,
         envs: int | None = None,
+        greedy: bool = True,
     ) -> list[Episode]:
-        """Greedily, and in a game against the opponents that are for evaluation.
+        """In a game, against the opponents that are for evaluation. If an episode does not end,
+        there are none.
 
-        It plays in new copies, by default at most as many as training has. Where only one copy may
-        exist, or no other can be made, it plays in training's own, or for another `make_env`
-        closes those first.
+        It plays in up to `envs` new copies. Where only one copy may exist, or no other can be made,
+        it plays in training's own, or for another `make_env` closes those first.
         """
         unpack(weights.vector, self.tensors)
-        beside = self.pool.beside(make_env or self.make_env, MOST_SLOTS, seed)
-        described = beside.name, make_env or self.make_env, self.env_spec, self.policies, greedy
-        evaluator = Evaluator(*described, episodes, seed, longest)
 
         def play(pool: Pool, copies: int) -> list[Episode]:
-            return play_against(replace(evaluator, pool=pool, envs=copies), self.opposition)
+            evaluator = Evaluator(
+                name=pool.name,
+                make_env=make_env or self.make_env,
+                env_spec=self.env_spec,
+                player=Trained(self.policies, greedy),
+                episodes=episodes,
+                seed=seed,
+                longest=longest,
+                envs=copies,
+                pool=pool,
+            )
+            return play_if_ending(evaluator, self.opposition)
 
-        wants_copies = not self.env_spec.batched and (make_env or envs or len(self.slots) > 1)
-        envs = envs or len(self.slots)
         with self.process, ProcessState(seed), self.watchdog.watching():
-            with beside:
-                is_native = isinstance(self.envs, BatchedEnvs) and not self.env_spec.batched
-                if is_native or (wants_copies and beside.can_open(0, seed % 2**32)):
-                    return play(beside, envs)
+            with self.pool.beside(make_env or self.make_env, MOST_COPIES, seed) as beside:
+                if self._opens(beside, seed, asked=bool(make_env or envs)):
+                    return play(beside, envs or 1)
             self._cut_episodes()
             message = (
                 "Evaluation plays in the training environment, whose episode is then cut short."
@@ -349,10 +365,55 @@ class Worker:
             if not make_env:
                 return play(self.pool, 1)
             self.pool.close()
-            with self.pool.beside(make_env, MOST_SLOTS, seed) as alone:
-                played = play(alone, envs)
+            with self.pool.beside(make_env, MOST_COPIES, seed) as alone:
+                played = play(alone, envs or 1)
             self._reopen()
             return played
+
+    def try_sampling(
+        self, weights: Weights, trial: Trial, envs: int, last: bool, may_cut: bool
+    ) -> bool | None:
+        """Whether sampling earns more than greedy play, or None if there is no copy to play in.
+
+        The `last` trial takes training's copies, which are done with. An earlier one opens up to
+        `envs` new ones, and if it cannot, takes training's only if it `may_cut` their episodes.
+        """
+        unpack(weights.vector, self.tensors)
+
+        def play(pool: Pool, greedy: bool, first: int, count: int, longest: int) -> list[Episode]:
+            evaluator = Evaluator(
+                name=pool.name,
+                make_env=self.make_env,
+                env_spec=self.env_spec,
+                player=Trained(self.policies, greedy),
+                episodes=count,
+                seed=trial.seed,
+                longest=longest,
+                first=first,
+                envs=len(self.slots) if last else envs,
+                exact=False,
+                pool=pool,
+            )
+            return play_against(evaluator, self.opposition)
+
+        with self.process, ProcessState(trial.seed), self.watchdog.watching():
+            with self.pool.beside(self.make_env, MOST_COPIES, trial.seed) as beside:
+                if (self._is_native or not last) and self._opens(beside, trial.seed, asked=False):
+                    return sampling_wins(trial, partial(play, beside))
+            if not (last or may_cut):
+                return None
+            self._cut_episodes()
+            return sampling_wins(trial, partial(play, self.pool))
+
+    @property
+    def _is_native(self) -> bool:
+        """Whether it steps the native vector form of a single environment."""
+        return isinstance(self.envs, BatchedEnvs) and not self.env_spec.batched
+
+    def _opens(self, beside: Pool, seed: int, asked: bool) -> bool:
+        """Unless it is `asked` for, no copy is made beside the only one that training has."""
+        may = not self.env_spec.batched and (asked or len(self.slots) > 1)
+        return self._is_native or (may and beside.can_open(0, seed % 2**32))
 
     def obey(self, method: str, *args: Any) -> None:
         """For a call whose result nobody reads. Its error is raised by the next `collect`."""

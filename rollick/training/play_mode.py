@@ -1,0 +1,89 @@
+"""Decides whether a run's checkpoints are played greedily or by sampling."""
+
+import logging
+from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
+from statistics import fmean
+
+from numpy.random import SeedSequence
+
+from rollick.store.checkpoints import Checkpoint
+from rollick.training.plan import Plan
+from rollout.episodes import Episode, RolloutStats
+from rollout.sampling_trial import FIRST_SHARE, Trial
+
+# A trial may take this share of the steps that it speaks for. Most end after an eighth of that.
+SHARE = 0.08
+RECENT = 100
+# Keeps a trial's seeds apart from training's and from evaluation's.
+SEED_STREAM = 4
+HEADS_WITHOUT_DISTRIBUTION = "q", "categorical_q"
+
+# Has a worker play a trial, and says whether sampling wins. None if it could not be played.
+Ask = Callable[[Trial], bool | None]
+
+log = logging.getLogger("rollick")
+
+
+class PlayMode:
+    """`greedy` is for the next checkpoint. It stays as it is where a trial would cost too much."""
+
+    def __init__(self, plan: Plan, checkpoint: Checkpoint | None) -> None:
+        self._plan = plan
+        self.greedy = checkpoint.greedy if checkpoint else True
+        self._hidden_information = False
+        self._tried_at = checkpoint.learner["steps"] if checkpoint else 0
+        self._recent: deque[Episode] = deque(maxlen=RECENT)
+
+    def add_rollout(self, rollout_stats: RolloutStats) -> None:
+        self._recent.extend(rollout_stats.episodes[-RECENT:])
+        # A softmax over Q-values is not a mixed strategy that was learned.
+        is_mixed = self._plan.model_config.head not in HEADS_WITHOUT_DISTRIBUTION
+        found = rollout_stats.hidden_information and not self._hidden_information
+        if found and is_mixed and self._can_sample:
+            self._hidden_information, self.greedy = True, False
+            log.info("This game hides information, so the policy is played by sampling.")
+
+    def update(self, steps: int, ask: Ask, last: bool) -> None:
+        """Before the checkpoint of `steps` is saved. The `last` trial depends on no earlier one."""
+        if last:
+            greedy = self.decide(steps, ask, self.greedy)
+        else:
+            trial = self._trial(steps, steps - self._tried_at)
+            is_cheap = trial and trial.first_round <= 2 * FIRST_SHARE * trial.steps
+            if not (trial and (is_cheap or steps >= 2 * self._tried_at)):
+                return
+            self._tried_at = steps
+            wins = ask(replace(trial, has_won=not self.greedy))
+            greedy = self.greedy if wins is None else not wins
+        if greedy != self.greedy:
+            how = "greedily again" if greedy else "by sampling, which earns more than greedy play"
+            log.info("From step %s, the policy is played %s.", f"{steps:,}", how)
+        self.greedy = greedy
+
+    def decide(self, steps: int, ask: Ask, greedy: bool) -> bool:
+        """At the end of a run of `steps`, for a policy that has so far been `greedy` or not."""
+        if self._hidden_information:
+            return False
+        wins = ask(trial) if (trial := self._trial(steps, steps)) else None
+        return greedy if wins is None else not wins
+
+    @property
+    def _can_sample(self) -> bool:
+        return self._plan.model_config.head != "deterministic"
+
+    def _trial(self, steps: int, new_steps: int) -> Trial | None:
+        if self._hidden_information or not (self._recent and self._can_sample):
+            return None
+        settings, lengths = self._plan.settings, [episode.length for episode in self._recent]
+        trial = Trial(
+            seed=SeedSequence((settings.seed, 0, steps, SEED_STREAM)).generate_state(1).item(),
+            # One worker plays it, and the more there are to wait for that one, the more it costs.
+            steps=int(SHARE * new_steps / max(settings.workers / 2, 1)),
+            length=fmean(lengths),
+            longest=2 * max(lengths),
+            ceiling=max(episode.score for episode in self._recent),
+            together=settings.envs_per_worker if self._plan.env_spec.batched else 1,
+        )
+        return trial if trial.first_round <= trial.steps else None
