@@ -1,7 +1,6 @@
 """The command line. It imports nothing heavy until a command needs it."""
 
 import contextlib
-import importlib.util
 import json
 import os
 import sys
@@ -13,6 +12,7 @@ from typing import Any
 import click
 
 import rollick
+from rollick.demos.command import import_table
 from rollick.loading.shadowing import refuse_shadows
 from rollick.runtime.process import import_torch, keep_freed_memory
 from rollick.sweep.command import sweep
@@ -198,35 +198,6 @@ def record(run: str, out: str, **options: Any) -> None:
     _show(rollick.record(run, out=out, **options))
 
 
-def _columns(name: str, text: str, metavar: str = "COLUMNS", required: bool = False) -> Any:
-    return click.option(f"--{name}", metavar=metavar, required=required, help=text)
-
-
-@cli.command("import")
-@click.argument("table")
-@_columns("observation", "What was known before the action.", required=True)
-@_columns("action", "What was done. Whole numbers and text are discrete.", required=True)
-@_columns("reward", "What the action earned.", "COLUMN", required=True)
-@_columns("episode", "The same in all rows of an episode.", "COLUMN", required=True)
-@_columns("terminated", "True where an episode really ended. Others count as cut.", "COLUMN")
-@_columns("time", "What to sort an episode's rows by.", "COLUMN")
-@_columns("mask", "For each choice, whether it was legal. They are named like legal_CHOICE.")
-@_columns("categories", "Those whose numbers are only labels.")
-@_columns("continuous", "Actions that are amounts, although they are whole numbers.")
-@click.option("--decimal-comma", is_flag=True, help="Read 0,5 as a half, as with semicolons.")
-@click.option("--out", metavar="FILE", required=True, help="The file of episodes to write.")
-def import_table(**options: Any) -> None:
-    """Turn a CSV or Parquet table, with one row for each step, into data to learn from.
-
-    COLUMNS is a list with commas, or a pattern such as 'x_*'.
-    """
-    if not importlib.util.find_spec("pyarrow"):
-        raise rollick.UsageError("`import` needs pyarrow. Install Rollick's `tables` extra.")
-    from rollick.demos.importing import import_table
-
-    click.echo("\n".join(import_table(**options)))
-
-
 @cli.command()
 @click.argument("run", metavar="POLICY")
 @click.option("--out", metavar="FILE", required=True, help="A .gif or .mp4 file.")
@@ -292,6 +263,7 @@ def check(env: str, settings: dict[str, Any]) -> None:
     raise click.exceptions.Exit(FAILED if faults else 0)
 
 
+cli.add_command(import_table)
 cli.add_command(_set(sweep))
 
 
@@ -311,7 +283,9 @@ def _show(result: dict[str, Any]) -> None:
 
 
 def _exit(status: int, message: object) -> None:
-    click.echo(f"Error: {message}", err=True)
+    from rollick.config.credentials import hidden
+
+    click.echo(f"Error: {hidden(str(message))}", err=True)
     sys.exit(status)
 
 

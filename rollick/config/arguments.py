@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from policies.errors import UsageError
-from rollick.config import values
-from rollick.config.types import Scientific
+from rollick.config import credentials, scalars, values
 from rollick.loading import user_code
 
 _SHORT = reprlib.Repr()
@@ -29,12 +28,11 @@ def parameters(function: Any) -> Mapping[str, inspect.Parameter] | None:
 def to_pass(
     key: str, given: Mapping[str, Any], function: Any, find: values.Find | None = None
 ) -> dict[str, Any]:
-    """Decodes stored arguments. `1e3` becomes an int where `function` takes an int."""
+    """Decodes arguments as they were typed or stored, by the annotations of `function`."""
     passed, find = {}, find or partial(_named_beside, function)
     for name, value in given.items():
-        if type(value) is Scientific and value.is_integer() and _takes_int(function, name):
-            value = int(value)
-        passed[name] = values.decode(value, f"{key}.{name}" if key != "wrappers" else key, find)
+        where = key if key in ("wrappers", "losses") else f"{key}.{name}"
+        passed[name] = values.decode(value, where, find, scalars.hint_of(function, name))
     return passed
 
 
@@ -48,8 +46,10 @@ def _named_beside(function: Any, reference: str) -> Any:
     here = (user_code.name_of(function) or "").rpartition(":")[0]
     place, _, name = reference.rpartition(":")
     if here and (place == "__main__" or module_stem(place) == module_stem(here)):
-        with suppress(UsageError):
-            return user_code.named(f"{here}:{name}")
+        module = user_code.module_at(here)
+        if user_code.defines(module, name, lambda home: home == module.__name__):
+            with suppress(UsageError):
+                return user_code.named(f"{here}:{name}")
     return user_code.named(reference)
 
 
@@ -58,22 +58,16 @@ def module_stem(place: str) -> str:
     return Path(place).stem if place.endswith(".py") else place.rpartition(".")[2]
 
 
-def _takes_int(function: Any, name: str) -> bool:
-    if (parameter := (parameters(function) or {}).get(name)) is None:
-        return False
-    if parameter.annotation is parameter.empty:
-        return type(parameter.default) is int
-    return parameter.annotation in (int, int | None, "int", "int | None", "Optional[int]")
-
-
 def to_store(passed: Mapping[str, Any]) -> dict[str, Any]:
     return {name: values.encode(value) for name, value in passed.items()}
 
 
-def shown(value: Any) -> str:
-    """A short form for the log, on one line."""
+def shown(value: Any, name: str = "") -> str:
+    """A short form for the log, on one line. It is `***` if the argument holds a secret."""
+    if any(credentials.literals(value, name)):
+        return "***"
     return _SHORT.repr(value).replace("\n", "")
 
 
 def listed(passed: Mapping[str, Any]) -> str:
-    return ", ".join(f"{name}={shown(value)}" for name, value in passed.items())
+    return ", ".join(f"{name}={shown(value, name)}" for name, value in passed.items())

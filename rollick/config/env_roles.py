@@ -29,13 +29,14 @@ def trained(settings: Values, stage: int) -> dict[str, Any]:
 def evaluated(settings: Values, stage: int | None = None) -> dict[str, Any]:
     """The last stage, with `eval`'s own over it. A given `stage` has the last word instead."""
     section, found = settings.get("eval") or {}, trained(settings, -1 if stage is None else stage)
-    has_wrappers = section.get("wrappers") is not None
     if section.get("env") is not None:
-        found = with_env(found, values.decode(section["env"], "eval.env"), has_wrappers)
+        found = with_env(found, values.decode(section["env"], "eval.env"))
     found["env_args"] = overlaid(found["env_args"], section.get("env_args") or {})
     if stage is not None:
         found["env_args"] = overlaid(found["env_args"], settings["curriculum"][stage]["env_args"])
-    return found | ({"wrappers": section["wrappers"]} if has_wrappers else {})
+    return found | (
+        {"wrappers": section["wrappers"]} if section.get("wrappers") is not None else {}
+    )
 
 
 def overlaid(base: Any, over: Any) -> Any:

@@ -12,10 +12,10 @@ from typing import Any
 
 from gymnasium.envs import registration
 from gymnasium.envs.registration import load_env_creator
-from gymnasium.wrappers import NormalizeObservation
 
 from policies.errors import UsageError
 from rollick.config import arguments, values
+from rollick.config.scalars import Unquoted
 from rollick.config.types import as_whole
 from rollick.loading import user_code
 from rollick.loading.environments import MAKE_ARGUMENTS, Env, EnvSource, find_env, look_up
@@ -52,14 +52,11 @@ NO_ENV = ChosenEnv(
 
 def choose_env(env: Env | None, env_args: Mapping[str, Any], wrappers: list[Any]) -> ChosenEnv:
     target = _target(env)  # first, as its arguments' classes may be in files beside it
+    limit: Any = env_args.get("max_episode_steps")
+    limit = limit.text if isinstance(limit, Unquoted) and limit.text != "None" else limit
+    if isinstance(target, registration.EnvSpec) and type(limit) in (float, str):
+        env_args = {**env_args, "max_episode_steps": as_whole("env_args.max_episode_steps", limit)}
     args = arguments.to_pass("env_args", env_args, _function(target) if env_args else None)
-    if isinstance(target, registration.EnvSpec) and type(args.get("max_episode_steps")) in (
-        float,
-        str,
-    ):
-        args["max_episode_steps"] = as_whole(
-            "env_args.max_episode_steps", args["max_episode_steps"]
-        )
     found = [_wrapper(given) for given in wrappers]
     source = find_env(env, args, [one.given for one in found])
     stored = {
@@ -69,8 +66,9 @@ def choose_env(env: Env | None, env_args: Mapping[str, Any], wrappers: list[Any]
     }
     name = source.name
     if isinstance(env, partial):
-        name = f"{_name(env.func)}({', '.join(map(arguments.shown, env.args))})".removesuffix("()")
-        args = env.keywords | args
+        name = _name(env.func)
+        names = [*(arguments.parameters(env.func) or ()), *map(str, range(len(env.args)))]
+        args = dict(zip(names, env.args, strict=False)) | env.keywords | args
     description = f"{name} with {arguments.listed(args) or 'no arguments'}"
     if found:
         description += f", wrapped in {', '.join(one.description for one in found)}"
@@ -93,7 +91,11 @@ class _Wrapper:
 def _wrapper(given: Any) -> _Wrapper:
     args: Any = {}
     if isinstance(given, Mapping) and values.MISSING in given:
-        values.decode(given, "wrappers")  # raises the error that asks for the wrapper
+        raise UsageError(
+            f"The run could not store `wrappers` ({given[values.MISSING]}). Give them again: "
+            "settings={'wrappers': [...]} in Python, or --set wrappers=[file.py:name]. If the "
+            "`env` that you give applies them itself, give an empty list."
+        )
     if isinstance(given, Mapping) and len(given) == 1:
         ((given, args),) = given.items()
     if isinstance(given, list | tuple | Mapping):
@@ -107,12 +109,6 @@ def _wrapper(given: Any) -> _Wrapper:
     if isinstance(given, partial) and not given.args:
         given, args = given.func, given.keywords | dict(args)
     reference, wrap = user_code.find("wrappers", given)
-    if isinstance(wrap, type) and issubclass(wrap, NormalizeObservation):
-        log.warning(
-            "`wrappers`: the statistics of %s are not saved, so an opened run gets other "
-            "observations than it learned from. Leave it out: Rollick normalises observations.",
-            wrap.__name__,
-        )
     args = arguments.to_pass("wrappers", args, wrap)
     stored: Any = {reference: arguments.to_store(args)} if args else reference
     if reference is None:
@@ -154,13 +150,13 @@ def _contents(function: Any) -> Any:
     return _name(function)
 
 
-def with_env(stored: Mapping[str, Any], env: Env, keep_wrappers: bool) -> dict[str, Any]:
+def with_env(stored: Mapping[str, Any], env: Env) -> dict[str, Any]:
     """A run's settings, with `env` in place of the run's environment.
 
     What `env` itself fixes wins over the stored arguments: a partial's arguments, and those that
     another id is registered with. Another environment gets the stored arguments that it takes.
     """
-    args, wrappers = dict(stored.get("env_args") or {}), stored.get("wrappers") or []
+    args = dict(stored.get("env_args") or {})
     base, fixed = env, {}
     if isinstance(env, partial):
         base, fixed = env.func, env.keywords
@@ -176,15 +172,7 @@ def with_env(stored: Mapping[str, Any], env: Env, keep_wrappers: bool) -> dict[s
                 ", ".join(f"`env_args.{name}`" for name in left_out),
             )
         args = {name: value for name, value in args.items() if name not in left_out}
-        lost = any(tag == values.MISSING for _, tag, _ in values.tags_in(wrappers))
-        if lost and not keep_wrappers and inspect.isfunction(user_code.loaded(target)):
-            log.warning(
-                "The run could not store its `wrappers`, so none is applied: the function given as "
-                "the environment must apply them. %s",
-                values.give_again("wrappers"),
-            )
-            wrappers = []
-    return {**stored, "env": env, "env_args": args, "wrappers": wrappers}
+    return {**stored, "env": env, "env_args": args, "wrappers": stored.get("wrappers") or []}
 
 
 def _takes(target: Any, name: str) -> bool:

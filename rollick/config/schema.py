@@ -80,8 +80,8 @@ class ModelSettings(Section):
     """Keys of a Dict observation that critics see, and the policy neither sees nor needs. By
     default there are none, but for the group `critic` of an rsl_rl simulator."""
     clock: bool = False
-    """Give the episode's step count to the critics and the dueling value. Use it for a finite
-    horizon that the observation does not show."""
+    """Give the episode's step count to the critics and the dueling value from the start. Without
+    it, a horizon that the observation does not show is found during training."""
     share: bool = True
     """Agents with equal spaces share one network. `false` gives each agent its own."""
     encoder: CallableOrName = None
@@ -247,8 +247,9 @@ class Settings(Section):
     """Logged episodes to learn from: a file, a Minari dataset's folder, or `minari:ID`. `bc`,
     `offline_iql` and `cql` then need no `env`. Beside a replay, they are half of each minibatch."""
     held_out: Annotated[Real, Field(ge=0, le=0.5)] = 0.1
-    """Share of the episodes of `data` on which losses are only reported, if it has 10 or more. It
-    does not apply beside a replay."""
+    """Share of the episodes of `data` on which losses are only reported in the first half of the
+    run, if it has 10 or more. The second half learns from them too. It does not apply beside a
+    replay."""
     bc: MayBeEmpty[CloningSettings] = CloningSettings()
     eval: MayBeEmpty[EvalSettings] = EvalSettings()
     checkpoint_every_s: Seconds = 60.0
@@ -422,9 +423,10 @@ class ReplaySettings(OffPolicySettings):
     """Environment steps with uniformly random actions before learning starts."""
     replay_size: Annotated[Whole, Field(ge=1, le=10**12)] = 100_000
     """Capacity of the replay buffer, in steps."""
-    save_replay: bool = False
-    """Save the replay buffer with each checkpoint, which limits its size to 2 GB. Without this,
-    `resume` refills it."""
+    save_replay: Maybe[bool] = None
+    """By default the replay is saved when the run ends or is interrupted, if the disk has room.
+    `true` saves it with each checkpoint, and `false` never. Without a saved replay, `resume`
+    refills it."""
     replay_on_device: bool = False
     """Keep the replay buffer in GPU memory, if the learner has a GPU."""
     her: bool = False

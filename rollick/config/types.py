@@ -1,12 +1,11 @@
 """The types of settings, with parsers for the usual ways of writing numbers and words."""
 
-import logging
 import os
 import re
 from decimal import Decimal
 from typing import Annotated, Any, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from policies.errors import UsageError
 
@@ -15,12 +14,6 @@ GROUPED_BY_POINT = re.compile(r"[1-9]\d{0,2}\.\d{3}")
 GROUPED = re.compile(r"[1-9]\d{0,2}(?:(?:,\d{3})+|(?:[\s']\d{3})+|(?:\.\d{3}){2,})")
 SMALLEST_RESOURCE = 0.0001
 MULTIPLES = {"k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9}
-
-log = logging.getLogger("rollick")
-
-
-class Scientific(float):
-    """A number that was written as `1e3`, and so may be meant as an int."""
 
 
 def _number(value: Any) -> Any:
@@ -36,7 +29,7 @@ def _number(value: Any) -> Any:
         raise ValueError(f"it should be a number{hint}") from None
 
 
-def _count(value: Any, name: str | None) -> Any:
+def _count(value: Any) -> Any:
     """Reads a number, and also counts such as `100k`, `1.5M` and `1,000,000`."""
     text = value.strip() if isinstance(value, str) else ""
     if GROUPED.fullmatch(text):
@@ -44,20 +37,15 @@ def _count(value: Any, name: str | None) -> Any:
     if found := re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?([kmbg])", text.lower()):
         return Decimal(found[1]) * MULTIPLES[found[2]]
     if GROUPED_BY_POINT.fullmatch(text):
-        grouped = text.replace(".", "")
-        if not text.endswith(".000"):
-            raise ValueError(f"it should be a whole number, such as {grouped}")
-        log.warning("`%s` is %s, which is read as %s, not as %s.", name, text, text[:-4], grouped)
+        raise ValueError(
+            f"it should be a whole number with no point, such as {text.replace('.', '')}"
+        )
     return _number(value)
-
-
-def _whole(value: Any, info: ValidationInfo) -> Any:
-    return _count(value, info.field_name)
 
 
 def as_whole(key: str, value: float | str) -> int:
     try:
-        if (number := _count(value, key)) == int(number):
+        if (number := _count(value)) == int(number):
             return int(number)
     except (ValueError, OverflowError):
         pass
@@ -118,7 +106,7 @@ Arguments = MayBeEmpty[dict[str, Any]]
 Items = Annotated[list[Any], BeforeValidator(lambda value: [] if value is None else value)]
 CallableOrName = Annotated[Any, BeforeValidator(_nothing)]
 PathText = Annotated[str, BeforeValidator(_path)]
-Whole = Annotated[int, BeforeValidator(_whole)]
+Whole = Annotated[int, BeforeValidator(_count)]
 Real = Annotated[float, BeforeValidator(_number)]
 Positive = Annotated[Real, Field(gt=0)]
 Seconds = Annotated[Positive, BeforeValidator(_seconds)]

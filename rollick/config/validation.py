@@ -12,6 +12,7 @@ from pydantic import BaseModel, ValidationError
 
 from policies.errors import UsageError, nearest
 from rollick.algorithms import ALGORITHMS
+from rollick.config import credentials
 from rollick.config.reward_schema import RewardSettings
 from rollick.config.schema import Settings
 from rollick.config.types import Section
@@ -115,6 +116,7 @@ def _written_keys(layer: Mapping[str, Any], prefix: str, depth: int) -> Iterator
 
 
 def validate(schema: type[Settings], values: Mapping[str, Any]) -> Settings:
+    credentials.refuse_literals({"out": values.get("out")})  # which is used before any plan is made
     try:
         return schema.model_validate(values)
     except ValidationError as invalid:
@@ -126,7 +128,7 @@ def validate(schema: type[Settings], values: Mapping[str, Any]) -> Settings:
     while error["type"] == "extra_forbidden" and isinstance(value, Mapping) and value:
         inner, value = next(iter(value.items()))
         key += f".{inner}"
-    raise BadSetting(_explained(error, key, schema, values["algo"]), key)
+    raise BadSetting(credentials.hidden(_explained(error, key, schema, values["algo"])), key)
 
 
 def _is_mapping_for_word(error: Mapping[str, Any]) -> bool:
@@ -183,6 +185,8 @@ def _explained(error: Mapping[str, Any], key: str, schema: type[Settings], algo:
         )
     if error["type"] == "missing":
         return f"The setting `{key}` is missing. Give it too."
+    if key.endswith("$env") or (isinstance(error["input"], Mapping) and "$env" in error["input"]):
+        return f"`{key}`: only arguments, as in `env_args`, take `$env`. Write this value out."
     if error["type"] == "extra_forbidden":
         return _unknown(key, schema, algo)
     problem = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")

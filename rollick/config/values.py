@@ -16,7 +16,7 @@ import operator
 import os
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from decimal import Decimal
 from fractions import Fraction
 from pathlib import Path, PurePosixPath, PureWindowsPath
@@ -27,11 +27,13 @@ import numpy as np
 from pydantic import BaseModel
 
 from policies.errors import UsageError
-from rollick.config.types import Scientific
+from rollick.config import scalars
+from rollick.config.credentials import FromEnv
+from rollick.config.scalars import Hint, Unquoted
 from rollick.loading import user_code
 from rollout.envs.draws import Integers, LogUniform, OneOf, Uniform
 
-MISSING = "$missing"
+MISSING, FROM_ENV = "$missing", "$env"
 DEEPEST = 30
 LARGEST_ARRAY_BYTES = 2**25
 LARGEST_READABLE_ARRAY = 100
@@ -108,14 +110,24 @@ FORMS: dict[type, tuple[str, Callable[[Any], Any], Callable[[Any], Any]]] = {
 }
 BUILDERS = {tag: build for tag, _, build in FORMS.values()}
 NAMING_TAGS = "$name", "$class", "$state"
-TAGS = {*BUILDERS, *NAMING_TAGS, MISSING, "$array", "$numpy", "$dtype"}
+TAGS = {*BUILDERS, *NAMING_TAGS, MISSING, FROM_ENV, "$array", "$numpy", "$dtype"}
+NO_HINT = Hint()
+# The tags whose content has a type of its own, whatever the parameter takes.
+CONTENT_HINTS = {
+    **dict.fromkeys(("$path", "$posixpath", "$windowspath", "$bytes", "$bytearray"), Hint((str,))),
+    **dict.fromkeys(("$date", "$time", "$datetime", "$decimal", "$fraction", "$int"), Hint((str,))),
+    **dict.fromkeys(("$uniform", "$loguniform", "$integers", "$array", "$numpy"), NO_HINT),
+    **dict.fromkeys(("$dict", "$ordereddict", "$defaultdict", "$deque"), NO_HINT),
+}
 
 
 def encode(value: Any, within: tuple[int, ...] = ()) -> Any:
     """The plain form of `value`. `within` has the ids of the values that contain it."""
     kind = type(value)
-    if kind is Scientific:
-        return float(value)
+    if isinstance(value, FromEnv):
+        return {FROM_ENV: value.variable}
+    if isinstance(value, Unquoted):
+        return encode(value.usual)
     if _is_plain_scalar(value):
         return value
     if id(value) in within or len(within) > DEEPEST:
@@ -209,34 +221,68 @@ def _same(one: dict[str, Any], other: dict[str, Any]) -> bool:
     )
 
 
-def decode(plain: Any, key: str, find: Find = user_code.named) -> Any:
+def decode(
+    plain: Any,
+    key: str,
+    find: Find = user_code.named,
+    hint: Hint = NO_HINT,
+    within: tuple[int, ...] = (),
+) -> Any:
     """The value that `plain` stands for. One with no tag in it is returned itself, not a copy.
 
     `key` is its setting, for messages, and `find` turns a stored name into a class or function.
+    `hint` says what its parameter takes, and `within` has the ids of the values that contain it.
     """
-    return _decode(plain, key, find, ())
-
-
-def _decode(plain: Any, key: str, find: Find, within: tuple[int, ...]) -> Any:
-    if type(plain) is Scientific:
-        return float(plain)
+    if isinstance(plain, Unquoted):
+        return scalars.read(plain, hint, key)
     if type(plain) not in (list, dict) or id(plain) in within:
         return plain
     within = (*within, id(plain))
+
+    def part(item: Any, name: Any, key: str, hint: Hint) -> Any:
+        if type(item) in (list, dict) or isinstance(item, Unquoted):
+            return decode(item, key, find, hint.of_item(name), within)
+        return item
+
     if type(plain) is list:
-        items = [_decode(item, key, find, within) for item in plain]
+        items = [part(item, index, key, hint) for index, item in enumerate(plain)]
         return plain if all(map(operator.is_, items, plain)) else items
     tag = next((name for name in plain if name in TAGS), None)
-    parts = {
-        name: _decode(item, key if name == tag else f"{key}.{name}", find, within)
-        for name, item in plain.items()
-    }
     if tag is None:
+        parts = {name: part(item, name, f"{key}.{name}", hint) for name, item in plain.items()}
         return plain if all(map(operator.is_, parts.values(), plain.values())) else parts
     if tag == MISSING:
         raise UsageError(f"The run could not store `{key}` ({plain[tag]}). {give_again(key)}")
+    if tag == FROM_ENV and len(plain) == 1:
+        return scalars.from_env(plain[tag], hint, key)
+    if tag == "$choice" and type(plain[tag]) is list:
+        content = [decode(item, key, find, hint, within) for item in plain[tag]]
+    else:
+        content = decode(plain[tag], key, find, CONTENT_HINTS.get(tag, hint), within)
+    with _restoring(key):
+        content = find(content) if tag in NAMING_TAGS else content
+    hint = Hint((content,)) if tag in NAMING_TAGS else NO_HINT
+    others = {
+        name: part(x, name, f"{key}.{name}", hint) for name, x in plain.items() if name != tag
+    }
+    with _restoring(key):
+        value = _build(tag, content, others)
+    if _variables(plain) and not _variables(plain) <= _variables(encode(value)):
+        raise UsageError(
+            f"`{key}` has `$env` inside a `{tag}`, which would store the variable's value. Give it "
+            "as an argument of its own, or in a dict, a list or a dataclass."
+        )
+    return value
+
+
+def _variables(plain: Any) -> set[str]:
+    return {content for _, tag, content in tags_in(plain) if tag == FROM_ENV}
+
+
+@contextmanager
+def _restoring(key: str) -> Iterator[None]:
     try:
-        return _build(tag, parts.pop(tag), parts, find)
+        yield
     except Exception as error:
         raise UsageError(
             f"`{key}` cannot be restored: {str(error).rstrip('.')}. {give_again(key)}"
@@ -247,13 +293,15 @@ def give_again(key: str) -> str:
     return f"Give it again: settings={{{key!r}: ...}} in Python, or --set {key}=VALUE."
 
 
-def _build(tag: str, content: Any, others: dict[str, Any], find: Find) -> Any:
+def _build(tag: str, content: Any, others: dict[str, Any]) -> Any:
     if tag in ("$array", "$numpy"):
         array = np.array(content, **others)
         return array if tag == "$array" else array[()]
     if tag in ("$class", "$state"):
-        if not _is_record(kind := find(content)):
-            raise TypeError(f"{content} is not a dataclass, a named tuple or an enum")
+        if not _is_record(kind := content):
+            raise TypeError(
+                f"{user_code.name_of(kind) or kind} is not a dataclass, a named tuple or an enum"
+            )
         if tag == "$class":
             return kind(**others)
         record = object.__new__(kind)
@@ -264,7 +312,7 @@ def _build(tag: str, content: Any, others: dict[str, Any], find: Find) -> Any:
         raise TypeError(f"a {tag[1:]} is given whole, and has no key {next(iter(others))!r}")
     if tag == "$dtype":
         return content.dtype
-    return find(content) if tag == "$name" else BUILDERS[tag](content)
+    return content if tag == "$name" else BUILDERS[tag](content)
 
 
 def tags_in(plain: Any, key: str = "") -> Iterator[tuple[str, str, Any]]:

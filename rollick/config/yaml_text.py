@@ -1,6 +1,5 @@
 """Reads YAML without the surprises of YAML 1.1, where `010` is 8 and `1:30` is 90."""
 
-import logging
 import re
 import unicodedata
 from collections.abc import Mapping
@@ -11,25 +10,16 @@ from yaml.composer import Composer
 from yaml.cyaml import CSafeDumper, CSafeLoader
 
 from policies.errors import UsageError
-from rollick.config.types import GROUPED_BY_POINT, Scientific
+from rollick.config import scalars
+from rollick.config.types import GROUPED_BY_POINT
 from rollick.config.validation import is_arguments
 
 DEEPEST = 20
-STR, INT, FLOAT, BOOL, NULL = (
-    f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null")
+STR, INT, FLOAT, DATE, NULL = (
+    f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "timestamp", "null")
 )
-SCIENTIFIC = "!scientific"
+UNQUOTED = "!unquoted"
 TEXT_SETTINGS = "out", "start_from", "address", "demos"
-SWITCH_WORDS = "on", "off", "yes", "no"
-# What YAML reads as text, though it looks like another value, and how to write that value.
-NOT_MEANT_AS_TEXT = {
-    r"None": "For Python's None, write null",
-    r"\([-+.\d\s]+(,.*)?\)": "For a tuple, write {$tuple: [3, 0]}",
-    r"[-+]?[\d.]+(,\s*[-+]?[\d.]+)+": "Write a number as 9.81 or 1000, and a list as [9, 81]",
-    r"[-+]?inf": "For infinity, write .inf or -.inf",
-}
-
-log = logging.getLogger("rollick")
 
 
 class _Loader(Composer, CSafeLoader):
@@ -60,11 +50,16 @@ class _Dumper(CSafeDumper):
 
     def represent_text(self, text: str) -> yaml.ScalarNode:
         """Escapes keep odd spaces and line breaks as they are."""
-        return self.represent_scalar(STR, text, style=None if text.isprintable() else '"')
+        is_plain = text.isprintable() and not scalars.LOOKS_LIKE_A_VALUE.fullmatch(text)
+        return self.represent_scalar(STR, text, style=None if is_plain else '"')
+
+    def represent_unquoted(self, value: scalars.Unquoted) -> yaml.ScalarNode:
+        tag = self.resolve(yaml.ScalarNode, value.text, (True, False))
+        return self.represent_scalar(tag, value.text)
 
 
 _Dumper.add_representer(str, _Dumper.represent_text)
-_Loader.add_constructor(SCIENTIFIC, lambda _, node: Scientific(node.value.replace("_", "")))
+_Dumper.add_multi_representer(scalars.Unquoted, _Dumper.represent_unquoted)
 for _side in (_Loader, _Dumper):
     _side.add_implicit_resolver(
         FLOAT, re.compile(r"^[-+]?(\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
@@ -104,7 +99,7 @@ def parse(
         if (node := loader.get_single_node()) is None:
             return None
         if not literal:
-            _retag(loader, node, key.split(".") if key else [], where)
+            _retag(loader, node, key.split(".") if key else [])
         return loader.construct_document(node)
     except yaml.MarkedYAMLError as error:
         raise UsageError(_explained(error, text, where, in_file=not key)) from None
@@ -114,66 +109,54 @@ def parse(
         raise UsageError(f"{where}: {error}. Put quotes around a value that is text.") from None
 
 
-def _retag(loader: _Loader, node: yaml.Node, path: list[str], where: str) -> None:
+def _retag(loader: _Loader, node: yaml.Node, path: list[str]) -> None:
     if isinstance(node, yaml.SequenceNode):
         for item in node.value:
-            _retag(loader, item, path, where)
+            _retag(loader, item, path)
     elif isinstance(node, yaml.MappingNode):
         for key, item in node.value:
             if isinstance(key, yaml.ScalarNode) and not key.style:
                 if cause := odd_character(key.value[:1] + key.value[-1:]):
                     raise _refusal(f"{key.value!r} has {cause}", key)
-                if key.value.lower() in SWITCH_WORDS or (key.tag == INT and ":" in key.value):
+                if key.value.lower() in scalars.SWITCHES or (key.tag == INT and ":" in key.value):
                     key.tag = STR
                 _read_as_decimal(key)
-            _retag(loader, item, path + str(key.value).split("."), where)
+            _retag(loader, item, path + str(key.value).split("."))
     elif isinstance(node, yaml.ScalarNode) and not node.style and path:
         if node.value != node.value.strip():  # a no-break space, from a web page
             node.value = node.value.strip()
             node.tag = loader.resolve(yaml.ScalarNode, node.value, (True, False))
         if node.tag in (INT, FLOAT) and ":" in node.value:
             node.tag = STR
-        if "wrappers" in path[:2] or any(map(is_arguments, path)):
-            _retag_argument(node, f"{where}: `{'.'.join(path)}`")
+        if any(name in ("wrappers", "losses") or is_arguments(name) for name in path):
+            node.tag = UNQUOTED if _is_open(node) else node.tag
         elif path[-1] in TEXT_SETTINGS and node.tag != NULL:
             node.tag = STR
         elif GROUPED_BY_POINT.fullmatch(node.value):
-            node.tag = STR  # the setting's own type knows whether to warn
+            node.tag = STR  # the setting's own type knows whether that is ambiguous
         else:
             _read_as_decimal(node)
 
 
-def _read_as_decimal(node: yaml.ScalarNode) -> bool:
-    """Takes the leading zeros off an int, and says whether that changed its value."""
-    if node.tag != INT or not re.fullmatch(r"[-+]?0[\d_]+", node.value):
-        return False
-    number = int(node.value.replace("_", ""))
-    node.value = str(number)
-    return abs(number) > 7
+def _read_as_decimal(node: yaml.ScalarNode) -> None:
+    if node.tag == INT and scalars.LEADING_ZERO.fullmatch(node.value):
+        node.value = str(int(node.value.replace("_", "")))
 
 
-def _retag_argument(node: yaml.ScalarNode, name: str) -> None:
-    """An argument has no declared type, so a reading that may surprise is pointed out."""
-    written, read = node.value, None
-    if _read_as_decimal(node):
-        read = node.value
-    elif node.tag == BOOL and written.lower() in SWITCH_WORDS:
-        read = "true" if written.lower() in ("on", "yes") else "false"
-    elif node.tag == FLOAT and re.fullmatch(r"[1-9]\d*\.\d+0", written):
-        read = str(float(written))
-    elif node.tag == FLOAT and re.fullmatch(r"[^.]+[eE].+|.+[eE]\d+", written):
-        node.tag = SCIENTIFIC
-    elif node.tag == STR:
-        for pattern, advice in NOT_MEANT_AS_TEXT.items():
-            if re.fullmatch(pattern, written):
-                log.warning("%s is %s, which is read as text. %s.", name, written, advice)
-    if read:
-        log.warning(
-            "%s is %s, which is read as %s. Write that, or put quotes around it if it is text.",
-            name,
-            written,
-            read,
-        )
+def _is_open(node: yaml.ScalarNode) -> bool:
+    """Whether an argument's meaning depends on its parameter. `true` and `null` have only one."""
+    if node.tag == STR:
+        return bool(scalars.LOOKS_LIKE_A_VALUE.fullmatch(node.value))
+    return node.tag in (INT, FLOAT, DATE) or node.value.lower() in scalars.SWITCHES
+
+
+def _unquoted(loader: _Loader, node: yaml.ScalarNode) -> scalars.Unquoted:
+    usual = yaml.ScalarNode(loader.resolve(yaml.ScalarNode, node.value, (True, False)), node.value)
+    _read_as_decimal(usual)
+    return scalars.unquoted(node.value, loader.yaml_constructors[usual.tag](loader, usual))
+
+
+_Loader.add_constructor(UNQUOTED, _unquoted)
 
 
 def odd_character(text: str) -> str | None:

@@ -43,13 +43,15 @@ class Code:
         place, _, name = reference.rpartition(":")
         if place not in self.places:
             return user_code.named(reference)
+        return functools.reduce(getattr, name.split("."), self.module_at(place))
+
+    def module_at(self, place: str) -> ModuleType:
         digest = hashlib.sha256(repr((self.places, self.modules)).encode()).hexdigest()[:12]
         package = user_code.STORED_PREFIX + digest
         if package not in sys.modules:
             sys.meta_path.insert(0, _Importer(package, self))
         full_name = f"{package}.{self.places[place]}"
-        module = user_code.guarded(reference, importlib.import_module, full_name)
-        return functools.reduce(getattr, name.split("."), module)
+        return user_code.guarded(place, importlib.import_module, full_name)
 
     def changed_files(self) -> list[str]:
         there = [(path, text) for path, text in self.modules.values() if Path(path).is_file()]
@@ -57,7 +59,10 @@ class Code:
 
     def is_current(self) -> bool:
         """Whether importing the original files gives this very code."""
-        if all(Path(path).is_file() for path, _ in self.modules.values()):
+        paths = {name: Path(path).resolve() for name, (path, _) in self.modules.items()}
+        # A place that leads elsewhere today must not be imported.
+        in_place = all(files_at(at)[-1:] == [paths.get(name)] for at, name in self.places.items())
+        if in_place and all(map(Path.is_file, paths.values())):
             with suppress(UsageError):
                 return not self.changed_files() and collect(self.places) == self
         return False
@@ -98,11 +103,30 @@ def module_spec(name: str) -> ModuleSpec | None:
         return getattr(sys.modules[name], "__spec__", None)
     parent = name.rpartition(".")[0]
     if not parent:
-        return PathFinder.find_spec(name)
+        return importlib.util.find_spec(name) if name else None
     folders = getattr(module_spec(parent), "submodule_search_locations", None)
     with suppress(KeyError):  # a namespace package inside one that is not imported
         return PathFinder.find_spec(name, list(folders)) if folders else None
     return None
+
+
+def files_at(place: str) -> list[Path]:
+    """The file at a path, or those of a module and its packages. Nothing is imported.
+
+    It is empty if there is no such file, as for a module that is built into Python.
+    """
+    if place.endswith(".py"):
+        return [path] if (path := Path(place).expanduser().resolve()).is_file() else []
+    files, parts = [], place.split(".")
+    for end in range(1, len(parts) + 1):
+        name = ".".join(parts[:end])
+        spec = module_spec(name)
+        file = spec.origin if spec else getattr(sys.modules.get(name), "__file__", None)
+        if file and Path(file).is_file():
+            files.append(Path(file).resolve())
+        elif file or not spec or end == len(parts):  # else a namespace package, which has no code
+            return []
+    return files
 
 
 def _text(spec: ModuleSpec, path: str) -> bytes:

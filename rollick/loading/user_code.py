@@ -3,7 +3,9 @@
 import functools
 import importlib
 import importlib.abc
+import importlib.machinery
 import importlib.util
+import inspect
 import pkgutil
 import re
 import sys
@@ -23,6 +25,9 @@ from rollout.envs.base import FAILURES, crashed
 
 # The packages that hold a run's stored code have names that begin so.
 STORED_PREFIX = "rollick_stored_"
+
+SUFFIXES = tuple(importlib.machinery.all_suffixes())
+OUR_FOLDERS = [Path(__file__).resolve().parents[2] / name for name in ("rollick", *PACKAGES)]
 
 _moved: dict[Path, Path] = {}
 
@@ -102,6 +107,24 @@ def named(reference: str) -> Any:
     except AttributeError:
         where = "the running script" if place == "__main__" else place
         raise UsageError(f"{where} has no {name}.") from None
+
+
+def defines(module: ModuleType, name: str, is_home: Callable[[str], bool]) -> bool:
+    """Whether the dotted `name` stays within the modules that `is_home` accepts.
+
+    A file also has the names that it imports, so `sim.py:os.system` would reach anything.
+    """
+    found: Any = module
+    for part in name.split("."):
+        if not hasattr(found, part):
+            break
+        found = getattr(found, part)
+        if isinstance(found, ModuleType) or part.startswith("__"):
+            return False
+        is_code = isinstance(found, type) or inspect.isroutine(found)
+        if is_code and not is_home(getattr(found, "__module__", None) or ""):
+            return False
+    return True
 
 
 def find(key: str, given: Any) -> tuple[str | None, Callable[..., Any]]:

@@ -15,7 +15,7 @@ from typing import Any
 
 from policies.config import NAMED_MODULES
 from policies.errors import UsageError
-from rollick.config import arguments, resolve
+from rollick.config import arguments, resolve, scalars
 from rollick.config.files import dotted, naming_lines, read_run_settings
 from rollick.config.schema import Settings
 from rollick.config.validation import is_arguments, merge
@@ -161,7 +161,7 @@ def _with_config(run: Path, saved: Values, matters: Callable[[str], bool]) -> di
         return dict(saved)
     if config.name != CONFIG:
         log.info("The run's settings are in %s. The %s beside it is not read.", config, CONFIG)
-    written = merge(read_run_settings(config, saved))
+    written = scalars.as_saved(merge(read_run_settings(config, saved)), saved)
     values = _overlaid(config, saved, written)
     if lacking := [key for key in _lacking(saved, written) if matters(key)]:
         more = len(lacking) - MOST_KEYS_NAMED
@@ -224,7 +224,7 @@ def _with_call(
             from rollick.config.env_settings import with_env  # `load` does without gymnasium
 
             resolve.check_env_settings(stored)
-            stored = with_env(stored, env, keep_wrappers="wrappers" in asked)
+            stored = with_env(stored, env)
         values = merge(stored, asked)
         env = values.pop("env", None)
         return check(values), env
@@ -251,9 +251,9 @@ def _log_changes(
     was, now = dict(_leaves(before)), dict(_leaves(after))
     for key in filter(matters, was | now):
         if key not in now:
-            log.info("%s removes `%s`, which was %s.", source, key, arguments.shown(was[key]))
+            log.info("%s removes `%s`, which was %s.", source, key, arguments.shown(was[key], key))
         elif key not in was:
-            log.info("%s sets `%s` to %s.", source, key, arguments.shown(now[key]))
+            log.info("%s sets `%s` to %s.", source, key, arguments.shown(now[key], key))
         elif not _equal(was[key], now[key]):
-            old, new = arguments.shown(was[key]), arguments.shown(now[key])
+            old, new = arguments.shown(was[key], key), arguments.shown(now[key], key)
             log.info("%s changes `%s` from %s to %s.", source, key, old, new)

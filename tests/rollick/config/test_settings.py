@@ -1,4 +1,7 @@
+import dataclasses
 import sys
+from pathlib import Path
+from typing import Literal, Optional
 
 import gymnasium
 import numpy as np
@@ -7,11 +10,12 @@ import pytest
 import rollick
 from docs.settings_reference import page
 from rollick import UsageError
-from rollick.config import resolve
+from rollick.config import arguments, resolve
 from rollick.config.env_settings import choose_env
 from rollick.config.files import read_assignment, read_settings
 from rollick.config.validation import merge
 from rollick.training.plan import make_plan
+from rollout.envs.draws import OneOf
 from tests.helpers import ROOT, train
 
 CLEAN = "algo: ppo\nlr: 0.0003\nsteps: 1000000\nmodel:\n  hidden: [8, 8]\nout: née ici/a b\n"
@@ -86,6 +90,7 @@ def test_a_file_that_cannot_be_read_is_refused_with_the_cause(content, message, 
         ("ppo", {"model.image_layout": {"a": "tabel"}}, "`model.image_layout.a` .* is 'table'"),
         ("ppo", {"rewards.rnd": 0.5}, "rewards.rnd.weight, or turn it off with false"),
         ("ppo", {"steps": "1.500"}, "such as 1500"),
+        ("ppo", {"steps": "100.000"}, "such as 100000"),
         ("ppo", {"checkpoint_every_s": "5m"}, "it should be a number"),
         ("ppo", {"env_args.a": 1, "env_args.a.b": 2}, "`env_args.a` is 1, which has no key `b`"),
         ("ppo", {"env_args.max_episode_steps": 1.5}, "it should be a whole number"),
@@ -185,32 +190,107 @@ def test_assignments_follow_yaml_except_for_paths():
 
 
 @pytest.mark.parametrize(
-    ("assignment", "value", "warning"),
+    ("assignment", "value"),
     [
-        ("seed=010", 10, ""),
-        ("steps=100.000", 100, "is read as 100, not as 100000"),
-        ("steps=1.1M", 1_100_000, ""),
-        ("stop_return=100.000", 100, ""),
-        ("address=10.10", "10.10", ""),
-        ("env_args.a=010", {"a": 10}, "is read as 10"),
-        ("env_args.a=9:30", {"a": "9:30"}, ""),
-        ("env_args.a=no", {"a": False}, "is read as false"),
-        ("env_args.a=1.10", {"a": 1.1}, "is read as 1.1"),
-        ("env_args.a=None", {"a": "None"}, "write null"),
-        ("env_args.a='None'", {"a": "None"}, ""),
-        ("env_args.a=(3, 0)", {"a": "(3, 0)"}, "$tuple"),
-        ("env_args.a=9,81", {"a": "9,81"}, "9.81"),
-        ("env_args.a=inf", {"a": "inf"}, "write .inf"),
-        ("env_args.a='010'", {"a": "010"}, ""),
-        ("env_args.a=#fff", {"a": "#fff"}, ""),
-        ("env_args.a={on: 1, a.b: 2}", {"a": {"on": 1, "a.b": 2}}, ""),
-        ("wrappers=[a.py:A, {b.py:B: {c: 1}}]", ["a.py:A", {"b.py:B": {"c": 1}}], ""),
+        ("seed=010", 10),
+        ("steps=1.1M", 1_100_000),
+        ("stop_return=100.000", 100),
+        ("address=10.10", "10.10"),
+        ("wrappers=[a.py:A, {b.py:B: {c: 1}}]", ["a.py:A", {"b.py:B": {"c": 1}}]),
     ],
 )
-def test_a_value_is_read_as_it_is_meant(assignment, value, warning, caplog):
+def test_a_value_is_read_as_it_is_meant(assignment, value):
     found = resolve.check(merge({"algo": "ppo"}, read_assignment(assignment)))
-    assert getattr(found, assignment.partition("=")[0].partition(".")[0]) == value
-    assert warning in caplog.text and bool(warning) == bool(caplog.text)
+    assert getattr(found, assignment.partition("=")[0]) == value
+
+
+@dataclasses.dataclass
+class Market:
+    country: str = "se"
+    open: bool = True
+
+
+class Base:
+    def __init__(self, inherited: str = ""): ...
+
+
+class Typed(Base):
+    def __init__(
+        self,
+        limit: "Optional[int]" = 5,  # noqa: UP045
+        unknown: "NotImported" = None,  # noqa: F821
+        text: str = "",
+        maybe: str | None = "",
+        switch: bool = False,
+        rate: float = 0.0,
+        file: Path | None = None,
+        mode: Literal["on", "off"] = "on",
+        codes: list[str] = (),
+        by_name: dict[str, str] | None = None,
+        market: Market | None = None,
+        bare=None,
+        word="auto",
+        version="1.0",
+        flag=True,
+        count=1,
+        **others,
+    ): ...
+
+
+def passed(assignment):
+    (value,) = arguments.to_pass("env_args", argument(assignment), Typed).values()
+    return value
+
+
+def argument(assignment):
+    return merge(read_assignment(f"env_args.{assignment}"))["env_args"]
+
+
+@pytest.mark.parametrize(
+    ("assignment", "value"),
+    [
+        *[
+            (f"text={x}", x)
+            for x in ("no", "1.10", "010", "12", "None", "2024-01-01", "1e3", "9,81")
+        ],
+        *[(f"limit={x}", 1000) for x in ("1e3", "1,000", "1k", "01000")],
+        *[(f"{name}=None", None) for name in ("limit", "maybe", "bare", "word", "unknown")],
+        *[(f"{name}=no", False) for name in ("switch", "flag")],
+        *[(f"{name}=no", "no") for name in ("maybe", "word", "inherited")],
+        *[(f"{name}=1.10", 1.1) for name in ("rate", "bare", "word")],
+        *[(f"{name}=1.10", "1.10") for name in ("version", "file")],
+        ("count=1e3", 1000),
+        ("rate=1e3", 1000.0),
+        ("rate=-inf", -np.inf),
+        ("mode=off", "off"),
+        ("codes=[no, 010]", ["no", "010"]),
+        ("by_name={a: 1.10}", {"a": "1.10"}),
+        ("market={country: no, open: no}", {"country": "no", "open": False}),
+        (f"bare={{$class: {__name__}:Market, country: no}}", Market("no")),
+        ("text={$choice: [no, se]}", OneOf(["no", "se"])),
+        ("bare={$path: 1.10}", Path("1.10")),
+        ("bare=(3, 0)", (3, 0)),
+        ("bare=9:30", "9:30"),
+        ("bare='None'", "None"),
+        ("bare='010'", "010"),
+        ("bare=#fff", "#fff"),
+        ("bare={on: 1, a.b: 2}", {"on": 1, "a.b": 2}),
+    ],
+)
+def test_an_argument_is_read_as_its_parameter_says(assignment, value, caplog):
+    assert repr(passed(assignment)) == repr(value) and not caplog.text
+
+
+@pytest.mark.parametrize("assignment", ["bare=no", "other=010", "rate=9,81", "bare={a: [on]}"])
+def test_an_argument_with_two_meanings_is_refused(assignment):
+    with pytest.raises(UsageError, match=r"`env_args\.\w+(\.a)?` is .* in two ways"):
+        passed(assignment)
+
+
+def test_the_limit_of_any_id_is_a_whole_number():
+    for written in ("1e3", "1,000"):
+        limited = choose_env("CartPole-v1", argument(f"max_episode_steps={written}"), []).source()
+        assert repr(limited.spec.max_episode_steps) == "1000"
 
 
 @pytest.mark.parametrize("name", ["1.10", "2024-01-01", "010", "no"])
@@ -228,17 +308,6 @@ def test_a_config_of_format_1_means_what_it_meant(tmp_path):
     )
 
 
-def test_1e3_is_an_int_for_a_parameter_that_takes_one():
-    def make(count=1, size: int | None = None, rate=0.5, given=1):
-        return gymnasium.make("CartPole-v1")
-
-    args = merge(read_assignment("env_args={count: 1e3, size: 1e3, rate: 1e3}"))["env_args"]
-    found = choose_env(make, args | {"given": 2.0}, []).source.args
-    assert list(map(type, found.values())) == [int, int, float, float]
-    limited = choose_env("CartPole-v1", {"max_episode_steps": 1e3}, []).source()
-    assert repr(limited.spec.max_episode_steps) == "1000"
-
-
 @pytest.mark.parametrize(
     ("algo", "settings", "message"),
     [
@@ -247,7 +316,6 @@ def test_1e3_is_an_int_for_a_parameter_that_takes_one():
         ("ppo", {"model.memory_size": 9}, "`model.memory_size` does nothing without"),
         ("ppo", {"std_start": 0.5}, "`std_start` does nothing without continuous actions"),
         ("a2c", {"target_kl": 0.1}, "`target_kl` does nothing with `epochs` 1"),
-        ("ppo", {"wrappers": ["gymnasium.wrappers:NormalizeObservation"]}, "are not saved"),
         ("apex", {"epsilon_end": 0.1}, "`epsilon_end` does nothing with `exploration` ladder"),
         ("ppo", {"eval": {"longest": 5}, "eval.longest": 6}, "`eval.longest` both nested and"),
         ("dqn", {"warmup": 500}, "may end without an update"),

@@ -12,7 +12,7 @@ import yaml
 
 import rollick
 from rollick import UsageError
-from rollick.config.files import read_settings
+from rollick.config.files import read_assignment, read_settings
 from rollick.store import checkpoints
 from rollick.store.stored_run import open_run, open_to_resume
 from tests.helpers import cli, small, train
@@ -102,11 +102,23 @@ def test_what_cannot_be_stored_is_named_and_then_asked_for(tmp_path, caplog):
 def test_a_wrapper_that_cannot_be_stored_is_asked_for(tmp_path, caplog):
     train(tmp_path, "ppo", Sim, 20, env_args={"level": 1}, wrappers=[lambda env: Adding(env)])
     assert "`wrappers` (<lambda>) cannot be stored" in caplog.text
-    with pytest.raises(UsageError, match="could not store `wrappers`"):
-        score(tmp_path, env=Sim)
+    for env in (None, Sim, lambda: Sim(1)):
+        for opening in (score, partial(rollick.resume, steps=99)):
+            with pytest.raises(UsageError, match="could not store `wrappers`"):
+                opening(tmp_path, env=env)
     assert score(tmp_path, settings={"wrappers": [Adding]}) == 1.5
-    assert score(tmp_path, env=lambda: Adding(Sim(1))) == 1.5
-    assert "none is applied" in caplog.text
+    assert score(tmp_path, env=lambda: Adding(Sim(1)), settings={"wrappers": []}) == 1.5
+
+
+def test_a_stored_value_stays_and_an_edited_one_follows_its_annotation(tmp_path):
+    def make(limit: int | None = 0, version: str = ""):
+        return Sim({"None": 1, None: 2}[limit] + {1.1: 10, "1.20": 20}[version])
+
+    train(tmp_path, "ppo", make, 20, env_args={"limit": "None", "version": 1.1})
+    edit(tmp_path, '"None"', "None")  # as earlier releases wrote this text
+    assert score(tmp_path, env=make) == 11
+    edit(tmp_path, "version: 1.1", "version: 1.20")
+    assert score(tmp_path, env=make, settings=read_assignment("env_args.limit=None")) == 22
 
 
 def test_the_environment_in_a_call_is_played_as_given(run, monkeypatch):
