@@ -1,19 +1,17 @@
 """Evaluates a run's policy, or a scripted one, by playing whole episodes."""
 
 import dataclasses
+import logging
 import os
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
-from policies import action_selection
 from policies.errors import UsageError
 from policies.roles import Roles
 from rollick.config import env_roles
-from rollick.config.env_settings import ChosenEnv
 from rollick.config.validation import given_settings
 from rollick.demos.table_spaces import as_table
-from rollick.loading.environments import Env
+from rollick.loading.environments import Env, EnvSource
 from rollick.loading.players import (
     Player,
     find_script,
@@ -27,14 +25,18 @@ from rollick.loading.same_spaces import same_spaces
 from rollick.store.checkpoints import WITHOUT_ENV, Checkpoint
 from rollick.store.stored_run import open_run, open_without_run, required_env
 from rollick.training import console
+from rollick.training.evaluating import default_copies
 from rollick.training.summary import summarize
 from rollout.envs.pool import Slot
-from rollout.evaluate import Evaluator, random_play
-from rollout.inference import Select
-from rollout.scripts import RANDOM, Script
+from rollout.episodes import Episode
+from rollout.evaluate import Evaluator
+from rollout.opponents import Side, Trained
+from rollout.scripts import Script
 
 PathLike = str | os.PathLike[str]
 Values = Mapping[str, Any]
+
+log = logging.getLogger("rollick")
 
 
 def evaluate(
@@ -42,17 +44,20 @@ def evaluate(
     episodes: int = 10,
     *,
     seed: int = 0,
-    sample: bool = False,
+    greedy: bool | None = None,
+    sample: bool | None = None,
     best: bool = False,
     env: Env | None = None,
     opponent: Player | None = None,
     settings: Values | None = None,
     data: PathLike | None = None,
+    trust: bool = False,
 ) -> dict[str, Any]:
-    """Plays `episodes` with a run's latest or `best` policy, greedily unless `sample` is true.
+    """Plays `episodes` with a run's latest or `best` policy.
 
-    In place of a run it takes "random", or a scripted `policy(obs, mask)` as a callable or as
-    `path/to/file.py:name`. These need `env`.
+    The checkpoint says whether it plays greedily or by sampling, unless `greedy` or its opposite,
+    `sample`, is given. In place of a run it takes "random", or a scripted `policy(obs, mask)` as a
+    callable or as `path/to/file.py:name`. These need `env`.
 
     Returns `return_mean` with its 95% interval from `low` to `high`, `return_std`, `length_mean`
     and `episodes`, each episode's `returns` and `lengths`, and the mean of each number in the last
@@ -69,62 +74,88 @@ def evaluate(
     """
     settings = given_settings(settings, data=data)
     data = settings.pop("data", None)
-    console.speak_up()
-    player = open_player(run, best, env, settings)
+    how = Playing(
+        seed=seed,
+        greedy=greedy,
+        sample=sample,
+        best=best,
+        env=env,
+        opponent=opponent,
+        settings=settings,
+        trust=trust,
+    )
+    player = how.open(run)
     if isinstance(player, Checkpoint) and player.fingerprint == WITHOUT_ENV and not data:
         trained = player.trained_with
         data = None if player.settings["env"] else trained["data"] or trained["bc"]["demos"]
     if not data:
-        match = _match_for(player, episodes, seed, sample, env, opponent, False, settings)
-        return summarize(match.env_spec, match.play())
-    if not isinstance(player, Checkpoint) or env or sample or opponent:
+        match = match_for(player, episodes, how)
+        return summarize_match(match, match.play())
+    if not isinstance(player, Checkpoint) or env or opponent:
         raise UsageError(
-            "An estimate from `data` is of a run's greedy policy. It takes no script, `env`, "
-            "`sample` or `opponent`."
+            "An estimate from `data` is of a run's policy. It takes no script, `env` or `opponent`."
         )
     from rollick.estimation import estimate
 
     return estimate(player, os.fspath(data), seed)
 
 
-def open_match(
-    run: Player,
-    episodes: int,
-    seed: int,
-    sample: bool,
-    best: bool,
-    env: Env | None,
-    opponent: Player | None = None,
-    render: bool = False,
-    settings: Values | None = None,
-) -> Evaluator:
-    console.speak_up()
-    player = open_player(run, best, env, settings)
-    return _match_for(player, episodes, seed, sample, env, opponent, render, settings)
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Playing:
+    """What every command that plays can be told. `evaluate` says what each means."""
+
+    seed: int = 0
+    greedy: bool | None = None
+    sample: bool | None = None
+    best: bool = False
+    env: Env | None = None
+    opponent: Player | None = None
+    settings: Values | None = None
+    trust: bool = False
+
+    def open(self, run: Player) -> Checkpoint | Script:
+        console.speak_up()
+        settings = given_settings(self.settings)
+        return self._in_mode(
+            find_script(run)
+            or open_run(_place(run), self.best, self.env, settings, True, trust=self.trust)
+        )
+
+    def open_opponent(self) -> Checkpoint | Script | None:
+        if self.opponent is None:
+            return None
+        return self._in_mode(open_opponent(self.opponent, self.trust))
+
+    def _in_mode(self, player: Checkpoint | Script) -> Checkpoint | Script:
+        if self.greedy is not None and self.greedy == self.sample:
+            raise UsageError("`greedy` and `sample` are opposites. Give only one of them.")
+        greedy = self.greedy if self.sample is None else not self.sample
+        if greedy is None or isinstance(player, Script):
+            return player
+        return dataclasses.replace(player, greedy=greedy)
 
 
-def _match_for(
-    player: Checkpoint | Script,
-    episodes: int,
-    seed: int,
-    sample: bool,
-    env: Env | None,
-    opponent: Player | None,
-    render: bool,
-    settings: Values | None,
+def open_match(run: Player, episodes: int, render: bool = False, **playing: Any) -> Evaluator:
+    how = Playing(**playing)
+    return match_for(how.open(run), episodes, how, render)
+
+
+def match_for(
+    player: Checkpoint | Script, episodes: int, how: Playing, render: bool = False
 ) -> Evaluator:
-    values = player.settings if isinstance(player, Checkpoint) else script_settings(env, settings)
+    values = player.settings if isinstance(player, Checkpoint) else script_settings(how)
     required_env(values["env"])
     chosen = env_roles.chosen(values)
-    match = match_of(player, chosen, values, episodes, seed, sample, opponent, render)
+    source = chosen.source.rendering() if render else chosen.source
+    match = match_of(player, source, values, episodes, how)
     chosen.announce()
     return match
 
 
-def open_player(
-    run: Player, best: bool, env: Env | None, settings: Values | None
-) -> Checkpoint | Script:
-    return find_script(run) or open_run(_place(run), best, env, given_settings(settings), True)
+def summarize_match(match: Evaluator, played: list[Episode]) -> dict[str, Any]:
+    if match.longest and any(episode.length >= match.longest for episode in played):
+        log.info("An episode was cut at `eval.longest`, %s steps.", f"{match.longest:,}")
+    return summarize(match.env_spec, played)
 
 
 def _place(run: Player) -> PathLike:
@@ -132,56 +163,50 @@ def _place(run: Player) -> PathLike:
     return run
 
 
-def script_settings(env: Env | None, settings: Values | None) -> dict[str, Any]:
-    values = open_without_run(env, given_settings(settings))
+def script_settings(how: Playing) -> dict[str, Any]:
+    values = open_without_run(how.env, given_settings(how.settings))
     if values["env"] is None:
         raise UsageError("A scripted policy needs an environment. Give --env, or env= in Python.")
     return values
 
 
 def match_of(
-    player: Checkpoint | Script,
-    chosen: ChosenEnv,
-    values: Values,
-    episodes: int,
-    seed: int,
-    sample: bool,
-    opponent: Player | None = None,
-    render: bool = False,
+    player: Checkpoint | Script, source: EnvSource, values: Values, episodes: int, how: Playing
 ) -> Evaluator:
-    """`values` are the settings that say how `chosen` is played."""
-    if episodes < 1 or seed < 0:
+    """`values` are the settings that say how `source` is played."""
+    if episodes < 1 or how.seed < 0:
         raise UsageError("`episodes` must be at least 1, and `seed` at least 0.")
-    source = chosen.source.rendering() if render else chosen.source
-    envs = values["eval"]["envs"] or values["envs_per_worker"]
-    noise = action_selection.Noise(seed)
-    select: Select = (
-        partial(action_selection.sample, noise=noise) if sample else action_selection.greedy
-    )
-    other = None if opponent is None else open_opponent(opponent)
+    copies = min(values["eval"]["envs"] or values["envs_per_worker"], episodes)
+    other = how.open_opponent()
     # The run against which a script plays says how the environment is read.
     if trained := next((one for one in (player, other) if isinstance(one, Checkpoint)), None):
-        model = trained.settings["model"]
-        played = {**values, "model": model, "envs_per_worker": min(envs, episodes)}
+        played = {**values, "model": trained.settings["model"], "envs_per_worker": copies}
         if trained.env_spec.table:
             source = as_table(source, trained.env_spec.spec_of(None))
         env_spec = same_spaces(trained.env_spec, source, played, plays_here=True, any_items=True)
         env_spec = trained.env_spec if trained.env_spec.table else env_spec
     else:
-        env_spec = read_env(source, Roles(), values, Slot(min(envs, episodes)), plays_here=True)
+        env_spec = read_env(source, Roles(), values, Slot(copies), plays_here=True)
     if isinstance(player, Checkpoint):
         player = dataclasses.replace(player, env_spec=env_spec)
-    policies = side_of(player)
-    if env_spec.batched:
-        envs = env_spec.batched.copies
-    elif any(isinstance(one, Script) and one.policy for one in (player, other)):
-        envs = 1  # a function may keep a state of its own
-    described = source.name, source, env_spec, policies, select
-    match = Evaluator(*described, episodes, seed, values["eval"]["longest"], envs=envs)
+    envs = values["eval"]["envs"] or default_copies(source, values["envs_per_worker"]) or 1
+    match = Evaluator(
+        name=source.name,
+        make_env=source,
+        env_spec=env_spec,
+        player=_side(player),
+        episodes=episodes,
+        seed=how.seed,
+        longest=values["eval"]["longest"],
+        envs=env_spec.batched.copies if env_spec.batched else envs,
+    )
     if other is None:
         return match
     teams = teams_of(env_spec, trained.settings.get("teams") if trained else None)
-    refuse_other_game(other, opponent, env_spec)
-    if other == RANDOM and not isinstance(policies, Script):
-        return dataclasses.replace(match, opponent=(policies, random_play(seed + 1)), teams=teams)
-    return dataclasses.replace(match, opponent=(side_of(other), select), teams=teams)
+    refuse_other_game(other, how.opponent, env_spec)
+    return dataclasses.replace(match, opponent=_side(other), teams=teams)
+
+
+def _side(player: Checkpoint | Script) -> Side:
+    side = side_of(player)
+    return Trained(side, player.greedy) if isinstance(side, Mapping) else side

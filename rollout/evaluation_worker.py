@@ -31,7 +31,14 @@ class EvaluationWorker:
         self.kept: tuple[object, Pool] | None = None  # a batched simulator is made only once
 
     def evaluate(
-        self, weights: Weights, episodes: int, seed: int, longest: int | None, make_env: Any, envs: int | None, greedy: bool
+        self,
+        weights: Weights,
+        episodes: int,
+        seed: int,
+        longest: int | None,
+        make_env: Any,
+        envs: int | None,
+        greedy: bool,
     ) -> list[Episode]:
         """As `Worker.evaluate` does."""
         unpack(weights.vector, acting_tensors(self.policies.values()))
@@ -45,7 +52,17 @@ class EvaluationWorker:
         new = Pool(make_env.name, make_env, MOST_COPIES, seed, self.watchdog, slot)
         pool = self.kept[1] if self.kept else new
         self.kept = (key, pool) if self.env_spec.batched else None
-        evaluator = Evaluator(name=make_env.name, make_env=make_env, env_spec=self.env_spec, player=Trained(self.policies, greedy), episodes=episodes, seed=seed, longest=longest, envs=envs, pool=pool)
+        evaluator = Evaluator(
+            name=make_env.name,
+            make_env=make_env,
+            env_spec=self.env_spec,
+            player=Trained(self.policies, greedy),
+            episodes=episodes,
+            seed=seed,
+            longest=longest,
+            envs=envs,
+            pool=pool,
+        )
         with self.watchdog.watching(), nullcontext() if self.kept else pool:
             return play_if_ending(evaluator, self.opposition)
 

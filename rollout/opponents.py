@@ -114,7 +114,9 @@ class Opponents(Seats):
             for number, side in sides.items()
         }
         self.rng, noise = np.random.default_rng(seed), Noise(seed)
-        self.selects = {n: one.select(noise) for n, one in sides.items() if isinstance(one, Trained)}
+        self.selects = {
+            n: one.select(noise) for n, one in sides.items() if isinstance(one, Trained)
+        }
         self.playing = np.array([self._draw() for _ in slots])
         self.past: OpponentWeights | None = None
         self.owed = 0
@@ -145,7 +147,9 @@ class Opponents(Seats):
             if isinstance(runner := runners[group], ScriptRunner):
                 theirs = runner.choose(group_step, rows)
             else:
-                theirs = runner.choose(group_step, select if number == POOL else self.selects[number])
+                theirs = runner.choose(
+                    group_step, select if number == POOL else self.selects[number]
+                )
             choice = _where(rows, theirs, choice)
         return choice
 

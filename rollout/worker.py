@@ -5,7 +5,7 @@ import operator
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any
 
@@ -31,11 +31,11 @@ from rollout.envs.watchdog import Watchdog
 from rollout.episodes import Episode, EpisodeTracker, RolloutStats
 from rollout.evaluate import MOST_COPIES, Evaluator, any_whole, play_against, play_if_ending
 from rollout.exploration import ladder_places, selector
+from rollout.hidden_information import GameWatch
 from rollout.inference import PolicyRunner, acting_threads
 from rollout.opponents import Opponents, Opposition, Trained
-from rollout.sampling_trial import Trial, sampling_wins
-from rollout.hidden_information import GameWatch
 from rollout.process_state import Acting, ProcessState
+from rollout.sampling_trial import Trial, sampling_wins
 
 
 @dataclass(frozen=True)

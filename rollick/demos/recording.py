@@ -12,11 +12,10 @@ import numpy as np
 from policies.spec import EnvSpec, Spec
 from rollick.demos import file
 from rollick.demos.file import Track
-from rollick.evaluation import open_match
+from rollick.evaluation import open_match, summarize_match
 from rollick.loading.environments import Env
 from rollick.loading.players import Player
 from rollick.store import places
-from rollick.training.summary import summarize
 from rollout.batch import map_arrays
 from rollout.evaluate import Evaluator, Step
 
@@ -29,14 +28,27 @@ def record(
     out: str | os.PathLike[str],
     *,
     seed: int = 0,
-    sample: bool = False,
+    greedy: bool | None = None,
+    sample: bool | None = None,
     best: bool = False,
     env: Env | None = None,
     settings: Mapping[str, Any] | None = None,
+    trust: bool = False,
 ) -> dict[str, Any]:
     """Plays as `evaluate` does, and returns its figures. Each episode goes to `out` as it ends."""
     with places.new_file(out) as path:
-        return _record(open_match(run, episodes, seed, sample, best, env, settings=settings), path)
+        match = open_match(
+            run,
+            episodes,
+            seed=seed,
+            greedy=greedy,
+            sample=sample,
+            best=best,
+            env=env,
+            settings=settings,
+            trust=trust,
+        )
+        return _record(match, path)
 
 
 def _record(match: Evaluator, path: Path) -> dict[str, Any]:
@@ -55,7 +67,7 @@ def _record(match: Evaluator, path: Path) -> dict[str, Any]:
         raise
     finally:
         appender.finish()
-    return summarize(match.env_spec, played)
+    return summarize_match(match, played)
 
 
 class _AgentEpisode:

@@ -1,6 +1,5 @@
 """Plays runs and scripts on the same seeded episodes, and says which differences are noise."""
 
-import dataclasses
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,44 +9,32 @@ import numpy as np
 
 from rollick.config import env_roles
 from rollick.config.env_settings import task_of
-from rollick.evaluation import match_of, open_player, script_settings
+from rollick.evaluation import Playing, match_of, script_settings
 from rollick.loading.players import find_script
 from rollick.store import checkpoints, paths
 from rollick.store.checkpoints import Checkpoint
 from rollick.store.object_store import parse_url
 from rollick.store.stored_run import apart_from_seed, required_env
-from rollick.training import console
 from rollick.training.intervals import around, half_width
 
 log = logging.getLogger("rollick")
 
 
-def compare(
-    names: Sequence[str],
-    episodes: int,
-    seed: int,
-    sample: bool,
-    best: bool,
-    env: str | None,
-    settings: Mapping[str, Any],
-    opponent: str | None,
-) -> list[dict[str, Any]]:
+def compare(names: Sequence[str], episodes: int, **playing: Any) -> list[dict[str, Any]]:
     """A row for each script and each group of runs. All play what the first run evaluates on."""
-    console.speak_up()
+    how = Playing(**playing)
     found = dict.fromkeys(one for name in names for one in _runs_in(name))
-    players = {name: open_player(name, best, env, settings) for name in found}
+    players = {name: how.open(name) for name in found}
     runs = {name: one for name, one in players.items() if isinstance(one, Checkpoint)}
-    values = next(iter(runs.values())).settings if runs else script_settings(env, settings)
+    values = next(iter(runs.values())).settings if runs else script_settings(how)
     required_env(values["env"])
     (chosen := env_roles.chosen(values)).announce()
     for name, run in runs.items():
         if task_of(run.settings) != task_of(values):
             log.warning("%s has another environment, arguments or wrappers. It plays these.", name)
 
-    # Every one is checked before the first plays. With one copy at a time, an episode's seed also
-    # decides what an environment draws from the global generators.
-    how = chosen, values, episodes, seed, sample, opponent
-    matches = {n: dataclasses.replace(match_of(one, *how), envs=1) for n, one in players.items()}
+    # Every one is checked before the first plays.
+    matches = {n: match_of(one, chosen.source, values, episodes, how) for n, one in players.items()}
     groups: dict[Any, dict[str, list[float]]] = {}
     for name, match in matches.items():
         key: Any = apart_from_seed(runs[name].trained_with) if name in runs else name

@@ -54,8 +54,10 @@ class _Camera:
 
         size, match = None, self.match
         with match.new_pool() as pool:
-            for seed in range(match.seed, match.seed + episodes):
-                for _ in dataclasses.replace(match, seed=seed, pool=pool, look=self._take).steps():
+            for number in range(episodes):
+                for _ in dataclasses.replace(
+                    match, first=number, pool=pool, look=self._take
+                ).steps():
                     while self._taken:
                         picture = Image.fromarray(self._taken.pop(0)).convert("RGB")
                         yield picture.resize(size := size or picture.size)

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from policies.errors import RunError
 from rollick.config.schema import STAGE_EVAL
+from rollick.loading import user_code
+from rollick.loading.environments import EnvSource
 from rollick.runtime import POLL_S, Future, Handle, Lost, Runtime
 from rollick.store.checkpoints import Checkpoint
 from rollick.training.interrupts import Interrupts
@@ -14,7 +16,20 @@ from rollick.training.plan import Plan
 from rollick.training.steering import Steering
 from rollick.training.summary import summarize
 
+SIDE_BY_SIDE = 8
+
 log = logging.getLogger("rollick")
+
+
+def default_copies(source: EnvSource, envs_per_worker: int) -> int | None:
+    """How many copies an evaluation steps side by side, or None for no more than it needs.
+
+    Copies of the user's own code may share a state, such as a list of scenarios, and then only one
+    plays the episodes in order.
+    """
+    module = user_code.module_of(getattr(source.target, "entry_point", None))
+    is_installed = module and not user_code.is_users(module) and not source.wrappers
+    return min(envs_per_worker, SIDE_BY_SIDE) if is_installed and envs_per_worker > 1 else None
 
 
 class Request(NamedTuple):
@@ -78,14 +93,20 @@ class Evaluations:
         sources = {"eval_": (envs.evaluation or envs.stages[0]).source if apart else None}
         if stage in envs.stage_evaluations:
             sources[STAGE_EVAL] = envs.stage_evaluations[stage].source
-        copies = settings.eval.envs or (settings.envs_per_worker if worker is self._own else None)
         how = weights, settings.eval.episodes, settings.seed, settings.eval.longest
         with _naming_evaluation(), self._interrupts.abandoning():  # `workers` 0 plays here
             episodes = {
-                prefix: self._runtime.call(worker, "evaluate", *how, source, copies)
+                prefix: self._runtime.call(
+                    worker, "evaluate", *how, source, self._copies(source), True
+                )
                 for prefix, source in sources.items()
             }
         return Request(worker, episodes, stage)
+
+    def _copies(self, source: EnvSource | None) -> int | None:
+        settings = self._plan.settings
+        played = source or self._steering.source
+        return settings.eval.envs or default_copies(played, settings.envs_per_worker)
 
     def scores(self, request: Request) -> dict[str, float]:
         """Waits for the `eval_` metrics. There are none if the worker is lost."""
