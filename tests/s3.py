@@ -10,6 +10,8 @@ from moto.server import create_backend_app
 from werkzeug.serving import make_server
 from werkzeug.wrappers import Response
 
+from rollick.store import pieces
+
 
 class Server:
     """`before(method, path)` and `after(method, path)` see each request. If one returns true, the
@@ -63,6 +65,7 @@ class Server:
         for key in self.names(f"{prefix}/"):
             (folder / key).parent.mkdir(parents=True, exist_ok=True)
             (folder / key).write_bytes(self.read(f"{prefix}/{key}"))
+        pieces.join(folder / "metrics.jsonl")
         return folder
 
 

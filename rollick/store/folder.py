@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import json
 import re
+import threading
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -17,11 +18,15 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from policies.errors import RunError, UsageError
 from rollick.config.files import HEADER, config_path, to_yaml
-from rollick.store import checkpoints, paths
-from rollick.store.msgpack_files import write_atomically
+from rollick.store import checkpoints, paths, pieces
+from rollick.store.msgpack_files import replacing, write_atomically
 from rollick.store.paths import ENDING, METRICS, SUPERSEDED, Place
 
 LOCK = ".lock"
+EVENTS = "events.out.tfevents"
+
+# An uploader holds this to see a folder between two writes, and never half of a line or a save.
+writing_lock = threading.Lock()
 
 
 def holds_run(path: Path) -> bool:
@@ -57,6 +62,7 @@ def _cleaned(line: bytes) -> bytes:
 
 def fresh_path(algo: str, env: str) -> Path:
     """A new folder under `runs/`. Making it here keeps two runs from choosing the same."""
+    paths.refuse_temporary_machine()
     label = re.sub(r"[^\w.-]+", "-", env.rpartition(":")[2]).strip("-")
     stem = f"{algo.rpartition(':')[2]}-{label}-{time.strftime('%Y%m%d-%H%M%S')}"
     for count in itertools.count(1):
@@ -88,11 +94,13 @@ def locked(path: Path) -> Iterator[None]:
     try:
         yield
     finally:
-        if not config_path(path).exists():
-            (path / LOCK).unlink(missing_ok=True)
+        if is_empty := not config_path(path).exists():
+            with contextlib.suppress(OSError):  # on Windows, only releasing it can delete it
+                (path / LOCK).unlink()
+        lock.release()
+        if is_empty:
             with contextlib.suppress(OSError):
                 path.rmdir()
-        lock.release()
 
 
 def _append_event(path: Path, event: Event) -> None:
@@ -126,7 +134,7 @@ class RunFolder:
         write_atomically(self._config_path, self._config)
         (self.path / ENDING).unlink(missing_ok=True)
         self._set_aside_newer_metrics()
-        events = self.path / f"events.out.tfevents.{time.time_ns()}.rollick"
+        events = self.path / f"{EVENTS}.{time.time_ns()}.rollick"
         # From this version on, a start event makes TensorBoard drop what a resume went back on.
         _append_event(events, Event(wall_time=time.time(), file_version="brain.Event:2"))
         _append_event(events, Event(step=self._start + 1, session_log={"status": "START"}))
@@ -134,17 +142,16 @@ class RunFolder:
 
     def _set_aside_newer_metrics(self) -> None:
         """Each line is checked alone, so a damaged one takes no other with it."""
-        path = self.path / METRICS
-        content = path.read_bytes() if path.exists() else b""
-        kept, aside = list[bytes](), list[bytes]()
-        for line in content.splitlines():
-            if line.strip():
-                (kept if self._stays(line) else aside).append(_cleaned(line) + b"\n")
-        if aside:
-            with (self.path / SUPERSEDED).open("ab") as file:
-                file.writelines(aside)
-        if b"".join(kept) != content:
-            write_atomically(path, b"".join(kept))
+        if not pieces.join(path := self.path / METRICS):
+            return
+        with replacing(path) as kept, path.open("rb") as old, contextlib.ExitStack() as stack:
+            aside = None
+            for line in itertools.chain.from_iterable(map(bytes.splitlines, old)):
+                if self._stays(line):
+                    kept.write(_cleaned(line) + b"\n")
+                elif line.strip():
+                    aside = aside or stack.enter_context((self.path / SUPERSEDED).open("ab"))
+                    aside.write(_cleaned(line) + b"\n")
 
     def _stays(self, line: bytes) -> bool:
         if (metrics := parse_metrics(line)) is None:
@@ -163,7 +170,7 @@ class RunFolder:
         ]
         event = Event(wall_time=time.time(), step=metrics["steps"], summary=Summary(value=values))
         self._check()
-        with _writing(self.path):
+        with _writing(self.path), writing_lock:
             self._events = self._events or self._begin()
             with (self.path / METRICS).open("a") as file:
                 file.write(json.dumps(metrics) + "\n")
@@ -171,7 +178,7 @@ class RunFolder:
 
     def save(self, checkpoint: checkpoints.Checkpoint, best: bool) -> None:
         self._check()
-        with _writing(self.path):
+        with _writing(self.path), writing_lock:
             self._events = self._events or self._begin()
             checkpoints.save(self.path, checkpoint, best)
 

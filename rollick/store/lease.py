@@ -36,7 +36,7 @@ class Lease:
     def __init__(self, folder: StoredFolder) -> None:
         self._folder, self._token = folder, uuid.uuid4().hex
         self._lock, self._released = threading.Lock(), threading.Event()
-        self._lost, self._writes = False, 0
+        self._lost, self._writes, self._conditional = False, 0, True
         self._take()
         threading.Thread(target=self._keep, name="lease", daemon=True).start()
 
@@ -77,8 +77,12 @@ class Lease:
                     if age < LASTS_S:
                         first_seen = self._wait(content, first_seen, LASTS_S - age)
                         continue
-            with suppress(Conflict):
-                return self._write(version)
+            with suppress(Conflict, Absent):
+                self._write(version)
+                if not self._conditional:  # of two that wrote at once, the later one stays
+                    time.sleep(RENEW_EVERY_S)
+                    self._refuse_other_version(self._version)
+                return
 
     def _wait(self, content: bytes, first_seen: bytes | None, left_s: float) -> bytes:
         holder = _holder(content)
@@ -102,11 +106,7 @@ class Lease:
         try:
             with suppress(Conflict):
                 self._folder.write(name, b"", "create")
-                log.warning(
-                    "The store of %s ignores conditional writes, so it cannot keep two drivers out "
-                    "of one run. Start only one, or upgrade the store.",
-                    self._folder.url,
-                )
+                self._conditional = False
             return self._folder.read(name)[2]
         finally:
             self._folder.delete(name)
@@ -116,8 +116,18 @@ class Lease:
         holder = {"host": socket.gethostname(), "pid": os.getpid(), "token": self._token}
         content = json.dumps({"version": VERSION, **holder, "writes": self._writes}).encode()
         began = time.time()
+        if not self._conditional:
+            self._refuse_other_version(condition)
         self._version = self._folder.write(FILE, content, condition)
         self._renewed_at = began
+
+    def _refuse_other_version(self, expected: Any) -> None:
+        """For a store that ignores conditions."""
+        found = "create"
+        with suppress(Absent):
+            found = self._folder.read(FILE)[1]
+        if found != expected:
+            raise Conflict(f"The lease of {self._folder.url} has changed")
 
     def _renew(self) -> None:
         with self._lock:

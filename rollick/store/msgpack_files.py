@@ -35,7 +35,7 @@ def _partial(path: Path) -> Path:
 
 
 @contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
+def replacing(path: Path) -> Iterator[BinaryIO]:
     """Whatever happens, `path` is afterwards either whole and new, or as it was."""
     partial = _partial(path)
     try:
@@ -53,12 +53,12 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    with _replacing(path) as file:
+    with replacing(path) as file:
         file.write(content)
 
 
 def save(path: Path, kind: str, version: int, data: dict[str, Any]) -> None:
-    with _replacing(path) as file:
+    with replacing(path) as file:
         write_first_record(file, kind, version, data)
 
 

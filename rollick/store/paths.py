@@ -6,12 +6,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+import yaml
+
+from policies.errors import UsageError
+
 JOB_RUNS = "~/rollick-runs"
 CONFIG = "config.yaml"
 CONFIG_BESIDE_USERS = "config.run.yaml"
 METRICS = "metrics.jsonl"
 SUPERSEDED = "metrics.superseded.jsonl"
 ENDING = "ending.txt"
+# `ray up` leaves its cluster file here on the head.
+LAUNCHED_WITH = "~/ray_bootstrap_config.yaml"
 HEADER_START = "# Rollick run folder, format"
 
 
@@ -35,6 +41,21 @@ def in_job() -> bool:
 def runs() -> Path:
     """Where run folders go by default."""
     return Path(JOB_RUNS if in_job() else "runs").expanduser()
+
+
+def refuse_temporary_machine() -> None:
+    """For a run with no `out`, on a machine whose disk is deleted with its cluster."""
+    launched = Path(LAUNCHED_WITH).expanduser()
+    if "RAY_CLUSTER_NAME" in os.environ and "KUBERNETES_SERVICE_HOST" in os.environ:
+        loss = "This is a pod of KubeRay, whose disk is deleted with it"
+    elif launched.exists() and yaml.safe_load(launched.read_bytes())["provider"]["type"] != "local":
+        loss = "This is the head of a cloud cluster, whose disk `ray down` deletes"
+    else:
+        return
+    raise UsageError(
+        f"{loss}, and the run has no `out`. Set `out` to a place that lasts, such as "
+        "s3://my-bucket/night."
+    )
 
 
 def output(path: str | os.PathLike[str]) -> Path:

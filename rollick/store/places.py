@@ -8,17 +8,19 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
 from policies.errors import RunError, UsageError
-from rollick.store import checkpoints, msgpack_files, paths
-from rollick.store.object_store import Absent, StoredFolder, StoreError, Url, parse_url
+from rollick.store import checkpoints, msgpack_files, paths, pieces
+from rollick.store.object_store import Absent, Busy, StoredFolder, StoreError, Url, parse_url
 from rollick.store.paths import Place
 
 PathLike = str | os.PathLike[str]
 
 MOST_LISTINGS = 5
+DOWNLOADS_AT_ONCE = 8
 
 log = logging.getLogger("rollick")
 
@@ -58,11 +60,14 @@ def metrics_to_read(place: PathLike) -> Iterator[Path]:
     if not (url := parse_url(place)):
         yield paths.existing(place)
         return
-    wanted = paths.CONFIG, paths.CONFIG_BESIDE_USERS, paths.METRICS
+
+    def is_wanted(file: str) -> bool:
+        name = PurePosixPath(file).name
+        return name in (paths.CONFIG, paths.CONFIG_BESIDE_USERS) or pieces.is_of_metrics(name)
+
     with _copy(url) as path:
         folder = StoredFolder(url)
-        found = [one for one in folder.names(recursive=True) if PurePosixPath(one).name in wanted]
-        _fetch(folder, path, lambda: found)
+        _fetch(folder, path, lambda: list(filter(is_wanted, folder.names(recursive=True))))
         yield path
 
 
@@ -77,18 +82,18 @@ def run_to_write(place: PathLike, exists: bool | None) -> Iterator[Place]:
         return
     from rollick.store.folder import already_there
     from rollick.store.lease import Lease
-    from rollick.store.uploads import Uploader
+    from rollick.store.uploads import Uploader, retrying
 
-    folder = StoredFolder(url)
-    found = _run_files(folder)
+    folder = retrying(lambda: StoredFolder(url), after=Busy)
+    found = retrying(lambda: _run_files(folder), after=Busy)
     if exists and not found:
         raise UsageError(f"There is no run folder {url}. Give the one that `rollick train` named.")
     if exists is False and set(found) - {paths.CONFIG}:  # which may be the user's own
         raise already_there(url)
-    lease = Lease(folder)
+    lease = retrying(lambda: Lease(folder), after=Busy)
     try:
         with _copy(url) as path:
-            _fetch(folder, path, lambda: _run_files(folder))
+            retrying(lambda: _fetch(folder, path, lambda: _run_files(folder)), after=Busy)
             uploader = Uploader(path, folder, lease)
             try:
                 yield Place(path, str(url), lease.check)
@@ -154,9 +159,9 @@ def write(target: Path | Url, content: bytes) -> None:
 
 def _run_files(folder: StoredFolder) -> list[str]:
     """What a run needs to go on. Nothing else in the folder is fetched, changed or deleted."""
-    own = paths.CONFIG, paths.CONFIG_BESIDE_USERS, paths.METRICS, paths.SUPERSEDED, paths.ENDING
+    own = paths.CONFIG, paths.CONFIG_BESIDE_USERS, paths.SUPERSEDED, paths.ENDING
     saved = filter(checkpoints.is_own, folder.names(checkpoints.FOLDER))
-    return [*(name for name in folder.names() if name in own), *saved]
+    return [*(name for name in folder.names() if name in own or pieces.is_of_metrics(name)), *saved]
 
 
 def _plays(name: str) -> bool:
@@ -170,13 +175,14 @@ def _fetch_file(url: Url, path: Path) -> bool:
 
 
 def _fetch(folder: StoredFolder, path: Path, names: Callable[[], list[str]]) -> None:
-    """A run that is still training may delete a checkpoint after it has been listed."""
-    path.mkdir()
+    """A run that is still training may delete a checkpoint or a piece after it has been listed."""
+    path.mkdir(exist_ok=True)
     for _ in range(MOST_LISTINGS):
-        with suppress(Absent):
-            for name in sorted(names(), reverse=True):
-                if not (path / name).exists():
-                    folder.download(name, path / name)
+        for outdated in [*path.rglob("*.partial"), *path.rglob(f"{paths.METRICS}*")]:
+            outdated.unlink(missing_ok=True)
+        missing = [name for name in sorted(names(), reverse=True) if not (path / name).exists()]
+        with suppress(Absent), ThreadPoolExecutor(DOWNLOADS_AT_ONCE) as pool:
+            list(pool.map(folder.download, missing, [path / name for name in missing]))
             return
 
 

@@ -7,29 +7,35 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import BinaryIO, TypeVar
 
-from rollick.store import checkpoints
+from rollick.store import checkpoints, pieces
+from rollick.store.folder import EVENTS, writing_lock
 from rollick.store.lease import Lease, LeaseLost
 from rollick.store.object_store import StoredFolder, StoreError
-from rollick.store.paths import ENDING
+from rollick.store.paths import ENDING, METRICS
 
 LOOK_EVERY_S = 0.2
 METRICS_EVERY_S = 15.0
 RETRY_EVERY_S = 2.0
 PATIENCE_S = 300.0
+# The last piece of a growing file is sent again with what is new, until it is this old or large.
+PIECE_S, PIECE_BYTES = 60.0, 2**18
+REPLAY = f"{checkpoints.FOLDER}/{checkpoints.REPLAY}"
 
 Signature = tuple[int, int, int]
+Result = TypeVar("Result")
 
 log = logging.getLogger("rollick")
 
 
-def retrying(upload: Callable[[], None]) -> None:
-    """For the last upload of a command, which waits for a store that is away."""
+def retrying(action: Callable[[], Result], after: type[StoreError] = StoreError) -> Result:
+    """For the start of a run and the last upload of a command, which wait for the store."""
     deadline, warned = time.monotonic() + PATIENCE_S, False
     while True:
         try:
-            return upload()
-        except StoreError as error:
+            return action()
+        except after as error:
             if time.monotonic() > deadline:
                 raise
             if not warned:
@@ -38,11 +44,70 @@ def retrying(upload: Callable[[], None]) -> None:
         time.sleep(RETRY_EVERY_S)
 
 
+class GrowingFile:
+    """Sends what is new in a file. `stored` are its pieces, and `stale` names former ones."""
+
+    def __init__(
+        self, name: str, folder: StoredFolder, lease: Lease, stored: list[pieces.Piece]
+    ) -> None:
+        self._name, self._folder, self._lease, self._stored = name, folder, lease, stored
+        self.stale: set[str] = set()
+        self._first_size = stored[-1].end if stored else 0
+        self._opened_at = time.monotonic()
+
+    def send(self, file: BinaryIO, size: int) -> None:
+        kept = self._stored.copy()
+        # A resume rewrites the file, without the lines after its checkpoint.
+        while kept and pieces.measure(file, kept[-1].start, min(kept[-1].end, size)) != kept[-1]:
+            kept.pop()
+        if kept and kept == self._stored:
+            length, age = kept[-1].end - kept[-1].start, time.monotonic() - self._opened_at
+            if kept[-1].end == size:
+                return self._delete_stale()
+            if not length or (length < PIECE_BYTES and age < PIECE_S):
+                kept.pop()
+        self._replace_after(kept, file, size)
+
+    def join(self, path: Path) -> None:
+        """Stores the file in one piece, if it is small or most of it is new."""
+        size = self._stored[-1].end if self._stored else 0
+        is_cheap = size >= 2 * self._first_size or self._first_size < size < 4 * PIECE_BYTES
+        if len(self._stored) > 1 and is_cheap:
+            with path.open("rb") as file:
+                self._replace_after([], file, size)
+
+    def _replace_after(self, kept: list[pieces.Piece], file: BinaryIO, size: int) -> None:
+        piece = pieces.measure(file, kept[-1].end if kept else 0, size)
+        self._lease.confirm()
+        self._folder.upload(
+            name := pieces.name_of(self._name, piece.start), file, piece.start, size
+        )
+        if not (replaced := self._stored[len(kept) :]):
+            self._opened_at = time.monotonic()
+        self.stale |= {pieces.name_of(self._name, one.start) for one in replaced}
+        self.stale.discard(name)
+        self._stored = [*kept, piece]
+        self._delete_stale()
+
+    def _delete_stale(self) -> None:
+        for name in sorted(self.stale):
+            self._lease.confirm()
+            self._folder.delete(name)
+            self.stale.remove(name)
+
+
 class Uploader:
-    """What is in `path` at the start is taken to be in the store already."""
+    """What is in `path` at the start is taken to be in the store already. Its metrics may be in
+    pieces, which are joined.
+    """
 
     def __init__(self, path: Path, folder: StoredFolder, lease: Lease) -> None:
         self._path, self._folder, self._lease = path, folder, lease
+        metrics = GrowingFile(METRICS, folder, lease, pieces.join(path / METRICS))
+        for left in path.glob(f"{METRICS}.*"):
+            metrics.stale.add(left.name)
+            left.unlink()
+        self._growing = {METRICS: metrics}
         self._stored = self._local()
         self._finishing = threading.Event()
         self._thread = threading.Thread(target=self._follow, name="uploads", daemon=True)
@@ -53,6 +118,8 @@ class Uploader:
         self._finishing.set()
         self._thread.join()
         retrying(self._synchronize)
+        with suppress(StoreError, FileNotFoundError):  # the pieces serve as well
+            self._growing[METRICS].join(self._path / METRICS)
 
     def _follow(self) -> None:
         synchronized_at, away = -METRICS_EVERY_S, False
@@ -78,19 +145,38 @@ class Uploader:
         """After any one of its steps, the store holds a run that can be resumed."""
         with ExitStack() as stack:
             # An open file keeps its content when the run replaces or deletes it.
-            files = {}
-            for name in sorted(self._changed(), reverse=True):
-                with suppress(FileNotFoundError):
-                    files[name] = stack.enter_context((self._path / name).open("rb"))
-            for name in sorted(files, key=_turn):
-                signature = _signature(os.fstat(files[name].fileno()))
-                self._lease.confirm()
-                self._folder.upload(name, files[name])
-                self._stored[name] = signature
+            files, signatures = {}, {}
+            with writing_lock:
+                discarded = self._is_replay_discarded()
+                for name in self._changed():
+                    with suppress(FileNotFoundError):
+                        files[name] = stack.enter_context((self._path / name).open("rb"))
+                        signatures[name] = _signature(os.fstat(files[name].fileno()))
+            if discarded:  # first, as it must not stand beside a checkpoint of another task
+                self._delete(REPLAY)
+            for name in sorted(sorted(files, reverse=True), key=_turn):
+                self._send(name, files[name], size=signatures[name][1])
+                self._stored[name] = signatures[name]
         for name in self._dropped():
+            self._delete(name)
+
+    def _send(self, name: str, file: BinaryIO, size: int) -> None:
+        if name.startswith(EVENTS) and name not in self._growing:
+            self._growing[name] = GrowingFile(name, self._folder, self._lease, [])
+        if name in self._growing:
+            self._growing[name].send(file, size)
+        else:
             self._lease.confirm()
-            self._folder.delete(name)
-            del self._stored[name]
+            self._folder.upload(name, file)
+
+    def _delete(self, name: str) -> None:
+        self._lease.confirm()
+        self._folder.delete(name)
+        del self._stored[name]
+
+    def _is_replay_discarded(self) -> bool:
+        is_gone = REPLAY in self._stored and not (self._path / REPLAY).exists()
+        return is_gone and checkpoints.has_any(self._path)
 
     def _changed(self) -> list[str]:
         return [name for name, found in self._local().items() if self._stored.get(name) != found]
@@ -123,4 +209,4 @@ def _turn(name: str) -> int:
     """
     if checkpoints.is_numbered(name):
         return 1
-    return {f"{checkpoints.FOLDER}/{checkpoints.REPLAY}": 2, ENDING: 3}.get(name, 0)
+    return {REPLAY: 2, ENDING: 3}.get(name, 0)

@@ -1,9 +1,11 @@
 """Sends a run to MLflow or Weights & Biases, from a thread. Their failures cost only a warning."""
 
 import importlib.util
+import itertools
 import logging
 import os
 import queue
+import re
 import threading
 import time
 import uuid
@@ -21,6 +23,7 @@ PATIENCE_S = 120.0
 RETRY_EVERY_S = 30.0
 MOST_WAITING = 10_000
 LONGEST_PARAMETER = 500
+LONGEST_NAME = 220
 
 Line = Mapping[str, Any]
 
@@ -47,7 +50,8 @@ class MlflowEntry:
         run = known[0] if known else client.create_run(experiment, None, {ID_TAG: run_id}, name)
         self._id, self._entities = run.info.run_id, mlflow.entities
         client.update_run(self._id, "RUNNING")
-        texts = {_mlflow_name(key): str(x)[:LONGEST_PARAMETER] for key, x in dotted(settings)}
+        self._names: dict[str, str] = {}
+        texts = {k: str(x)[:LONGEST_PARAMETER] for k, x in _renamed(dict(dotted(settings)), {})}
         new = [self._entities.Param(k, x) for k, x in texts.items() if k not in run.data.params]
         # MLflow never changes a parameter, so what a resume changed becomes a tag.
         changed = {key: x for key, x in texts.items() if run.data.params.get(key, x) != x}
@@ -56,7 +60,7 @@ class MlflowEntry:
 
     def add(self, line: Line) -> None:
         now, metric = int(1000 * time.time()), self._entities.Metric
-        metrics = [metric(_mlflow_name(key), x, now, line["steps"]) for key, x in line.items()]
+        metrics = [metric(key, x, now, line["steps"]) for key, x in _renamed(line, self._names)]
         self._client.log_batch(self._id, metrics)
 
     def finish(self, files: list[Path], succeeded: bool) -> None:
@@ -65,9 +69,19 @@ class MlflowEntry:
         self._client.set_terminated(self._id, "FINISHED" if succeeded else "FAILED")
 
 
+def _renamed(values: Mapping[str, Any], names: dict[str, str]) -> list[tuple[str, Any]]:
+    """Under names that MLflow takes, which are added to `names`. No two keys get the same."""
+    for key in sorted(values.keys() - names.keys(), key=lambda k: (_mlflow_name(k) != k, k)):
+        name, taken = _mlflow_name(key), set(names.values())
+        options = itertools.chain([name], (f"{name}_{count}" for count in itertools.count(2)))
+        names[key] = next(option for option in options if option not in taken)
+    return [(names[key], value) for key, value in values.items()]
+
+
 def _mlflow_name(key: str) -> str:
-    """MLflow refuses most punctuation, and a key of `info` may hold any."""
-    return "".join(c if c.isalnum() or c in "_-. /" else "_" for c in key)
+    """A key of `info` may be any text. MLflow takes little punctuation, and only a plain path."""
+    parts = re.sub(r"[^\w\-. /]", "_", key[:LONGEST_NAME]).split("/")
+    return "/".join(part if part.strip(".") else "_" for part in parts)
 
 
 class WandbEntry:
@@ -117,6 +131,7 @@ class Tracker:
         self.run_id, self._kind, self._path = run_id or uuid.uuid4().hex, kind, path
         self._open = lambda: ENTRIES[kind](self.run_id, path.name, settings)
         self._entry: Entry | None = None
+        self._refused: set[str] = set()
         self._lines: queue.Queue[Line | None] = queue.Queue()
         self._finishing, self.succeeded, self._warned = threading.Event(), False, False
         self._thread = threading.Thread(target=self._send, name="tracker", daemon=True)
@@ -143,10 +158,24 @@ class Tracker:
 
     def _deliver(self, line: Line) -> bool:
         """A line that fails is tried again while the run goes on, and once more at its end."""
-        while not self._attempt(lambda entry: entry.add(line)):
+        while not (self._add(line, *line) or self._add_singly(line)):
             if self._finishing.is_set():
                 return False
             self._finishing.wait(RETRY_EVERY_S)
+        return True
+
+    def _add(self, line: Line, *keys: str) -> bool:
+        part = {key: line[key] for key in ("steps", *keys) if key not in self._refused}
+        return self._attempt(lambda entry: entry.add(part))
+
+    def _add_singly(self, line: Line) -> bool:
+        """A key that the tracker refuses, while it takes the steps, is left out from then on."""
+        for key in [key for key in line if key != "steps"]:
+            if not self._add(line, key):
+                if not self._add(line):
+                    return False
+                if not self._add(line, key):  # again, as the tracker may have just come back
+                    self._refused.add(key)
         return True
 
     def _attempt(self, action: Callable[[Entry], None]) -> bool:

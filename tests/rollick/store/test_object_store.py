@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import rollick
-from rollick.store import checkpoints, lease, uploads
+from rollick.store import checkpoints, lease, object_store, uploads
 from rollick.store.object_store import StoredFolder, StoreError, parse_url
 from rollick.tools.plot import curves
 from tests.helpers import assert_same, cli, metrics, parts, rounds, small, train, wait_for
@@ -25,6 +25,7 @@ def quick(monkeypatch, tmp_path):
     monkeypatch.setattr(uploads, "RETRY_EVERY_S", 0.05)
     monkeypatch.setattr(uploads, "LOOK_EVERY_S", 0.02)
     monkeypatch.setattr(lease, "RENEW_EVERY_S", 0.2)
+    monkeypatch.setattr(object_store, "RETRY_FOR_S", 0.3)
 
 
 def follow(url, callback, algo="ppo", steps=200_000, **settings):
