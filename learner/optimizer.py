@@ -60,8 +60,10 @@ class Adam:
         self._padding = [first.new_zeros(-p.numel() % alignment) for p in self._tensors]
         self._padded = any(map(len, self._padding))
         self.flat = self._joined([parameter.detach() for parameter in self._tensors])
-        for parameter, view in zip(self._tensors, self.views(self.flat), strict=True):
+        self._views = self.views(self.flat)
+        for parameter, view in zip(self._tensors, self._views, strict=True):
             parameter.data = view
+        self._addresses = list(map(Tensor.data_ptr, self._views))
         # An operation on a Python number first makes a tensor of it, at twice its own cost.
         self._one, self.max_grad_norm = self.flat.new_tensor([1, max_grad_norm])
         self.state = {
@@ -81,8 +83,18 @@ class Adam:
         pairs = zip(self._pieces(flat), self._tensors, strict=True)
         return [piece.view_as(parameter) for piece, parameter in pairs]
 
+    def reclaim(self) -> None:
+        """Brings back parameters that a module has moved, as by assigning to their `data`.
+
+        Outside `flat` they would stop learning.
+        """
+        if list(map(Tensor.data_ptr, self._tensors)) != self._addresses:
+            for parameter, view in zip(self._tensors, self._views, strict=True):
+                parameter.data = view.copy_(parameter.detach())
+
     def apply(self, gradients: Sequence[Tensor], lr: Any, loss: Tensor | None = None) -> Tensor:
         """Returns the gradient's norm before the clip. Several learners step on their sum."""
+        self.reclaim()
         state, flat = self.state, self._joined(gradients)
         if group := data_parallel.current():
             group.add_up_gradient(flat, 0.0 if loss is None else loss.detach())
@@ -199,6 +211,10 @@ class Optimizer:
     def apply(self, gradients: Mapping[str, Tensor], lr: float) -> None:
         for name, adam in self.groups.items():
             adam.apply([gradients[key] for key in adam.parameters], self._lr(name, lr))
+
+    def reclaim(self) -> None:
+        for adam in self.groups.values():
+            adam.reclaim()
 
     def _lr(self, group: str, lr: Any) -> Any:
         return lr if self._rates[group] == 1 else lr * self._rates[group]

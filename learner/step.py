@@ -16,6 +16,7 @@ from learner.inputs import sum_of_means
 from learner.optimizer import MAIN, Optimizer
 from learner.statistics import NO_GROUP, Stats
 from policies import data_parallel
+from policies.networks.modes import to_evaluation_mode, to_training_mode
 from rollout.batch import map_arrays
 
 # By group, then by the name of its metric.
@@ -88,6 +89,7 @@ class GradientStep:
         self._last = minibatch, task
         inputs = StepInputs(minibatch, *self._schedules)
         if self.recorded:  # its next call overwrites these
+            self.optimizer.reclaim()
             stats = map_arrays(torch.clone, self.recorded(task, inputs))
         else:
             stats = self.plain(task, inputs)
@@ -132,12 +134,12 @@ class GradientStep:
     @contextmanager
     def _training_mode(self) -> Iterator[None]:
         for module in self.in_training_mode:
-            module.train()
+            to_training_mode(module)
         try:
             yield
         finally:
             for module in self.in_training_mode:
-                module.eval()
+                to_evaluation_mode(module)
 
     def total_loss(
         self, loss: LossFunction, minibatch: Minibatch, cloning_weight: Scalar

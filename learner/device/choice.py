@@ -30,6 +30,16 @@ def choose_device(asked: str) -> Device:
     return Device("cpu", (level, f"The learner computes on the CPU, because {why}."))
 
 
+def refuse_idle_gpu(node: str) -> None:
+    """For a learner that holds a cluster's GPU, which is paid for whether or not it works."""
+    if obstacle := _obstacle():
+        raise UsageError(
+            f"Ray gave the learner a GPU on the node {node}, but {obstacle[1]}. Install a torch "
+            "with CUDA there, and put the driver's libraries on LD_LIBRARY_PATH (on GKE, "
+            "/usr/local/nvidia/lib64). To train without the GPU, set `device` to cpu."
+        )
+
+
 def _obstacle() -> tuple[int, str] | None:
     """Why no GPU can be used, if so. A GPU that is there and does not work is worth a warning."""
     with warnings.catch_warnings(record=True) as caught:  # torch tells of an old driver in one

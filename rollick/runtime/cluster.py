@@ -36,6 +36,13 @@ AGENTS = "DASHBOARD_AGENT", "RUNTIME_ENV_AGENT"
 # -1 says that there is none. The last must be a port, and is called only for a runtime environment.
 AGENT_PORTS = {"METRICS_AGENT": -1, "METRICS_EXPORT": -1, "DASHBOARD_AGENT_LISTEN": -1}
 AGENT_PORTS |= {"RUNTIME_ENV_AGENT": 1}
+WAIT_FOR_EVER = "while True: __import__('time').sleep(3600)"
+
+
+def hide_gpus_of_others() -> None:
+    """Ray leaves every GPU visible to an actor that it gave none. Call it before CUDA starts."""
+    if not ray.get_gpu_ids():
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def running_cluster() -> str | None:
@@ -104,11 +111,17 @@ def _guards() -> dict[str, Any]:
 
 
 def _command_without_agents() -> Callable[..., Any]:
-    """Runs `cat` in place of each agent. It ends when the raylet's pipe closes."""
+    """In place of each agent, runs a Python that only waits for the raylet's pipe to close.
+
+    On Windows there is no such pipe, and Ray's job object ends the process.
+    """
+    wait = WAIT_FOR_EVER if sys.platform == "win32" else "open(0).read()"
     command = private.find(PYTHON_COMMAND)
     agents = [private.find(f"{CONSTANTS}.PROCESS_TYPE_{agent}") for agent in AGENTS]
     return lambda kind, *args, **kwargs: (
-        ["sh", "-c", "exec cat"] if kind in agents else command(kind, *args, **kwargs)
+        [sys.executable, "-I", "-S", "-c", wait]
+        if kind in agents
+        else command(kind, *args, **kwargs)
     )
 
 

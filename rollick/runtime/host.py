@@ -15,7 +15,7 @@ from ray.exceptions import RayError
 from policies.errors import RunError, UsageError
 from rollick.loading import shipping
 from rollick.runtime import Lost, Role, explaining_exits
-from rollick.runtime.cluster import OWN_RAY
+from rollick.runtime.cluster import OWN_RAY, hide_gpus_of_others
 from rollick.runtime.learner_group import Rendezvous
 from rollick.runtime.placement import session_folder
 from rollick.runtime.process import import_torch, keep_freed_memory
@@ -45,10 +45,14 @@ class Host:
         import torch
 
         torch.set_num_threads(1)
+        self._prepare()
         self.part = cloudpickle.loads(packed)()
         keep_freed_memory()
         if self.role != "learner" and hasattr(os, "nice"):
             os.nice(WORKER_NICENESS)  # where cores are short, the learner goes first
+
+    def _prepare(self) -> None:
+        """Runs once torch is imported, and before any of the user's code."""
 
     def call(self, method: str, *args: Any) -> Any:
         with explaining_exits(self.role), explaining_out_of_memory(self.role), self._naming_node():
@@ -88,6 +92,10 @@ class Host:
 class Worker(Host):
     role: Role = "worker"
 
+    def __init__(self) -> None:
+        if OWN_RAY not in os.environ:
+            hide_gpus_of_others()
+
     def call(self, method: str, *args: Any) -> Any:
         if method == "close" and self.part is None:  # its build has failed
             return None
@@ -106,9 +114,14 @@ class Learner(Host):
         self._staging_error: Exception | None = None
         self._rendezvous = Rendezvous()
         self._failure: Exception | None = None
-        # Ray leaves every GPU visible, also those that it has given to other jobs or learners.
-        if not ray.get_gpu_ids() and not (learners == 1 and OWN_RAY in os.environ):
-            os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        if learners > 1 or OWN_RAY not in os.environ:
+            hide_gpus_of_others()
+
+    def _prepare(self) -> None:
+        if ray.get_gpu_ids() and OWN_RAY not in os.environ:
+            from learner.device.choice import refuse_idle_gpu
+
+            refuse_idle_gpu(socket.gethostname())
 
     def call(self, method: str, *args: Any) -> Any:
         if self._staging_error and self.part.uploader.stages:

@@ -89,5 +89,8 @@ def learner_apart(build: Callable[[], Learner], seed: int) -> Learner:
 def _call_apart(state: ProcessState, seed: int, method: Any, *args: Any, **kwargs: Any) -> Any:
     learner = method.__self__
     with state:
-        torch.default_generator.manual_seed(hash((seed, learner.steps, learner.updates)) % 2**63)
+        own_seed = hash((seed, learner.steps, learner.updates)) % 2**63
+        torch.default_generator.manual_seed(own_seed)
+        if learner.device.type == "cuda":
+            torch.cuda.manual_seed(own_seed)
         return method(*args, **kwargs)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import os
 import time
 from collections.abc import Iterable, Mapping
@@ -56,6 +57,8 @@ class Placement:
                 log.warning(
                     "%d workers share %d cores; fewer may be faster.", self.workers, cores()
                 )
+        if settings.worker_device == "cuda" and not self.each.get("GPU"):
+            self.each["GPU"] = self._gpu_share(settings, free.get("GPU", 0))
         flexible = not self._shares and (settings.max_workers or default_workers)
         for_workers = self.each.get("GPU", 0) * (1 if flexible else self.workers)
         self.gpus = _gpus_to_reserve(settings, free.get("GPU", 0) - for_workers)
@@ -64,6 +67,22 @@ class Placement:
             self.needed = max(min(self._fitting(left), self._room(), self.workers), 1)
         self._looked = self._grew = 0.0
         self._said: tuple[str, float] = "", 0.0
+
+    def _gpu_share(self, settings: Settings, free: float) -> float:
+        """On one machine, workers divide the GPUs that the learners leave. If they leave none, and
+        no other job can be there, workers share the first with its learner.
+        """
+        spare = int(free) - (0 if _learns_on_cpu(settings) else settings.learners)
+        # A sweep's trial can have only what its placement group holds.
+        if self._shares and spare > 0 and not ray.util.get_current_placement_group():
+            on_each = math.ceil((self.workers + settings.eval.parallel) / spare)
+            return math.floor(1000 / on_each) / 1000
+        if OWN_RAY not in os.environ:
+            raise UsageError(
+                "`worker_device` is cuda, and on a cluster a worker sees only a GPU that Ray gave "
+                "it. Give each a share, as with `worker_resources.GPU` 0.25, or set it to auto."
+            )
+        return 0.0
 
     def options(self, role: str) -> dict[str, Any]:
         if role != "learner":
@@ -130,6 +149,10 @@ def _listed(names: Iterable[str], amounts: Mapping[str, float]) -> str:
     return " and ".join(f"{amounts.get(n, 0):g} {units.get(n, f'of `{n}`')}" for n in names)
 
 
+def _learns_on_cpu(settings: Settings) -> bool:
+    return settings.device == "cpu" or settings.backend == "compiled"
+
+
 def _gpus_to_reserve(settings: Settings, free: float) -> int:
     """Goes by Ray's count of GPUs. The learner itself finds out whether it can use one."""
     listed, learners = ray.cluster_resources().get("GPU", 0), settings.learners
@@ -140,7 +163,7 @@ def _gpus_to_reserve(settings: Settings, free: float) -> int:
                 "Lower `learners`, or set `device` to cpu."
             )
         return learners if listed or not self_started() else 0  # a cluster may still grow them
-    if settings.device == "cpu" or not listed:
+    if _learns_on_cpu(settings) or not listed:
         return 0
     if free >= learners:
         return learners

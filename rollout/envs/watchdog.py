@@ -35,7 +35,9 @@ class Watchdog:
     def __init__(self, timeout_s: float | None = None, interrupts: bool = False) -> None:
         self.beats, self._timeout_s = 0, timeout_s
         self._interrupts = bool(timeout_s and interrupts)
-        self._watched = self._making = self._handling = False
+        self._watched = self._making = self._handling = self._sent = False
+        # Windows has no SIGALRM, and there only SIGINT ends a sleep.
+        self._signal = getattr(signal, "SIGALRM", signal.SIGINT)
         self._closed, self._thread = threading.Event(), None
         if timeout_s:
             self._thread = threading.Thread(target=self._keep_watch, args=[timeout_s], daemon=True)
@@ -56,10 +58,14 @@ class Watchdog:
 
     @contextmanager
     def _handling_signal(self) -> Iterator[None]:
-        def interrupt(_: int, frame: FrameType | None) -> None:
-            raise _Hung(traceback.extract_stack(frame)[-1])
+        def interrupt(number: int, frame: FrameType | None) -> None:
+            if self._sent:
+                self._sent = False
+                raise _Hung(traceback.extract_stack(frame)[-1])
+            if callable(handler):  # the signal is somebody else's
+                handler(number, frame)
 
-        handler, self._handling = signal.signal(signal.SIGALRM, interrupt), True
+        handler, self._handling = signal.signal(self._signal, interrupt), True
         try:
             yield
         except _Hung as hung:
@@ -71,7 +77,7 @@ class Watchdog:
             ) from None
         finally:
             self._handling = False
-            signal.signal(signal.SIGALRM, handler)
+            signal.signal(self._signal, handler)
 
     def _keep_watch(self, timeout_s: float) -> None:
         last_beats, due, pause = -1, 0.0, min(timeout_s / LOOKS_PER_TIMEOUT, 1.0)
@@ -83,8 +89,11 @@ class Watchdog:
                 due = time.monotonic() + limit
                 faulthandler.dump_traceback_later(limit + spare_s, exit=True, file=STANDARD_ERROR)
             elif self._handling and time.monotonic() > due:
-                due = float("inf")
-                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGALRM)
+                due, self._sent = float("inf"), True
+                if hasattr(signal, "pthread_kill"):
+                    signal.pthread_kill(threading.main_thread().ident or 0, self._signal)
+                else:
+                    signal.raise_signal(self._signal)
         faulthandler.cancel_dump_traceback_later()
 
     def close(self) -> None:
