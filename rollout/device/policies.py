@@ -11,7 +11,8 @@ from policies.branches import ILLEGAL
 from policies.config import Exploration, ModelConfig, Precision
 from policies.errors import UsageError
 from policies.heads import make_policy
-from policies.model import acting_tensors, set_precision, to_evaluation_mode
+from policies.model import acting_tensors, set_precision
+from policies.networks.modes import to_evaluation_mode
 from policies.policy import Inputs, Output, Policy
 from policies.spec import EnvSpec
 from rollout.batch import map_arrays
