@@ -107,10 +107,10 @@ class RestartBuffer:
     def write(
         self, before: GroupStep, state: RecurrentState, choice: Choice, after: GroupStep
     ) -> None:
-        fields = {"live": before.live, "reward": after.reward, "terminated": after.terminated}
+        live, terminated = before.live, after.terminated
         if after.unobserved is not None:  # for TimeLimits to settle
-            fields["live"] = before.live & ~after.unobserved
-            fields["terminated"] = after.terminated | after.unobserved
+            live, terminated = live & ~after.unobserved, terminated | after.unobserved
+        fields = {"live": live, "reward": after.reward, "terminated": terminated & before.live}
         at = self._places()
         for field, values in (fields | dict(zip(_CHOSEN, choice, strict=True))).items():
             if values is not None and values.size:

@@ -5,6 +5,7 @@ quadratic time. Nothing says whether a method sets a value or adds to it, so tha
 """
 
 import hashlib
+import io
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -27,12 +28,17 @@ SUBJECTS: tuple[Callable[[tuple[Any, ...]], Hashable], ...] = (
 )
 
 
+class _Unreadable(Exception):
+    pass
+
+
 def shortened(
     calls: Sequence[Call], new_env: Callable[[], Any], send: Callable[[Any, Call], Any]
 ) -> list[Call]:
     """Fewer calls that change a new environment's attributes exactly as all `calls` do.
 
-    A method that changes no attribute may act outside Python, so all its calls stay.
+    A method that changes no attribute may act outside Python, so all its calls stay. So do all
+    calls where an attribute cannot be read, as a connection to a simulator cannot.
     """
 
     def changes(tried: Sequence[Call], visible: set[str]) -> State:
@@ -47,7 +53,10 @@ def shortened(
         return {key: end.get(key, b"") for key in start | end if start.get(key) != end.get(key)}
 
     methods: set[str] = set()
-    wanted, kept = changes(calls, methods), list(calls)
+    try:
+        wanted, kept = changes(calls, methods), list(calls)
+    except _Unreadable:
+        return list(calls)
     for method in sorted(methods):
         for subject in SUBJECTS:
             fewer = _latest(kept, method, subject)
@@ -71,7 +80,10 @@ def _state(env: Any) -> State:
     layers, state = unwrapped(env), {}
     for depth, layer in enumerate(layers):
         for name, value in getattr(layer, "__dict__", {}).items():
-            if not any(value is other for other in layers):
-                with suppress(Exception):  # a socket or a window, say
-                    state[depth, name] = hashlib.sha256(cloudpickle.dumps(value)).digest()
+            if isinstance(value, io.IOBase) or any(value is other for other in layers):
+                continue
+            try:
+                state[depth, name] = hashlib.sha256(cloudpickle.dumps(value)).digest()
+            except Exception as error:
+                raise _Unreadable from error
     return state

@@ -8,7 +8,6 @@ import torch
 
 import rollick
 from rollick.training.builder import Builder
-from rollout import worker as worker_module
 from rollout.batch import leaves, map_arrays
 from rollout.device.gathering import DeviceGatherer
 from rollout.exploration import selector
@@ -17,13 +16,6 @@ from tests.batched import Reach, Teams, TensorWalks, Walk, transitions
 from tests.envs import Crowd, Strict
 from tests.helpers import ALGORITHMS, DDPG, parts, rounds, train
 from tests.learner.devices import OnlyMeta
-
-
-@pytest.fixture
-def on_cpu(monkeypatch):
-    """Workers take the CPU for a device, which the learner shares."""
-    monkeypatch.setattr(worker_module, "acting_device", lambda *_: torch.device("cpu"))
-    monkeypatch.setattr(Builder, "_shared_device", lambda _: "cpu")
 
 
 @pytest.mark.parametrize("unroll", [1, 2, 5])

@@ -273,11 +273,13 @@ class CorneredParallel(Relay):
         return tuple({"a": value} for value in Cornered().step(0))
 
 
-def cornered_turns():
-
-    env = CorneredParallel()
+def parallel_to_turns(env):
     env.metadata, env.render_mode = {}, None
     return parallel_to_aec(env)
+
+
+def cornered_turns():
+    return parallel_to_turns(CorneredParallel())
 
 
 @pytest.mark.parametrize("env", [Cornered, CorneredPair, CorneredParallel, cornered_turns])
