@@ -82,7 +82,7 @@ class TensorEnvs:
         info = {
             key: value.detach().clone()
             for key, value in raw.info.items()
-            if isinstance(value, Tensor) and value.shape == (self.count,)
+            if isinstance(value, Tensor) and value.shape in ((self.count,), (self.count, 1))
         }
         return TensorStep(seen, finals, rewards, ends, ended, info, unobserved)
 

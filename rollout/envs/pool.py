@@ -14,7 +14,7 @@ from rollout.envs.calls import Call as Call
 from rollout.envs.calls import shortened
 from rollout.envs.copies import layers, own_copy, unwrapped
 from rollout.envs.watchdog import Watchdog
-from rollout.process_state import seed_generators
+from rollout.process_state import modes_of_environment, seed_generators
 
 Start = TypeVar("Start")
 # Crashes more frequent than one in this many steps are not "now and then".
@@ -98,20 +98,23 @@ class Pool:
 
     def open(self, index: int, seed: int) -> Any:
         """The environment at `index`, which is made unless it is open."""
-        if self.envs[index] is None:
-            seed_generators(seed)
-            with self.watchdog.watching(making=True):
-                at, first = getattr(self._make_env, "at", None), self.slot.env_index
-                env = at(self.slot._replace(env_index=first + index)) if at else self._make_env()
-            if not self._taken.isdisjoint(ids := layers(env)):
-                raise UsageError(
-                    f"{self.name} gave the same environment twice, so its copies would step one "
-                    "object. Make a new one at each call, as `lambda: MyEnv()` does, or set "
-                    "`envs_per_worker` to 1."
-                )
-            self._taken |= ids
-            self._layers[index], self.envs[index] = ids, env
-            self._new.add(index)
+        with modes_of_environment(self.name):
+            if self.envs[index] is None:
+                seed_generators(seed)
+                with self.watchdog.watching(making=True):
+                    at, first = getattr(self._make_env, "at", None), self.slot.env_index
+                    env = (
+                        at(self.slot._replace(env_index=first + index)) if at else self._make_env()
+                    )
+                if not self._taken.isdisjoint(ids := layers(env)):
+                    raise UsageError(
+                        f"{self.name} gave the same environment twice, so its copies would step one "
+                        "object. Make a new one at each call, as `lambda: MyEnv()` does, or set "
+                        "`envs_per_worker` to 1."
+                    )
+                self._taken |= ids
+                self._layers[index], self.envs[index] = ids, env
+                self._new.add(index)
         return self.envs[index]
 
     def release(self, index: int) -> Any:

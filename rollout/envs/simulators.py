@@ -478,7 +478,8 @@ def info_by_copy(info: Mapping[str, Any], count: int) -> Callable[[int], dict[st
     arrays = {
         str(key): snapshot(values)
         for key, values in info.items()
-        if getattr(values, "shape", None) == (count,) and key not in ("env_id", *FINAL_KEYS)
+        if getattr(values, "shape", None) in ((count,), (count, 1))
+        if key not in ("env_id", MASK_KEY, *FINAL_KEYS)
     }
     if not arrays:
         return None

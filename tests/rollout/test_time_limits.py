@@ -149,7 +149,7 @@ def test_on_a_device_too_a_truncation_needs_its_mask(mode, on_cpu, monkeypatch):
     step = Walk.step
 
     def bare_step(self, action):
-        obs, reward, terminated, truncated, info = step(self, action)
+        obs, reward, terminated, truncated, _ = step(self, action)
         return obs, reward, terminated, truncated, {"action_mask": self.legal() & (not truncated)}
 
     monkeypatch.setattr(Walk, "step", bare_step)

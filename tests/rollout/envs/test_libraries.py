@@ -188,5 +188,5 @@ def test_all_numbers_in_info_are_reported_up_to_a_limit(tmp_path):
 
     last = train(tmp_path / "many", "ppo", partial(Talkative, 1000), 24).metrics
     assert [last[f"info_n{number}"] for number in range(1000)] == list(range(1000))
-    with pytest.raises(rollick.RunError, match="1,001 numbers.*the most is 1,000"):
+    with pytest.raises(rollick.RunError, match=r"1,001 numbers.*the most is 1,000"):
         train(tmp_path / "more", "ppo", partial(Talkative, 1001), 24)
