@@ -67,7 +67,11 @@ _set = click.option(
 )
 _playing = _options(
     click.option("--seed", default=0, type=click.IntRange(0, 2**63 - 1), show_default=True),
-    click.option("--sample", is_flag=True, help="Draw actions, instead of taking the likeliest."),
+    click.option(
+        "--greedy/--sample",
+        default=None,
+        help="Take the likeliest actions, or draw them. By default a run plays in its own mode.",
+    ),
     _best,
     _env,
     _set,
@@ -257,10 +261,8 @@ def check(env: str, settings: dict[str, Any]) -> None:
     console.speak_up()
     chosen.announce()
     found = EnvCheck(chosen.source, checked).run()
-    faults = [f"Fault: {fault}" for fault in found.faults.values()]
-    notes = [f"Note: {note}" for note in found.notes]
-    click.echo("\n".join([*found.facts, *notes, *(faults or ["No fault was found."])]))
-    raise click.exceptions.Exit(FAILED if faults else 0)
+    click.echo(found.report())
+    raise click.exceptions.Exit(FAILED if found.faults else 0)
 
 
 cli.add_command(import_table)
@@ -274,6 +276,8 @@ def _show(result: dict[str, Any]) -> None:
     )
     if result["low"] is not None:
         click.echo("The mean's 95% interval is {low:.5g} to {high:.5g}.".format(**result))
+    elif result["episodes"] > 1:
+        click.echo("All returns are equal, so they give no interval.")
     for agent, mean in result.get("return_by_agent", {}).items():
         click.echo(f"  {agent}: {mean:.5g}")
     if "wins" in result:

@@ -105,12 +105,13 @@ STAGE_EVAL = "stage_eval_"
 
 class EvalSettings(Section):
     every_steps: Maybe[Steps] = None
-    """Environment steps between evaluations of the greedy policy. The policy with the highest
-    return is kept as the best checkpoint."""
+    """Environment steps between evaluations of the policy. The one with the highest return is
+    kept as the best checkpoint."""
     episodes: Annotated[Whole, Field(ge=1, le=10**6)] = 20
     """Number of episodes in each evaluation during training."""
-    longest: Steps = 100_000
-    """An episode that is evaluated, recorded or watched is truncated after this many steps."""
+    longest: Maybe[Steps] = None
+    """An episode that is evaluated or recorded is truncated after this many steps, and scored as it
+    stands. If this is not set, an episode of over 100,000 steps gives no score."""
     env: CallableOrName = None
     """The environment that evaluation plays, during training and afterwards. By default it is
     training's."""
@@ -119,8 +120,8 @@ class EvalSettings(Section):
     wrappers: Maybe[list[Any]] = None
     """The wrappers of evaluation, in place of training's. `[]` is none."""
     envs: Maybe[Annotated[Whole, Field(ge=1, le=65_536)]] = None
-    """Most copies of the environment that an evaluation opens at once. By default it is
-    `envs_per_worker`."""
+    """Copies of the environment that an evaluation steps side by side. By default it is 1, or up to
+    8 for an installed package's id without wrappers."""
     opponents: Several = Field(default=[])
     """In a game, the opponents that evaluation during training plays, and so those on which the
     best checkpoint is chosen. By default they are `opponents`, or else `random`."""

@@ -49,8 +49,11 @@ def refuse_other_game(opponent: Script | Checkpoint, name: object, env_spec: Env
 
 def side_of(player: Script | Checkpoint) -> "Side":
     from rollick.agent import restore_model  # imports torch
+    from rollout.opponents import Trained
 
-    return player if isinstance(player, Script) else restore_model(player).policies
+    if isinstance(player, Script):
+        return player
+    return Trained(restore_model(player).policies, player.greedy)
 
 
 def teams_of(env_spec: EnvSpec, named: Sequence[Sequence[Any]] | None) -> "Teams":
