@@ -82,8 +82,14 @@ class StoredClass:
 def collect(places: Iterable[str]) -> Code:
     """The user's modules at `places`, and those of the user's that they import at any depth."""
     names = {place: user_code.module_at(place).__name__ for place in places}
+    modules = with_imported(names.values())
+    return Code({place: name for place, name in names.items() if name in modules}, modules)
+
+
+def with_imported(names: Iterable[str]) -> dict[str, tuple[str, bytes]]:
+    """The path and text of these modules, and of what they import, as far as it is the user's."""
     modules: dict[str, tuple[str, bytes]] = {}
-    waiting, visited = list(names.values()), {"", "__main__"}
+    waiting, visited = list(names), {"", "__main__"}
     while waiting:
         if (name := waiting.pop()) in visited:
             continue
@@ -94,7 +100,7 @@ def collect(places: Iterable[str]) -> Code:
             with suppress(OSError):  # a file that was deleted after it was imported
                 modules[name] = path, _text(spec, path)
                 waiting += [name.rpartition(".")[0], *_imports(modules[name][1], spec.parent)]
-    return Code({place: name for place, name in names.items() if name in modules}, modules)
+    return modules
 
 
 def module_spec(name: str) -> ModuleSpec | None:

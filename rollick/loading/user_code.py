@@ -11,11 +11,11 @@ import re
 import sys
 import sysconfig
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 from policies.errors import UsageError, nearest
@@ -28,8 +28,6 @@ STORED_PREFIX = "rollick_stored_"
 
 SUFFIXES = tuple(importlib.machinery.all_suffixes())
 OUR_FOLDERS = [Path(__file__).resolve().parents[2] / name for name in ("rollick", *PACKAGES)]
-
-_moved: dict[Path, Path] = {}
 
 
 @dataclass(frozen=True)
@@ -75,7 +73,7 @@ def module_at(place: str, reference: str = "") -> ModuleType:
     reference = reference or place
     if place.endswith(".py"):
         path = Path(place).expanduser().resolve()
-        if not (path.is_file() or any(map(path.is_relative_to, _moved))):
+        if not (path.is_file() or name_for(path) in _files.paths):
             raise UsageError(
                 f"There is no file {path}. If a run's file has moved, name its new place with "
                 "--env, or in the run's config.yaml."
@@ -168,29 +166,42 @@ def guarded(name: str, importer: Callable[[Any], Any], what: Any) -> Any:
         raise crashed(name, error) from error
 
 
+class _FromSource(importlib.machinery.SourceFileLoader):
+    """Python takes a `.pyc` for current if the source's size and time fit, which proves little."""
+
+    def get_code(self, fullname: str) -> CodeType:
+        return self.source_to_code(self.get_data(self.path), self.path)
+
+
 class _Files(importlib.abc.MetaPathFinder):
     """Makes users' files importable, each under a name of its own.
 
-    A worker needs that name to unpickle an argument whose class is in such a file.
+    A worker needs that name to unpickle an argument whose class is in such a file. On a worker,
+    `paths` also has the driver's modules, which go before any others of the same name.
     """
 
     def __init__(self) -> None:
         self.paths: dict[str, Path] = {}
 
-    def add(self, path: Path) -> str:
+    def add(self, name: str, path: Path) -> str:
         if self not in sys.meta_path:
-            sys.meta_path.append(self)
-        name = f"{path.stem}_{zlib.crc32(bytes(path)):x}".replace(".", "_")
-        self.paths[name] = path
+            sys.meta_path.insert(0, self)
+        self.paths.setdefault(name, path)
         return name
 
     def find_spec(self, fullname: str, path: Any, target: Any = None) -> ModuleSpec | None:
         if (file := self.paths.get(fullname)) is None:
             return None
-        folder = _moved.get(file.parent, file.parent)
-        if str(folder) not in sys.path:  # so that it can import the files beside it
-            sys.path.append(str(folder))
-        return importlib.util.spec_from_file_location(fullname, folder / file.name)
+        is_module = fullname.rpartition(".")[2] in (file.stem, file.parent.name)
+        if not is_module and str(file.parent) not in sys.path:
+            sys.path.append(str(file.parent))  # so that it can import the files beside it
+        loader = _FromSource(fullname, str(file))
+        return importlib.util.spec_from_file_location(fullname, file, loader=loader)
+
+
+def name_for(path: Path) -> str:
+    """The module that a file is when it is named by its path."""
+    return f"{path.stem}_{zlib.crc32(bytes(path)):x}".replace(".", "_")
 
 
 _files = _Files()
@@ -198,7 +209,7 @@ _files = _Files()
 
 @functools.cache
 def _load_file(path: Path) -> ModuleType:
-    module = importlib.import_module(_files.add(path))
+    module = importlib.import_module(_files.add(name_for(path), path))
     vars(module).update(__rollick_file__=True, __rollick_place__=paths.lasting(path))
     return module
 
@@ -258,10 +269,7 @@ def is_users_file(module: str, file: str) -> bool:
     return not (ours or "-packages" in file or file.startswith(sysconfig.get_path("stdlib")))
 
 
-def make_importable(files: Iterable[Path], root: Path, here: Path) -> None:
-    """For another node. `files` lay under `root` for the driver, and lie under `here` now."""
-    for file in files:
-        _files.add(file)
-    if here != root:
-        _moved[root] = here
-        sys.path.append(str(here))
+def make_importable(modules: Mapping[str, Path]) -> None:
+    """For another process, with the file that each of the driver's modules has there."""
+    for name, file in modules.items():
+        _files.add(name, file)
