@@ -16,6 +16,7 @@ from gymnasium.envs.registration import get_env_id, load_env_creator, parse_env_
 from policies.errors import UsageError, nearest
 from rollick.config.schema import Settings
 from rollick.loading import user_code
+from rollick.loading.running_statistics import refuse_running_statistics
 from rollick.loading.stored_code import module_spec
 from rollout.envs.atari import is_atari, make_atari
 from rollout.envs.copies import held_by, is_env, own_copy
@@ -35,6 +36,7 @@ class EnvSource:
     `reference` finds it again in another process, and is None for a lambda or the like.
     `registered` are the user's own Gymnasium ids, which a worker would not know otherwise.
     `kept` holds a batched simulator that has been made already, and is the next to be given.
+    `tried` has an entry once one environment has been checked, also by a trial of its wrappers.
     """
 
     name: str
@@ -44,6 +46,7 @@ class EnvSource:
     registered: tuple[registration.EnvSpec, ...]
     wrappers: "tuple[partial[Any], ...]"
     kept: list[Any] = dataclasses.field(default_factory=list, compare=False)
+    tried: list[bool] = dataclasses.field(default_factory=list, compare=False)
 
     @property
     def atari(self) -> bool:
@@ -77,6 +80,18 @@ class EnvSource:
     def at(self, slot: Slot) -> Any:
         if self.kept:
             return self.kept.pop()
+        env = self._wrapped_at(slot)
+        may_try = not self.tried and not self.lent
+        try:
+            refuse_running_statistics(env, partial(self._wrapped_at, slot) if may_try else None)
+        except UsageError:
+            if not self.lent:
+                env.close()
+            raise
+        self.tried[:] = [True]
+        return env
+
+    def _wrapped_at(self, slot: Slot) -> Any:
         env = self._make(own_copy(drawn(self.args)) | self.placing(slot))
         for wrap in self.wrappers:
             env = wrap(env)

@@ -16,6 +16,7 @@ from rollout.envs.simulators import protocol_of
 
 # A larger array is taken for a data set, which copies share on purpose.
 LARGEST_COPIED_ARRAY = 2**24
+WRAPPED = "env", "_env", "aec_env", "par_env", "venv"
 
 
 def own_copy(value: Any) -> Any:
@@ -53,7 +54,7 @@ def unwrapped(env: Any) -> list[Any]:
     while id(env) not in found:
         found[id(env)] = env
         held = getattr(env, "__dict__", {})
-        env = next((held[key] for key in ("env", "_env", "aec_env") if is_env(held.get(key))), env)
+        env = next((held[key] for key in WRAPPED if is_env(held.get(key))), env)
     return list(found.values())
 
 
