@@ -11,6 +11,7 @@ import numpy as np
 
 FLOAT32 = np.dtype(np.float32)
 LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+LARGEST_EXACT_INTEGER = 2**53  # in float64
 
 Path = tuple[str | int, ...]
 
@@ -28,14 +29,20 @@ class Part:
     """One leaf of an observation, with its `shape` as the environment gives it.
 
     A vector is stored flat as float32, a category flat as int32 counted from zero, and an image
-    as `[C, H, W]` in its own `dtype`, with stacked frames folded into the channels.
+    as `[C, H, W]` in its own `dtype`, with stacked frames folded into the channels. A part whose
+    numbers are too large for float32 to resolve is `wide`: it stays float64 until it is centred.
 
     A set is stored as float32 `[items, features]`. A row of zeros is absent, unless the part named
     `present` says which rows are there. A `sequence` comes as a list of items, and is padded to its
     `shape`, whose last feature is 1 for each item. The first discrete choices stand for the rows
     of the set that is `picked`. An image that is a `board` is convolved cell by cell, and
     the first `places` choices are also scored as its columns or cells. Any other image is seen
-    `whole` in a new run. In older ones, the strides of its CNN may leave out an edge.
+    `whole` in a new run. In older ones, the strides of its CNN may leave out an edge. An image has
+    `pixels` if its space puts all its entries on one scale.
+
+    A `legacy` part is of a checkpoint before version 3, and is encoded as it was then: its tails
+    are cut, an image is standardised by channel and has one CNN however large it is, and a row of
+    zeros is absent whatever the mask says.
     """
 
     name: str
@@ -53,6 +60,22 @@ class Part:
     board: bool = field(default=False, compare=False)
     places: int = field(default=0, compare=False)
     whole: bool = field(default=False, compare=False)
+    pixels: bool = field(default=True, compare=False)
+    legacy: bool = field(default=False, compare=False)
+
+    @classmethod
+    def from_data(cls, data: Mapping[str, Any]) -> "Part":
+        return cls(**{"legacy": True, **data})
+
+    @cached_property
+    def wide(self) -> bool:
+        return self.dtype == "float64" and not self.legacy
+
+    @property
+    def role(self) -> tuple[Any, ...]:
+        """What the `model` settings decide of it."""
+        layout = self.kind, self.shape, self.channels_last, self.board, self.places
+        return *layout, self.present, self.picked, self.critic_only
 
     @cached_property
     def stored_shape(self) -> tuple[int, ...]:
@@ -67,6 +90,8 @@ class Part:
         """This part of `N` observations as a new array, `[N, *stored_shape]`."""
         try:
             return self._encode(observations)
+        except BadValue:
+            raise
         except (ValueError, TypeError, LookupError):
             # The fast path takes no tensors, and does not know which value was wrong.
             observations = [snapshot(observation) for observation in observations]
@@ -110,7 +135,7 @@ class Part:
         is_usual = (
             array.dtype == FLOAT32 and self.kind == "vector" and array.shape[1:] == self.shape
         )
-        if is_usual and all_true(np.isfinite(array)):
+        if is_usual and not self.wide and all_true(np.isfinite(array)):
             return array if array.ndim == 2 else self.arrange(array)
         single = array.size == len(values) and math.prod(self.shape) == 1
         if array.shape[1:] != self.shape and not single:
@@ -127,7 +152,18 @@ class Part:
             _refuse_other_than_bytes(array)
         elif array.dtype.itemsize > 4 and (largest := np.abs(array).max()) > LARGEST_FLOAT32:
             raise ValueError(f"holds {largest:g}, which is too large for float32")
+        elif self.wide and array.dtype.kind in "iu" and np.abs(array).max() > LARGEST_EXACT_INTEGER:
+            self._refuse_merged_integers(array)
         return array.astype(self.dtype, copy=False)
+
+    def _refuse_merged_integers(self, array: np.ndarray) -> None:
+        ordered = np.sort(array, axis=0)
+        if ((np.diff(ordered, axis=0) != 0) & (np.diff(ordered.astype(float), axis=0) == 0)).any():
+            raise BadValue(
+                0,
+                f"{self.name} holds whole numbers above 2^53 that float64 cannot tell apart. "
+                "Subtract a starting value from them",
+            )
 
     def _padded(self, items: Any) -> np.ndarray:
         most, features = self.shape[0], self.shape[1] - 1
@@ -178,6 +214,10 @@ class Part:
 def all_true(flags: np.ndarray) -> bool:
     """The same as `flags.all()`, and several times quicker for a small array."""
     return bool(np.count_nonzero(flags) == flags.size)
+
+
+def name_of(root: str, path: Path) -> str:
+    return root + "".join(f"[{key!r}]" for key in path)
 
 
 def follow(value: Any, path: Path) -> Any:

@@ -66,7 +66,7 @@ class Policy(nn.Module):
         self.choices, self.continuous = sum(spec.branches), spec.continuous
         self.register_buffer("limits", torch.from_numpy(spec.limits.copy()), False)
         self.register_buffer("nothing", torch.zeros(0), False)
-        self.branches = Branches(spec.branches)
+        self.branches = Branches(spec.branches, spec.table.combinations if spec.table else ())
         self.reward_scale = RewardScale()  # of Q-values
         self.encoder = Encoder(
             spec.inputs, config.normalize_observations, config.custom.encoder, config.layer_norm
@@ -128,7 +128,7 @@ class Policy(nn.Module):
 
     def features(self, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
         """What the head and the critics read, `[N, size]`, and the memory after it."""
-        features = self.encoder.forward(inputs.obs)
+        features = self.encoder.forward(inputs.obs, inputs.mask if self.spec.mask else None)
         if (core := self.core) is None:
             return features, None
         _, _, first, continuous, discrete, memory = inputs

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from policies.config import GRID_SIDE, SMALL_SIDE
 from policies.errors import UsageError
@@ -21,7 +21,8 @@ class Roles:
     """`images` says how to read Boxes: all alike, by key, or as these parts of a stored run.
 
     `sets` has for each set's key the key that says which rows are there, if any. Where
-    `critic_only` and `board` are None, the kind of environment decides.
+    `critic_only` and `board` are None, the kind of environment decides. The `examples` are first
+    observations, single or batched, which show whether float32 can hold a part.
     """
 
     images: Reading | Mapping[str, Reading] | tuple[Part, ...] = "auto"
@@ -30,6 +31,7 @@ class Roles:
     max_items: int = USUAL_MAX_ITEMS
     critic_only: Sequence[str] | None = None
     board: bool | None = None
+    examples: Sequence[Any] = ()
 
     @classmethod
     def of(cls, parts: tuple[Part, ...]) -> "Roles":
@@ -38,6 +40,9 @@ class Roles:
         sets = {keys[p.name]: keys.get(p.present) for p in parts if p.kind == "set"}
         pick = next((keys[part.name] for part in parts if part.picked), None)
         return cls(parts, sets, pick)
+
+    def with_examples(self, *examples: Any) -> "Roles":
+        return dataclasses.replace(self, examples=examples)
 
     def stored(self, name: str) -> Part | None:
         parts = self.images if isinstance(self.images, tuple) else ()
@@ -81,6 +86,7 @@ class Roles:
         if isinstance(self.images, tuple):
             stored = self.stored(part.name) or part
             critic_only, board = stored.critic_only, stored.board
+            part = dataclasses.replace(part, legacy=stored.legacy)
         else:
             critic_only = any(str(key) in (self.critic_only or ()) for key in part.path)
             board = bool(self.board) and is_board(part)

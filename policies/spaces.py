@@ -1,15 +1,16 @@
 """Reads Gymnasium spaces into a Spec."""
 
+import dataclasses
 import math
-import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Literal
 
 import numpy as np
 from gymnasium import spaces
 
 from policies.errors import UsageError
-from policies.parts import Part, Path
+from policies.parts import Part, Path, follow, name_of, snapshot
 from policies.roles import Reading, Roles, key_of
 from policies.spec import MASK_KEY, Control, Spec
 
@@ -19,6 +20,10 @@ UNBOUNDED = 1e30
 MOST_CHOICES = 1_000_000
 SMALLEST_IMAGE = 3
 SMALLEST_GREY_IMAGE = 8
+# A space whose entries all have the same bounds, and within these, holds a picture or planes.
+PIXEL_BOUNDS = -1, 255
+# From here up, float32 no longer resolves hundredths.
+LARGE = 2**16
 PLAIN = Roles()
 
 
@@ -33,7 +38,9 @@ def read_spec(
     parts = roles.assign(read_parts(observation_space, "observation", roles))
     discrete = next((control.sizes[0] for control in controls if control.sizes), 0)
     parts = roles.with_places(parts, discrete)
-    spec = Spec(agents, parts, controls, nesting, mask if discrete else None)
+    # A stored run goes on as it was trained, and older ones did not look at what they left out.
+    left_out = () if any(part.legacy for part in parts) else _left_out(observation_space, parts)
+    spec = Spec(agents, parts, controls, nesting, mask if discrete else None, left_out=left_out)
     if sum(part.picked for part in parts) > 1:
         raise UsageError(f"`model.pick` is {roles.pick!r}, and several sets have that key.")
     if discrete < spec.items:
@@ -52,29 +59,63 @@ def read_controls(space: spaces.Space[Any]) -> tuple[tuple[Control, ...], Any]:
 
 
 def read_parts(space: spaces.Space[Any], root: str, roles: Roles) -> tuple[Part, ...]:
-    """The usable leaves of `space`. One warning names the others."""
-    parts, left_out = [], []
+    """The leaves of `space` that a network can read."""
+    parts = []
     for path, leaf in _leaves(space, ()):
         if path[:1] == (MASK_KEY,) and MASK_KEY not in roles.sets.values():
             continue
-        name = _name(root, path)
+        name = name_of(root, path)
         is_set = root == "observation" and (roles.is_set(path) or isinstance(leaf, spaces.Sequence))
         if part := (_read_set if is_set else _read_part)(name, path, leaf, roles):
             parts.append(part)
-        else:
-            left_out.append(f"{name} ({type(leaf).__name__})")
     if not parts:
         raise UsageError(
             f"The {root} space has nothing that Rollick can use: {space}. "
             f"Wrap the environment so that it gives {USABLE}."
         )
-    if left_out:
-        warnings.warn(f"Left out, as no network can read it: {', '.join(left_out)}.", stacklevel=2)
-    return tuple(parts)
+    if isinstance(roles.images, tuple):
+        return tuple(parts)
+    return _widened(parts, dict(_leaves(space, ())), roles.examples)
 
 
-def _name(root: str, path: Path) -> str:
-    return root + "".join(f"[{key!r}]" for key in path)
+def _left_out(space: spaces.Space[Any], parts: Sequence[Part]) -> tuple[Path, ...]:
+    read = {part.path for part in parts}
+    paths = (path for path, _ in _leaves(space, ()) if path[:1] != (MASK_KEY,))
+    return tuple(path for path in paths if path not in read)
+
+
+def _widened(
+    parts: Sequence[Part], leaves: Mapping[Path, Any], examples: Sequence[Any]
+) -> tuple[Part, ...]:
+    """If float32 cannot resolve one part, all that come in a wider type stay float64.
+
+    They go together because two parts, such as a goal and the place reached, may be compared.
+    """
+    wider, is_needed = set(), False
+    for part in parts:
+        has_pixels = part.kind == "image" and part.pixels
+        if part.dtype != "float32" or part.sequence or has_pixels:
+            continue
+        space, values = leaves[part.path], _values_at(part.path, examples)
+        if all(np.can_cast(one.dtype, np.float32) for one in (space, *values)):
+            continue
+        wider.add(part.name)
+        low, high = space.low.astype(float), space.high.astype(float)
+        is_narrow = (low < high) & (high - low < np.abs(low) / LARGE)
+        is_needed |= is_narrow.any() or any((np.abs(one) >= LARGE).any() for one in values)
+    return tuple(
+        dataclasses.replace(part, dtype="float64") if is_needed and part.name in wider else part
+        for part in parts
+    )
+
+
+def _values_at(path: Path, examples: Sequence[Any]) -> list[np.ndarray]:
+    """What is not an array of numbers is left for `Part.encode` to refuse."""
+    found = []
+    for example in examples:
+        with suppress(LookupError, TypeError, ValueError):
+            found.append(np.asarray(snapshot(follow(example, path))))
+    return [values for values in found if values.dtype.kind in "iuf"]
 
 
 def _children(space: spaces.Space[Any]) -> list[tuple[str | int, spaces.Space[Any]]] | None:
@@ -122,20 +163,28 @@ def _shape(space: spaces.Space[Any]) -> tuple[int, ...]:
 
 
 def _read_set(name: str, path: Path, space: spaces.Space[Any], roles: Roles) -> Part | None:
+    stored = roles.stored(name)
     if isinstance(space, spaces.Box) and len(space.shape) == 2 and all(space.shape):
-        return Part(name, path, "set", _shape(space), "float32")
+        return Part(name, path, "set", _shape(space), _set_dtype(space, stored))
     item = space.feature_space if isinstance(space, spaces.Sequence) else None
     if isinstance(item, spaces.Box):
-        if (stored := roles.stored(name)) is None and isinstance(roles.images, tuple):
+        if stored is None and isinstance(roles.images, tuple):
             return None  # the stored run left it out
         shape = stored.shape[0] if stored else roles.max_items, math.prod(item.shape) + 1
-        return Part(name, path, "set", shape, "float32", sequence=True)
+        return Part(name, path, "set", shape, _set_dtype(item, stored), sequence=True)
     if roles.is_set(path):
         raise UsageError(
             f"{key_of(path)!r} is to be a set, and its space is {space}. Make it a Box of shape "
             "[items, features], or a Sequence of Boxes."
         )
     return None
+
+
+def _set_dtype(items: spaces.Box, stored: Part | None) -> str:
+    """A set may begin empty, so its first observation cannot show that float32 will do."""
+    if stored:
+        return stored.dtype
+    return "float32" if np.can_cast(items.dtype, np.float32) else "float64"
 
 
 def _read_part(name: str, path: Path, space: spaces.Space[Any], roles: Roles) -> Part | None:
@@ -150,7 +199,8 @@ def _read_part(name: str, path: Path, space: spaces.Space[Any], roles: Roles) ->
     dtype = "uint8" if is_bytes and space.high.max() > 1 else "float32"
     if isinstance(roles.images, tuple):
         for part in roles.images:
-            takes_values = part.kind == "vector" or part.dtype in (dtype, str(space.dtype))
+            takes_any = part.kind == "vector" or part.wide
+            takes_values = takes_any or part.dtype in (dtype, str(space.dtype))
             if (part.name, part.shape) == (name, shape) and not part.sizes and takes_values:
                 return part
     reading = "table" if key_of(path) in roles.sets.values() else _reading(roles, path)
@@ -160,8 +210,18 @@ def _read_part(name: str, path: Path, space: spaces.Space[Any], roles: Roles) ->
     side = min(shape[-3:-1] if last else shape[-2:], default=0)
     grey = len(shape) == 2 and is_bytes and side >= SMALLEST_GREY_IMAGE
     if reading != "table" and (grey or (len(shape) in (3, 4) and side >= SMALLEST_IMAGE)):
-        return Part(name, path, "image", shape, dtype, channels_last=last, whole=True)
+        pixels = _has_pixels(space)
+        return Part(
+            name, path, "image", shape, dtype, channels_last=last, whole=True, pixels=pixels
+        )
     return Part(name, path, "vector", shape, "float32")
+
+
+def _has_pixels(space: spaces.Box) -> bool:
+    low, high = space.low.flat[0], space.high.flat[0]
+    alike = (space.low == low).all() and (space.high == high).all()
+    is_bounded = PIXEL_BOUNDS[0] <= float(low) and float(high) <= PIXEL_BOUNDS[1]
+    return space.dtype == np.uint8 or bool(alike and is_bounded)
 
 
 def _reading(roles: Roles, path: Path) -> Reading:
@@ -182,7 +242,7 @@ def _read_actions(space: spaces.Space[Any], path: Path, controls: list[Control])
 
 
 def _read_control(path: Path, space: spaces.Space[Any]) -> Control:
-    name, shape, dtype = _name("action", path), _shape(space), str(space.dtype)
+    name, shape, dtype = name_of("action", path), _shape(space), str(space.dtype)
     sizes, start = _choices(name, space)
     if sizes:
         return Control(path, shape, dtype, sizes, start, plain=isinstance(space, spaces.Discrete))

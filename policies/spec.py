@@ -11,7 +11,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from policies.parts import BadValue, Part, Path, all_true, follow, snapshot
+from policies.left_out import LeftOut
+from policies.parts import BadValue, Part, Path, all_true, follow, name_of, snapshot
 from policies.table import Table
 
 MASK_KEY = "action_mask"
@@ -74,7 +75,7 @@ class Control:
         return (part.encode(actions).clip(low, high) - centre) / half
 
     def __str__(self) -> str:
-        place = "action" + "".join(f"[{key!r}]" for key in self.path)
+        place = name_of("action", self.path)
         if self.sizes:
             return f"{place}, {list(self.sizes)} choices from {list(self.start)}"
         return f"{place}, shape {self.shape} from {list(self.low)} to {list(self.high)}"
@@ -89,7 +90,8 @@ class Spec:
 
     `nesting` mirrors the action space with dicts and tuples, and has at each leaf its index in
     `controls`. `mask` says where the environment keeps its masks, if it has any. Spaces that come
-    from an imported `table` have its columns.
+    from an imported `table` have its columns. What is `left_out` of the observation is refused if
+    it varies. Those paths come from the environment, and are not read back from storage.
     """
 
     agents: tuple[Any, ...]
@@ -98,6 +100,7 @@ class Spec:
     nesting: Any
     mask: Literal["observation", "info", "method"] | None = None
     table: Table | None = field(default=None, compare=False)
+    left_out: tuple[Path, ...] = field(default=(), compare=False)
 
     @cached_property
     def branches(self) -> tuple[int, ...]:
@@ -160,12 +163,22 @@ class Spec:
                 controls[at] = replace(control, sizes=(choices, *control.sizes[1:]))
         return replace(self, parts=tuple(parts), controls=tuple(controls))
 
-    def encode(self, observations: Sequence[Any]) -> dict[str, np.ndarray]:
-        """`N` observations as `[N, ...]` arrays by part."""
+    @cached_property
+    def _constants(self) -> LeftOut:
+        return LeftOut(self.left_out)
+
+    def encode(
+        self, observations: Sequence[Any], agents: Sequence[Any] | None = None
+    ) -> dict[str, np.ndarray]:
+        """`N` observations, each of its entry in `agents`, as `[N, ...]` arrays by part."""
+        if self.left_out:
+            self._constants.check(observations, agents)
         return {part.name: part.encode(observations) for part in self.parts}
 
-    def encode_batch(self, obs: Any, count: int) -> dict[str, np.ndarray]:
+    def encode_batch(self, obs: Any, count: int, agent: Any = None) -> dict[str, np.ndarray]:
         """The same from one observation of arrays `[count, ...]`."""
+        if self.left_out:
+            self._constants.check_batch(obs, agent)
         return {part.name: part.encode_batch(obs, count) for part in self.parts}
 
     def join_masks(self, masks: Any) -> np.ndarray:
@@ -310,6 +323,20 @@ class EnvSpec:
         }
         return replace(self, groups=groups)
 
+    def afresh(self) -> "EnvSpec":
+        """A copy that has seen no value of what is left out. Each environment may have its own."""
+        groups = {g: replace(spec) if spec.left_out else spec for g, spec in self.groups.items()}
+        return replace(self, groups=groups)
+
+    def for_new_run(self) -> "EnvSpec":
+        """The spaces of stored data, without the `legacy` ways of the release that stored them."""
+
+        def renewed(parts: tuple[Part, ...]) -> tuple[Part, ...]:
+            return tuple(replace(part, legacy=False) for part in parts)
+
+        groups = {g: replace(spec, parts=renewed(spec.parts)) for g, spec in self.groups.items()}
+        return replace(self, groups=groups, state=renewed(self.state))
+
     def to_data(self) -> dict[str, Any]:
         data = {name: value for name, value in asdict(self).items() if name != "stack"}
         return data | {"batched": self.batched and tuple(self.batched)}
@@ -319,7 +346,7 @@ class EnvSpec:
         groups = {
             name: Spec(
                 agents=spec["agents"],
-                parts=tuple(Part(**part) for part in spec["parts"]),
+                parts=tuple(map(Part.from_data, spec["parts"])),
                 controls=tuple(Control(**control) for control in spec["controls"]),
                 nesting=spec["nesting"],
                 mask=spec["mask"],
@@ -327,7 +354,7 @@ class EnvSpec:
             )
             for name, spec in data["groups"].items()
         }
-        state, batched = tuple(Part(**part) for part in data["state"]), data.get("batched")
+        state, batched = tuple(map(Part.from_data, data["state"])), data.get("batched")
         return cls(data["kind"], groups, state, batched=batched and Batching(*batched))
 
 

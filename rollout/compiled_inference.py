@@ -30,7 +30,7 @@ def compiled_chooser(
     """As `selector` would choose on the policy's output. None if the kernels do not cover that."""
     covered = (
         getattr(policy.head, "dense", None)
-        and all(part.kind == "vector" for part in policy.spec.inputs)
+        and all(part.kind == "vector" and not part.wide for part in policy.spec.inputs)
         and not (policy.core or policy.encoder.own)
         and policy.branches.even
         and steps >= exploration.warmup
@@ -60,7 +60,7 @@ class _Chooser:
         self.noise_shape = widest, rows, branches
         self.no_continuous = compiled.empty(rows, 0)
         self.statistics = [
-            (part.name, *(tensor.numpy() for tensor in encoder.normalizer.acting_tensors()))
+            (part.name, *(t.numpy() for t in encoder.normalizer.acting_tensors()), not part.legacy)
             for part, encoder in zip(policy.spec.inputs, policy.encoder.parts, strict=True)
         ]
         if self.dims and not self.squashed:
@@ -68,10 +68,10 @@ class _Chooser:
 
     def _head(self, step: GroupStep) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
         parts = []
-        for name, scale, center, limit in self.statistics:
+        for name, scale, center, limit, squashes in self.statistics:
             x = np.ascontiguousarray(step.obs[name])
             parts.append(np.empty_like(x))
-            compiled.kernels.normalize(x, scale, center, limit, parts[-1])
+            compiled.kernels.normalize(x, scale, center, limit, squashes, parts[-1])
         raw = self.dense(parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1))
         return raw, None if step.mask is None else np.ascontiguousarray(step.mask), self.sizes
 

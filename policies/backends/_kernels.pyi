@@ -12,9 +12,11 @@ Arrays: TypeAlias = tuple[Array, ...]
 Head: TypeAlias = tuple[Array, Array | None, Array]
 # The norms' weights and biases, their running means and variances, `live`, momentum and epsilon.
 BatchNorms: TypeAlias = tuple[Arrays, Arrays, Array | None, float, float]
-# Images, whether they are bytes, their channels' scale, center and limit, and each layer's kernel,
-# stride, bias and weight.
-Convolutions: TypeAlias = tuple[Array, bool, Arrays, tuple[tuple[int, int, Array, Array], ...]]
+# Images, whether they are bytes, their channels' scale, center and limit with whether to squash,
+# and each layer's kernel, stride, bias and weight.
+Convolutions: TypeAlias = tuple[
+    Array, bool, tuple[Array, Array, Array, bool], tuple[tuple[int, int, Array, Array], ...]
+]
 
 PANEL: int
 ALIGNMENT: int
@@ -130,4 +132,6 @@ def squash_backward(
 ) -> None: ...
 def epsilon_greedy(head: Head, explores: Array, uniform: Array, chosen: Array, /) -> None: ...
 def softmax_draw(head: Head, gumbel: Array, chosen: Array, log_prob: Array, /) -> None: ...
-def normalize(x: Array, scale: Array, center: Array, limit: Array, y: Array, /) -> None: ...
+def normalize(
+    x: Array, scale: Array, center: Array, limit: Array, squashes: bool, y: Array, /
+) -> None: ...

@@ -14,11 +14,13 @@ from policies.backends.cpu_mlp import second_derivative
 class Convolutions(NamedTuple):
     """Square convolutions without padding, each followed by a ReLU.
 
-    `statistics` are the channels' scale, center and limit. `plain(images)` is the plain form.
+    `statistics` are the channels' scale, center and limit. Beyond the limit it `squashes`, or else
+    cuts. `plain(images)` is the plain form.
     """
 
     strides: Sequence[int]
     statistics: Sequence[Tensor]
+    squashes: bool
     plain: Callable[[Tensor], Tensor]
 
     def __call__(self, images: Tensor, *tensors: Tensor) -> Tensor:
@@ -48,7 +50,7 @@ class Convolutions(NamedTuple):
             (weight.shape[2], stride, as_array(bias), as_array(weight.detach().permute(*axes)))
             for weight, bias, stride in zip(tensors[::2], tensors[1::2], self.strides, strict=True)
         )
-        statistics = tuple(map(as_array, self.statistics))
+        statistics = (*map(as_array, self.statistics), self.squashes)
         return as_array(images), images.dtype == torch.uint8, statistics, layers
 
 

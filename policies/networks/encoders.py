@@ -1,5 +1,6 @@
 """Turns the parts of an observation into one row of features."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
@@ -15,7 +16,7 @@ from policies.networks.boards import BoardCNN
 from policies.networks.custom import custom_encoder
 from policies.networks.layers import Norm
 from policies.networks.mlp import initialized, plain_mlp
-from policies.networks.normalizer import LIMIT, ObservationNormalizer
+from policies.networks.normalizer import ObservationNormalizer
 from policies.networks.sets import ITEM_SIZE, SetEncoder
 from policies.parts import Part
 from policies.roles import is_grid
@@ -29,56 +30,70 @@ EMBEDDING = 64
 NATURE_CNN = ((32, 8, 4), (64, 4, 2), (64, 3, 1)), 512
 SMALL_CNN = ((16, 4, 2), (32, 3, 2)), 128
 GRID_CNN = ((16, 3, 1),), 128  # MinAtar's (Young and Tian 2019)
+# A large image gets more of this layer, until the dense one after it reads few enough places.
+HALVING, MOST_PLACES = (64, 3, 2), 100
 
 
 class VectorEncoder(nn.Module):
     def __init__(self, part: Part, clip: bool = True) -> None:
         super().__init__()
         self.size = part.stored_shape[0]
-        self.normalizer = ObservationNormalizer(self.size, clip)
+        self.normalizer = ObservationNormalizer(part, self.size, clip)
         self._arrays: list[np.ndarray] = []
 
     def only_acts(self) -> None:
         """From now on no gradient is taken, and the statistics change only in place."""
-        self._arrays = [tensor.numpy() for tensor in self.normalizer.acting_tensors()]
+        if not self.normalizer.wide:
+            self._arrays = [tensor.numpy() for tensor in self.normalizer.acting_tensors()]
 
     def forward(self, x: Tensor) -> Tensor:
         if not self._arrays:
             return self.normalizer.forward(x)
         scale, center, limit = self._arrays
         normalized = (x.numpy() - center) * scale
-        if np.count_nonzero(np.abs(normalized) > LIMIT):  # no entry has a lower limit than this
-            normalized = np.minimum(np.maximum(normalized, -limit), limit)
+        if np.count_nonzero(np.abs(normalized) > limit):
+            return self.normalizer.forward(x)
         return torch.from_numpy(normalized)
 
     def observe(self, x: Tensor, counts: Tensor) -> None:
-        rows = max(1, OBSERVED_AT_ONCE // self.size)
-        for chunk in zip(x.split(rows), counts.split(rows), strict=True):
-            self.normalizer.update(*chunk)
+        _observe_entries(self.normalizer, x, counts)
+
+
+def _observe_entries(normalizer: ObservationNormalizer, x: Tensor, counts: Tensor) -> None:
+    rows = max(1, OBSERVED_AT_ONCE // x.shape[1])
+    for chunk in zip(x.split(rows), counts.split(rows), strict=True):
+        normalizer.update(*chunk)
 
 
 class ImageEncoder(nn.Module):
     """The Nature CNN (Mnih et al. 2015), one of two smaller ones, or a tiny grid's cells.
 
-    Each channel is normalised as a whole, which also suits grids whose bytes are small codes.
+    Pixels are normalised by channel, so that a pattern looks the same wherever it is. Where the
+    entries may have different scales, or no convolution follows, each is normalised on its own.
     """
 
     def __init__(self, part: Part, convolve: bool, clip: bool, layer_norm: bool = False) -> None:
+        """Without `convolve` it only prepares the image, for a board's or a user's encoder."""
         super().__init__()
         channels, height, width = part.stored_shape
-        self.normalizer = ObservationNormalizer(
-            channels, clip, 1 / 255 if part.dtype == "uint8" else 1.0
-        )
         self.size = channels * height * width
+        is_flat = convolve and min(height, width) < SMALL_SIDE
+        self.by_entry = not part.legacy and (is_flat or not part.pixels)
+        self.normalizer = ObservationNormalizer(
+            part, self.size if self.by_entry else channels, clip
+        )
         self.large, self.bf16 = min(height, width) >= NATURE_SIDE, False
         self.layers = nn.Sequential(nn.Flatten())
         self.dense: compiled.Dense | None = None
         self.padding = 0, 0, 0, 0
-        if convolve and min(height, width) >= SMALL_SIDE:
+        if convolve and not is_flat:
             convolutions: Sequence[tuple[int, int, int]]
             convolutions, self.size = NATURE_CNN if self.large else SMALL_CNN
             if is_grid(part):
                 convolutions, self.size = GRID_CNN
+            elif not part.legacy:
+                while _places(height, convolutions) * _places(width, convolutions) > MOST_PLACES:
+                    convolutions = (*convolutions, HALVING)
             if part.whole:
                 right, bottom = (_shortfall(side, convolutions) for side in (width, height))
                 self.padding, height, width = (0, right, 0, bottom), height + bottom, width + right
@@ -101,18 +116,26 @@ class ImageEncoder(nn.Module):
         if not self.dense or is_plain:
             return self.features(self.forward(x))
         layers = [layer for layer in self.layers if isinstance(layer, nn.Conv2d)]
+        if self.by_entry:  # the kernels normalise by channel, so they are left nothing to do
+            x, normalized = self.forward(x), lambda images: images
+            statistics = [x.new_full((x.shape[1],), value) for value in (1, 0, torch.inf)]
+        else:
+            x, normalized = self._padded(x), self._normalized
+            statistics = self.normalizer.acting_tensors()
         convolutions = Convolutions(
-            [layer.stride[0] for layer in layers],
-            self.normalizer.acting_tensors(),
-            lambda images: self.layers[:-2](self._normalized(images)),
+            strides=[layer.stride[0] for layer in layers],
+            statistics=statistics,
+            squashes=self.normalizer.squashes,
+            plain=lambda images: self.layers[:-2](normalized(images)),
         )
-        weights = (tensor for layer in layers for tensor in layer.parameters())
-        x = convolutions(self._padded(x), *weights)
+        x = convolutions(x, *(tensor for layer in layers for tensor in layer.parameters()))
         x = compiled.CompiledMLP.apply(x, (self.dense, plain_mlp), *self.dense.tensors)
         return self.layers[-1](x)
 
     def forward(self, x: Tensor) -> Tensor:
         """The normalised image, which `features` takes."""
+        if self.by_entry:
+            return self._padded(self.normalizer.forward(x.flatten(1)).view(x.shape))
         return self._normalized(self._padded(x))
 
     def _padded(self, x: Tensor) -> Tensor:
@@ -121,7 +144,7 @@ class ImageEncoder(nn.Module):
     def _normalized(self, x: Tensor) -> Tensor:
         scale, center, limit = (t[:, None, None] for t in self.normalizer.acting_tensors())
         x = x.to(scale.dtype, copy=True).sub_(center).mul_(scale)
-        return x.clamp_min_(-limit).clamp_max_(limit)  # eight times as fast as both at once
+        return self.normalizer.limited(x, limit)
 
     def features(self, x: Tensor) -> Tensor:
         if len(self.layers) == 1:
@@ -134,6 +157,8 @@ class ImageEncoder(nn.Module):
             return self.layers(x).float()
 
     def observe(self, x: Tensor, counts: Tensor) -> None:
+        if self.by_entry:
+            return _observe_entries(self.normalizer, x.flatten(1), counts)
         wide = torch.float32 if x.dtype == torch.uint8 else torch.float64  # to hold the squares
         means, variances = [], []
         for chunk in x.split(max(1, OBSERVED_AT_ONCE // x[0].numel())):
@@ -143,12 +168,24 @@ class ImageEncoder(nn.Module):
         self.normalizer.update(torch.cat(means), counts, torch.cat(variances))
 
 
-def _shortfall(side: int, convolutions: Sequence[tuple[int, int, int]]) -> int:
-    """The pixels to add to a side so that the convolutions reach its last one."""
+def _reach(convolutions: Sequence[tuple[int, int, int]]) -> tuple[int, int]:
+    """The pixels of a side that one output sees, and those from one output to the next."""
     seen = step = 1
     for _, kernel, stride in convolutions:
         seen, step = seen + (kernel - 1) * step, step * stride
-    return (seen - side) % step
+    return seen, step
+
+
+def _places(side: int, convolutions: Sequence[tuple[int, int, int]]) -> int:
+    """The outputs along a side that it takes to reach its last pixel."""
+    seen, step = _reach(convolutions)
+    return math.ceil(max(side - seen, 0) / step) + 1
+
+
+def _shortfall(side: int, convolutions: Sequence[tuple[int, int, int]]) -> int:
+    """The pixels to add to a side so that the convolutions reach its last one."""
+    seen, step = _reach(convolutions)
+    return seen + (_places(side, convolutions) - 1) * step - side
 
 
 class CategoryEncoder(nn.Module):
@@ -220,9 +257,9 @@ class Encoder(nn.Module):
             self.own = custom_encoder(custom, shapes)
             self.size = self.own.size
 
-    def forward(self, obs: Mapping[str, Tensor]) -> Tensor:
+    def forward(self, obs: Mapping[str, Tensor], mask: Tensor | None = None) -> Tensor:
         if self.own or self._sets or self._boards:
-            return self.features(self.prepare(obs))
+            return self.features(self.prepare(obs, mask))
         features = [
             encoder.encode(obs[name])
             if type(encoder) is ImageEncoder
@@ -231,9 +268,11 @@ class Encoder(nn.Module):
         ]
         return _joined(features)
 
-    def prepare(self, obs: Mapping[str, Tensor]) -> list[Tensor]:
-        """Each part as floats: normalised, one-hot or embedded."""
-        sets = [one.forward(obs[name], obs.get(one.present)) for name, one in self._sets.items()]
+    def prepare(self, obs: Mapping[str, Tensor], mask: Tensor | None = None) -> list[Tensor]:
+        """Each part as floats: normalised, one-hot or embedded. `mask` is the environment's."""
+        sets = [
+            one.forward(obs[name], obs.get(one.present), mask) for name, one in self._sets.items()
+        ]
         return [encoder.forward(obs[name]) for name, encoder in self._by_name.items()] + sets
 
     def features(self, prepared: Sequence[Tensor]) -> Tensor:
@@ -252,6 +291,10 @@ class Encoder(nn.Module):
             features.append(whole)
             picked = items if self.item_size and not self._placed else picked
         return _joined(features if picked is None else [picked.flatten(1), *features])
+
+    def normalizer_of(self, part: Part) -> ObservationNormalizer | None:
+        encoder = (self._by_name | self._sets).get(part.name)
+        return getattr(encoder, "normalizer", None)
 
     def observe(self, obs: Mapping[str, Tensor], counts: Tensor) -> None:
         """Adds the rows where `counts [N]` is true to the normalisers."""

@@ -4,16 +4,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from policies import data_parallel
+from policies.parts import LARGEST_FLOAT32, Part
 
-# An entry counts as constant if its deviation is within float32's rounding of its mean, or tiny.
-ROUNDING = 2e-7
+# An entry counts as constant if its deviation is within its type's rounding of its mean, or tiny.
+ROUNDING, WIDE_ROUNDING = 2e-7, 2e-15
 SMALLEST_VARIANCE = 1e-20
 # In stored deviations from the mean. Data have shifted if some entry is far in most rows. An entry
 # that is now as far as the second had hardly varied before.
 FAR, HARDLY_VARIED = 3.0, 100.0
-# A normalised observation is cut at this many deviations.
+# A normalised observation is squashed beyond this many deviations.
 LIMIT, HELD_LIMIT = 10.0, 1000.0
 # Smaller numbers are denormal, which some processes round to zero and others do not.
 SMALLEST_SCALE = 1e-37
@@ -98,22 +100,43 @@ class ObservationNormalizer(Normalizer):
     them would weaken every response that the network has learned. The entries are then `held`:
     they keep their centre and scale, and get a wider `limit`.
     Entries that had hardly varied taught the network nothing, and are fitted afresh.
+
+    Beyond `limit`, a value grows only with its logarithm. So an outlier is no shock either, and
+    different inputs stay different. Without `clip`, there is no limit.
+
+    Weights travel as float32, so a wide part's centre is the sum of `center` and two `remainders`.
     """
 
     held: Tensor
     limit: Tensor
+    remainders: Tensor
 
-    def __init__(self, size: int, clip: bool = True, scale: float = 1.0) -> None:
-        super().__init__(size, scale)
+    def __init__(self, part: Part, size: int, clip: bool) -> None:
+        super().__init__(size, 1 / 255 if part.dtype == "uint8" else 1.0)
+        self.clip, self.squashes, self.wide = clip, not part.legacy, part.wide
         self.register_buffer("limit", torch.full((size,), LIMIT if clip else torch.inf))
         self.register_buffer("held", torch.zeros(size, dtype=torch.bool))
+        if self.wide:
+            self.register_buffer("remainders", torch.zeros(2, size))
         self._updated = False
 
     def acting_tensors(self) -> list[Tensor]:
-        return [self.scale, self.center, self.limit]
+        return [self.scale, self.center, self.limit, *([self.remainders] if self.wide else [])]
 
     def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x).clamp_min_(-self.limit).clamp_max_(self.limit)
+        if not self.wide:
+            return self.limited(super().forward(x), self.limit)
+        centered = x.double() - self.center - self.remainders[0] - self.remainders[1]
+        return self.limited(centered.float() * self.scale, self.limit)
+
+    def limited(self, x: Tensor, limit: Tensor) -> Tensor:
+        """`x` is standardised, and `limit` is ours in a shape that fits it."""
+        if not self.clip or _known_within(x, LIMIT):  # no entry has a lower limit than this
+            return x
+        cut = x.clamp_min(-limit).clamp_max_(limit)  # eight times as fast as both at once
+        if not self.squashes:
+            return cut
+        return cut * (x.abs().div_(limit).clamp_(1.0, LARGEST_FLOAT32).log_().add_(1))
 
     @torch.no_grad()
     def update(self, x: Tensor, counts: Tensor, spread: Tensor | float = 0.0) -> None:
@@ -134,7 +157,7 @@ class ObservationNormalizer(Normalizer):
         self.count *= ~shifted
 
     def _rounding(self) -> Tensor:
-        return (ROUNDING * self.mean).square() + SMALLEST_VARIANCE
+        return ((WIDE_ROUNDING if self.wide else ROUNDING) * self.mean).square() + SMALLEST_VARIANCE
 
     def _varies(self) -> Tensor:
         return self.variance > self._rounding()
@@ -144,11 +167,26 @@ class ObservationNormalizer(Normalizer):
         scale = deviation.reciprocal().clamp(min=SMALLEST_SCALE)
         self.scale.copy_(torch.where(~self.held & (self.count > 1), scale, self.scale))
         self.center.copy_(torch.where(self.held, self.center, self.mean))
+        if self.wide:
+            rest = self.mean - self.center
+            for remainder in self.remainders:
+                remainder.copy_(torch.where(self.held, remainder, rest))
+                rest = rest - remainder
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
         for name in ("held", "limit"):  # a checkpoint of version 1 has neither
             state.setdefault(prefix + name, getattr(self, name))
         super()._load_from_state_dict(state, prefix, *rest)
+
+
+def _known_within(x: Tensor, bound: float) -> bool:
+    """Looking is cheaper than squashing. But a GPU would have to wait, and a trace cannot look."""
+    if not x.is_cpu or torch.compiler.is_compiling() or is_in_torch_dispatch_mode():
+        return False
+    if not x.numel():
+        return True
+    low, high = x.aminmax()
+    return -bound <= low.item() and high.item() <= bound
 
 
 class RewardScale(nn.Module):

@@ -45,7 +45,8 @@ class SetEncoder(nn.Module):
         """With `context` None it only prepares the items, for a user's encoder."""
         super().__init__()
         self.present, features = part.present, part.shape[1]
-        self.normalizer = ObservationNormalizer(features, clip)
+        self.normalizer = ObservationNormalizer(part, features, clip)
+        self.follows_mask = part.picked and not (part.present or part.sequence or part.legacy)
         self.size = 2 * SET_WIDTH + 1
         if context is not None:
             self.embed = initialized(nn.Linear(features, SET_WIDTH), 1.0)
@@ -57,9 +58,15 @@ class SetEncoder(nn.Module):
         """`[N, items]`. Without `flags`, a row of zeros is absent."""
         return (items != 0).any(2) if flags is None else flags != 0
 
-    def forward(self, items: Tensor, flags: Tensor | None) -> Tensor:
-        """The normalised items, each with a 1 after it. An absent row is all zeros."""
-        there = self.there(items, flags).unsqueeze(2)
+    def forward(self, items: Tensor, flags: Tensor | None, mask: Tensor | None = None) -> Tensor:
+        """The normalised items, each with a 1 after it. An absent row is all zeros.
+
+        A row of zeros that `mask` lets the policy pick is an item, such as a point at the origin.
+        """
+        there = self.there(items, flags)
+        if self.follows_mask and mask is not None:
+            there = there | mask[:, : items.shape[1]]
+        there = there.unsqueeze(2)
         normalized = torch.where(there, self.normalizer.forward(items), 0)
         return torch.cat([normalized, there.to(normalized.dtype)], dim=2)
 

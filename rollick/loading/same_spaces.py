@@ -39,7 +39,9 @@ def same_spaces(
     slot = Slot(values["envs_per_worker"], batched=bool(trained.batched))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # they were given when the run began
-        found = read_env(source, Roles.of(trained.parts), values, slot, plays_here)
+        found = read_env(
+            source, Roles.of(trained.parts), values, slot, plays_here, team=trained.kind != "single"
+        )
     if who and (found.batched and found.batched.restarts) != (
         trained.batched and trained.batched.restarts
     ):

@@ -26,6 +26,7 @@ OPSET = 18
 EXAMPLE_ROWS = 3  # torch would fix a size of 1 for good
 LONGEST_PROBLEM = 400
 DTYPES = {"uint8": torch.uint8, "int32": torch.int64, "float32": torch.float32}
+DTYPES["float64"] = torch.float32
 
 
 def export(run: str, out: str, best: bool = False) -> dict[Path | Url, str]:

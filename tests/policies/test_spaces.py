@@ -1,3 +1,4 @@
+from copy import deepcopy
 from functools import partial
 
 import numpy as np
@@ -132,11 +133,29 @@ def test_planes_of_zeros_and_ones_are_not_scaled_as_bytes():
     assert spec_of(spaces.Box(0, 1, (8, 8, 2), np.uint8)).parts[0].dtype == "float32"
 
 
-def test_unusable_parts_are_left_out_with_one_warning():
-    space = spaces.Dict(mission=spaces.Text(5), queue=spaces.Sequence(spaces.Text(5)), x=NUMBER)
-    with pytest.warns(UserWarning, match="mission.*queue") as caught:
-        assert [part.path for part in spec_of(space).parts] == [("x",)]
-    assert len(caught) == 1
+@pytest.mark.parametrize(
+    ("space", "one", "other"),
+    [
+        (spaces.Text(5), "left", "right"),
+        (spaces.Sequence(spaces.Discrete(3)), (1, 2), (1,)),
+        (spaces.OneOf([NUMBER, NUMBER]), (0, np.zeros(1)), (0, np.ones(1))),
+        (
+            spaces.Graph(NUMBER, None),
+            *(spaces.GraphInstance(np.ones((n, 1)), None, None) for n in (1, 2)),
+        ),
+    ],
+)
+def test_what_no_network_reads_is_left_out_while_it_is_constant(space, one, other):
+    spec = spec_of(spaces.Dict(cue=space, x=NUMBER))
+    one, other = ({"cue": cue, "x": [0.0]} for cue in (one, other))
+    assert list(spec.encode([one, deepcopy(one)])) == ["observation['x']"]
+    with pytest.raises(BadValue, match=r"observation\['cue'\] was .* FilterObservation") as caught:
+        spec.encode([one, other])
+    assert caught.value.index == 1
+    with pytest.raises(BadValue, match="is now"):
+        spec.encode_batch({"cue": (one["cue"], other["cue"]), "x": np.zeros((2, 1))}, 2)
+    spec.encode([one, other], agents=["a", "b"])
+    EnvSpec("single", {"g": spec}).afresh().groups["g"].encode([other])
 
 
 @pytest.mark.parametrize(

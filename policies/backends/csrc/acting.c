@@ -41,8 +41,8 @@ void softmax_draw(const Head *head, const float *gumbel, int64_t *chosen, float 
 
 /* `ObservationNormalizer.forward` */
 void normalize(const float *x, Size rows, Size size, const float *scale, const float *center,
-               const float *limit, float *restrict y) {
+               const float *limit, bool squashes, float *restrict y) {
     for (Size row = 0; row < rows; row++, x += size, y += size)
         for (Size k = 0; k < size; k++)
-            y[k] = clamp((x[k] - center[k]) * scale[k], -limit[k], limit[k]);
+            y[k] = limited((x[k] - center[k]) * scale[k], limit[k], squashes);
 }

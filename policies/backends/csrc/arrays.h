@@ -107,16 +107,17 @@ static BatchNorms norms_of(PyObject *tuple, const Network *net, Size rows) {
     return norms;
 }
 
-/* From the tuple (images, is_bytes, (scale, center, limit), layers), where a layer is
+/* From the tuple (images, is_bytes, (scale, center, limit, squashes), layers), where a layer is
    (kernel, stride, bias, weight). */
 static Convolutions convolutions_of(PyObject *tuple) {
     Convolutions net = {0};
     PyObject *images, *scale, *center, *limit, *layers, *bias, *weight;
-    int is_bytes;
-    if (!PyArg_ParseTuple(tuple, "Op(OOO)O!", &images, &is_bytes, &scale, &center, &limit,
-                          &PyTuple_Type, &layers))
+    int is_bytes, squashes;
+    if (!PyArg_ParseTuple(tuple, "Op(OOOp)O!", &images, &is_bytes, &scale, &center, &limit,
+                          &squashes, &PyTuple_Type, &layers))
         return net;
     net.is_bytes = is_bytes;
+    net.squashes = squashes;
     net.images = array(images, is_bytes ? BYTES : FLOATS, ANY, 0);
     net.count = length(0);
     net.shape[0] = (Shape){length(1), length(2), length(3)};

@@ -40,7 +40,7 @@ Size convolved_size(const Convolutions *net) {
 
 static float normalized(const Convolutions *net, Size channel, float pixel) {
     float limit = net->limit[channel];
-    return clamp((pixel - net->center[channel]) * net->scale[channel], -limit, limit);
+    return limited((pixel - net->center[channel]) * net->scale[channel], limit, net->squashes);
 }
 
 static bool plan(Job *job, int threads) {

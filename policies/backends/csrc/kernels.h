@@ -4,6 +4,8 @@ All matrices are contiguous float32, row by row. Callers hold the GIL, so one ke
 */
 #pragma once
 
+#include <float.h>
+#include <math.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -17,6 +19,12 @@ typedef ptrdiff_t Size;
 static inline float clamp(float x, float low, float high) {
     x = x < low ? low : x;
     return x > high ? high : x;
+}
+
+/* `ObservationNormalizer.limited` */
+static inline float limited(float x, float limit, bool squashes) {
+    if (!(fabsf(x) > limit)) return x;
+    return copysignf(squashes ? limit * (logf(MIN(fabsf(x) / limit, FLT_MAX)) + 1) : limit, x);
 }
 
 /* threads.c */
@@ -146,6 +154,7 @@ typedef struct {
     Size count, kernel[MOST_LAYERS], stride[MOST_LAYERS];
     Shape shape[MOST_LAYERS + 1];
     bool is_bytes; /* or else the images are floats */
+    bool squashes;
     const void *images;
     const float *scale, *center, *limit, *weight[MOST_LAYERS], *bias[MOST_LAYERS];
 } Convolutions;
@@ -215,4 +224,4 @@ void epsilon_greedy(const Head *head, const bool *explores, const float *uniform
 void softmax_draw(const Head *head, const float *gumbel, int64_t *chosen, float *log_prob,
                   float *work);
 void normalize(const float *x, Size rows, Size size, const float *scale, const float *center,
-               const float *limit, float *restrict y);
+               const float *limit, bool squashes, float *restrict y);

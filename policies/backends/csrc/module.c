@@ -300,12 +300,13 @@ static PyObject *py_softmax_draw(PyObject *module, PyObject *args) {
 
 static PyObject *py_normalize(PyObject *module, PyObject *args) {
     PyObject *x, *scale, *center, *limit, *y;
-    PARSE("OOOOO", &x, &scale, &center, &limit, &y);
+    int squashes;
+    PARSE("OOOOpO", &x, &scale, &center, &limit, &squashes, &y);
     Size rows, size;
     const float *from = matrix(x, &rows, &size, 0), *scales = array(scale, FLOATS, size, 0);
     const float *centers = array(center, FLOATS, size, 0), *limits = array(limit, FLOATS, size, 0);
     float *to = array(y, FLOATS, rows * size, OUT);
-    return UNLESS_FAILED((normalize(from, rows, size, scales, centers, limits, to), 0));
+    return UNLESS_FAILED((normalize(from, rows, size, scales, centers, limits, squashes, to), 0));
 }
 
 #define FUNCTION(name) {#name, py_##name, METH_VARARGS, NULL}
