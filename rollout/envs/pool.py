@@ -108,9 +108,9 @@ class Pool:
                     )
                 if not self._taken.isdisjoint(ids := layers(env)):
                     raise UsageError(
-                        f"{self.name} gave the same environment twice, so its copies would step one "
-                        "object. Make a new one at each call, as `lambda: MyEnv()` does, or set "
-                        "`envs_per_worker` to 1."
+                        f"{self.name} gave the same environment twice, so its copies would step "
+                        "one object. Make a new one at each call, as `lambda: MyEnv()` does, or "
+                        "set `envs_per_worker` to 1."
                     )
                 self._taken |= ids
                 self._layers[index], self.envs[index] = ids, env
