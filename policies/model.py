@@ -16,6 +16,7 @@ from policies.networks.encoders import Encoder, ImageEncoder, VectorEncoder
 from policies.networks.horizon import HorizonValue
 from policies.networks.layers import Layer, LayeredMLP
 from policies.networks.mlp import MLP
+from policies.networks.modes import to_evaluation_mode
 from policies.networks.normalizer import ObservationNormalizer, RewardScale
 from policies.networks.sets import AnyMLP, mlp_on_features, output_layers
 from policies.networks.team import MIXER_SIZE, Mixer, TeamValue
@@ -181,12 +182,6 @@ class Model(nn.Module):
         for layer in layers:
             layer.weight[outputs].mul_(factor)
             layer.bias[outputs].mul_(factor)
-
-
-def to_evaluation_mode(module: nn.Module) -> None:
-    """An RNN of torch's has no other use for the mode than to refuse gradients in evaluation."""
-    for part in module.modules():
-        part.training = isinstance(part, nn.RNNBase) and not part.dropout
 
 
 def make_policies(

@@ -10,8 +10,8 @@ from learner import units
 from learner.algorithms.base import Minibatch
 from learner.algorithms.off_policy import first_rows
 from learner.algorithms.on_policy import OnPolicyUpdate
-from learner.horizon.shaping import shaped
-from learner.inputs import in_chunks, own_outcome, policy_inputs
+from learner.horizon.shaping import fit_to_rollout
+from learner.inputs import Outcome, in_chunks, own_outcome, policy_inputs
 from learner.returns import gae
 from policies.policy import Inputs
 from rollout.batch import MultiAgentBatch
@@ -32,17 +32,22 @@ class LambdaUpdate(OnPolicyUpdate):
         with torch.no_grad():
             potentials = self.horizon.potentials(rows, settings.gamma, adapt)
             rows = units.in_q_units(rows, [self.model], adapt and settings.normalize_rewards)
-            rows = shaped(rows, potentials, self.model)
             for group, own in rows.groups.items():
                 inputs = policy_inputs(own)
                 (value,) = in_chunks(lambda x, g=group: [self.next_value(g, x)[:, None]], inputs)
                 value, (reward, discount, live) = value[..., 0], own_outcome(own, settings.gamma)
+                samples = first_rows(own, inputs, length)
+                if (potential := potentials.get(group)) is not None:
+                    unit = self.model.q_scale(group).unit
+                    if adapt and self.model.policies[group].has_q_values:
+                        (q,) = in_chunks(partial(self._q, group), samples.inputs, own.discrete)
+                        outcome = Outcome(reward * unit, discount, live)
+                        fit_to_rollout(
+                            [potential], outcome, value * unit, settings.lam, q[..., 0] * unit
+                        )
+                    reward = reward + potential.shaping / unit
                 target = value[:-1] + gae(reward, discount, value, live, settings.lam)
-                batch[group] = first_rows(own, inputs, length)._replace(target=target)
-                if adapt and group in potentials and self.model.policies[group].has_q_values:
-                    (q,) = in_chunks(partial(self._q, group), batch[group].inputs, own.discrete)
-                    error = (target - q[..., 0]) * self.model.q_scale(group).unit
-                    self.horizon.learn(group, potentials[group], error)
+                batch[group] = samples._replace(target=target)
         return batch
 
     def _q(self, group: str, inputs: Inputs, discrete: Tensor) -> list[Tensor]:

@@ -197,8 +197,10 @@ class ReplayUpdate(Update):
         for group, potential in potentials.items():
             if "td_error" in found[0].get(key := group if group in found[0] else TEAM, ()):
                 error = self._by_item(found, key, "td_error").transpose(0, 1).flatten(1, 2)
-                unit = self.model.q_scale(group).unit
-                self.horizon.learn(group, potential, -error.detach() * weight * unit)
+                if getattr(self.settings, "huber", False):  # or the two would pull apart
+                    error = error.clamp(-1, 1)
+                # The Q-values have just moved by the same error, so this takes half.
+                potential.learn(-error.detach() * weight * self.model.q_scale(group).unit / 2)
 
     def _dealt(self, count: int, *tensors: Tensor) -> Tensor:
         """The sources' columns on the device, so that each of `count` minibatches has its share."""

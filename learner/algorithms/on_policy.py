@@ -9,7 +9,7 @@ from torch import Tensor
 
 from learner import losses
 from learner.algorithms.base import TEAM, Context, Delivery, Minibatch, Samples, TeamSamples, Update
-from learner.horizon.shaping import Potential
+from learner.horizon.shaping import Potential, fit_to_rollout, shaping_of
 from learner.inputs import (
     Outcome,
     as_samples,
@@ -100,7 +100,7 @@ class OnPolicyUpdate(Update):
             (predicted,) = in_chunks(self._team_value, state)
             outcome, finals = team_outcome(rows, 1.0), ~rows.live.unsqueeze(2)
             advantage, target, value = self._estimate(
-                TEAM, predicted, outcome, finals, None, potentials, adapt
+                TEAM, predicted, outcome, finals, None, list(potentials.values()), adapt
             )
             state = map_arrays(lambda part: part[:-1], state)
             team[TEAM] = TeamSamples(state, outcome.live, target, {}, value=value)
@@ -117,7 +117,7 @@ class OnPolicyUpdate(Update):
             )
             if not team:
                 outcome, finals = own_outcome(own, 1.0), ~own.live & own.first[1:]
-                timed = {group: potentials[group]} if group in potentials else {}
+                timed = [potentials[group]] if group in potentials else []
                 advantage, target, value = self._estimate(
                     group, outputs[0], outcome, finals, ratio, timed, adapt
                 )
@@ -152,7 +152,7 @@ class OnPolicyUpdate(Update):
         outcome: Outcome,
         finals: Tensor,
         ratio: Tensor | None,
-        potentials: Mapping[str, Potential],
+        potentials: Sequence[Potential],
         adapt: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Each row's advantage, and by stream its value target and value on the critic's scale.
@@ -166,9 +166,12 @@ class OnPolicyUpdate(Update):
             factor = critic.reward_scale.update(as_samples(outcome.reward), live.flatten())
             critic.returns.rescale(factor)
         reward, value = outcome.reward / critic.reward_scale.unit, critic.returns.restore(predicted)
-        for potential in potentials.values():
-            shaping = potential.shaping.sum(2, keepdim=True) if group == TEAM else potential.shaping
-            reward[..., 0] += shaping / critic.reward_scale.unit[0]
+        if potentials:
+            unit, onward = critic.reward_scale.unit[0], outcome.discount * streams.gammas[0]
+            if adapt:
+                own = Outcome(outcome.reward[..., 0], onward, live)
+                fit_to_rollout(potentials, own, value[..., 0] * unit, settings.lam)
+            reward[..., 0] += shaping_of(potentials, live) / unit
         discount, counts = outcome.discount.unsqueeze(3) * streams.gammas, live.unsqueeze(3)
         lam: Lambda = settings.lam
         if streams.non_episodic is not None:
@@ -185,9 +188,6 @@ class OnPolicyUpdate(Update):
         else:
             advantage = gae(reward, discount, value, counts, lam)
             target = value[:-1] + advantage
-        for name, potential in potentials.items() if adapt else ():
-            error = (target - value[:-1])[..., 0] * critic.reward_scale.unit[0]
-            self.horizon.learn(name, potential, error)
         if adapt and settings.normalize_rewards:
             critic.observe(as_samples(target), live.flatten())
         target, value = critic.returns.forward(target), critic.returns.forward(value[:-1])

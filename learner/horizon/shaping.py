@@ -9,7 +9,7 @@ which a `HorizonValue` learns from the algorithm's errors. The algorithm gets th
 import logging
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,29 +17,65 @@ from torch import Tensor
 
 from learner.horizon.clock import RolloutClocks, count_steps
 from learner.horizon.watch import HorizonWatch
-from learner.inputs import batch_mean, in_chunks, policy_inputs, sum_of_means, team_outcome
+from learner.inputs import (
+    Outcome,
+    as_samples,
+    in_chunks,
+    mean_where,
+    policy_inputs,
+    sum_of_means,
+    team_outcome,
+)
 from learner.optimizer import Adam, gradients_of
+from learner.returns import gae
 from policies.model import Model
+from policies.networks.horizon import HorizonValue
 from policies.policy import Inputs
 from policies.spec import CLOCK_PART
-from rollout.batch import Demos, MultiAgentBatch, Rollout
+from rollout.batch import Batch, Demos, MultiAgentBatch, Rollout
 
 LR, MAX_GRAD_NORM = 1e-3, 10.0
 MINIBATCH, MOST_STEPS = 128, 32
-# The algorithm's own values move by the whole error at the same time.
-SHARE_OF_ERROR = 0.5
+# Until a network has taken this many steps, it makes this many passes over each rollout.
+FIRST_STEPS, FIRST_PASSES = 1000, 8
 
 
-class Potential(NamedTuple):
-    """One group's `Phi` and what it was computed from, `[T + 1, B, A, ...]`, and what it adds to
-    each reward, `[T, B, A]`. All are in the environment's units.
+class Potential:
+    """One group's `Phi` on some rows. `shaping [T, B, A]` is what it adds to each reward, in the
+    environment's units.
     """
 
-    value: Tensor
-    features: Tensor
-    clock: Tensor
-    live: Tensor
-    shaping: Tensor
+    def __init__(
+        self, network: HorizonValue, optimizer: Adam, features: Tensor, batch: Batch, gamma: Any
+    ) -> None:
+        self.network, self.optimizer, self.live = network, optimizer, batch.live
+        self.features, self.clock = as_samples(features), as_samples(batch.obs[CLOCK_PART])
+        self.discount = torch.where(batch.terminated, 0, gamma)
+        self.evaluate()
+
+    @torch.no_grad()
+    def evaluate(self) -> None:
+        self.value = self.network.forward(self.features, self.clock)
+        value = self.value.view(-1, *self.live.shape[1:])
+        self.shaping = torch.where(self.live, self.discount * value[1:] - value[:-1], 0)
+
+    @torch.enable_grad()
+    def learn(self, error: Tensor) -> None:
+        """`error [L, B, A]` is by how much the first `L` rows' targets exceed their values, in the
+        environment's units. A team has one error, `[L, B, 1]`, which its agents share.
+        """
+        network, optimizer, live = self.network, self.optimizer, self.live[: len(error)]
+        if error.shape != live.shape:
+            error = error / live.sum(2, keepdim=True).clamp(min=1)
+        count = live.numel()
+        target = self.value[:count] + torch.where(live, error, 0).flatten()
+        counts = live.flatten() & (self.clock[:count, 0] > 0)
+        order = torch.randperm(count, device=live.device)
+        for some in order.chunk(min(max(count // MINIBATCH, 1), MOST_STEPS)):
+            gap = network.forward(self.features[some], self.clock[some]) - target[some]
+            loss = mean_where(counts[some], (gap / network.unit).square())
+            loss = sum_of_means([(loss, counts[some])])
+            optimizer.apply(gradients_of(loss, list(optimizer.parameters.values())), LR, loss)
 
 
 class Horizon:
@@ -112,35 +148,11 @@ class Horizon:
                 paid = batch if self.model.config.team == "none" else team_outcome(rows, 1.0)
                 network.observe(paid.reward, paid.live)
             (features,) = in_chunks(partial(self._features, group), policy_inputs(batch))
-            clock = batch.obs[CLOCK_PART]
-            value = network.forward(features.flatten(0, 2), clock.flatten(0, 2))
-            value = value.view(batch.first.shape)
-            onward = torch.where(batch.terminated, 0, gamma * value[1:])
-            shaping = torch.where(batch.live, onward - value[:-1], 0)
-            found[group] = Potential(value, features, clock, batch.live, shaping)
+            found[group] = Potential(network, self._optimizers[group], features, batch, gamma)
         return found
 
     def _features(self, group: str, inputs: Inputs) -> list[Tensor]:
         return [self.model.horizon_features(group, inputs)]
-
-    @torch.enable_grad()
-    def learn(self, group: str, potential: Potential, error: Tensor) -> None:
-        """`error [L, B, A]` is by how much the first `L` rows' targets exceeded their values, in
-        the environment's units. A team has one for all its agents, who share it.
-        """
-        network, optimizer = self.model.horizon_values[group], self._optimizers[group]
-        value, features, clock, live = (x[: len(error)].flatten(0, 2) for x in potential[:4])
-        if self.model.config.team != "none":
-            error = error.expand(-1, -1, potential.live.shape[2]) / len(self.model.env_spec.agents)
-        error = torch.where(live, error.flatten(), 0)
-        # An error that all rows have is for the algorithm's values to take up.
-        target = value + SHARE_OF_ERROR * (error - batch_mean(live, error))
-        order = torch.randperm(len(live), device=live.device)
-        for some in order.chunk(min(max(len(live) // MINIBATCH, 1), MOST_STEPS)):
-            gap = (network.forward(features[some], clock[some]) - target[some]) / network.unit
-            mean = torch.where(live[some], gap, 0).square().sum() / live[some].sum().clamp(min=1)
-            loss = sum_of_means([(mean, live[some])])
-            optimizer.apply(gradients_of(loss, list(optimizer.parameters.values())), LR, loss)
 
     def to_arrays(self) -> dict[str, Any]:
         """The networks are the model's, and are saved with it."""
@@ -150,6 +162,32 @@ class Horizon:
         for group, moments in arrays.items():
             self._optimizer(group).load_arrays(moments)
             self._watches[group].horizon = self.model.horizons[group]
+
+
+def shaping_of(potentials: Sequence[Potential], live: Tensor) -> Tensor:
+    """What is added to the rewards of the rows `live`: one group's, or a team's, `[T, B, 1]`."""
+    return torch.stack([one.shaping.sum_to_size(live.shape) for one in potentials]).sum(0)
+
+
+def fit_to_rollout(
+    potentials: Sequence[Potential],
+    outcome: Outcome,
+    value: Tensor,
+    lam: float,
+    q: Tensor | None = None,
+) -> None:
+    """Fits them to what `value [T + 1, B, A]`, or the actions' `q`, leaves of the lambda-returns.
+
+    At first it does so several times over, as a policy may never try again what it has given up
+    while the values were wrong.
+    """
+    is_new = min(float(one.optimizer.state["step"]) for one in potentials) < FIRST_STEPS
+    for _ in range(FIRST_PASSES if is_new else 1):
+        reward = outcome.reward + shaping_of(potentials, outcome.live)
+        error = gae(reward, outcome.discount, value, outcome.live, lam)
+        for potential in potentials:
+            potential.learn(error if q is None else error + value[:-1] - q)
+            potential.evaluate()
 
 
 def shaped(

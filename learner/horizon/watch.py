@@ -68,7 +68,7 @@ class HorizonWatch:
         earlier = goes_on & (length > begin // 2) & (length <= begin)
         self._last = (self._last + self._sample(rows, last, ENDINGS))[-ENDINGS:]
         # Copies may run in step, so a short rollout gives only its share of the earlier rows.
-        share = min(math.ceil(ENDINGS * len(length) / begin), ENDINGS)
+        share = min(math.ceil(2 * ENDINGS * len(length) / begin), ENDINGS)
         self._earlier = (self._earlier + self._sample(rows, earlier, share))[-ENDINGS:]
         if len(self._last) == len(self._earlier) == ENDINGS:
             if _mistakable(np.array(self._last), np.array(self._earlier)):

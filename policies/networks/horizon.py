@@ -36,7 +36,7 @@ class HorizonValue(nn.Module):
         clock = clock.minimum(self.horizon)
         elapsed, nearness = clock / self.horizon, ((clock - self.horizon) / LAST_STEPS).exp()
         inputs = torch.cat([features, 2 * elapsed - 1, 2 * nearness - 1], dim=1)
-        return (elapsed * self.tower.forward(inputs) * self.unit).squeeze(1)
+        return ((clock > 0) * self.tower.forward(inputs) * self.unit).squeeze(1)
 
     @torch.no_grad()
     def observe(self, reward: Tensor, live: Tensor) -> None:

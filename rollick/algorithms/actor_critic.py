@@ -75,6 +75,7 @@ MAPPO = replace(
     PPO,
     critic="none",
     team="critic",
+    for_teams=True,
     defaults=replace(
         PPO.defaults,
         always={**PPO.defaults.always, **_TEAM},

@@ -110,6 +110,7 @@ R2D2 = replace(DQN, defaults=replace(_DQN, always=_APEX | {"model.memory": "gru"
 
 IQL = replace(
     DQN,
+    for_teams=True,
     defaults=replace(
         _DQN,
         always={**_DQN.always, "model.memory": "gru", "replay_size": 250_000},

@@ -50,6 +50,8 @@ class Algorithm:
     head: "HeadKind | type[Policy]" = "stochastic"
     critic: "CriticKind | type[Critic]" = "none"
     team: Team = "none"
+    for_teams: bool = False
+    """A Tuple of spaces is read as several agents, even if they share one reward."""
     exploration: Callable[[Any], Exploration] = _sample
     """How workers choose actions, from the settings. By default they draw from the policy."""
     rounds: bool = False
