@@ -15,7 +15,7 @@ from gymnasium.envs.registration import load_env_creator
 
 from policies.errors import UsageError
 from rollick.config import arguments, values
-from rollick.config.scalars import Unquoted
+from rollick.config.scalars import Written
 from rollick.config.types import as_whole
 from rollick.loading import user_code
 from rollick.loading.environments import MAKE_ARGUMENTS, Env, EnvSource, find_env, look_up
@@ -53,7 +53,7 @@ NO_ENV = ChosenEnv(
 def choose_env(env: Env | None, env_args: Mapping[str, Any], wrappers: list[Any]) -> ChosenEnv:
     target = _target(env)  # first, as its arguments' classes may be in files beside it
     limit: Any = env_args.get("max_episode_steps")
-    limit = limit.text if isinstance(limit, Unquoted) and limit.text != "None" else limit
+    limit = limit.text if isinstance(limit, Written) and limit.text != "None" else limit
     if isinstance(target, registration.EnvSpec) and type(limit) in (float, str):
         env_args = {**env_args, "max_episode_steps": as_whole("env_args.max_episode_steps", limit)}
     args = arguments.to_pass("env_args", env_args, _function(target) if env_args else None)

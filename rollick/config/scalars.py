@@ -1,4 +1,4 @@
-"""Reads an argument that was typed without quotes as its parameter's annotation says.
+"""Reads an argument that was typed in YAML as its parameter's annotation says.
 
 `no` is False for a bool and Norway for a str, and `1.10` is a number or a version.
 """
@@ -18,7 +18,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from policies.errors import UsageError
 from rollick.config import credentials
-from rollick.config.types import GROUPED, as_whole
+from rollick.config.types import GROUPED, GROUPED_BY_POINT, as_whole
 from rollick.loading import user_code
 
 SWITCHES = {"yes": True, "on": True, "no": False, "off": False}
@@ -33,27 +33,31 @@ LOOKS_LIKE_A_VALUE = re.compile(
 )
 
 
-class Unquoted:
-    """A value in YAML, with the `text` that was typed and the `usual` reading of that."""
+class Written:
+    """A value in YAML, with the `text` that was typed and the `usual` reading of that.
+
+    Text in quotes has what it would be `without_quotes`.
+    """
 
     text: str
     usual: Any
+    without_quotes: "Written | None" = None
 
 
-class _Int(Unquoted, int):
+class _Int(Written, int):
     pass
 
 
-class _Float(Unquoted, float):
+class _Float(Written, float):
     pass
 
 
-class _Text(Unquoted, str):
+class _Text(Written, str):
     pass
 
 
-def unquoted(text: str, usual: Any) -> Unquoted:
-    value: Unquoted = (
+def written(text: str, usual: Any) -> Written:
+    value: Written = (
         _Int(usual)
         if type(usual) is int
         else _Float(usual)
@@ -64,15 +68,15 @@ def unquoted(text: str, usual: Any) -> Unquoted:
     return value
 
 
-def as_saved(written: Any, saved: Any) -> Any:
+def as_saved(given: Any, saved: Any) -> Any:
     """Where a run's file has what its checkpoint has, that value stands as it was trained with."""
-    if isinstance(written, Unquoted):
-        return saved if repr(written.usual) == repr(saved) or written.text == saved else written
-    if isinstance(written, dict) and isinstance(saved, Mapping):
-        return {key: as_saved(item, saved.get(key)) for key, item in written.items()}
-    if isinstance(written, list) and isinstance(saved, list) and len(written) == len(saved):
-        return list(map(as_saved, written, saved))
-    return written
+    if isinstance(given, Written):
+        return saved if repr(given.usual) == repr(saved) or given.text == saved else given
+    if isinstance(given, dict) and isinstance(saved, Mapping):
+        return {key: as_saved(item, saved.get(key)) for key, item in given.items()}
+    if isinstance(given, list) and isinstance(saved, list) and len(given) == len(saved):
+        return list(map(as_saved, given, saved))
+    return given
 
 
 class Hint(typing.NamedTuple):
@@ -138,12 +142,15 @@ def _options(annotation: Any) -> tuple[Any, ...]:
     return () if annotation in (Any, object, inspect.Parameter.empty) else (annotation,)
 
 
-def read(value: Unquoted, hint: Hint, key: str) -> Any:
+def read(value: Written, hint: Hint, key: str) -> Any:
     """The one value that `value` can mean for its parameter. If there are two, it is refused."""
     text, usual = value.text, value.usual
     takes_text, takes_bool = hint.takes((str, os.PathLike)), hint.takes(bool)
     takes_float = hint.takes(float)
     takes_int = int in hint.options if hint.options else type(hint.default) is int
+    if value.without_quotes is not None:
+        is_no_text = hint.options and not takes_text and (takes_bool or takes_int or takes_float)
+        return read(value.without_quotes, hint, key) if is_no_text else text
     if text == "None":
         return text if takes_text and hint.options and NoneType not in hint.options else None
     if type(usual) is bool:
@@ -161,6 +168,8 @@ def read(value: Unquoted, hint: Hint, key: str) -> Any:
         return int(text.replace("_", ""))
     if type(usual) is float and takes_int and not takes_float and SCIENTIFIC.fullmatch(text):
         return int(usual) if usual.is_integer() else usual
+    if int in hint.options and not takes_float and GROUPED_BY_POINT.fullmatch(text):
+        raise _ambiguous(key, text, f"{text.replace('.', '')} or {usual}")
     if type(usual) is not str:
         return usual
     if text.lstrip("+-") == "inf":

@@ -29,7 +29,7 @@ from pydantic import BaseModel
 from policies.errors import UsageError
 from rollick.config import scalars
 from rollick.config.credentials import FromEnv
-from rollick.config.scalars import Hint, Unquoted
+from rollick.config.scalars import Hint, Written
 from rollick.loading import user_code
 from rollout.envs.draws import Integers, LogUniform, OneOf, Uniform
 
@@ -126,7 +126,7 @@ def encode(value: Any, within: tuple[int, ...] = ()) -> Any:
     kind = type(value)
     if isinstance(value, FromEnv):
         return {FROM_ENV: value.variable}
-    if isinstance(value, Unquoted):
+    if isinstance(value, Written):
         return encode(value.usual)
     if _is_plain_scalar(value):
         return value
@@ -233,14 +233,14 @@ def decode(
     `key` is its setting, for messages, and `find` turns a stored name into a class or function.
     `hint` says what its parameter takes, and `within` has the ids of the values that contain it.
     """
-    if isinstance(plain, Unquoted):
+    if isinstance(plain, Written):
         return scalars.read(plain, hint, key)
     if type(plain) not in (list, dict) or id(plain) in within:
         return plain
     within = (*within, id(plain))
 
     def part(item: Any, name: Any, key: str, hint: Hint) -> Any:
-        if type(item) in (list, dict) or isinstance(item, Unquoted):
+        if type(item) in (list, dict) or isinstance(item, Written):
             return decode(item, key, find, hint.of_item(name), within)
         return item
 

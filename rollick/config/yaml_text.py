@@ -18,7 +18,7 @@ DEEPEST = 20
 STR, INT, FLOAT, DATE, NULL = (
     f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "timestamp", "null")
 )
-UNQUOTED = "!unquoted"
+WRITTEN = "!written"
 TEXT_SETTINGS = "out", "start_from", "address", "demos"
 
 
@@ -53,13 +53,15 @@ class _Dumper(CSafeDumper):
         is_plain = text.isprintable() and not scalars.LOOKS_LIKE_A_VALUE.fullmatch(text)
         return self.represent_scalar(STR, text, style=None if is_plain else '"')
 
-    def represent_unquoted(self, value: scalars.Unquoted) -> yaml.ScalarNode:
+    def represent_written(self, value: scalars.Written) -> yaml.ScalarNode:
+        if value.without_quotes is not None:
+            return self.represent_scalar(STR, value.text, style='"')
         tag = self.resolve(yaml.ScalarNode, value.text, (True, False))
         return self.represent_scalar(tag, value.text)
 
 
 _Dumper.add_representer(str, _Dumper.represent_text)
-_Dumper.add_multi_representer(scalars.Unquoted, _Dumper.represent_unquoted)
+_Dumper.add_multi_representer(scalars.Written, _Dumper.represent_written)
 for _side in (_Loader, _Dumper):
     _side.add_implicit_resolver(
         FLOAT, re.compile(r"^[-+]?(\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
@@ -110,6 +112,7 @@ def parse(
 
 
 def _retag(loader: _Loader, node: yaml.Node, path: list[str]) -> None:
+    is_argument = any(name in ("wrappers", "losses") or is_arguments(name) for name in path)
     if isinstance(node, yaml.SequenceNode):
         for item in node.value:
             _retag(loader, item, path)
@@ -122,14 +125,17 @@ def _retag(loader: _Loader, node: yaml.Node, path: list[str]) -> None:
                     key.tag = STR
                 _read_as_decimal(key)
             _retag(loader, item, path + str(key.value).split("."))
+    elif isinstance(node, yaml.ScalarNode) and node.style and is_argument and node.tag == STR:
+        if re.fullmatch(r"(?i)-?\d+(\.\d+)?(e[-+]?\d+)?|true|false", node.value):
+            node.tag = WRITTEN
     elif isinstance(node, yaml.ScalarNode) and not node.style and path:
         if node.value != node.value.strip():  # a no-break space, from a web page
             node.value = node.value.strip()
-            node.tag = loader.resolve(yaml.ScalarNode, node.value, (True, False))
+            node.tag = _plain_tag(loader, node.value)
         if node.tag in (INT, FLOAT) and ":" in node.value:
             node.tag = STR
-        if any(name in ("wrappers", "losses") or is_arguments(name) for name in path):
-            node.tag = UNQUOTED if _is_open(node) else node.tag
+        if is_argument:
+            node.tag = WRITTEN if _is_open(node) else node.tag
         elif path[-1] in TEXT_SETTINGS and node.tag != NULL:
             node.tag = STR
         elif GROUPED_BY_POINT.fullmatch(node.value):
@@ -150,13 +156,22 @@ def _is_open(node: yaml.ScalarNode) -> bool:
     return node.tag in (INT, FLOAT, DATE) or node.value.lower() in scalars.SWITCHES
 
 
-def _unquoted(loader: _Loader, node: yaml.ScalarNode) -> scalars.Unquoted:
-    usual = yaml.ScalarNode(loader.resolve(yaml.ScalarNode, node.value, (True, False)), node.value)
+def _plain_tag(loader: _Loader, text: str) -> str:
+    return loader.resolve(yaml.ScalarNode, text, (True, False))
+
+
+def _written(loader: _Loader, node: yaml.ScalarNode) -> scalars.Written:
+    usual = yaml.ScalarNode(_plain_tag(loader, node.value), node.value)
     _read_as_decimal(usual)
-    return scalars.unquoted(node.value, loader.yaml_constructors[usual.tag](loader, usual))
+    value = scalars.written(node.value, loader.yaml_constructors[usual.tag](loader, usual))
+    if not node.style:
+        return value
+    quoted = scalars.written(node.value, node.value)
+    quoted.without_quotes = value
+    return quoted
 
 
-_Loader.add_constructor(UNQUOTED, _unquoted)
+_Loader.add_constructor(WRITTEN, _written)
 
 
 def odd_character(text: str) -> str | None:

@@ -46,6 +46,8 @@ class Code:
         return functools.reduce(getattr, name.split("."), self.module_at(place))
 
     def module_at(self, place: str) -> ModuleType:
+        if self.places[place] not in self.modules:
+            raise UsageError(f"The run lacks the source of {place}. Restore a copy of the run.")
         digest = hashlib.sha256(repr((self.places, self.modules)).encode()).hexdigest()[:12]
         package = user_code.STORED_PREFIX + digest
         if package not in sys.modules:

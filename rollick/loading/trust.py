@@ -17,7 +17,6 @@ from typing import Any
 from policies.config import NAMED_MODULES
 from policies.errors import UsageError
 from rollick.config import credentials, values
-from rollick.config.validation import merge
 from rollick.loading import user_code
 from rollick.loading.stored_code import Code, StoredClass, files_at
 
@@ -51,7 +50,7 @@ class Name:
             return user_code.defines(self.code.module_at(place), name, _is_users_module)
         if not (files := files_at(place)):
             return place.endswith(".py")  # whoever needs the file will say that it is missing
-        if not all(_is_own_file(place, file, run) for file in files):
+        if not all(_is_own_file(file, run) for file in files):
             return False
         return user_code.defines(user_code.module_at(place, self.text), name, _is_users_module)
 
@@ -78,7 +77,7 @@ class Source:
         places = {name: place for place, name in self.code.places.items()}
         return all(
             any(
-                file.is_file() and _is_own_file(name, file, run) and file.read_bytes() == text
+                file.is_file() and _is_own_file(file, run) and file.read_bytes() == text
                 for file in (Path(path), *files_at(places.get(name, name))[-1:])
             )
             for name, (path, text) in self.code.modules.items()
@@ -87,7 +86,7 @@ class Source:
 
 @dataclass(frozen=True)
 class Other:
-    """What is never the user's own: a host, a variable, a method to call, or an odd value."""
+    """What is never the user's own: a host, another run, a variable or a method to call."""
 
     key: str
     text: str
@@ -131,19 +130,20 @@ def _in_settings(settings: Values) -> Iterator[Item]:
                 for given in one if isinstance(one, Mapping) else [one]:
                     yield from _named(prefix + key, given)
         for given in section.get("opponents") or ():
-            is_script = isinstance(given, str) and re.search(r":\w+$", given) and "://" not in given
-            yield from (_named if is_script else _place)(f"{prefix}opponents", given)
+            if isinstance(given, str) and given != "random":
+                is_script = re.search(r":\w+$", given) and not os.path.exists(given)
+                kind = Name if is_script and "://" not in given else Other
+                yield kind(f"{prefix}opponents", given)
     yield from _named("callback", settings.get("callback"))
-    for key in ("start_from", "data"):
-        yield from _place(key, settings.get(key))
+    yield from _place("data", settings.get("data"))
     yield from _place("bc.demos", (settings.get("bc") or {}).get("demos"))
     for name, stream in (settings.get("rewards") or {}).items():
         if isinstance(stream, Mapping):
             yield from _named(f"rewards.{name}.signal", stream.get("signal"))
             yield from _place(f"rewards.{name}.demos", stream.get("demos"))
-    for key in ("address", "tracker"):
+    for key in ("start_from", "address", "tracker"):
         if settings.get(key) not in (None, "local"):
-            yield Other(key, f"{key} {settings[key]}")
+            yield Other(key, str(settings[key]))
 
 
 def _in_counters(counters: Values) -> Iterator[Item]:
@@ -167,7 +167,7 @@ def _named(key: str, given: Any, code: Code | None = None) -> Iterator[Item]:
 
 
 def _place(key: str, given: Any) -> Iterator[Item]:
-    """Another run or a Minari dataset may name code in its turn, and so may be no way around."""
+    """A URL, or a Minari dataset, which may name code in its turn."""
     if isinstance(given, str) and (re.match(r"\s*[\w+]{2,}:", given) or os.path.isdir(given)):
         yield Other(key, given)
 
@@ -187,7 +187,7 @@ def require(run: Path, items: Sequence[Item], trust: bool, given: Values | None 
     """
     if run.is_file() and run.parent.name == "checkpoints":
         run = run.parent.parent
-    asked = {item.text for item in items_of(merge(given or {}))}
+    asked = {item.text for item in items_of(given or {})}
     new = [item for item in items if item.text not in asked and not _is_known(item, run)]
     if trust:
         return _remember(run, new)
@@ -256,14 +256,13 @@ def _is_inside(file: Path, run: Path) -> bool:
     return file.resolve().is_relative_to(run.resolve())
 
 
-def _is_own_file(module: str, file: Path, run: Path) -> bool:
+def _is_own_file(file: Path, run: Path) -> bool:
     file = file.resolve()
     is_ours = any(map(file.is_relative_to, user_code.OUR_FOLDERS))
     # Python itself knows a standard library by this file, and there may be other Pythons about.
     is_standard = any((folder / "os.py").is_file() for folder in file.parents)
-    is_users = user_code.is_users_file(Path(module).name, str(file)) or module.endswith(".py")
     is_installed = "-packages" in str(file)
-    return is_users and not (is_ours or is_standard or is_installed or _is_inside(file, run))
+    return not (is_ours or is_standard or is_installed or _is_inside(file, run))
 
 
 def _is_users_module(name: str) -> bool:

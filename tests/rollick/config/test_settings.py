@@ -260,6 +260,9 @@ def argument(assignment):
         *[(f"{name}=1.10", 1.1) for name in ("rate", "bare", "word")],
         *[(f"{name}=1.10", "1.10") for name in ("version", "file")],
         ("count=1e3", 1000),
+        ("limit='12'", 12),
+        ("switch='false'", False),
+        ("bare='12'", "12"),
         ("rate=1e3", 1000.0),
         ("rate=-inf", -np.inf),
         ("mode=off", "off"),
@@ -281,7 +284,9 @@ def test_an_argument_is_read_as_its_parameter_says(assignment, value, caplog):
     assert repr(passed(assignment)) == repr(value) and not caplog.text
 
 
-@pytest.mark.parametrize("assignment", ["bare=no", "other=010", "rate=9,81", "bare={a: [on]}"])
+@pytest.mark.parametrize(
+    "assignment", ["bare=no", "other=010", "rate=9,81", "limit=1.200", "bare={a: [on]}"]
+)
 def test_an_argument_with_two_meanings_is_refused(assignment):
     with pytest.raises(UsageError, match=r"`env_args\.\w+(\.a)?` is .* in two ways"):
         passed(assignment)
