@@ -30,30 +30,42 @@ Arguments = ParamSpec("Arguments")
 Returned = TypeVar("Returned")
 
 
-def load(run: str | os.PathLike[str], best: bool = False) -> "Agent":
+def load(run: str | os.PathLike[str], best: bool = False, trust: bool = False) -> "Agent":
     """A run's latest or best policy, or a checkpoint file's. It needs no Ray or environment."""
     console.speak_up()
-    checkpoint = open_run(run, best)
-    if checkpoint.model_config.critic != "custom":
-        return _agent_of(restore_model(checkpoint))
-    with_critics = functools.cache(functools.partial(restore_model, checkpoint, True))
-    return _agent_of(restore_model(checkpoint), with_critics)
+    return agent_of(open_run(run, best, trust=trust))
+
+
+def agent_of(checkpoint: checkpoints.Checkpoint) -> "Agent":
+    # The agent keeps what it is made of, so that it can be pickled. It needs no more than this.
+    checkpoint = dataclasses.replace(
+        checkpoint,
+        settings={name: checkpoint.settings[name] for name in ("algo", "model")},
+        learner={"model": checkpoint.learner["model"]},
+        counters={},
+        trained_with={},
+    )
+    agent = _agent_of(restore_model(checkpoint), checkpoint.greedy)
+    agent._recipe = agent_of, (checkpoint,)
+    if checkpoint.model_config.critic == "custom":
+        agent._with_critics = functools.cache(functools.partial(restore_model, checkpoint, True))
+    return agent
 
 
 def from_arrays(
-    env_spec: EnvSpec, config: ModelConfig, arrays: Mapping[str, np.ndarray]
+    env_spec: EnvSpec, config: ModelConfig, arrays: Mapping[str, np.ndarray], greedy: bool = True
 ) -> "Agent":
     with ProcessState(ours=True):
         load_arrays(model := Model(env_spec, config), arrays)
-    return _agent_of(model.requires_grad_(False))
+    return _agent_of(model.requires_grad_(False), greedy)
 
 
-def _agent_of(model: Model, with_critics: Callable[[], Model] | None = None) -> "Agent":
+def _agent_of(model: Model, greedy: bool) -> "Agent":
     if not model.env_spec.table:
-        return Agent(model, with_critics)
+        return Agent(model, greedy)
     from rollick.table_agent import TableAgent
 
-    return TableAgent(model, with_critics)
+    return TableAgent(model, greedy)
 
 
 def restore_model(checkpoint: checkpoints.Checkpoint, custom_critics: bool = False) -> Model:
@@ -122,21 +134,31 @@ class Agent:
     With several agents, observations, masks and results are keyed as the environment keys them,
     and may cover only some. `state` is None at an episode's start, and afterwards what the last
     call returned. The agent itself keeps none, so threads can share it.
+
+    `greedy` is the checkpoint's mode. It holds for every call that does not give its own.
     """
 
-    def __init__(self, model: Model, with_critics: Callable[[], Model] | None = None) -> None:
-        self._with_critics = with_critics or (lambda: model)
+    def __init__(self, model: Model, greedy: bool = True) -> None:
+        self.greedy = greedy
+        self._with_critics: Callable[[], Model] = lambda: model
+        self._recipe: tuple[Callable[..., Agent], tuple[Any, ...]] | None = None
         self._model, self._env_spec = model, model.env_spec
         self._has_sets = any(part.kind == "set" for part in model.env_spec.parts)
         self._resized: dict[str, Agent] = {}
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It is built again from arrays and stored source, which another process may lack."""
+        model = self._model
+        make, args = self._recipe or (from_arrays, (model.env_spec, model.config, to_arrays(model)))
+        return make, args, {"greedy": self.greedy}
+
     @_acting
     def act(
-        self, obs: Any, state: Any = None, mask: Any = None, greedy: bool = True
+        self, obs: Any, state: Any = None, mask: Any = None, greedy: bool | None = None
     ) -> tuple[Any, Any]:
         """The action, and the state for the next call."""
         agent = self._sized_for([obs])
-        decisions = agent._decide([obs], [state], [mask], greedy)
+        decisions = agent._decide([obs], [state], [mask], self.greedy if greedy is None else greedy)
         return agent._actions(decisions, 1)[0], self._next_states(decisions, [state])[0]
 
     @_acting
@@ -145,7 +167,7 @@ class Agent:
         observations: Sequence[Any],
         states: Sequence[Any] | None = None,
         masks: Sequence[Any] | None = None,
-        greedy: bool = True,
+        greedy: bool | None = None,
     ) -> tuple[list[Any], list[Any], dict[str, Any]]:
         """`act` for several episodes at once, with `extras`.
 
@@ -157,6 +179,7 @@ class Agent:
         if not len(observations) == len(states) == len(masks):
             raise UsageError("Give one state and one mask for each observation, or None for all.")
         agent, items = self._sized_for(observations), len(observations)
+        greedy = self.greedy if greedy is None else greedy
         decisions = agent._decide(observations, states, masks, greedy)
         actions, states = agent._actions(decisions, items), self._next_states(decisions, states)
         return actions, states, agent._extras(decisions, items)
@@ -167,7 +190,8 @@ class Agent:
     ) -> Any:
         """The estimated discounted return from here, in the environment's own reward units.
 
-        With `model.clock`, `step` is the number of steps since the episode began.
+        `step` is the number of steps since the episode began. It matters with `model.clock`, and
+        where training found a horizon that the observation does not show.
         """
         if (agent := self._sized_for([obs])) is not self:
             return agent.value(obs, state, mask, global_state, step)

@@ -21,6 +21,7 @@ from rollick.loading.players import (
     teams_of,
 )
 from rollick.loading.probing import read_env
+from rollick.loading.same_observations import refuse_other_observations
 from rollick.loading.same_spaces import same_spaces
 from rollick.store.checkpoints import WITHOUT_ENV, Checkpoint
 from rollick.store.stored_run import open_run, open_without_run, required_env
@@ -30,7 +31,6 @@ from rollick.training.summary import summarize
 from rollout.envs.pool import Slot
 from rollout.episodes import Episode
 from rollout.evaluate import Evaluator
-from rollout.opponents import Side, Trained
 from rollout.scripts import Script
 
 PathLike = str | os.PathLike[str]
@@ -194,7 +194,7 @@ def match_of(
         name=source.name,
         make_env=source,
         env_spec=env_spec,
-        player=_side(player),
+        player=side_of(player),
         episodes=episodes,
         seed=how.seed,
         longest=values["eval"]["longest"],
@@ -204,9 +204,6 @@ def match_of(
         return match
     teams = teams_of(env_spec, trained.settings.get("teams") if trained else None)
     refuse_other_game(other, how.opponent, env_spec)
-    return dataclasses.replace(match, opponent=_side(other), teams=teams)
-
-
-def _side(player: Checkpoint | Script) -> Side:
-    side = side_of(player)
-    return Trained(side, player.greedy) if isinstance(side, Mapping) else side
+    if isinstance(other, Checkpoint):
+        refuse_other_observations(other, how.opponent, values, env_spec, how.trust)
+    return dataclasses.replace(match, opponent=side_of(other), teams=teams)

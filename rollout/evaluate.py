@@ -86,7 +86,7 @@ class Evaluator:
             played = [episode for step in self._steps() for episode in step.counted]
         return sorted(played, key=lambda episode: episode.number)
 
-    def steps(self) -> Iterator[Step]:
+    def steps(self) -> Generator[Step, None, None]:
         """Between two steps, the caller has its own generators and torch modes."""
         state, steps = ProcessState(self.seed), self._steps()
         try:

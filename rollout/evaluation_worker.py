@@ -12,6 +12,7 @@ from rollout.envs.watchdog import Watchdog
 from rollout.episodes import Episode
 from rollout.evaluate import MOST_COPIES, Evaluator, play_if_ending
 from rollout.opponents import Opposition, Trained
+from rollout.process_state import ProcessState
 from rollout.worker import WorkerConfig
 
 
@@ -26,7 +27,8 @@ class EvaluationWorker:
         self.opposition = opposition
         self.env_spec, self.config = env_spec, config
         compiled = choose_backend(config.backend)[0]
-        self.policies = make_policies(env_spec, model_config, config.precision, compiled)
+        with ProcessState(ours=True):
+            self.policies = make_policies(env_spec, model_config, config.precision, compiled)
         self.watchdog = Watchdog(config.step_timeout_s, interrupts=False)
         self.kept: tuple[object, Pool] | None = None  # a batched simulator is made only once
 

@@ -47,10 +47,6 @@ class Opposition:
     fixed: Sequence[Side]
     evaluated: Sequence[Side]
 
-    def __post_init__(self) -> None:
-        for sides in self.fixed, self.evaluated:
-            sides[:] = [Trained(one, True) if isinstance(one, Mapping) else one for one in sides]
-
 
 class Seats:
     """Our policy plays one team in each environment: at first the one that `games` numbers."""

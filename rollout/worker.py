@@ -36,6 +36,7 @@ from rollout.inference import PolicyRunner, acting_threads
 from rollout.opponents import Opponents, Opposition, Trained
 from rollout.process_state import Acting, ProcessState
 from rollout.sampling_trial import Trial, sampling_wins
+from rollout.time_limits import TimeLimits
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,8 @@ class WorkerConfig:
     one that hangs for `step_timeout_s` ends the process. Otherwise both end the run.
     `with_log_prob` may be off where the learner reads no log-probabilities, as from a replay.
     `device` is where it acts, and `auto` is that of its simulator's tensors. A rollout that was
-    gathered on a device of the type `keeps_on` stays there.
+    gathered on a device of the type `keeps_on` stays there. With `needs_final_masks`, the learner
+    bootstraps through the legal actions, so a truncation without a mask is refused.
     """
 
     envs_per_worker: int
@@ -60,6 +62,7 @@ class WorkerConfig:
     backend: Backend = "auto"
     device: str = "auto"
     keeps_on: str | None = None
+    needs_final_masks: bool = False
 
 
 class Worker:
@@ -104,6 +107,7 @@ class Worker:
         self.episode_tracker = EpisodeTracker(env_spec, envs)
         self_play = bool(opposition and opposition.self_play)
         self.game = GameWatch(env_spec, self_play) if len(env_spec.agents) > 1 else None
+        self.time_limits = TimeLimits()
         self.noise, self.serial = Noise(seed), 0
         # A worker with a process to itself has no caller whose state it must put back.
         self.process = nullcontext() if config.workers else ProcessState(seed)
@@ -116,6 +120,7 @@ class Worker:
         slot = Slot(envs, config.index, 0, bool(env_spec.batched))
         self.pool = Pool(name, made, count, spare if config.workers else None, self.watchdog, slot)
         self.pool.calls += calls
+        self.pool.needs_final_masks = config.needs_final_masks
         self.envs: Envs
         if make_vector:
             self.envs = BatchedEnvs(self.pool, env_spec)
@@ -137,6 +142,7 @@ class Worker:
         with ProcessState(ours=True):
             described = self.env_spec, self.model_config, self.config.precision
             self.on_device = networks = DevicePolicies(*described, device, seed)
+            self.acting = Acting(acting_threads(self.policies.values()))  # the GPU's precisions
         for group, runner in self.runners.items():
             runner.forward = partial(networks.forward_for_host, group, runner.policy)
         message, envs = f"Workers act on {device}.", self.envs
@@ -178,7 +184,6 @@ class Worker:
         seconds = {"stepping_s": stepping_s, "acting_s": playing_s - stepping_s}
         seconds["shipping_s"] = time.perf_counter() - began - playing_s
         notices, self.notices = self.notices, []
-        notices += [(logging.WARNING, message) for message in self.pool.new_notices()]
         return rollout, RolloutStats(
             steps,
             weights.version,
@@ -210,8 +215,10 @@ class Worker:
         if self.game:
             self.game.add_episodes(episodes)
         groups = {g: by_environment(one, len(self.slots)) for g, one in gatherer.take().items()}
+        if self.restarts:
+            groups = self.time_limits.settle(groups)
         rows = self._in_columns_time(groups)
-        count = int(rows.live.sum().cpu())
+        count = int(rows.live.sum().cpu()) + self.time_limits.left_out
         if rows.live.device.type != self.config.keeps_on:
             rows = map_arrays(snapshot, rows)
         return rows, count, episodes
@@ -296,7 +303,7 @@ class Worker:
             g: by_environment(buffer.batch, len(self.slots)) for g, buffer in self.buffers.items()
         }
         if self.restarts:
-            return self._in_columns_time(groups)
+            return self._in_columns_time(self.time_limits.settle(groups))
         if self.turns:  # columns keep their own time, so there are no joint rows
             live = np.any([batch.live.any(2) for batch in groups.values()], axis=0)
             return MultiAgentBatch(groups, {}, live, np.zeros_like(live))

@@ -17,6 +17,7 @@ from rollick.loading.environments import Env
 from rollick.loading.players import Player
 from rollick.store import places
 from rollout.batch import map_arrays
+from rollout.envs.base import GroupStep
 from rollout.evaluate import Evaluator, Step
 
 log = logging.getLogger("rollick")
@@ -77,7 +78,17 @@ class _AgentEpisode:
         self.spec, self.agent, self.observations = spec, agent, [obs]
         self.chosen: list[dict[str, Any]] = []
         self.rewards: list[float] = []
-        self.terminated = False
+        self.terminated, self.has_final = False, True
+        self.final_mask: np.ndarray | None = None
+
+    def hear(self, after: GroupStep, column: int) -> None:
+        """What came of its last action."""
+        self.observations.append(_row(after.obs, column))
+        self.rewards.append(after.reward[column])
+        self.terminated = bool(after.terminated[column])
+        self.has_final = after.unobserved is None or not after.unobserved[column]
+        is_filler = after.unmasked is not None and after.unmasked[column]
+        self.final_mask = None if after.mask is None or is_filler else after.mask[column].copy()
 
     def track(self) -> Track:
         """The episode as arrays. A last action that got no reward and observation is left out."""
@@ -87,7 +98,15 @@ class _AgentEpisode:
         )
         chosen["continuous"] = chosen["continuous"].clip(*self.spec.limits)
         reward = np.array(self.rewards, dtype=np.float32)
-        return Track(self.agent, obs, reward=reward, terminated=self.terminated, **chosen)
+        return Track(
+            self.agent,
+            obs,
+            reward=reward,
+            terminated=self.terminated,
+            has_final=self.has_final,
+            final_mask=self.final_mask,
+            **chosen,
+        )
 
 
 class _Recorder:
@@ -113,9 +132,7 @@ class _Recorder:
                     episodes[-1].chosen.append(_row(chosen, column))
                 waiting = episodes and len(episodes[-1].chosen) > len(episodes[-1].rewards)
                 if waiting and (after.present is None or after.present[column]):
-                    episodes[-1].observations.append(_row(after.obs, column))
-                    episodes[-1].rewards.append(after.reward[column])
-                    episodes[-1].terminated = bool(after.terminated[column])
+                    episodes[-1].hear(after, column)
 
     def tracks(self, env: int) -> list[Track]:
         return [

@@ -1,23 +1,29 @@
 """Plays runs and scripts on the same seeded episodes, and says which differences are noise."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from rollick.config import env_roles
-from rollick.config.env_settings import task_of
 from rollick.evaluation import Playing, match_of, script_settings
 from rollick.loading.players import find_script
 from rollick.store import checkpoints, paths
 from rollick.store.checkpoints import Checkpoint
 from rollick.store.object_store import parse_url
 from rollick.store.stored_run import apart_from_seed, required_env
-from rollick.training.intervals import around, half_width
+from rollick.tools.same_task import sources_of
+from rollick.training.intervals import (
+    around,
+    is_rate,
+    margins_of_episodes,
+    margins_of_gaps,
+    margins_of_runs,
+)
+from rollout.episodes import Episode
 
-log = logging.getLogger("rollick")
+# Rewards are float32, so returns that differ by less than this share may be equal.
+ROUNDING = 1e-6
 
 
 def compare(names: Sequence[str], episodes: int, **playing: Any) -> list[dict[str, Any]]:
@@ -26,22 +32,25 @@ def compare(names: Sequence[str], episodes: int, **playing: Any) -> list[dict[st
     found = dict.fromkeys(one for name in names for one in _runs_in(name))
     players = {name: how.open(name) for name in found}
     runs = {name: one for name, one in players.items() if isinstance(one, Checkpoint)}
-    values = next(iter(runs.values())).settings if runs else script_settings(how)
-    required_env(values["env"])
-    (chosen := env_roles.chosen(values)).announce()
-    for name, run in runs.items():
-        if task_of(run.settings) != task_of(values):
-            log.warning("%s has another environment, arguments or wrappers. It plays these.", name)
-
+    first = next(iter(runs.values())).settings if runs else script_settings(how)
+    required_env(first["env"])
+    own = {name: run.settings for name, run in runs.items()}
+    own |= {name: first for name in players if name not in runs}
+    sources = sources_of(own)
     # Every one is checked before the first plays.
-    matches = {n: match_of(one, chosen.source, values, episodes, how) for n, one in players.items()}
-    groups: dict[Any, dict[str, list[float]]] = {}
+    matches = {
+        name: match_of(
+            one, sources[name], first | {"wrappers": own[name]["wrappers"]}, episodes, how
+        )
+        for name, one in players.items()
+    }
+    groups: dict[Any, dict[str, list[Episode]]] = {}
     for name, match in matches.items():
         key: Any = apart_from_seed(runs[name].trained_with) if name in runs else name
         # The same seed again is another checkpoint or copy of a run, and no independent one.
         while name in runs and any(_same_seed(runs[name], runs[n]) for n in groups.get(key, ())):
             key = (key,)
-        groups.setdefault(key, {})[name] = [episode.score for episode in match.play()]
+        groups.setdefault(key, {})[name] = match.play()
     return rows_of(list(groups.values()))
 
 
@@ -58,29 +67,41 @@ def _runs_in(name: str) -> list[str]:
     return runs or [name]
 
 
-def rows_of(groups: Sequence[Mapping[str, Sequence[float]]]) -> list[dict[str, Any]]:
-    """Each group has every member's returns, episode by episode.
+def rows_of(groups: Sequence[Mapping[str, Sequence[Episode]]]) -> list[dict[str, Any]]:
+    """Each group has every member's episodes.
 
     The noise of a mean is that of its episodes plus that of its runs. A difference is taken
     episode by episode, which removes the luck that both had.
     """
-    tables = [np.array(list(group.values())) for group in groups]
-    top = max(tables, key=np.mean)
-    rows = []
+    tables = [np.array([[one.score for one in run] for run in group.values()]) for group in groups]
+    best = int(np.argmax([table.mean() for table in tables]))
+    top, rows = tables[best], []
     for group, table in zip(groups, tables, strict=True):
-        by_episode, by_run = table.mean(0), table.mean(1).tolist()
-        mean, gaps = float(table.mean()), (by_episode - top.mean(0)).tolist()
-        low, high = around(mean, half_width(by_episode.tolist(), by_run))
-        width = 0.0 if table is top else half_width(gaps, by_run, top.mean(1).tolist())
-        gap = mean - float(top.mean())
-        gap_low, gap_high = around(gap, width)
+        mean, of_runs = float(table.mean()), margins_of_runs(table.mean(1).tolist())
+        by_episode = table.mean(0).tolist()
+        if not is_rate(by_episode):  # successes that look alike may still be chance
+            by_episode = by_episode[: _period(list(group.values()))]
+        low, high = around(mean, margins_of_episodes(by_episode), of_runs)
+        distinct = _period([*group.values(), *groups[best].values()])
+        gap, gaps = mean - float(top.mean()), (table.mean(0) - top.mean(0))[:distinct].tolist()
+        of_gaps = margins_of_gaps(gaps, ROUNDING * max(np.abs(table).max(), np.abs(top).max()))
+        noises = of_gaps, of_runs, margins_of_runs(top.mean(1).tolist())
+        gap_low, gap_high = (0.0, 0.0) if table is top else around(gap, *noises)
         rows.append(
             {"name": ", ".join(group), "return_mean": mean, "low": low, "high": high}
-            | {"runs": list(group), "episodes": table.shape[1], "best": table is top}
+            | {"runs": list(group), "episodes": table.shape[1], "distinct_episodes": distinct}
+            | {"best": table is top}
             | {"difference": gap, "difference_low": gap_low, "difference_high": gap_high}
             | {"within_noise": table is not top and (gap_high is None or gap_high >= 0)}
         )
     return rows
+
+
+def _period(played: Sequence[Sequence[Episode]]) -> int:
+    """After how many episodes all that was played repeats, as in a fixed list of instances."""
+    marks = [[(e.start, e.length, e.returns) for e in same] for same in zip(*played, strict=True)]
+    periods = (n for n in range(1, len(marks) // 2 + 1) if marks[n] == marks[0])
+    return next((n for n in periods if marks[n:] == marks[:-n]), len(marks))
 
 
 def as_text(rows: Sequence[Mapping[str, Any]]) -> str:
@@ -93,6 +114,8 @@ def as_text(rows: Sequence[Mapping[str, Any]]) -> str:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = ["   ".join(map(str.ljust, line, widths)).rstrip() for line in cells]
     lines += ["", f"All played the same {rows[0]['episodes']} episodes."]
+    if (distinct := max(row["distinct_episodes"] for row in rows)) < rows[0]["episodes"]:
+        lines.append(f"They repeat after {distinct}, and repeats are no further evidence.")
     for row in rows[1:]:
         first, other = _short(rows[0]), _short(row)
         lines.append(

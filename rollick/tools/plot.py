@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from policies.errors import UsageError, nearest
-from rollick.store import places
+from rollick.store import pieces, places
 from rollick.store.folder import parse_metrics
 from rollick.store.object_store import Url
 from rollick.store.paths import METRICS
@@ -91,7 +91,7 @@ def _run_folders(path: Path) -> list[Path]:
 
 
 def _stage_starts(folder: Path, x: str) -> list[tuple[float, int]]:
-    lines = filter(None, map(parse_metrics, (folder / METRICS).read_bytes().splitlines()))
+    lines = filter(None, map(parse_metrics, pieces.read_metrics(folder).splitlines()))
     pairs = itertools.pairwise(line for line in lines if "stage" in line and x in line)
     return [(was[x], now["stage"]) for was, now in pairs if was["stage"] != now["stage"]]
 
@@ -99,7 +99,7 @@ def _stage_starts(folder: Path, x: str) -> list[tuple[float, int]]:
 def _points(folder: Path, x: str, metric: str) -> np.ndarray:
     """`[2, N]`. Lines without both numbers are passed over, as is the half line of a live run."""
     points, keys = [], {x}
-    for line in (folder / METRICS).read_bytes().splitlines():
+    for line in pieces.read_metrics(folder).splitlines():
         keys.update(metrics := parse_metrics(line) or {})
         with suppress(ValueError, LookupError, TypeError, OverflowError):
             point = float(metrics[x]), float(metrics[metric])

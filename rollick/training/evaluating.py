@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from policies.errors import RunError
 from rollick.config.schema import STAGE_EVAL
@@ -13,8 +13,11 @@ from rollick.runtime import POLL_S, Future, Handle, Lost, Runtime
 from rollick.store.checkpoints import Checkpoint
 from rollick.training.interrupts import Interrupts
 from rollick.training.plan import Plan
+from rollick.training.play_mode import PlayMode
 from rollick.training.steering import Steering
 from rollick.training.summary import summarize
+from rollout.episodes import refuse_crashes
+from rollout.sampling_trial import Trial
 
 SIDE_BY_SIDE = 8
 
@@ -65,7 +68,9 @@ class Evaluations:
         build: Callable[[], Any],
         steering: Steering,
         interrupts: Interrupts,
+        resumed: Checkpoint | None = None,
     ) -> None:
+        self.mode = PlayMode(plan, resumed)
         self._plan, self._runtime, self._build = plan, runtime, build
         self._steering, self._interrupts = steering, interrupts
         settings = plan.settings
@@ -97,29 +102,60 @@ class Evaluations:
         with _naming_evaluation(), self._interrupts.abandoning():  # `workers` 0 plays here
             episodes = {
                 prefix: self._runtime.call(
-                    worker, "evaluate", *how, source, self._copies(source), True
+                    worker, "evaluate", *how, source, self._copies(source), self.mode.greedy
                 )
                 for prefix, source in sources.items()
             }
         return Request(worker, episodes, stage)
+
+    def try_sampling(
+        self, worker: Handle, weights: Future, trial: Trial, *, last: bool, evaluating: bool
+    ) -> bool | None:
+        """Whether sampling wins. It gives None rather than hold up or fail the save after it."""
+        # Such an evaluation plays in training's own environment if it must, so this may too.
+        may_cut = evaluating and not (self.parallel or self._plan.envs.evaluation)
+        how = weights, trial, self._copies(None) or 1, last, may_cut
+        try:
+            with self._interrupts.abandoning():
+                wins = self._runtime.call(worker, "try_sampling", *how)
+            self._wait_for(wins)
+            return cast(bool | None, self._runtime.get(wins))
+        except KeyboardInterrupt:
+            if not self._interrupts.cause:
+                raise
+        except RunError as error:
+            log.warning("Sampling could not be compared with greedy play. %s", error)
+        return None
 
     def _copies(self, source: EnvSource | None) -> int | None:
         settings = self._plan.settings
         played = source or self._steering.source
         return settings.eval.envs or default_copies(played, settings.envs_per_worker)
 
-    def scores(self, request: Request) -> dict[str, float]:
-        """Waits for the `eval_` metrics. There are none if the worker is lost."""
-        while not self._runtime.wait([request.last], POLL_S):
+    def _wait_for(self, future: Future) -> None:
+        while not self._runtime.wait([future], POLL_S):
             if self._interrupts.cause:
                 raise KeyboardInterrupt
+
+    def scores(self, request: Request) -> dict[str, float]:
+        """Waits for the `eval_` metrics. There are none if the worker is lost, or an episode
+        does not end.
+        """
+        self._wait_for(request.last)
         scores: dict[str, float] = {}
         try:
             if request.worker is self._own:
                 self._runtime.get(self._built)
             for prefix, episodes in request.episodes.items():
                 with _naming_evaluation():
-                    summary = summarize(self._plan.env_spec, self._runtime.get(episodes))
+                    refuse_crashes(played := self._runtime.get(episodes))
+                if not played:
+                    log.warning(
+                        "An evaluation has no score, as one of its episodes did not end. Set "
+                        "`eval.longest` to the number of steps that are to be scored."
+                    )
+                    return {}
+                summary = summarize(self._plan.env_spec, played)
                 scores |= {prefix + name: x for name, x in summary.items() if isinstance(x, float)}
         except Lost as error:
             log.warning("An evaluation was lost with its worker, and is left out. %s", error)

@@ -1,40 +1,93 @@
-"""95% confidence intervals of means, by Student's t. The driver uses this."""
+"""95% confidence intervals of means. The driver uses this."""
 
 import math
 from collections.abc import Sequence
-from statistics import NormalDist, variance
+from statistics import NormalDist, fmean, stdev
+from typing import NamedTuple
 
+Z = NormalDist().inv_cdf(0.975)
 # The 97.5% quantile of t, for 1 to 4 degrees of freedom. The series below is too coarse there.
 FEW = 12.706, 4.303, 3.182, 2.776
 
 
-def half_width(*samples: Sequence[float]) -> float | None:
-    """For a sum or difference of the means of independent `samples` (Welch 1947).
+class Margins(NamedTuple):
+    """How far an interval reaches from its mean."""
 
-    A sample of one value adds nothing. If all are such, nothing is known of the noise.
+    below: float
+    above: float
+
+
+def is_rate(scores: Sequence[float]) -> bool:
+    return set(scores) <= {0, 1}
+
+
+def margins_of_episodes(scores: Sequence[float]) -> Margins | None:
+    if len(scores) > 1 and is_rate(scores):
+        rate = fmean(scores)
+        return Margins(_below_rate(rate, len(scores)), _below_rate(1 - rate, len(scores)))
+    return _margins(scores)
+
+
+def _margins(scores: Sequence[float]) -> Margins | None:
+    """None if all are equal, as nothing then says how far a rare episode may lie from them.
+
+    Student's interval is too short on the side of a long tail, where a higher mean also means a
+    higher variance. As in Wilson's for a rate, each end here allows for the variance at that end.
     """
-    terms = [(variance(one) / len(one), len(one) - 1) for one in samples if len(one) > 1]
-    if not terms:
+    count, mean = len(scores), fmean(scores)
+    if min(scores) == max(scores):
         return None
-    if not (total := sum(term for term, _ in terms)):
+    error = stdev(scores) / math.sqrt(count)
+    slope = sum((x - mean) ** 3 for x in scores) / sum((x - mean) ** 2 for x in scores)
+    # A sample understates its skew, so one standard error is added on either side.
+    shifts = (Z**2 * max(side * slope + error, 0) / (2 * count) for side in (-1, 1))
+    return Margins(*(shift + math.hypot(shift, t_quantile(count - 1) * error) for shift in shifts))
+
+
+def _below_rate(rate: float, count: int) -> float:
+    """By Wilson's score interval, with the correction for whole numbers."""
+    if not rate:
         return 0.0
-    freedom = 1 / sum((term / total) ** 2 / count for term, count in terms)
-    return t_quantile(max(math.floor(freedom + 1e-9), 1)) * math.sqrt(total)
+    least, weight = rate - 0.5 / count, Z**2 / count
+    spread = math.sqrt(weight * least * (1 - least) + weight**2 / 4)
+    return rate - (least + weight / 2 - spread) / (1 + weight)
+
+
+def margins_of_gaps(gaps: Sequence[float], rounding: float) -> Margins | None:
+    """For differences on the same episodes. If all are equal up to `rounding`, a share that did
+    not come up may go the other way as far. That is the sign test, which needs six.
+    """
+    if len(gaps) < 2:
+        return None
+    if max(gaps) - min(gaps) <= rounding:
+        unseen = 1 - 0.025 ** (1 / len(gaps))
+        return Margins(*[2 * unseen * abs(gaps[0])] * 2) if abs(gaps[0]) > rounding else None
+    return _margins(gaps)
+
+
+def margins_of_runs(means: Sequence[float]) -> Margins | None:
+    """By Student's t. None unless there are several that differ."""
+    if min(means) == max(means):
+        return None
+    return Margins(*[t_quantile(len(means) - 1) * stdev(means) / math.sqrt(len(means))] * 2)
+
+
+def around(mean: float, *noises: Margins | None) -> tuple[float | None, float | None]:
+    """The interval of a mean with these independent `noises`, or None if none is known."""
+    if not (known := [one for one in noises if one is not None]):
+        return None, None
+    below, above = (math.hypot(*side) for side in zip(*known, strict=True))
+    return mean - below, mean + above
 
 
 def t_quantile(freedom: int) -> float:
     """The 97.5% quantile, by Fisher's series in the inverse of `freedom`."""
     if freedom <= len(FEW):
         return FEW[freedom - 1]
-    z = NormalDist().inv_cdf(0.975)
     terms = (
-        (z**3 + z) / 4,
-        (5 * z**5 + 16 * z**3 + 3 * z) / 96,
-        (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384,
-        (79 * z**9 + 776 * z**7 + 1482 * z**5 - 1920 * z**3 - 945 * z) / 92160,
+        (Z**3 + Z) / 4,
+        (5 * Z**5 + 16 * Z**3 + 3 * Z) / 96,
+        (3 * Z**7 + 19 * Z**5 + 17 * Z**3 - 15 * Z) / 384,
+        (79 * Z**9 + 776 * Z**7 + 1482 * Z**5 - 1920 * Z**3 - 945 * Z) / 92160,
     )
-    return z + sum(term / freedom**power for power, term in enumerate(terms, 1))
-
-
-def around(mean: float, width: float | None) -> tuple[float | None, float | None]:
-    return (None, None) if width is None else (mean - width, mean + width)
+    return Z + sum(term / freedom**power for power, term in enumerate(terms, 1))

@@ -6,16 +6,14 @@ from statistics import fmean, pstdev
 from typing import Any
 
 from policies.spec import EnvSpec
-from rollick.training.intervals import around, half_width
+from rollick.training.intervals import around, margins_of_episodes
 from rollout.episodes import Episode
-
-MOST_INFO_KEYS = 32
 
 
 def summarize(env_spec: EnvSpec, played: Sequence[Episode]) -> dict[str, Any]:
     played = sorted(played, key=lambda episode: episode.number)
     scores = [episode.score for episode in played]
-    low, high = around(fmean(scores), half_width(scores))
+    low, high = around(fmean(scores), margins_of_episodes(scores))
     result: dict[str, Any] = {
         "return_mean": fmean(scores),
         "return_std": pstdev(scores),
@@ -26,6 +24,8 @@ def summarize(env_spec: EnvSpec, played: Sequence[Episode]) -> dict[str, Any]:
         "returns": scores,
         "lengths": [episode.length for episode in played],
     }
+    if crashed := sum(episode.crashed for episode in played):
+        result["crashed"] = crashed / len(played)
     if played[0].result is not None:
         for name, outcome in ("wins", 1), ("draws", 0.5), ("losses", 0):
             result[name] = fmean(episode.result == outcome for episode in played)
@@ -36,8 +36,13 @@ def summarize(env_spec: EnvSpec, played: Sequence[Episode]) -> dict[str, Any]:
 
 
 def info_means(infos: Iterable[Mapping[str, float] | None]) -> dict[str, float]:
-    """Each key's mean over the episodes that gave it."""
-    found = defaultdict(list)
+    """Each key's mean over the episodes that gave it. A flag, which is only ever 0 or 1, is false
+    where it is missing, so its mean is its share of all episodes.
+    """
+    infos, found = list(infos), defaultdict(list)
     for key, value in (item for info in infos if info for item in info.items()):
         found[key].append(value)
-    return {f"info_{key}": fmean(found[key]) for key in sorted(found)[:MOST_INFO_KEYS]}
+    return {
+        f"info_{key}": sum(values) / len(infos) if set(values) <= {0, 1} else fmean(values)
+        for key, values in sorted(found.items())
+    }

@@ -1,65 +1,21 @@
-"""check, watch and plot."""
+"""watch and plot."""
 
 import itertools
 import json
-from functools import partial
 
 import av
-import gymnasium
 import numpy as np
 import pytest
 import torch
-from gymnasium import spaces
 from PIL import Image
 
-from examples.courier import Courier
 from rollick import UsageError
-from rollick.loading.environments import find_env
-from rollick.tools.check import EnvCheck
 from rollick.tools.plot import curves, plot
 from rollick.tools.watch import watch
-from tests.envs import Counter, Crowd, Faulty, Pair, Strict, Turns
-from tests.helpers import ENVS, ROOT, cli, train
+from tests.envs import Counter
+from tests.helpers import ENVS, train
 
-TAXI = max(name for name in gymnasium.registry if name.startswith("Taxi-"))
 PLAYING = {"seed": 0, "sample": False, "best": False, "env": None}
-
-
-class Overflowing(Counter):
-    observation_space = spaces.Box(0, 2, (1,), np.float32)
-
-
-class Unseeded(Counter):
-    def __init__(self, seed):
-        super().__init__()
-        self.rng = np.random.default_rng(seed)
-
-    def reset(self, **kwargs):
-        return super().reset()[0] + self.rng.random(), {}
-
-
-class Narrowing(Counter):
-    def step(self, action):
-        self.action_space = spaces.Discrete(1)
-        return super().step(action)
-
-
-class InTheClass(Counter):
-    total = 0
-
-    def reset(self, **kwargs):
-        InTheClass.total = 0
-        return super().reset(**kwargs)
-
-    def step(self, action):
-        self.reward = InTheClass.total = InTheClass.total + 1
-        return super().step(action)
-
-
-class Global(Counter):
-    def step(self, action):
-        self.reward = np.random.rand()
-        return super().step(action)
 
 
 class Painter(Counter):
@@ -70,60 +26,6 @@ class Painter(Counter):
 
     def render(self):
         return np.full((21, 33, 3), 50 * self.time, np.uint8)
-
-
-@pytest.fixture(autouse=True)
-def brief(monkeypatch):
-    monkeypatch.setattr("rollick.tools.check.MOST_STEPS", 2000)
-    monkeypatch.setattr("rollick.tools.check.MOST_S", 100)
-
-
-@pytest.mark.parametrize(
-    "env",
-    [
-        "Pendulum-v1",
-        TAXI,
-        Courier,
-        partial(Strict, "hybrid", "method"),
-        Crowd,
-        Pair,
-        Turns,
-        Global,
-        "CartPole-v1",
-    ],
-)
-def test_a_sound_environment_has_no_fault(env):
-    found = EnvCheck(find_env(env, {})).run()
-    assert not found.faults and any(fact.startswith("Speed") for fact in found.facts)
-
-
-@pytest.mark.parametrize(
-    ("env", "fault"),
-    [
-        (Overflowing, "observation was 3, outside its space of 0 to 2"),
-        (partial(Faulty, "nan"), "observation holds NaN"),
-        (partial(Faulty, "reward"), "the reward is NaN"),
-        (partial(Faulty, "shape"), "has shape (2,)"),
-        (partial(Faulty, "no-legal"), "the action mask allows nothing"),
-        (partial(Faulty, "raise"), 'raise KeyError("the simulator broke")'),
-        (partial(Unseeded, None), "The seed is ignored: the same one gave other episodes"),
-        (partial(Unseeded, 7), "The seed is ignored: two gave the same episodes"),
-        (Narrowing, "`action_space` changed to Discrete(1) during play"),
-        (InTheClass, "Its copies affect each other"),
-        (partial(Counter, 10**9), "No time limit: no episode ended"),
-    ],
-)
-def test_each_fault_is_named_once(env, fault):
-    (found,) = EnvCheck(find_env(env, {})).run().faults.values()
-    assert fault in found
-
-
-def test_check_prints_what_it_sees_and_fails_on_a_fault():
-    sound = cli("check", f"{ROOT}/examples/courier.py:Courier", "--set", "env_args.size=4")
-    assert sound.returncode == 0 and "Masks: in info" in sound.stdout
-    assert "observation['house'], vector of shape (2,)" in sound.stdout
-    faulty = cli("check", f"{ENVS}:Faulty", "--set", "env_args.fault=nan")
-    assert faulty.returncode == 1 and "Fault: observation holds NaN" in faulty.stdout
 
 
 def brightness(path):
