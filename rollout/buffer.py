@@ -51,7 +51,6 @@ class RolloutBuffer:
     ) -> None:
         """One step: what was observed and remembered, what was chosen, and what came of it."""
         batch, row = self.batch, self.row
-        batch.live[row] = before.live
         if choice.continuous.size:
             batch.continuous[row] = choice.continuous
         if choice.discrete.size:
@@ -59,7 +58,7 @@ class RolloutBuffer:
         if choice.log_prob is not None:
             batch.log_prob[row] = choice.log_prob
         batch.reward[row] = after.reward
-        batch.terminated[row] = after.terminated
+        batch.live[row], batch.terminated[row] = _live_and_terminated(before, after)
         self.row += 1
         self._observe(after)
 
@@ -107,10 +106,8 @@ class RestartBuffer:
     def write(
         self, before: GroupStep, state: RecurrentState, choice: Choice, after: GroupStep
     ) -> None:
-        live, terminated = before.live, after.terminated
-        if after.unobserved is not None:  # for TimeLimits to settle
-            live, terminated = live & ~after.unobserved, terminated | after.unobserved
-        fields = {"live": live, "reward": after.reward, "terminated": terminated & before.live}
+        live, terminated = _live_and_terminated(before, after)
+        fields = {"live": live, "reward": after.reward, "terminated": terminated}
         at = self._places()
         for field, values in (fields | dict(zip(_CHOSEN, choice, strict=True))).items():
             if values is not None and values.size:
@@ -219,6 +216,13 @@ class TurnBuffer:
     @property
     def full(self) -> bool:
         return self.rows is not None and bool(self.rows.max() == self.unroll)
+
+
+def _live_and_terminated(before: GroupStep, after: GroupStep) -> tuple[np.ndarray, np.ndarray]:
+    """Only a step with no successor is terminated and not live, for TimeLimits to settle."""
+    if after.unobserved is None:
+        return before.live, after.terminated & before.live
+    return before.live & ~after.unobserved, (after.terminated | after.unobserved) & before.live
 
 
 def _put_rows(at: np.ndarray, to: np.ndarray, rows: np.ndarray) -> None:

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from policies.parts import Part, follow
+from policies.parts import Part, follow, name_of
 from policies.spaces import read_controls
 from policies.spec import EnvSpec, Spec
 from rollick.algorithms.registry import find_algorithm
@@ -361,8 +361,9 @@ def _bounds(part: Part, space: spaces.Space[Any]) -> np.ndarray | None:
     """The lowest and highest values, laid out and rounded as the part's own are."""
     if not isinstance(space, spaces.Box):
         return None
+    dtype = np.float64 if part.wide else np.float32
     with np.errstate(over="ignore"):
-        return part.arrange(np.array([space.low, space.high]).astype(np.float32))
+        return part.arrange(np.array([space.low, space.high]).astype(dtype))
 
 
 def _checksum(time_step: TimeStep, before: int) -> int:
@@ -386,6 +387,8 @@ def _described(name: str, env_spec: EnvSpec) -> Iterator[str]:
         for part in spec.parts:
             layout = ", channels last" if part.channels_last else ", channels first"
             yield f"  Sees {part}{layout if part.kind == 'image' else ''}"
+        for path in spec.left_out:
+            yield f"  Leaves out {name_of('observation', path)}, which must stay constant"
         yield from (f"  Chooses {control}" for control in spec.controls)
         yield f"  Masks: {'in ' + MASK_PLACES[spec.mask] if spec.mask else 'none'}"
     yield from (f"Global {part}" for part in env_spec.state)

@@ -198,4 +198,6 @@ def _paid(reward: np.ndarray) -> GroupStep:
 
 def can_gather(host: BatchedEnvs, device: torch.device) -> bool:
     is_listed = any(part.sequence for part in host.env_spec.parts)
-    return host.simulator.device == device and host.simulator.steps_raw and not is_listed
+    has_constants = any(spec.left_out for spec in host.env_spec.groups.values())
+    is_tensors = host.simulator.device == device and not (is_listed or has_constants)
+    return is_tensors and host.simulator.steps_raw

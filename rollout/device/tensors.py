@@ -168,7 +168,7 @@ class TensorEnvs:
                 wrong = ~((x > -1) & (x < 256))
                 self._note(f"{part.name} has pixels outside 0 to 255", wrong, counts)
             return x.to(torch.uint8, copy=True)
-        x = x.float()
+        x = x.double() if part.wide else x.float()
         self._note(f"{part.name} holds NaN or infinity", ~x.isfinite(), counts)
         return x.nan_to_num(0, 0, 0)
 

@@ -25,6 +25,7 @@ class BatchedEnvs:
 
     def reset(self, seeds: Sequence[int]) -> TimeStep:
         """The simulator takes the first seed for all its copies."""
+        self.env_spec = self.env_spec.afresh()
         self.current = self.pool.begin(0, self._start, seeds[0])
         if self.simulator.count != len(seeds):
             raise UsageError(
@@ -129,7 +130,7 @@ class BatchedEnvs:
             obs, masks = [], []
             for agent, own in zip(spec.agents, seen, strict=True):
                 try:
-                    obs.append(spec.encode_batch(own, len(live)))
+                    obs.append(spec.encode_batch(own, len(live), agent))
                     masks.append(self._mask(spec, own, self._own(view.mask, agent), live))
                 except BadValue as error:
                     raise RunError(blamed(self.pool.name, [agent], error)) from None

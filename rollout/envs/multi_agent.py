@@ -27,6 +27,7 @@ class MultiAgentEnvs:
         self.live: list[Any] = []
 
     def reset(self, seeds: Sequence[int]) -> TimeStep:
+        self.env_spec = self.env_spec.afresh()
         starts = [self.pool.begin(index, self._start, seed) for index, seed in enumerate(seeds)]
         self.live = [()] * len(starts)
         return self._time_step(starts, [])
@@ -86,6 +87,10 @@ class MultiAgentEnvs:
         present = np.array([game_step.obs.get(agent) is not None for game_step, agent in cells])
         live = np.array([agent in game_step.live for game_step, agent in cells])
         mask, unmasked = self._masks(spec, cells) if spec.mask else (None, None)
+        terminated, unobserved = np.array([a in m.terminated for m, a in cells]), None
+        if any(game_step.unobserved for game_step in game_steps):
+            unobserved = np.array([agent in game_step.unobserved for game_step, agent in cells])
+            terminated &= ~unobserved
         return GroupStep(
             obs=_observations(spec, cells, present),
             mask=mask,
@@ -94,11 +99,12 @@ class MultiAgentEnvs:
             reward=finite_rewards(
                 [game_step.rewards.get(agent, 0.0) for game_step, agent in cells]
             ),
-            terminated=np.array([agent in game_step.terminated for game_step, agent in cells]),
+            terminated=terminated,
             present=np.array([a in m.obs for m, a in cells])
             if self.env_spec.kind == "turns"
             else None,
             given=[game_step.obs.get(agent) for game_step, agent in cells],
+            unobserved=unobserved,
             unmasked=unmasked,
         )
 
@@ -122,11 +128,11 @@ def _observations(
 ) -> dict[str, np.ndarray]:
     """Zeros stand for an agent that is not there."""
     if all_true(present):
-        return spec.encode([game_step.obs[agent] for game_step, agent in cells])
+        return spec.encode([m.obs[agent] for m, agent in cells], [agent for _, agent in cells])
     obs = {p.name: np.zeros((len(cells), *p.stored_shape), p.dtype) for p in spec.parts}
     if rows := np.flatnonzero(present).tolist():
         try:
-            found = spec.encode([cells[row][0].obs[cells[row][1]] for row in rows])
+            found = _observations(spec, [cells[row] for row in rows], present[rows])
         except BadValue as error:
             raise BadValue(rows[error.index], str(error)) from None
         for name, part in found.items():

@@ -28,7 +28,8 @@ class GameStep(NamedTuple):
     """By agent. `obs` covers those with a new observation, and `masks` the live or truncated.
 
     `rewards` and `terminated` are for each agent's latest action. With nobody live it is over, and
-    `info` has the numbers in the last infos. Nothing here is shared with the environment.
+    `info` has the numbers in the last infos. Of the `terminated`, the `unobserved` were in fact
+    truncated then, with no final observation. Nothing here is shared with the environment.
     """
 
     obs: Mapping[Any, Any]
@@ -38,6 +39,7 @@ class GameStep(NamedTuple):
     rewards: Mapping[Any, Any]
     terminated: Collection[Any]
     info: dict[str, float] | None = None
+    unobserved: Collection[Any] = ()
 
 
 class Game:
@@ -141,10 +143,12 @@ class ParallelGame(Game):
         cut = self._flagged("truncations", truncations) - ended
         live = set(self.env.agents) - ended - cut
         # Only a truncation with a final observation can be bootstrapped from.
-        if cut:
-            cut = {agent for agent in cut if obs.get(agent) is not None}
+        unobserved = {agent for agent in cut if obs.get(agent) is None} if cut else cut
+        cut = cut - unobserved
         masks = self._masks(live, cut, obs, infos)
         game_step = GameStep(obs, masks, live, live - acted, rewards, acted - live - cut)
+        if unobserved and not live:
+            game_step = game_step._replace(unobserved=unobserved & acted)
         if live or all(type(info) is dict and not info for info in infos.values()):
             return game_step
         by_agents = [info for info in infos.values() if isinstance(info, Mapping)]

@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import spaces
 
 from policies.errors import UsageError
-from policies.parts import BadValue, snapshot
+from policies.parts import BadValue, Part, snapshot
 from policies.roles import Roles
 from policies.spaces import PLAIN, read_parts, read_spec
 from policies.spec import MASK_KEY, Batching, EnvSpec, Spec, Stack, flatten_mask
@@ -105,8 +105,9 @@ def _batched(env: Any, roles: Roles, share: bool, team: bool) -> EnvSpec:
         kind: Any = "parallel" if isinstance(done, dict) else "tuple"
         blind = {agent: (spaces.Discrete(1), *one[1:]) for agent, one in agents.items()}
         if team or _pays_each_agent(simulator, EnvSpec(kind, _groups(blind, PLAIN, False)), view):
+            roles = roles.with_examples(*(view.obs[agent] for agent in agents))
             return EnvSpec(kind, _groups(agents, roles, share), batched=batching)
-    spec = read_spec((None,), *both, source(view.obs), roles)
+    spec = read_spec((None,), *both, source(view.obs), roles.with_examples(view.obs))
     spec.encode_batch(view.obs, simulator.count)
     return EnvSpec("single", {"group_0": spec}, batched=batching)
 
@@ -151,9 +152,9 @@ def _gymnasium(name: str, env: Any, roles: Roles, share: bool, team: bool) -> En
                 masks[i] = split_team_mask(env, i, masks[i], source)
         if team or _rewards_each_agent(env, masks):
             agents = {i: (observations[i], actions[i], source) for i, source in enumerate(sources)}
-            return EnvSpec("tuple", _groups(agents, roles, share))
+            return EnvSpec("tuple", _groups(agents, roles.with_examples(*obs), share))
         obs, info = reset_values(env.reset(seed=0))
-    info = read_info(info)
+    info, roles = read_info(info), roles.with_examples(obs)
     spec = read_spec((None,), observations, actions, mask_source(env, obs, info), roles)
     _check(name, spec, None, obs, find_mask(spec, env, obs, info))
     return EnvSpec("single", {"group_0": spec}, stack=_stack(env, spec))
@@ -210,12 +211,14 @@ def _pettingzoo(name: str, env: Any, roles: Roles, share: bool) -> EnvSpec:
             source = "observation"
         agents[agent] = (observations, env.action_space(agent), source)
     state = () if turns else _state_space(env)
-    groups = _groups(agents, roles, share)
+    groups = _groups(agents, roles.with_examples(*obs.values()), share)
     for spec in groups.values():
         for agent in (one for one in spec.agents if obs.get(one) is not None):
             mask = find_mask(spec, env, obs[agent], infos[agent])
             _check(name, spec, agent, obs[agent], mask)
-    parts = read_parts(state, "state", roles) if isinstance(state, spaces.Space) else ()
+    parts: tuple[Part, ...] = ()
+    if isinstance(state, spaces.Space):
+        parts = read_parts(state, "state", roles.with_examples(env.state()))
     return EnvSpec("turns" if turns else "parallel", groups, parts)
 
 
@@ -259,6 +262,6 @@ def _groups(agents: Mapping[Any, tuple[Any, ...]], roles: Roles, share: bool) ->
 def _check(name: str, spec: Spec, agent: Any, obs: Any, mask: Any) -> None:
     """Refuses a first observation or mask that does not fit."""
     with blame(name, [agent], UsageError):
-        spec.encode([obs])
+        spec.encode([obs], [agent])
         if spec.mask:
             spec.encode_masks([mask])

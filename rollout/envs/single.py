@@ -28,12 +28,13 @@ from rollout.envs.returned import (
 
 class SingleAgentEnvs:
     def __init__(self, pool: Pool, env_spec: EnvSpec) -> None:
-        self.pool = pool
+        self.pool, self.env_spec = pool, env_spec
         ((self.group, self.spec),) = env_spec.groups.items()
         self.all_legal = np.ones(sum(self.spec.branches), dtype=bool)
         self.restarting: list[bool] = []
 
     def reset(self, seeds: Sequence[int]) -> TimeStep:
+        self.spec = self.env_spec.afresh().groups[self.group]
         rows = _Rows(len(seeds), self.all_legal)
         for index, seed in enumerate(seeds):
             rows.begin(index, *self.pool.begin(index, self._start, seed))

@@ -110,6 +110,22 @@ def test_a_reward_that_comes_only_at_the_limit_is_learned(algo, tmp_path):
     assert rollick.evaluate(tmp_path, 32, env=env, greedy=True)["return_mean"] == 1
 
 
+@pytest.mark.parametrize(("bonus", "steps"), [(0, 2), (5, 3)])
+def test_pettingzoo_may_truncate_without_observations(bonus, steps):
+    class Closing(CorneredParallel):
+        def step(self, actions):
+            self.time = (self.time + 1) % 3
+            if self.time:
+                return {"a": [0.0]}, {"a": 1}, {}, {}, {"a": {"action_mask": [1, 0]}}
+            self.agents = []
+            return {}, {"a": 1 + bonus}, {"a": False}, {"a": True}, {}
+
+    rows = rounds(*parts("vdn", Closing), 1).rows
+    for flags in (rows, *rows.groups.values()):
+        assert flags.live[:4, 0].sum() == steps
+        assert (flags.live & flags.terminated)[:4, 0].sum() == bool(bonus)
+
+
 def without_final_mask(kind, info):
     class Bare(kind):
         def step(self, action):
