@@ -84,7 +84,7 @@ class EnvCheck:
             values = settings.to_dict() | {"workers": None}
             slot = Slot(settings.envs_per_worker)
             log.info("Making %s.", name)
-            team = find_algorithm(settings.algo)[1].team != "none"
+            team = find_algorithm(settings.algo)[1].for_teams
             self.env_spec = read_env(self.source, settings.model.roles(), values, slot, True, team)
             self.facts += _described(name, self.env_spec)
             self._play()
