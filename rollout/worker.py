@@ -311,6 +311,9 @@ class Worker:
             name: np.array([row.state[name] for row in joint_rows]) for name in joint_rows[0].state
         }
         live = np.array([row.live for row in joint_rows[:-1]])
+        if self.env_spec.kind == "parallel":
+            groups = self.time_limits.settle(groups)
+            live &= np.any([batch.live.any(2) for batch in groups.values()], axis=0)
         return MultiAgentBatch(
             groups, state, live, np.array([row.terminated for row in joint_rows[1:]])
         )
