@@ -256,7 +256,7 @@ def decode(
     if tag == FROM_ENV and len(plain) == 1:
         return scalars.from_env(plain[tag], hint, key)
     if tag == "$choice" and type(plain[tag]) is list:
-        content = [decode(item, key, find, hint, within) for item in plain[tag]]
+        content: Any = [decode(item, key, find, hint, within) for item in plain[tag]]
     else:
         content = decode(plain[tag], key, find, CONTENT_HINTS.get(tag, hint), within)
     with _restoring(key):

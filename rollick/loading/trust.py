@@ -105,13 +105,15 @@ def items_of(
     settings: Values, code: Values | None = None, counters: Values | None = None
 ) -> list[Item]:
     """What whole or partial `settings` name, with a checkpoint's stored `code` and `counters`."""
-    model, code = dict(settings.get("model") or {}), code or {}
+    model: Values = settings.get("model") or {}
+    code = code or {}
     items: list[Item] = []
     for name in NAMED_MODULES:
         key, given, args = f"model.{name}", model.get(name), model.get(f"{name}_args")
         source = Code(**code[name]) if name in code else None
         if isinstance(given, StoredClass):
-            given, source = given.reference, given.code
+            source = given.code
+            given = given.reference
         items += [Source(key, source)] if source and source.modules else []
         items += [*_named(key, given, source), *_tagged(args, f"{key}_args", source)]
     if "algorithm" in code and (source := Code(**code["algorithm"])).modules:
