@@ -3,6 +3,7 @@
 import logging
 import threading
 import uuid
+from collections import Counter
 from contextlib import contextmanager
 
 import boto3
@@ -16,10 +17,12 @@ from rollick.store import pieces
 class Server:
     """`before(method, path)` and `after(method, path)` see each request. If one returns true, the
     client gets an error, which for `after` is in place of the answer to a request that worked.
+    `before` may return the error's status. `received` counts bytes, by a file's name up to its dot.
     """
 
     def __init__(self):
         self.before = self.after = lambda method, path: False
+        self.received, self.conditional = Counter(), True
         self._moto, self._one_at_a_time = create_backend_app("s3"), threading.Lock()
         self.bucket, self.port = f"runs-{uuid.uuid4().hex[:8]}", 0
         self.start()
@@ -32,12 +35,16 @@ class Server:
 
     def __call__(self, environ, start_response):
         request = environ["REQUEST_METHOD"], environ["PATH_INFO"]
-        if not self.before(*request):
+        if not self.conditional:
+            environ = {k: x for k, x in environ.items() if not k.startswith("HTTP_IF_")}
+        if not (status := self.before(*request)):
             with self._one_at_a_time:  # moto's conditional writes are not atomic
                 answer = Response.from_app(self._moto, environ, buffered=True)
+                stem = request[1].rpartition("/")[2].partition(".")[0]
+                self.received[stem] += int(environ.get("CONTENT_LENGTH") or 0)
             if not self.after(*request):
                 return answer(environ, start_response)
-        return Response(status=503)(environ, start_response)
+        return Response(status=429 if status == 429 else 503)(environ, start_response)
 
     def start(self):
         self._server = make_server("127.0.0.1", self.port, self, threaded=True)
@@ -57,6 +64,10 @@ class Server:
 
     def read(self, key):
         return self.client.get_object(Bucket=self.bucket, Key=key)["Body"].read()
+
+    def read_metrics(self, run):
+        there = self.names(f"{run}/")
+        return pieces.read(lambda n: n in there and self.read(f"{run}/{n}"), "metrics.jsonl")
 
     def write(self, key, content):
         self.client.put_object(Bucket=self.bucket, Key=key, Body=content)

@@ -31,6 +31,11 @@ def lacks_module(who: str, node: str, module: str) -> UsageError:
     )
 
 
+def _misses_gpu(error: Exception) -> bool:
+    is_hidden = OWN_RAY not in os.environ and not ray.get_gpu_ids()
+    return is_hidden and "No CUDA GPUs are available" in str(error)
+
+
 class Host:
     role: Role
     part: Any = None
@@ -73,6 +78,11 @@ class Host:
             if isinstance(cause, ImportError):
                 raise UsageError(
                     f"The {self.role} on the node {node} fails to import: {cause}"
+                ) from None
+            if self.role != "learner" and _misses_gpu(error):
+                raise UsageError(
+                    f"{error}\nOn a cluster, a worker sees only a GPU that Ray gave it. Give each "
+                    "a share, as with `worker_resources.GPU` 0.25."
                 ) from None
             if cause and OWN_RAY not in os.environ:
                 raise RunError(

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from rollick.runtime import actors, host
 from tests.cluster.hosts import Hosts
 from tests.cluster.runs import ray_command
 
@@ -34,3 +35,14 @@ def hosts(machine, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(machine))  # where `ray up` caches what it has read
     yield hosts
     hosts.close()
+
+
+@pytest.fixture(autouse=True)
+def gpus_on_paper(monkeypatch):
+    """A node's GPUs here only attract the learners of this process's runs, which use the CPU."""
+
+    class Learner(host.Learner):
+        def _prepare(self):
+            pass
+
+    monkeypatch.setattr(actors, "Learner", Learner)

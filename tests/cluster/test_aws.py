@@ -46,6 +46,9 @@ def test_workers_come_from_zero_are_replaced_and_go_again(config, cloud, hosts, 
     given = settings("appo", hosts.shared, max_workers=2, steps=10**8, out="night", resume=True)
     given |= {"algo": "appo", "env": "checkout/tests/cluster/simulator.py:Simulator"}
     submit = "submit", file, "examples/submit.py", "--"
+    refused = ray_command(*submit, "algo=ppo", "env=CartPole-v1", cwd=ROOT, check=False)
+    assert "the run has no `out`" in refused
+    given["device"] = "cpu"  # the head has no real GPU
     pool = ThreadPoolExecutor()
     submitted = pool.submit(ray_command, *submit, *as_pairs(given), cwd=ROOT, check=False)
     pool.shutdown(wait=False)

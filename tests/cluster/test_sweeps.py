@@ -31,10 +31,12 @@ def test_a_node_without_the_drivers_disk_needs_an_object_store(machine, s3):
         """
 steps: 600
 env_args.reads: true
+env_args.pay: 3
 env_files: [pay.txt]
 sweep:
   seeds: [0, 1]
-  grid: {env_args.pay: [3, 1]}
+  grid: {lr: [0.003, 0.001]}
+  metric: lr
   early_stopping: {after_steps: 200}
 """,
     )
@@ -55,7 +57,8 @@ sweep:
     assert done.returncode == 0, done.stderr
     s3.download("sweep", out := machine / "fetched")
     found = [(one["status"], one["score"]) for one in outcomes(out)]
-    assert found == [("done", 30)] * 2 + [("stopped", 10)] * 2, done.stderr
+    assert found == [("done", 0.003)] * 2 + [("stopped", 0.001)] * 2, done.stderr
+    assert metrics(out / "trial-000")[-1]["return_mean"] == 30
     assert (out / "curves.png").exists()
     assert f"env: {app}/sim.py:Paid" in (out / "trial-000/config.yaml").read_text()
 
@@ -64,5 +67,5 @@ def test_a_trial_whose_process_dies_does_not_end_the_sweep(tmp_path):
     command = prepare(tmp_path, "steps: 100\nsweep: {grid: {env_args.pay: [-2, 1]}}")
     done = cli(*command, "--out", "out", cwd=tmp_path, timeout=600)
     assert done.returncode == 0, done.stderr
-    assert [one["status"] for one in outcomes(tmp_path / "out")] == ["done", "failed"]
+    assert [one["status"] for one in outcomes(tmp_path / "out")] == ["failed", "done"]
     assert re.search("trial-000 failed: (The actor|its process) died", done.stdout), done.stdout

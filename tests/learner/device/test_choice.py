@@ -88,37 +88,59 @@ def test_staging_reports_its_error_once_and_never_runs_on_the_cpu(runner):
     assert announce("not a rollout") == []
 
 
-# Ray is told of a GPU whether or not there is one. The first probe holds it, as another job.
+# Ray is told of two GPUs, which torch cannot use. The first probe holds both, as another job.
 SHARED_GPU = """
 import os, sys, time, ray, rollick
 from contextlib import ExitStack
-from rollick.runtime import cluster, host
+from rollick.config.resolve import check
+from rollick.runtime import cluster, host, placement
+from tests.envs import Counter
 from tests.helpers import small
 
 del cluster.LOCAL_ENVIRONMENT[cluster.OWN_RAY]
+os.environ["CUDA_VISIBLE_DEVICES"] = "98,99"
 start = ray.init
-ray.init = lambda *args, **options: start(*args, **options, num_gpus=1)
+ray.init = lambda *args, **options: start(*args, **options, num_gpus=2)
 
 @ray.remote(num_cpus=0)
 class Probe(host.Learner):
     def visible(self):
         return os.environ.get("CUDA_VISIBLE_DEVICES")
 
+class Seeing(Counter):
+    def step(self, action):
+        assert os.getpid() == driver or os.environ["CUDA_VISIBLE_DEVICES"] == ""
+        return super().step(action)
+
+def train(name, **settings):
+    try:
+        out, settings = f"{sys.argv[1]}/{name}", small("ppo", **settings)
+        rollick.train("ppo", Seeing, steps=50, workers=1, out=out, settings=settings)
+    except rollick.UsageError as error:
+        print(name, error)
+
+driver = os.getpid()
 with ExitStack() as stack:
     cluster._start_local(stack, 3)
-    other = Probe.options(num_gpus=1).remote()
-    print(repr(ray.get(other.visible.remote())))
-    print(repr(ray.get(Probe.remote().visible.remote())))
+    acting = check({"algo": "ppo", "workers": 3, "worker_device": "cuda"})
+    print(placement.Placement(acting, False).options("worker")["num_gpus"])
+    train("idle")
+    other = Probe.options(num_gpus=2).remote()
+    print(sorted(ray.get(other.visible.remote()).split(",")))
     while ray.available_resources().get("GPU"):
         time.sleep(0.05)
-    rollick.train("ppo", "CartPole-v1", steps=50, workers=1, out=sys.argv[1], settings=small("ppo"))
+    train("unshared", worker_device="cuda")
+    train("beside")
 """
 
 
-def test_the_learner_keeps_off_a_gpu_that_ray_gave_to_another_job(tmp_path):
+def test_actors_use_the_gpus_that_ray_gave_them_and_no_other(tmp_path):
     command = [sys.executable, "-c", SHARED_GPU, tmp_path]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.split()[:2] == ["'0'", "''"]
+    share, idle, visible, unshared = done.stdout.splitlines()
+    assert share == "0.333" and visible == "['98', '99']"
+    assert idle.startswith("idle Ray gave the learner a GPU") and "set `device` to cpu" in idle
+    assert unshared.startswith("unshared") and "`worker_resources.GPU`" in unshared
     assert "No GPU is free" in done.stderr and "computes on the CPU, because" in done.stderr
-    assert metrics(tmp_path)[-1]["device_cuda"] == 0
+    assert metrics(tmp_path / "beside")[-1]["device_cuda"] == 0

@@ -1,5 +1,6 @@
 """The cluster files, as Ray's own validator reads them."""
 
+import json
 import subprocess
 import sys
 
@@ -8,7 +9,8 @@ import yaml
 from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.autoscaler.v2.instance_manager.config import AutoscalingConfig
 
-from tests.helpers import ROOT, metrics
+import rollick
+from tests.helpers import ROOT, metrics, train
 
 
 def validated(name):
@@ -66,6 +68,25 @@ def test_the_submitted_script_continues_a_run_only_when_asked(tmp_path):
     assert submit("steps=1", "resume=true").returncode == 0
     before = metrics(tmp_path / "run")
     assert "already holds a run" in submit("resume=false").stderr
-    assert "`resume` is true or false" in submit("resume").stderr
+    assert "`resume` is true or false" in submit("resume=night").stderr
     assert submit(f"steps={before[-1]['steps'] + 1}", "resume=true").returncode == 0
     assert metrics(tmp_path / "run")[:-1][: len(before)] == before
+
+
+@pytest.mark.parametrize("place", ["cluster.yaml", "examples/ssh_cluster.yaml", "a pod"])
+def test_a_run_needs_an_out_where_the_disk_goes_with_the_cluster(place, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    if place == "a pod":
+        monkeypatch.setenv("RAY_CLUSTER_NAME", "rollick")
+        monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "unused")
+    else:
+        config = yaml.safe_load((ROOT / place).read_text())
+        (tmp_path / "ray_bootstrap_config.yaml").write_text(json.dumps(config))
+    if "ssh" in place:
+        assert train(None, "ppo", "CartPole-v1", 1).out.parent == tmp_path / "runs"
+        return
+    with pytest.raises(rollick.UsageError, match=r"has no `out`. Set `out` to .* s3://"):
+        train(None, "ppo", "CartPole-v1", 1)
+    assert not (tmp_path / "runs").exists()
+    assert train("night", "ppo", "CartPole-v1", 1).out == tmp_path / "night"

@@ -149,6 +149,26 @@ class TestOnTheUsersRay:
             rollick.train("ppo", Counter, steps=2000, workers=1, out=tmp_path, settings=settings)
         assert checkpoints.latest(tmp_path).learner["steps"] == metrics(tmp_path)[-1]["steps"] > 0
 
+    def test_a_file_that_sets_the_default_device_may_hold_a_network_too(self, tmp_path):
+        (tmp_path / "sim.py").write_text(
+            textwrap.dedent("""
+            import os, torch
+            from tests.envs import Counter
+            if "RAY_JOB_ID" in os.environ:
+                torch.set_default_device("meta")
+            class Sim(Counter):
+                def step(self, action):
+                    self.reward = int(torch.zeros(1).is_meta)
+                    return super().step(action)
+            def network(inputs):
+                return torch.nn.Linear(inputs, 4)
+            """)
+        )
+        settings = small("ppo", model__network=f"{tmp_path}/sim.py:network", eval__every_steps=50)
+        given = {"steps": 100, "workers": 1, "out": tmp_path / "run", "settings": settings}
+        last = rollick.train("ppo", f"{tmp_path}/sim.py:Sim", **given).metrics
+        assert last["updates"] and last["return_mean"] == last["eval_return_mean"] == 3
+
     def test_a_close_that_fails_in_a_worker_gets_a_warning(self, tmp_path, caplog):
         driver = os.getpid()
 
@@ -178,9 +198,13 @@ class TestOnTheUsersRay:
             rollick.train("ppo", module.Env, workers=1, out=tmp_path)
 
 
-def test_workers_build_what_only_the_users_script_defines(tmp_path):
+def test_workers_build_what_only_the_users_script_defines_also_without_sh(tmp_path):
+    """Nor has Windows these signals. On Linux, Ray itself starts its actors through bash."""
+    (tmp_path / "bash").symlink_to(shutil.which("bash"))
     (tmp_path / "beside.py").write_text("LENGTH = 7")
     script = """
+        import signal
+        del signal.SIGALRM, signal.SIGHUP
         import gymnasium, rollick, torch
         from gymnasium.envs.classic_control import PendulumEnv
 
@@ -199,7 +223,8 @@ def test_workers_build_what_only_the_users_script_defines(tmp_path):
     (tmp_path / "script.py").write_text(textwrap.dedent(script))
     (tmp_path / "elsewhere").mkdir()
     command = [sys.executable, tmp_path / "script.py"]
-    assert subprocess.check_output(command, cwd=tmp_path / "elsewhere").split()[-1] == b"7.0"
+    options = {"cwd": tmp_path / "elsewhere", "env": os.environ | {"PATH": str(tmp_path)}}
+    assert subprocess.check_output(command, **options).split()[-1] == b"7.0"
 
 
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP"])

@@ -102,8 +102,8 @@ def test_resume_passes_over_a_damaged_checkpoint_and_sets_newer_metrics_aside(tm
 def test_replay_is_saved_or_refilled_before_learning(saved, tmp_path, caplog):
     before = train(tmp_path, "apex", save_replay=saved, warmup=100).metrics
     after = rollick.resume(tmp_path, steps=before["steps"] + 40).metrics
-    assert (after["updates"] > before["updates"]) == saved
-    assert ("was not saved, so it is refilled" in caplog.text) != saved
+    assert (after["updates"] > before["updates"]) == (saved is not False)
+    assert ("was not saved, so it is refilled" in caplog.text) == (saved is False)
 
 
 @pytest.mark.parametrize(

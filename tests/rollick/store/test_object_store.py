@@ -1,17 +1,21 @@
 """Runs and files at URLs."""
 
+import io
 import json
 import shutil
 import threading
 import time
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import rollick
-from rollick.store import checkpoints, lease, object_store, uploads
+from rollick.store import checkpoints, lease, object_store, pieces, places, uploads
+from rollick.store.folder import RunFolder
 from rollick.store.object_store import StoredFolder, StoreError, parse_url
 from rollick.tools.plot import curves
 from tests.helpers import assert_same, cli, metrics, parts, rounds, small, train, wait_for
@@ -144,8 +148,15 @@ def test_training_goes_on_while_an_upload_hangs(s3, tmp_path):
     assert checkpoints.latest(s3.download("run", tmp_path)).learner["steps"] == last["steps"]
 
 
-def test_after_every_request_the_store_holds_a_run_that_resumes(s3, tmp_path):
-    copies = []
+def test_after_every_request_the_store_holds_a_run_that_resumes(s3, tmp_path, monkeypatch):
+    copies, save = [], checkpoints.msgpack_files.save
+
+    def save_slowly(*arguments):
+        save(*arguments)
+        time.sleep(0 if len(copies) > 8 else 0.1)  # the uploader looks between a save's files
+
+    monkeypatch.setattr(checkpoints.msgpack_files, "save", save_slowly)
+    monkeypatch.setattr(uploads, "PIECE_BYTES", 2000)
 
     def copy(method, path):
         if method in ("PUT", "POST", "DELETE") and ".lease" not in path:
@@ -235,7 +246,12 @@ def test_a_second_driver_is_refused_while_the_first_lives(s3):
     assert follow(s3.url("run"), listen).reason == "callback"
 
 
-def test_of_drivers_that_wait_for_a_dead_one_exactly_one_gets_the_lease(s3, monkeypatch):
+@pytest.mark.parametrize("conditional", [True, False])
+def test_of_drivers_that_wait_for_a_dead_one_exactly_one_gets_the_lease(
+    conditional, s3, monkeypatch
+):
+    s3.conditional = conditional
+    monkeypatch.setattr(lease, "RENEW_EVERY_S", 0.2 if conditional else 1)
     monkeypatch.setattr(lease, "LASTS_S", 4)
     folder = StoredFolder(parse_url(s3.url("run")))
     began = time.monotonic()
@@ -270,3 +286,97 @@ def test_a_renewal_whose_answer_is_lost_does_not_cost_the_lease(s3):
     held.confirm()
     held.release()
     assert dropped and not s3.names()
+
+
+def line_at(steps):
+    return {"steps": steps, "time_s": float(steps)} | {f"info_{i}": i / 7 for i in range(20)}
+
+
+def test_a_long_run_sends_what_is_new_and_every_reader_gets_it_all(s3, tmp_path, monkeypatch):
+    monkeypatch.setattr(uploads, "PIECE_BYTES", 1000)
+    monkeypatch.setattr(uploads, "METRICS_EVERY_S", 0)
+    with places.run_to_write(s3.url("run"), exists=False) as place:
+        folder = RunFolder(place, {"algo": "ppo"})
+        for steps in range(1, 21):
+            before = s3.received["metrics"]
+            folder.report(line_at(steps))
+            wait_for(lambda before=before: s3.received["metrics"] > before)
+        wanted = (place.path / "metrics.jsonl").read_bytes()
+        wait_for(lambda: s3.read_metrics("run") == wanted)
+        assert s3.received["metrics"] < 2 * len(wanted)
+        with places.metrics_to_read(s3.url("run")) as copy:
+            assert len(list(copy.glob("metrics.jsonl.*"))) > 5
+            assert pieces.read_metrics(copy) == wanted
+    assert s3.names("run/metrics") == [".jsonl"] and s3.read("run/metrics.jsonl") == wanted
+    copy = s3.download("run", tmp_path / "copy")
+    assert s3.received["events"] < 3 * sum(one.stat().st_size for one in copy.glob("events.*"))
+    shown = EventAccumulator(str(copy)).Reload().Scalars("time_s")
+    assert [one.step for one in shown] == list(range(1, 21))
+
+
+@pytest.mark.parametrize("at_url", [True, False], ids=["at its URL", "copied to a disk"])
+def test_a_resume_cuts_a_chain_of_pieces_in_little_memory(at_url, s3, tmp_path, monkeypatch):
+    monkeypatch.setattr(pieces, "BLOCK_BYTES", 2**16)
+    lines = [(json.dumps(line_at(steps)) + "\n").encode() for steps in range(1, 4001)]
+    (tmp_path / "run").mkdir()
+    for first, last in (0, 3970), (3970, 3980), (3980, 3990), (3990, 4000):
+        name = pieces.name_of("metrics.jsonl", sum(map(len, lines[:first])))
+        s3.write(f"run/{name}", content := b"".join(lines[first:last]))
+        (tmp_path / "run" / name).write_bytes(content)
+    s3.received.clear()
+    with places.run_to_write(s3.url("run") if at_url else "run", exists=True) as place:
+        folder = RunFolder(place, {"algo": "ppo"})
+        folder.rewind(3975, 3975.0)
+        tracemalloc.start()
+        folder.report(line_at(3976))
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    run = s3.download("run", tmp_path / "copy") if at_url else tmp_path / "run"
+    assert (run / "metrics.jsonl").read_bytes() == (wanted := b"".join(lines[:3976]))
+    assert (run / "metrics.superseded.jsonl").read_bytes() == b"".join(lines[3975:])
+    assert not list(run.glob("metrics.jsonl.*"))
+    assert s3.received["metrics"] < len(wanted) / 50
+    assert at_url or peak < len(wanted) / 4  # the server's memory would count too
+
+
+def test_a_replay_that_the_run_discards_leaves_the_store(s3):
+    train(url := s3.url("run"), "dqn", ENV, 48, save_replay=True)
+    assert s3.names("run/checkpoints/replay")
+    with places.run_to_write(url, exists=True) as place:
+        (place.path / "checkpoints/replay.msgpack").unlink()
+    assert not s3.names("run/checkpoints/replay")
+
+
+def test_an_upload_may_take_longer_than_a_silence(s3, monkeypatch):
+    monkeypatch.setattr(object_store, "SILENCE_S", 0.5)
+    folder = StoredFolder(parse_url(s3.url("run")))
+    s3.before = lambda method, path: time.sleep(1)
+    folder.upload("large", io.BytesIO(content := bytes(2**20)), end=len(content))
+    with pytest.raises(StoreError):  # a store that hangs is still noticed
+        folder.write("small", b"")
+    s3.before = lambda method, path: False
+    assert s3.read("run/large") == content
+
+
+@pytest.mark.parametrize("failing", ["HEAD", "PUT"])
+def test_the_start_of_a_run_waits_for_a_busy_store(failing, s3, caplog):
+    s3.before = lambda method, path: method == failing and "Trying again" not in caplog.text
+    with places.run_to_write(s3.url("run"), exists=False) as place:
+        (place.path / "config.yaml").write_text("algo: ppo")
+    assert s3.names() == ["run/config.yaml"] and caplog.text.count("Trying again for 300") == 1
+
+
+def test_a_store_may_allow_one_write_a_second_for_a_key(s3, monkeypatch):
+    monkeypatch.setattr(object_store, "RETRY_FOR_S", 15)
+    monkeypatch.setattr(lease, "RENEW_EVERY_S", 5)
+    written = {}
+
+    def too_soon(method, path):
+        if method == "PUT" and time.monotonic() < written.get(path, 0) + 1:
+            return 429
+        written[path] = time.monotonic()
+
+    folder = StoredFolder(parse_url(s3.url("run")))
+    s3.before = too_soon
+    lease.Lease(folder).release()
+    assert not s3.names()

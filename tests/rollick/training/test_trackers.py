@@ -39,6 +39,34 @@ def test_mlflow_gets_settings_metrics_and_the_policy_in_one_entry(mlflow, tmp_pa
     assert "The tracker" not in caplog.text
 
 
+def test_mlflow_gets_every_key_under_a_name_of_its_own(mlflow, tmp_path, caplog):
+    keys = ["a//b", "a/./b", "a/_/b", "../up", "end/", "x:y", "x_y", "x?y", "k" * 300, "k" * 301]
+    tracker = trackers.Tracker("mlflow", None, tmp_path, {"env_args": {"a//b": 1}})
+    tracker.report({"steps": 100} | {key: float(place) for place, key in enumerate(keys)})
+    tracker.finish()
+    (entry,) = mlflow.search_runs(experiment_names=["rollick"], output_format="list")
+    assert sorted(entry.data.metrics.values()) == [*range(len(keys)), 100]
+    assert entry.data.metrics["x_y"] == keys.index("x_y") and "The tracker" not in caplog.text
+
+
+def test_a_key_that_a_tracker_refuses_holds_up_no_other(tmp_path, monkeypatch):
+    class Choosy:
+        def __init__(self, *args):
+            self.finish = lambda *args: None
+
+        def add(self, line):
+            assert "bad" not in line
+            sent.extend((line["steps"], key) for key in line if key != "steps")
+
+    sent = []
+    monkeypatch.setitem(trackers.ENTRIES, "mlflow", Choosy)
+    tracker = trackers.Tracker("mlflow", None, tmp_path, {})
+    for steps in 1, 2:
+        tracker.report({"steps": steps, "a": 0, "bad": 0, "b": 0})
+    tracker.finish()
+    assert sent == [(1, "a"), (1, "b"), (2, "a"), (2, "b")]
+
+
 def test_wandb_gets_them_too(tmp_path, monkeypatch, caplog):
     variables = {"MODE": "offline", "DIR": str(tmp_path), "ERROR_REPORTING": "false"}
     for name, value in variables.items():
