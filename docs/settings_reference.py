@@ -29,10 +29,8 @@ that is unknown, given twice, out of range or meaningless to the algorithm is re
 nothing beside your other settings gets a warning. A file of yours may have up to 100 kB and
 20 levels, and no YAML aliases.
 
-In an argument for your own code, `010` is 10 and `9:30` is text. `1e3` is an int where the
-parameter's annotation or default is one. `no`, `off` and `1.10` are false, false and 1.1, with a
-warning: put quotes around text. `None`, `(3, 0)` and `9,81` are text, also with a warning: write
-`null`, `{$tuple: [3, 0]}` or `9.81`. Naming a reward stream turns it on, even as
+An argument for your own code is read [as its parameter's annotation says](runs.md), and may be
+[an environment variable](runs.md#secrets). Naming a reward stream turns it on, even as
 `rewards.rnd: null`, and `rewards.rnd: false` turns it off.
 
 A default in the tables holds unless the [algorithm's own](#defaults-by-algorithm) replaces it.

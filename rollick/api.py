@@ -48,12 +48,14 @@ def train(
     settings: Values | None = None,
     callback: Callback | None = None,
     resume: bool = False,
+    trust: bool = False,
 ) -> Result:
     """Trains a new policy. The arguments override `settings`, whose keys may be dotted or nested.
 
     `callback` gets each line of metrics, and stops the run by returning True. If it requires a
     second argument, that is the live `Run`. Ctrl-C saves, and then raises KeyboardInterrupt. With
-    `resume`, a run that is already in `out` is continued.
+    `resume`, a run that is already in `out` is continued. `trust` accepts the code that such a run
+    names, or that `start_from` and the opponents do.
     """
     checked, env = _checked(
         settings, env, algo=algo, steps=steps, workers=workers, seed=seed, out=out
@@ -61,7 +63,7 @@ def train(
     if not checked.out:
         if resume:
             raise UsageError("`--resume` needs `--out`, the folder in which to look for the run.")
-        plan = make_plan(checked, env)
+        plan = make_plan(checked, env, trust)
         fresh = Place(run_folder.fresh_path(checked.algo, plan.source.name))
         return _start(plan, fresh, checked, callback)
     with places.run_to_write(checked.out, exists=None if resume else False) as place:
@@ -69,9 +71,9 @@ def train(
             given = checked.to_dict(given_only=True)
             if given.get("observation_statistics") == "reset" and checkpoints.has_any(place.path):
                 del given["observation_statistics"]  # which happens once
-            return _continue(place, env, given_settings(given), callback, repeated=True)
+            return _continue(place, env, given_settings(given), callback, trust, repeated=True)
         run_folder.refuse_existing(place.path)
-        return _start(make_plan(checked, env), place, checked, callback)
+        return _start(make_plan(checked, env, trust), place, checked, callback)
 
 
 def _start(plan: Plan, place: Place, checked: Settings, callback: Callback | None) -> Result:
@@ -89,30 +91,36 @@ def resume(
     env: Env | None = None,
     settings: Values | None = None,
     callback: Callback | None = None,
+    trust: bool = False,
 ) -> Result:
     """Continues a run from its last checkpoint, up to `steps` in all."""
     console.speak_up()
     let_threads_sleep()
     asked = given_settings(settings, steps=steps, workers=workers)
     with places.run_to_write(run, exists=True) as place:
-        return _continue(place, env, asked, callback)
+        return _continue(place, env, asked, callback, trust)
 
 
 def _continue(
-    place: Place, env: Env | None, asked: Values, callback: Callback | None, repeated: bool = False
+    place: Place,
+    env: Env | None,
+    asked: Values,
+    callback: Callback | None,
+    trust: bool,
+    repeated: bool = False,
 ) -> Result:
     """`repeated` is true if the call is the one that started the run."""
     if not (path := place.path).is_dir():
         raise UsageError(f"There is no run folder {path}. Give the one that `rollick train` named.")
     with run_folder.locked(path):
-        checked, env, checkpoint = open_to_resume(path, env, asked)
+        checked, env, checkpoint = open_to_resume(path, env, asked, trust)
         # The workers that it had are only a wish here: this may be another cluster.
         default_workers = "workers" not in asked
         if checkpoint is None:
             log.warning("The run was stopped before its first checkpoint, so it starts afresh.")
-            plan = make_plan(checked, env)
+            plan = make_plan(checked, env, trust)
         else:
-            plan = continue_plan(checked, env, checkpoint)
+            plan = continue_plan(checked, env, checkpoint, trust)
             is_evaluated = plan.is_evaluated(checkpoint)
             checkpoint = plan.ready_to_resume(path, checkpoint)
             done = checkpoint.learner["steps"]

@@ -11,6 +11,8 @@ BEHAVIOUR = [
     ("normalize_rewards", ("dqn", "apex", "r2d2", "iql", "vdn", "qmix", "sac"), False),
     ("her", ("dqn", "apex", "r2d2", "iql", "vdn", "qmix", "sac"), False),
 ]
+# Before version 3 this default of `eval.longest` was stored, and it was not the user's limit.
+FORMER_LONGEST = 100_000
 OF_EVERY_RUN = {
     "backend": "torch",
     "learners": 1,
@@ -40,7 +42,10 @@ OF_EVERY_RUN = {
 }
 
 
-def with_released_behaviour(stored: Mapping[str, Any]) -> dict[str, Any]:
+def with_released_behaviour(stored: Mapping[str, Any], version: int = 1) -> dict[str, Any]:
     """A run that was stored before a setting existed does not take that setting's default."""
     then = {key: value for key, algos, value in BEHAVIOUR if stored.get("algo") in algos}
-    return merge(stored, OF_EVERY_RUN | then, stored)
+    settings = merge(stored, OF_EVERY_RUN | then, stored)
+    if version < 3 and (settings["eval"] or {}).get("longest") == FORMER_LONGEST:
+        settings["eval"] = settings["eval"] | {"longest": None}
+    return settings

@@ -10,6 +10,7 @@ from ray import tune
 
 from rollick.loading import shipping
 from rollick.runtime import private, search
+from rollick.runtime.cluster import OWN_RAY, hide_gpus_of_others
 from rollick.runtime.placement import session_folder
 from rollick.runtime.process import import_torch, keep_freed_memory
 from rollick.sweep import manifest
@@ -43,6 +44,8 @@ class Trial(tune.Trainable):  # type: ignore[misc]
         self._folder = Path.cwd()
         logging.getLogger("rollick").setLevel(logging.WARNING)
         logging.getLogger("ray.tune").setLevel(logging.WARNING)
+        if OWN_RAY not in os.environ:
+            hide_gpus_of_others()
         import_torch()
         keep_freed_memory()
 

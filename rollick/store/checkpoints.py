@@ -71,7 +71,8 @@ def save(run: Path, checkpoint: Checkpoint, best: bool) -> None:
     # A replay is large and only `resume` needs it, so there is one, in a file of its own.
     if replay := checkpoint.learner["algorithm"].pop("replay", None):
         save_replay(run, replay)
-    for target in (path, path.with_name(BEST)) if best else (path,):
+    # The best comes first, so that no checkpoint names a best score whose policy is missing.
+    for target in (path.with_name(BEST), path) if best else (path,):
         msgpack_files.save(target, "checkpoint", VERSION, _to_data(checkpoint))
     # A higher step than this can only be a damaged file that `resume` passed over.
     for old in [one for one in listed(run) if one <= path][KEPT:]:
@@ -103,12 +104,12 @@ def _to_data(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def read(path: Path) -> Checkpoint:
-    data = msgpack_files.load(path, "checkpoint", VERSION)
+    version, data = msgpack_files.load_with_version(path, "checkpoint", VERSION)
     try:
         data["env_spec"] = EnvSpec.from_data(data.pop("world"))
         data["model_config"] = ModelConfig.from_data(data.pop("design"))
         data["counters"] = data.pop("tally")
-        data["settings"] = with_released_behaviour(with_lists(data["settings"]))
+        data["settings"] = with_released_behaviour(with_lists(data["settings"]), version)
         return Checkpoint(**data)
     except (TypeError, LookupError, AttributeError):
         raise msgpack_files.Damaged(

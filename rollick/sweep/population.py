@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from rollick.store import checkpoints, paths
+from rollick.store import checkpoints, paths, pieces
 from rollick.sweep.folder import SweepFolder
 
 History = list[dict[str, Any]]
@@ -30,14 +30,15 @@ def take_over(folder: SweepFolder, donor: str, member: str, own: History) -> tup
 
 def _replace(folder: SweepFolder, donor: str, member: str, name: str, checkpoint: bytes) -> None:
     """After any one of its steps, the member's folder holds a run that can be resumed."""
-    aside = (folder.read(f"{member}/{one}") or b"" for one in (paths.SUPERSEDED, paths.METRICS))
+    own = (f"{member}/{one}" for one in (paths.SUPERSEDED, paths.METRICS))
+    aside = (pieces.read(folder.read, one) for one in own)
     folder.write(f"{member}/{paths.SUPERSEDED}", b"".join(aside))
     folder.write(f"{member}/{name}", checkpoint)
     for other in _numbered(folder, member):
         if other != name:
             folder.delete(f"{member}/{other}")
-    beside = (f"{checkpoints.FOLDER}/{one}" for one in (checkpoints.BEST, checkpoints.REPLAY))
-    for other in (paths.METRICS, *beside):
+    folder.write(f"{member}/{paths.METRICS}", pieces.read(folder.read, f"{donor}/{paths.METRICS}"))
+    for other in (f"{checkpoints.FOLDER}/{one}" for one in (checkpoints.BEST, checkpoints.REPLAY)):
         if (content := folder.read(f"{donor}/{other}")) is None:
             folder.delete(f"{member}/{other}")
         else:

@@ -10,6 +10,7 @@ from typing import Any
 from policies.errors import RunError, UsageError, nearest
 from rollick.config.files import to_yaml
 from rollick.config.validation import merge
+from rollick.store import pieces
 from rollick.store.folder import parse_metrics
 from rollick.store.paths import METRICS
 from rollick.sweep.folder import VERSION, Record, Status, SweepFolder
@@ -80,7 +81,7 @@ def outcome(folder: SweepFolder, name: str, trial: Trial, metric: str) -> Outcom
 
 
 def _lines(folder: SweepFolder, name: str) -> list[dict[str, Any]]:
-    content = folder.read(f"{name}/{METRICS}") or b""
+    content = pieces.read(folder.read, f"{name}/{METRICS}")
     return list(filter(None, map(parse_metrics, content.splitlines())))
 
 

@@ -10,6 +10,7 @@ from policies.errors import UsageError
 from rollick.config import resolve
 from rollick.config.schema import Settings
 from rollick.config.validation import BadSetting, is_arguments, merge
+from rollick.loading import trust
 from rollick.runtime import search
 from rollick.sweep.folder import VERSION
 from rollick.sweep.schema import MOST_TRIALS, SweepSettings
@@ -187,6 +188,7 @@ def _check(base: Values, values: Values) -> tuple[dict[str, Any], Plan]:
             raise
         line = f"sweep.grid.{key}" if isinstance(error, BadSetting) else ""
         raise BadSetting(f"In the sweep, with {describe(values)}: {error}", line) from None
+    trust.remember(None, plan.stored_settings(), plan.code)  # trials may run under another home
     return _only(plan.stored_settings(), checked.to_dict(given_only=True)), plan
 
 

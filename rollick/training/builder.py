@@ -53,6 +53,7 @@ class Builder:
             return Pacer(start, self.settings.steps)
         from rollout.worker import Worker
 
+        self._import_modules()
         exploration = self.exploration()
         config = self._worker_config(index, (self.settings.seed, index, start, 2 * generation + 1))
         sizes = self.env_spec, self.model_config, self.settings
@@ -64,8 +65,14 @@ class Builder:
     def evaluation_worker(self) -> "EvaluationWorker":
         from rollout.evaluation_worker import EvaluationWorker
 
+        self._import_modules()
         config = self._worker_config(self.settings.all_workers, ())
         return EvaluationWorker(self.env_spec, self.model_config, config, self._opposition())
+
+    def _import_modules(self, *more: Any) -> None:
+        """Before any network is built, as a user's file may set torch's default device."""
+        for make in (*self.model_config.custom, *more):
+            user_code.loaded(make)
 
     def _opposition(self) -> "Opposition | None":
         return self.players.opposition() if self.players else None
@@ -93,8 +100,16 @@ class Builder:
             with_log_prob=self.algorithm.data == "rollouts",
             backend=settings.backend,
             device=settings.worker_device,
+            needs_final_masks=self._bootstraps_over_actions,
             keeps_on=self._shared_device(),
         )
+
+    @property
+    def _bootstraps_over_actions(self) -> bool:
+        """Whether a final observation's value depends on which actions are legal there."""
+        algorithm = self.algorithm
+        learns_online = algorithm.data in ("rollouts", "replay")
+        return learns_online and algorithm.critic != "value" and algorithm.team != "critic"
 
     def _shared_device(self) -> str | None:
         """The learner's device, if it takes a batched simulator's rollouts in this process."""
@@ -115,5 +130,8 @@ class Builder:
     ) -> "Learner":
         """With `state`, it goes on from a checkpoint."""
         from rollick.training.learner_builder import build_learner
+        from rollout.process_state import TorchModes
 
+        self._import_modules(*(make for make, _ in (*inputs.losses, *inputs.signals.values())))
+        TorchModes.ours(threads=TorchModes.current().threads).swap()
         return build_learner(self, inputs, state, rank)

@@ -11,6 +11,7 @@ import numpy as np
 import psutil
 
 from policies.errors import RunError, UsageError
+from rollick.loading import trust
 from rollick.store import checkpoints
 from rollick.store.checkpoints import Checkpoint
 from rollick.store.folder import RunFolder
@@ -162,7 +163,9 @@ class Checkpointer:
         if self._replay_is_outdated:
             checkpoints.discard_replay(self._folder.path)
             self._replay_is_outdated = False
-        self._folder.save(checkpoint := self._plan.checkpoint(state, counters), best)
+        checkpoint = self._plan.checkpoint(state, counters)
+        trust.remember(self._folder.path, checkpoint.settings, checkpoint.code, counters)
+        self._folder.save(checkpoint, best)
         self.last, self._steered_at = checkpoint, self._steering.version
         self.mark_saved()
         self._learner.losses_since_save = 0

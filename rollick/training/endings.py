@@ -21,6 +21,8 @@ class CallbackExit(SystemExit):
 
 def describe(error: BaseException) -> str:
     """One line about an exception. It says where `sys.exit` was called, which Python does not."""
+    from rollick.config import credentials  # imports pydantic, which `--help` does without
+
     if isinstance(error, CallbackExit):
         return f"the callback called sys.exit({error.code!r})"
     if isinstance(error, SystemExit):
@@ -33,7 +35,7 @@ def describe(error: BaseException) -> str:
     else:
         text = "".join(traceback.format_exception_only(error))
     # Between the first line and the last there is usually a traceback.
-    lines = text.strip().splitlines()
+    lines = credentials.hidden(text).strip().splitlines()
     return " ".join(dict.fromkeys(lines[:1] + lines[-1:]))[:LONGEST_SUMMARY].rstrip(".")
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from policies.errors import UsageError
 from policies.spec import EnvSpec
 from rollick.algorithms.registry import find_algorithm
 from rollick.algorithms.spec import Algorithm
-from rollick.config import advice, env_roles, pairings, resolve
+from rollick.config import advice, credentials, env_roles, pairings, resolve
 from rollick.config.env_settings import NO_ENV, ChosenEnv
 from rollick.config.schema import ReplaySettings, Settings
 from rollick.config.validation import merge, validate
@@ -217,24 +217,33 @@ def _reset_statistics(arrays: dict[str, np.ndarray]) -> None:
             arrays[name] = np.zeros_like(arrays[name])
 
 
-def make_plan(checked: Settings, env: Env | None) -> Plan:
+def make_plan(checked: Settings, env: Env | None, trust: bool = False) -> Plan:
+    credentials.refuse_literals(checked.to_dict())
     chosen = Environments.of(checked, checked.env if env is None else env)
     source = chosen.stages[0].source
     checked = _fit_workers(checked, source)
     if checked.start_from:
-        return _plan_from_policy(checked, chosen, checked.start_from)
+        return _plan_from_policy(checked, chosen, checked.start_from, trust)
     if source is NO_ENV.source:
-        return _plan(checked, chosen, fitting.spaces_of(checked.data or checked.bc.demos or ""))
+        logged = fitting.spaces_of(checked.data or checked.bc.demos or "")
+        return _plan(checked, chosen, logged, trust)
     slot = Slot(
         resolve.first_copies(checked), batched="envs_per_worker" in checked.model_fields_set
     )
-    env_spec = read_env(source, checked.model.roles(), _known(checked), slot, _plays_here(checked))
+    env_spec = read_env(
+        source,
+        checked.model.roles(),
+        _known(checked),
+        slot,
+        plays_here=_plays_here(checked),
+        team=find_algorithm(checked.algo)[1].for_teams,
+    )
     for spec in env_spec.groups.values():
         for part in spec.parts:
             if part.kind == "image":
                 layout = "last" if part.channels_last else "first"
                 log.info("%s %s is an image, channels %s.", part.name, part.shape, layout)
-    return _plan(checked, chosen, env_spec)
+    return _plan(checked, chosen, env_spec, trust)
 
 
 def _fit_workers(checked: Settings, source: EnvSource) -> Settings:
@@ -265,10 +274,11 @@ def _plays_here(checked: Settings) -> bool:
     return "workers" in checked.model_fields_set and checked.workers == 0
 
 
-def continue_plan(checked: Settings, env: Env | None, checkpoint: Checkpoint) -> Plan:
+def continue_plan(checked: Settings, env: Env | None, checkpoint: Checkpoint, trust: bool) -> Plan:
+    credentials.refuse_literals(checked.to_dict(), checkpoint.settings)
     chosen = Environments.of(checked, env)
     checked = _fit_workers(checked, chosen.stages[0].source)
-    plan = _plan(checked, chosen, _world_of(checkpoint, checked, chosen.stages[0].source))
+    plan = _plan(checked, chosen, _world_of(checkpoint, checked, chosen.stages[0].source), trust)
     config = dataclasses.replace(
         plan.model_config, team_encoder=checkpoint.model_config.team_encoder
     )
@@ -295,14 +305,15 @@ def _world_of(trained: Checkpoint, checked: Settings, source: EnvSource) -> EnvS
     was, now = trained.settings["model"], checked.model.to_dict()
     if changed := [key for key in pairings.ROLE_SETTINGS if was[key] != now[key]]:
         slot = Slot(values["envs_per_worker"], batched=bool(trained.env_spec.batched))
-        parts = read_env(source, checked.model.roles(), values, slot, plays_here=False).parts
-        if list(map(asdict, parts)) != list(map(asdict, trained.env_spec.parts)):
+        team = trained.env_spec.kind != "single"
+        parts = read_env(source, checked.model.roles(), values, slot, False, team).parts
+        if [one.role for one in parts] != [one.role for one in trained.env_spec.parts]:
             key = changed[0]
             _refuse_change({key: was[key]}, {key: now[key]}, "for a trained policy")
     return same_spaces(trained.env_spec, source, values, plays_here=_plays_here(checked))
 
 
-def _plan(checked: Settings, env: Environments, env_spec: EnvSpec) -> Plan:
+def _plan(checked: Settings, env: Environments, env_spec: EnvSpec, trust: bool) -> Plan:
     settings = resolve.resolve(checked, env_spec, env.stages[0].source.atari)
     trackers.refuse_missing(settings.tracker)
     env.refuse_other_spaces(env_spec, settings.to_dict())
@@ -316,7 +327,7 @@ def _plan(checked: Settings, env: Environments, env_spec: EnvSpec) -> Plan:
     config = resolve.model_config(settings, algorithm, own.makers)
     if "custom" in (config.head, config.critic):
         code["algorithm"] = vars(stored_code.collect([settings.algo.rpartition(":")[0]]))
-    if players := find_players(settings, env_spec):
+    if players := find_players(settings, env_spec, trust):
         given.stored.update(players.stored)
     sources = env.stages[0].source, (env.evaluation or env.stages[0]).source
     fixed, evaluated = (players.fixed, players.evaluated) if players else ([], [])
@@ -327,14 +338,14 @@ def _plan(checked: Settings, env: Environments, env_spec: EnvSpec) -> Plan:
     return Plan(settings, algorithm, env, env_spec, given, config, code, players, contents)
 
 
-def _plan_from_policy(checked: Settings, env: Environments, run: str) -> Plan:
-    other = open_run(run)
+def _plan_from_policy(checked: Settings, env: Environments, run: str, trust: bool) -> Plan:
+    other = open_run(run, trust=trust)
     taken = {key: other.settings[key] for key in ("model", "normalize_observations")}
     taken["model"] = {key: value for key, value in taken["model"].items() if key != "critic_hidden"}
     if "dueling" in type(checked).model_fields:
         taken["dueling"] = other.model_config.dueling
     checked = resolve.check(merge(taken, checked.to_dict(given_only=True)))
-    plan = _plan(checked, env, _world_of(other, checked, env.stages[0].source))
+    plan = _plan(checked, env, _world_of(other, checked, env.stages[0].source), trust)
     was, now = other.model_config, plan.model_config
     continuous = any(spec.continuous for spec in other.env_spec.groups.values())
     is_special = {was.head, now.head} & {"custom", "categorical_q"}

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from policies.errors import RunError
-from rollick.loading import user_code
+from rollick.loading import trust, user_code
 from rollick.runtime import open_runtime
 from rollick.store import checkpoints
 from rollick.store import folder as run_folder
@@ -49,6 +49,7 @@ def run_plan(
     trainer = None
     with ExitStack() as stack:
         stack.callback(pipes.closed.clear)  # the program may go on to another run
+        trust.remember(place.path, plan.stored_settings(), plan.code)
         folder = run_folder.RunFolder(place, plan.stored_settings())
         stack.callback(folder.close)
         log.info("Training %s on %s, in %s.", settings.algo, plan.source.name, place.out)

@@ -10,7 +10,7 @@ from typing import Any
 from policies.errors import UsageError, nearest
 from rollick.algorithms.actor_critic import ActorCriticSettings
 from rollick.algorithms.q_learning import EpsilonSettings, QSettings
-from rollick.config import arguments, env_roles, values
+from rollick.config import arguments, credentials, env_roles, values
 from rollick.config.schema import (
     STAGE_EVAL,
     OffPolicySettings,
@@ -61,7 +61,9 @@ class Steering:
         for key, (before, value) in with_lists(saved.get("changed", {})).items():
             if repr(before) == repr(self._as_started(key)):  # else the user has set it since
                 self.changed[key] = values.decode(value, key)
-                log.info("A callback had set `%s` to %s.", key, arguments.shown(self.changed[key]))
+                log.info(
+                    "A callback had set `%s` to %s.", key, arguments.shown(self.changed[key], key)
+                )
         self.scores: Mapping[str, float] = {}
         self._warned = False
         self.settings, self.source = self._settings(self.changed), self._source(self.changed)
@@ -86,6 +88,7 @@ class Steering:
 
     def stored_call(self, call: Call) -> list[Any]:
         method, args = call
+        credentials.refuse_literals({"call_envs": args})
         stored = [method, values.encode(list(args))]
         if any(tag == values.MISSING for _, tag, _ in values.tags_in(stored)):
             raise UsageError(
@@ -102,6 +105,7 @@ class Steering:
 
     def set(self, key: str, value: Any) -> bool:
         """Says whether anything changed. A value that is refused changes nothing."""
+        credentials.refuse_literals({key: value})
         kinds = [kind for kind in CHANGEABLE if isinstance(self.settings, kind)]
         own = [name for kind in kinds for name in CHANGEABLE[kind].split()]
         if key not in own and not key.startswith(ARGUMENT):

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from rollick.config import values
 from rollick.runtime import POLL_S, Future, Lost, Runtime
 from rollick.store.checkpoints import Checkpoint
 from rollick.store.folder import RunFolder
@@ -258,6 +259,8 @@ class Trainer:
 
     def call_envs(self, call: Call, keep: bool) -> list[Any]:
         """A call that fails is not kept."""
+        method, args = call
+        call = method, tuple(values.decode(list(args), "call_envs"))
         pool, stored = self.worker_pool, self.steering.stored_call(call) if keep else None
         asked = [self.runtime.call(one.handle, "call_envs", call, keep) for one in pool.ready]
         results = [result for answer in pool.answers(asked) for result in answer]

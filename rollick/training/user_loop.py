@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rollick.config import advice
+from rollick.loading import trust
 from rollick.store import checkpoints
 from rollick.store import folder as run_folder
 from rollick.store.paths import Place, config_path
@@ -56,6 +57,7 @@ class UserLoop:
     def save(self, learner: "Learner", place: Place) -> None:
         path, settings = place.path, self._plan.stored_settings()
         with run_folder.locked(path):
+            trust.remember(path, settings, self._plan.code)
             saved = self._saved.get(place.out)
             # Once another loop or `resume` has saved there, the folder holds another run.
             if not (
@@ -78,6 +80,9 @@ class UserLoop:
 
     def _write(self, learner: "Learner", saved: _Saved) -> None:
         self._add_line(learner)
+        for line in self._lines[saved.lines :]:
+            saved.folder.report(line)
+            saved.lines += 1
         self._metrics.best = saved.best
         # With `eval.every_steps`, only an evaluation makes a checkpoint the best.
         best = not self._plan.settings.eval.every_steps and (
@@ -85,9 +90,6 @@ class UserLoop:
         )
         saved.folder.save(self._plan.checkpoint(learner.state(), self._metrics.state()), best)
         saved.best = self._metrics.best
-        for line in self._lines[saved.lines :]:
-            saved.folder.report(line)
-            saved.lines += 1
 
     def _add_line(self, learner: "Learner") -> None:
         """Adds no line if nothing has happened since the last one."""

@@ -15,7 +15,7 @@ from rollick.training.recent_episodes import RecentEpisodes
 from rollout.episodes import Episode, RolloutStats, UnderWay
 from tests.helpers import ENVS, metrics, small, train
 
-GAME = "pettingzoo.classic.tictactoe_v3:env"
+GAME = f"{ENVS}:Turns"
 SIMULATOR = """
 from tests.envs import Counter
 
@@ -133,7 +133,7 @@ def make_unbeatable(run):
 def test_another_opponent_sets_a_new_score_to_beat(tmp_path, change, evaluated):
     run, rival = tmp_path / "run", tmp_path / "rival"
     train(rival, "ppo", GAME, steps=10)
-    more = {"eval.every_steps": 10**6, "eval.episodes": 2} if evaluated else {}
+    more = {"eval.every_steps": 10**6 if evaluated else None, "eval.episodes": 2}
     train(run, "ppo", GAME, steps=50, opponents=[str(rival)], **more)
     before = make_unbeatable(run)
     if change == "trained further":
@@ -157,7 +157,7 @@ def test_an_edited_simulator_is_another_task_unless_only_comments_change(tmp_pat
 
 
 def test_in_self_play_no_return_against_an_earlier_pool_is_the_one_to_beat(tmp_path):
-    train(tmp_path, "ppo", GAME, steps=50, self_play=True)
+    train(tmp_path, "ppo", GAME, steps=50, self_play=True, **{"eval.every_steps": None})
     last = rollick.resume(tmp_path, steps=make_unbeatable(tmp_path) + 50).metrics
     assert best_step(tmp_path) == last["steps"]
 
