@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from policies.errors import UsageError
 from policies.spec import EnvSpec
+from rollick.config import env_roles
 from rollick.config.schema import RewardedSettings, Settings
 from rollick.loading import user_code
+from rollick.loading.same_observations import refuse_other_observations
 from rollick.store import paths, places
 from rollick.store.checkpoints import Checkpoint
 from rollick.store.object_store import parse_url
@@ -93,26 +95,35 @@ class Players:
         return Opposition(self.teams, self.self_play, fixed, evaluated)
 
 
-def find_players(settings: Settings, env_spec: EnvSpec, trust: bool = False) -> Players | None:
-    """None unless the run plays against opponents."""
+def find_players(
+    settings: Settings, env_spec: EnvSpec, trust: bool = False, env: Any = None
+) -> Players | None:
+    """None unless the run plays against opponents. `env` is the environment as it was given."""
     if not (isinstance(settings, RewardedSettings) and settings.is_game):
         return None
+    values = settings.to_dict() | {"env": settings.env if env is None else env}
+    trained, evaluated = env_roles.trained(values, 0), env_roles.evaluated(values)
     given = {"opponents": settings.opponents, "eval.opponents": settings.eval.opponents}
-    found = {
-        key: [_opened(key, one, env_spec, trust) for one in many] for key, many in given.items()
-    }
+    found = [
+        [_opened(key, one, env_spec, played, trust) for one in many]
+        for (key, many), played in zip(given.items(), (trained, evaluated), strict=True)
+    ]
     stored = {key: list(map(_reference, many)) for key, many in given.items()}
-    fixed, evaluated = found.values()
-    return Players(teams_of(env_spec, settings.teams), settings.self_play, fixed, evaluated, stored)
+    teams = teams_of(env_spec, settings.teams)
+    return Players(teams, settings.self_play, found[0], found[1], stored)
 
 
-def _opened(key: str, given: Any, env_spec: EnvSpec, trust: bool) -> Script | Checkpoint:
+def _opened(
+    key: str, given: Any, env_spec: EnvSpec, played: Mapping[str, Any], trust: bool
+) -> Script | Checkpoint:
     if not (callable(given) or isinstance(given, str | os.PathLike)):
         why = "The run could not store one" if given is None else f"{given!r} is none"
         raise UsageError(f"`{key}` takes runs, scripts and `random`. {why}, so give them again.")
     refuse_other_game(opponent := open_opponent(given, trust), given, env_spec)
     if isinstance(opponent, Script):
         return opponent
+    if played["env"] is not None:
+        refuse_other_observations(opponent, given, played, env_spec, trust)
     return dataclasses.replace(opponent, learner={"model": opponent.learner["model"]})
 
 
