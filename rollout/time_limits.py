@@ -2,18 +2,20 @@
 
 Such a step has no successor to bootstrap from. If it pays as other steps do, it is left out: the
 step before it bootstraps from its observation, and every target stays exact. If the limit has a
-reward of its own, the limit is part of the task, and the step terminates its episode.
+reward or observations of its own, it is part of the task, and the step terminates its episode.
 
 Buffers write these steps as rows that are `terminated` and not `live`.
 """
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from policies.parts import snapshot
-from rollout.batch import Array, Batch
+from policies.spec import CLOCK_PART
+from rollout.batch import Batch
 
 # Steps at the limit are compared with those before them in blocks of this many.
 BLOCK = 64
@@ -27,39 +29,39 @@ class TimeLimits:
 
     def __init__(self) -> None:
         self.left_out = 0
-        self._rewards: dict[str, _LimitRewards] = {}
+        self._steps: dict[str, _LimitSteps] = {}
 
     def settle(self, groups: Mapping[str, Batch]) -> dict[str, Batch]:
         """`groups` are `[T, B, A, ...]`, as arrays or tensors. All end in the same way."""
         for group, batch in groups.items():
             live = snapshot(batch.live)
             at_limit = snapshot(batch.terminated) & ~live
-            self._rewards.setdefault(group, _LimitRewards()).add(batch, live, at_limit)
-        if any(rewards.differ for rewards in self._rewards.values()):
+            self._steps.setdefault(group, _LimitSteps()).add(batch, live, at_limit)
+        if any(steps.differ for steps in self._steps.values()):
             self.left_out = 0
             return {g: one._replace(live=one.live | one.terminated) for g, one in groups.items()}
         self.left_out = int(np.count_nonzero(at_limit[:, :, 0]))
         return {g: one._replace(terminated=one.terminated & one.live) for g, one in groups.items()}
 
 
-class _LimitRewards:
-    """Compares one group's rewards at the limit with those of its other steps."""
+class _LimitSteps:
+    """Compares one group's steps at the limit with its other steps."""
 
     def __init__(self) -> None:
         self._usual, self._at_limit = (math.inf, -math.inf), (math.inf, -math.inf)
         self._pairs: list[np.ndarray] = []
         self._count, self._excess, self._variance = 0, 0.0, 0.0
-        self._mean_differs = False
+        self._others: list[np.ndarray] = []  # a sample, as its lowest and highest rows
+        self._rng = np.random.default_rng(0)
+        self._mean_differs = self._looks_different = False
 
     @property
     def differ(self) -> bool:
         """One reward far outside the usual range is enough, as it may be a rare success."""
-        low, high = self._usual
-        if low > high:  # episodes have no other step
+        if self._usual[0] > self._usual[1]:  # episodes have no other step
             return True
-        margin = (high - low) / 2
-        is_outside = self._at_limit[0] < low - margin or self._at_limit[1] > high + margin
-        return is_outside or self._mean_differs
+        is_outside = any(_far_outside(x, *self._usual) for x in self._at_limit if math.isfinite(x))
+        return is_outside or self._mean_differs or self._looks_different
 
     def add(self, batch: Batch, live: np.ndarray, at_limit: np.ndarray) -> None:
         reward = snapshot(batch.reward)
@@ -69,14 +71,17 @@ class _LimitRewards:
         self._at_limit = _widened(self._at_limit, reward[at_limit])
         time, copy, agent = np.argwhere(at_limit[1:] & live[:-1])[:BLOCK].T
         if len(time):
-            at = np.stack([time, time + 1]), copy, agent
-            vectors = [part for part in batch.obs.values() if part.ndim == 4]
-            fields = batch.reward, batch.continuous, batch.discrete, *vectors
-            rows = np.concatenate([_rows(field, at) for field in fields], axis=2)
-            self._pairs += list(rows.swapaxes(0, 1))
+            before, last = (_rows(batch, (time + later, copy, agent)) for later in (0, 1))
+            self._pairs += list(np.stack([before, last], axis=1))
+            sample = np.unravel_index(self._rng.choice(np.flatnonzero(live), BLOCK), live.shape)
+            others = np.vstack([*self._others, before, _rows(batch, sample)])
+            self._others = [others.min(0), others.max(0)]
         if len(self._pairs) >= BLOCK:
             before, last = np.stack(self._pairs, axis=1)
             self._pairs = []
+            # Entries that set only a few steps apart may do so by chance.
+            apart = _far_outside(last, *self._others)[:, 1:]
+            self._looks_different = bool(apart[:, apart.mean(0) >= 0.1].any(1).all())
             self._compare(before, last, deviation=float(usual.std()))
 
     def _compare(self, before: np.ndarray, last: np.ndarray, deviation: float) -> None:
@@ -105,7 +110,13 @@ def _widened(bounds: tuple[float, float], values: np.ndarray) -> tuple[float, fl
     return float(values.min(initial=bounds[0])), float(values.max(initial=bounds[1]))
 
 
-def _rows(field: Array, at: tuple[np.ndarray, ...]) -> np.ndarray:
-    """`[2, N, numbers]`. Only these rows leave the device."""
-    rows = np.asarray(snapshot(field[at]), np.float64)
-    return rows if rows.ndim == 3 else rows[..., None]
+def _far_outside(values: Any, low: Any, high: Any) -> Any:
+    margin = (high - low) / 2
+    return (values < low - margin) | (values > high + margin)
+
+
+def _rows(batch: Batch, at: tuple[np.ndarray, ...]) -> np.ndarray:
+    """`[N, numbers]`: reward, action, and observation but for images and sets."""
+    vectors = [part for name, part in batch.obs.items() if part.ndim == 4 and name != CLOCK_PART]
+    fields = batch.reward, batch.continuous, batch.discrete, *vectors
+    return np.column_stack([snapshot(field[at]) for field in fields]).astype(np.float64)

@@ -56,7 +56,7 @@ class Pool:
         watchdog: Watchdog | None = None,
         slot: Slot = ALONE,
     ) -> None:
-        self.slot, self.notices = slot, dict[str, bool]()
+        self.slot = slot
         self.name, self.watchdog = name, watchdog or Watchdog()
         self.envs: list[Any] = [None] * count
         self.crashes: list[str] = []
@@ -122,15 +122,6 @@ class Pool:
         env, self.envs[index] = self.envs[index], None
         self._taken -= self._layers.pop(index)
         return env
-
-    def notify(self, message: str) -> None:
-        self.notices.setdefault(message, False)
-
-    def new_notices(self) -> list[str]:
-        """Each is given once."""
-        new = [message for message, told in self.notices.items() if not told]
-        self.notices = dict.fromkeys(self.notices, True)
-        return new
 
     def can_open(self, index: int, seed: int) -> bool:
         """For a copy that can be done without, as when licences have run out."""

@@ -24,12 +24,13 @@ class Coins:
     """rsl_rl's protocol, with no final observation. A coin shows, and pays, 0 or 1.
 
     It is tossed at each step, or `stays`, or after an episode's first step is `heads`. At the
-    limit, action 1 also pays `bonus`.
+    limit, action 1 also pays `bonus`. With a `period`, the step count modulo that shows too.
     """
 
     num_actions, single_action_space = 1, spaces.Discrete(2)
 
-    def __init__(self, num_envs, coin="tossed", length=2, pay=1.0, bonus=0.0, noise=0.0):
+    def __init__(self, num_envs, coin="tossed", length=2, pay=1.0, bonus=0.0, noise=0.0, period=0):
+        self.period = period
         self.num_envs, self.rule, self.length = num_envs, coin, length
         self.pay, self.bonus, self.noise = pay, bonus, noise
         self.coin, self.episode_length_buf = self.toss(), torch.zeros(num_envs, dtype=torch.long)
@@ -38,7 +39,8 @@ class Coins:
         return torch.randint(2, [self.num_envs]).float()
 
     def get_observations(self):
-        return {"policy": self.coin[:, None]}
+        phase = [self.episode_length_buf % self.period] if self.period else []
+        return {"policy": torch.stack([self.coin, *phase], dim=1)}
 
     def step(self, actions):
         self.episode_length_buf += 1
@@ -79,9 +81,12 @@ def test_every_step_that_is_learned_from_has_its_true_successor(final, path):
         ({"bonus": -1, "length": 5}, True),
         ({"bonus": 1, "noise": 1}, True),
         ({"length": 1}, True),
+        ({"period": 2}, True),
+        ({"period": 2, "length": 4}, False),
+        ({"period": 9, "length": 9}, False),
     ],
 )
-def test_a_limit_ends_the_episode_only_if_it_has_a_reward_of_its_own(given, terminates, path):
+def test_a_limit_ends_the_episode_only_if_its_step_is_unlike_the_others(given, terminates, path):
     worker, learner = parts("ppo", partial(Coins, **given), envs_per_worker=32)
     for _ in range(12):
         batch = map_arrays(np.asarray, only(worker.collect(learner.weights())[0]))
