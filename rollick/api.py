@@ -152,7 +152,7 @@ def build(
     if learner.step.recorded:
         learner.step.recorded.notify = log.log
     worker = builder.worker()
-    loop = _loops[learner] = UserLoop(plan)
+    loop = _loops[learner] = UserLoop(plan, worker)
     worker.collect = loop.counting(worker.collect, learner)
     return worker, learner
 

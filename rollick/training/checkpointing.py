@@ -5,6 +5,8 @@ import shutil
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,12 +14,14 @@ import psutil
 
 from policies.errors import RunError, UsageError
 from rollick.loading import trust
+from rollick.runtime import Future
 from rollick.store import checkpoints
 from rollick.store.checkpoints import Checkpoint
 from rollick.store.folder import RunFolder
 from rollick.training.learner_handle import LearnerHandle
 from rollick.training.metrics import Metrics
 from rollick.training.plan import Plan
+from rollick.training.play_mode import PlayMode
 from rollick.training.reporting import Reporter
 from rollick.training.steering import Steering
 
@@ -41,7 +45,12 @@ class Checkpointer:
         reporter: Reporter,
         steering: Steering,
         resumed: Checkpoint | None,
+        *,
+        mode: PlayMode,
+        try_sampling: Callable[..., bool | None],
     ) -> None:
+        self._mode, self._try_sampling = mode, try_sampling
+        self._best: tuple[Checkpoint, Future] | None = None  # with its weights
         counters = resumed.counters if resumed else {}
         self.evaluated_at: int | None = counters.get("evaluated_at")
         self._replay_is_outdated = bool(counters.get("replay_is_outdated"))
@@ -65,20 +74,36 @@ class Checkpointer:
         every_s = self._plan.settings.checkpoint_every_s
         return time.monotonic() - self._saved_at >= every_s and self.unsaved
 
-    def save(self, evaluate: Callable[[], Mapping[str, float]] | None = None) -> None:
+    def save(
+        self, evaluate: Callable[[], Mapping[str, float]] | None = None, last: bool = False
+    ) -> None:
         """Lets the learner finish, and saves its state with the scores that `evaluate` gives."""
         self._drain()
         state = self._learner.state()
         scores: Mapping[str, float] = {}
         try:
+            ask = partial(
+                self._try_sampling, self._learner.weights, last=last, evaluating=bool(evaluate)
+            )
+            self._mode.update(self._metrics.sent, ask, last)
             if evaluate and self._plan.settings.eval.every_steps:
                 # An evaluation can be long, and the process may not live to see its end.
                 self._write_checkpoint(state, best=False)
                 scores = evaluate()
         finally:
             self._write_line_and_checkpoint(state, scores)
+        if last and not self._plan.settings.eval.every_steps:
+            self._decide_mode_of_best()
         self._reporter.run_callbacks()
         self.amend()
+
+    def _decide_mode_of_best(self) -> None:
+        """When it was saved, the run may have been too young to afford a trial."""
+        if self._best and self._best[0] is not self.last:
+            best, weights = self._best
+            ask = partial(self._try_sampling, weights, last=True, evaluating=False)
+            if (greedy := self._mode.decide(self._metrics.sent, ask, best.greedy)) != best.greedy:
+                self._folder.save_best(replace(best, greedy=greedy))
 
     def save_scores(self, scores: Mapping[str, float], scored: Checkpoint) -> None:
         """Saves with the `scores` of an earlier checkpoint, which may make that the best."""
@@ -163,9 +188,11 @@ class Checkpointer:
         if self._replay_is_outdated:
             checkpoints.discard_replay(self._folder.path)
             self._replay_is_outdated = False
-        checkpoint = self._plan.checkpoint(state, counters)
+        checkpoint = replace(self._plan.checkpoint(state, counters), greedy=self._mode.greedy)
         trust.remember(self._folder.path, checkpoint.settings, checkpoint.code, counters)
         self._folder.save(checkpoint, best)
+        if best:
+            self._best = checkpoint, self._learner.weights
         self.last, self._steered_at = checkpoint, self._steering.version
         self.mark_saved()
         self._learner.losses_since_save = 0

@@ -34,7 +34,8 @@ class Run:
         from rollick.agent import from_arrays
 
         plan = self._trainer.plan
-        return from_arrays(plan.env_spec, plan.model_config, self._trainer.learner.model_arrays())
+        arrays, mode = self._trainer.learner.model_arrays(), self._trainer.evaluations.mode
+        return from_arrays(plan.env_spec, plan.model_config, arrays, mode.greedy)
 
 
 def takes_run(callback: Callable[..., Any]) -> bool:

@@ -327,7 +327,7 @@ def _plan(checked: Settings, env: Environments, env_spec: EnvSpec, trust: bool) 
     config = resolve.model_config(settings, algorithm, own.makers)
     if "custom" in (config.head, config.critic):
         code["algorithm"] = vars(stored_code.collect([settings.algo.rpartition(":")[0]]))
-    if players := find_players(settings, env_spec, trust):
+    if players := find_players(settings, env_spec, trust, env.given["env"]):
         given.stored.update(players.stored)
     sources = env.stages[0].source, (env.evaluation or env.stages[0]).source
     fixed, evaluated = (players.fixed, players.evaluated) if players else ([], [])

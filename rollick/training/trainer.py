@@ -26,6 +26,7 @@ from rollick.training.steering import Steering
 from rollick.training.workers import WorkerHandle, WorkerPool
 from rollout.envs.pool import Call
 from rollout.episodes import RolloutStats
+from rollout.sampling_trial import Trial
 
 log = logging.getLogger("rollick")
 
@@ -63,11 +64,18 @@ class Trainer:
         self.worker_pool = WorkerPool(runtime, self._worker_recipe)
         build_evaluator = builder.for_learner().evaluation_worker
         self.evaluations = Evaluations(
-            plan, runtime, build_evaluator, self.steering, self.interrupts
+            plan, runtime, build_evaluator, self.steering, self.interrupts, checkpoint
         )
         self.reporter = Reporter(self.metrics, folder, self._count_workers)
         parts = self.learner, self.metrics, self.reporter, self.steering
-        self.checkpointer = Checkpointer(plan, folder, *parts, checkpoint)
+        self.checkpointer = Checkpointer(
+            plan,
+            folder,
+            *parts,
+            checkpoint,
+            mode=self.evaluations.mode,
+            try_sampling=self._try_sampling,
+        )
 
     def _steered_builder(self) -> Builder:
         settings = self._builder.settings.model_copy(update=self.steering.learner_changes)
@@ -99,7 +107,7 @@ class Trainer:
         if self.reason and self.evaluations.under_way and self.evaluations.own_worker:
             self._receive_evaluation()
         if self.checkpointer.unsaved or (self.reason and self._lacks_evaluation):
-            self.checkpointer.save(self._evaluate if self.reason else None)
+            self.checkpointer.save(self._evaluate if self.reason else None, last=bool(self.reason))
         self.checkpointer.amend()
         self.checkpointer.save_replay()
 
@@ -196,6 +204,7 @@ class Trainer:
         weights = self.learner.send_batch([rollout for rollout, _ in delivered])
         for _, rollout_stats in delivered:
             self.metrics.add_rollout(rollout_stats)
+            self.evaluations.mode.add_rollout(rollout_stats)
         settings = self.plan.settings
         save, evaluate = (
             bool(every and self.metrics.sent // every > before // every)
@@ -319,6 +328,11 @@ class Trainer:
         if worker is None:
             return {}
         return self.evaluations.scores(self.evaluations.request(worker, self.learner.weights))
+
+    def _try_sampling(self, weights: Future, trial: Trial, **when: bool) -> bool | None:
+        if not (ready := self.worker_pool.ready):
+            return None
+        return self.evaluations.try_sampling(ready[-1].handle, weights, trial, **when)
 
     def _count_workers(self) -> tuple[int, int]:
         in_use = len(self.worker_pool.ready) if self.plan.settings.workers else 0

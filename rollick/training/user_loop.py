@@ -1,14 +1,16 @@
 """Follows a training loop that the user writes with `rollick.build`, and saves it as a run."""
 
 import math
+import weakref
 import zlib
 from collections.abc import Callable
-from contextlib import closing
-from dataclasses import dataclass, field
-from functools import wraps
+from contextlib import closing, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial, wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from policies.errors import RunError
 from rollick.config import advice
 from rollick.loading import trust
 from rollick.store import checkpoints
@@ -16,10 +18,13 @@ from rollick.store import folder as run_folder
 from rollick.store.paths import Place, config_path
 from rollick.training.metrics import Metrics
 from rollick.training.plan import Plan
+from rollick.training.play_mode import PlayMode
 from rollick.training.summary import info_means
+from rollout.sampling_trial import Trial
 
 if TYPE_CHECKING:
     from learner.learner import Learner
+    from rollout.worker import Worker
 
 
 @dataclass
@@ -35,7 +40,8 @@ class _Saved:
 class UserLoop:
     """Keeps the loop's lines of metrics in memory. There are as few as in a run."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, worker: "Worker") -> None:
+        self._worker, self._mode = worker, PlayMode(plan, None)
         self._plan, self._metrics = plan, Metrics(None)
         self._lines: list[dict[str, Any]] = []
         self._saved: dict[Path | str, _Saved] = {}
@@ -43,13 +49,16 @@ class UserLoop:
     def counting(self, collect: Callable[..., Any], learner: "Learner") -> Callable[..., Any]:
         """Wraps a worker's `collect`, so that its steps and episodes are counted."""
 
+        alive = weakref.ref(learner)  # the loop, and so the worker, is kept while its learner is
+
         @wraps(collect)
         def counted(*args: Any, **kwargs: Any) -> Any:
             # Only now has the learner had its turn with the rollout before.
-            if self._metrics.sent and self._metrics.count_batch():
-                self._add_line(learner)
+            if self._metrics.sent and self._metrics.count_batch() and (its := alive()):
+                self._add_line(its)
             rollout, rollout_stats = collect(*args, **kwargs)
             self._metrics.add_rollout(rollout_stats)
+            self._mode.add_rollout(rollout_stats)
             return rollout, rollout_stats
 
         return counted
@@ -88,8 +97,15 @@ class UserLoop:
         best = not self._plan.settings.eval.every_steps and (
             self._plan.is_self_play or self._metrics.is_best(None)
         )
-        saved.folder.save(self._plan.checkpoint(learner.state(), self._metrics.state()), best)
+        self._mode.update(self._metrics.sent, partial(self._try_sampling, learner), last=False)
+        checkpoint = self._plan.checkpoint(learner.state(), self._metrics.state())
+        saved.folder.save(replace(checkpoint, greedy=self._mode.greedy), best)
         saved.best = self._metrics.best
+
+    def _try_sampling(self, learner: "Learner", trial: Trial) -> bool | None:
+        with suppress(RunError):  # an environment's failure must not cost the checkpoint
+            return self._worker.try_sampling(learner.weights(), trial, 1, last=False, may_cut=False)
+        return None
 
     def _add_line(self, learner: "Learner") -> None:
         """Adds no line if nothing has happened since the last one."""
