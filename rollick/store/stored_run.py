@@ -19,6 +19,7 @@ from rollick.config import arguments, resolve, scalars
 from rollick.config.files import dotted, naming_lines, read_run_settings
 from rollick.config.schema import Settings
 from rollick.config.validation import is_arguments, merge
+from rollick.loading import trust as trusting
 from rollick.loading.stored_code import Code, StoredClass
 from rollick.store import checkpoints, places
 from rollick.store.checkpoints import Checkpoint
@@ -50,9 +51,10 @@ def open_run(
     `run` is a folder, or a checkpoint file, which stands alone. In the result, `env` may be a
     callable, and `model.encoder` and `model.network` a StoredClass. If it is to be `evaluated`,
     `env`, `env_args` and `wrappers` are those of the run's evaluation, and the call's over them.
+    Only then may they be used: otherwise just the policy's own code is checked, or given `trust`.
     """
     with places.run_to_read(run) as path:
-        return _open(path, best, env, _to_play(asked or {}), evaluated)
+        return _open(path, best, env, _to_play(asked or {}), evaluated, trust)
 
 
 def open_without_run(env: Env | None, asked: Values) -> dict[str, Any]:
@@ -80,7 +82,9 @@ def _to_play(asked: Values) -> dict[str, Any]:
     return asked
 
 
-def _open(path: Path, best: bool, env: Env | None, asked: Values, evaluated: bool) -> Checkpoint:
+def _open(
+    path: Path, best: bool, env: Env | None, asked: Values, evaluated: bool, trust: bool
+) -> Checkpoint:
     latest = checkpoints.latest(path)
     chosen = checkpoints.best(path) if best and path.is_dir() else latest
     saved, edited = latest.settings, _with_config(path, latest.settings, _plays)
@@ -95,14 +99,22 @@ def _open(path: Path, best: bool, env: Env | None, asked: Values, evaluated: boo
             values["eval"]["env"] = None
         with naming_lines([config] if (config := _config_to_read(path)).is_file() else [], {}):
             checked = resolve.check_to_play(values)
+        trusting.require(path, trusting.items_of({"eval": {"env": checked.eval.env}}), trust)
         values |= env_roles.evaluated(checked.to_dict())
     # The best policy may be older than a change of the model's code, and then keeps its own.
     changed = [key for key in MODEL_KEYS if not _equal(edited["model"][key], saved["model"][key])]
     values["model"] = chosen.settings["model"] | {key: edited["model"][key] for key in changed}
-    checked, env = _with_call(path, _with_code(values, chosen), env, asked, resolve.check_to_play)
-    return dataclasses.replace(
-        chosen, settings=checked.to_dict() | {"env": env}, trained_with=saved
-    )
+    checked, found = _with_call(path, _with_code(values, chosen), env, asked, resolve.check_to_play)
+    settings = checked.to_dict() | {"env": found}
+    keys = ["model", "env", "env_args", "wrappers"] if evaluated else ["model"]
+    used = {key: settings[key] for key in keys}
+    if evaluated and found is None:  # the return is then estimated from these
+        used |= {key: saved[key] for key in ("data", "bc")}
+    code = {name: one for name, one in chosen.code.items() if name == "algorithm"}
+    if code or "custom" in (chosen.model_config.head, chosen.model_config.critic):
+        used["algo"] = settings["algo"]
+    trusting.require(path, trusting.items_of(used, code), trust, _given(settings, env, asked))
+    return dataclasses.replace(chosen, settings=settings, trained_with=saved)
 
 
 def open_to_resume(
@@ -116,12 +128,17 @@ def open_to_resume(
         values["max_workers"] = None
     elif asked.get("max_workers"):
         values.pop("workers", None)
-    checked, env = _with_call(path, _with_code(values, latest) if latest else values, env, asked)
+    if "algo" not in asked:  # checking the settings imports its file
+        trusting.require(path, trusting.items_of({"algo": str(values.get("algo"))}), trust)
+    checked, found = _with_call(path, _with_code(values, latest) if latest else values, env, asked)
+    settings = checked.to_dict() | {"env": found}
+    items = trusting.items_of(settings, counters=latest.counters if latest else None)
+    trusting.require(path, items, trust, _given(settings, env, asked))
     if latest:
         named = dict(_leaves(merge(asked))).keys() - {"env", "out"}
         _log_changes("The call", values, checked.to_dict(), lambda key: key in named)
     needs_none = latest.fingerprint == checkpoints.WITHOUT_ENV if latest else checked.data
-    return checked, env if needs_none else required_env(env), latest
+    return checked, found if needs_none else required_env(found), latest
 
 
 def settings_of(run: Path) -> dict[str, Any]:
@@ -144,6 +161,17 @@ def required_env(env: Env | None) -> Env:
             "Pass it again: --env path/to/file.py:callable, or env= in Python."
         )
     return env
+
+
+def _given(settings: Values, env: Env | None, asked: Values) -> dict[str, Any]:
+    """The part of the checked `settings` that the call gave, which needs no trust."""
+    return _part_of(settings, merge(asked) | ({} if env is None else {"env": env}))
+
+
+def _part_of(settings: Any, given: Any) -> Any:
+    if not (isinstance(settings, Mapping) and isinstance(given, Mapping)):
+        return settings
+    return {key: _part_of(settings[key], given[key]) for key in given if key in settings}
 
 
 def _plays(key: str) -> bool:

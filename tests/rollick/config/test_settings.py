@@ -303,6 +303,12 @@ def test_a_folder_may_look_like_a_number(name, tmp_path):
     assert checked(tmp_path, f"algo: ppo\nout: {name}").out == name
 
 
+@pytest.mark.parametrize(("version", "longest"), [(2, None), (3, 100_000)])
+def test_the_former_default_limit_is_not_the_users_own(version, longest, tmp_path):
+    text = f"# Rollick run folder, format {version}\nalgo: ppo\neval: {{longest: 100000}}"
+    assert checked(tmp_path, text).eval.longest == longest
+
+
 def test_a_config_of_format_1_means_what_it_meant(tmp_path):
     text = "# Rollick run folder, format 1\nalgo: dqn\nseed: 010\nenv_args: {a: 089, b: 1:30}"
     found = checked(tmp_path, text)

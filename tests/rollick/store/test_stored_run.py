@@ -205,7 +205,7 @@ def test_a_config_cut_anywhere_gives_the_checkpoints_settings(tmp_path, caplog):
 
 
 def test_a_deleted_setting_is_filled_in_and_a_bad_one_has_its_line(run, caplog):
-    edit(run, "  longest: 100000\n", "")
+    edit(run, "  longest: null\n", "")
     assert score(run) == 11 and "lacks eval.longest" in caplog.text
     edit(run, "eval:\n", "eval:\n  longest: long\n")
     with pytest.raises(UsageError, match=r"config.yaml, line \d+: The setting `eval.longest`"):
