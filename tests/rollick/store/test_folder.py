@@ -98,7 +98,7 @@ def test_resume_passes_over_a_damaged_checkpoint_and_sets_newer_metrics_aside(tm
     assert json.dumps(lost) in (tmp_path / "metrics.superseded.jsonl").read_text()
 
 
-@pytest.mark.parametrize("saved", [False, True])
+@pytest.mark.parametrize("saved", [False, True, None])
 def test_replay_is_saved_or_refilled_before_learning(saved, tmp_path, caplog):
     before = train(tmp_path, "apex", save_replay=saved, warmup=100).metrics
     after = rollick.resume(tmp_path, steps=before["steps"] + 40).metrics
