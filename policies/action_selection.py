@@ -1,22 +1,25 @@
 """Turns a policy's output into actions. Illegal choices are never taken.
 
-Call these under `torch.no_grad`. They work in numpy: on a few dozen rows the cost is in the calls,
+Call these under `torch.no_grad`. Most work in numpy: on a few dozen rows the cost is in the calls,
 and numpy's are several times cheaper than torch's.
 """
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from policies import distributions as dist
 from policies.branches import ILLEGAL
 from policies.policy import Output, Policy
 
 NUMBERS_DRAWN_AHEAD = 2**14
+
+Kind = Literal["uniform", "normal", "gumbel"]
 
 
 class Choice(NamedTuple):
@@ -40,17 +43,28 @@ class Noise:
         self._generator = None if seed is None else torch.Generator().manual_seed(seed)
         self._ahead: dict[tuple[str, tuple[int, ...]], list[np.ndarray]] = {}
 
-    def draw(
-        self, kind: Literal["uniform", "normal", "gumbel"], shape: tuple[int, ...]
-    ) -> np.ndarray:
+    def draw(self, kind: Kind, shape: tuple[int, ...]) -> np.ndarray:
         if not (ahead := self._ahead.get((kind, shape))):
             steps = NUMBERS_DRAWN_AHEAD // max(math.prod(shape), 64) if self._generator else 0
             maker = torch.randn if kind == "normal" else torch.rand
-            numbers = maker((steps + 1, *shape), generator=self._generator, dtype=torch.float32)
+            numbers = maker(
+                (steps + 1, *shape), generator=self._generator, dtype=torch.float32, device="cpu"
+            )
             if kind == "gumbel":
                 numbers.clamp_(min=1e-20).log_().neg_().log_().neg_()
             ahead = self._ahead[kind, shape] = list(numbers.numpy())
         return ahead.pop()
+
+    def like(self, kind: Kind, tensor: Tensor) -> Tensor:
+        return torch.from_numpy(self.draw(kind, tuple(tensor.shape)))
+
+
+def _noise_like(kind: Kind, tensor: Tensor) -> Tensor:
+    if kind == "normal":
+        return torch.randn_like(tensor)
+    uniform = torch.rand_like(tensor)
+    # At 0 or 1 the Gumbel noise would be infinite.
+    return uniform if kind == "uniform" else -(-uniform.clamp(1e-20, 1 - 2**-24).log()).log()
 
 
 def greedy(policy: Policy, output: Output) -> Choice:
@@ -70,7 +84,10 @@ def sample(
     Over Q-values, `temperature` is in the environment's reward units. Without `with_log_prob`, a
     squashed action's log-probability, which is expensive, is left out.
     """
-    if (custom := policy.sample(output)) is not None:
+    custom = policy.sample(output)
+    if custom is None and not policy.branches.any_combination:
+        custom = sample_in_torch(policy, output, noise.like)
+    if custom is not None:
         return _with_log_prob(policy, output, custom[0].numpy(), custom[1].numpy())
     count, log_probs = output.mean.shape[0], []
     continuous, discrete = _no_actions(count)
@@ -95,6 +112,32 @@ def sample(
         return _with_log_prob(policy, output, np.tanh(continuous), discrete)
     joined = log_probs[0] if len(log_probs) == 1 else np.concatenate(log_probs, axis=1)
     return Choice(continuous, discrete, joined)
+
+
+def sample_in_torch(
+    policy: Policy, output: Output, noise: Callable[[Kind, Tensor], Tensor] = _noise_like
+) -> tuple[Tensor, Tensor]:
+    """What `sample` draws at a temperature of 1, in a form that can be exported.
+
+    Where only some combinations of choices are allowed, it draws among those.
+    """
+    if (custom := policy.sample(output)) is not None:
+        return custom
+    continuous, discrete = policy.greedy(output)
+    if policy.continuous:
+        continuous = output.mean + output.log_std.exp() * noise("normal", output.mean)
+        continuous = continuous.tanh() if policy.squashed else continuous
+    if policy.choices:
+        branches, logits = policy.branches, output.scores
+        if policy.has_q_values:
+            logits = torch.where(logits == ILLEGAL, ILLEGAL, logits * policy.reward_scale.unit)
+        if branches.any_combination:
+            return continuous, branches.argmax(logits + noise("gumbel", logits))
+        joint = logits[:, branches.combinations + branches.starts].sum(2)
+        best, index = (joint + noise("gumbel", joint)).max(1)
+        is_legal = best.unsqueeze(1) > ILLEGAL / 2  # a mask may leave none of them
+        discrete = torch.where(is_legal, branches.combinations[index], discrete)
+    return continuous, discrete
 
 
 def _with_log_prob(

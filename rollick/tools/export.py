@@ -1,4 +1,4 @@
-"""Writes a policy's greedy action as ONNX, from raw observations to what the environment takes."""
+"""Writes a policy as ONNX."""
 
 import dataclasses
 import io
@@ -9,98 +9,47 @@ from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from policies.errors import RunError
-from policies.parts import Part
-from policies.policy import Inputs, Policy
-from policies.spec import AGENT_PART, MASK_KEY, Control
 from rollick.agent import Agent, restore_model
 from rollick.store import places
 from rollick.store.object_store import Url
 from rollick.store.stored_run import open_run
-from rollick.tools.export_check import refuse_difference, tensor_name
+from rollick.tools.export_check import refuse_difference
+from rollick.tools.export_graph import Graph
 from rollick.tools.output import prepare
+from rollout.process_state import ProcessState
 
-OPSET = 18
-EXAMPLE_ROWS = 3  # torch would fix a size of 1 for good
+# The lowest IR version that this opset allows. torch would write one that older runtimes refuse.
+OPSET, IR_VERSION = 18, 8
 LONGEST_PROBLEM = 400
-DTYPES = {"uint8": torch.uint8, "int32": torch.int64, "float32": torch.float32}
-DTYPES["float64"] = torch.float32
 
 
-def export(run: str, out: str, best: bool = False) -> dict[Path | Url, str]:
-    """The files, one for each group of agents, and what each takes and gives."""
+def export(
+    run: str, out: str, best: bool = False, greedy: bool | None = None, trust: bool = False
+) -> dict[Path | Url, str]:
+    """The files, one for each group of agents, and what each takes and gives.
+
+    Without `greedy`, they choose actions as the run is played.
+    """
     path = prepare(out, {".onnx": ["onnx", "onnxscript", "onnxruntime"]}, "onnx")
-    model = restore_model(open_run(run, best))
-    graphs = {group: Graph(policy).eval() for group, policy in model.policies.items()}
-    contents = {group: _checked(graph, Agent(model)) for group, graph in graphs.items()}
+    checkpoint = open_run(run, best, trust=trust)
+    model, greedy = restore_model(checkpoint), checkpoint.greedy if greedy is None else greedy
+    with ProcessState(ours=True):
+        graphs = {group: Graph(policy, greedy).eval() for group, policy in model.policies.items()}
+        contents = {group: _checked(graph, Agent(model)) for group, graph in graphs.items()}
     written = {}
     for group, graph in graphs.items():
         target = path.with_suffix(f".{group}.onnx") if len(graphs) > 1 else path
         places.write(target, contents[group])
-        written[target] = f"takes {', '.join(graph.examples)}; gives {', '.join(graph.outputs)}"
+        takes = [
+            f"{name} as float64" if example.dtype == torch.float64 else name
+            for name, example in graph.examples.items()
+        ]
+        verb = "gives" if greedy else "samples"
+        written[target] = f"takes {', '.join(takes)}; {verb} {', '.join(graph.outputs)}"
     return written
-
-
-class Graph(nn.Module):
-    """`state [N, S]` is zeros at an episode's start. After that it holds a one, the memory, and
-    the action before.
-    """
-
-    def __init__(self, policy: Policy) -> None:
-        super().__init__()
-        self.policy, self.spec = policy, policy.spec
-        self.state_sizes = [1, policy.memory_size, policy.continuous, policy.branches.count]
-        self.scalings = [control.scaling.tolist() for control in self.spec.controls]
-        self.outputs = [tensor_name("action", control) for control in self.spec.controls]
-        shapes = {tensor_name("observation", p): (p.shape, DTYPES[p.dtype]) for p in self.spec.seen}
-        if self.spec.mask:
-            shapes[MASK_KEY] = (policy.choices,), torch.bool
-        if len(self.spec.agents) > 1:
-            shapes["agent"] = (), torch.int64
-        if policy.memory_size:
-            shapes["state"] = (sum(self.state_sizes),), torch.float32
-            self.outputs.append("next_state")
-        self.examples = {k: torch.zeros(EXAMPLE_ROWS, *s, dtype=t) for k, (s, t) in shapes.items()}
-
-    def forward(self, tensors: list[Tensor]) -> list[Tensor]:
-        given = dict(zip(self.examples, tensors, strict=True))
-        obs = {p.name: _stored(p, given[tensor_name("observation", p)]) for p in self.spec.seen}
-        if "agent" in given:
-            obs[AGENT_PART] = given["agent"].unsqueeze(1)
-        inputs = Inputs(obs, given.get(MASK_KEY))
-        if "state" in given:
-            begun, memory, continuous, discrete = given["state"].split(self.state_sizes, dim=1)
-            inputs = Inputs(obs, inputs.mask, begun[:, 0] == 0, continuous, discrete.long(), memory)
-        output = self.policy.forward(inputs)
-        continuous, discrete = self.policy.greedy(output)
-
-        controls = self.spec.controls
-        ranges = continuous.split([len(control.low) for control in controls], dim=1)
-        choices = discrete.split([len(control.sizes) for control in controls], dim=1)
-        outputs = list(map(_decoded, controls, self.scalings, ranges, choices))
-        if output.memory is not None:
-            pieces = torch.ones_like(begun), output.memory, continuous, discrete.float()
-            outputs.append(torch.cat([piece for piece in pieces if piece.shape[1]], dim=1))
-        return outputs
-
-
-def _stored(part: Part, x: Tensor) -> Tensor:
-    """Lays out an observation as `Part.encode` does, in torch."""
-    x = x.movedim(-1, -3) if part.channels_last else x
-    x = x.reshape(-1, *part.stored_shape)
-    return x - torch.tensor(part.start) if part.sizes else x
-
-
-def _decoded(
-    control: Control, scaling: list[list[float]], continuous: Tensor, discrete: Tensor
-) -> Tensor:
-    """Converts an action as `Control.decode` does, in torch."""
-    if control.sizes:
-        return (discrete + torch.tensor(control.start)).reshape(-1, *control.shape)
-    centre, half, low, high = torch.tensor(scaling)
-    return (centre + half * continuous).maximum(low).minimum(high).reshape(-1, *control.shape)
 
 
 def _checked(graph: Graph, agent: Agent) -> bytes:
@@ -108,10 +57,13 @@ def _checked(graph: Graph, agent: Agent) -> bytes:
     understands less of Python, so it comes second.
     """
     problems = []
+    # Two draws cannot be compared, so the network of a file that samples is checked by its twin.
+    twins = [] if graph.greedy else [Graph(graph.policy, greedy=True).eval()]
     for strict in False, True:
         try:
-            content = _serialized(graph, strict)
-            refuse_difference(content, agent, graph.spec)
+            for one in (*twins, graph):
+                content = _serialized(one, strict)
+                refuse_difference(content, agent, one.spec, one.greedy)
             return content
         except RunError as error:
             problems.append(" ".join(str(error).split())[:LONGEST_PROBLEM].rstrip("."))
@@ -151,9 +103,14 @@ def _serialized(graph: Graph, strict: bool) -> bytes:
     finally:
         logging.disable(disabled)
     assert program
+    program.model.ir_version = IR_VERSION
+    program.model.metadata_props["greedy"] = json.dumps(graph.greedy)
     program.model.metadata_props["agents"] = json.dumps(graph.spec.agents, default=str)
     if table := graph.spec.table:
         program.model.metadata_props["table"] = json.dumps(dataclasses.asdict(table))
-    for node in program.model.graph.all_nodes():
-        node.metadata_props.clear()  # tracebacks, with this machine's paths
+    # These notes need a later IR version, and hold tracebacks with this machine's paths.
+    whole = program.model.graph
+    values = [value for node in whole.all_nodes() for value in node.outputs]
+    for one in (whole, *whole.all_nodes(), *whole.inputs, *whole.initializers.values(), *values):
+        one.metadata_props.clear()
     return program.model_proto.SerializeToString()

@@ -6,8 +6,9 @@ import numpy as np
 
 from policies.errors import RunError
 from policies.parts import Part
-from policies.spec import MASK_KEY, Control, Spec
+from policies.spec import MASK_KEY, Spec
 from rollick.agent import Agent
+from rollick.tools.export_graph import tensor_name
 
 # Neither is the size that the graph was traced with.
 BATCH_SIZES = 1, 8
@@ -16,12 +17,11 @@ STEPS = 3
 TOLERANCE = 1e-3
 
 
-def tensor_name(root: str, leaf: Part | Control) -> str:
-    return ".".join([root, *map(str, leaf.path)])
+def refuse_difference(content: bytes, agent: Agent, spec: Spec, greedy: bool = True) -> None:
+    """`content` is the ONNX file of the group `spec`. It is tried on random observations.
 
-
-def refuse_difference(content: bytes, agent: Agent, spec: Spec) -> None:
-    """`content` is the ONNX file of the group `spec`. It is tried on random observations."""
+    Unless it is `greedy`, its actions need only lie in their space.
+    """
     import onnxruntime  # type: ignore[import-untyped]
 
     options, rng = onnxruntime.SessionOptions(), np.random.default_rng(0)
@@ -31,11 +31,14 @@ def refuse_difference(content: bytes, agent: Agent, spec: Spec) -> None:
     except Exception as error:  # onnxruntime's errors have no other common class
         raise RunError(f"onnxruntime cannot open the file: {error}") from None
     for rows in BATCH_SIZES:
-        _play(session, agent, spec, rows, rng)
+        _play(session, agent, spec, rows, rng, greedy)
 
 
-def _play(session: Any, agent: Agent, spec: Spec, rows: int, rng: np.random.Generator) -> None:
+def _play(
+    session: Any, agent: Agent, spec: Spec, rows: int, rng: np.random.Generator, greedy: bool
+) -> None:
     shapes = {one.name: one.shape for one in session.get_inputs()}
+    doubles = [one.name for one in session.get_inputs() if one.type == "tensor(double)"]
     names = [one.name for one in session.get_outputs()]
     feed = {"agent": rng.integers(len(spec.agents), size=rows)}
     if "state" in shapes:
@@ -43,6 +46,7 @@ def _play(session: Any, agent: Agent, spec: Spec, rows: int, rng: np.random.Gene
     states: dict[int, Any] = dict.fromkeys(range(rows))
     for _ in range(STEPS):
         feed |= _random_inputs(spec, rows, rng)
+        feed |= {name: feed[name].astype(np.float64) for name in doubles}
         try:
             outputs = dict(zip(names, session.run(None, {k: feed[k] for k in shapes}), strict=True))
         except Exception as error:
@@ -57,12 +61,14 @@ def _play(session: Any, agent: Agent, spec: Spec, rows: int, rng: np.random.Gene
             mask = feed[MASK_KEY][row] if spec.mask else None
             if name is not None:
                 obs, mask = {name: obs}, {name: mask}
-            action, states[row] = agent.act(obs, state, mask)
+            action, states[row] = agent.act(obs, state, mask, greedy=True)
             given = _nested({c.path: outputs[tensor_name("action", c)][row] for c in spec.controls})
             try:
                 both = spec.encode_actions([action if name is None else action[name], given])
             except ValueError as error:
                 raise RunError(f"In the file's output, {error}.") from None
+            if not greedy:
+                continue
             continuous, discrete = both
             same = np.allclose(
                 continuous[0], continuous[1], rtol=TOLERANCE, atol=TOLERANCE + _rounding(spec)

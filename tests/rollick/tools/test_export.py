@@ -1,7 +1,10 @@
+import dataclasses
 import json
 from functools import partial
 
+import gymnasium
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from gymnasium import spaces
@@ -12,6 +15,7 @@ from rollick.agent import restore_model
 from rollick.store import checkpoints
 from rollick.tools.export import export
 from rollick.tools.export_check import refuse_difference
+from rollick.tools.export_graph import INVALID
 from tests.envs import Crowd, Strict
 from tests.helpers import ROOT, cli, demonstrate, train
 
@@ -24,6 +28,19 @@ def at(value, name):
     return follow(value, [int(key) if key.isdigit() else key for key in name.split(".")[1:]])
 
 
+def assert_marks_bad_rows(session, feed):
+    """Each input in turn is spoiled in the first row of `feed`, and no other row changes."""
+    wrong = {"float32": (np.nan, np.inf), "int64": (-9, 999), "bool": (False,), "uint8": ()}
+    before = session.run(None, feed)
+    for name, given in feed.items():
+        for value in wrong[str(given.dtype)]:
+            spoiled = given.copy()
+            spoiled.reshape(len(given), -1)[0, slice(None) if value is False else -1] = value
+            for was, now in zip(before, session.run(None, feed | {name: spoiled}), strict=True):
+                np.testing.assert_array_equal(now[0], INVALID if now.dtype == int else np.nan)
+                np.testing.assert_array_equal(now[1:], was[1:])
+
+
 def assert_acts_alike(path, agent, envs, names):
     """Each of `envs` is played by the agent of that name, 20 steps and several episodes long."""
     session = onnxruntime.InferenceSession(path)
@@ -32,17 +49,19 @@ def assert_acts_alike(path, agent, envs, names):
     starts = [env.reset(seed=seed) for seed, env in enumerate(envs)]
     states = [None] * len(envs)
     state = np.zeros((len(envs), inputs["state"].shape[1])) if "state" in inputs else None
-    for _ in range(20):
+    for step in range(20):
         masks = [np.concatenate(env.mask) if env.where and env.mask else None for env in envs]
         feed = {"state": state, "action_mask": masks, "agent": list(map(agents.index, names))}
         feed = {k: feed[k] if k in feed else [at(obs, k) for obs, _ in starts] for k in inputs}
         feed = {k: np.array(x, TYPES[inputs[k].type[7:-1]]) for k, x in feed.items()}
+        if step == 1:
+            assert_marks_bad_rows(session, feed)
         given = zip(session.get_outputs(), session.run(None, feed), strict=True)
         outputs = {one.name: value for one, value in given}
         state = outputs.pop("next_state", None)
         for row, (env, name) in enumerate(zip(envs, names, strict=True)):
             obs, mask = ({name: x} if name else x for x in (starts[row][0], masks[row]))
-            action, states[row] = agent.act(obs, states[row], mask)
+            action, states[row] = agent.act(obs, states[row], mask, greedy=True)
             action = action[name] if name else action
             for output, values in outputs.items():
                 assert values[row].shape == np.shape(at(action, output))
@@ -72,8 +91,10 @@ def test_onnx_chooses_as_the_agent_does(algo, action, mask, seen, settings, tmp_
     if algo == "bc":
         settings = {"bc.demos": demonstrate(tmp_path, env)}
     train(tmp_path / "run", algo, env, lr=0.02, **settings)
-    (path,) = export(tmp_path / "run", tmp_path / "policy.onnx")
+    (path,) = export(tmp_path / "run", tmp_path / "policy.onnx", greedy=True)
     assert str(ROOT).encode() not in path.read_bytes()
+    model = onnx.load(path)
+    assert model.ir_version == onnx.helper.find_min_ir_version_for(model.opset_import)
     for count in (1, 7):
         envs = [env() for _ in range(count)]
         assert_acts_alike(path, rollick.load(tmp_path / "run"), envs, [None] * count)
@@ -82,7 +103,7 @@ def test_onnx_chooses_as_the_agent_does(algo, action, mask, seen, settings, tmp_
 @pytest.mark.parametrize("algo", ["iql", "vdn", "qmix", "mappo"])
 def test_each_group_of_agents_gets_a_file(algo, tmp_path):
     train(tmp_path, algo, partial(Crowd, "discrete", "info"), lr=0.02)
-    files = export(tmp_path, tmp_path / "team.onnx")
+    files = export(tmp_path, tmp_path / "team.onnx", greedy=True)
     assert [path.name for path in files] == ["team.group_0.onnx", "team.group_1.onnx"]
     for path, spec in zip(
         files, checkpoints.latest(tmp_path).env_spec.groups.values(), strict=True
@@ -90,6 +111,35 @@ def test_each_group_of_agents_gets_a_file(algo, tmp_path):
         names = [*spec.agents] * 2
         envs = [Crowd("discrete", "info").envs[name] for name in names]
         assert_acts_alike(path, rollick.load(tmp_path), envs, names)
+
+
+class Offer(gymnasium.Env):
+    observation_space = spaces.Box(-1, 1, (2,))
+    action_space = spaces.Dict(choice=spaces.Discrete(3), amount=spaces.Box(-np.inf, np.inf, (1,)))
+
+    def reset(self, *, seed=None, options=None):
+        return np.zeros(2, np.float32), {"action_mask": [1, 1, 0]}
+
+    def step(self, action):
+        return np.zeros(2, np.float32), 0.0, True, False, {}
+
+
+def test_a_run_that_is_played_by_sampling_samples_in_its_file(tmp_path):
+    train(tmp_path, "ppo", Offer, 1)
+    checkpoint = dataclasses.replace(checkpoints.latest(tmp_path), greedy=False)
+    arrays = checkpoint.learner["model"]
+    for name in [name for name in arrays if name.startswith("policy.group_0.head.")]:
+        is_last_bias = arrays[name].shape == (4,)
+        arrays[name] = np.float32([0, np.log(3), 9, 5]) if is_last_bias else 0 * arrays[name]
+    arrays["policy.group_0.log_std"] = np.float32([np.log(2)])
+    checkpoints.save(tmp_path, checkpoint, best=False)
+    session = onnxruntime.InferenceSession(*export(tmp_path, tmp_path / "policy.onnx"))
+    feed = {"observation": np.zeros((20_000, 2), np.float32)}
+    feed["action_mask"] = np.tile([True, True, False], (20_000, 1))
+    amount, choice = session.run(["action.amount", "action.choice"], feed)
+    assert set(choice) == {0, 1} and choice.mean() == pytest.approx(0.75, abs=0.02)
+    assert (amount.mean(), amount.std()) == pytest.approx((5, 2), abs=0.1)
+    assert (session.run(["action.choice"], feed)[0] != choice).any()
 
 
 def test_the_command_names_the_inputs_and_outputs(tmp_path):
@@ -115,7 +165,7 @@ class Network(torch.nn.Linear):
 
 def test_a_module_that_asks_for_the_length_of_its_batch_takes_any_batch(tmp_path):
     env = train_with_network(tmp_path, "x.reshape(len(x), -1)")
-    (path,) = export(tmp_path / "run", tmp_path / "policy.onnx")
+    (path,) = export(tmp_path / "run", tmp_path / "policy.onnx", greedy=True)
     envs = [env() for _ in range(5)]
     assert_acts_alike(path, rollick.load(tmp_path / "run"), envs, [None] * 5)
 
@@ -137,7 +187,7 @@ def test_a_policy_that_exports_wrongly_leaves_no_file(expression, message, tmp_p
 
 def test_another_choice_passes_the_check_only_in_a_near_tie(tmp_path):
     train(tmp_path, "ppo", Strict, model__memory="gru")
-    content = next(iter(export(tmp_path, tmp_path / "policy.onnx"))).read_bytes()
+    content = next(iter(export(tmp_path, tmp_path / "policy.onnx", greedy=True))).read_bytes()
     model = restore_model(checkpoints.latest(tmp_path))
     (policy,) = model.policies.values()
     (bias,) = [array for array in policy.head.parameters() if array.shape == (3,)]
