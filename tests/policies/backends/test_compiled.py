@@ -155,11 +155,11 @@ def test_batch_norm_gives_the_same_on_any_number_of_threads():
     assert all(map(torch.equal, on_threads(1, both), on_threads(3, both)))
 
 
-def image_encoder(channels, height, width):
-    shape = channels, height, width
-    encoder = ImageEncoder(Part("image", (), "image", shape, "uint8"), convolve=True, clip=True)
+def image_encoder(channels, height, width, **fields):
+    part = Part("image", (), "image", (channels, height, width), "uint8", **fields)
+    encoder = ImageEncoder(part, convolve=True, clip=True)
     encoder.normalizer.center.uniform_(0, 255)
-    encoder.normalizer.scale.uniform_(0.01, 0.1)  # so that some pixels are cut
+    encoder.normalizer.scale.uniform_(0.01, 0.1)  # so that some pixels are beyond the limit
     for parameter in encoder.parameters():
         if parameter.dim() == 1:
             parameter.data.normal_(std=0.1)
@@ -174,6 +174,14 @@ def image_encoder(channels, height, width):
 def test_a_cnn_and_its_gradients(shape, dtype):
     encoder, images = image_encoder(*shape[1:]), (torch.rand(shape) * 256).to(dtype)
     assert "CompiledMLP" in encoder.encode(images).grad_fn.next_functions[0][0].name()
+    found = with_gradients(encoder.encode, images, encoder.parameters())
+    plain = with_gradients(lambda x: encoder.features(encoder(x)), images, encoder.parameters())
+    assert_near(found, plain)
+
+
+@pytest.mark.parametrize("fields", [{"legacy": True}, {"pixels": False}], ids=str)
+def test_a_cnn_that_cuts_its_tails_or_normalises_each_entry(fields):
+    encoder, images = image_encoder(3, 13, 22, whole=True, **fields), torch.rand(5, 3, 13, 22) * 256
     found = with_gradients(encoder.encode, images, encoder.parameters())
     plain = with_gradients(lambda x: encoder.features(encoder(x)), images, encoder.parameters())
     assert_near(found, plain)

@@ -70,7 +70,7 @@ def test_a_policy_that_only_acts_equals_the_learners(activation, rows):
         Model(env_spec, model_config).policies,
         make_policies(env_spec, model_config, "fp32"),
     )
-    inputs = Inputs({"observation": 20 * torch.randn(rows, 5)})  # some are clipped
+    inputs = Inputs({"observation": 20 * torch.randn(rows, 5)})  # some are squashed
     for _ in range(2):
         for tensor in (tensors := acting_tensors(learning.values())):
             tensor += 0.1 * torch.randn_like(tensor)
@@ -151,11 +151,14 @@ def test_the_mixer_never_falls_when_an_agents_value_rises():
     assert slopes.min() >= 0 and slopes.max() > 0
 
 
-@pytest.mark.parametrize("shape", [(10, 10), (11, 16), (17, 24), (35, 20), (64, 37), (84, 84)])
+@pytest.mark.parametrize(
+    "shape", [(10, 10), (11, 16), (17, 24), (35, 20), (64, 37), (84, 84), (240, 320), (36, 999)]
+)
 def test_a_cnn_sees_every_edge_on_both_back_ends(shape):
     (part,) = read_parts(spaces.Box(0, 255, (*shape, 3), np.uint8), "observation", Roles())
     torch.manual_seed(0)
     encoder = ImageEncoder(part, convolve=True, clip=True, layer_norm=True)
+    assert sum(weights.numel() for weights in encoder.parameters()) < 3.5e6
     images = torch.randint(128, (1, 3, *shape), dtype=torch.uint8).repeat(3, 1, 1, 1)
     images[1, :, -1], images[2, :, :, -1] = 255, 255
     plain = encoder.encode(images)
