@@ -17,8 +17,10 @@ from policies.parts import snapshot
 from policies.spec import CLOCK_PART
 from rollout.batch import Batch
 
-# Steps at the limit are compared with those before them in blocks of this many.
+# Steps at the limit are compared with others in blocks of this many.
 BLOCK = 64
+# After this many, only one in so many rollouts is sampled, to save time.
+MANY_STEPS, THEN_EVERY = 512, 8
 # A difference in the mean reward counts from this many standard errors, and this share of the
 # rewards' deviation. A reward that drifts during an episode stays below that share.
 STANDARD_ERRORS, SMALLEST_SHARE = 5.0, 0.2
@@ -49,9 +51,10 @@ class _LimitSteps:
 
     def __init__(self) -> None:
         self._usual, self._at_limit = (math.inf, -math.inf), (math.inf, -math.inf)
-        self._pairs: list[np.ndarray] = []
+        self._pairs: list[tuple[np.ndarray, np.ndarray]] = []
+        self._rollouts = 0
         self._count, self._excess, self._variance = 0, 0.0, 0.0
-        self._others: list[np.ndarray] = []  # a sample, as its lowest and highest rows
+        self._extremes: list[np.ndarray] = []  # the other steps' lowest and highest entries
         self._rng = np.random.default_rng(0)
         self._mean_differs = self._looks_different = False
 
@@ -65,44 +68,52 @@ class _LimitSteps:
 
     def add(self, batch: Batch, live: np.ndarray, at_limit: np.ndarray) -> None:
         reward = snapshot(batch.reward)
-        self._usual = _widened(self._usual, usual := reward[live])
+        self._usual = _widened(self._usual, reward[live])
         if self._mean_differs or not at_limit.any():
             return
         self._at_limit = _widened(self._at_limit, reward[at_limit])
+        self._rollouts += 1
+        if self._count < MANY_STEPS or self._rollouts % THEN_EVERY == 0:
+            self._sample(batch, live, at_limit)
+
+    def _sample(self, batch: Batch, live: np.ndarray, at_limit: np.ndarray) -> None:
+        """Takes steps at the limit, those just before them, and others from anywhere."""
         time, copy, agent = np.argwhere(at_limit[1:] & live[:-1])[:BLOCK].T
-        if len(time):
-            before, last = (_rows(batch, (time + later, copy, agent)) for later in (0, 1))
-            self._pairs += list(np.stack([before, last], axis=1))
-            sample = np.unravel_index(self._rng.choice(np.flatnonzero(live), BLOCK), live.shape)
-            others = np.vstack([*self._others, before, _rows(batch, sample)])
-            self._others = [others.min(0), others.max(0)]
+        if not len(time):
+            return
+        before, last = (_rows(batch, (time + later, copy, agent)) for later in (0, 1))
+        self._pairs += zip(before, last, strict=True)
+        places = self._rng.choice(np.flatnonzero(live), BLOCK)
+        anywhere = _rows(batch, np.unravel_index(places, live.shape))
+        seen = np.vstack([*self._extremes, before, anywhere])
+        self._extremes = [seen.min(0), seen.max(0)]
         if len(self._pairs) >= BLOCK:
-            before, last = np.stack(self._pairs, axis=1)
+            before, last = map(np.array, zip(*self._pairs, strict=True))
             self._pairs = []
             # Entries that set only a few steps apart may do so by chance.
-            apart = _far_outside(last, *self._others)[:, 1:]
+            apart = _far_outside(last, *self._extremes)[:, 1:]
             self._looks_different = bool(apart[:, apart.mean(0) >= 0.1].any(1).all())
-            self._compare(before, last, deviation=float(usual.std()))
+            self._compare(np.vstack([before, anywhere]), last)
 
-    def _compare(self, before: np.ndarray, last: np.ndarray, deviation: float) -> None:
+    def _compare(self, others: np.ndarray, last: np.ndarray) -> None:
         """Rows are a reward, and then its action and observation.
 
-        Each `last` step is matched with the nearest of the steps `before`, so a reward that the
+        Each `last` step is matched with the nearest of the `others`, so a reward that the
         situation explains is no difference, even if that situation is more frequent at the limit.
         """
-        center, spread = before[:, 1:].mean(0), before[:, 1:].std(0)
-        known, asked = ((x[:, 1:] - center) / np.where(spread, spread, 1) for x in (before, last))
+        center, spread = others[:, 1:].mean(0), others[:, 1:].std(0)
+        known, asked = ((x[:, 1:] - center) / np.where(spread, spread, 1) for x in (others, last))
         distance = np.square(known).sum(1) - 2 * asked @ known.T
         nearest = distance <= distance.min(1, keepdims=True) + 1e-9
         weights = nearest / nearest.sum(1, keepdims=True)
-        excess = last[:, 0] - weights @ before[:, 0]
+        excess = last[:, 0] - weights @ others[:, 0]
         self._count += len(excess)
         self._excess += excess.sum()
         # A step that is matched several times brings its noise in as often.
         self._variance += excess.var() * (len(excess) + np.square(weights.sum(0)).sum())
         noise = STANDARD_ERRORS * math.sqrt(self._variance)
         rounding = 1e-6 * np.abs(last[:, 0]).max()
-        least = max(SMALLEST_SHARE * deviation, rounding) * self._count
+        least = max(SMALLEST_SHARE * others[:, 0].std(), rounding) * self._count
         self._mean_differs = bool(abs(self._excess) > max(noise, least))
 
 

@@ -46,7 +46,7 @@ SEED, OTHER_SEED = 3_000_000_001, 2
 MASK_PLACES = {"observation": "the observation", "info": "info", "method": "action_masks()"}
 NO_FINAL_OBS = (
     "No final observation comes with a time limit. So an episode's last step is not learned from, "
-    "or is taken as its real end if it has a reward of its own."
+    "or is taken as its real end if it is unlike the other steps."
 )
 NO_FINAL_MASK = (
     "No action mask comes with the last observation of a truncated episode. Algorithms with "
