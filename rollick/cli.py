@@ -50,9 +50,12 @@ _best = click.option("--best", is_flag=True, help="Take the run's best policy, n
 _trust = click.option(
     "--trust",
     is_flag=True,
-    expose_value=False,
-    callback=lambda context, _, given: given and context.params.update(trust=True),
     help="Run the code that the run names or holds, and remember it.",
+)
+_greedy = click.option(
+    "--greedy/--sample",
+    default=None,
+    help="Take the likeliest actions, or draw them. By default a run plays in its own mode.",
 )
 _opponent = click.option(
     "--opponent", metavar="POLICY", help="In a game of two, who takes the other seat."
@@ -67,11 +70,7 @@ _set = click.option(
 )
 _playing = _options(
     click.option("--seed", default=0, type=click.IntRange(0, 2**63 - 1), show_default=True),
-    click.option(
-        "--greedy/--sample",
-        default=None,
-        help="Take the likeliest actions, or draw them. By default a run plays in its own mode.",
-    ),
+    _greedy,
     _best,
     _env,
     _set,
@@ -116,6 +115,7 @@ def train(
     config: str | None,
     settings: dict[str, Any],
     resume: bool,
+    trust: bool,
     **options: Any,
 ) -> None:
     """Train a policy, as in: rollick train ppo CartPole-v1
@@ -132,13 +132,12 @@ def train(
     from rollick.config.validation import given_settings, merge
 
     # A mistyped setting is answered before anything slow is imported.
-    trust = {"trust": True} if options.pop("trust", False) else {}
     given = given_settings(settings, algo=algo, env=env, **options)
     with naming_lines(files, given):
         checked = resolve.check(merge(*map(read_settings, files), given))
     if "workers" in checked.model_fields_set and not checked.workers:  # else only actors need it
         import_torch()
-    result = rollick.train(settings=checked.to_dict(given_only=True), resume=resume, **trust)
+    result = rollick.train(settings=checked.to_dict(given_only=True), resume=resume, trust=trust)
     click.echo(f"Run folder: {result.out}")
 
 
@@ -232,6 +231,7 @@ def plot(**options: Any) -> None:
 @click.argument("run", metavar="DIR")
 @click.option("--out", metavar="FILE", required=True, help="An .onnx file.")
 @_best
+@_greedy
 @_trust
 def export(**options: Any) -> None:
     """Write a run's policy as ONNX."""
