@@ -149,6 +149,8 @@ def match_for(
     source = chosen.source.rendering() if render else chosen.source
     match = match_of(player, source, values, episodes, how)
     chosen.announce()
+    if isinstance(player, Checkpoint) and not player.greedy:
+        log.info("The policy is played by sampling.")
     return match
 
 

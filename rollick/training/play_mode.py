@@ -31,10 +31,15 @@ class PlayMode:
 
     def __init__(self, plan: Plan, checkpoint: Checkpoint | None) -> None:
         self._plan = plan
-        self.greedy = checkpoint.greedy if checkpoint else True
-        self._hidden_information = False
-        self._tried_at = checkpoint.learner["steps"] if checkpoint else 0
+        self.greedy = self._began_greedy = checkpoint.greedy if checkpoint else True
+        self._tried_at = self._began_at = checkpoint.learner["steps"] if checkpoint else 0
+        counters = checkpoint.counters if checkpoint else {}
+        self._hidden_information = bool(counters.get("hidden_information"))
         self._recent: deque[Episode] = deque(maxlen=RECENT)
+
+    def state(self) -> dict[str, bool]:
+        """For a checkpoint's counters."""
+        return {"hidden_information": self._hidden_information}
 
     def add_rollout(self, rollout_stats: RolloutStats) -> None:
         self._recent.extend(rollout_stats.episodes[-RECENT:])
@@ -46,7 +51,9 @@ class PlayMode:
             log.info("This game hides information, so the policy is played by sampling.")
 
     def update(self, steps: int, ask: Ask, last: bool) -> None:
-        """Before the checkpoint of `steps` is saved. The `last` trial depends on no earlier one."""
+        """Before the checkpoint of `steps` is saved. The `last` trial does not depend on those
+        since the run was started or resumed, which the clock may have called for.
+        """
         if last:
             greedy = self.decide(steps, ask, self.greedy)
         else:
@@ -66,7 +73,8 @@ class PlayMode:
         """At the end of a run of `steps`, for a policy that has so far been `greedy` or not."""
         if self._hidden_information:
             return False
-        wins = ask(trial) if (trial := self._trial(steps, steps)) else None
+        trial = self._trial(steps, steps - self._began_at)
+        wins = ask(replace(trial, has_won=not self._began_greedy)) if trial else None
         return greedy if wins is None else not wins
 
     @property

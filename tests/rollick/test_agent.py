@@ -1,5 +1,8 @@
 """`rollick.load` and the agent that it gives."""
 
+import copy
+import pickle
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +15,7 @@ import torch
 import rollick
 from rollick import UsageError
 from tests.envs import Counter, Relay, Strict
-from tests.helpers import small
+from tests.helpers import ROOT, small
 
 
 def trained(out, algo, env, steps=100, **settings):
@@ -48,6 +51,28 @@ def test_batches_logits_and_values_agree_with_single_actions(algo, tmp_path):
         else:
             log_prob = sum(branch.max() - np.logaddexp.reduce(branch) for branch in branches)
             assert extras["log_prob"][index] == pytest.approx(log_prob, abs=1e-5)
+
+
+def test_an_agent_is_copied_and_pickled_with_its_code_and_its_mode(tmp_path):
+    folder = shutil.copytree(ROOT / "examples", tmp_path / "code")
+    own = {"model.encoder": f"{folder}/own_parts.py:Encoder"}
+    live = []
+    runs = [("ppo", {"model.memory": "gru"}), (f"{folder}/own_algorithm.py:DDPG", own)]
+    for number, (algo, settings) in enumerate(runs):
+        given = {"steps": 50, "workers": 0, "settings": small(algo, **settings)}
+        note = lambda line, run: live.append(run.agent())  # noqa: E731
+        rollick.train(algo, "Pendulum-v1", out=tmp_path / str(number), callback=note, **given)
+        agent, obs = rollick.load(tmp_path / str(number)), np.array([1.0, 0.0, 0.5])
+        for one in (agent, live[-1]):
+            for twin in (copy.deepcopy(one), pickle.loads(pickle.dumps(one))):
+                assert (twin.act(obs)[0], twin.value(obs)) == (one.act(obs)[0], one.value(obs))
+    agent.greedy = False
+    shutil.rmtree(folder)
+    code = f"import sys, pickle; a = pickle.load(sys.stdin.buffer); print(a.greedy, a.value({obs.tolist()}))"
+    done = subprocess.run(
+        [sys.executable, "-c", code], input=pickle.dumps(agent), capture_output=True
+    )
+    assert done.stdout.split() == [b"False", str(agent.value(obs)).encode()], done.stderr
 
 
 def test_a_value_is_in_the_environments_units(tmp_path):

@@ -12,6 +12,8 @@ from policies.config import Game
 from rollick.config import resolve
 from rollick.store import checkpoints
 from rollick.training.console import name_limit
+from rollick.training.summary import summarize
+from rollout import evaluate
 from tests.envs import Counter, Pair, Strict, Turns
 from tests.helpers import assert_same, metrics, only, parts, train
 
@@ -28,11 +30,35 @@ def test_evaluation_keeps_the_best_policy_and_changes_nothing_that_is_learned(tm
     assert rollick.evaluate(tmp_path / "a", 4)["return_mean"] == scores[-1]
 
 
-def test_an_episode_that_never_ends_is_cut_with_a_notice(tmp_path, caplog):
-    settings = {"eval": {"every_steps": 50, "episodes": 2, "longest": 30}, "env_args.length": 10**9}
-    assert train(tmp_path, "ppo", Counter, **settings).metrics["eval_length_mean"] == 30
-    assert rollick.evaluate(tmp_path, 30)["return_mean"] == 30
-    assert "cut at `eval.longest`, 30 steps" in caplog.text
+def test_an_episode_that_does_not_end_is_scored_only_up_to_the_users_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(evaluate, "LONGEST", 40)
+    settings = {"eval.every_steps": 50, "eval.episodes": 2, "env_args.length": 41}
+    assert "eval_return_mean" not in train(tmp_path, "ppo", Counter, **settings).metrics
+    with pytest.raises(rollick.UsageError, match=r"has not ended after 40 steps.*`eval.longest`"):
+        rollick.evaluate(tmp_path)
+    for longest, wanted in (30, 30), (99, 41):
+        limit = {"eval.longest": longest}
+        assert rollick.evaluate(tmp_path, 3, settings=limit)["returns"] == [wanted] * 3
+    assert rollick.resume(tmp_path, steps=200, settings=limit).metrics["eval_length_mean"] == 41
+
+
+def test_an_evaluation_counts_the_episodes_that_crash():
+    class Crashing(Counter):
+        def reset(self, *, seed=None, options=None):
+            self.crashes = seed is not None and seed % 2
+            self.reward = -100.0 if self.crashes else 1.0
+            return super().reset(seed=seed)
+
+        def step(self, action):
+            if self.crashes and self.time == 1:
+                raise ValueError
+            return super().step(action)
+
+    worker, learner = parts("ppo", Crashing)
+    worker.pool._rng = np.random.default_rng(0)  # as in a process of its own
+    summary = summarize(worker.env_spec, worker.evaluate(learner.weights(), 12, 0, None))
+    assert set(summary["returns"]) == {-100, 3} and summary["episodes"] == 12
+    assert summary["crashed"] == summary["returns"].count(-100) / 12
 
 
 def test_the_time_is_split_by_stage(tmp_path):
@@ -58,10 +84,13 @@ def test_the_end_of_a_run_names_its_limit(stepping, acting, learning, said):
 
 
 @pytest.mark.parametrize("env", [Pair, Turns])
-def test_under_self_play_only_our_seat_is_learned_from(env):
-    worker, learner = parts("ppo", env, self_play=True, envs_per_worker=4)
-    live = only(worker.collect(learner.weights())[0]).live.any(0)
-    assert live.tolist() == [[True, False], [False, True]] * 2
+def test_under_self_play_seats_take_turns_by_game_and_only_ours_is_learned_from(env):
+    worker, learner = parts("ppo", env, self_play=True, envs_per_worker=1, unroll=48)
+    batch = only(worker.collect(learner.weights())[0])
+    games = batch.first[:-1, 0].cumsum(0) - 1
+    for seat in (0, 1):
+        learned = set(games[batch.live[:, 0, seat], seat].tolist())
+        assert len(learned) > 1 and {game % 2 for game in learned} == {seat}
 
 
 def test_the_rating_settles_where_the_results_put_it_and_the_pool_keeps_its_anchor():

@@ -1,5 +1,6 @@
 """Evaluation in an environment of its own, scripted policies, and `compare`."""
 
+import itertools
 import json
 
 import gymnasium
@@ -11,8 +12,10 @@ from gymnasium import spaces
 import rollick
 from rollick.demos import file
 from rollick.store import checkpoints
-from rollick.tools.compare import as_text, rows_of
-from rollick.training.intervals import half_width, t_quantile
+from rollick.tools.compare import as_text, compare, rows_of
+from rollick.training.intervals import around, margins_of_episodes, t_quantile
+from rollick.training.summary import info_means
+from rollout.episodes import Episode
 from tests.envs import Counter, Crowd, Strict, Turns
 from tests.helpers import ENVS, ROOT, cli, metrics, train
 
@@ -133,17 +136,34 @@ def test_every_policy_meets_the_same_luck_in_every_episode():
     np.testing.assert_allclose(np.subtract(second, first), 1, atol=1e-6)
 
 
-def test_intervals_have_the_tables_values_and_cover_95_percent():
+def test_t_has_the_tables_values():
     table = {1: 12.706, 4: 2.776, 5: 2.571, 10: 2.228, 30: 2.042, 1000: 1.962}
     assert {freedom: round(t_quantile(freedom), 3) for freedom in table} == pytest.approx(
         table, abs=1.1e-3
     )
-    samples = np.random.default_rng(0).normal(size=(2000, 4))
-    covered = [abs(one.mean()) < half_width(one.tolist()) for one in samples]
-    assert np.mean(covered) == pytest.approx(0.95, abs=0.015)
-    result = rollick.evaluate("random", 30, env="CartPole-v1")
-    width = 2.045 * np.std(result["returns"], ddof=1) / 30**0.5
-    assert result["high"] - result["return_mean"] == pytest.approx(width, 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("draw", "mean", "count", "widest"),
+    [
+        (lambda rng, size: rng.normal(size=size), 0, 10, 1.7),
+        (lambda rng, size: rng.random(size) < 0.9, 0.9, 10, 0.5),
+        (lambda rng, size: rng.random(size) < 0.02, 0.02, 30, 0.2),
+        (lambda rng, size: rng.exponential(size=size), 1, 10, 1.8),
+        (lambda rng, size: np.where(rng.random(size) < 0.1, -200, 1), -19.1, 50, 45),
+    ],
+)
+def test_intervals_hold_the_mean_about_95_times_in_100(draw, mean, count, widest):
+    samples = draw(np.random.default_rng(0), (600, count)).astype(float).tolist()
+    found = [around(np.mean(one), margins_of_episodes(one)) for one in samples]
+    lows, highs = np.array(found, float).T
+    assert np.mean((lows <= mean) & (mean <= highs)) > 0.925 and np.nanmean(highs - lows) < widest
+
+
+def test_equal_returns_give_no_interval_unless_they_are_a_rate():
+    rate = rollick.evaluate(one, 10, env=Paid)
+    assert (rate["low"], rate["high"]) == pytest.approx((0.6555, 1), abs=1e-4)
+    assert rollick.evaluate("random", 10, env=Counter)["low"] is None
     assert rollick.evaluate("random", 1, env="CartPole-v1")["low"] is None
 
 
@@ -233,10 +253,93 @@ def test_compare_groups_seeds_and_plays_all_on_the_first_runs_evaluation(tmp_pat
     assert f"and {HERE}:one is within the noise." in text and f"better than {HERE}:zero." in text
 
 
+def episodes(*returns):
+    return [Episode(0, 1, (one,)) for one in returns]
+
+
 def test_seeds_that_differ_widely_make_a_difference_noise():
-    steady, wide = {"rule": [1.0, 2.0, 3.0]}, {"a": [2.0, 3.0, 4.0], "b": [9.0, 10.0, 11.0]}
+    steady, wide = {"rule": episodes(*range(8))}, {"a": episodes(*range(1, 9))}
+    wide["b"] = episodes(*range(8, 16))
     assert rows_of([steady, wide])[0]["within_noise"]
     assert not rows_of([steady, {"b": wide["b"]}])[0]["within_noise"]
+
+
+@pytest.mark.parametrize("instances", [[17.92], [17.92, 3.0, 40.0]])
+def test_repeats_of_an_episode_are_no_evidence(instances):
+    better = {"better": episodes(*np.tile(np.add(instances, 1), 30))}
+    rows = rows_of([better, {"worse": episodes(*instances * 30)}])
+    assert rows[1]["within_noise"] and rows[1]["distinct_episodes"] == len(instances)
+    assert all(row["low"] is None or row["high"] - row["low"] > 40 for row in rows)
+    assert "is better" not in as_text(rows)
+
+
+class Cue(gymnasium.Env):
+    """Pays 1 for the action that it shows."""
+
+    observation_space, action_space = spaces.Discrete(2), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cue = int(self.np_random.integers(2))
+        return self.cue, {}
+
+    def step(self, action):
+        return 0, float(action == self.cue), True, False, {"success": True} if action else {}
+
+
+class FlippedAndShaped(gymnasium.Wrapper):
+    def reset(self, **kwargs):
+        return 1 - self.env.reset(**kwargs)[0], {}
+
+    def step(self, action):
+        obs, reward, *rest = self.env.step(action)
+        return obs, 10 * reward - 1, *rest
+
+
+def test_compared_runs_get_their_own_observations_and_the_same_rewards(tmp_path):
+    runs = {"plain": [], "flipped": [f"{HERE}:FlippedAndShaped"]}
+    for name, wrappers in runs.items():
+        train(tmp_path / name, "ppo", f"{HERE}:Cue", 200, lr=0.05, wrappers=wrappers)
+    names = [str(tmp_path / name) for name in runs]
+    for order in (names, names[::-1]):
+        assert [row["return_mean"] for row in compare(order, 20)] == [1, 1]
+
+
+def test_runs_of_different_tasks_are_not_ranked(tmp_path):
+    limit = [{"gymnasium.wrappers:TimeLimit": {"max_episode_steps": 2}}]
+    runs = {"whole": (COUNTER, []), "cut": (COUNTER, limit), "other": (f"{HERE}:short", [])}
+    for name, (env, wrappers) in runs.items():
+        train(tmp_path / name, "ppo", env, 1, wrappers=wrappers)
+    whole, cut, other = (str(tmp_path / name) for name in runs)
+    with pytest.raises(rollick.UsageError, match="changes where episodes end"):
+        compare([whole, cut], 2)
+    with pytest.raises(rollick.UsageError, match=r"different environments.*--env"):
+        compare([whole, other], 2)
+    assert [row["return_mean"] for row in compare([whole, other], 2, env=COUNTER)] == [3, 3]
+
+
+def test_a_flag_that_is_only_given_when_true_has_its_share_of_all_episodes():
+    result = rollick.evaluate(lambda obs: obs, 200, env=Cue)
+    assert result["info_success"] == pytest.approx(0.5, abs=0.1)
+    assert info_means([{"arrival": 7.0}, {}, None]) == {"info_arrival": 7}
+
+
+@pytest.mark.parametrize(("shared", "envs"), [(False, None), (False, 3), (True, None)])
+def test_scenarios_behind_a_noisy_observation_come_in_turn(shared, envs, tmp_path):
+    scenarios = itertools.cycle(range(0, 50, 5))
+
+    class Listed(Paid):
+        def __init__(self):
+            super().__init__(pay=(0, 0))
+            self.scenarios = scenarios if shared else itertools.cycle(range(0, 50, 5))
+
+        def reset(self, **kwargs):
+            self.config = {"pays": next(self.scenarios)}
+            return super().reset(**kwargs)
+
+    train(tmp_path, "ppo", Listed, 1)
+    result = rollick.evaluate(tmp_path, 10, env=Listed, settings={"eval.envs": envs})
+    assert sorted(result["returns"]) == list(range(0, 50, 5))
 
 
 def test_arguments_are_drawn_for_each_episode_and_stored_as_ranges(tmp_path):

@@ -1,16 +1,20 @@
 """Games against scripts, other runs and past selves, with any number of sides."""
 
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import pytest
 from gymnasium import spaces
 from pettingzoo import ParallelEnv
+from pettingzoo.utils import BaseParallelWrapper
 
 import rollick
 from learner.self_play import OpponentPool, SelfPlayConfig
 from policies.config import Game
+from rollick.store import checkpoints
+from rollick.tools.compare import compare
 from tests.helpers import only, parts, train
 
 TEAMS = ["red_0", "blue_0", "red_1", "blue_1"]
@@ -23,7 +27,7 @@ class Bids(ParallelEnv):
         self.possible_agents = list(names)
 
     def observation_space(self, agent):
-        return spaces.Discrete(1)
+        return spaces.Discrete(2)
 
     def action_space(self, agent):
         return spaces.Discrete(3)
@@ -56,9 +60,10 @@ def high(obs):
 def test_each_side_is_ours_in_turn_and_the_highest_mean_return_wins(names, teams, ours):
     worker, learner = parts("ppo", partial(Bids, names), opponents=[high], teams=teams)
     rollout, stats = worker.collect(learner.weights())
-    assert only(rollout).live.any(0).tolist() == ours
-    for episode in stats.episodes:
-        size = sum(ours[episode.env])
+    live, sides = only(rollout).live, len(set(map(tuple, ours)))
+    assert live[0].tolist() == live[: 3 * 2 : 2, 0].tolist() == ours
+    for number, episode in enumerate(stats.episodes):
+        size = sum(ours[(episode.env + number // 3) % sides])
         assert episode.info["all"] == size * episode.score + 2 * (len(names) - size)
         assert episode.result == (0.5 if episode.score == 2 else 0)
 
@@ -82,6 +87,38 @@ def test_a_run_trains_against_a_run_and_is_chosen_against_a_script(tmp_path):
     assert last["win_rate"] < 0.2 and last["eval_info_all"] == 4 + last["eval_return_mean"]
     assert rollick.resume(second, steps=250, env=Bids).metrics["eval_wins"] == 0
     assert rollick.evaluate(first, 6, env=Bids, opponent=script)["draws"] == 1
+
+
+class Shifted(BaseParallelWrapper):
+    """Shows `by` in place of 0."""
+
+    def __init__(self, env, by):
+        super().__init__(env)
+        self.by = by
+
+    def reset(self, **kwargs):
+        return dict.fromkeys(self.env.reset(**kwargs)[0], self.by), {}
+
+
+def test_a_run_as_opponent_plays_in_its_mode_and_only_on_its_own_observations(tmp_path):
+    env = f"{__file__}:Bids"
+    for name, by in ("same", 0), ("other", 1):
+        train(tmp_path / name, "ppo", env, 1, wrappers=[{f"{__file__}:Shifted": {"by": by}}])
+    against = partial(rollick.evaluate, low, 60, env=env, opponent=tmp_path / "same")
+    assert (
+        against()["info_all"]
+        == against(greedy=True)["info_all"]
+        != against(sample=True)["info_all"]
+    )
+    checkpoints.save(
+        tmp_path / "same", replace(checkpoints.latest(tmp_path / "same"), greedy=False), False
+    )
+    assert against()["info_all"] == against(sample=True)["info_all"]
+    with pytest.raises(rollick.UsageError, match="would get other observations"):
+        against(opponent=tmp_path / "other")
+    runs = [str(tmp_path / name) for name in ("same", "other")]
+    for run, row in zip(runs, compare(runs, 20), strict=True):
+        assert row["return_mean"] == pytest.approx(rollick.evaluate(run, 20)["return_mean"])
 
 
 def test_past_selves_that_are_hard_to_beat_are_drawn_more_often():
