@@ -183,7 +183,7 @@ class Checkpointer:
         return self._metrics.is_best(None)
 
     def _write_checkpoint(self, state: dict[str, Any], best: bool) -> None:
-        counters = self._metrics.state() | self._steering.state()
+        counters = self._metrics.state() | self._steering.state() | self._mode.state()
         counters |= {"tracker_id": self.tracker_id, "evaluated_at": self.evaluated_at}
         if self._replay_is_outdated:
             checkpoints.discard_replay(self._folder.path)
