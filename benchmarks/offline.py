@@ -138,6 +138,7 @@ def table(name, seed, folder, rows=10_000_000):
     del columns
     options = [f"--{one}={one}" for one in ("action", "reward", "episode")] + ["--observation=x_*"]
     command = [sys.executable, "-m", "rollick", "import", folder / "table.csv", *options]
+    command += ["--ends=cut"]
     began, process = time.monotonic(), subprocess.Popen([*command, "--out", folder / "data"])
     _, status, usage = os.wait4(process.pid, 0)
     assert not status

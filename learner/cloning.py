@@ -3,16 +3,35 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
-from learner import losses
 from learner.algorithms.base import Samples
 from learner.demos import DemoSampler
 from policies.model import Model
-from policies.policy import Inputs
+from policies.policy import Inputs, Output, Policy
 
 # A squashed policy reaches its bounds only at infinity.
 INSIDE = 0.999
+# The weight of a part of an action that was shown beside other choices than the policy's.
+OTHER_CHOICES = 0.01
+
+
+def log_likelihood(policy: Policy, output: Output, continuous: Tensor, discrete: Tensor) -> Tensor:
+    """Of the shown actions, `[N]`.
+
+    A policy chooses the parts of an action apart, and the likeliest of each may never have been
+    shown together. So a part learns from the samples in which the branches before it are as the
+    policy would choose them. The continuous part comes last.
+    """
+    log_prob, _ = policy.log_prob(output, continuous, discrete)
+    if not policy.choices or log_prob.shape[1] == 1:
+        return log_prob.sum(1)
+    differs = (policy.branches.argmax(output.scores.detach()) != discrete).cumsum(1) > 0
+    # `log_prob` has the continuous parts first.
+    amounts, first = differs[:, -1:].expand(-1, policy.continuous), torch.zeros_like(differs[:, :1])
+    is_other = torch.cat([amounts, first, differs[:, :-1]], dim=1)
+    return torch.where(is_other, OTHER_CHOICES * log_prob, log_prob).sum(1)
 
 
 @dataclass(frozen=True)
@@ -33,10 +52,16 @@ class Cloning:
         config: CloningConfig,
         held_out: Mapping[str, DemoSampler],
     ) -> None:
-        self.model, self.demos, self.config, self.held_out = model, demos, config, held_out
+        self.model, self.config, self.held_out = model, config, held_out
+        self.demos = dict(demos)
 
     def weight(self, steps: int) -> float:
         return self.config.weight * max(1 - steps / (self.config.steps or float("inf")), 0)
+
+    def release_held_out(self) -> None:
+        """From now on, those episodes are learned from too."""
+        self.demos |= {g: self.demos[g].joined(d) for g, d in self.held_out.items()}
+        self.held_out = {}
 
     def draw(self, held_out: bool = False) -> dict[str, Samples]:
         """A minibatch of demonstrations: single rows, or with memory sequences."""
@@ -60,5 +85,4 @@ class Cloning:
             return (greedy - continuous).square().sum(1)
         if policy.squashed:
             continuous = continuous.clamp(-INSIDE, INSIDE)
-        log_prob, _ = policy.log_prob(policy.forward(samples.inputs), continuous, samples.discrete)
-        return losses.negative_log_likelihood(log_prob)
+        return -log_likelihood(policy, policy.forward(samples.inputs), continuous, samples.discrete)

@@ -12,6 +12,10 @@ class DemoSampler:
         self.all = map_arrays(lambda array: torch.tensor(array, device=device), demos)
         self._chosen = torch.tensor(demos.live.nonzero()[0], device=device)
 
+    def joined(self, other: "DemoSampler") -> "DemoSampler":
+        both = map_arrays(lambda *parts: torch.cat(parts).cpu().numpy(), self.all, other.all)
+        return DemoSampler(both, self._chosen.device)
+
     def rows(self, count: int) -> Demos:
         """`[count, ...]`, drawn with replacement, so that a small set serves too."""
         return self._at(self._starts(count))

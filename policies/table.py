@@ -1,8 +1,11 @@
 """The columns of an imported table, and how its own values become an observation and an action."""
 
+import re
 import unicodedata
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from decimal import Decimal, InvalidOperation
 from functools import cached_property
 from typing import Any
 
@@ -13,18 +16,24 @@ from policies.errors import UsageError, nearest
 # The keys of an observation or an action that has both kinds of column.
 NUMBERS, CATEGORIES = "numbers", "categories"
 MOST_SHOWN = 12
-FLAGS = {"1": True, "1.0": True, "true": True, "yes": True}
-FLAGS |= {"0": False, "0.0": False, "false": False, "no": False}
+FLAGS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+WHOLE_AS_FLOAT = re.compile(r"^(-?\d+)\.0+$")
 FLAG_FIX = "Give 1 or 0, true or false, or yes or no."
 
 
 def folded(value: Any) -> str:
     """The form in which names and values are compared: whatever their letter case, the spaces
-    around them, and how their accents are encoded.
+    around them, how their accents are encoded, and whether 1 is written as 1.0.
     """
     if isinstance(value, float | np.floating) and float(value).is_integer():
         value = int(value)
-    return unicodedata.normalize("NFD", str(value).strip()).casefold()
+    return WHOLE_AS_FLOAT.sub(r"\1", unicodedata.normalize("NFD", str(value).strip()).casefold())
+
+
+def _as_number(value: Any) -> Decimal | None:
+    with suppress(InvalidOperation):
+        return Decimal(str(value).replace(",", "."))
+    return None
 
 
 def listed(values: Sequence[Any]) -> str:
@@ -44,12 +53,17 @@ class Column:
         return {folded(value): index for index, value in enumerate(self.values)}
 
     def index(self, value: Any) -> int:
-        if (index := self._indices.get(folded(value))) is None:
-            raise UsageError(
-                f"The column `{self.name}` has no {value!r} in the data that the policy learned "
-                f"from. Give one of: {listed(self.values)}."
-            )
-        return index
+        if (index := self._indices.get(folded(value))) is not None:
+            return index
+        # A program that reads the same file turns `007` or `0.50` into a number.
+        if not isinstance(value, str) and (number := _as_number(value)) is not None:
+            equal = [at for at, own in enumerate(self.values) if _as_number(own) == number]
+            if len(equal) == 1:
+                return equal[0]
+        raise UsageError(
+            f"The column `{self.name}` has no {value!r} in the data that the policy learned "
+            f"from. Give one of: {listed(self.values)}."
+        )
 
     def number(self, value: Any) -> float:
         try:

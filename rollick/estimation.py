@@ -8,7 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from learner.coverage import Coverage
 from learner.fitted_q import Steps, fitted_values
+from policies import action_selection
 from policies.backends.compiled import obstacle
 from policies.errors import UsageError
 from policies.policy import Inputs, Policy
@@ -22,14 +24,21 @@ FITS, USUAL_GAMMA = 3, 0.99
 MOST_ROWS, ROWS_AT_ONCE = 500_000, 4096
 # Continuous actions agree if they are this close, in halves of their range.
 NEAR = 0.25
-# Below this share of agreement, or above this error beside the returns' size, trust is low.
-RARELY, LARGE_ERROR = 0.2, 0.25
+# An action's value is guessed if fewer similar steps show it.
+ENOUGH_STEPS = 30
+# Above this share of guessed steps, or above this error beside the returns' size, trust is low.
+OFTEN, LARGE_ERROR = 0.1, 0.25
 
 log = logging.getLogger("rollick")
 
 
-def estimate(checkpoint: Checkpoint, data: str, seed: int) -> dict[str, Any]:
-    """All returns are discounted, and those of cut episodes go on beyond the cut."""
+def estimate(
+    checkpoint: Checkpoint, data: str, seed: int, greedy: bool | None = None
+) -> dict[str, Any]:
+    """All returns are discounted, and those of cut episodes go on beyond the cut.
+
+    Without `greedy`, the policy chooses as its checkpoint says.
+    """
     if checkpoint.env_spec.kind != "single":
         raise UsageError(
             "With several agents, the others' play is not fixed by a data set. Give --env."
@@ -44,12 +53,14 @@ def estimate(checkpoint: Checkpoint, data: str, seed: int) -> dict[str, Any]:
         "Fitting the policy's values to %d of %d episodes of %s.", demos.first.sum(), episodes, data
     )
     with ProcessState(seed % 2**32, ours=True):
-        return _estimate(policy, map_arrays(torch.tensor, demos), gamma)
+        return _estimate(policy, demos, gamma, checkpoint.greedy if greedy is None else greedy)
 
 
-def _estimate(policy: Policy, demos: Demos, gamma: float) -> dict[str, Any]:
+def _estimate(policy: Policy, demos: Demos, gamma: float, greedy: bool) -> dict[str, Any]:
+    coverage = Coverage(demos, policy.spec, horizon=1, has_memory=policy.memory_size > 0)
+    demos = map_arrays(torch.tensor, demos)
     starts, episode, step = _positions(demos.first)
-    features, continuous, discrete = _greedy(policy, demos, episode, step)
+    features, continuous, discrete = _replayed(policy, demos, episode, step, greedy)
     onward = gamma ** step.double()
     rewards = (
         torch.zeros(len(starts))
@@ -88,14 +99,18 @@ def _estimate(policy: Policy, demos: Demos, gamma: float) -> dict[str, Any]:
         0, last, torch.cat([features[last], logged[last - 1, features.shape[1] :]], 1)
     )
     values = fitted_values(steps._replace(chosen=repeated), *how)
-    cuts = rows[~demos.followed[rows + 1] & ~demos.terminated[rows]] + 1
+    goes_on = demos.first | (demos.followed & ~demos.terminated).roll(1)
+    cuts = (goes_on & ~demos.followed).nonzero()[:, 0]
     returns = rewards.index_add(0, episode[cuts], onward[cuts] * values[cuts])
     bias = abs(values[starts].mean().item() - returns.mean().item())
 
     near = ((policy.executed(continuous) - demos.continuous).abs() <= NEAR).all(1)
-    agreement = (near & (discrete == demos.discrete).all(1))[demos.live].float().mean().item()
+    agrees = near & (discrete == demos.discrete).all(1)
+    covered = coverage.forward(torch.from_numpy(coverage.part))
+    count = coverage.share_of(covered, continuous, discrete) * covered.similar
+    guessed = (~agrees & (count < ENOUGH_STEPS))[demos.live].float().mean().item()
     mean, error = float(np.mean(fits)), bias + 2 * float(np.std(fits, ddof=1))
-    doubts = _doubts(agreement, error / max(returns.abs().mean().item(), 1e-30), len(starts))
+    doubts = _doubts(guessed, error / max(returns.abs().mean().item(), 1e-30), len(starts))
     return {
         "return_mean": mean,
         "low": mean - error,
@@ -105,7 +120,7 @@ def _estimate(policy: Policy, demos: Demos, gamma: float) -> dict[str, Any]:
         "gamma": gamma,
         "episodes": len(starts),
         "cut_episodes": len(starts) - int(demos.terminated.sum()),
-        "agreement": agreement,
+        "agreement": agrees[demos.live].float().mean().item(),
         "doubts": doubts,
     }
 
@@ -117,7 +132,9 @@ def _positions(first: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 @torch.no_grad()
-def _greedy(policy: Policy, demos: Demos, episode: Tensor, step: Tensor) -> list[Tensor]:
+def _replayed(
+    policy: Policy, demos: Demos, episode: Tensor, step: Tensor, greedy: bool
+) -> list[Tensor]:
     """The policy's features and action at every row. Its memory follows the logged actions."""
     previous = demos.continuous.roll(1, 0), demos.discrete.roll(1, 0)
     whole = Inputs(demos.obs, demos.mask, demos.first, *previous)
@@ -131,15 +148,23 @@ def _greedy(policy: Policy, demos: Demos, episode: Tensor, step: Tensor) -> list
             output = policy.forward(inputs._replace(memory=memory[episode[rows]]))
             if output.memory is not None:
                 memory[episode[rows]] = output.memory
-            found.append((output.features, *policy.greedy(output)))
+            choice = (
+                action_selection.greedy(policy, output)
+                if greedy
+                else action_selection.sample(policy, output, action_selection.Noise())
+            )
+            found.append((output.features, *map(torch.tensor, choice[:2])))
     as_logged = order.argsort()
     return [torch.cat(column)[as_logged] for column in zip(*found, strict=True)]
 
 
-def _doubts(agreement: float, relative_error: float, episodes: int) -> list[str]:
+def _doubts(guessed: float, relative_error: float, episodes: int) -> list[str]:
     doubts = []
-    if agreement < RARELY:
-        doubts.append("The policy rarely does what the logs did, so its values are mostly guessed.")
+    if guessed > OFTEN:
+        doubts.append(
+            f"In {guessed:.0%} of the steps, the logs have too few examples of what the policy "
+            "does, so its values are guessed."
+        )
     if relative_error > LARGE_ERROR:
         doubts.append("The fits disagree with each other, or with the logged returns.")
     if episodes < 30:

@@ -1,5 +1,6 @@
 """An agent that learned from an imported table, and speaks in its columns and values."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,12 @@ from rollick.demos.table_spaces import answers
 
 class TableAgent(Agent):
     """A row by column name gets a dict. Values in the columns' order get an array in theirs."""
+
+    def act_batch(
+        self, observations: Any, states: Any = None, masks: Any = None, *args: Any, **kwargs: Any
+    ) -> tuple[list[Any], list[Any], dict[str, Any]]:
+        """`observations` and `masks` may also be a DataFrame, or a dict of columns."""
+        return super().act_batch(_rows(observations), states, _rows(masks), *args, **kwargs)
 
     def _inputs(self, group: str, queries: list[Query], needs_mask: bool, step: int = 0) -> Inputs:
         table = self._model.policies[group].spec.table
@@ -32,6 +39,18 @@ class TableAgent(Agent):
                 dtype = None if len(set(map(type, values))) == 1 else object
                 actions.append(answer if is_named(query.obs) else np.array(values, dtype))
         return actions
+
+
+def _rows(given: Any) -> Any:
+    """Column by column, because a DataFrame's own rows turn large whole numbers into floats."""
+    if not (hasattr(given, "columns") or isinstance(given, Mapping)):
+        return given
+    names = list(getattr(given, "columns", given))
+    try:
+        rows = zip(*(given[name] for name in names), strict=True)
+        return [dict(zip(names, row, strict=True)) for row in rows]
+    except (TypeError, ValueError):
+        raise UsageError("Give a list of rows, a DataFrame, or columns of equal length.") from None
 
 
 def _mask(table: Table, query: Query, needed: bool) -> Any:

@@ -5,7 +5,15 @@ from typing import Any
 
 from torch import Tensor
 
-from learner.algorithms.base import HELD_OUT_EVERY, Context, Delivery, Minibatch, Samples, Update
+from learner.algorithms.base import (
+    HELD_OUT_EVERY,
+    HELD_OUT_UNTIL,
+    Context,
+    Delivery,
+    Minibatch,
+    Samples,
+    Update,
+)
 from learner.statistics import Stats
 from rollout.batch import MultiAgentBatch
 
@@ -18,10 +26,13 @@ class BehavioralCloning(Update):
     def __init__(self, context: Context, updates_per_step: float) -> None:
         super().__init__(context)
         self.cloning, self.updates_per_step, self.pending = context.cloning, updates_per_step, 0.0
-        for group, demos in self.cloning.demos.items():  # the only data that it will learn from
+        # These are the only data that it will learn from.
+        for group, demos in [*self.cloning.demos.items(), *self.cloning.held_out.items()]:
             self.model.policies[group].encoder.observe(demos.all.obs, demos.all.live)
 
     def update(self, delivery: Delivery) -> None:
+        if self.run_progress >= HELD_OUT_UNTIL:
+            self.cloning.release_held_out()
         count, self.pending = divmod(self.pending + delivery.steps * self.updates_per_step, 1)
         for _ in range(int(count)):
             self.learn(self.cloning.draw())
@@ -37,7 +48,9 @@ class BehavioralCloning(Update):
         return self.cloning.draw()
 
     def to_arrays(self) -> dict[str, Any]:
-        return {"owed": self.pending}
+        return {"owed": self.pending, "holds_out": bool(self.cloning.held_out)}
 
     def load_arrays(self, arrays: Mapping[str, Any]) -> None:
         self.pending = arrays["owed"]
+        if not arrays.get("holds_out", True):  # a longer run must not report on what it has learned
+            self.cloning.release_held_out()

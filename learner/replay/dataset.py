@@ -24,6 +24,7 @@ class Dataset:
         seed: int,
     ) -> None:
         self.config, self.window, self.burn_in = config, window, burn_in
+        self.with_clock = config.clock
         self._agents = {group: len(env_spec.groups[group].agents) for group in demos}
         self.row_bytes = sum(
             self._agents[group] * array[0].nbytes
@@ -67,7 +68,7 @@ class Dataset:
         seen = (np.stack(drawn, axis=1) - self.burn_in + row) % len(own.live)
         acted, before = seen[:-1], seen[:1] - 1
         obs = {name: part.take(seen, 0) for name, part in own.obs.items() if name != AGENT_PART}
-        if self.config.clock:
+        if self.with_clock:
             firsts = self._firsts[group]
             clock = seen - firsts[firsts.searchsorted(seen, "right") - 1]
             obs[CLOCK_PART] = clock[..., None].astype(np.float32)

@@ -4,10 +4,19 @@ from typing import TYPE_CHECKING, Any
 
 from policies.config import Exploration
 from rollick.algorithms.spec import Algorithm, Defaults
-from rollick.config.schema import BcSettings, Settings
+from rollick.config.schema import BcSettings, OfflineSettings, Settings
+from rollick.config.types import Maybe, Positive
 
 if TYPE_CHECKING:
     from learner.algorithms.base import Context, Update
+
+
+class CautiousSettings(OfflineSettings):
+    """cql and offline_iql"""
+
+    prior_steps: Maybe[Positive] = 10.0
+    """An action that n similar steps show must be better by this many typical rewards, over n, to
+    be preferred. With none, caution follows only how often an action was taken."""
 
 
 def _update(context: "Context", settings: BcSettings) -> "Update":

@@ -2,23 +2,28 @@
 
 from typing import TYPE_CHECKING
 
-from rollick.algorithms.cloning import OFFLINE, OFFLINE_PIXELS, OFFLINE_SEQUENCES, greedy
+from rollick.algorithms.cloning import (
+    OFFLINE,
+    OFFLINE_PIXELS,
+    OFFLINE_SEQUENCES,
+    CautiousSettings,
+    greedy,
+)
 from rollick.algorithms.spec import Algorithm, Defaults
-from rollick.config.schema import OfflineSettings
 from rollick.config.types import Steps, Weight
 
 if TYPE_CHECKING:
     from learner.algorithms.base import Context, Update
 
 
-class CqlSettings(OfflineSettings):
+class CqlSettings(CautiousSettings):
     """cql"""
 
     target_every: Steps = 100
     """Gradient steps between copies of the online network to the target network."""
     conservative_weight: Weight = 1.0
     """Weight of the term that holds down the values of choices that were not logged. 0 is double
-    DQN, and a large one is cloning."""
+    DQN. It multiplies the caution that `prior_steps` sets."""
 
 
 def _update(context: "Context", settings: CqlSettings) -> "Update":

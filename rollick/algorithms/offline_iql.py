@@ -4,16 +4,21 @@ from typing import TYPE_CHECKING, Annotated
 
 from pydantic import Field
 
-from rollick.algorithms.cloning import OFFLINE, OFFLINE_PIXELS, OFFLINE_SEQUENCES, greedy
+from rollick.algorithms.cloning import (
+    OFFLINE,
+    OFFLINE_PIXELS,
+    OFFLINE_SEQUENCES,
+    CautiousSettings,
+    greedy,
+)
 from rollick.algorithms.spec import Algorithm, Defaults
-from rollick.config.schema import OfflineSettings
 from rollick.config.types import Rate, Real, Weight
 
 if TYPE_CHECKING:
     from learner.algorithms.base import Context, Update
 
 
-class ImplicitSettings(OfflineSettings):
+class ImplicitSettings(CautiousSettings):
     """offline_iql"""
 
     tau: Rate = 0.005

@@ -3,7 +3,8 @@
 In version 1 both are in one record. In version 2 the first record has the EnvSpec. Then come eight
 bytes with the file's size, which are zeros until its writer has finished, and then records of
 episodes. So a copy that was cut short is told from a recording that was killed.
-Version 3 adds what is known of a cut episode's end, and a table's combinations of choices.
+Version 3 adds what is known of a cut episode's end, a table's combinations of choices, and parts
+of float64.
 """
 
 import logging

@@ -18,6 +18,8 @@ from rollick.store import places
 from rollout.batch import Demos, map_arrays
 
 MINARI = minari_dataset.PREFIX
+# Cut episodes of two steps leave half of their steps. Fewer are left only if many have one.
+FEWEST_USABLE = 0.5
 
 log = logging.getLogger("rollick")
 
@@ -26,7 +28,7 @@ def spaces_of(reference: str) -> EnvSpec:
     if _is_minari(reference):
         return minari_dataset.read(reference)[0]
     with _opened(reference) as path:
-        return dataclasses.replace(file.read_spaces(path), batched=None)
+        return dataclasses.replace(file.read_spaces(path), batched=None).for_new_run()
 
 
 def _is_minari(reference: str) -> bool:
@@ -63,6 +65,7 @@ def load(reference: str, env_spec: EnvSpec, needs_values: bool = False) -> dict[
             _as_rows(reference, track, theirs.spec_of(track.agent), spec) for track in of_group
         ]
         demos[group] = map_arrays(_joined, *episodes)
+        _refuse_absent_picks(reference, demos[group], spec)
         if needs_values:
             _refuse_valueless(reference, demos[group])
     return demos
@@ -72,14 +75,57 @@ def _joined(*arrays: np.ndarray) -> np.ndarray:
     return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
 
 
-def _refuse_valueless(reference: str, demos: Demos) -> None:
-    if not demos.followed.any():
+def _refuse_absent_picks(reference: str, demos: Demos, spec: Spec) -> None:
+    part = next((part for part in spec.parts if part.picked), None)
+    if part is None:
+        return
+    there = demos.obs[part.present] != 0 if part.present else demos.obs[part.name].any(2)
+    legal = np.ones((len(there), spec.branches[0]), bool)
+    if demos.mask is not None:
+        legal &= demos.mask[:, : spec.branches[0]]
+        there |= not (part.present or part.sequence or part.legacy)  # the mask alone decides
+    legal[:, : spec.items] &= there
+    picked = demos.discrete[:, 0]
+    # Where no row is left, the policy may pick any.
+    wrong = demos.live & legal.any(1) & ~legal[np.arange(len(legal)), picked]
+    if wrong.any():
+        row = int(wrong.argmax())
+        starts = np.flatnonzero(demos.first[: row + 1])
         raise UsageError(
-            f"In {reference}, every episode is cut after one step, so nothing shows what followed. "
-            "If each is a decision of its own, import it with --terminated."
+            f"In {reference}, step {row - starts[-1]} of episode {len(starts) - 1} picks row "
+            f"{picked[row]} of {part.name}, which is absent there. Correct that episode. If a "
+            "row of zeros is an item, give the environment an action mask that allows it."
         )
+
+
+def _refuse_valueless(reference: str, demos: Demos) -> None:
     if not np.isfinite(demos.reward).all():
-        raise UsageError(f"{reference} has rewards that are not finite. Record it again.")
+        raise UsageError(
+            f"{reference} has episodes without finite rewards. Write them with their `rewards`, "
+            "or only imitate them, with bc."
+        )
+    steps, usable = demos.live.sum(), demos.followed.sum()
+    why = (
+        "A cut episode's last step counts only if the observation after it, and its mask, were "
+        "logged. If no reward could follow those steps, import the table with `--ends terminated`"
+    )
+    if usable < FEWEST_USABLE * steps:
+        raise UsageError(
+            f"Only {usable:,} of the {steps:,} steps in {reference} can be learned from. {why}, or "
+            "without --episode if each row is a decision of its own."
+        )
+    if demos.reward.any() and not demos.reward[demos.followed].any():
+        raise UsageError(
+            f"Every reward in {reference} is in a step that cannot be learned from. {why}. Record "
+            "other episodes again, with their final observation and mask."
+        )
+    if usable < steps:
+        log.info(
+            "%s: %d of %d steps are cut with no known successor, so their rewards are left out.",
+            reference,
+            steps - usable,
+            steps,
+        )
     if not demos.reward.any():
         log.warning(
             "Every reward in %s is 0, so no action there is better than another.", reference
@@ -92,10 +138,6 @@ def split(demos: Demos, share: float) -> tuple[Demos, Demos]:
     count = episode[-1] + 1
     taken = (np.random.default_rng(0).permutation(count) < share * count)[episode]
     return map_arrays(lambda array: array[~taken], demos), map_arrays(lambda a: a[taken], demos)
-
-
-def lengths_vary(demos: Demos) -> bool:
-    return len(set(np.diff([*demos.first.nonzero()[0], len(demos.first)]))) > 1
 
 
 def _as_rows(reference: str, track: Track, theirs: Spec, spec: Spec) -> Demos:
@@ -138,10 +180,11 @@ def _as_rows(reference: str, track: Track, theirs: Spec, spec: Spec) -> Demos:
 def _read_anew(reference: str, stored: np.ndarray, was: Part, part: Part) -> np.ndarray:
     """The run may read a Box in another way than the file: as a table, or in another layout."""
     if was == part or was.sequence:
-        return stored
+        return stored.astype(part.dtype, copy=False)
     # A uint8 space from 0 to 1 was once stored as bytes, and holds the same numbers as floats.
     is_binary = was.dtype == "uint8" and stored.max() <= 1
-    if was.kind == part.kind == "image" and was.dtype != part.dtype and not is_binary:
+    one_is_bytes = (was.dtype == "uint8") != (part.dtype == "uint8")
+    if was.kind == part.kind == "image" and one_is_bytes and not is_binary:
         raise UsageError(
             f"{reference} was made for other observations. Its {part.name} has {was.dtype} pixels, "
             f"and this environment's are {part.dtype}. Record it in this environment."

@@ -1,7 +1,6 @@
 """`rollick import`: turns a table with one row for each step into a file of episodes."""
 
 import dataclasses
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,78 +8,18 @@ import pyarrow as pa
 from pyarrow import compute
 
 from policies.errors import UsageError
+from policies.roles import Roles
 from policies.spaces import read_spec
 from policies.spec import EnvSpec, Spec
-from policies.table import Column, Table, folded, listed
+from policies.table import WHOLE_AS_FLOAT, Column, Table, folded, listed, nested
 from rollick.demos import file
-from rollick.demos.table_file import NUMBER, Kind, Piece, TableFile
+from rollick.demos.table_columns import USUAL_CHOICES, Values, own_values, sort_key
+from rollick.demos.table_file import Piece, TableFile, matches
 from rollick.demos.table_spaces import spaces_of
 from rollick.store import places
 
-MOST_CATEGORIES = 1000
 SINGLE = "reward", "episode", "terminated", "time"
-
-
-@dataclass
-class _Values:
-    """One column, gathered piece by piece. Categories are numbered as they first appear."""
-
-    dtype: type
-    kind: Kind | None = None
-    is_forced: bool = False
-    chunks: list[np.ndarray] = dataclasses.field(default_factory=list)
-    codes: dict[str, int] = dataclasses.field(default_factory=dict)
-    spelled: list[str] = dataclasses.field(default_factory=list)
-
-    def add(self, piece: Piece) -> None:
-        self.kind = self.kind or piece.kind()
-        if self.kind == "number":
-            self.chunks.append(piece.numbers(self.dtype))
-            return
-        coded = piece.text().dictionary_encode()
-        indices = coded.indices.to_numpy()
-        if not self.is_forced:
-            piece.refuse(
-                np.asarray(compute.match_substring_regex(coded.dictionary, NUMBER))[indices],
-                "The rows above have text. If numbers are categories too, name it in --categories.",
-            )
-        for index, value in enumerate(labels := coded.dictionary.to_pylist()):
-            if folded(value) not in self.codes:
-                self.codes[folded(value)] = len(self.spelled)
-                self.spelled.append(value)
-            if len(self.spelled) > MOST_CATEGORIES:
-                problem = (
-                    f"That is over {MOST_CATEGORIES:,} categories. Group them, or leave it out."
-                )
-                piece.refuse(indices == index, problem)
-        self.chunks.append(np.array([self.codes[folded(x)] for x in labels], np.int32)[indices])
-
-    def take(self, name: str, is_choice: bool) -> tuple[Column, np.ndarray]:
-        """With `is_choice`, whole numbers become categories."""
-        array, self.chunks = np.concatenate(self.chunks), []
-        if self.kind == "text":
-            values = _own_values(self.spelled)
-            order = sorted(range(len(values)), key=lambda at: _sort_key(values[at]))
-            return Column(name, tuple(values[at] for at in order)), np.argsort(order)[array]
-        if not is_choice or (array != np.floor(array)).any():
-            return Column(name), array
-        if len(found := np.unique(array)) > MOST_CATEGORIES:
-            raise UsageError(
-                f"The action `{name}` has {len(found):,} different whole numbers, too many to "
-                "choose from. If it is an amount, name it in --continuous."
-            )
-        return Column(name, tuple(map(int, found))), found.searchsorted(array)
-
-
-def _own_values(spelled: list[str]) -> list[Any]:
-    if {folded(value) for value in spelled} <= {"true", "false"}:
-        return [folded(value) == "true" for value in spelled]
-    is_whole = all(value.isdecimal() and value == str(int(value)) for value in spelled)
-    return [int(value) for value in spelled] if is_whole else spelled
-
-
-def _sort_key(value: Any) -> Any:
-    return folded(value) if isinstance(value, str) else value
+MOST_COMBINATIONS = 1000
 
 
 def import_table(
@@ -88,11 +27,11 @@ def import_table(
 ) -> list[str]:
     """`wanted` has the columns by option. It returns what it understood, as lines."""
     with places.new_file(out) as path, places.file_to_read(table) as local:
-        source = TableFile(local, table, wanted["episode"] or "", decimal_comma)
+        source = TableFile(local, table, wanted["reward"] or "", decimal_comma)
         names = {option: source.find(option, columns) for option, columns in wanted.items()}
         _refuse_misuse(names)
-        steps = _Steps(source, names)
-        spec, track = steps.episodes()
+        _refuse_unknown_ends(names, ends)
+        spec, track = _Steps(source, names).episodes(all_terminate=ends != "cut")
         writer = file.Appender(path, EnvSpec("single", {"group_0": spec}))
         writer.append([track])
         writer.finish()
@@ -100,7 +39,7 @@ def import_table(
 
 
 def _refuse_misuse(names: dict[str, list[str]]) -> None:
-    for option in ("observation", "action", "reward", "episode"):
+    for option in ("observation", "action", "reward"):
         if not names[option]:
             raise UsageError(f"--{option} names no column.")
     for option in SINGLE:
@@ -118,18 +57,34 @@ def _refuse_misuse(names: dict[str, list[str]]) -> None:
             raise UsageError(f"--{option} names `{min(stray)}`, which is no {' or '.join(within)}.")
 
 
+def _refuse_unknown_ends(names: dict[str, list[str]], ends: str | None) -> None:
+    if ends and names["terminated"]:
+        raise UsageError("--ends and --terminated both say how episodes end. Give one of them.")
+    if names["episode"] and not (ends or names["terminated"]):
+        raise UsageError(
+            "Say how the episodes end: `--ends terminated` if no reward can follow an episode's "
+            "last row, `--ends cut` if the log stops while they go on, or `--terminated COLUMN` if "
+            "a column tells which ones ended."
+        )
+    if ends == "cut" and not names["episode"]:
+        raise UsageError(
+            "Without --episode, each row is an episode that terminates, and `--ends cut` says "
+            "otherwise. Name the column that an episode's rows share in --episode."
+        )
+
+
 class _Steps:
     """The table's rows, in the file's order."""
 
     def __init__(self, source: TableFile, names: dict[str, list[str]]) -> None:
         self.source, self.names = source, names
-        self.values = {name: _Values(np.float32) for name in names["observation"]}
-        self.values |= {name: _Values(np.float64) for name in names["action"]}
-        self.values[names["reward"][0]] = _Values(np.float32, "number")
+        self.values = {name: Values("observation") for name in names["observation"]}
+        self.values |= {name: Values("action") for name in names["action"]}
+        self.values[names["reward"][0]] = Values("reward", "number")
         for name in names["categories"]:
             self.values[name].kind, self.values[name].is_forced = "text", True
         for name in names["continuous"]:
-            self.values[name].kind = "number"
+            self.values[name].kind, self.values[name].is_forced = "number", True
         flags: dict[str, list[Any]] = {name: [] for name in names["mask"] + names["terminated"]}
         ids, times, rows = [], [], []
         for pieces in source.pieces(list(dict.fromkeys(n for one in names.values() for n in one))):
@@ -137,21 +92,75 @@ class _Steps:
                 values.add(pieces[name])
             for name, chunks in flags.items():
                 chunks.append(pieces[name].flags())
-            ids.append((episode := pieces[names["episode"][0]]).text())
+            ids += [pieces[name].text() for name in names["episode"]]
             times += [_times(pieces[name]) for name in names["time"]]
-            rows.append(episode.rows)
+            rows.append(pieces[names["reward"][0]].rows)
         if not rows:
             raise UsageError(f"{source.shown} has no row below its header.")
         self.flags = {name: np.concatenate(chunks) for name, chunks in flags.items()}
+        self.rows = np.concatenate(rows)
+        episodes = self._numbered(ids) if ids else np.arange(len(self.rows))
+        time = np.concatenate(times) if times else None
+        self.order = np.lexsort([episodes] if time is None else [time, episodes])
+        self.lengths = np.bincount(episodes)
+        if time is not None:
+            self._refuse_repeated_times(episodes[self.order], time[self.order])
+        elif not any(self.flags[name].any() for name in names["terminated"]):
+            self._refuse_reused_ids(episodes)
+
+    def _numbered(self, ids: list[Any]) -> np.ndarray:
+        """Each row's episode, counted as they first appear."""
         coded = pa.chunked_array(ids).dictionary_encode()
         episodes = np.concatenate([chunk.indices.to_numpy() for chunk in coded.chunks])
-        self.order = np.lexsort([np.concatenate(times), episodes] if times else [episodes])
-        self.lengths, self.rows = np.bincount(episodes), np.concatenate(rows)
+        spelled = coded.chunks[-1].dictionary
+        # As `folded`, which would take seconds for millions of ids.
+        alike = compute.utf8_lower(compute.utf8_normalize(spelled, "NFD"))
+        alike = compute.replace_substring_regex(alike, WHOLE_AS_FLOAT.pattern, r"\1")
+        first = alike.dictionary_encode().indices.to_numpy()
+        if len(twins := np.flatnonzero(first != np.arange(len(first)))):
+            one, other = (spelled[int(at)].as_py() for at in (twins[0], first[twins[0]]))
+            raise self.source.bad(
+                self.rows[(episodes == twins[0]).argmax()],
+                self.names["episode"][0],
+                f"has {one!r}, and an earlier row has {other!r}. If they are one episode, spell "
+                "them alike. If they are two, give them ids that differ by more.",
+            )
+        return episodes
 
-    def episodes(self) -> tuple[Spec, file.Track]:
+    def _refuse_repeated_times(self, episodes: np.ndarray, time: np.ndarray) -> None:
+        """Both are sorted. Rows may share a clock's time if the file has their episode in order."""
+        continues = episodes[1:] == episodes[:-1]
+        out_of_order = np.isin(episodes, episodes[1:][continues & (np.diff(self.order) < 0)])
+        is_counted = time[(self.lengths.cumsum() - self.lengths)[episodes]] <= 1
+        repeats = continues & (time[1:] == time[:-1]) & (out_of_order | is_counted)[1:]
+        if repeats.any():
+            at = repeats.argmax()
+            self._refuse(
+                at + 1,
+                self.names["time"][0],
+                f"repeats the time of row {self.rows[self.order[at]]} in the same episode. If two "
+                "logs were joined, give their episodes different ids. Otherwise name a column in "
+                "--time that gives each step its place, or leave it out if the rows are in order.",
+            )
+
+    def _refuse_reused_ids(self, episodes: np.ndarray) -> None:
+        """Joined logs show as blocks of rows whose ids run through the same series again."""
+        starts = np.flatnonzero(np.diff(episodes, prepend=-1))
+        blocks, sizes = episodes[starts], np.diff(starts, append=len(episodes))
+        restarts = blocks[1:] == 0
+        if restarts.any() and (restarts | (np.diff(blocks) == 1)).all() and np.median(sizes) > 1:
+            raise self.source.bad(
+                self.rows[starts[1:][restarts][0]],
+                self.names["episode"][0],
+                "begins the same ids again. If two logs were joined, give their episodes different "
+                "ids. If the same episodes go on there, name a column in --time.",
+            )
+
+    def episodes(self, all_terminate: bool) -> tuple[Spec, file.Track]:
+        """`all_terminate` holds unless a column says which ones do."""
         names, ends = self.names, self.lengths.cumsum() - 1
         with_finals = np.insert(self.order, ends + 1, self.order[ends])  # the last row again
-        observation, *seen = self._stacked(names["observation"], with_finals, np.float32, np.int32)
+        observation, *seen = self._stacked(names["observation"], with_finals, np.float64, np.int32)
         action, amounts, chosen = self._stacked(names["action"], self.order, np.float64, np.int64)
         masks, mask = names["mask"], None
         if masks:
@@ -161,21 +170,26 @@ class _Steps:
                 at = legal.argmin()
                 self._refuse(at, masks[chosen[at, 0]], "forbids the action that was taken there.")
 
-        table = Table(observation, action, tuple(masks))
+        table = Table(observation, action, tuple(masks), _combinations(chosen))
         low, high = amounts.min(0), amounts.max(0)
-        spec = read_spec((None,), *spaces_of(table, low, high), "info" if masks else None)
-        obs = {part.name: seen[part.kind == "category"] for part in spec.parts}
+        # The extremes decide whether the numbers need float64.
+        extremes = [nested(*(pick(x, 0).tolist() for x in seen)) for pick in (np.min, np.max)]
+        roles = Roles().with_examples(*extremes)
+        spec = read_spec((None,), *spaces_of(table, low, high), "info" if masks else None, roles)
+        obs = {p.name: seen[p.kind == "category"].astype(p.dtype, copy=False) for p in spec.parts}
         continuous = (amounts - (low + high) / 2) / np.where(high > low, (high - low) / 2, 1)
-        reward = self.values[names["reward"][0]].take("", False)[1][self.order]
-        arrays = obs, mask, continuous.astype(np.float32), chosen, reward, self._terminated(ends)
-        return dataclasses.replace(spec, table=table), file.Track(None, *arrays, self.lengths)
+        reward = self.values[names["reward"][0]].take("")[1][self.order].astype(np.float32)
+        terminated = self._terminated(ends, all_terminate)
+        arrays = obs, mask, continuous.astype(np.float32), chosen, reward, terminated
+        track = file.Track(None, *arrays, self.lengths, has_final=False)
+        return dataclasses.replace(spec, table=table), track
 
     def _stacked(
         self, names: list[str], order: np.ndarray, *dtypes: type
     ) -> tuple[tuple[Column, ...], np.ndarray, np.ndarray]:
         """The columns, and their numbers and categories as two arrays of the rows in `order`."""
-        choices = set(self.names["action"]) - set(self.names["continuous"])
-        taken = [self.values.pop(name).take(name, name in choices) for name in names]
+        most_choices = max(USUAL_CHOICES, len(self.names["mask"]))
+        taken = [self.values.pop(name).take(name, most_choices) for name in names]
         columns, stacked = tuple(column for column, _ in taken), list[np.ndarray]()
         for is_category, dtype in enumerate(dtypes):
             own = [array for column, array in taken if bool(column.values) == is_category]
@@ -184,11 +198,14 @@ class _Steps:
                 stacked[-1][:, at] = array[order]
         return columns, stacked[0], stacked[1]
 
-    def _terminated(self, ends: np.ndarray) -> np.ndarray:
+    def _terminated(self, ends: np.ndarray, otherwise: bool) -> np.ndarray:
         if not self.names["terminated"]:
-            return np.zeros(len(ends), bool)
+            return np.full(len(ends), otherwise)
         (name,) = self.names["terminated"]
         flags = self.flags[name][self.order]
+        if not (self.names["episode"] or flags.all()):
+            problem = "says that an episode goes on. Name the column of its id in --episode."
+            self._refuse(flags.argmin(), name, problem)
         terminated, flags[ends] = flags[ends], False
         if flags.any():
             self._refuse(
@@ -203,6 +220,17 @@ class _Steps:
         raise self.source.bad(self.rows[self.order[step]], name, problem)
 
 
+def _combinations(chosen: np.ndarray) -> tuple[tuple[int, ...], ...]:
+    """Those of several discrete columns, unless all were logged or they are too many to list."""
+    if chosen.shape[1] < 2:
+        return ()
+    names = list(map(str, range(chosen.shape[1])))
+    found = pa.table(list(chosen.T), names).group_by(names).aggregate([])
+    if len(found) > MOST_COMBINATIONS or len(found) == np.prod(chosen.max(0) + 1.0):
+        return ()
+    return tuple(sorted(zip(*found.to_pydict().values(), strict=True)))
+
+
 def _times(piece: Piece) -> np.ndarray:
     """Numbers that sort as the times do. Whole ones stay exact, however large."""
     values = piece.values
@@ -210,16 +238,16 @@ def _times(piece: Piece) -> np.ndarray:
         try:
             return values.cast(pa.int64()).to_numpy()
         except pa.ArrowInvalid:
-            return piece.numbers(np.float64)
+            return piece.numbers()
     text = piece.text()
     for zone in (None, "UTC"):
         try:
             return text.cast(pa.timestamp("ns", zone)).cast(pa.int64()).to_numpy()
         except pa.ArrowInvalid:
             continue
-    is_iso = compute.match_substring_regex(text, r"^\d{4}-\d\d-\d\d([ T]\d\d(:\d\d|$)|$)")
+    is_iso = matches(text, r"^\d{4}-\d\d-\d\d([ T]\d\d(:\d\d|$)|$)")
     problem = "Give numbers, or times such as 2026-03-31 14:05:00, all with a zone or all without."
-    raise piece.bad(int(np.asarray(is_iso).argmin()), problem)
+    raise piece.bad(int(is_iso.argmin()), problem)
 
 
 def _with_mask(
@@ -233,7 +261,7 @@ def _with_mask(
     (column,) = (one for one in action if one.values)
     named = Column(column.name, tuple(_choices_of(masks, column)))
     spelled = {folded(value): value for value in (*named.values, *column.values)}
-    order = sorted(range(len(masks)), key=lambda at: _sort_key(named.values[at]))
+    order = sorted(range(len(masks)), key=lambda at: sort_key(named.values[at]))
     whole = Column(column.name, tuple(spelled[folded(named.values[at])] for at in order))
     chosen = np.array([whole.index(value) for value in column.values])[chosen]
     return (
@@ -249,7 +277,7 @@ def _choices_of(masks: list[str], action: Column) -> list[Any]:
     for cut in reversed(range(min(map(len, masks)))):
         endings = [name[cut:] for name in masks]
         if len({folded(name[:cut]) for name in masks}) == 1 and taken <= set(map(folded, endings)):
-            return _own_values(endings)
+            return own_values(endings)
     if taken <= set(map(str, range(len(masks)))):
         return list(range(len(masks)))
     raise UsageError(
@@ -293,6 +321,9 @@ def _described(
         f"Returns: mean {returns.mean():.5g}, from {returns.min():.5g} to {returns.max():.5g}."
     )
     lines.append(f"{ended:,} episodes terminated, and {len(lengths) - ended:,} were cut.")
-    if not names["terminated"]:
-        lines.append("If some really ended, so that no reward could follow, give --terminated.")
+    if cut := len(lengths) - ended:
+        lines.append(
+            f"Nothing shows what followed their last rows, so values are learned from the other "
+            f"{lengths.sum() - cut:,} steps."
+        )
     return lines

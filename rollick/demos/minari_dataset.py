@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from policies.errors import UsageError
+from policies.roles import Roles
 from policies.spaces import read_spec
 from policies.spec import MASK_KEY, EnvSpec
 from rollick.demos.file import Track
@@ -32,7 +33,8 @@ def read(reference: str) -> tuple[EnvSpec, list[Track]]:
         ) from None
     inside = MASK_KEY in getattr(dataset.observation_space, "spaces", ())
     source: Any = "observation" if inside else None
-    spec = read_spec((None,), dataset.observation_space, dataset.action_space, source)
+    roles = Roles().with_examples(*(episode.observations for episode in episodes[:1]))
+    spec = read_spec((None,), dataset.observation_space, dataset.action_space, source, roles)
     tracks = [
         to_track(
             spec,

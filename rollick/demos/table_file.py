@@ -3,6 +3,7 @@
 import csv
 import fnmatch
 import itertools
+import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -18,9 +19,28 @@ from policies.table import FLAG_FIX, FLAGS, folded, listed
 # The header is looked for in this many lines, which may begin with a title.
 MOST_TITLE_LINES = 20
 BLOCK_BYTES, PARQUET_ROWS = 2**22, 2**17
+BYTES = pa.binary(), pa.large_binary()
 NUMBER = r"^[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?$"
+# A number as a spreadsheet shows it: with a currency, a unit or separators of thousands.
+FORMATTED = (
+    r"^[-+\x{2212}(]?(\p{Lu}{0,2}\p{Sc}|\p{Lu}{3}\pZ)?\pZ*[-\x{2212}]?"
+    r"\d+([.,'\x{2019}\pZ]\d{2,3})*([.,]\d+)?"
+    r"(\pZ*[\p{Sc}%]|\pZ\pL{1,3})?[-)]?$"
+)
+# Its mark may separate thousands.
+THOUSANDS = r"^[-+]?[1-9]\d{0,2}[.,]\d{3}$"
+TWO_MEANINGS = {
+    ",": "If the comma separates thousands, save the file without such separators. Only if it is "
+    "a decimal mark, add --decimal-comma, and use no decimal point.",
+    ".": "If the point separates thousands, save the file without such separators. If it is a "
+    "decimal mark, use no decimal comma, and commas between the columns.",
+}
 
 Kind = Literal["number", "text"]
+
+
+def matches(text: Any, pattern: str) -> np.ndarray:
+    return np.asarray(compute.match_substring_regex(text, pattern))
 
 
 class Piece(NamedTuple):
@@ -45,28 +65,28 @@ class Piece(NamedTuple):
         if not pa.types.is_string(self.values.type):
             types = pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal
             return "number" if any(is_a(self.values.type) for is_a in types) else "text"
-        has_number = compute.any(compute.match_substring_regex(self.values, NUMBER)).as_py()
-        return "number" if has_number else "text"
+        return "number" if matches(self.values, NUMBER).any() else "text"
 
-    def numbers(self, dtype: type) -> np.ndarray:
+    def numbers(self) -> np.ndarray:
         values, fix = self.values, "Give a finite number"
         if pa.types.is_string(values.type):
             if self.file.decimal_comma:
                 self.file.note_marks(self)
                 values = compute.replace_substring(values, ",", ".")
-            fix += ", or name a column of categories in --categories"
+            fix += " with no unit or separator, or name a column of labels in --categories"
         try:
             numbers = values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
             text = values.cast(pa.string())
-            self.refuse(compute.invert(compute.match_substring_regex(text, NUMBER)), f"{fix}.")
+            self.refuse(~matches(text, NUMBER), f"{fix}.")
             self.refuse(
-                compute.match_substring(text, ","),
+                matches(text, ",") & ~matches(text, THOUSANDS),
                 "If that is a decimal comma, add --decimal-comma.",
             )
+            self.refuse(matches(text, ","), TWO_MEANINGS[","])
             raise self.bad(0, f"{fix}.") from None
         self.refuse(~(np.abs(numbers) <= np.finfo(np.float32).max), "Give a finite number.")
-        return numbers.astype(dtype)
+        return numbers
 
     def text(self) -> Any:
         self.refuse(self.values.is_null(), "Give a value.")
@@ -90,6 +110,9 @@ class TableFile:
         self.is_parquet = Path(shown).suffix.lower() in (".parquet", ".pq")
         self.skipped, self.delimiter = 0, ","
         self._marks: dict[str, set[str]] = {}
+        self._decimal = {","} if decimal_comma else set()  # marks that are surely decimal ones
+        self._settled: set[str] = set()  # columns that show theirs to be
+        self._doubts: dict[str, tuple[str, UsageError]] = {}
         try:
             self.names: list[str] = (
                 parquet.read_schema(path).names if self.is_parquet else self._header(key)
@@ -151,6 +174,7 @@ class TableFile:
         except (OSError, pa.ArrowInvalid) as error:
             fix = "" if self.is_parquet else " Each row needs one value in UTF-8 for each column."
             raise UsageError(f"Cannot read {self.shown}: {str(error)[:300]}.{fix}") from None
+        self._refuse_two_meanings()
 
     def _batches(self, names: Sequence[str]) -> Iterator[Any]:
         if self.is_parquet:
@@ -178,6 +202,15 @@ class TableFile:
             raise UsageError(f"In {self.shown}, `{name}` holds lists. Give each entry a column.")
         if pa.types.is_dictionary(column.type):
             column = column.dictionary_decode()
+        if isinstance(column.type, pa.BaseExtensionType):
+            return self._plain(name, column.storage)
+        if column.type == pa.binary(16):
+            column = pa.array([x and str(uuid.UUID(bytes=x)) for x in column.to_pylist()], "string")
+        elif pa.types.is_fixed_size_binary(column.type) or column.type in BYTES:
+            try:
+                column = column.cast(pa.string())
+            except pa.ArrowInvalid:
+                raise UsageError(f"In {self.shown}, `{name}` holds bytes. Save text.") from None
         if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
             return compute.utf8_trim_whitespace(column).cast(pa.string()).fill_null("")
         return column
@@ -193,6 +226,19 @@ class TableFile:
                 "The column has both points and commas. Save it with one decimal mark, and no "
                 "separator of thousands.",
             )
+        for mark in marks:
+            if (has[mark] & ~matches(piece.values, THOUSANDS)).any():
+                self._decimal.add(mark)
+                self._settled.add(piece.name)
+            elif has[mark].any():
+                doubt = mark, piece.bad(int(has[mark].argmax()), TWO_MEANINGS[mark])
+                self._doubts.setdefault(piece.name, doubt)
+
+    def _refuse_two_meanings(self) -> None:
+        """A column with only the like of `1.200` needs the others to agree on the decimal mark."""
+        for name, (mark, error) in self._doubts.items():
+            if name not in self._settled and self._decimal != {mark}:
+                raise error
 
     def bad(self, row: int, name: str, problem: str) -> UsageError:
         return UsageError(f"In {self.shown}, row {row}, column `{name}` {problem}")

@@ -30,7 +30,7 @@ def spaces_of(table: Table, low: Any, high: Any) -> tuple[Space, Space]:
         found = nested(numbers, spaces.MultiDiscrete(sizes) if sizes else [])
         return spaces.Dict(found) if isinstance(found, dict) else found
 
-    observed = space(table.observation, -np.inf, np.inf, np.float32)
+    observed = space(table.observation, -np.inf, np.inf, np.float64)
     return observed, space(table.action, np.array(low), np.array(high), np.float64)
 
 

@@ -65,11 +65,6 @@ def gather(settings: Settings, env_spec: EnvSpec) -> LearnerInputs:
     for name, stream in settings.streams().items():
         if isinstance(stream, GailSettings):
             add_demos("gail", "rewards.gail.demos", stream.demos)
-            if any(map(fitting.lengths_vary, learner_inputs.demos["gail"].values())):
-                log.warning(
-                    "These episodes vary in length, which alone can give the task away to GAIL: "
-                    "a positive reward pays for staying alive. See `rewards.gail.form`."
-                )
         elif isinstance(stream, CustomStreamSettings):
             from learner.rewards.signal import RewardSignal  # the user's file imports torch anyway
 

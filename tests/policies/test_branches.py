@@ -7,7 +7,7 @@ from gymnasium import spaces
 from torch.testing import assert_close
 
 from policies import action_selection
-from policies.branches import Branches
+from policies.branches import ILLEGAL, Branches
 from policies.config import ModelConfig
 from policies.heads import make_policy
 from policies.policy import Inputs
@@ -34,6 +34,12 @@ def test_each_operation_equals_a_loop_over_the_branches(sizes):
     assert_close(branches.chosen(scores, branches.argmax(scores)), branches.max(scores))
     entropy = each(lambda piece: torch.distributions.Categorical(logits=piece).entropy())
     assert_close(branches.entropy(log_probs), entropy)
+
+
+def test_argmax_keeps_to_the_combinations_unless_a_mask_leaves_none():
+    scores = torch.tensor([[0, 1, 3, 0, 1], [0, 5, 3, 0, 1], [ILLEGAL, 0, 0, ILLEGAL, ILLEGAL]])
+    found = Branches([2, 3], [(0, 0), (1, 1), (1, 2)]).argmax(scores)
+    assert found.tolist() == [[0, 0], [1, 2], [1, 0]]
 
 
 @pytest.mark.parametrize("sizes", [*SIZES, list(range(1, 200))])

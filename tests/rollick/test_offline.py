@@ -1,5 +1,6 @@
 """Learning from logged episodes: alone, beside a replay, and estimating a return from them."""
 
+import dataclasses
 import json
 from functools import partial
 from operator import itemgetter
@@ -7,11 +8,13 @@ from operator import itemgetter
 import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 
 import rollick
 from policies.policy import Inputs
 from rollick import estimation
 from rollick.demos import file, fitting
+from rollick.store import checkpoints
 from rollout.batch import map_arrays
 from tests.envs import Counter, Crowd, Strict
 from tests.helpers import cli, demonstrate, metrics, parts, rounds, train
@@ -32,17 +35,80 @@ def test_data_alone_trains_resumes_and_reports_on_held_out_episodes(algo, agents
     assert rollick.evaluate(run, 2, env=env)["episodes"] == 2  # which checks every action
 
 
-def test_held_out_episodes_are_never_learned_from(tmp_path):
+def test_held_out_episodes_are_learned_from_only_in_the_second_half(tmp_path):
     data = str(tmp_path / "data")
     with rollick.DemoWriter(data, Counter) as writer:
         for episode in range(20):
             writer.add_episode([[episode]] * 3, [0, 1], [1, 1])
-    update = parts("cql", Counter, data=data, held_out=0.25)[1].update
-    learned, held_out = (
-        set(one.draw(999).groups["group_0"].obs["observation"].flatten().tolist())
-        for one in (update.data, update.held_out)
-    )
-    assert len(held_out) == 5 and learned == set(range(20)) - held_out
+    worker, learner = parts("cql", Counter, data=data, held_out=0.25, steps=40)
+
+    def drawn(dataset):
+        return set(dataset.draw(999).groups["group_0"].obs["observation"].flatten().tolist())
+
+    rounds(worker, learner, 1)
+    held_out = drawn(learner.update.held_out)
+    assert len(held_out) == 5 and drawn(learner.update.data) == set(range(20)) - held_out
+    rounds(worker, learner, 2)
+    assert drawn(learner.update.data) == set(range(20)) and learner.update.held_out is None
+
+
+def test_ten_demonstrations_of_ten_situations_are_all_cloned(tmp_path):
+    env, data = Strict(spaces.Discrete(10), seen=spaces.Discrete(10)), str(tmp_path / "data")
+    with rollick.DemoWriter(data, env) as writer:
+        for situation in range(10):
+            writer.add_episode([situation], [situation])
+    train(tmp_path / "run", "bc", None, 256, data=data, lr=0.03)
+    assert rollick.load(tmp_path / "run").act_batch(range(10))[0] == list(range(10))
+    before = len(metrics(tmp_path / "run"))
+    rollick.resume(tmp_path / "run", steps=700)
+    assert not any("held_out_bc_loss" in line for line in metrics(tmp_path / "run")[before:])
+
+
+@pytest.mark.parametrize("algo", ["bc", "offline_iql"])
+def test_the_parts_of_a_cloned_action_were_shown_together(algo, tmp_path):
+    """The likeliest part by part would be 1 and 0, with the mean amount of 0.2."""
+    action = spaces.Tuple([spaces.MultiDiscrete([2, 3]), spaces.Box(-1, 1, (1,))])
+    shown = [([0, 0], [-0.7])] * 8 + [([1, 1], [0.8])] * 7 + [([1, 2], [0.8])] * 5
+    with rollick.DemoWriter(data := str(tmp_path / "data"), Strict(action)) as writer:
+        for one in shown:
+            writer.add_episode([[0, 0, 0]], [one], [1])
+    settings = {"lr": 0.03, "minibatch": 256, "held_out": 0}
+    train(tmp_path / "run", algo, None, 150, data=data, **settings)
+    choices, amount = rollick.load(tmp_path / "run").act([0, 0, 0])[0]
+    assert choices.tolist() == [1, 1] and amount == pytest.approx(0.8, abs=0.1)
+
+
+@pytest.mark.parametrize("has_final_mask", [True, False])
+def test_a_cut_step_counts_if_its_successor_is_known(has_final_mask, tmp_path):
+    """The observation never changes, and the only reward comes with the truncation."""
+    env, data = partial(Strict, "discrete", "info"), str(tmp_path / "data")
+    with rollick.DemoWriter(data, env) as writer:
+        masks = [[1, 1, 1], [1, 1, 1], [0, 1, 0]][: 2 + has_final_mask]
+        writer.add_episode([[0, 0, 0]] * 3, [0, 0], [0, 1], masks, terminated=False)
+    if has_final_mask:
+        rows = parts("cql", env, data=data)[1].update.data.demos["group_0"]
+        assert rows.followed.tolist() == [1, 1, 0] and rows.mask[2].tolist() == [0, 1, 0]
+    else:
+        with pytest.raises(rollick.UsageError, match="Every reward .* cannot be learned from"):
+            parts("cql", env, data=data)
+
+
+def test_rewards_that_were_not_given_are_not_taken_for_zeros(tmp_path):
+    with rollick.DemoWriter(data := str(tmp_path / "data"), Counter) as writer:
+        writer.add_episode([[0], [1]], [0, 1])
+    with pytest.raises(rollick.UsageError, match="without finite rewards"):
+        parts("dqn", Counter, data=data)
+
+
+@pytest.mark.parametrize("algo", ["bc", "cql"])
+def test_a_logged_pick_of_an_absent_row_is_refused(algo, tmp_path):
+    items = spaces.Dict({"jobs": spaces.Box(-1, 1, (3, 2))})
+    env, seen = partial(Strict, spaces.Discrete(3), seen=items), {"jobs": [[1, 0], [0, 0], [0, 1]]}
+    with rollick.DemoWriter(data := str(tmp_path / "data"), env) as writer:
+        writer.add_episode([seen] * 2, [0, 2], [1, 1])
+        writer.add_episode([seen] * 3, [0, 2, 1], [1, 1, 1])
+    with pytest.raises(rollick.UsageError, match="step 2 of episode 1 picks row 1"):
+        parts(algo, env, data=data, model__pick="jobs")
 
 
 @pytest.mark.parametrize(("terminated", "final", "value"), [(1, 0, 1.5), (0, 1, 2), (0, 0, 2)])
@@ -111,7 +177,17 @@ def test_an_estimate_finds_the_return_of_a_policy_that_the_logs_did_not_follow(t
     with rollick.DemoWriter(tmp_path / "idle", Counter) as writer:
         writer.add_episode([[0], [1], [2]], [0, 0, 0], [0, 0, 1])
     doubts = rollick.evaluate(tmp_path / "run", data=tmp_path / "idle")["doubts"]
-    assert "rarely does what the logs did" in doubts[0]
+    assert "too few examples of what the policy does" in doubts[0]
+
+
+def test_an_estimate_plays_as_the_checkpoint_says(tmp_path):
+    """The logs take the action that pays 1 in three of four episodes, and so does their clone."""
+    with rollick.DemoWriter(data := str(tmp_path / "data"), Counter) as writer:
+        for action in [0, 1, 1, 1] * 150:
+            writer.add_episode([[0]], [action], [action])
+    train(tmp_path / "run", "bc", None, 150, data=data, lr=0.03, minibatch=256)
+    sampled = dataclasses.replace(checkpoints.latest(tmp_path / "run"), greedy=False)
+    assert estimation.estimate(sampled, data, 0)["return_mean"] == pytest.approx(0.75, abs=0.07)
 
 
 @pytest.mark.parametrize("memory", ["none", "gru", "lstm"])
@@ -127,7 +203,7 @@ def test_an_estimate_replays_the_logs_as_a_plain_loop_does(memory, tmp_path, mon
     demos = map_arrays(torch.tensor, demos)
     monkeypatch.setattr(estimation, "ROWS_AT_ONCE", 4)
     _, episode, step = estimation._positions(demos.first)
-    features, _, discrete = estimation._greedy(policy, demos, episode, step)
+    features, _, discrete = estimation._replayed(policy, demos, episode, step, greedy=True)
 
     previous = demos.continuous.roll(1, 0), demos.discrete.roll(1, 0)
     whole = Inputs(demos.obs, demos.mask, demos.first, *previous)

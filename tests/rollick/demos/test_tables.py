@@ -1,9 +1,12 @@
 """`rollick import`, and the agents that learn from its files."""
 
 import io
+import uuid
 
 import gymnasium
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 import pytest
 from pyarrow import csv, parquet
 
@@ -112,6 +115,12 @@ def test_an_accent_is_one_category_however_it_is_encoded(tmp_path):
         ("", {}, "is empty"),
         (CLEAN, {"episode": "shops"}, "nearest is `shop`"),
         (CLEAN, {"observation": "s*,p*"}, "`price` is in both"),
+        (CLEAN, {"terminated": None}, "Say how the episodes end"),
+        (CLEAN, {"ends": "cut"}, "Give one of them"),
+        (CLEAN, {"episode": None}, "row 2, column `closed` says that an episode goes on"),
+        (CLEAN, {"episode": None, "terminated": None, "ends": "cut"}, "each row is an episode"),
+        (CLEAN.replace("02,b,", "02,B,"), {}, "row 6, column `shop` has 'B'.* has 'b'"),
+        (CLEAN.replace("03,a", "02,a"), {}, "row 5, column `day` repeats the time of row 2"),
         (CLEAN, {"reward": "p*"}, "--reward takes one column"),
     ],
 )
@@ -119,6 +128,106 @@ def test_a_fault_is_named_and_nothing_is_written(text, options, message, tmp_pat
     with pytest.raises(rollick.UsageError, match=message):
         imported(tmp_path, text, **options)
     assert not (tmp_path / "data").exists()
+
+
+def small(folder, rows, delimiter=",", **options):
+    """Imports the columns x, a and r, and e and t if the rows have them."""
+    lines = [delimiter.join(map(str, row)) for row in ["xaret"[: len(rows[0])], *rows]]
+    columns = dict.fromkeys(COLUMNS) | {"observation": "x", "action": "a", "reward": "r"}
+    imported(folder, "\n".join(lines), **columns | options)
+    return rows_in(folder)
+
+
+def test_how_episodes_end_is_never_guessed(tmp_path):
+    paid_last = [(t, 0, t, e) for e in range(3) for t in range(2)]
+    rows = small(tmp_path / "a", paid_last, episode="e", ends="terminated")[1]
+    assert rows.reward[rows.followed].sum() == rows.terminated.sum() == 3
+    rows = small(tmp_path / "b", paid_last)[1]
+    assert rows.first.sum() == rows.terminated.sum() == rows.followed.sum() == 6
+    small(tmp_path / "c", paid_last, episode="e", ends="cut")
+    small(tmp_path / "d", [(0, 0, 1, max(e, 1)) for e in range(20)], episode="e", ends="cut")
+    for name, message in ("c", "Every reward .* cannot be learned"), ("d", "Only 1 of the 20"):
+        with pytest.raises(rollick.UsageError, match=message):
+            train(tmp_path / "run", "cql", None, data=str(tmp_path / name / "data"))
+
+
+def test_joined_logs_are_refused_and_interleaved_ones_are_not(tmp_path):
+    log = [(0, 0, 1, e, t) for e in range(3) for t in range(2)]
+    options = {"episode": "e", "ends": "terminated"}
+    for rows, time in (log * 2, "t"), (sorted(log * 2), "t"), (log * 2, None):
+        with pytest.raises(rollick.UsageError, match="If two logs were joined"):
+            small(tmp_path, rows, time=time, **options)
+    by_time = sorted(log, key=lambda row: row[4])
+    assert small(tmp_path / "a", by_time, **options)[1].first.sum() == 3
+    same_second = [(0, 0, 1, e, 1700000000 + t // 2) for t in range(4) for e in range(3)]
+    assert small(tmp_path / "b", same_second, time="t", **options)[1].first.sum() == 3
+
+
+@pytest.mark.parametrize(
+    ("delimiter", "x", "r", "read"),
+    [
+        (";", "1.200", "0,5", "If the point separates thousands"),
+        (";", "1.200", "1", "If the point separates thousands"),
+        (";", "1.200", "0.5", 1.2),
+        (";", "1,200", "0,5", 1.2),
+        (";", "1,200", "0.5", "If the comma separates thousands"),
+        (",", "1.200", "1", 1.2),
+        (",", '"1,250"', "1", "If the comma separates thousands"),
+        (",", "1700000030", "1", 1700000030),
+        (",", str(2**53 + 1), "1", "If it is an id"),
+    ],
+)
+def test_a_number_has_one_meaning_or_is_refused(delimiter, x, r, read, tmp_path):
+    rows = [(x, 0, r), (950, 1, 1)]
+    if isinstance(read, str):
+        with pytest.raises(rollick.UsageError, match=f"row 2, column `x`.*{read}"):
+            small(tmp_path, rows, delimiter)
+    else:
+        found = small(tmp_path, rows, delimiter)[1].obs["observation"][0, 0]
+        assert found.item() == pytest.approx(read, abs=1e-6)
+
+
+@pytest.mark.parametrize("form", ["${}.50", "{},50 €", "{}%", "{} 200", "{},250.50", "{} kg"])
+def test_amounts_are_not_taken_for_categories(form, tmp_path):
+    rows = [(f'"{form.format(k)}"', 0, 1) for k in (1, 2)] + [("N/A", 0, 1)]
+    with pytest.raises(rollick.UsageError, match="row 2, column `x`.*Save amounts as plain"):
+        small(tmp_path, rows)
+    assert len(small(tmp_path / "a", rows, categories="x")[0].observation[0].values) == 3
+    assert len(small(tmp_path / "b", [*rows, ("none", 0, 1)])[0].observation[0].values) == 4
+
+
+def test_many_whole_numbers_as_the_action_are_asked_about(tmp_path):
+    cents = [(0, 100 + k, 1) for k in range(33)]
+    with pytest.raises(rollick.UsageError, match="--continuous.*--categories"):
+        small(tmp_path, cents)
+    assert small(tmp_path / "a", cents[1:])[0].action[0].values == tuple(range(101, 133))
+    assert small(tmp_path / "b", cents, categories="a")[0].action[0].values[:2] == (100, 101)
+    assert small(tmp_path / "c", cents, continuous="a")[1].continuous.shape[1] == 1
+
+
+def test_ids_and_labels_stay_what_they_are(tmp_path):
+    ids, keys = [2**53 + 1, 2**53 + 2], [uuid.UUID(int=k) for k in (255, 1)]
+    as_uuid = pa.array([key.bytes for key in keys], pa.uuid())
+    columns = {"x": ids, "x_key": as_uuid, "x_size": ["1.0", "2.0"], "x_code": ["007", "0.50"]}
+    parquet.write_table(pa.table(columns | {"a": ids, "r": [1, 1]}), tmp_path / "t.parquet")
+    options = dict.fromkeys(COLUMNS) | {"observation": "x*", "action": "a", "reward": "r"}
+    options |= {"categories": "x*", "episode": "x_key", "ends": "terminated"}
+    import_table(str(tmp_path / "t.parquet"), data := str(tmp_path / "data"), False, **options)
+    train(tmp_path / "run", "bc", None, 64, data=data, lr=0.05)
+    frame = pd.DataFrame({"x": ids, "x_key": keys, "x_size": [1.0, 2.0], "x_code": [7, 0.5]})
+    agent = rollick.load(tmp_path / "run")
+    assert agent.act_batch(frame.set_axis([5, 9]))[0] == [{"a": one} for one in ids]
+    assert agent.act({name: column[1] for name, column in columns.items()})[0] == {"a": ids[1]}
+
+
+@pytest.mark.parametrize("algo", ["bc", "cql"])
+def test_the_answer_is_a_combination_that_was_logged(algo, tmp_path):
+    logged = ["van,north"] * 4 + ["bike,east", "bike,west"] * 3
+    text = "\n".join(["x,by,to,r", *(f"0,{one},1" for one in logged)])
+    options = dict.fromkeys(COLUMNS) | {"observation": "x", "action": "by,to", "reward": "r"}
+    imported(tmp_path, text, **options)
+    train(tmp_path / "run", algo, None, 100, data=str(tmp_path / "data"), lr=0.02)
+    assert ",".join(rollick.load(tmp_path / "run").act({"x": 0})[0].values()) in logged
 
 
 def test_the_agent_speaks_in_the_tables_columns_and_values(tmp_path):
@@ -158,6 +267,7 @@ def test_a_table_of_an_environment_meets_it_again(name, algo, tmp_path):
     header = ",".join([*(f"x_{at}" for at in range(len(obs))), "a", "r", "e"])
     np.savetxt(tmp_path / "t.csv", lines, delimiter=",", header=header, comments="")
     options = "--observation", "x_*", "--action", "a", "--reward", "r", "--episode", "e"
+    options += "--ends", "cut"
     data = str(tmp_path / "data")
     assert "3 were cut" in cli("import", tmp_path / "t.csv", *options, "--out", data).stdout
 
@@ -173,9 +283,10 @@ def test_a_table_of_an_environment_meets_it_again(name, algo, tmp_path):
     assert rollick.evaluate(tmp_path / "run", 1, env=name, settings=settings)["lengths"] == [8]
 
 
-def test_a_stored_table_reads_as_a_new_one(tmp_path):
+@pytest.mark.parametrize("version", range(2, file.VERSION + 1))
+def test_a_stored_table_reads_as_a_new_one(version, tmp_path):
     imported(tmp_path, CLEAN)
-    (table, rows), stored = rows_in(tmp_path), str(ROOT / "tests/data/table-2.msgpack")
+    (table, rows), stored = rows_in(tmp_path), str(ROOT / f"tests/data/table-{version}.msgpack")
     env_spec = fitting.spaces_of(stored)
     assert env_spec.table == table
     assert_same(fitting.load(stored, env_spec)["group_0"], rows)
