@@ -28,8 +28,8 @@ from policies.spec import CLOCK_PART, EnvSpec
 class Clock(VectorEncoder):
     """The episode's step count, as one more feature for critics."""
 
-    def __init__(self) -> None:
-        super().__init__(Part(CLOCK_PART, (), "vector", (1,), "float32"))
+    def __init__(self, legacy: bool) -> None:
+        super().__init__(Part(CLOCK_PART, (), "vector", (1,), "float32", legacy=legacy))
 
 
 class Model(nn.Module):
@@ -46,7 +46,7 @@ class Model(nn.Module):
         self.policies = {
             group: make_policy(spec, config) for group, spec in env_spec.groups.items()
         }
-        self.clock = Clock() if config.clock else None
+        self.clock = Clock(any(part.legacy for part in env_spec.parts)) if config.clock else None
         self.team = TeamValue(env_spec, config) if config.team == "critic" else None
         self.mixer = Mixer(env_spec, config) if config.team == "mixer" else None
         self.critics: dict[str, Critic] = {}

@@ -52,7 +52,8 @@ class HorizonWatch:
         """One that was cleared is looked at again after twice as many episodes."""
         lengths, up_to = np.flatnonzero(self._lengths), self._lengths.cumsum()
         shares = np.array([1 - 2 * WIDTH, 1 - WIDTH, 1, 1 + WIDTH])[:, None]
-        edges = np.floor(shares * lengths + [[0], [0], [0], [0.99]]).astype(int)
+        edges = np.floor(shares * lengths).astype(int)
+        edges[-1] += 2  # the first way out of a maze is a pile too, with the next two steps later
         before, pile, after = np.diff(up_to.take(edges, mode="clip"), axis=0)
         is_pile = (pile >= ENDINGS) & (pile >= PILE_UP * (before + after))
         for length in lengths[is_pile & (lengths > max(self.horizon, 1))][::-1].tolist():
