@@ -33,15 +33,10 @@ class Rainbow(ReplayUpdate):
         return {"main": decayed, "noise": ParameterGroup(noise)}
 
     def next_value(self, group: str, inputs: Inputs) -> Tensor:
-        """`[N, bins]`: the target network's distribution for the online network's choice.
-
-        It is noisy, as what was fitted is. The mean weights give slightly other values, and
-        bootstrapping from those would add that gap up over every step.
-        """
-        policy = self.policies[group]
+        """`[N, bins]`: the target network's distribution for the online network's choice."""
+        policy, target = self.policies[group], self.target.policies[group]
         _, best = policy.greedy(policy.forward(inputs))
-        with noisy_weights():
-            raw = _raw(self.target.policies[group], inputs)
+        raw = target.head.forward(target.features(inputs)[0])
         return policy.chosen_logits(raw, best).softmax(2).mean(1)
 
     def bootstrap(self, group: str, reward: Tensor, discount: Tensor, value: Any) -> Tensor:
@@ -49,16 +44,16 @@ class Rainbow(ReplayUpdate):
         return bins.project(reward[..., None] + discount[..., None] * bins.support, value)
 
     def loss(self, group: str, samples: Samples) -> tuple[Tensor, Stats]:
-        policy = self.policies[group]
+        """Workers explore with noisy weights, and a trained policy plays with their means. Each
+        gives other values than the other, so both are fitted.
+        """
+        policy, target = self.policies[group], samples.target[:, None]
+        features, _ = policy.features(samples.inputs)
+        logits = policy.chosen_logits(policy.head.forward(features), samples.discrete)
         with noisy_weights():
-            logits = policy.chosen_logits(_raw(policy, samples.inputs), samples.discrete)
-        cross_entropy = losses.cross_entropy(logits, samples.target[:, None]).mean(1)
+            noisy = policy.chosen_logits(policy.head.forward(features), samples.discrete)
+        both = losses.cross_entropy(logits, target) + losses.cross_entropy(noisy, target)
         q = policy.bins.mean(logits.detach()).mean(1)
         error = q - samples.target @ policy.bins.support
         stats = {"q_loss": error.square(), "q_mean": q, "td_error": error}
-        return samples.mean(cross_entropy, weighted=True), stats
-
-
-def _raw(policy: Any, inputs: Inputs) -> Tensor:
-    """The head's last layer, without the cost of every choice's mean."""
-    return policy.head.forward(policy.features(inputs)[0])
+        return samples.mean(both.mean(1) / 2, weighted=True), stats
