@@ -50,6 +50,14 @@ def soft_q_loss(q: Tensor, target: Tensor) -> Tensor:
     return 0.5 * (q - target).square().sum(0)
 
 
+def centered_bonus(bonus: Tensor, discount: Tensor) -> Tensor:
+    """An entropy bonus less its mean over the steps that go on to it.
+
+    The mean would be a wage for not terminating, and can outweigh a reward at the end.
+    """
+    return bonus - (discount * bonus).sum() / discount.sum().clamp(min=1e-8)
+
+
 def temperature_loss(log_temperature: Tensor, entropy: Tensor, target_entropy: Tensor) -> Tensor:
     """Raises each of `log_temperature [parts]` while its `entropy [N, parts]` is below the target
     (Haarnoja et al. 2018, equation 18).

@@ -119,6 +119,8 @@ class ReplayUpdate(Update):
     def update(self, delivery: Delivery) -> None:
         if self.run_progress >= HELD_OUT_UNTIL:
             self._release_held_out()
+        if self.hindsight:
+            self.hindsight.observe(delivery.on_host())
         replay, steps = self.replay, delivery.steps
         if replay:
             replay.add(delivery.on_host(), delivery.columns, steps)
@@ -281,6 +283,8 @@ class ReplayUpdate(Update):
     def to_arrays(self) -> dict[str, Any]:
         state = {"target": to_arrays(self.target), "owed": self.pending, "updates": self.updates}
         state["holds_out"] = self.held_out is not None
+        if self.hindsight:
+            state["goals"] = self.hindsight.watch.to_arrays()
         if self.replay and self.replay.config.save_replay:
             state["replay"] = self.replay.to_arrays()
         return state
@@ -288,6 +292,8 @@ class ReplayUpdate(Update):
     def load_arrays(self, arrays: Mapping[str, Any]) -> str | None:
         load_arrays(self.target, arrays["target"])
         self.pending, self.updates = arrays["owed"], arrays["updates"]
+        if self.hindsight and "goals" in arrays:
+            self.hindsight.watch.load_arrays(arrays["goals"])
         if not arrays.get("holds_out", True):  # a longer run must not report on what it has learned
             self._release_held_out()
         if not self.replay or ("replay" in arrays and self.replay.load_arrays(arrays["replay"])):

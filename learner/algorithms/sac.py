@@ -5,7 +5,7 @@ memory are shared, and only the critics train them (Yarats et al. 2021).
 """
 
 import math
-from typing import Protocol, cast
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -34,14 +34,19 @@ class SAC(ReplayUpdate):
             log_temperature.data.fill_(math.log(settings.entropy_weight))
         super().__init__(context, settings, tau=settings.tau)
 
-    def next_value(self, group: str, inputs: Inputs) -> Tensor:
+    def next_value(self, group: str, inputs: Inputs) -> dict[str, Tensor]:
         output = self.model.policies[group].forward(inputs)
         output = output._replace(
             features=self.target.critic_features(group, output.features, inputs.obs)
         )
         log_temperature = _critics(self.model, group).log_temperature
         noise = torch.randn_like(output.mean)
-        return _critics(self.target, group).soft_value(output, log_temperature, noise)[0]
+        value, entropy = _critics(self.target, group).soft_value(output, log_temperature, noise)
+        bonus = entropy @ log_temperature.exp()
+        return {"q": value - bonus, "bonus": bonus}
+
+    def bootstrap(self, group: str, reward: Tensor, discount: Tensor, value: Any) -> Tensor:
+        return reward + discount * (value["q"] + losses.centered_bonus(value["bonus"], discount))
 
     def loss(self, group: str, samples: Samples) -> tuple[Tensor, Stats]:
         """The three losses reach separate weights, so one step on their sum serves all."""

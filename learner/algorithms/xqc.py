@@ -41,7 +41,8 @@ class XQC(ReplayUpdate):
         return {"features": output.features, "action": action, "bonus": bonus}
 
     def bootstrap(self, group: str, reward: Tensor, discount: Tensor, value: Any) -> Any:
-        return value | {"reward": reward, "discount": discount}
+        bonus = losses.centered_bonus(value["bonus"], discount)
+        return value | {"bonus": bonus, "reward": reward, "discount": discount}
 
     def learn(self, minibatch: Minibatch) -> dict[str, Stats]:
         stats = self.step(self.loss, minibatch, groups=["main"])

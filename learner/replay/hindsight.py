@@ -1,6 +1,5 @@
 """Hindsight experience replay (Andrychowicz et al. 2017), with its strategy "future"."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,9 +7,9 @@ import torch
 
 from learner.device.upload import to_device
 from learner.replay.buffer import Draw, Replay
+from learner.replay.goal_watch import GoalWatch
+from rollout.batch import MultiAgentBatch
 
-# From achieved and desired goals as they are stored, `[N, ...]`, to `[N]`.
-OfGoals = Callable[[np.ndarray, np.ndarray], np.ndarray]
 # A new goal is taken from at most this many steps ahead.
 FURTHEST = 1000
 
@@ -21,9 +20,15 @@ class Hindsight:
 
     achieved: str
     desired: str
-    reward: OfGoals
-    terminated: OfGoals | None
+    watch: GoalWatch
     share: float
+
+    def observe(self, rows: MultiAgentBatch) -> None:
+        """Call with all new rows."""
+        (batch,) = rows.groups.values()
+        goals = batch.obs[self.achieved][1:], batch.obs[self.desired][:-1]
+        steps = *goals, batch.reward, batch.terminated
+        self.watch.add(*(tensor[batch.live].cpu().numpy() for tensor in steps))
 
     def relabel(self, replay: Replay, draw: Draw) -> None:
         """Changes the draw in place. What a step paid or ended apart from its goal stays."""
@@ -43,12 +48,11 @@ class Hindsight:
         goals = batch.obs[self.achieved][1:, columns], old, desired[:-1, columns]
         reached, was, now = (tensor[live].cpu().numpy() for tensor in goals)
 
-        def change(tensor: torch.Tensor, compute: Callable[[np.ndarray], np.ndarray]) -> None:
-            values = tensor[:, columns]
-            values[live] = torch.from_numpy(compute(values[live].cpu().numpy())).to(values)
-            tensor[:, columns] = values
+        before, after = self.watch.reward(reached, was), self.watch.reward(reached, now)
+        ended, ends = self.watch.ends(reached, was, before), self.watch.ends(reached, now, after)
 
-        reward, ends = self.reward, self.terminated
-        change(batch.reward, lambda paid: paid - reward(reached, was) + reward(reached, now))
-        if ends:
-            change(batch.terminated, lambda over: over & ~ends(reached, was) | ends(reached, now))
+        reward, terminated = batch.reward[:, columns], batch.terminated[:, columns]
+        reward[live] = torch.from_numpy(reward[live].cpu().numpy() - before + after).to(reward)
+        over = terminated[live].cpu().numpy() & ~ended | ends
+        terminated[live] = torch.from_numpy(over).to(terminated)
+        batch.reward[:, columns], batch.terminated[:, columns] = reward, terminated

@@ -1,13 +1,17 @@
 """GAIL (Ho and Ermon 2016), and its variational form VAIL (Peng et al. 2019).
 
 A discriminator D learns the chance that a step is the demonstrator's, and the reward rises with D.
+
+Such a reward would pay for staying alive, or for ending. So an episode that terminates is taken to
+stay at its last step for ever, and to be paid for that (after Kostrikov et al. 2019).
 """
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import softplus
 
 from learner.demos import DemoSampler
@@ -19,6 +23,11 @@ from policies.spec import Spec
 BOTTLENECK = 32
 MOST_INFORMATION = 0.5
 MULTIPLIER_RATE = 5e-4
+# The share of the policy's steps that terminate is a mean over about this many minibatches.
+ENDS_REMEMBERED = 30
+# The least such share that is believed, and the range of the demonstrator's over the policy's.
+RAREST_END, END_ODDS = 1e-4, (1e-3, 10.0)
+LONGEST_STAY = 1000
 
 
 @dataclass(frozen=True)
@@ -28,10 +37,12 @@ class GailConfig:
     vail: bool
     form: Literal["positive", "logit"]
     penalty: float
+    gamma: float
 
 
 class Gail(RewardSignal):
     multiplier: Tensor
+    own_ends: Tensor
 
     def __init__(self, spec: Spec, demos: DemoSampler, config: GailConfig) -> None:
         super().__init__(spec)
@@ -39,16 +50,28 @@ class Gail(RewardSignal):
         size = self.read.size + action_size(spec) * config.actions
         outputs = 2 * BOTTLENECK if config.vail else 1
         self.tower = MLP(size, config.hidden, outputs, "tanh", gain=0.1)
+        self.shown_ends = demos.all.terminated[demos.all.live].float().mean().item()
+        self.register_buffer("own_ends", torch.tensor(self.shown_ends))
         if config.vail:
             self.judge = initialized(nn.Linear(BOTTLENECK, 1), gain=1.0)
             self.register_buffer("multiplier", torch.zeros(()))
 
     def reward(self, steps: Transitions) -> Tensor:
-        """-log(1 - D), or the logit of D."""
+        """An end's odds are those of its last step, times how much more often the demonstrator's
+        steps terminate than the policy's.
+        """
         logit, _ = self._logit(self._inputs(steps.obs, steps.continuous, steps.discrete), False)
+        odds = (self.shown_ends / self.own_ends.clamp(min=RAREST_END)).clamp(*END_ODDS)
+        stay = self.config.gamma / max(1 - self.config.gamma, 1 / LONGEST_STAY)
+        return self._paid(logit) + steps.terminated * stay * self._paid(logit + odds.log())
+
+    def _paid(self, logit: Tensor) -> Tensor:
+        """-log(1 - D), or the logit of D."""
         return softplus(logit) if self.config.form == "positive" else logit
 
     def losses(self, steps: Transitions) -> dict[str, Tensor]:
+        change = batch_mean(steps.live, steps.terminated.float() - self.own_ends)
+        self.own_ends.add_(change, alpha=1 / ENDS_REMEMBERED)
         shown = self.demos.rows(len(steps.live))
         own = self._inputs(steps.obs, steps.continuous, steps.discrete)
         expert = self._inputs(shown.obs, shown.continuous, shown.discrete)
@@ -91,6 +114,11 @@ class Gail(RewardSignal):
             torch.lerp(a, b, share.view(-1, *[1] * (a.dim() - 1))).detach().requires_grad_()
             for a, b in zip(own, expert, strict=True)
         ]
-        logit, _ = self._logit(mixes, noisy=False, twice=True)
+        with sdpa_kernel(SDPBackend.MATH):  # the fused attention has no second derivative
+            logit, _ = self._logit(mixes, noisy=False, twice=True)
         slopes = torch.autograd.grad(logit.sum(), mixes, create_graph=True)
         return torch.cat([slope.flatten(1) for slope in slopes], dim=1).square().sum(1)
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
+        state.setdefault(f"{prefix}own_ends", self.own_ends)  # new in version 3
+        super()._load_from_state_dict(state, prefix, *rest)

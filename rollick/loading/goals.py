@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from learner.replay.hindsight import Hindsight, OfGoals
+from learner.replay.goal_watch import STEPS_JUDGED, GoalWatch, OfGoals
+from learner.replay.hindsight import Hindsight
 from policies.errors import UsageError
 from policies.parts import Part
 from policies.spec import EnvSpec
@@ -15,7 +16,6 @@ from rollout.process_state import ProcessState
 from rollout.scripts import RANDOM, ScriptRunner
 
 KEYS = "achieved_goal", "desired_goal"
-TRIAL_STEPS = 32
 
 
 def open_hindsight(make_env: Callable[[], Any], env_spec: EnvSpec, share: float) -> Hindsight:
@@ -27,7 +27,7 @@ def open_hindsight(make_env: Callable[[], Any], env_spec: EnvSpec, share: float)
             raise UsageError(
                 "`her` needs the environment's compute_reward(achieved_goal, desired_goal, info)."
             )
-        reached, wanted, paid = _trial(env, env_spec, achieved, desired)
+        reached, wanted, paid, ended = _trial(env, env_spec, achieved, desired)
         dtype = env.observation_space[KEYS[0]].dtype
         reward = _of_goals(env, "compute_reward", achieved, dtype, float, reached, wanted)
         terminated = None
@@ -35,13 +35,11 @@ def open_hindsight(make_env: Callable[[], Any], env_spec: EnvSpec, share: float)
             terminated = _of_goals(
                 env, "compute_terminated", achieved, dtype, bool, reached, wanted
             )
-    if (differs := ~np.isclose(computed := reward(reached, wanted), paid, 1e-3, 0)).mean() > 0.5:
-        at = differs.argmax()
-        raise UsageError(
-            f"`her` needs compute_reward to give the reward. A step paid {paid[at]:g}, where it "
-            f"gives {computed[at]:g}. Take out a wrapper that changes rewards, or make them agree."
-        )
-    hindsight = Hindsight(achieved.name, desired.name, reward, terminated, share)
+    goals = wanted, reached, np.roll(reached, 1, axis=0)
+    values = np.unique([reward(reached, goal) for goal in goals]).tolist()
+    watch = GoalWatch(reward, terminated, (values[0], values[1]) if len(values) == 2 else None)
+    watch.add(reached, wanted, paid, ended)
+    hindsight = Hindsight(achieved.name, desired.name, watch, share)
     weakref.finalize(hindsight, env.close)
     return hindsight
 
@@ -60,16 +58,16 @@ def _goal_parts(env_spec: EnvSpec) -> tuple[Part, Part]:
 
 
 def _trial(env: Any, env_spec: EnvSpec, achieved: Part, desired: Part) -> list[np.ndarray]:
-    """Of some random steps: the goals reached and wanted, as they are stored, and the rewards."""
+    """Of some random steps: the stored goals reached and wanted, the rewards, and the ends."""
     spec, steps = env_spec.spec_of(None), []
     player, (obs, info) = ScriptRunner(RANDOM, spec, (0,)), env.reset(seed=0)
-    for _ in range(TRIAL_STEPS):
+    for _ in range(STEPS_JUDGED):
         mask = find_mask(spec, env, obs, info)
         continuous, discrete = player.random(None if mask is None else spec.encode_masks([mask])[0])
         wanted = desired.encode([obs])
         (action,) = spec.decode(continuous[None], np.array([discrete], np.int64))
         obs, reward, terminated, truncated, info = env.step(action)
-        steps.append((achieved.encode([obs]), wanted, np.ravel(reward)))
+        steps.append((achieved.encode([obs]), wanted, np.ravel(reward), np.ravel(terminated) != 0))
         if terminated or truncated:
             obs, info = env.reset()
     return [np.concatenate(column) for column in zip(*steps, strict=True)]

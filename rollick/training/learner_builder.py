@@ -242,10 +242,10 @@ def _streams(builder: Builder, inputs: LearnerInputs, model: Model) -> list[Stre
     if not isinstance(settings, RewardedSettings):
         return [Stream("env", weight=1.0, gamma=1.0)]
 
-    def signal(name: str, own: SignalSettings, group: str) -> RewardSignal:
+    def signal(name: str, own: SignalSettings, gamma: float, group: str) -> RewardSignal:
         spec = builder.env_spec.groups[group]
         if isinstance(own, GailSettings):
-            config = GailConfig(own.hidden, own.actions, own.vail, own.form, own.penalty)
+            config = GailConfig(own.hidden, own.actions, own.vail, own.form, own.penalty, gamma)
             return Gail(spec, _sampler(inputs, model, "gail", group), config)
         if isinstance(own, NoveltySettings):
             return (Rnd if name == "rnd" else Curiosity)(spec, own.hidden)
@@ -256,7 +256,7 @@ def _streams(builder: Builder, inputs: LearnerInputs, model: Model) -> list[Stre
     for name, own in settings.streams().items():
         gamma = settings.gamma if own.gamma is None else own.gamma
         if isinstance(own, SignalSettings):
-            make = partial(signal, name, own)
+            make = partial(signal, name, own, gamma)
             minibatch = math.ceil(own.minibatch / settings.learners)
             streams.append(Stream(name, own.weight, gamma, make, own.lr, minibatch))
         else:

@@ -128,9 +128,10 @@ def test_xqc():
     joined = [torch.cat(column) for column in zip(*pairs, *after_pairs, strict=True)]
     live, losses = torch.ones(2 * len(steps), dtype=torch.bool), []
     online, slow = (one(*joined, live=live) for one in (critic, update.target.critics[GROUP]))
+    usual = torch.stack([one for one, step in zip(log_probs, steps, strict=True) if step[-1]]).mean()
     for at, (*_, reward, discount) in enumerate(steps):
         lesser = min(slow[:, len(steps) + at].softmax(1), key=lambda p: p @ support)
-        values = reward + discount * (support - temperature * log_probs[at])
+        values = reward + discount * (support - temperature * (log_probs[at] - usual))
         losses.append(-(projected(values, lesser, support) * online[:, at].log_softmax(1)).sum())
     assert_close(loss_of(update, rows), torch.stack(losses).mean())
 
@@ -155,9 +156,10 @@ def test_rainbow(monkeypatch):
     for _, now, after, (_, action), reward, discount in steps_of(update, rows):
         q = distributions(policy, after) @ support
         best = max(after.mask[0].nonzero()[:, 0], key=lambda choice: q[choice])
-        slow = distributions(update.target.policies[GROUP], after, noise=1)[best]
+        slow = distributions(update.target.policies[GROUP], after)[best]
         target = projected(reward + discount * support, slow, support)
-        losses.append(-(target * distributions(policy, now, noise=1)[action[0]].log()).sum())
+        for noise in (0, 1):
+            losses.append(-(target * distributions(policy, now, noise)[action[0]].log()).sum())
     assert_close(loss_of(update, rows), torch.stack(losses).mean())
 
 

@@ -272,15 +272,17 @@ class PlainSac:
         onward_noise, noise = (draw.view_as(rollout.continuous).double() for draw in noises)
         frozen = {name: weight.detach() for name, weight in self.weights.items()}
         masks = rollout.mask if self.hybrid else torch.zeros_like(x)
-        total = 0
+        onward, bonuses, total = {}, 0, 0
         for t, b in rollout.steps:
-            target, end = n_step_rewards(rollout, t, b, n_step)
-            target = target / unit
-            if not rollout.terminated[end - 1, b]:
-                value, _ = self.soft_value(
-                    self.target, x[end, b], masks[end, b], onward_noise[t, b]
-                )
-                target = target + GAMMA ** (end - t) * value.detach()
+            _, end = n_step_rewards(rollout, t, b, n_step)
+            discount = 0 if rollout.terminated[end - 1, b] else GAMMA ** (end - t)
+            found = self.soft_value(self.target, x[end, b], masks[end, b], onward_noise[t, b])
+            onward[t, b] = discount, found[0]
+            bonuses = bonuses + discount * found[1] @ self.log_temperature.exp()
+        usual_bonus = bonuses / sum(discount for discount, _ in onward.values())
+        for (t, b), (discount, value) in onward.items():
+            target = n_step_rewards(rollout, t, b, n_step)[0] / unit
+            target = target + discount * (value - usual_bonus).detach()
             q = self.q(self.weights, x[t, b], rollout.continuous[t, b], rollout.discrete[t, b])
             value, entropy = self.soft_value(frozen, x[t, b], masks[t, b], noise[t, b])
             legal = masks[t, b].split(BRANCHES) if self.hybrid else []

@@ -10,7 +10,7 @@ from gymnasium.wrappers import TransformReward
 import rollick
 from examples.bits import Bits
 from tests.envs import Crowd
-from tests.helpers import parts, rounds, train
+from tests.helpers import parts, rounds, small, train
 
 
 class Line(gymnasium.Env):
@@ -83,6 +83,76 @@ def test_bins_have_room_for_returns_that_only_new_goals_give():
     worker, learner = parts("rainbow", Paying, her=True, gamma=0.9)
     rounds(worker, learner, 3)
     assert 10 <= 5 * learner.model.q_scale("group_0").unit < 12
+
+
+class Reach(gymnasium.Env):
+    """Steps along a line of nine places, to within `tolerance` of the goal. That pays 1, or with
+    `dense` each step costs its distance. It has no compute_terminated.
+    """
+
+    action_space = spaces.Discrete(2)
+    observation_space = spaces.Dict(
+        achieved_goal=spaces.Box(0, 8, (1,)), desired_goal=spaces.Box(0, 8, (1,))
+    )
+
+    def __init__(self, tolerance=0.5, ends=True, dense=False):
+        self.tolerance, self.ends, self.dense = tolerance, ends, dense
+
+    def widen(self, tolerance):
+        self.tolerance = tolerance
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        (self.place, self.goal), self.time = self.np_random.integers(9, size=(2, 1)), 0
+        return {"achieved_goal": self.place, "desired_goal": self.goal}, {}
+
+    def step(self, action):
+        self.place, self.time = np.clip(self.place + 2 * action - 1, 0, 8), self.time + 1
+        ended = self.ends and bool(abs(self.place - self.goal) < self.tolerance)
+        obs = {"achieved_goal": self.place, "desired_goal": self.goal}
+        return obs, self.compute_reward(self.place, self.goal, {}), ended, self.time == 12, {}
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        distance = np.abs(achieved_goal - desired_goal)[..., 0]
+        return -distance if self.dense else 1.0 * (distance < self.tolerance)
+
+
+@pytest.mark.parametrize("dense", [False, True])
+@pytest.mark.parametrize("ends", [True, False])
+def test_without_compute_terminated_new_goals_end_episodes_as_real_ones_do(ends, dense):
+    env = partial(Reach, 1.5, ends, dense)
+    worker, learner = parts("dqn", env, her=True, save_replay=True)
+    rounds(worker, learner, 10)
+    _, resumed = parts("dqn", env, her=True, save_replay=True)
+    resumed.restore(learner.state())
+    draw = resumed.update.replay.draw(2000)
+    resumed.update.hindsight.relabel(resumed.update.replay, draw)
+    batch = draw.rows.groups["group_0"]
+    place, goal = (batch.obs[f"observation['{k}_goal']"][..., 0] for k in ("achieved", "desired"))
+    expected = ((place[1:] - goal[:-1]).abs() < 1.5) & ends
+    assert torch.equal(batch.terminated[batch.live], expected[batch.live])
+
+
+def test_a_goal_that_pays_1_and_ends_is_worth_1(tmp_path):
+    train(tmp_path, "dqn", Reach, 1500, her=True, lr=0.01, gamma=0.9, target_every=10)
+    near = {"achieved_goal": [3], "desired_goal": [4]}
+    assert rollick.load(tmp_path).value(near) == pytest.approx(1, abs=0.2)
+
+
+def widen_late(line, run):
+    if line["steps"] > 600:
+        run.call_envs("widen", 2.5)
+
+
+@pytest.mark.parametrize(
+    ("env_args", "callback"), [({"tolerance": {"$uniform": [0.5, 3]}}, None), ({}, widen_late)]
+)
+def test_a_tolerance_that_the_learner_cannot_know_is_refused(env_args, callback, tmp_path):
+    settings = small("dqn", her=True, env_args=env_args)
+    with pytest.raises(rollick.UsageError, match="Keep a tolerance"):
+        rollick.train(
+            "dqn", Reach, steps=9000, workers=0, out=tmp_path, settings=settings, callback=callback
+        )
 
 
 class NeedsInfo(Line):

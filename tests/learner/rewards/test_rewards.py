@@ -156,33 +156,44 @@ def test_vails_multiplier_rises_with_the_kl_and_never_goes_below_zero(tmp_path):
 
 
 class Corridor(gymnasium.Env):
-    """Action 1 moves on, and three such moves end it. Nothing is paid."""
+    """Action 1 moves on, and 0 waits. It ends four moves on, or one back by action 2. Nothing is
+    paid.
+    """
 
-    observation_space, action_space = NUMBER, spaces.Discrete(2)
+    observation_space, action_space = NUMBER, spaces.Discrete(3)
 
     def reset(self, *, seed=None, options=None):
         self.place = self.time = 0
         return [0.0], {}
 
     def step(self, action):
-        self.place, self.time = self.place + action, self.time + 1
-        return [float(self.place)], 0.0, self.place == 3, self.time == 30, {}
+        self.place, self.time = self.place + (0, 1, -1)[action], self.time + 1
+        info = {"place": self.place}
+        return [float(self.place)], 0.0, self.place in (-1, 4), self.time == 30, info
 
 
-@pytest.mark.parametrize(("form", "imitates"), [("logit", True), ("positive", False)])
-def test_only_the_logit_imitates_an_expert_who_ends_episodes_quickly(form, imitates, tmp_path):
+@pytest.mark.parametrize("actions", [[1, 1, 1, 1], [1, 1] + [0] * 28], ids=["leaves", "stays"])
+@pytest.mark.parametrize(
+    ("algo", "steps", "form"),
+    [("ppo", 20_000, "positive"), ("ppo", 20_000, "logit"), ("dqn", 6000, "positive")],
+)
+def test_gail_pays_neither_for_staying_nor_for_ending(algo, steps, form, actions, tmp_path):
+    places = np.cumsum([0, *actions])
     with rollick.DemoWriter(tmp_path / "demos", Corridor) as writer:
-        writer.add_episode([[0], [1], [2], [3]], [1, 1, 1])
+        writer.add_episode(places[:, None], actions, terminated=places[-1] == 4)
     settings = {"rewards.gail": {"demos": str(tmp_path / "demos"), "form": form}}
-    rollick.train("ppo", Corridor, steps=40_000, workers=0, out=tmp_path, settings=settings)
-    length = rollick.evaluate(tmp_path, 50, sample=True, env=Corridor)["length_mean"]
-    assert length < 3.5 if imitates else length > 6
+    rollick.train(algo, Corridor, steps=steps, workers=0, out=tmp_path, settings=settings)
+    found = rollick.evaluate(tmp_path, 1, greedy=True, env=Corridor)
+    assert found["lengths"] == [len(actions)] and found["info_place"] >= 0
 
 
-@pytest.mark.parametrize(("env", "warnings"), [(Strict, 1), (Counter, 0)])
-def test_episodes_that_vary_in_length_get_one_warning(env, warnings, tmp_path, caplog):
-    train(tmp_path / "run", "ppo", env, rewards__gail__demos=demonstrate(tmp_path, env, 20))
-    assert caplog.text.count("vary in length") == warnings
+@pytest.mark.parametrize(
+    "seen", [spaces.Sequence(spaces.Box(-1, 1, (2,))), spaces.Box(0, 255, (12, 12, 1), np.uint8)]
+)
+def test_gail_takes_its_penalty_through_attention_and_convolutions(seen, tmp_path):
+    env = partial(Strict, seen=seen)
+    last = train(tmp_path / "run", "ppo", env, rewards__gail__demos=demonstrate(tmp_path, env))
+    assert last.metrics["gail_penalty_loss"] > 0
 
 
 def test_a_signal_in_the_users_file_counts_each_step_once_and_resumes(tmp_path):

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -78,6 +79,43 @@ def test_values_bootstrap_at_truncation_only(algo, ending, expected, tmp_path):
     # An agent's own Q has no unit once it is mixed.
     found = last["q_mean"] if algo == "qmix" else rollick.load(tmp_path).value(np.zeros(1))
     assert found == pytest.approx(expected, rel=0.1)
+
+
+class Exit(gymnasium.Env):
+    """An action above 0.5 pays 1 and ends the episode."""
+
+    observation_space, action_space = spaces.Discrete(1), spaces.Box(-1, 1, (4,))
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        return 0, float(action[0] > 0.5), action[0] > 0.5, False, {}
+
+
+@pytest.mark.parametrize("algo", ["sac", "xqc"])
+def test_the_entropy_bonus_is_no_wage_for_staying(algo, tmp_path):
+    settings = {"entropy_weight": 1.0, "lr": 0.003, "tau": 0.5, "updates_per_step": 0.5}
+    assert train(tmp_path, algo, Exit, 600, **settings).metrics["q_mean"] < 5
+
+
+class Gamble(gymnasium.Env):
+    """Action 0 pays 5, and action 1 pays 40 one time in ten."""
+
+    observation_space, action_space = spaces.Discrete(1), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.gambles = getattr(self, "gambles", 0)
+        return 0, {}
+
+    def step(self, action):
+        self.gambles += action
+        return 0, 40.0 * (self.gambles % 10 == 0) if action else 5.0, True, False, {}
+
+
+def test_rainbow_values_a_gamble_at_its_mean(tmp_path):
+    rollick.train("rainbow", Gamble, steps=10_000, workers=0, out=tmp_path)
+    assert rollick.load(tmp_path).logits(0) == pytest.approx([5, 4], abs=0.7)
 
 
 def test_a_centred_critic_finds_a_far_level_at_once(tmp_path):
