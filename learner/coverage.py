@@ -58,7 +58,7 @@ class Coverage(nn.Module):
             arrays += _history(demos, [] if is_wide else arrays, chosen.numpy())
         identity = _identities(arrays)
         columns = [identity, *([] if is_wide else (c for array in arrays for c in array.T))]
-        bins = np.stack([_binned(column) for column in columns], axis=1)
+        bins = np.stack([_binned(column, demos.live) for column in columns], axis=1)
         cell = _cells(bins, choices, demos.live, width)
 
         def steps_with_same(values: np.ndarray) -> np.ndarray:
@@ -111,12 +111,12 @@ def _identities(arrays: list[np.ndarray]) -> np.ndarray:
     return np.unique(sums, return_inverse=True)[1]
 
 
-def _binned(column: np.ndarray) -> np.ndarray:
-    """A few values each get a bin. Many share bins of equal size."""
-    if len(edges := np.unique(column)) > OBSERVATION_BINS:
+def _binned(column: np.ndarray, live: np.ndarray) -> np.ndarray:
+    """A few values each get a bin. Many share bins with equal numbers of live rows."""
+    if len(edges := np.unique(column[live])) > OBSERVATION_BINS:
         quantiles = np.arange(1, OBSERVATION_BINS + 1) / OBSERVATION_BINS
-        edges = np.unique(np.quantile(column, quantiles, method="lower"))
-    return edges.searchsorted(column).astype(np.uint8)
+        edges = np.unique(np.quantile(column[live], quantiles, method="lower"))
+    return edges[:-1].searchsorted(column).astype(np.uint8)
 
 
 def _cells(bins: np.ndarray, choices: np.ndarray, live: np.ndarray, width: int) -> np.ndarray:

@@ -7,7 +7,9 @@ from learner import losses
 from learner.algorithms.base import Context, Loss, Minibatch, Samples
 from learner.algorithms.lambda_returns import LambdaUpdate
 from learner.algorithms.off_policy import ReplayUpdate
+from learner.algorithms.offline import OfflineUpdate
 from learner.algorithms.on_policy import OnPolicyUpdate
+from learner.cloning import log_likelihood
 from learner.inputs import batch_mean
 from learner.optimizer import ParameterGroup
 from learner.statistics import Stats
@@ -30,6 +32,7 @@ __all__ = [
     "Loss",
     "Minibatch",
     "OfflineSettings",
+    "OfflineUpdate",
     "OnPolicySettings",
     "OnPolicyUpdate",
     "ParameterGroup",
@@ -39,6 +42,7 @@ __all__ = [
     "Samples",
     "Stats",
     "batch_mean",
+    "log_likelihood",
     "losses",
     "noisy_weights",
     "squash",

@@ -3,8 +3,9 @@
 import zlib
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,6 +53,7 @@ def any_whole(episodes: list[Episode]) -> bool:
 @dataclass(frozen=True, kw_only=True)
 class Evaluator:
     """Plays the episodes with the numbers from `first` on. Each number has its own seed and seat.
+    If those are a part of a longer evaluation, that has `total` episodes.
 
     Each of at most `envs` copies of the environment plays a set share, because the first episodes
     to finish are the short ones. If it is `exact`, the episodes are those that one copy would play
@@ -70,6 +72,7 @@ class Evaluator:
     seed: int
     longest: int | None
     first: int = 0
+    total: int | None = None
     envs: int = 1
     exact: bool = True
     opponent: Side | None = None
@@ -101,20 +104,24 @@ class Evaluator:
                 steps.close()
 
     def seed_of(self, number: int) -> int:
-        """Seeds count up, as they do when a pool goes on to an environment's next episode."""
-        base = SeedSequence((self.seed, 0, 0, SEED_STREAM)).generate_state(1).item()
-        return int(base + number) % 2**32
+        rounds, place = divmod(number, MOST_COPIES)
+        return (self._first_seeds[place] + rounds) % 2**32
+
+    @cached_property
+    def _first_seeds(self) -> list[int]:
+        sequence = SeedSequence((self.seed, self.total or self.episodes, 0, SEED_STREAM))
+        return sequence.generate_state(MOST_COPIES).tolist()
 
     def _steps(self) -> Generator[Step, None, None]:
-        with (
-            nullcontext(self.pool) if self.pool else self.new_pool() as pool,
-            _seeding_episodes(pool),
-        ):
+        with nullcontext(self.pool) if self.pool else self.new_pool() as pool:
             envs, shares = adapt(pool, self.env_spec), self._shares(pool)
             if self.exact and not self.env_spec.batched:
                 self._skip_to_shares(envs, shares)
-            while any(shares):
-                yield from self._round(pool, envs, shares)
+            try:
+                while any(shares):
+                    yield from self._round(pool, envs, shares)
+            finally:
+                pool.next_seeds = {}
 
     def _shares(self, pool: Pool) -> list[deque[int]]:
         """Opens the copies, and gives the numbers of each one's episodes."""
@@ -142,6 +149,9 @@ class Evaluator:
         numbers = [share[0] if share else 0 for share in shares]
         players, playing = _Players(self, numbers), np.array([bool(share) for share in shares])
         tracker, starts = EpisodeTracker(self.env_spec, len(shares)), dict[int, int]()
+        pool.next_seeds = {
+            env: deque(map(self.seed_of, list(share)[1:])) for env, share in enumerate(shares)
+        }
         time_step = envs.reset(list(map(self.seed_of, numbers)))
         tracker.begin(time_step)
         cut: list[int] = []
@@ -185,6 +195,7 @@ def play_against(evaluator: Evaluator, opposition: Opposition | None) -> list[Ep
             evaluator,
             episodes=max(len(range(number, evaluator.episodes, len(sides))), 1),
             first=evaluator.first + len(played),
+            total=evaluator.total or evaluator.episodes,
             opponent=side,
             teams=opposition.teams,
         ).play()
@@ -197,15 +208,6 @@ def play_if_ending(evaluator: Evaluator, opposition: Opposition | None) -> list[
         return play_against(evaluator, opposition)
     except EndlessEpisode:
         return []
-
-
-@contextmanager
-def _seeding_episodes(pool: Pool) -> Iterator[None]:
-    pool.seeds_episodes = True
-    try:
-        yield
-    finally:
-        pool.seeds_episodes = False
 
 
 class _Players:

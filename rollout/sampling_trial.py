@@ -15,6 +15,8 @@ from rollout.episodes import Episode
 # episodes or `FIRST_STEPS`, whichever is more. Each later round is twice as long.
 FIRST_SHARE, FIRST_EPISODES, FIRST_STEPS = 1 / 16, 4, 1000
 MOST_EPISODES = 256
+# A copy that has played its share steps on until all have, which costs little with this many each.
+EPISODES_PER_COPY = 12
 # In standard errors, the lead from which sampling gets another round, and from which it is tested.
 PROMISING, CLEAR = 0.7, 2.0
 # How rarely chance may give such a lead. It is low because every round is a new chance.

@@ -35,7 +35,7 @@ from rollout.hidden_information import GameWatch
 from rollout.inference import PolicyRunner, acting_threads
 from rollout.opponents import Opponents, Opposition, Trained
 from rollout.process_state import Acting, ProcessState
-from rollout.sampling_trial import Trial, sampling_wins
+from rollout.sampling_trial import EPISODES_PER_COPY, MOST_EPISODES, Trial, sampling_wins
 from rollout.time_limits import TimeLimits
 
 
@@ -400,7 +400,8 @@ class Worker:
                 seed=trial.seed,
                 longest=longest,
                 first=first,
-                envs=len(self.slots) if last else envs,
+                total=MOST_EPISODES,
+                envs=min(len(self.slots) if last else envs, count // EPISODES_PER_COPY + 1),
                 exact=False,
                 pool=pool,
             )

@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import tempfile
 
 import pytest
@@ -9,6 +10,7 @@ from policies.backends import compiled
 
 os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side
 torch.set_num_threads(1)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
 
 
 @pytest.fixture(autouse=True, scope="session")

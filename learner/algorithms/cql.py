@@ -13,7 +13,6 @@ from torch import Tensor
 from learner import losses
 from learner.algorithms.base import Context, Samples
 from learner.algorithms.offline import OfflineUpdate
-from learner.coverage import COVERAGE_PART
 from learner.statistics import Stats
 from policies.policy import Inputs
 
@@ -54,7 +53,7 @@ class CQL(OfflineUpdate):
         not taken, and `[N, K]` up on those that were.
         """
         branches, prior = self.model.policies[group].branches, self.settings.prior_steps
-        share, similar = self.coverage[group].forward(samples.inputs.obs[COVERAGE_PART])
+        share, similar = self.covered(group, samples)
         similar = similar.unsqueeze(1)
         down = torch.where(share * similar < prior, probs, probs.minimum(prior / similar))
         down = down.scatter(1, samples.discrete + branches.starts, 0)

@@ -5,15 +5,15 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from learner.algorithms.base import Context
+from learner.algorithms.base import Context, Samples
 from learner.algorithms.off_policy import ReplayUpdate
-from learner.coverage import COVERAGE_PART, Coverage, horizon_of
+from learner.coverage import COVERAGE_PART, Coverage, Covered, horizon_of
 from rollout.batch import map_arrays
 
 
 class OfflineUpdate(ReplayUpdate):
-    """A group is in `coverage` unless `prior_steps` is None. Its observations then have
-    `COVERAGE_PART`. `value_range` has each group's least and greatest possible value.
+    """A group is in `coverage` unless `prior_steps` is None. `value_range` then has its least and
+    greatest possible value.
     """
 
     settings: Any
@@ -32,3 +32,6 @@ class OfflineUpdate(ReplayUpdate):
             rows = np.split(self.coverage[group].part, [len(parts[0].live)])
             for own, part in zip(parts, rows, strict=False):
                 own.obs[COVERAGE_PART] = part
+
+    def covered(self, group: str, samples: Samples) -> Covered:
+        return self.coverage[group].forward(samples.inputs.obs[COVERAGE_PART])

@@ -12,10 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from learner import losses
-from learner.algorithms.base import Context, Samples, Scalar
+from learner.algorithms.base import Context, Samples
 from learner.algorithms.offline import OfflineUpdate
 from learner.cloning import log_likelihood
-from learner.coverage import COVERAGE_PART
 from learner.statistics import Stats
 from policies.policy import Inputs
 
@@ -62,7 +61,7 @@ class ImplicitQLearning(OfflineUpdate):
         stats |= {"q_mean": q[0], "td_error": q[0] - samples.target}
         return samples.mean(q_loss + boosted + weight * cloning), stats
 
-    def _for_coverage(self, group: str, samples: Samples) -> tuple[Scalar, Scalar]:
+    def _for_coverage(self, group: str, samples: Samples) -> tuple[Tensor | float, Tensor | float]:
         """The factors on each sample's weight and on its advantage, `[N]`.
 
         The first makes up for an action's rarity, less an advantage of `prior_steps` by its count.
@@ -70,8 +69,7 @@ class ImplicitQLearning(OfflineUpdate):
         settings = self.settings
         if group not in self.coverage or not settings.advantage_weight:
             return 1.0, 1.0
-        coverage = self.coverage[group]
-        covered = coverage.forward(samples.inputs.obs[COVERAGE_PART])
+        coverage, covered = self.coverage[group], self.covered(group, samples)
         # Rows that are not live have an action that was never taken.
         share = coverage.share_of(covered, samples.continuous, samples.discrete).clamp(min=1e-20)
         rarity = (coverage.branches.max(covered.share).prod(1) / share).log()

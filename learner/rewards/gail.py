@@ -15,7 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import softplus
 
 from learner.demos import DemoSampler
-from learner.inputs import batch_mean
+from learner.inputs import batch_mean, mean_where
 from learner.rewards.signal import RewardSignal, Transitions, action_size, action_vector
 from policies.networks.mlp import MLP, initialized
 from policies.spec import Spec
@@ -50,8 +50,8 @@ class Gail(RewardSignal):
         size = self.read.size + action_size(spec) * config.actions
         outputs = 2 * BOTTLENECK if config.vail else 1
         self.tower = MLP(size, config.hidden, outputs, "tanh", gain=0.1)
-        self.shown_ends = demos.all.terminated[demos.all.live].float().mean().item()
-        self.register_buffer("own_ends", torch.tensor(self.shown_ends))
+        self.shown_ends = mean_where(demos.all.live, demos.all.terminated.float())
+        self.register_buffer("own_ends", self.shown_ends.clone())
         if config.vail:
             self.judge = initialized(nn.Linear(BOTTLENECK, 1), gain=1.0)
             self.register_buffer("multiplier", torch.zeros(()))

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from learner.user_errors import naming_files
@@ -72,7 +73,7 @@ class Builder:
     def _import_modules(self, *more: Any) -> None:
         """Before any network is built, as a user's file may set torch's default device."""
         for make in (*self.model_config.custom, *more):
-            user_code.loaded(make)
+            user_code.loaded(make.func if isinstance(make, partial) else make)
 
     def _opposition(self) -> "Opposition | None":
         return self.players.opposition() if self.players else None

@@ -98,11 +98,15 @@ class Checkpointer:
         self.amend()
 
     def _decide_mode_of_best(self) -> None:
-        """When it was saved, the run may have been too young to afford a trial."""
+        """When it was saved, the run may have been too young to afford a trial.
+
+        It was chosen by sampled returns, so it needs no trial to follow a last one that is sampled.
+        """
         if self._best and self._best[0] is not self.last:
             best, weights = self._best
             ask = partial(self._try_sampling, weights, last=True, evaluating=False)
-            if (greedy := self._mode.decide(self._metrics.sent, ask, best.greedy)) != best.greedy:
+            greedy = self._mode.greedy and self._mode.decide(self._metrics.sent, ask, best.greedy)
+            if greedy != best.greedy:
                 self._folder.save_best(replace(best, greedy=greedy))
 
     def save_scores(self, scores: Mapping[str, float], scored: Checkpoint) -> None:

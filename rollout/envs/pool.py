@@ -1,5 +1,6 @@
 """Holds the environments themselves: makes them, replaces one that raises, and closes them."""
 
+from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -41,8 +42,8 @@ class Pool:
 
     It seeds the global generators, so use it inside a ProcessState. The environments that
     `make_env.lent` lists existed before and belong to the caller, so they are never closed. If
-    `make_env.varies`, each episode gets a new environment. With `seeds_episodes` each gets the seed
-    after that of the one before, so that it does not depend on how that one was played.
+    `make_env.varies`, each episode gets a new environment. `next_seeds` has by environment the
+    seeds of its next episodes, which then do not depend on how the earlier ones were played.
 
     `make_env.at(slot)` is called in place of `make_env`, if it exists. `slot` is the first copy's.
     """
@@ -62,7 +63,7 @@ class Pool:
         self.crashes: list[str] = []
         self.calls: list[Call] = []  # which every new environment gets
         self._shortened_to = 1
-        self.seeds_episodes = False
+        self.next_seeds: dict[int, deque[int]] = {}
         self.needs_final_masks = False  # adapters then refuse a truncation that has none
         self._seeds: dict[int, int] = {}
         self._new: set[int] = set()
@@ -161,7 +162,9 @@ class Pool:
 
     def restart(self, index: int, reset: Callable[[Any, Any], Start]) -> Start:
         """Begins the next episode of the environment at `index`."""
-        if not (self._varies or self.seeds_episodes):
+        if seeds := self.next_seeds.get(index):
+            return self._begin(index, reset, seeds.popleft())
+        if not self._varies:
             return reset(self.envs[index], None)
         return self._begin(index, reset, (self._seeds[index] + 1) % 2**32)
 

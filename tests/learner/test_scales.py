@@ -12,6 +12,7 @@ from gymnasium.wrappers import TransformObservation, TransformReward
 import rollick
 from policies.model import pack
 from policies.networks.normalizer import ObservationNormalizer, RewardScale
+from policies.parts import Part
 from tests.envs import Counter
 from tests.helpers import ALGORITHMS, ON_POLICY, only, parts, rounds, train
 
@@ -74,7 +75,7 @@ def test_a_new_unit_changes_no_q_value(algo):
 
     before, larger = next_values(), learner.update.replay.draw(8).rows
     larger.groups["group_0"].reward[:] = 1000
-    algorithm._in_q_units(larger, adapt=True)
+    algorithm._as_learned(larger, adapt=True)
     assert learner.model.q_scale("group_0").unit > 10 and before.abs().max() > 0
     torch.testing.assert_close(next_values(), before)
 
@@ -86,8 +87,12 @@ def test_the_unit_ignores_rewards_of_zero_and_rows_that_are_not_live():
     assert scale.update(torch.tensor([[0.0], [0], [250**0.5], [0]]), live) == pytest.approx(0.5)
 
 
+def normalizer_of(size):
+    return ObservationNormalizer(Part("x", (), "vector", (size,), "float32"), size, clip=True)
+
+
 def test_an_entry_that_was_constant_is_not_amplified():
-    normalizer = ObservationNormalizer(3)
+    normalizer = normalizer_of(3)
     normalizer.update(torch.tensor([0.0, 1, 101325]).expand(50, 3), torch.ones(50, dtype=bool))
     assert normalizer(torch.tensor([1.0, 2, 202650])).tolist() == pytest.approx([1, 1, 1])
 
@@ -115,7 +120,7 @@ def test_frozen_statistics_stay_as_they_were_saved(tmp_path):
 
 def after_loading(first, second):
     """A normaliser that has seen `first`, was saved and loaded, and has then seen `second`."""
-    old, new = ObservationNormalizer(first.shape[1]), ObservationNormalizer(first.shape[1])
+    old, new = normalizer_of(first.shape[1]), normalizer_of(first.shape[1])
     old.update(first, torch.ones(len(first), dtype=bool))
     new.load_state_dict(old.state_dict())
     for _ in range(2):

@@ -149,7 +149,7 @@ def test_what_no_network_reads_is_left_out_while_it_is_constant(space, one, othe
     spec = spec_of(spaces.Dict(cue=space, x=NUMBER))
     one, other = ({"cue": cue, "x": [0.0]} for cue in (one, other))
     assert list(spec.encode([one, deepcopy(one)])) == ["observation['x']"]
-    with pytest.raises(BadValue, match=r"observation\['cue'\] was .* FilterObservation") as caught:
+    with pytest.raises(BadValue, match=r"observation\['cue'\] was .*FilterObservation") as caught:
         spec.encode([one, other])
     assert caught.value.index == 1
     with pytest.raises(BadValue, match="is now"):

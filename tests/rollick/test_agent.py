@@ -68,7 +68,8 @@ def test_an_agent_is_copied_and_pickled_with_its_code_and_its_mode(tmp_path):
                 assert (twin.act(obs)[0], twin.value(obs)) == (one.act(obs)[0], one.value(obs))
     agent.greedy = False
     shutil.rmtree(folder)
-    code = f"import sys, pickle; a = pickle.load(sys.stdin.buffer); print(a.greedy, a.value({obs.tolist()}))"
+    code = "import sys, pickle; a = pickle.load(sys.stdin.buffer); "
+    code += f"print(a.greedy, a.value({obs.tolist()}))"
     done = subprocess.run(
         [sys.executable, "-c", code], input=pickle.dumps(agent), capture_output=True
     )

@@ -75,7 +75,7 @@ def test_the_parts_of_a_cloned_action_were_shown_together(algo, tmp_path):
     settings = {"lr": 0.03, "minibatch": 256, "held_out": 0}
     train(tmp_path / "run", algo, None, 150, data=data, **settings)
     choices, amount = rollick.load(tmp_path / "run").act([0, 0, 0])[0]
-    assert choices.tolist() == [1, 1] and amount == pytest.approx(0.8, abs=0.1)
+    assert (choices.tolist(), pytest.approx(amount, abs=0.1)) in shown
 
 
 @pytest.mark.parametrize("has_final_mask", [True, False])
@@ -89,7 +89,7 @@ def test_a_cut_step_counts_if_its_successor_is_known(has_final_mask, tmp_path):
         rows = parts("cql", env, data=data)[1].update.data.demos["group_0"]
         assert rows.followed.tolist() == [1, 1, 0] and rows.mask[2].tolist() == [0, 1, 0]
     else:
-        with pytest.raises(rollick.UsageError, match="Every reward .* cannot be learned from"):
+        with pytest.raises(rollick.UsageError, match=r"Every reward .* cannot be learned from"):
             parts("cql", env, data=data)
 
 

@@ -64,7 +64,8 @@ def test_a_stored_run_of_each_algorithm_resumes_as_the_same_policy(name, run):
 @pytest.mark.parametrize("name", [name for name in SAMPLES if name not in ANSWERED])
 def test_a_stored_run_scores_as_it_did_and_resumes(run):
     expected = json.loads((run / "evaluation.json").read_text())
-    assert rollick.evaluate(run, 20)["return_mean"] == pytest.approx(expected["return_mean"])
+    found = rollick.evaluate(run, 20, trust=True)
+    assert found["return_mean"] == pytest.approx(expected["return_mean"])
     before = metrics(run)
     last = rollick.resume(run, steps=before[-1]["steps"] + 50).metrics
     assert last["updates"] > before[-1]["updates"] and last["skipped_updates"] == 0
@@ -79,7 +80,9 @@ def test_a_stored_run_scores_as_it_did_and_resumes(run):
 def test_a_stored_replay_is_learned_from_without_a_new_warmup(run, version):
     assert load_with_version(run / "checkpoints/replay.msgpack", "replay", 99)[0] == version
     before = metrics(run)[-1]
-    last = rollick.resume(run, steps=before["steps"] + 1, settings={"warmup": 90}).metrics
+    last = rollick.resume(
+        run, steps=before["steps"] + 1, settings={"warmup": 90}, trust=True
+    ).metrics
     assert last["updates"] > before["updates"]
 
 

@@ -128,7 +128,9 @@ def test_xqc():
     joined = [torch.cat(column) for column in zip(*pairs, *after_pairs, strict=True)]
     live, losses = torch.ones(2 * len(steps), dtype=torch.bool), []
     online, slow = (one(*joined, live=live) for one in (critic, update.target.critics[GROUP]))
-    usual = torch.stack([one for one, step in zip(log_probs, steps, strict=True) if step[-1]]).mean()
+    usual = torch.stack(
+        [one for one, step in zip(log_probs, steps, strict=True) if step[-1]]
+    ).mean()
     for at, (*_, reward, discount) in enumerate(steps):
         lesser = min(slow[:, len(steps) + at].softmax(1), key=lambda p: p @ support)
         values = reward + discount * (support - temperature * (log_probs[at] - usual))
@@ -176,7 +178,7 @@ def test_pqn():
 
 def test_implicit_q_learning(tmp_path):
     env = partial(Strict, "hybrid", "info")
-    update, rows = prepared("offline_iql", env, data=demonstrate(tmp_path, env))
+    update, rows = prepared("offline_iql", env, data=demonstrate(tmp_path, env), prior_steps=None)
     policy, value, losses = update.model.policies[GROUP], update.values[GROUP], []
 
     def q_of(model, features, continuous, discrete):
@@ -190,13 +192,15 @@ def test_implicit_q_learning(tmp_path):
         advantage = logged - value(output.features).sum()
         loss += (0.7 if advantage > 0 else 0.3) * advantage**2
         weight = min(math.exp(3 * advantage.item()), 100)
-        losses.append(loss - weight * policy.log_prob(output, *action)[0].sum())
+        *amounts, chosen = policy.log_prob(output, *action)[0][0]
+        beside_own_choice = policy.greedy(output)[1] == action[1]
+        losses.append(loss - weight * (chosen + sum(amounts) * (1 if beside_own_choice else 0.01)))
     assert_close(loss_of(update, rows), torch.stack(losses).mean())
 
 
 def test_cql(tmp_path):
     update, rows = prepared(
-        "cql", MASKED, data=demonstrate(tmp_path, MASKED), conservative_weight=2
+        "cql", MASKED, data=demonstrate(tmp_path, MASKED), conservative_weight=2, prior_steps=None
     )
     policy, losses = update.model.policies[GROUP], []
     for _, now, after, (_, action), reward, discount in steps_of(update, rows):

@@ -190,7 +190,7 @@ def test_a_number_has_one_meaning_or_is_refused(delimiter, x, r, read, tmp_path)
 @pytest.mark.parametrize("form", ["${}.50", "{},50 €", "{}%", "{} 200", "{},250.50", "{} kg"])
 def test_amounts_are_not_taken_for_categories(form, tmp_path):
     rows = [(f'"{form.format(k)}"', 0, 1) for k in (1, 2)] + [("N/A", 0, 1)]
-    with pytest.raises(rollick.UsageError, match="row 2, column `x`.*Save amounts as plain"):
+    with pytest.raises(rollick.UsageError, match=r"row 2, column `x`.*Save amounts as plain"):
         small(tmp_path, rows)
     assert len(small(tmp_path / "a", rows, categories="x")[0].observation[0].values) == 3
     assert len(small(tmp_path / "b", [*rows, ("none", 0, 1)])[0].observation[0].values) == 4
@@ -198,7 +198,7 @@ def test_amounts_are_not_taken_for_categories(form, tmp_path):
 
 def test_many_whole_numbers_as_the_action_are_asked_about(tmp_path):
     cents = [(0, 100 + k, 1) for k in range(33)]
-    with pytest.raises(rollick.UsageError, match="--continuous.*--categories"):
+    with pytest.raises(rollick.UsageError, match=r"--continuous.*--categories"):
         small(tmp_path, cents)
     assert small(tmp_path / "a", cents[1:])[0].action[0].values == tuple(range(101, 133))
     assert small(tmp_path / "b", cents, categories="a")[0].action[0].values[:2] == (100, 101)

@@ -95,7 +95,7 @@ def test_a_loop_of_ones_own_saves_to_a_url_again_and_again(s3, tmp_path):
 
 @pytest.mark.parametrize("stop_return", [None, 5])
 def test_a_finished_command_can_be_repeated(s3, stop_return):
-    settings = small("ppo", stop_return=stop_return, envs_per_worker=64, minibatch=512)
+    settings = small("ppo", stop_return=stop_return, envs_per_worker=16, lr=1e-9)
     given = {"steps": 6000, "workers": 0, "out": s3.url("run"), "settings": settings}
     first = rollick.train("ppo", ENV, resume=True, **given)
     stored = {key: s3.read(key) for key in s3.names()}

@@ -126,7 +126,7 @@ def test_copies_that_are_open_together_get_different_indices(tmp_path):
         def close(self):
             taken.remove(self.port)
 
-    train(tmp_path, "ppo", Port, eval__every_steps=50)
+    train(tmp_path, "ppo", Port, eval__every_steps=50, eval__envs=3)
     assert seen == {(0, index) for index in range(6)}
 
 
