@@ -16,6 +16,8 @@ from learner.statistics import Stats
 from policies.distributions import squash
 from policies.policy import Inputs
 
+EPSILON = 1e-5
+
 
 class XQC(ReplayUpdate):
     settings: Any
@@ -54,7 +56,8 @@ class XQC(ReplayUpdate):
 
     def loss(self, group: str, samples: Samples) -> tuple[Tensor, Stats]:
         critic, after, count = self.critics[group], samples.target, len(samples.live)
-        features = torch.cat([self.model.features(group, samples.inputs), after["features"]])
+        features = self.model.features(group, samples.inputs)
+        features = torch.cat([features, _moving_with(features, samples.live, after["features"])])
         actions, live = torch.cat([samples.continuous, after["action"]]), samples.live.repeat(2)
 
         with torch.no_grad():
@@ -83,3 +86,17 @@ class XQC(ReplayUpdate):
         stats = {"entropy": entropy, "temperature": temperature}
         stats["action_std"] = output.log_std.detach().exp().mean(1)
         return samples.mean(tuning - q - temperature * entropy), stats
+
+
+def _moving_with(features: Tensor, live: Tensor, following: Tensor) -> Tensor:
+    """`following`, with the gradient that a shift or a scaling of all `features` would give it.
+
+    Batch norm sees both. Without this, an encoder would chase a gap between them that every step
+    closes again, and its features would drift away from the running statistics.
+    """
+    if not features.requires_grad:
+        return following
+    counts, count = live.unsqueeze(1), live.sum().clamp(min=1)
+    mean = features.where(counts, 0).sum(0) / count
+    deviation = ((features - mean).where(counts, 0).square().sum(0) / count + EPSILON).sqrt()
+    return mean + (following.where(counts, 0) - mean.detach()) * (deviation / deviation.detach())
