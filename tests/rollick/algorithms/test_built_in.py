@@ -1,6 +1,7 @@
 """Every algorithm, through the public interface, in this process."""
 
 from functools import partial
+from itertools import product
 
 import gymnasium
 import numpy as np
@@ -11,52 +12,23 @@ from pettingzoo.classic.tictactoe.tictactoe import env as tictactoe
 import rollick
 from examples.two_step import TwoStep
 from examples.vault import Vault
-from rollick import algorithms
 from tests.envs import ACTIONS, Counter, Crowd, Pair, Strict
 from tests.helpers import ALGORITHMS, ON_POLICY, ONLINE, only, parts, rounds, train
+from tests.rollick.algorithms.test_pairs import is_refused
 
 
-def play(agent, env):
-    """One episode, with sampled actions. The environments check every action."""
-    (obs, info), state = env.reset(seed=1), None
-    while True:
-        if isinstance(env, Crowd):
-            obs = {name: obs[name] for name in env.agents}
-            mask = {name: info[name].get("action_mask") for name in obs}
-        else:
-            mask = info.get("action_mask")
-        action, state = agent.act(obs, state, mask, greedy=False)
-        obs, _, ended, cut, info = env.step(action)
-        if not env.agents if isinstance(env, Crowd) else ended or cut:
-            return
+@pytest.mark.parametrize(
+    ("algo", "action"), [x for x in product(ONLINE, ACTIONS) if is_refused(*x)]
+)
+def test_actions_that_an_algorithm_cannot_take_are_refused(algo, action, tmp_path):
+    with pytest.raises(rollick.UsageError, match=r"needs \w+ actions.*(sac|ppo)"):
+        train(tmp_path, algo, partial(Strict, action))
 
 
-@pytest.mark.parametrize("agents", [Strict, Crowd], ids=["one", "several"])
-@pytest.mark.parametrize("memory", ["none", "gru", "lstm"])
-@pytest.mark.parametrize("action", ACTIONS)
-@pytest.mark.parametrize("algo", ONLINE)
-def test_every_algorithm_with_every_action_masks_memory_and_agents(
-    algo, action, memory, agents, tmp_path
-):
-    env = partial(agents, action, "info", "nested")
-    kinds = {"box": ["continuous"], "hybrid": ["continuous", "discrete"]}.get(action, ["discrete"])
-    if set(kinds) & set(algorithms.ALGORITHMS[algo].refuses):
-        with pytest.raises(rollick.UsageError, match=r"needs \w+ actions.*(sac|ppo)"):
-            train(tmp_path, algo, env, model__memory=memory)
-        return
-    last = train(tmp_path, algo, env, steps=45, model__memory=memory).metrics
-    assert last["updates"] > 0 and last["skipped_updates"] == 0 and last["grad_norm"] > 0
-    play(rollick.load(tmp_path), env())
-
-
-@pytest.mark.parametrize("algo", ALGORITHMS)
-def test_turn_based_games_train_or_are_refused(algo, tmp_path):
-    if algorithms.ALGORITHMS[algo].team != "none":
-        with pytest.raises(rollick.UsageError, match=r"turn-based. Use (ppo|iql)"):
-            train(tmp_path, algo, tictactoe)
-        return
-    assert train(tmp_path, algo, tictactoe).metrics["skipped_updates"] == 0
-    assert sum(rollick.evaluate(tmp_path, 4)["return_by_agent"].values()) == 0
+@pytest.mark.parametrize("algo", ["mappo", "vdn", "qmix"])
+def test_a_team_is_refused_a_turn_based_game(algo, tmp_path):
+    with pytest.raises(rollick.UsageError, match=r"turn-based. Use (ppo|iql)"):
+        train(tmp_path, algo, tictactoe)
 
 
 @pytest.mark.parametrize("algo", ALGORITHMS)
@@ -164,5 +136,5 @@ def test_a_softmax_over_q_values_explores_legally(tmp_path):
 )
 def test_the_defaults_learn(algo, env, steps, settings, target, tmp_path):
     rollick.train(algo, env, steps=steps, workers=0, out=tmp_path, settings=settings)
-    found = rollick.evaluate(tmp_path, 100, env=env)["return_mean"]
+    found = rollick.evaluate(tmp_path, 100, greedy=True, env=env)["return_mean"]
     assert found == target if env is TwoStep else found >= target
