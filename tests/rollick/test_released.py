@@ -14,7 +14,7 @@ from tests.data import samples
 from tests.helpers import ROOT, metrics
 
 SAMPLES = {path.name: path for path in sorted(ROOT.glob("tests/data/run-*/*"))}
-# One for each algorithm of the release that wrote format 2.
+# One for each algorithm of the release that wrote format 2, and what format 3 added.
 ANSWERED = [name for name, path in SAMPLES.items() if (path / "answers.json").exists()]
 
 
@@ -57,8 +57,9 @@ def test_a_stored_run_of_each_algorithm_resumes_as_the_same_policy(name, run):
     more = 1 if name == "pqn-sample" else 50  # its network is large
     last = rollick.resume(run, steps=before["steps"] + more, settings=still).metrics
     assert last["updates"] > before["updates"] and last["skipped_updates"] == 0
-    # Their values also follow the data directly: by centring, by a unit, and by batch norm.
-    assert_same_answers(run, only_actions=name in ("mappo-sample", "rainbow-sample", "xqc-sample"))
+    # Their values follow the data whatever `lr` is: by centring, a unit, batch norm and a horizon.
+    moving = "mappo-sample", "rainbow-sample", "xqc-sample", "horizon"
+    assert_same_answers(run, only_actions=name in moving)
 
 
 @pytest.mark.parametrize("name", [name for name in SAMPLES if name not in ANSWERED])
