@@ -11,6 +11,7 @@ import logging
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -32,11 +33,12 @@ def run(name, seed, overrides):
     result = {"row": name, "seed": seed, "passed": row.control, "curve": []}
 
     def play(seed):
+        greedily = partial(rollick.evaluate, out, seed=seed, greedy=True)
         if row.unbeaten:
-            return 1 - rollick.evaluate(out, GAMES, seed=seed, opponent="random")["losses"]
+            return 1 - greedily(GAMES, opponent="random")["losses"]
         if row.opponent:
-            return rollick.evaluate(out, GAMES, seed=seed, opponent=row.opponent)["wins"]
-        score = rollick.evaluate(out, row.episodes, seed=seed)[row.metric] / row.unit
+            return greedily(GAMES, opponent=row.opponent)["wins"]
+        score = greedily(row.episodes)[row.metric] / row.unit
         return row.demos.teacher.normalised(score, TEACHERS) if row.normalised else score
 
     def leads(seed):

@@ -78,7 +78,7 @@ class Learner:
             config.max_grad_norm,
         )
         self.device = self.optimizer.device
-        self.steps = self.version = 0
+        self.steps = self.version = self._replayed_epoch = 0
         self.opponent_pool: OpponentPool | None = None
         self.uploader = Uploader(self.device)
         self.group: data_parallel.Group | None = None
@@ -138,6 +138,8 @@ class Learner:
         learning = time.perf_counter()
         with data_parallel.learning_in(self.group):
             self._learn(delivery, [game for rollout in rollouts for game in rollout.games])
+        if any(rollout.epoch < self._replayed_epoch for rollout in rollouts):
+            self.clear_replay(self._replayed_epoch)
         if self.group:
             self._agree(self.group)
         self.steps += delivery.steps
@@ -329,6 +331,12 @@ class Learner:
     def replay(self) -> dict[str, Any] | None:
         """The only state in which several learners differ. `state` has it with `save_replay`."""
         return self.update.replay.to_arrays() if self.update.replay else None
+
+    def clear_replay(self, epoch: int) -> None:
+        """Also of the rollouts from before that `epoch` that are still on their way."""
+        self._replayed_epoch = epoch
+        if self.update.replay:
+            self.update.replay.clear()
 
     def replay_bytes(self) -> int:
         """The size of what `replay` would give."""

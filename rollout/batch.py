@@ -50,7 +50,8 @@ class Rollout(NamedTuple):
     """Rows with the `version` of the weights that chose them, and the real `steps` among them.
 
     A rollout continues the one of the same `source` and the `serial` before, column by column.
-    Under self-play, `games` has those that ended against past policies.
+    Under self-play, `games` has those that ended against past policies. `epoch` counts the
+    changes of its worker's environment.
     """
 
     rows: MultiAgentBatch
@@ -59,6 +60,7 @@ class Rollout(NamedTuple):
     source: tuple[int, ...]
     serial: int
     games: tuple[Game, ...] = ()
+    epoch: int = 0
 
 
 class Demos(NamedTuple):

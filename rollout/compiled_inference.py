@@ -59,7 +59,7 @@ class _Chooser:
         branches, widest = policy.branches.shapes[0]
         self.noise_shape = widest, rows, branches
         self.no_continuous = compiled.empty(rows, 0)
-        self.statistics = [
+        self.statistics: list[tuple[Any, ...]] = [
             (part.name, *(t.numpy() for t in encoder.normalizer.acting_tensors()), not part.legacy)
             for part, encoder in zip(policy.spec.inputs, policy.encoder.parts, strict=True)
         ]

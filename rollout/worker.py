@@ -178,7 +178,7 @@ class Worker:
                 steps = int(np.sum([row.live for row in joint_rows[:-1]]))
         origin = weights.version, self.config.seed, self.serial
         games = self.opponent.games() if self.opponent else ()
-        rollout = Rollout(rows, steps, *origin, games)
+        rollout = Rollout(rows, steps, *origin, games, self.epoch)
         self.serial += 1
         crashes, self.pool.crashes = self.pool.crashes, []
         seconds = {"stepping_s": stepping_s, "acting_s": playing_s - stepping_s}

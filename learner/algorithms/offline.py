@@ -28,8 +28,9 @@ class OfflineUpdate(ReplayUpdate):
             horizon, rewards = horizon_of(demos, settings.gamma), demos.reward[demos.live]
             ends = [float(one) * n for one in (rewards.min(), rewards.max()) for n in (1, horizon)]
             self.value_range[group] = min(ends), max(ends)
-            self.coverage[group] = Coverage(demos, policy.spec, horizon, policy.memory_size > 0)
-            rows = np.split(self.coverage[group].part, [len(parts[0].live)])
+            coverage = Coverage(demos, policy.spec, horizon, policy.memory_size > 0)
+            self.coverage[group] = coverage
+            rows = np.split(coverage.part, [len(parts[0].live)])
             for own, part in zip(parts, rows, strict=False):
                 own.obs[COVERAGE_PART] = part
 

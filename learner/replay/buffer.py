@@ -151,6 +151,11 @@ class Replay:
         if self.clocks:
             self._count(blocks)
 
+    def clear(self) -> None:
+        self._mark(np.arange(min(self.allocated, self.blocks)), False)
+        self.allocated = self.steps = 0
+        self.reserved = {}
+
     def start_clock(self) -> None:
         """From now on a draw has each row's step count, which is worked out for the stored rows."""
         groups = self.ring.groups.items()

@@ -12,7 +12,7 @@ import yaml
 from policies.errors import UsageError
 from rollick.config import yaml_text
 from rollick.config.released import FORMER_LONGEST, with_released_behaviour
-from rollick.config.validation import BadSetting, warn_of_repeats
+from rollick.config.validation import BadSetting, refuse_repeats
 from rollick.config.yaml_text import to_yaml as to_yaml
 from rollick.store.paths import HEADER_START
 from rollick.store.paths import config_path as config_path
@@ -81,7 +81,7 @@ def _parse(path: Path, content: bytes, deepest: int) -> dict[str, Any]:
         cause = yaml_text.likely_cause(values) if isinstance(values, str) else None
         found = f" It begins {values[:40]!r}: {cause}." if cause else ""
         raise UsageError(f"{path} should hold `key: value` lines, such as `lr: 3e-4`.{found}")
-    warn_of_repeats(values or {}, str(path))
+    refuse_repeats(values or {}, str(path))
     section = (values or {}).get("eval")
     if version == 2 and isinstance(section, dict) and section.get("longest") == FORMER_LONGEST:
         section["longest"] = None

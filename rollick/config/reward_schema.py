@@ -61,8 +61,8 @@ class GailSettings(SignalSettings):
     vail: bool = False
     """Use VAIL: the discriminator has a variational bottleneck, whose KL is held near 0.5."""
     form: Choice[Literal["positive", "logit"]] = "positive"
-    """Form of the reward. `positive` is -log(1 - D), which favours long episodes, and `logit` is
-    the logit of the discriminator's output D."""
+    """Form of the reward. `positive` is -log(1 - D), and `logit` is the logit of the
+    discriminator's output D."""
     penalty: Weight = 1.0
     """Weight of the discriminator's gradient penalty. With a lower one, the policy may stop
     exploring before it has learned."""

@@ -2,7 +2,6 @@
 
 import dataclasses
 import difflib
-import logging
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -18,8 +17,6 @@ from rollick.config.schema import Settings
 from rollick.config.types import Section
 
 DEEPEST_KEY = 4
-
-log = logging.getLogger("rollick")
 
 
 class BadSetting(UsageError):
@@ -97,14 +94,13 @@ def given_settings(settings: Mapping[str, Any] | None, **options: Any) -> dict[s
     """A call's `settings`, then those of its `options` that are not None. Keys stay as written."""
     if not isinstance(settings, Mapping | None):
         raise UsageError("`settings` must be a dict, such as {'lr': 3e-4}.")
-    warn_of_repeats(settings or {}, "`settings`")
     return {**(settings or {}), **{key: x for key, x in options.items() if x is not None}}
 
 
-def warn_of_repeats(layer: Mapping[str, Any], where: str) -> None:
+def refuse_repeats(layer: Mapping[str, Any], where: str) -> None:
     for key, count in Counter(_written_keys(layer, "", 0)).items():
         if count > 1:
-            log.warning("%s gives `%s` both nested and dotted. The later one holds.", where, key)
+            raise UsageError(f"{where} gives `{key}` both nested and dotted. Delete one of them.")
 
 
 def _written_keys(layer: Mapping[str, Any], prefix: str, depth: int) -> Iterator[str]:

@@ -109,7 +109,7 @@ class StoredFolder:
             silence_s *= 4
         if silence_s not in self._clients:
             waits = {"timeout": timedelta(days=1), "read_timeout": timedelta(seconds=silence_s)}
-            options = self._options | {
+            options: dict[str, Any] = self._options | {
                 "client_options": self._options.get("client_options", {}) | waits,
                 "retry_config": {
                     "max_retries": 10_000,

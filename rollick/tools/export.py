@@ -7,6 +7,7 @@ import logging
 import warnings
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -111,6 +112,7 @@ def _serialized(graph: Graph, strict: bool) -> bytes:
     # These notes need a later IR version, and hold tracebacks with this machine's paths.
     whole = program.model.graph
     values = [value for node in whole.all_nodes() for value in node.outputs]
-    for one in (whole, *whole.all_nodes(), *whole.inputs, *whole.initializers.values(), *values):
+    noted: list[Any] = [whole, *whole.all_nodes(), *whole.inputs, *whole.initializers.values()]
+    for one in noted + values:
         one.metadata_props.clear()
     return program.model_proto.SerializeToString()

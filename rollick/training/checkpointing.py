@@ -125,6 +125,13 @@ class Checkpointer:
         if self.last and not self.unsaved and self._steered_at != self._steering.version:
             self._write_checkpoint(self.last.learner, best=False)
 
+    def clear_replay(self) -> None:
+        """For a new stage, in which the same action may pay or do something else."""
+        self._learner.clear_replay(self._steering.epoch)
+        self._replay_is_outdated = True
+        if self.last:
+            self.last.learner["algorithm"].pop("replay", None)
+
     def save_replay(self) -> None:
         """As the run ends, after its checkpoint, which a failure here leaves whole."""
         # With true, every checkpoint has saved it already.

@@ -120,6 +120,10 @@ class LearnerHandle:
     def replay_bytes(self) -> int:
         return sum(self._ask_all("replay_bytes"))
 
+    def clear_replay(self, epoch: int) -> None:
+        for actor in self.actors:
+            self._runtime.call(actor, "clear_replay", epoch)
+
     def model_arrays(self) -> dict[str, Any]:
         return self._gather([self._runtime.call(self.actors[0], "model_arrays")])[0]
 

@@ -242,6 +242,7 @@ class Trainer:
         self.steering.next_stage()
         self._note_stage()
         self._change_envs()
+        self.checkpointer.clear_replay()
         self.checkpointer.amend()
 
     def _note_stage(self) -> None:

@@ -57,6 +57,7 @@ def test_a_file_as_people_write_it_equals_a_clean_one(content, tmp_path):
     [
         (CLEAN.replace("  hidden", "\thidden"), r"réglages.yaml, line 5: .*not tabs"),
         (CLEAN + "lr: 1\n", r"réglages.yaml, line 7: `lr` is given twice"),
+        (CLEAN + "model.hidden: [4]\n", "`model.hidden` both nested and dotted"),
         ("a: &a [*a]", "line 1: aliases"),
         ("a: " + "[" * 5000, "nests more than 20 deep"),
         ("# " + "x" * 200_000, "over 100,000 bytes"),
@@ -328,7 +329,6 @@ def test_a_config_of_format_1_means_what_it_meant(tmp_path):
         ("ppo", {"std_start": 0.5}, "`std_start` does nothing without continuous actions"),
         ("a2c", {"target_kl": 0.1}, "`target_kl` does nothing with `epochs` 1"),
         ("apex", {"epsilon_end": 0.1}, "`epsilon_end` does nothing with `exploration` ladder"),
-        ("ppo", {"eval": {"longest": 5}, "eval.longest": 6}, "`eval.longest` both nested and"),
         ("dqn", {"warmup": 500}, "may end without an update"),
         ("dqn", {"warmup": 0, "updates_per_step": 1e-3}, "make no update"),
         ("ppo", {"observation_statistics": "freeze"}, "a new run has no statistics yet"),

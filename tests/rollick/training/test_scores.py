@@ -206,3 +206,12 @@ def test_a_run_that_ends_keeps_its_replay(tmp_path, how):
     rollick.resume(tmp_path, steps=200)
     checkpoints.add_replay(tmp_path, checkpoint := checkpoints.latest(tmp_path))
     assert checkpoint.learner["algorithm"]["replay"]["steps"] == checkpoint.learner["steps"] >= 200
+
+
+@pytest.mark.parametrize("prioritized", [False, True])
+def test_values_are_those_of_the_present_stage(prioritized, tmp_path):
+    stages = [{"env_args": {"reward": 5}, "until": {"steps": 400}}, {"env_args": {"reward": 1}}]
+    settings = {"replay_size": 5000, "lr": 0.03, "prioritized": prioritized, "env_args.length": 1}
+    settings |= {"updates_per_step": 1, "curriculum": stages}
+    train(tmp_path, "dqn", f"{ENVS}:Counter", 1000, **settings)
+    assert rollick.load(tmp_path).value([0]) == pytest.approx(1, abs=0.2)
