@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from policies import data_parallel
+
 # A larger log-ratio would overflow, and is far past any clip.
 LARGEST_LOG_RATIO = 20
 
@@ -51,11 +53,12 @@ def soft_q_loss(q: Tensor, target: Tensor) -> Tensor:
 
 
 def centered_bonus(bonus: Tensor, discount: Tensor) -> Tensor:
-    """An entropy bonus less its mean over the steps that go on to it.
+    """An entropy bonus less its mean over the steps, of all learners, that go on to it.
 
     The mean would be a wage for not terminating, and can outweigh a reward at the end.
     """
-    return bonus - (discount * bonus).sum() / discount.sum().clamp(min=1e-8)
+    total, weight = data_parallel.total("the mean bonus", (discount * bonus).sum(), discount.sum())
+    return bonus - total / weight.clamp(min=1e-8)
 
 
 def temperature_loss(log_temperature: Tensor, entropy: Tensor, target_entropy: Tensor) -> Tensor:

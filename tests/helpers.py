@@ -29,7 +29,7 @@ ACTOR_CRITIC = [algo for algo in ON_POLICY if BUILT_IN[algo].head != "q"]
 def small(algo, **settings):
     """Settings under which a few hundred steps take a fraction of a second and include updates."""
     values = {"envs_per_worker": 3, "unroll": 8, "minibatch": 24, "model.hidden": [16]}
-    values["model.memory_size"] = 8
+    values |= {"model.memory_size": 8, "threads": 1}  # tests run side by side
     if algo not in BUILT_IN or BUILT_IN[algo].data == "replay":
         values |= {"warmup": 20, "updates_per_step": 0.125, "replay_size": 200}
     if algo == "xqc":

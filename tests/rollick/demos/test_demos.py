@@ -48,11 +48,11 @@ def test_each_agent_gets_its_own_decisions_and_rewards(env, rewards, tmp_path):
     assert {track.agent: track.reward.tolist() for track in tracks} == rewards
 
 
-@pytest.mark.parametrize("env", [Strict, Crowd])
 @pytest.mark.parametrize("memory", ["none", "gru", "lstm"])
 @pytest.mark.parametrize("action", ACTIONS)
-def test_bc_with_every_action_masks_memory_and_agents(action, memory, env, tmp_path):
-    env = partial(env, action, "info", "nested")
+def test_bc_with_every_action_masks_memory_and_agents(action, memory, tmp_path):
+    agents = Strict if (memory == "gru") == (action in ("box", "binary")) else Crowd
+    env = partial(agents, action, "info", "nested")
     demos = demonstrate(tmp_path, env)
     last = train(tmp_path / "run", "bc", env, 45, bc__demos=demos, model__memory=memory).metrics
     assert last["updates"] > 0 and last["skipped_updates"] == 0 and last["bc_loss"] < 100

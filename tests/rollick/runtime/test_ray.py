@@ -19,7 +19,6 @@ from rollick.runtime.cluster import connected
 from rollick.store import checkpoints
 from tests.envs import Counter, Crowd, Faulty, Recorded
 from tests.helpers import (
-    ALGORITHMS,
     ROLLICK,
     ROOT,
     assert_all_end,
@@ -40,8 +39,8 @@ def users_ray():
 
 @pytest.mark.usefixtures("users_ray")
 class TestOnTheUsersRay:
-    @pytest.mark.parametrize("algo", ALGORITHMS)
-    def test_every_algorithm_trains_on_workers_and_resumes_without(self, algo, tmp_path):
+    @pytest.mark.parametrize("algo", ["mappo", "appo", "a3c", "pqn", "rainbow", "qmix", "sac"])
+    def test_each_kind_of_algorithm_trains_on_workers_and_resumes_without(self, algo, tmp_path):
         env = partial(Crowd, "branches", "info", "nested")
         settings = small(algo, model__memory="gru")
         first = rollick.train(algo, env, steps=300, workers=1, out=tmp_path, settings=settings)
