@@ -40,8 +40,10 @@ def test_the_readmes_commands_run(run, tmp_path):
 
 @pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/rewards.md"])
 def test_whole_programs_run(page, run):
-    (program,) = [code for code in blocks(page, "python") if code.startswith("import")]
-    run(sys.executable, "-c", program)
+    programs = [code for code in blocks(page, "python") if code.startswith("import")]
+    assert programs
+    for program in programs:
+        run(sys.executable, "-c", program)
 
 
 @pytest.mark.cluster
