@@ -13,6 +13,8 @@ OfGoals = Callable[[np.ndarray, np.ndarray], np.ndarray]
 FEWEST_WRONG, SHARE_WRONG = 8, 0.05
 # Steps are judged in runs of at least this many, so that a late change shows as an early one does.
 STEPS_JUDGED, GOALS_JUDGED = 32, 500
+# What most steps pay apart from their goal may be up to this share of the goal's reward.
+LARGEST_ASIDE = 0.25
 FIX = (
     "They must follow from the two goals alone, and be the same in every episode. Keep a tolerance "
     "or a scale fixed, or put it into the goals. Take out a wrapper that changes rewards."
@@ -32,6 +34,7 @@ class GoalWatch:
         self.reward, self._terminated, self._levels = reward, terminated, levels
         self._highest_going_on, self._lowest_ending = -np.inf, levels[1] if levels else np.inf
         self._steps = self._differing = self._at_goal = self._wrong = 0
+        self._aside = np.inf, -np.inf  # the range of what steps far from their goal paid besides
 
     def ends(self, reached: np.ndarray, wanted: np.ndarray, reward: np.ndarray) -> np.ndarray:
         """`reward` is that of these goals."""
@@ -58,7 +61,8 @@ class GoalWatch:
 
     def _compare_rewards(self, computed: np.ndarray, paid: np.ndarray) -> None:
         """Some steps may pay or cost something apart from their goal."""
-        differs = ~np.isclose(computed, paid, rtol=1e-3, atol=0)
+        size = self._levels[1] - self._levels[0] if self._levels else np.abs(computed)
+        differs = np.abs(paid - computed) > LARGEST_ASIDE * size
         self._steps, self._differing = self._steps + len(paid), self._differing + differs.sum()
         if self._steps < STEPS_JUDGED:
             return
@@ -73,17 +77,23 @@ class GoalWatch:
     def _compare_goals(
         self, computed: np.ndarray, paid: np.ndarray, ends: np.ndarray, ended: np.ndarray
     ) -> None:
-        at_goal, wrong = ends, ends & ~ended
+        """What is paid besides the computed reward must be alike near a goal and far from it."""
+        is_near = computed > (self._levels[0] if self._levels else np.median(computed))
+        at_goal, wrong, aside = ends | is_near, ends & ~ended, paid - computed
         if self._levels:
             miss, hit = self._levels
-            is_hit, near = computed == hit, (hit - miss) / 4
-            other = np.abs(paid - np.where(is_hit, miss, hit)) < near
-            at_goal, wrong = at_goal | is_hit | other, wrong | other
+            other = np.abs(paid - np.where(is_near, miss, hit)) < LARGEST_ASIDE * (hit - miss)
+            at_goal, wrong = at_goal | other, wrong | other
+        far = aside[~at_goal]
+        low, high = self._aside = far.min(initial=self._aside[0]), far.max(initial=self._aside[1])
+        if low <= high:
+            margin = (high - low) / 10 + 1e-3 * np.abs(computed).max()
+            wrong |= is_near & ((aside < low - margin) | (aside > high + margin))
         self._at_goal, self._wrong = self._at_goal + at_goal.sum(), self._wrong + wrong.sum()
         if self._wrong >= max(FEWEST_WRONG, SHARE_WRONG * self._at_goal):
             raise UsageError(
                 f"`her` needs compute_reward and compute_terminated to give what steps pay and "
-                f"end. They disagree with {self._wrong} of {self._at_goal} steps at a goal. {FIX}"
+                f"end. They disagree with {self._wrong} of {self._at_goal} steps near a goal. {FIX}"
             )
         if self._at_goal >= GOALS_JUDGED:
             self._at_goal = self._wrong = 0

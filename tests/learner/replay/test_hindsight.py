@@ -155,6 +155,19 @@ def test_a_tolerance_that_the_learner_cannot_know_is_refused(env_args, callback,
         )
 
 
+def test_a_small_cost_is_taken_and_a_scaled_goal_is_not(tmp_path):
+    costs = np.random.default_rng(0)
+
+    def with_costs():
+        return TransformReward(Reach(), lambda reward: reward - 0.02 * costs.random())
+
+    assert train(tmp_path / "a", "dqn", with_costs, 600, her=True).metrics["updates"]
+    with pytest.raises(rollick.UsageError, match="wrapper that changes rewards"):
+        train(
+            tmp_path / "b", "dqn", lambda: TransformReward(Reach(), lambda r: 9 * r), 600, her=True
+        )
+
+
 class NeedsInfo(Line):
     def compute_reward(self, achieved_goal, desired_goal, info):
         return info["cost"]
