@@ -14,6 +14,7 @@ import numpy as np
 
 from policies.errors import UsageError
 from rollout.envs.copies import is_env, unwrapped
+from rollout.process_state import ProcessState, seed_generators
 
 # The statistics of Gymnasium's, SB3's and Tianshou's wrappers, and the switches that stop them.
 KNOWN = {
@@ -21,18 +22,16 @@ KNOWN = {
     "return_rms": (),
     "ret_rms": ("norm_reward",),
 }
+# Wrappers of the user's own that keep numbers with these words in their names are tried out.
+STATISTICS = r"(?i)(\b|_)(mean|mu|avg|ema|cent(er|re)|min|max|lo|hi|low|high)(\b|_)"
 TRIAL_STEPS = 10
 
 
 def refuse_running_statistics(env: Any, make: Callable[[], Any] | None) -> None:
     """With `make`, which gives another such environment, a doubtful wrapper is tried out."""
     culprit = next(filter(_is_normalizer, _layers(env)), None)
-    is_doubtful = (
-        make and isinstance(env, gymnasium.Wrapper) and any(map(_moments, unwrapped(env)[:-1]))
-    )
-    if culprit is None and make and is_doubtful:
-        with closing(make()) as other:
-            culprit = _drifting_layer(other)
+    if culprit is None and make:
+        culprit = _tried_out(env, make)
     if culprit is not None:
         raise UsageError(
             f"The wrapper {type(culprit).__name__} scales by running statistics, which no run can "
@@ -42,14 +41,31 @@ def refuse_running_statistics(env: Any, make: Callable[[], Any] | None) -> None:
         )
 
 
-def _layers(env: Any) -> Iterator[Any]:
-    """Also those of the first copy in a vector environment."""
-    for layer in unwrapped(env):
+def _tried_out(env: Any, make: Callable[[], Any]) -> Any:
+    *wrappers, inner = unwrapped(env)
+    is_wrapper = isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper)
+    if is_wrapper and any(map(_moments, wrappers)):
+        with ProcessState(), closing(make()) as other:
+            if culprit := _drifting_layer(other):
+                return culprit
+    if isinstance(inner, gymnasium.vector.SyncVectorEnv):
+        return _tried_out(inner.envs[0], inner.env_fns[0])
+    return None
+
+
+def _layers(env: Any, around: tuple[int, ...] = ()) -> Iterator[Any]:
+    """Also those of the first copy in a vector environment, and of one that a layer holds."""
+    layers = [layer for layer in unwrapped(env) if id(layer) not in around]
+    around = (*around, *map(id, layers))
+    for layer in layers:
         yield layer
         held = getattr(layer, "__dict__", {})
+        for one in held.values():
+            if isinstance(one, gymnasium.Wrapper):
+                yield from _layers(one, around)
         for copies in (held.get("envs"), held.get("vec_envs")):
             if isinstance(copies, list) and copies and is_env(copies[0]):
-                yield from _layers(copies[0])
+                yield from _layers(copies[0], around)
         if isinstance(layer, gymnasium.vector.AsyncVectorEnv):  # they are in other processes
             with closing(layer.env_fns[0]()) as copy:
                 yield from _layers(copy)
@@ -71,40 +87,39 @@ def _is_normalizer(layer: Any) -> bool:
 
 
 def _moments(layer: Any) -> list[np.ndarray]:
-    """The means and spreads that a wrapper keeps, itself or in an object of its own."""
-    held = [one for one in getattr(layer, "__dict__", {}).values() if not is_env(one)]
-    for holder in (layer, *held):
-        numbers = {
-            name: np.array(value)
-            for name, value in getattr(holder, "__dict__", {}).items()
-            if isinstance(value, int | float | np.ndarray | np.number)
-        }
-        means, spreads = (
-            [
-                value
-                for name, value in numbers.items()
-                if re.search(rf"(?i)(\b|_)({words})(\b|_)", name)
-            ]
-            for words in ("mean|mu|avg", "var|variance|std|sigma|m2")
-        )
-        if means and spreads:
-            return [*means, *spreads]
-    return []
+    """The means and extremes that a wrapper keeps, itself or in an object of its own."""
+    if type(layer).__module__.startswith("gymnasium."):
+        return []
+    own = getattr(layer, "__dict__", {}).values()
+    holders = [one for one in own if not (is_env(one) or isinstance(one, gymnasium.Space))]
+    return [
+        np.array(value)
+        for holder in (layer, *holders)
+        for name, value in _attributes(holder).items()
+        if isinstance(value, float | np.ndarray | np.floating | None)
+        and re.search(STATISTICS, name)
+    ]
+
+
+def _attributes(holder: Any) -> dict[str, Any]:
+    """With those of its class, where a statistic may wait as None for its first value."""
+    return {**vars(type(holder)), **getattr(holder, "__dict__", {})}
 
 
 def _drifting_layer(env: Any) -> Any:
     """The wrapper whose moments outlive an episode, if that changes the same episode."""
     layers, passes = unwrapped(env)[:-1], []
+    fresh = [repr(_moments(layer)) for layer in layers]
     for _ in range(2):
+        seed_generators(0)
         env.action_space.seed(0)
         seen = [env.reset(seed=0)[0]]
         with suppress(Exception):  # a random action may be illegal
             for _ in range(TRIAL_STEPS):
                 obs, reward, terminated, truncated, _ = env.step(env.action_space.sample())
                 seen += [repr(obs), reward]
-                if terminated or truncated:
+                if np.any(terminated) or np.any(truncated):
                     break
-        passes.append((repr(seen), [repr(_moments(layer)) for layer in layers]))
-    (first, before), (second, after) = passes
-    changed = (layer for layer, *two in zip(layers, before, after, strict=True) if two[0] != two[1])
-    return next(changed, None) if first != second else None
+        passes.append(repr(seen))
+    changed = (one for one, was in zip(layers, fresh, strict=True) if repr(_moments(one)) != was)
+    return next(changed, None) if passes[0] != passes[1] else None

@@ -29,6 +29,19 @@ class Scaled(gymnasium.ObservationWrapper):
         return ((obs - self.mean) / self.std).astype(np.float32) if self.applies else obs
 
 
+class Extremes(gymnasium.ObservationWrapper):
+    low = None
+
+    def observation(self, obs):
+        self.low = obs if self.low is None else np.minimum(self.low, obs)
+        return obs - self.low
+
+
+class Holder(gymnasium.Env):
+    def __init__(self):
+        self.sim = normalized()
+
+
 class VecNormalize:
     """The attributes of Stable-Baselines3's."""
 
@@ -48,6 +61,9 @@ class VecNormalize:
         (cartpole, {"wrappers": ["gymnasium.wrappers:NormalizeReward"]}, "NormalizeReward"),
         (cartpole, {"eval.wrappers": [wrappers.NormalizeObservation]}, "NormalizeObservation"),
         (lambda: SyncVectorEnv([normalized] * 3), {}, "NormalizeObservation"),
+        (lambda: SyncVectorEnv([lambda: Scaled(cartpole(), 0.1)] * 3), {}, "Scaled"),
+        (lambda: Extremes(cartpole()), {}, "Extremes"),
+        (Holder, {}, "NormalizeObservation"),
         (lambda: AsyncVectorEnv([normalized]), {}, "NormalizeObservation"),
         (lambda: wrappers.vector.NormalizeReward(SyncVectorEnv([cartpole])), {}, "NormalizeReward"),
         (lambda: VecNormalize(), {}, "VecNormalize"),
