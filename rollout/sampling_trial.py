@@ -19,6 +19,8 @@ MOST_EPISODES = 256
 EPISODES_PER_COPY = 12
 # In standard errors, the lead from which sampling gets another round, and from which it is tested.
 PROMISING, CLEAR = 0.7, 2.0
+# Where sampling has won before, a tie counts against it only after this many of its episodes.
+TO_GO_BACK = 30
 # How rarely chance may give such a lead. It is low because every round is a new chance.
 LEVEL, SHUFFLES = 0.002, 5000
 
@@ -32,7 +34,7 @@ class Trial:
 
     Training's recent episodes had a mean `length`, and none had a return above `ceiling`. A greedy
     policy may never end an episode, so those are cut at `longest`. If sampling `has_won` before,
-    it need only stay ahead.
+    it stays unless there is evidence against it.
     """
 
     seed: int
@@ -73,15 +75,17 @@ def sampling_wins(trial: Trial, play: Play) -> bool:
     steps = min(FIRST_SHARE * trial.steps, max(FIRST_EPISODES * trial.longest, FIRST_STEPS))
     while True:
         greedy.extend(play, trial, steps)
-        if fmean(greedy.scores) >= trial.ceiling:
+        is_known = not trial.has_won or len(greedy.scores) >= FIRST_EPISODES
+        if is_known and fmean(greedy.scores) >= trial.ceiling:
             return False
         sampled.extend(play, trial, steps)
         lead, chance = _lead(np.array(sampled.scores), np.array(greedy.scores), trial.seed)
         left = trial.steps - sum(greedy.lengths) - sum(sampled.lengths)
         if chance <= LEVEL or (trial.has_won and lead >= PROMISING):
             break
-        if lead < PROMISING or left <= 2 * steps:
-            return False
+        is_open = trial.has_won and lead > -CLEAR and len(sampled.scores) < TO_GO_BACK
+        if left <= 2 * steps or (lead < PROMISING and not is_open):
+            return is_open
         steps = min(2 * steps, left / 2)
     if max(greedy.lengths) < trial.longest or (longest := left // trial.together) <= trial.longest:
         return True

@@ -1,6 +1,7 @@
 """Decides whether a run's checkpoints are played greedily or by sampling."""
 
 import logging
+import math
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,6 +16,8 @@ from rollout.sampling_trial import FIRST_SHARE, Trial
 
 # A trial may take this share of the steps that it speaks for. Most end after an eighth of that.
 SHARE = 0.08
+# One episode in each copy of a batched simulator may take this many times as much.
+MOST_OVERRUN = 3
 RECENT = 100
 # Keeps a trial's seeds apart from training's and from evaluation's.
 SEED_STREAM = 4
@@ -81,6 +84,11 @@ class PlayMode:
     def _can_sample(self) -> bool:
         return self._plan.model_config.head != "deterministic"
 
+    @property
+    def _explores(self) -> bool:
+        """Otherwise training's returns say nothing of what sampling could earn."""
+        return self._plan.builder().exploration().kind != "greedy"
+
     def _trial(self, steps: int, new_steps: int) -> Trial | None:
         if self._hidden_information or not (self._recent and self._can_sample):
             return None
@@ -91,7 +99,9 @@ class PlayMode:
             steps=int(SHARE * new_steps / max(settings.workers / 2, 1)),
             length=fmean(lengths),
             longest=2 * max(lengths),
-            ceiling=max(episode.score for episode in self._recent),
+            ceiling=max(one.score for one in self._recent) if self._explores else math.inf,
             together=settings.envs_per_worker if self._plan.env_spec.batched else 1,
         )
-        return trial if trial.first_round <= trial.steps else None
+        if trial.first_round > (MOST_OVERRUN if trial.together > 1 else 1) * trial.steps:
+            return None
+        return replace(trial, steps=max(trial.steps, math.ceil(trial.first_round)))

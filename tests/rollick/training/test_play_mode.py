@@ -94,6 +94,27 @@ def test_noise_alone_rarely_makes_sampling_win_and_costs_few_steps(noise):
     assert np.mean(wins) <= 0.03 and max(steps) <= TRIAL.steps and np.median(steps) < 500
 
 
+def test_a_tie_among_a_few_episodes_does_not_undo_sampling():
+    small = dataclasses.replace(TRIAL, steps=100, has_won=True)
+    assert trial_of(lambda *_: 0.0, small)[0]
+    assert not trial_of(lambda *_: 0.0, dataclasses.replace(small, steps=4000))[0]
+
+
+class PaidAtTheExit(Corridor):
+    def step(self, action):
+        obs, _, ended, cut, info = super().step(action)
+        return obs, float(ended), ended, cut, info
+
+
+def test_a_clone_that_trains_greedily_is_still_tried_by_sampling(tmp_path):
+    env = partial(PaidAtTheExit, 10)
+    with rollick.DemoWriter(demos := str(tmp_path / "demos"), env) as writer:
+        writer.add_episode([0] * 4, [1, 0, 1])
+    settings = {"bc.demos": demos, "updates_per_step": 0.01, "envs_per_worker": 16}
+    train(tmp_path / "run", "bc", env, 15_000, **settings)
+    assert rollick.evaluate(tmp_path / "run", 40, env=env)["return_mean"] > 0.3
+
+
 def test_a_small_lead_shows_through_the_luck_of_the_seeds():
     luck = np.random.default_rng(0).normal(0, 100, 1000)
     assert trial_of(lambda greedy, number: luck[number] - greedy)[0]
