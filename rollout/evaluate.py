@@ -57,7 +57,7 @@ class Evaluator:
 
     Each of at most `envs` copies of the environment plays a set share, because the first episodes
     to finish are the short ones. If it is `exact`, the episodes are those that one copy would play
-    one after another. A batched simulator plays one episode in each copy, and is then reset.
+    one after another. A batched simulator is seeded once, and then resets its own copies.
 
     An episode is cut after `longest` steps. An `opponent` plays all `teams` but one in each game.
     A given `pool` is played in, and left open. `look` is shown the first environment after its
@@ -170,7 +170,7 @@ class Evaluator:
                 if playing[env := episode.env]:
                     episode = episode._replace(number=shares[env].popleft(), start=starts[env])
                     counted.append(players.finish(episode))
-                    playing[env] = shares[env] and not (self.env_spec.batched or env in endless)
+                    playing[env] = shares[env] and env not in endless
             ended = (~time_step.live).nonzero()[0].tolist() + endless
             yield Step(before.without(cut) if cut else before, choices, time_step, ended, counted)
             cut += endless

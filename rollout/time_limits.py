@@ -91,7 +91,7 @@ class _LimitSteps:
             before, last = map(np.array, zip(*self._pairs, strict=True))
             self._pairs = []
             # Entries that set only a few steps apart may do so by chance.
-            apart = _far_outside(last, *self._extremes)[:, 1:]
+            apart = ((last < self._extremes[0]) | (last > self._extremes[1]))[:, 1:]
             self._looks_different = bool(apart[:, apart.mean(0) >= 0.1].any(1).all())
             self._compare(np.vstack([before, anywhere]), last)
 

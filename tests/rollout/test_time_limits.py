@@ -11,6 +11,7 @@ from gymnasium.vector import SyncVectorEnv
 import rollick
 from rollout.batch import map_arrays
 from tests.batched import Reach, TensorWalks, Walk
+from tests.envs import Counter
 from tests.helpers import only, parts, rounds
 from tests.rollout.envs.test_returned import (
     Cornered,
@@ -83,7 +84,7 @@ def test_every_step_that_is_learned_from_has_its_true_successor(final, path):
         ({"length": 1}, True),
         ({"period": 2}, True),
         ({"period": 2, "length": 4}, False),
-        ({"period": 9, "length": 9}, False),
+        ({"period": 9, "length": 9}, True),
     ],
 )
 def test_a_limit_ends_the_episode_only_if_its_step_is_unlike_the_others(given, terminates, path):
@@ -176,3 +177,17 @@ def test_on_a_device_too_a_truncation_needs_its_mask(mode, on_cpu, monkeypatch):
     monkeypatch.setattr(Walk, "step", bare_step)
     with pytest.raises(rollick.RunError, match="last observation of a truncated episode"):
         rounds(*parts("dqn", env), 1)
+
+
+@pytest.mark.parametrize("mode", ["SameStep", "NextStep"])
+def test_each_copy_of_a_simulator_plays_its_scenarios_in_turn(mode):
+    class Scenarios(Counter):
+        def reset(self, **options):
+            self.reward += 1
+            return super().reset(**options)
+
+    def copies():
+        return SyncVectorEnv([partial(Scenarios, 1, reward=0)] * 2, autoreset_mode=mode)
+
+    returns = rollick.evaluate("random", 8, env=copies)["returns"]
+    assert np.diff(returns[::2]).tolist() == [1, 1, 1]
