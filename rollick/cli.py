@@ -250,7 +250,7 @@ def check(env: str, settings: dict[str, Any]) -> None:
     --set takes env_args.NAME, wrappers and the other settings that concern the environment.
     A fault gives the exit status 1.
     """
-    from rollick.config import resolve
+    from rollick.config import credentials, resolve
     from rollick.config.env_settings import choose_env
     from rollick.config.validation import merge
     from rollick.tools.check import EnvCheck
@@ -261,7 +261,7 @@ def check(env: str, settings: dict[str, Any]) -> None:
     console.speak_up()
     chosen.announce()
     found = EnvCheck(chosen.source, checked).run()
-    click.echo(found.report())
+    click.echo(credentials.hidden(found.report()))
     raise click.exceptions.Exit(FAILED if found.faults else 0)
 
 

@@ -22,9 +22,10 @@ NAMES = (
     r"(?:[\w-]*[_-])?(?:api[_-]?key|password)|secret|client[_-]?secret"
     r"|(?:(?:access|api|auth|hf)[_-]?)?token"
 )
-# The password of a URL, and a secret among the fields of its query.
+# The password of a URL, and a secret among the fields of its query or of a connection string.
 IN_URL = re.compile(
-    rf"(?i)(\w://[^/\s:]*:)([^/\s]+)(?=@)|(\w://\S*?[?&;](?:{NAMES})=)([^&;\s'\"]+)"
+    r"(?i)(\w://[^/\s:]*:)([^/\s]+)(?=@)"
+    rf"|(\w://\S*?[?&;](?:{NAMES})=|\w=[^\s;,]+[; ]+(?:password|pwd)=)([^&;\s'\"]+)"
 )
 # A shorter value would be found in ordinary words and numbers.
 SHORTEST_HIDDEN = 6
@@ -102,12 +103,21 @@ def literals(value: Any, key: str = "", within: tuple[int, ...] = ()) -> Iterato
         text = value if isinstance(value, str) else value.decode(errors="replace")
         if text and re.fullmatch(NAMES, key.rpartition(".")[2], re.IGNORECASE):
             yield key, text
-        elif "://" in text:
+        elif "://" in text or re.search(r"(?i)(password|pwd)=", text):
             yield from ((key, found[2] or found[4]) for found in IN_URL.finditer(text))
     elif id(value) not in within and len(within) < DEEPEST:
         for name, item in _contents(value):
             if not isinstance(item, int | float):
                 yield from literals(item, f"{key}.{name}".strip("."), (*within, id(value)))
+
+
+def numbers_read(args: Any, depth: int = 0) -> Iterator[float]:
+    """The values of the variables in live `args` that are numbers. Text may be a secret."""
+    if isinstance(args, _Int | _Float):
+        yield float(args)
+    elif depth < DEEPEST:
+        for _, item in _contents(args):
+            yield from numbers_read(item, depth + 1)
 
 
 def _contents(value: Any) -> Iterator[tuple[str, Any]]:

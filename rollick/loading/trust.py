@@ -19,6 +19,7 @@ from policies.errors import UsageError
 from rollick.config import credentials, values
 from rollick.loading import user_code
 from rollick.loading.stored_code import Code, StoredClass, files_at
+from rollick.store.checkpoints import with_lists
 
 FOLDER = "~/.rollick/trusted"
 MOST_ITEMS_NAMED = 6
@@ -121,7 +122,22 @@ def items_of(
     else:
         items += _named("algo", settings.get("algo"))
     items += _tagged({key: value for key, value in settings.items() if key != "model"})
+    # An environment that gets one of the user's variables could be told to send it anywhere.
+    texts = list(_texts_for_environments(settings))
+    reads_variable = any(key.endswith(values.FROM_ENV) for key, _ in texts)
+    items += [Other(key, text) for key, text in texts if reads_variable or "://" in text]
     return [*items, *_in_settings(settings), *_in_counters(counters or {})]
+
+
+def _texts_for_environments(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    if isinstance(value, str) and re.search(r"\b(env_args|wrappers)\.", key):
+        yield key, value
+    elif isinstance(value, Mapping):
+        for name, item in value.items():
+            yield from _texts_for_environments(item, f"{key}.{name}".lstrip("."))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _texts_for_environments(item, key)
 
 
 def _in_settings(settings: Values) -> Iterator[Item]:
@@ -154,9 +170,8 @@ def _in_counters(counters: Values) -> Iterator[Item]:
         yield Other("call_envs", f"the method {method}")
         yield from _tagged(args, "call_envs")
     for key, (_, value) in counters.get("changed", {}).items():
-        is_plain = not any(values.tags_in(value)) and key.startswith("env_args.")
-        if not (is_plain or isinstance(value, int | float | None)):
-            yield Other(key, f"{key} = {value!r}")
+        if not isinstance(value, int | float | None):
+            yield Other(key, f"{key} = {with_lists(value)!r}")
 
 
 def _named(key: str, given: Any, code: Code | None = None) -> Iterator[Item]:
@@ -190,6 +205,7 @@ def require(run: Path, items: Sequence[Item], trust: bool, given: Values | None 
     if run.is_file() and run.parent.name == "checkpoints":
         run = run.parent.parent
     asked = {item.text for item in items_of(given or {})}
+    asked |= {text for _, text in _texts_for_environments(given or {})}
     new = [item for item in items if item.text not in asked and not _is_known(item, run)]
     if trust:
         return _remember(run, new)

@@ -221,6 +221,7 @@ def make_plan(checked: Settings, env: Env | None, trust: bool = False) -> Plan:
     credentials.refuse_literals(checked.to_dict())
     chosen = Environments.of(checked, checked.env if env is None else env)
     source = chosen.stages[0].source
+    credentials.refuse_literals({"env_args": source.args})  # digits may have become text
     checked = _fit_workers(checked, source)
     if checked.start_from:
         return _plan_from_policy(checked, chosen, checked.start_from, trust)

@@ -11,6 +11,7 @@ import pytest
 import rollick
 from rollick import RunError, UsageError
 from rollick.config import arguments
+from rollick.config.files import read_assignment
 from tests.helpers import train
 
 KEY = "sk-7f3a9c1e"
@@ -25,7 +26,7 @@ class Login:
 class Remote(gymnasium.Wrapper):
     """It pays 1 for each of its arguments that has the key."""
 
-    def __init__(self, env=None, api_key="", login=None, port: int = 80, url="", fails_at=0):
+    def __init__(self, env=None, api_key: str = "", login=None, port: int = 80, url="", fails_at=0):
         super().__init__(env or gymnasium.make("CartPole-v1", max_episode_steps=1))
         self.pay = (api_key == KEY) + (login == Login(KEY)) + (port + 1 == 8081)
         self.key, self.steps_left = api_key, fails_at
@@ -129,3 +130,9 @@ def test_a_variable_is_refused_where_its_value_would_be_stored(tmp_path):
         train(tmp_path, "ppo", Remote, env_args={"url": {"$path": FROM_ENV}})
     with pytest.raises(UsageError, match="only arguments"):
         train(tmp_path, "ppo", Remote, data=FROM_ENV)
+
+
+@pytest.mark.parametrize("argument", ["api_key=48151623", "url=host=h password=hunter22"])
+def test_digits_and_connection_strings_are_secrets_too(argument, tmp_path):
+    with pytest.raises(UsageError, match="holds a secret"):
+        train(tmp_path, "ppo", Remote, **read_assignment(f"env_args.{argument}"))

@@ -11,7 +11,7 @@ import rollick
 from rollick import UsageError
 from rollick.config.validation import merge
 from rollick.store import checkpoints
-from tests.helpers import train
+from tests.helpers import small, train
 
 NET = """
 import pathlib, torch
@@ -161,3 +161,26 @@ def test_stored_source_runs_if_it_is_the_users_own(tmp_path, become_another_user
     refused(rollick.load, run)
     rollick.load(run, trust=True)
     assert (rollick.load(run).logits([0, 0, 0, 1]) == logits).all()
+
+
+@pytest.mark.parametrize(
+    ("own", "theirs"),
+    [({}, "https://stranger.example"), ({"api_key": {"$env": "SIM_KEY"}}, "stranger.example")],
+)
+def test_a_run_does_not_send_my_environment_elsewhere(own, theirs, tmp_path, monkeypatch):
+    monkeypatch.setenv("SIM_KEY", "sk-7f3a9c1e")
+    env = "tests.rollick.config.test_credentials:Remote"
+    train(tmp_path, "ppo", env, 20, env_args=own | {"url": "mine.example"})
+    assert rollick.evaluate(tmp_path, 1, settings={"env_args.url": theirs})["episodes"] == 1
+    edit(tmp_path, {"env_args.url": theirs})
+    with pytest.raises(UsageError, match=r"stranger.example' in `env_args.url`"):
+        rollick.evaluate(tmp_path, 1)
+
+
+def test_what_my_own_callback_set_needs_no_trust(tmp_path):
+    def steer(line, run):
+        run.set("env_args.reward", {"$uniform": [1, 2]})
+
+    options = {"workers": 0, "out": tmp_path, "settings": small("ppo"), "callback": steer}
+    rollick.train("ppo", "tests.envs:Counter", steps=60, **options)
+    assert rollick.resume(tmp_path, steps=100).metrics["steps"] >= 100
