@@ -295,9 +295,7 @@ class Replay:
         Several learners save theirs as `parts`.
         """
         parts, share = saved.get("parts", [saved]), self.config.share
-        if len(parts) == share.learners:
-            if tuple(parts[share.rank]["shape"]) != self._shape():
-                return False
+        if len(parts) == share.learners and tuple(parts[share.rank]["shape"]) == self._shape():
             saved = self._current(parts[share.rank])
         elif tuple(parts[0]["shape"][1:]) == self._shape()[1:]:
             saved = deal([self._current(part) for part in parts], share, self.blocks)

@@ -1,4 +1,4 @@
-"""Deals a saved replay out again, for a run that resumes with another number of learners.
+"""Deals a saved replay out again, for a run that resumes with another size or number of learners.
 
 A chain of blocks, which is one environment's rows, stays together.
 """

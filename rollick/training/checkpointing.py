@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import psutil
@@ -24,6 +24,9 @@ from rollick.training.plan import Plan
 from rollick.training.play_mode import PlayMode
 from rollick.training.reporting import Reporter
 from rollick.training.steering import Steering
+
+if TYPE_CHECKING:
+    from learner.learner import Learner
 
 # A replay is saved if that leaves this much of the disk free, for checkpoints and for others.
 SPARE_BYTES = 10**8
@@ -134,19 +137,8 @@ class Checkpointer:
 
     def save_replay(self) -> None:
         """As the run ends, after its checkpoint, which a failure here leaves whole."""
-        # With true, every checkpoint has saved it already.
-        if getattr(self._plan.settings, "save_replay", False) is not None or not self.last:
-            return
-        if not (size := self._learner.replay_bytes()):
-            return
-        disk = shutil.disk_usage(self._folder.path).free - SPARE_BYTES
-        if size > min(disk, psutil.virtual_memory().available / REPLAY_COPIES):
-            log.warning("There is no room to save the replay, which takes %.1f GB.", size / 1e9)
-            return
-        try:
-            checkpoints.save_replay(self._folder.path, self._learner.replay())
-        except RunError as error:
-            log.warning("The replay was not saved. %s", error)
+        if self.last:
+            save_replay_if_room(self._plan, self._folder, self._learner)
 
     def _drain(self) -> None:
         while self._learner.pending:
@@ -188,10 +180,8 @@ class Checkpointer:
     def _is_best(self, scores: Mapping[str, float]) -> bool:
         if self._plan.settings.eval.every_steps:  # then only an evaluation counts
             return bool(scores) and self._metrics.is_best(scores["eval_return_mean"])
-        # Where the opponents or a callback keep changing the task, no earlier return compares.
-        if self._plan.is_self_play or self._steering.calls:
-            return True
-        return self._metrics.is_best(None)
+        # Past selves keep changing the task, so no earlier return compares.
+        return self._plan.is_self_play or self._metrics.is_best(None)
 
     def _write_checkpoint(self, state: dict[str, Any], best: bool) -> None:
         counters = self._metrics.state() | self._steering.state() | self._mode.state()
@@ -207,6 +197,21 @@ class Checkpointer:
         self.last, self._steered_at = checkpoint, self._steering.version
         self.mark_saved()
         self._learner.losses_since_save = 0
+
+
+def save_replay_if_room(plan: Plan, folder: RunFolder, learner: "LearnerHandle | Learner") -> None:
+    # With true, every checkpoint has saved it already.
+    if getattr(plan.settings, "save_replay", False) is not None:
+        return
+    size, disk = learner.replay_bytes(), shutil.disk_usage(folder.path).free - SPARE_BYTES
+    if size > min(disk, psutil.virtual_memory().available / REPLAY_COPIES):
+        log.warning("There is no room to save the replay, which takes %.1f GB.", size / 1e9)
+        return
+    try:
+        if size and (replay := learner.replay()):
+            checkpoints.save_replay(folder.path, replay)
+    except RunError as error:
+        log.warning("The replay was not saved. %s", error)
 
 
 def _holds_nan(value: Any) -> bool:

@@ -17,6 +17,7 @@ from rollout.episodes import Episode, RolloutStats, refuse_crashes
 # for each of the first 50 batches, and about 75 more for each tenfold after them.
 GROWTH_PER_LINE = 1 / 25
 STAGES = "stepping_s", "acting_s", "shipping_s", "learning_s"
+FEWEST_FOR_BEST = 30
 
 
 class Metrics:
@@ -58,9 +59,13 @@ class Metrics:
         self.updates, self.version = report.updates, report.version
 
     def is_best(self, score: float | None) -> bool:
-        """Whether no checkpoint so far had a higher score: by default, the mean recent return."""
+        """Whether no checkpoint so far had a higher score: by default, the mean recent return.
+
+        A few episodes may be lucky ones, and set no score to beat.
+        """
         if score is None:
-            score = fmean(self.recent.returns) if self.recent.returns else -math.inf
+            returns = self.recent.returns
+            score = fmean(returns) if len(returns) >= FEWEST_FOR_BEST else -math.inf
         self.best = max(self.best, score)
         return bool(score == self.best)
 

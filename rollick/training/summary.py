@@ -37,12 +37,16 @@ def summarize(env_spec: EnvSpec, played: Sequence[Episode]) -> dict[str, Any]:
 
 def info_means(infos: Iterable[Mapping[str, float] | None]) -> dict[str, float]:
     """Each key's mean over the episodes that gave it. A flag, which is only ever 0 or 1, is false
-    where it is missing, so its mean is its share of all episodes.
+    where it is missing, so its mean is its share of all episodes. Another number that some episodes
+    lack also gets the share that gave it.
     """
     infos, found = list(infos), defaultdict(list)
     for key, value in (item for info in infos if info for item in info.items()):
         found[key].append(value)
-    return {
-        f"info_{key}": sum(values) / len(infos) if set(values) <= {0, 1} else fmean(values)
-        for key, values in sorted(found.items())
-    }
+    means = {}
+    for key, values in sorted(found.items()):
+        is_flag = set(values) <= {0, 1}
+        means[f"info_{key}"] = sum(values) / len(infos) if is_flag else fmean(values)
+        if not is_flag and len(values) < len(infos):
+            means[f"info_{key}_given"] = len(values) / len(infos)
+    return means

@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from rollick.config import env_roles
+from rollick.config import credentials, env_roles
 from rollick.config.env_settings import short_name, task_of
 from rollick.loading import shipping, stored_code, user_code
 from rollick.loading.environments import EnvSource
@@ -41,7 +41,9 @@ def _names(opponents: Sequence[str | None] | None) -> list[str | None]:
 def contents(
     source: EnvSource, env_files: Sequence[str], opponents: Sequence[Script | Checkpoint]
 ) -> int:
-    """A checksum of the user's code and data that a task is made of, and of opponents' weights."""
+    """A checksum of the user's code and data that a task is made of, of the numbers that it takes
+    from environment variables, and of opponents' weights.
+    """
     maker = getattr(source.target, "entry_point", source.target)
     callables = [maker, *(wrap.args[0] for wrap in source.wrappers)]
     callables += [one.policy for one in opponents if isinstance(one, Script) and one.policy]
@@ -50,6 +52,8 @@ def contents(
         checksum = zlib.crc32(text, checksum)
     for file in sorted(shipping.data_files(env_files)[1]):
         checksum = zlib.crc32(file.read_bytes(), checksum)
+    for number in credentials.numbers_read([source.args, source.wrappers]):
+        checksum = zlib.crc32(repr(number).encode(), checksum)
     for opponent in opponents:
         if isinstance(opponent, Checkpoint):
             for array in opponent.learner["model"].values():

@@ -254,9 +254,13 @@ class Trainer:
     def _change_envs(self) -> None:
         self.metrics.epoch = self.steering.epoch
         self.metrics.forget_episodes()
-        if not self.plan.settings.eval.every_steps:  # returns in another environment do not compare
-            self.metrics.best = -math.inf
+        self._forget_best_return()
         self.worker_pool.tell("change_env", self.steering.source, self.steering.epoch)
+
+    def _forget_best_return(self) -> None:
+        """Returns in another environment do not compare. Evaluation's does not change."""
+        if not self.plan.settings.eval.every_steps:
+            self.metrics.best = -math.inf
 
     def set(self, key: str, value: Any) -> None:
         if not self.steering.set(key, value):
@@ -276,6 +280,7 @@ class Trainer:
         results = [result for answer in pool.answers(asked) for result in answer]
         if stored:
             self.steering.add_call(stored)
+            self._forget_best_return()
             for worker in pool.starting.values():
                 self.runtime.call(worker.handle, "obey", "call_envs", call, keep)
         return results

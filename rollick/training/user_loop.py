@@ -16,6 +16,7 @@ from rollick.loading import trust
 from rollick.store import checkpoints
 from rollick.store import folder as run_folder
 from rollick.store.paths import Place, config_path
+from rollick.training.checkpointing import save_replay_if_room
 from rollick.training.metrics import Metrics
 from rollick.training.plan import Plan
 from rollick.training.play_mode import PlayMode
@@ -98,8 +99,10 @@ class UserLoop:
             self._plan.is_self_play or self._metrics.is_best(None)
         )
         self._mode.update(self._metrics.sent, partial(self._try_sampling, learner), last=False)
-        checkpoint = self._plan.checkpoint(learner.state(), self._metrics.state())
+        counters = self._metrics.state() | self._mode.state()
+        checkpoint = self._plan.checkpoint(learner.state(), counters)
         saved.folder.save(replace(checkpoint, greedy=self._mode.greedy), best)
+        save_replay_if_room(self._plan, saved.folder, learner)
         saved.best = self._metrics.best
 
     def _try_sampling(self, learner: "Learner", trial: Trial) -> bool | None:

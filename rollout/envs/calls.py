@@ -6,6 +6,7 @@ quadratic time. Nothing says whether a method sets a value or adds to it, so tha
 
 import hashlib
 import io
+import threading
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -26,6 +27,8 @@ SUBJECTS: tuple[Callable[[tuple[Any, ...]], Hashable], ...] = (
     lambda args: repr(args[:-1]),
     lambda args: repr([list(one) for one in args if isinstance(one, dict)]),
 )
+# These cannot be pickled, and hold nothing of a simulation.
+STATELESS = io.IOBase, type(threading.Lock()), type(threading.RLock())
 
 
 class _Unreadable(Exception):
@@ -80,7 +83,7 @@ def _state(env: Any) -> State:
     layers, state = unwrapped(env), {}
     for depth, layer in enumerate(layers):
         for name, value in getattr(layer, "__dict__", {}).items():
-            if isinstance(value, io.IOBase) or any(value is other for other in layers):
+            if isinstance(value, STATELESS) or any(value is other for other in layers):
                 continue
             try:
                 state[depth, name] = hashlib.sha256(cloudpickle.dumps(value)).digest()

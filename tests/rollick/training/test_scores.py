@@ -12,8 +12,10 @@ from gymnasium import spaces
 import rollick
 from rollick.store import checkpoints
 from rollick.training.recent_episodes import RecentEpisodes
+from rollick.training.summary import info_means
 from rollout.episodes import Episode, RolloutStats, UnderWay
-from tests.helpers import ENVS, metrics, small, train
+from tests.envs import Counter
+from tests.helpers import ENVS, metrics, parts, rounds, small, train
 
 GAME = f"{ENVS}:Turns"
 SIMULATOR = """
@@ -149,8 +151,8 @@ def test_an_edited_simulator_is_another_task_unless_only_comments_change(tmp_pat
         (tmp_path / name).mkdir()
         (tmp_path / name / "sim.py").write_text(SIMULATOR.format(comment=name, **text))
     run = tmp_path / "run"
-    before = train(run, "dqn", f"{tmp_path}/a/sim.py:make").metrics["steps"]
-    last = rollick.resume(run, steps=before + 30, env=f"{tmp_path}/b/sim.py:make").metrics
+    before = train(run, "dqn", f"{tmp_path}/a/sim.py:make", 120).metrics["steps"]
+    last = rollick.resume(run, steps=before + 120, env=f"{tmp_path}/b/sim.py:make").metrics
     assert last["return_mean"] == 3 * reward
     assert checkpoints.best(run).counters["best"] == 3 * reward
     assert ("so it is refilled" in caplog.text) == (reward != 1)
@@ -215,3 +217,46 @@ def test_values_are_those_of_the_present_stage(prioritized, tmp_path):
     settings |= {"updates_per_step": 1, "curriculum": stages}
     train(tmp_path, "dqn", f"{ENVS}:Counter", 1000, **settings)
     assert rollick.load(tmp_path).value([0]) == pytest.approx(1, abs=0.2)
+
+
+def test_a_few_lucky_episodes_set_no_score_to_beat(tmp_path):
+    settings = {"envs_per_worker": 1, "unroll": 4, "minibatch": 4, "checkpoint_every_steps": 4}
+    train(tmp_path, "a2c", partial(Lucky, 3), 200, **settings)
+    assert checkpoints.best(tmp_path).counters["best"] < 0.2
+
+
+class Lucky(Counter):
+    """Only its first episodes pay."""
+
+    def __init__(self, lucky):
+        super().__init__(1)
+        self.lucky = lucky
+
+    def step(self, action):
+        self.reward, self.lucky = float(self.lucky > 0), self.lucky - 1
+        return super().step(action)
+
+
+def test_a_number_from_a_variable_belongs_to_the_task(tmp_path, monkeypatch):
+    settings = {"env_args.reward": {"$env": "PAY"}, "eval.every_steps": 50}
+    monkeypatch.setenv("PAY", "10")
+    train(tmp_path, "ppo", f"{ENVS}:Counter", **settings)
+    monkeypatch.setenv("PAY", "1")
+    rollick.resume(tmp_path, steps=200)
+    assert checkpoints.best(tmp_path).counters["best"] == 3
+
+
+def test_a_number_that_some_episodes_lack_comes_with_their_share():
+    infos = [{"crashes": 2, "won": 1}, {}, None, {"crashes": 4}]
+    assert info_means(infos) == {"info_crashes": 3, "info_crashes_given": 0.5, "info_won": 0.25}
+
+
+@pytest.mark.parametrize("size", [100, 5000])
+def test_a_loops_replay_is_saved_and_goes_on_at_another_size(size, tmp_path, caplog):
+    worker, learner = parts("dqn", f"{ENVS}:Counter")
+    rounds(worker, learner, 20)
+    settings = {"replay_size": size, "warmup": 100}
+    last = rollick.resume(
+        rollick.save(learner, tmp_path), steps=learner.steps + 20, settings=settings
+    )
+    assert last.metrics["updates"] > learner.updates and "The replay" not in caplog.text

@@ -1,7 +1,5 @@
 """The calls that an environment gets which is made anew for each episode."""
 
-import threading
-
 import pytest
 
 import rollick
@@ -53,7 +51,7 @@ def test_only_calls_that_later_ones_overwrite_are_left_out(calls, kept):
 
 def test_all_calls_stay_where_some_state_cannot_be_read():
     def connected():
-        (env := Tuned()).connection = threading.Lock()
+        (env := Tuned()).connection = (answer for answer in ())
         return env
 
     calls = [("pay", (1,)), ("pay", (2,))]
