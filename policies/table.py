@@ -16,7 +16,10 @@ from policies.errors import UsageError, nearest
 # The keys of an observation or an action that has both kinds of column.
 NUMBERS, CATEGORIES = "numbers", "categories"
 MOST_SHOWN = 12
-FLAGS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+FLAGS = dict.fromkeys(("1", "true", "t", "yes", "y"), True)
+FLAGS |= dict.fromkeys(("0", "false", "f", "no", "n"), False)
+# What databases and pandas write for a missing value.
+NO_VALUE = "NaN", "nan", "NULL", "null", "None", "N/A", "n/a", "#N/A", "<NA>", r"\N"
 WHOLE_AS_FLOAT = re.compile(r"^(-?\d+)\.0+$")
 FLAG_FIX = "Give 1 or 0, true or false, or yes or no."
 
@@ -34,6 +37,17 @@ def _as_number(value: Any) -> Decimal | None:
     with suppress(InvalidOperation):
         return Decimal(str(value).replace(",", "."))
     return None
+
+
+def _is_read_as(label: Any, value: Any) -> bool:
+    """pandas reads the labels `007` and `0.50` as numbers, and `NA` and `None` as NaN."""
+    if isinstance(value, float) and np.isnan(value):
+        return label in (*NO_VALUE, "NA")
+    if (number := _as_number(label)) is None:
+        return False
+    # A float32 column's 0.1 comes out of a DataFrame as 0.10000000149.
+    is_widened = isinstance(value, float) and value % 1 != 0 and float(np.float32(number)) == value
+    return is_widened or number == _as_number(value)
 
 
 def listed(values: Sequence[Any]) -> str:
@@ -55,9 +69,8 @@ class Column:
     def index(self, value: Any) -> int:
         if (index := self._indices.get(folded(value))) is not None:
             return index
-        # A program that reads the same file turns `007` or `0.50` into a number.
-        if not isinstance(value, str) and (number := _as_number(value)) is not None:
-            equal = [at for at, own in enumerate(self.values) if _as_number(own) == number]
+        if not isinstance(value, str):
+            equal = [at for at, own in enumerate(self.values) if _is_read_as(own, value)]
             if len(equal) == 1:
                 return equal[0]
         raise UsageError(

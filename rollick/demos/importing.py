@@ -1,6 +1,8 @@
 """`rollick import`: turns a table with one row for each step into a file of episodes."""
 
+import bisect
 import dataclasses
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -11,9 +13,9 @@ from policies.errors import UsageError
 from policies.roles import Roles
 from policies.spaces import read_spec
 from policies.spec import EnvSpec, Spec
-from policies.table import WHOLE_AS_FLOAT, Column, Table, folded, listed, nested
+from policies.table import NO_VALUE, WHOLE_AS_FLOAT, Column, Table, folded, listed, nested
 from rollick.demos import file
-from rollick.demos.table_columns import USUAL_CHOICES, Values, own_values, sort_key
+from rollick.demos.table_columns import LARGEST_EXACT, USUAL_CHOICES, Values, own_values, sort_key
 from rollick.demos.table_file import Piece, TableFile, matches
 from rollick.demos.table_spaces import spaces_of
 from rollick.store import places
@@ -92,7 +94,7 @@ class _Steps:
                 values.add(pieces[name])
             for name, chunks in flags.items():
                 chunks.append(pieces[name].flags())
-            ids += [pieces[name].text() for name in names["episode"]]
+            ids += [_ids(pieces[name]) for name in names["episode"]]
             times += [_times(pieces[name]) for name in names["time"]]
             rows.append(pieces[names["reward"][0]].rows)
         if not rows:
@@ -114,7 +116,7 @@ class _Steps:
         episodes = np.concatenate([chunk.indices.to_numpy() for chunk in coded.chunks])
         spelled = coded.chunks[-1].dictionary
         # As `folded`, which would take seconds for millions of ids.
-        alike = compute.utf8_lower(compute.utf8_normalize(spelled, "NFD"))
+        alike = compute.utf8_lower(compute.utf8_normalize(spelled, "NFKD"))
         alike = compute.replace_substring_regex(alike, WHOLE_AS_FLOAT.pattern, r"\1")
         first = alike.dictionary_encode().indices.to_numpy()
         if len(twins := np.flatnonzero(first != np.arange(len(first)))):
@@ -131,8 +133,14 @@ class _Steps:
         """Both are sorted. Rows may share a clock's time if the file has their episode in order."""
         continues = episodes[1:] == episodes[:-1]
         out_of_order = np.isin(episodes, episodes[1:][continues & (np.diff(self.order) < 0)])
-        is_counted = time[(self.lengths.cumsum() - self.lengths)[episodes]] <= 1
-        repeats = continues & (time[1:] == time[:-1]) & (out_of_order | is_counted)[1:]
+        ties = continues & (time[1:] == time[:-1])
+        # Joined logs that were then sorted count from 0 or 1, and no step of an episode has more
+        # rows than the step before it. A clock's ties fall anywhere.
+        starts = np.flatnonzero(np.append(True, ~ties))
+        grows = np.diff(np.diff(starts, append=len(time))) > 0
+        is_clock = (grows & continues[starts[1:] - 1]).any()
+        is_counted = (time[(self.lengths.cumsum() - self.lengths)[episodes]] <= 1) & ~is_clock
+        repeats = ties & (out_of_order | is_counted)[1:]
         if repeats.any():
             at = repeats.argmax()
             self._refuse(
@@ -231,23 +239,39 @@ def _combinations(chosen: np.ndarray) -> tuple[tuple[int, ...], ...]:
     return tuple(sorted(zip(*found.to_pydict().values(), strict=True)))
 
 
+def _ids(piece: Piece) -> Any:
+    """As text. Ids that are missing or rounded would join the rows of different episodes."""
+    text = piece.text()
+    piece.refuse(compute.is_in(text, pa.array(NO_VALUE)), "Give the id of its episode.")
+    if pa.types.is_floating(piece.values.type):
+        is_rounded = np.abs(piece.values.cast(pa.float64()).to_numpy()) >= LARGEST_EXACT
+    else:
+        is_rounded = matches(text, r"^\d([.,]\d{1,5})?E\+[1-9]\d$")  # as a spreadsheet shows it
+    piece.refuse(is_rounded, "That id may have lost its last digits. Export the ids as text.")
+    return compute.utf8_normalize(text, "NFD")
+
+
 def _times(piece: Piece) -> np.ndarray:
     """Numbers that sort as the times do. Whole ones stay exact, however large."""
-    values = piece.values
     if piece.kind() == "number":
         try:
-            return values.cast(pa.int64()).to_numpy()
+            return piece.values.cast(pa.int64()).to_numpy()
         except pa.ArrowInvalid:
             return piece.numbers()
-    text = piece.text()
-    for zone in (None, "UTC"):
-        try:
-            return text.cast(pa.timestamp("ns", zone)).cast(pa.int64()).to_numpy()
-        except pa.ArrowInvalid:
-            continue
-    is_iso = matches(text, r"^\d{4}-\d\d-\d\d([ T]\d\d(:\d\d|$)|$)")
+    text = compute.replace_substring(piece.text(), "/", "-")
+    if (times := _iso_times(text)) is not None:
+        return times
+    # pyarrow does not say which value it could not read.
+    at = bisect.bisect(range(len(text)), False, key=lambda n: _iso_times(text[: n + 1]) is None)
     problem = "Give numbers, or times such as 2026-03-31 14:05:00, all with a zone or all without."
-    raise piece.bad(int(is_iso.argmin()), problem)
+    raise piece.bad(at, problem)
+
+
+def _iso_times(text: Any) -> np.ndarray | None:
+    for zone in (None, "UTC"):
+        with suppress(pa.ArrowInvalid):
+            return text.cast(pa.timestamp("ns", zone)).cast(pa.int64()).to_numpy()
+    return None
 
 
 def _with_mask(

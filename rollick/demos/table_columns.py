@@ -8,13 +8,14 @@ import pyarrow as pa
 
 from policies.errors import UsageError
 from policies.table import Column, folded
-from rollick.demos.table_file import FORMATTED, NUMBER, Kind, Piece, matches
+from rollick.demos.table_file import FORMATTED, MEASURED, NUMBER, Kind, Piece, matches
 
 MOST_CATEGORIES = 1000
 # More whole numbers than this are as likely to be amounts as choices.
 USUAL_CHOICES = 32
 # Beyond this, a float64 no longer holds each whole number.
 LARGEST_EXACT = 2**53
+TRUTH = r"(?i)^(true|false|yes|no|[tfyn])$"
 MISSING = r"(?i)^(#?n/?a|nan|null|[\p{Pd}?]+)$"
 
 
@@ -34,7 +35,16 @@ class Values:
         self.chunks.append(self._numbers(piece) if self.kind == "number" else self._codes(piece))
 
     def _numbers(self, piece: Piece) -> np.ndarray:
-        numbers = piece.numbers()
+        is_text = pa.types.is_string(piece.values.type)
+        if self.role == "reward" and is_text and matches(piece.values, TRUTH).all():
+            return piece.flags().astype(float)
+        numbers = piece.numbers(may_be_labels=self.role != "reward")
+        if self.role == "action" and is_text and not self.is_forced:
+            piece.refuse(
+                matches(piece.values, r"^0\d+$"),
+                "If it is a code that keeps its zeros, name the column in --categories. If it is "
+                "an amount, name it in --continuous.",
+            )
         is_large = np.abs(numbers) >= LARGEST_EXACT
         if self.role != "reward" and not self.is_forced and is_large.any():
             is_id = is_large & matches(text := piece.text(), r"^[-+]?\d+$")
@@ -54,11 +64,13 @@ class Values:
             )
             is_amount = matches(coded.dictionary, FORMATTED)
             is_other = ~is_amount & ~matches(coded.dictionary, MISSING)
-            if is_amount.sum() > USUAL_CHOICES or not (self.spelled or is_other.any()):
+            is_measured = is_amount | matches(coded.dictionary, MEASURED)
+            if is_measured.sum() > USUAL_CHOICES or not (self.spelled or is_other.any()):
                 piece.refuse(
-                    is_amount[indices],
-                    "Save amounts as plain numbers, with no unit or separator of thousands. If "
-                    "these are only labels, name the column in --categories.",
+                    is_measured[indices],
+                    "Save amounts as plain numbers, with no unit or separator of thousands, and "
+                    "dates as numbers too. If these are only labels, name the column in "
+                    "--categories.",
                 )
         for index, value in enumerate(labels := coded.dictionary.to_pylist()):
             if folded(value) not in self.codes:

@@ -20,15 +20,18 @@ from policies.table import FLAG_FIX, FLAGS, folded, listed
 MOST_TITLE_LINES = 20
 BLOCK_BYTES, PARQUET_ROWS = 2**22, 2**17
 BYTES = pa.binary(), pa.large_binary()
-NUMBER = r"^[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?$"
+STRINGS = pa.string(), pa.large_string(), pa.string_view()
+NUMBER = r"^[-+\x{2212}]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?$"
 # A number as a spreadsheet shows it: with a currency, a unit or separators of thousands.
 FORMATTED = (
     r"^[-+\x{2212}(]?(\p{Lu}{0,2}\p{Sc}|\p{Lu}{3}\pZ)?\pZ*[-\x{2212}]?"
-    r"\d+([.,'\x{2019}\pZ]\d{2,3})*([.,]\d+)?"
+    r"[.,]?\d+([.,'\x{2019}\pZ]\d{2,3})*([.,]\d+)?"
     r"(\pZ*[\p{Sc}%]|\pZ\pL{1,3})?[-)]?$"
 )
+# With any unit, or a date. A few such values are labels, as 4G and 5G are.
+MEASURED = r"^[-+]?\d+([.,]\d+)?\pZ*[\pL°][\pL/²³]*$|^\d{4}-\d\d-\d\d([ T]|$)"
 # Its mark may separate thousands.
-THOUSANDS = r"^[-+]?[1-9]\d{0,2}[.,]\d{3}$"
+THOUSANDS = r"^[-+\x{2212}]?[1-9]\d{0,2}[.,]\d{3}$"
 TWO_MEANINGS = {
     ",": "If the comma separates thousands, save the file without such separators. Only if it is "
     "a decimal mark, add --decimal-comma, and use no decimal point.",
@@ -67,13 +70,16 @@ class Piece(NamedTuple):
             return "number" if any(is_a(self.values.type) for is_a in types) else "text"
         return "number" if matches(self.values, NUMBER).any() else "text"
 
-    def numbers(self) -> np.ndarray:
+    def numbers(self, may_be_labels: bool = False) -> np.ndarray:
         values, fix = self.values, "Give a finite number"
+        self.refuse(_is_empty(values), f"{fix}.")
         if pa.types.is_string(values.type):
+            values = compute.replace_substring(values, "\N{MINUS SIGN}", "-")
             if self.file.decimal_comma:
                 self.file.note_marks(self)
                 values = compute.replace_substring(values, ",", ".")
-            fix += " with no unit or separator, or name a column of labels in --categories"
+            fix += " with no unit or separator"
+            fix += ", or name a column of labels in --categories" if may_be_labels else ""
         try:
             numbers = values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
@@ -204,6 +210,8 @@ class TableFile:
             column = column.dictionary_decode()
         if isinstance(column.type, pa.BaseExtensionType):
             return self._plain(name, column.storage)
+        if pa.types.is_duration(column.type):
+            raise UsageError(f"In {self.shown}, `{name}` holds durations. Save them as seconds.")
         if column.type == pa.binary(16):
             column = pa.array([x and str(uuid.UUID(bytes=x)) for x in column.to_pylist()], "string")
         elif pa.types.is_fixed_size_binary(column.type) or column.type in BYTES:
@@ -211,8 +219,8 @@ class TableFile:
                 column = column.cast(pa.string())
             except pa.ArrowInvalid:
                 raise UsageError(f"In {self.shown}, `{name}` holds bytes. Save text.") from None
-        if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
-            return compute.utf8_trim_whitespace(column).cast(pa.string()).fill_null("")
+        if column.type in STRINGS:
+            return compute.utf8_trim_whitespace(column.cast(pa.string())).fill_null("")
         return column
 
     def note_marks(self, piece: Piece) -> None:

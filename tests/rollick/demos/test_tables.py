@@ -11,6 +11,7 @@ import pytest
 from pyarrow import csv, parquet
 
 import rollick
+from policies.table import Column
 from rollick.demos import file, fitting, table_file
 from rollick.demos.importing import import_table
 from rollick.tools.export import export
@@ -68,6 +69,10 @@ SAVED = {
     "title with a mark": "\ufeffshop;;;\n" + CLEAN.replace(",", ";"),
     "blank rows": CLEAN.replace("\n2026-01-03", "\n\n,,,,,,,,,,\n2026-01-03") + "\n\n",
     "spaces and quotes": CLEAN.replace(",", " , ").replace(" , 7 , ", ',"7",'),
+    "minus signs": CLEAN.replace(",-1,", ",\N{MINUS SIGN}1,"),
+    "dates with slashes": CLEAN.replace("2026-01-", "2026/01/"),
+    "flags as letters": CLEAN.replace("0,1,1,1,0", "0,t,Y,y,f"),
+    "an id's accent": CLEAN.replace(",b,", ",\u00e9,", 1).replace(",b,", ",e\u0301,"),
     "letter case": CLEAN.replace("summer,buy", "SUMMER,Buy").replace(
         "0,1,1,1,0", "0,TRUE,yes,1,No"
     ),
@@ -121,6 +126,13 @@ def test_an_accent_is_one_category_however_it_is_encoded(tmp_path):
         (CLEAN, {"episode": None, "terminated": None, "ends": "cut"}, "each row is an episode"),
         (CLEAN.replace("02,b,", "02,B,"), {}, "row 6, column `shop` has 'B'.* has 'b'"),
         (CLEAN.replace("03,a", "02,a"), {}, "row 5, column `day` repeats the time of row 2"),
+        (CLEAN.replace("01-03", "02-30"), {}, "row 5, column `day` has '2026-02-30'"),
+        (CLEAN.replace("01-03", "01-03T10:00Z"), {}, "row 5, column `day`.*all with a zone"),
+        (CLEAN.replace(",b,", ",NULL,"), {}, "row 4, column `shop`.*Give the id"),
+        (CLEAN.replace(",b,", ",1.23457E+17,"), {}, "row 4, column `shop`.*lost its last digits"),
+        (CLEAN.replace("02,b,", "02,\uff42,"), {}, "row 6, column `shop`.*spell them alike"),
+        (CLEAN.replace(",7,", ",,"), {}, r"`stock` is empty. Give a finite number\.$"),
+        (CLEAN.replace(",-1,", ",(1),"), {}, r"`profit`.*no unit or separator\.$"),
         (CLEAN, {"reward": "p*"}, "--reward takes one column"),
     ],
 )
@@ -161,6 +173,9 @@ def test_joined_logs_are_refused_and_interleaved_ones_are_not(tmp_path):
     assert small(tmp_path / "a", by_time, **options)[1].first.sum() == 3
     same_second = [(0, 0, 1, e, 1700000000 + t // 2) for t in range(4) for e in range(3)]
     assert small(tmp_path / "b", same_second, time="t", **options)[1].first.sum() == 3
+    elapsed = [(k, 0, 1, e, t) for e in range(3) for k, t in enumerate([0, 0, 3, 4, 4])]
+    seen = small(tmp_path / "c", elapsed, time="t", **options)[1].obs["observation"]
+    assert seen.ravel().tolist() == [0, 1, 2, 3, 4, 4] * 3
 
 
 @pytest.mark.parametrize(
@@ -187,13 +202,60 @@ def test_a_number_has_one_meaning_or_is_refused(delimiter, x, r, read, tmp_path)
         assert found.item() == pytest.approx(read, abs=1e-6)
 
 
-@pytest.mark.parametrize("form", ["${}.50", "{},50 €", "{}%", "{} 200", "{},250.50", "{} kg"])
+@pytest.mark.parametrize(
+    "form", ["${}.50", "{},50 €", "{}%", "{} 200", "{},250.50", "{} kg", "$.{}5"]
+)
 def test_amounts_are_not_taken_for_categories(form, tmp_path):
     rows = [(f'"{form.format(k)}"', 0, 1) for k in (1, 2)] + [("N/A", 0, 1)]
     with pytest.raises(rollick.UsageError, match=r"row 2, column `x`.*Save amounts as plain"):
         small(tmp_path, rows)
     assert len(small(tmp_path / "a", rows, categories="x")[0].observation[0].values) == 3
     assert len(small(tmp_path / "b", [*rows, ("none", 0, 1)])[0].observation[0].values) == 4
+
+
+@pytest.mark.parametrize("form", ["{}ms", "{}.5 km/h", "{}°C", "20{:02}-01-01"])
+def test_many_measurements_are_not_taken_for_categories(form, tmp_path):
+    rows = [(form.format(k), 0, 1) for k in range(33)]
+    with pytest.raises(rollick.UsageError, match=r"row 2, column `x`.*Save amounts as plain"):
+        small(tmp_path, rows)
+    assert len(small(tmp_path / "a", rows[1:])[0].observation[0].values) == 32
+    assert len(small(tmp_path / "b", rows, categories="x")[0].observation[0].values) == 33
+
+
+def test_a_reward_may_be_true_or_false(tmp_path):
+    rows = small(tmp_path, [(0, 0, "True"), (0, 0, "False")])[1]
+    assert rows.reward[rows.live].tolist() == [1, 0]
+
+
+def test_codes_do_not_lose_their_zeros(tmp_path):
+    rows = [(0, "1", 1, "1"), (0, "01", 1, "01")]
+    with pytest.raises(rollick.UsageError, match=r"row 3, column `a`.*--categories.*--continuous"):
+        small(tmp_path, rows)
+    table, steps = small(tmp_path, rows, categories="a", episode="e", ends="terminated")
+    assert table.action[0].values == ("01", "1") and steps.first.sum() == 2
+
+
+def test_a_label_is_found_as_pandas_reads_it(tmp_path):
+    region = small(tmp_path, [("EU", 0, 1), ("NA", 0, 1)])[0].observation[0]
+    assert list(map(region.index, pd.read_csv(tmp_path / "table.csv")["x"])) == [0, 1]
+    assert list(map(Column("x", ("0.1", "0.2")).index, pd.Series([0.2], dtype="float32"))) == [1]
+    for values in ("EU", "US"), ("NA", "None"):
+        with pytest.raises(rollick.UsageError, match="has no nan"):
+            Column("x", values).index(float("nan"))
+
+
+def test_parquet_types_are_read_or_named(tmp_path):
+    def read(**columns):
+        parquet.write_table(pa.table({"x": [1], "a": [1], "r": [1], "e": [1]} | columns), path)
+        return import_table(str(path), str(tmp_path / "data"), False, "terminated", **options)
+
+    path, options = tmp_path / "t.parquet", dict.fromkeys(COLUMNS)
+    options |= {"observation": "x", "action": "a", "reward": "r", "episode": "e"}
+    with pytest.raises(rollick.UsageError, match="`x` holds durations"):
+        read(x=pa.array([1], pa.duration("s")))
+    with pytest.raises(rollick.UsageError, match="lost its last digits"):
+        read(e=[1e17])
+    assert "Observed numbers: x." in read(x=pa.array(["1"], pa.string_view()))
 
 
 def test_many_whole_numbers_as_the_action_are_asked_about(tmp_path):
@@ -242,7 +304,7 @@ def test_the_agent_speaks_in_the_tables_columns_and_values(tmp_path):
     assert agent.act(row | {"can_sell": "0.0", "can_buy": " No"})[0]["order"] == "wait"
     for wrong, message in (
         (row | {"can_sell": float("nan")}, "`can_sell` has nan. Give 1 or 0"),
-        (row | {"can_sell": "n"}, "`can_sell` has 'n'"),
+        (row | {"can_sell": "x"}, "`can_sell` has 'x'"),
         ({"season": "winter", "stock": 1, "can_sell": 0}, "lacks the column `can_buy`"),
         (row | {"Season": "fall"}, "one of: summer, winter"),
         (row | {"stock": "many"}, "`stock` needs a finite number"),
