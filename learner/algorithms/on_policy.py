@@ -22,7 +22,6 @@ from learner.inputs import (
     split_columns,
     take_rows,
     team_outcome,
-    unbind_tree,
 )
 from learner.returns import Lambda, across_episodes, gae, value_offset, vtrace
 from learner.schedules import Schedule
@@ -204,19 +203,14 @@ class OnPolicyUpdate(Update):
         return advantage, target, value
 
     def learn_epochs(self, batch: Minibatch, epochs: int = 1) -> Epoch:
-        """Calls `learn` with each of `minibatches`, for each epoch."""
+        """Calls `learn` with each minibatch of each epoch."""
         return [stats for stack in self._stacks(batch, epochs) for stats in self.learn_each(stack)]
 
-    def minibatches(self, batch: Minibatch) -> Iterator[Minibatch]:
-        """One epoch of shuffled rows, or with memory of shuffled columns.
-
-        The last minibatch is padded with rows from the first, to keep its shape.
-        """
-        for stack in self._stacks(batch, 1):
-            yield from unbind_tree(stack, len(next(iter(stack.values())).live))
-
     def _stacks(self, batch: Minibatch, epochs: int) -> Iterator[Minibatch]:
-        """Those minibatches, several at a time: `[count, N, ...]`."""
+        """Minibatches of shuffled rows, or with memory of shuffled columns: `[count, N, ...]`.
+
+        An epoch's last minibatch is padded with rows from its first, to keep its shape.
+        """
         live = next(iter(batch.values())).live
         length, envs = live.shape[:2]
         if self.settings.minibatch >= length * envs:  # there is nothing to shuffle

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from learner import losses
-from learner.algorithms.base import TEAM, Context, Delivery, Samples
+from learner.algorithms.base import TEAM, Context, Samples
 from learner.algorithms.on_policy import OnPolicyConfig, OnPolicyUpdate
 from learner.inputs import mean_where
 from learner.schedules import linear
@@ -29,16 +29,6 @@ class PPO(OnPolicyUpdate):
 
     def __init__(self, context: Context, settings: PPOConfig, vtrace: bool = False) -> None:
         super().__init__(context, settings, vtrace)
-
-    def update(self, delivery: Delivery) -> None:
-        batch = self.with_targets(delivery.rows, adapt=True)
-        # A KL target is checked after each epoch. Otherwise all epochs are shuffled in one go.
-        at_once = self.settings.epochs if self.settings.target_kl is None else 1
-        for _ in range(self.settings.epochs // at_once):
-            epoch = self.learn_epochs(batch, at_once)
-            if self.passes_target_kl(epoch):
-                break
-        self.adapt_lr(epoch)
 
     def loss(self, group: str, samples: Any) -> tuple[Tensor, Stats]:
         settings = self.settings
