@@ -288,8 +288,13 @@ class RslRlVector(Simulator):
 
     def __init__(self, env: Any) -> None:
         super().__init__(env)
-        obs = snapshot(self._view(*self._observations()).obs)
-        self.observation_space = _space_around(obs)
+        if isinstance(obs := env.get_observations(), tuple):
+            raise UsageError(
+                f"{type(env).__name__}.get_observations() returns a tuple, as before rsl_rl 3. "
+                "Return only the observations there and from step(), as one tensor or as a dict "
+                "of groups such as {'policy': ..., 'critic': ...}."
+            )
+        self.observation_space = _space_around(snapshot(obs))
         self._needed: set[Any] = set()  # the groups that a final observation must have
         self.action_space = spaces.Box(-np.inf, np.inf, (int(env.num_actions),))
         for name in ("action_space", "single_action_space"):
@@ -335,9 +340,7 @@ class RslRlVector(Simulator):
         self._seed(seed)
         if hasattr(self.env, "reset"):
             self.env.reset()
-        obs, extras = self._observations()
-        view = self._view(obs, extras)
-        return View(self._opening(view.obs), snapshot(view.mask))
+        return View(self._opening(self.env.get_observations()))
 
     def midway(self) -> np.ndarray | None:
         if hasattr(self.env, "reset"):
@@ -348,8 +351,7 @@ class RslRlVector(Simulator):
         obs, reward, done, extras = _four(self.env.step(self._given(action)))
         done, extras = read_flag_array("dones", done, self.count), read_info(extras)
         truncated = done & read_flag_array("time_outs", extras.get("time_outs"), self.count)
-        view = View(*map(snapshot, self._view(obs, extras)))
-        stepped = Stepped(view, snapshot(reward), done & ~truncated, truncated)
+        stepped = Stepped(View(snapshot(obs)), snapshot(reward), done & ~truncated, truncated)
         if not done.any():
             return stepped
         own = {key: value for key, value in extras.items() if key != "time_outs"}
@@ -364,19 +366,7 @@ class RslRlVector(Simulator):
         truncated = done & (False if time_outs is None else time_outs.flatten() != 0)
         final = None if (last := self._final(own)) is None else View(last)
         own.pop("final_obs", None)
-        return RawStep(self._view(obs, own), reward, done & ~truncated, truncated, final, own)
-
-    def _observations(self) -> tuple[Any, Mapping[str, Any]]:
-        returned = self.env.get_observations()
-        return (
-            (returned[0], read_info(returned[1])) if isinstance(returned, tuple) else (returned, {})
-        )
-
-    def _view(self, obs: Any, extras: Mapping[str, Any]) -> View:
-        """Before version 3, the groups other than the policy's came in the extras."""
-        if not isinstance(obs, Mapping) and "critic" in extras.get("observations", ()):
-            obs = {"policy": obs, "critic": extras["observations"]["critic"]}
-        return View(obs, extras.get(MASK_KEY))
+        return RawStep(View(obs), reward, done & ~truncated, truncated, final, own)
 
 
 # By an attribute that only this protocol has. Isaac Lab's rsl_rl wrapper also has Gymnasium's.

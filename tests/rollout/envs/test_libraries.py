@@ -56,6 +56,15 @@ def test_rsl_rls_groups_go_to_those_who_read_them_there(groups, named, wanted):
     assert describe("it", Grouped(2, groups), Roles.of(env_spec.parts)) == env_spec
 
 
+def test_the_protocol_from_before_rsl_rl_3_is_refused():
+    class Old(Reach):
+        def get_observations(self):
+            return self.place, {"observations": {"critic": self.place}}
+
+    with pytest.raises(rollick.UsageError, match="before rsl_rl 3"):
+        describe("it", Old(2))
+
+
 def test_a_stored_run_that_read_other_groups_still_gets_them():
     stored = describe("it", Grouped(2, "camera teacher")).parts
     found = describe("it", Grouped(2, "camera policy teacher"), Roles.of(stored))
