@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from policies.backends.forms import swap_in_fast_forms
 from policies.config import ModelConfig, Precision
 from policies.errors import UsageError
 from policies.heads import QPolicy, StochasticPolicy, make_policy
 from policies.networks.critics import CRITICS, Critic
 from policies.networks.encoders import Encoder, ImageEncoder, VectorEncoder
 from policies.networks.horizon import HorizonValue
-from policies.networks.layers import Layer, LayeredMLP
 from policies.networks.mlp import MLP
 from policies.networks.modes import to_evaluation_mode
 from policies.networks.normalizer import ObservationNormalizer, RewardScale
@@ -43,6 +43,7 @@ class Model(nn.Module):
     def __init__(self, env_spec: EnvSpec, config: ModelConfig) -> None:
         super().__init__()
         self.env_spec, self.config = env_spec, config
+        self.is_compiled = False  # for the networks that are added during a run
         self.policies = {
             group: make_policy(spec, config) for group, spec in env_spec.groups.items()
         }
@@ -78,6 +79,8 @@ class Model(nn.Module):
             policy, privileged = self.policies[group], self.privileged.get(group)
             size = policy.size - policy.encoder.item_size + (privileged.size if privileged else 0)
             network = HorizonValue(size).to(policy.limits.device)
+            if self.is_compiled:
+                use_kernels(network)
             self.horizon[group] = self.horizon_values[group] = network
         self.horizons[group] = horizon
         self.horizon_values[group].horizon.fill_(horizon)
@@ -192,11 +195,11 @@ def make_policies(
     together = nn.ModuleDict(policies)
     to_evaluation_mode(together)
     set_precision(together, precision, torch.device("cpu"))
-    for part in together.modules():
-        if isinstance(part, MLP | VectorEncoder):
-            part.only_acts()
     if compiled:
         use_kernels(together)
+        for part in together.modules():
+            if isinstance(part, VectorEncoder):
+                part.only_acts()
     return policies
 
 
@@ -216,10 +219,10 @@ def set_precision(module: nn.Module, precision: Precision, device: torch.device)
 
 
 def use_kernels(module: nn.Module) -> None:
-    """From now on the compiled back end computes the parts of `module` that it has kernels for."""
-    for part in module.modules():
-        if isinstance(part, MLP | Layer | LayeredMLP | ImageEncoder):
-            part.use_kernels()
+    """From now on the compiled back end computes the parts of `module` that it has a form for."""
+    swap_in_fast_forms(module)
+    if isinstance(module, Model):
+        module.is_compiled = True
 
 
 def to_arrays(module: nn.Module) -> dict[str, np.ndarray]:

@@ -17,7 +17,8 @@ from torch.nn.functional import softplus
 from learner.demos import DemoSampler
 from learner.inputs import batch_mean, mean_where
 from learner.rewards.signal import RewardSignal, Transitions, action_size, action_vector
-from policies.networks.mlp import MLP, initialized
+from policies.networks.layers import initialized
+from policies.networks.mlp import MLP
 from policies.spec import Spec
 
 BOTTLENECK = 32

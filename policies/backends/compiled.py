@@ -4,14 +4,14 @@ import functools
 import logging
 import zlib
 from collections.abc import Sequence
+from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from policies.backends.cpu_mlp import second_derivative
 from policies.config import Activation, Backend
 from policies.errors import UsageError
 
@@ -133,21 +133,40 @@ class CompiledMLP(torch.autograd.Function):
     """A whole MLP as one autograd node. Every algorithm gains from it, a user's own too."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, how: tuple[Dense, Any], *tensors: Tensor) -> Tensor:
-        """`how` is the Dense of `tensors`, and the function of the plain form."""
-        output, ctx.layers, saved = how[0].forward(as_array(x))
-        ctx.how = how
+    def forward(ctx: Any, x: Tensor, dense: Dense, *tensors: Tensor) -> Tensor:
+        """`tensors` are those of `dense`, or detached ones."""
+        output, ctx.layers, saved = dense.forward(as_array(x))
+        ctx.dense = dense
         ctx.save_for_backward(torch.from_numpy(saved), x, *tensors)
         return torch.from_numpy(output)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (dense, plain), needed = ctx.how, ctx.needs_input_grad
+        dense, needed = ctx.dense, ctx.needs_input_grad
         saved, x, *tensors = ctx.saved_tensors
         if torch.is_grad_enabled():
-            return second_derivative(plain(x, dense.activation, *tensors), x, tensors, needed, grad)
+            output = plain_mlp(x, dense.activation, *tensors)
+            return second_derivative(output, x, tensors, needed, grad)
         into = tuple(map(np.empty_like, ctx.layers)) if any(needed[2:]) else None
         done = Pass(empty(0), ctx.layers, saved.numpy())
         by_input = dense.backward(done, as_array(grad), into, needed[0])
         found = by_input, None, *(into or [None] * len(dense.tensors))
         return tuple(None if array is None else torch.from_numpy(array) for array in found)
+
+
+def plain_mlp(x: Tensor, activation: Activation, *tensors: Tensor) -> Tensor:
+    """What such a node computes, from the `tensors` that it has saved."""
+    for weight, bias in zip(tensors[:-2:2], tensors[1:-2:2], strict=True):
+        x = nn.functional.linear(x, weight, bias)
+        x = x.tanh() if activation == "tanh" else x.relu()
+    return nn.functional.linear(x, *tensors[-2:])
+
+
+def second_derivative(
+    output: Tensor, x: Tensor, tensors: Sequence[Tensor], needed: Sequence[bool], grad: Tensor
+) -> tuple[Tensor | None, ...]:
+    """A node's backward pass through its plain `output`, so that it can be differentiated again."""
+    sources: list[Any] = [x, None, *tensors]
+    wanted = list(compress(sources, needed))
+    found = iter(torch.autograd.grad(output, wanted, grad, create_graph=True))
+    return tuple(next(found) if need else None for need in needed)

@@ -1,61 +1,62 @@
 """An MLP with batch norm as one autograd node, computed by the C kernels."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from policies.backends import compiled
-from policies.backends.compiled import Views, as_array, empty
-from policies.backends.cpu_mlp import second_derivative
+from policies.backends.compiled import Views, as_array, empty, second_derivative
+from policies.networks.layers import EPSILON, MOMENTUM
+from policies.networks.mlp import MLP
 
 # As the kernels take it: the layers, whether the activation is tanh, and the norms.
 Network = tuple[tuple[np.ndarray, ...], bool, Any]
 
 
-class BatchNormed(NamedTuple):
-    """`layers` and `norms` have each one's weight and bias in turn, and `running` each norm's mean
-    and variance. Those follow the `live` rows' by `momentum`, or without `live` standardise.
-    `plain(x)` is the plain form.
-    """
+class BatchNormedForward:
+    """In place of the `forward` of `mlp`."""
 
-    layers: Views
-    norms: Views
-    running: Sequence[Tensor]
-    live: Tensor | None
-    tanh: bool
-    momentum: float
-    epsilon: float
-    plain: Callable[[Tensor], Tensor]
+    def __init__(self, mlp: MLP) -> None:
+        self.mlp = mlp
+        self.norms: list[Any] = [mlp.first, *mlp.norms]
+        self.layer_views = Views(mlp.tensors)
+        self.norm_views = Views([t for norm in self.norms for t in (norm.weight, norm.bias)])
 
-    def __call__(self, x: Tensor, frozen: bool) -> Tensor:
+    def __call__(self, x: Tensor, frozen: bool = False, live: Tensor | None = None) -> Tensor:
+        if x.dim() != 2 or x.dtype is not torch.float32:
+            return MLP.forward(self.mlp, x, frozen, live)
         if not torch.is_grad_enabled():
-            return self.forward(x, self.described())[0]
-        tensors = [*self.layers.tensors, *self.norms.tensors]
-        return _Node.apply(x, self, *(() if frozen else tensors))
+            return _forward(x, self._described(live, momentum=0.0))[0]
+        plain = partial(MLP.forward, self.mlp, frozen=frozen, live=live, again=True)
+        tensors = [] if frozen else [*self.layer_views.tensors, *self.norm_views.tensors]
+        return _Node.apply(x, (self._described(live, MOMENTUM), plain), *tensors)
 
-    def described(self) -> Network:
-        live = None if self.live is None else as_array(self.live)
-        running = tuple(tensor.numpy() for tensor in self.running)
-        norms = self.norms.arrays(), running, live, self.momentum, self.epsilon
-        return self.layers.arrays(), self.tanh, norms
+    def _described(self, live: Tensor | None, momentum: float) -> Network:
+        """The running statistics follow the `live` rows' by `momentum`."""
+        rows = None if live is None else as_array(live)
+        running = tuple(t.numpy() for norm in self.norms for t in (norm.mean, norm.variance))
+        norms = self.norm_views.arrays(), running, rows, momentum, EPSILON
+        return self.layer_views.arrays(), self.mlp.activation == "tanh", norms
 
-    def forward(self, x: Tensor, network: Network) -> tuple[Tensor, np.ndarray]:
-        output = empty(len(x), len(self.layers.tensors[-1]))
-        saved = empty(int(compiled.kernels.normed_size(network[0], len(x))))
-        compiled.kernels.normed_forward(
-            *network, as_array(x), output, saved, torch.get_num_threads()
-        )
-        return torch.from_numpy(output), saved
+
+def _forward(x: Tensor, network: Network) -> tuple[Tensor, np.ndarray]:
+    """The output, and what the backward pass needs."""
+    layers = network[0]
+    output = empty(len(x), len(layers[-1]))
+    saved = empty(int(compiled.kernels.normed_size(layers, len(x))))
+    compiled.kernels.normed_forward(*network, as_array(x), output, saved, torch.get_num_threads())
+    return torch.from_numpy(output), saved
 
 
 class _Node(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, normed: BatchNormed, *tensors: Tensor) -> Tensor:
-        ctx.plain, ctx.network = normed.plain, normed.described()
-        output, saved = normed.forward(x, ctx.network)
+    def forward(ctx: Any, x: Tensor, how: tuple[Network, Any], *tensors: Tensor) -> Tensor:
+        """`how` is the network, and the function of its plain form."""
+        ctx.network, ctx.plain = how
+        output, saved = _forward(x, ctx.network)
         ctx.save_for_backward(torch.from_numpy(saved), x, *tensors)
         return output
 

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from policies.backends import compiled
-from policies.backends.compiled import as_array, empty
-from policies.backends.cpu_mlp import second_derivative
+from policies.backends.compiled import as_array, empty, second_derivative
 
 
 class Convolutions(NamedTuple):

@@ -1,11 +1,10 @@
-"""An MLP on a CPU, computed faster than `plain_mlp`.
+"""A bare MLP that is too wide or too deep for the C kernels, computed faster than by its `forward`.
 
-numpy's tanh is up to eight times as fast as torch's. A small network spends as long in autograd's
-bookkeeping as in arithmetic, so the whole stack is one autograd node.
+numpy's tanh is up to eight times as fast as torch's, and wide products can take oneDNN or bf16.
+Autograd can follow neither, so the whole stack is one node.
 """
 
 from collections.abc import Sequence
-from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +12,36 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from policies.backends.compiled import Views, as_array, plain_mlp, second_derivative
 from policies.config import Activation
+from policies.networks.mlp import MLP
 
 # From this many multiplications, oneDNN's product is up to twice as fast as the default one on
 # AMD cores, and slower on Intel's. From twice as many, converting to bf16 pays.
 _WIDE = 2**21
 # Up to this many, a product costs less than torch's call of it, and numpy keeps to one thread.
-NARROW = 2**18
+_NARROW = 2**18
 _CPU = Path("/proc/cpuinfo")
 _ONEDNN = torch.backends.mkldnn.is_available() and _CPU.exists() and "AMD" in _CPU.read_text()
+
+
+class FusedForward:
+    """In place of the `forward` of `mlp`."""
+
+    def __init__(self, mlp: MLP) -> None:
+        self.mlp, self.views = mlp, Views(mlp.tensors)
+        self.most_numpy_rows = _NARROW // max(map(Tensor.numel, mlp.tensors))
+
+    def __call__(self, x: Tensor, frozen: bool = False) -> Tensor:
+        mlp = self.mlp
+        if x.dim() != 2:
+            return MLP.forward(mlp, x, frozen)
+        if torch.is_grad_enabled():
+            tensors = [t.detach() for t in mlp.tensors] if frozen else mlp.tensors
+            return FusedMLP.apply(x, (mlp.activation, mlp.bf16), *tensors)
+        if x.shape[0] <= self.most_numpy_rows:
+            return torch.from_numpy(_numpy_mlp(as_array(x), mlp.activation, self.views.arrays()))
+        return _layer_outputs(x, mlp.activation, mlp.bf16, mlp.tensors)[-1]
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, bf16: bool) -> Tensor:
@@ -35,7 +55,7 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, bf16: bool) -> Tenso
     return nn.functional.linear(x, weight, bias)
 
 
-def layer_outputs(
+def _layer_outputs(
     x: Tensor, activation: Activation, bf16: bool, tensors: Sequence[Tensor]
 ) -> list[Tensor]:
     """The input and every layer's output."""
@@ -52,32 +72,30 @@ def layer_outputs(
     return outputs
 
 
-def numpy_mlp(
-    x: np.ndarray, activation: Activation, layers: Sequence[tuple[np.ndarray, np.ndarray]]
-) -> np.ndarray:
-    for depth, (weight, bias) in enumerate(layers):
-        if depth:
+def _numpy_mlp(x: np.ndarray, activation: Activation, arrays: Sequence[np.ndarray]) -> np.ndarray:
+    for index in range(0, len(arrays), 2):
+        if index:
             x = np.tanh(x, out=x) if activation == "tanh" else np.maximum(x, 0, out=x)
-        x = x.dot(weight)
-        x += bias
+        x = x.dot(arrays[index].T)
+        x += arrays[index + 1]
     return x
 
 
 class FusedMLP(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, how: tuple[Any, ...], *tensors: Tensor) -> Tensor:
-        """`how` is the activation, whether to use bf16, and the function of the plain form."""
-        *inputs, output = layer_outputs(x, how[0], how[1], tensors)
+    def forward(ctx: Any, x: Tensor, how: tuple[Activation, bool], *tensors: Tensor) -> Tensor:
+        """`how` is the activation, and whether to use bf16."""
+        *inputs, output = _layer_outputs(x, *how, tensors)
         ctx.how = how
         ctx.save_for_backward(*inputs, *tensors)
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        saved, needed, (activation, bf16, plain) = ctx.saved_tensors, ctx.needs_input_grad, ctx.how
+        saved, needed, (activation, bf16) = ctx.saved_tensors, ctx.needs_input_grad, ctx.how
         depth = len(saved) // 3
         if torch.is_grad_enabled():
-            output = plain(saved[0], activation, *saved[depth:])
+            output = plain_mlp(saved[0], activation, *saved[depth:])
             return second_derivative(output, saved[0], saved[depth:], needed, grad)
         grads: list[Tensor | None] = [None] * len(needed)
         for layer in reversed(range(depth)):
@@ -93,16 +111,6 @@ class FusedMLP(torch.autograd.Function):
             elif needed[0]:
                 grads[0] = grad
         return tuple(grads)
-
-
-def second_derivative(
-    output: Tensor, x: Tensor, tensors: Sequence[Tensor], needed: Sequence[bool], grad: Tensor
-) -> tuple[Tensor | None, ...]:
-    """A node's backward pass through its plain `output`, so that it can be differentiated again."""
-    sources: list[Any] = [x, None, *tensors]
-    wanted = list(compress(sources, needed))
-    found = iter(torch.autograd.grad(output, wanted, grad, create_graph=True))
-    return tuple(next(found) if need else None for need in needed)
 
 
 def _by_weight(grad: Tensor, x: Tensor, bf16: bool) -> Tensor:

@@ -5,6 +5,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from policies.networks.recurrent import RecurrentCore
+
+
+def fused_sequence(
+    core: RecurrentCore, x: Tensor, first: Tensor, memory: Tensor
+) -> tuple[Tensor, Tensor]:
+    """In place of `RecurrentCore.sequence`."""
+    if core.lstm:
+        return lstm_by_episode(core.rnn, x, first, memory)
+    input_weight, weight, input_bias, bias = core.tensors
+    inputs = nn.functional.linear(x, input_weight, input_bias)
+    outputs = FusedGRU.apply(inputs, first, memory, weight, bias)
+    return outputs.flatten(0, 1), outputs[-1]
+
 
 def lstm_by_episode(
     lstm: nn.RNNBase, x: Tensor, first: Tensor, memory: Tensor
@@ -64,7 +78,8 @@ class FusedGRU(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError(
-                "The GRU has no second derivative on a CPU. Use `model.memory` lstm."
+                "The compiled back end's GRU has no second derivative. Set `backend` to torch, or "
+                "`model.memory` to lstm."
             )
         keep, before, gates, new, weight = ctx.saved_tensors
         reset, update, recalled = gates.unbind(1)

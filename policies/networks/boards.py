@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from policies.config import SET_WIDTH
-from policies.networks.mlp import initialized
+from policies.networks.layers import initialized
 from policies.parts import Part
 
 # Together they see three cells to each side.

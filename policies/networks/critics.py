@@ -7,7 +7,7 @@ from policies import distributions as dist
 from policies.branches import Branches
 from policies.config import ModelConfig
 from policies.networks.bins import Bins
-from policies.networks.layers import LayeredMLP
+from policies.networks.mlp import MLP
 from policies.networks.normalizer import Normalizer, RewardScale
 from policies.networks.sets import AnyMLP, mlp_on_features, output_layers
 from policies.policy import Output
@@ -161,8 +161,9 @@ class CategoricalTwinQ(Critic):
 
     def __init__(self, size: int, spec: Spec, config: ModelConfig) -> None:
         super().__init__(size, spec, config)
-        sizes = size + spec.continuous, *self.config.hidden, config.bins
-        self.first, self.second = (LayeredMLP(sizes, config.activation, 1, "batch") for _ in "ab")
+        sizes = size + spec.continuous, self.config.hidden, config.bins
+        self.first = MLP(*sizes, config.activation, gain=1.0, norm="batch")
+        self.second = MLP(*sizes, config.activation, gain=1.0, norm="batch")
         self.bins = Bins(config.bins)
         self.normalize_weights()
 

@@ -5,14 +5,14 @@ They run in evaluation mode, so that acting and learning compute the same thing.
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from policies.config import ModelConfig
 from policies.errors import UsageError
-from policies.networks.layers import Layer, LayeredMLP
+from policies.networks.layers import Layer
 from policies.networks.mlp import MLP
 
 TRIAL_ROWS = 3
@@ -66,14 +66,9 @@ class CustomMLP(nn.Module):
         return self.last(self.hidden(x))
 
 
-def make_mlp(
-    config: ModelConfig, inputs: int, outputs: int, gain: float
-) -> MLP | LayeredMLP | CustomMLP:
+def make_mlp(config: ModelConfig, inputs: int, outputs: int, gain: float) -> MLP | CustomMLP:
     """The layers from features to a policy's or a critic's outputs."""
     if config.custom.network:
         return CustomMLP(config.custom.network, inputs, outputs, gain, config.weight_noise)
-    if config.layer_norm or config.weight_noise:
-        sizes = inputs, *config.hidden, outputs
-        norm: Any = "layer" if config.layer_norm else "none"
-        return LayeredMLP(sizes, config.activation, gain, norm, config.weight_noise)
-    return MLP(inputs, config.hidden, outputs, config.activation, gain)
+    norm: Literal["layer", "none"] = "layer" if config.layer_norm else "none"
+    return MLP(inputs, config.hidden, outputs, config.activation, gain, norm, config.weight_noise)

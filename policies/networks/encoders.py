@@ -14,8 +14,7 @@ from policies.backends.compiled_cnn import Convolutions
 from policies.config import NATURE_SIDE, SMALL_SIDE
 from policies.networks.boards import BoardCNN
 from policies.networks.custom import custom_encoder
-from policies.networks.layers import Norm
-from policies.networks.mlp import initialized, plain_mlp
+from policies.networks.layers import Norm, initialized
 from policies.networks.normalizer import ObservationNormalizer
 from policies.networks.sets import ITEM_SIZE, SetEncoder
 from policies.parts import Part
@@ -129,7 +128,7 @@ class ImageEncoder(nn.Module):
             plain=lambda images: self.layers[:-2](normalized(images)),
         )
         x = convolutions(x, *(tensor for layer in layers for tensor in layer.parameters()))
-        x = compiled.CompiledMLP.apply(x, (self.dense, plain_mlp), *self.dense.tensors)
+        x = compiled.CompiledMLP.apply(x, self.dense, *self.dense.tensors)
         return self.layers[-1](x)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -1,20 +1,15 @@
-"""A dense stack that runs layer by layer, so that its layers can be normalised or noisy."""
+"""The layers of a dense stack: linear ones, which can be noisy, and norms."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
-from itertools import pairwise
-from typing import Any, Literal
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from policies.backends import compiled
-from policies.backends.compiled_batch_norm import BatchNormed
-from policies.config import Activation
-from policies.networks.mlp import HIDDEN_GAIN, initialized, plain_mlp
-
+Weighted = TypeVar("Weighted", nn.Linear, nn.Conv2d)
+HIDDEN_GAIN = 2**0.5
 EPSILON = 1e-5
 # The share of a minibatch in batch norm's running statistics.
 MOMENTUM = 0.01
@@ -39,22 +34,31 @@ def noisy_weights() -> Iterator[None]:
         _mode.is_noisy = False
 
 
+def initialized(layer: Weighted, gain: float = HIDDEN_GAIN) -> Weighted:
+    """Orthogonal weights and zero biases (Engstrom et al. 2020)."""
+    nn.init.orthogonal_(layer.weight, gain)
+    assert layer.bias is not None
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
 class Layer(nn.Linear):
     """With `noise`, its weights have factorised Gaussian noise (Fortunato et al. 2018)."""
 
     def __init__(self, inputs: int, outputs: int, gain: float, noise: float = 0.0) -> None:
         super().__init__(inputs, outputs)
         initialized(self, gain)
-        self.noise, self.compiled = noise, False
+        self.noise = noise
         if noise:
             self.weight_std = nn.Parameter(torch.full_like(self.weight, noise / inputs**0.5))
             self.bias_std = nn.Parameter(torch.full_like(self.bias, noise / inputs**0.5))
 
-    def use_kernels(self) -> None:
-        self.compiled = self.weight.numel() <= compiled.LARGEST_LAYER
-
     def forward(self, x: Tensor, frozen: bool = False) -> Tensor:
         """With `frozen`, gradients reach the input but not the weights."""
+        return nn.functional.linear(x, *self.weight_and_bias(frozen))
+
+    def weight_and_bias(self, frozen: bool) -> tuple[Tensor, Tensor]:
+        """Those of one call, with its noise."""
         weight: Tensor = self.weight
         bias: Tensor = self.bias
         if self.noise and _mode.is_noisy:
@@ -62,12 +66,7 @@ class Layer(nn.Linear):
             outer, inner = normal.abs().sqrt_().copysign_(normal).split(list(weight.shape))
             weight = weight.addcmul(self.weight_std, outer.outer(inner))
             bias = bias.addcmul(self.bias_std, outer)
-        if frozen:
-            weight, bias = weight.detach(), bias.detach()
-        if not (self.compiled and x.dim() == 2 and x.dtype is torch.float32):
-            return nn.functional.linear(x, weight, bias)
-        dense = compiled.Dense([weight, bias], "relu")
-        return compiled.CompiledMLP.apply(x, (dense, plain_mlp), weight, bias)
+        return (weight.detach(), bias.detach()) if frozen else (weight, bias)
 
 
 class Norm(nn.Module):
@@ -106,62 +105,3 @@ class Norm(nn.Module):
             for running, new in (self.mean, mean.detach()), (self.variance, scale.detach() ** -2):
                 running.lerp_(new.where(new.isfinite(), running), MOMENTUM)
         return torch.addcmul(bias, centered, scale * weight)
-
-
-class LayeredMLP(nn.Module):
-    """An MLP with a `norm` before each activation. Batch norm is applied to the input too."""
-
-    def __init__(
-        self,
-        sizes: Sequence[int],
-        activation: Activation,
-        gain: float,
-        norm: Literal["none", "layer", "batch"],
-        noise: float = 0.0,
-    ) -> None:
-        super().__init__()
-        self.activation = activation
-        self.first = Norm(sizes[0], by_batch=True) if norm == "batch" else None
-        self.layers = [Layer(*pair, HIDDEN_GAIN, noise) for pair in pairwise(sizes[:-1])]
-        self.hidden = nn.ModuleList(self.layers)
-        normed = sizes[1:-1] if norm != "none" else ()
-        self.norms = nn.ModuleList(Norm(size, norm == "batch") for size in normed)
-        self.last = Layer(sizes[-2], sizes[-1], gain, noise)
-        self._views: list[compiled.Views] = []
-
-    def use_kernels(self) -> None:
-        """With batch norm and no noise the whole stack is one node, and otherwise each layer."""
-        layers = [t for layer in (*self.layers, self.last) for t in (layer.weight, layer.bias)]
-        if self.first and not self.last.noise and compiled.can_compute(layers):
-            self._norms: list[Any] = [self.first, *self.norms]
-            norms = [t for norm in self._norms for t in (norm.weight, norm.bias)]
-            self._views = [compiled.Views(layers), compiled.Views(norms)]
-
-    def forward(self, x: Tensor, frozen: bool = False, live: Tensor | None = None) -> Tensor:
-        """With `frozen`, gradients reach the input but not the weights."""
-        if not (self._views and x.dim() == 2 and x.dtype is torch.float32):
-            return self.by_layers(x, frozen, live)
-        layers, norms = self._views
-        running = [t for norm in self._norms for t in (norm.mean, norm.variance)]
-        momentum = MOMENTUM if torch.is_grad_enabled() else 0.0
-        tanh = self.activation == "tanh"
-        plain = partial(self.by_layers, frozen=frozen, live=live, again=True)
-        return BatchNormed(layers, norms, running, live, tanh, momentum, EPSILON, plain)(x, frozen)
-
-    def by_layers(
-        self, x: Tensor, frozen: bool = False, live: Tensor | None = None, again: bool = False
-    ) -> Tensor:
-        if self.first:
-            x = self.first.forward(x, frozen, live, again)
-        for index, layer in enumerate(self.layers):
-            x = layer.forward(x, frozen)
-            if self.norms:
-                x = self.norms[index].forward(x, frozen, live, again)
-            x = x.tanh() if self.activation == "tanh" else x.relu()
-        return self.last.forward(x, frozen)
-
-    @torch.no_grad()
-    def normalize_weights(self) -> None:
-        """Rescales each unit's weights to length 1."""
-        for layer in (*self.layers, self.last):
-            layer.weight.div_(layer.weight.norm(dim=1, keepdim=True).clamp_(min=1e-12))

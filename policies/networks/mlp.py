@@ -2,77 +2,76 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import TypeVar
+from typing import Literal
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from policies.backends import compiled, cpu_mlp
+from policies.backends.compiled import Dense
 from policies.config import Activation
-
-Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
-HIDDEN_GAIN = 2**0.5
-
-
-def initialized(layer: Layer, gain: float = HIDDEN_GAIN) -> Layer:
-    """Orthogonal weights and zero biases (Engstrom et al. 2020)."""
-    nn.init.orthogonal_(layer.weight, gain)
-    assert layer.bias is not None
-    nn.init.zeros_(layer.bias)
-    return layer
+from policies.networks.layers import HIDDEN_GAIN, Layer, Norm
 
 
 class MLP(nn.Module):
-    """Linear layers with an activation between them: `[N, inputs]` to `[N, outputs]`."""
+    """Linear layers with an activation between them: `[N, inputs]` to `[N, outputs]`.
+
+    A `norm` comes before each activation, and batch norm is applied to the input too. With
+    `noise`, the weights are noisy. The compiled back end replaces `forward` with a faster form.
+    """
+
+    # Only that back end uses these: the kernels' passes, if they take this stack, and otherwise
+    # whether wide products may be in bf16.
+    dense: Dense | None = None
+    bf16 = False
 
     def __init__(
-        self, inputs: int, hidden: Sequence[int], outputs: int, activation: Activation, gain: float
+        self,
+        inputs: int,
+        hidden: Sequence[int],
+        outputs: int,
+        activation: Activation,
+        gain: float,
+        norm: Literal["none", "layer", "batch"] = "none",
+        noise: float = 0.0,
     ) -> None:
         super().__init__()
-        self.activation, self.bf16 = activation, False
-        layers = [initialized(nn.Linear(*sizes)) for sizes in pairwise([inputs, *hidden])]
-        self.last = initialized(nn.Linear([inputs, *hidden][-1], outputs), gain)
-        self.hidden = nn.ModuleList(layers)
-        self._tensors = [t for layer in [*layers, self.last] for t in (layer.weight, layer.bias)]
-        self._arrays: list[tuple[np.ndarray, np.ndarray]] = []
-        self._most_rows = -1
-        self.dense: compiled.Dense | None = None
+        self.activation = activation
+        self.is_bare = norm == "none" and not noise
+        sizes = [inputs, *hidden]
+        self.layers = [Layer(*pair, HIDDEN_GAIN, noise) for pair in pairwise(sizes)]
+        last = Layer(sizes[-1], outputs, gain, noise)
+        # Stored vectors of weights have a bare stack's last layer first, and any other's last.
+        if self.is_bare:
+            self.last = last
+        self.first = Norm(inputs, by_batch=True) if norm == "batch" else None
+        self.hidden = nn.ModuleList(self.layers)
+        self.norms = nn.ModuleList(Norm(size, norm == "batch") for size in hidden if norm != "none")
+        self.last = last
+        self.tensors = [t for layer in (*self.layers, last) for t in (layer.weight, layer.bias)]
 
-    def use_kernels(self) -> None:
-        if compiled.can_compute(self._tensors):
-            self.dense = compiled.Dense(self._tensors, self.activation)
+    def forward(
+        self, x: Tensor, frozen: bool = False, live: Tensor | None = None, again: bool = False
+    ) -> Tensor:
+        """With `frozen`, gradients reach the input but not the weights.
 
-    def only_acts(self) -> None:
-        """From now on no gradient is taken, and the weights change only in place."""
-        arrays = [tensor.detach().numpy() for tensor in self._tensors]
-        self._arrays = [(w.T, b) for w, b in zip(arrays[::2], arrays[1::2], strict=True)]
-        self._most_rows = cpu_mlp.NARROW // max(array.size for array in arrays)
-
-    def forward(self, x: Tensor, frozen: bool = False) -> Tensor:
-        """With `frozen`, gradients reach the input but not the weights."""
-        dense = self.dense if x.dtype is torch.float32 and x.dim() == 2 else None
-        if dense and not torch.is_grad_enabled():
-            return torch.from_numpy(dense(compiled.as_array(x)))
-        if self._arrays and x.shape[0] <= self._most_rows:
-            return torch.from_numpy(cpu_mlp.numpy_mlp(x.numpy(), self.activation, self._arrays))
-        tensors = [t.detach() for t in self._tensors] if frozen else self._tensors
-        if dense:
-            return compiled.CompiledMLP.apply(x, (dense, plain_mlp), *tensors)
-        if not x.is_cpu or torch.compiler.is_compiling():
-            return plain_mlp(x, self.activation, *tensors)
-        if torch.is_grad_enabled():
-            return cpu_mlp.FusedMLP.apply(x, (self.activation, self.bf16, plain_mlp), *tensors)
-        return cpu_mlp.layer_outputs(x, self.activation, self.bf16, tensors)[-1]
+        `live` and `again` are for batch norm, as in `Norm`.
+        """
+        if self.first:
+            x = self.first.forward(x, frozen, live, again)
+        norms = self.norms
+        for index, layer in enumerate(self.layers):
+            x = layer.forward(x, frozen)
+            if norms:
+                x = norms[index].forward(x, frozen, live, again)
+            x = x.tanh() if self.activation == "tanh" else x.relu()
+        return self.last.forward(x, frozen)
 
     def plain(self, x: Tensor) -> Tensor:
-        """Faster than `forward` where the gradient will be differentiated again."""
-        return plain_mlp(x, self.activation, *self._tensors)
+        """`forward` as it is written here, which is the fastest form for a second derivative."""
+        return MLP.forward(self, x)
 
-
-def plain_mlp(x: Tensor, activation: Activation, *tensors: Tensor) -> Tensor:
-    """What an MLP computes. `tensors` are each layer's weight and bias in turn."""
-    for weight, bias in zip(tensors[:-2:2], tensors[1:-2:2], strict=True):
-        x = nn.functional.linear(x, weight, bias)
-        x = x.tanh() if activation == "tanh" else x.relu()
-    return nn.functional.linear(x, *tensors[-2:])
+    @torch.no_grad()
+    def normalize_weights(self) -> None:
+        """Rescales each unit's weights to length 1."""
+        for layer in (*self.layers, self.last):
+            layer.weight.div_(layer.weight.norm(dim=1, keepdim=True).clamp_(min=1e-12))

@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from policies.backends.cpu_recurrent import FusedGRU, lstm_by_episode
 from policies.config import Memory
-from policies.networks.mlp import initialized
+from policies.networks.layers import initialized
 
 
 class RecurrentCore(nn.Module):
@@ -24,7 +23,7 @@ class RecurrentCore(nn.Module):
             else:
                 for gate in tensor.data.split(size):
                     nn.init.orthogonal_(gate)
-        self._tensors = list(self.rnn.parameters())
+        self.tensors = list(self.rnn.parameters())
 
     def forward(self, x: Tensor, first: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
         """Runs `N` columns for `T` rows: `x [T * N, inputs]`, `first [T * N]`, `memory [N, M]`.
@@ -35,24 +34,24 @@ class RecurrentCore(nn.Module):
         columns = memory.shape[0]
         if x.shape[0] == columns:
             return self.step(x, first, memory)
-        x, first = x.view(-1, columns, self.size), first.view(-1, columns)
-        if not x.is_cpu:  # cuDNN would need shapes that vary; fused cells fit a CUDA graph
-            rows = []
-            for row, begins in zip(x, first, strict=True):
-                output, memory = self.step(row, begins, memory)
-                rows.append(output)
-            return torch.cat(rows), memory
-        if not self.lstm:
-            inputs = nn.functional.linear(x, self._tensors[0], self._tensors[2])
-            outputs = FusedGRU.apply(inputs, first, memory, self._tensors[1], self._tensors[3])
-            return outputs.flatten(0, 1), outputs[-1]
-        return lstm_by_episode(self.rnn, x, first, memory)
+        return self.sequence(x.view(-1, columns, self.size), first.view(-1, columns), memory)
+
+    def sequence(self, x: Tensor, first: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
+        """The recurrence over `x [T, N, size]`. The compiled back end replaces this loop.
+
+        It serves a GPU too: cuDNN would need shapes that vary, and fused cells fit a CUDA graph.
+        """
+        rows = []
+        for row, begins in zip(x, first, strict=True):
+            output, memory = self.step(row, begins, memory)
+            rows.append(output)
+        return torch.cat(rows), memory
 
     def step(self, x: Tensor, first: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
-        """One row of the recurrence. The CPU's sequence forms are tested against a loop of it."""
+        """One row of the recurrence."""
         memory = torch.where(first.unsqueeze(1), 0, memory)
         if self.lstm:
-            hidden, cell = torch.lstm_cell(x, memory.chunk(2, dim=1), *self._tensors)
+            hidden, cell = torch.lstm_cell(x, memory.chunk(2, dim=1), *self.tensors)
             return hidden, torch.cat([hidden, cell], dim=1)
-        hidden = torch.gru_cell(x, memory, *self._tensors)
+        hidden = torch.gru_cell(x, memory, *self.tensors)
         return hidden, hidden

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from policies.config import SET_LAYERS, SET_WIDTH, ModelConfig
 from policies.networks.custom import CustomMLP, make_mlp
-from policies.networks.layers import Layer, LayeredMLP
-from policies.networks.mlp import MLP, initialized
+from policies.networks.layers import Layer, initialized
+from policies.networks.mlp import MLP
 from policies.networks.normalizer import ObservationNormalizer
 from policies.parts import Part
 from policies.spec import Spec
@@ -126,7 +126,7 @@ class ItemMLP(nn.Module):
         return torch.cat([scores.flatten(1), rest[:, self.added :]], dim=1)
 
 
-AnyMLP = MLP | LayeredMLP | CustomMLP | ItemMLP
+AnyMLP = MLP | CustomMLP | ItemMLP
 
 
 def mlp_on_features(

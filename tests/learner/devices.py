@@ -6,8 +6,6 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from policies.networks.mlp import plain_mlp
-
 on_each_device = pytest.mark.parametrize(
     "device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True
 )
@@ -33,11 +31,6 @@ class Tracer:
             return found[0]
 
         return found[0], replay
-
-
-def plainly(mlp, x, frozen=False):
-    """An MLP's forward pass as on a GPU."""
-    return plain_mlp(x, mlp.activation, *(t.detach() if frozen else t for t in mlp._tensors))
 
 
 def tensors_in(found):

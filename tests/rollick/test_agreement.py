@@ -76,7 +76,7 @@ def test_the_worker_the_learner_and_the_agent_agree(number, tmp_path):
     observations = trained(number, tmp_path)
     model = restore_model(checkpoints.latest(tmp_path))
     ((_, learning),) = copy.deepcopy(model).requires_grad_().policies.items()
-    acting = make_policies(model.env_spec, model.config, "fp32")["group_0"]
+    acting = make_policies(model.env_spec, model.config, "fp32", compiled=True)["group_0"]
     unpack(pack(acting_tensors([learning])), acting_tensors([acting]))
     inputs = Inputs({k: torch.from_numpy(a) for k, a in acting.spec.encode(observations).items()})
     torch.set_flush_denormal(True)  # as in the learner

@@ -13,10 +13,9 @@ from learner.device.cuda_graphs import CudaRecorder
 from learner.optimizer import ALIGNMENT, Optimizer
 from learner.statistics import Statistics
 from learner.step import GradientStep
-from policies.networks.mlp import MLP
 from tests.envs import Strict
 from tests.helpers import assert_same, demonstrate, parts, rounds
-from tests.learner.devices import Tracer, floats, on_each_device, plainly
+from tests.learner.devices import Tracer, floats, on_each_device
 
 
 class Points(NamedTuple):
@@ -230,9 +229,8 @@ def test_a_step_that_branches_on_data_runs_plainly():
 @on_each_device
 @pytest.mark.parametrize("algo", ["ppo", "bc"])
 def test_compute_gradients_leaves_cloning_recordable_and_its_statistic_current(
-    algo, device, tmp_path, monkeypatch
+    algo, device, tmp_path
 ):
-    monkeypatch.setattr(MLP, "forward", plainly)
     env = partial(Strict, "hybrid", "info", "nested")
     settings = {"bc.demos": demonstrate(tmp_path, env), "backend": "torch", "graphs": True}
     worker, learner = parts(algo, env, device=device, **settings)

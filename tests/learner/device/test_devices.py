@@ -8,7 +8,6 @@ import torch
 
 import rollick
 from learner.step import GradientStep
-from policies.networks.mlp import MLP
 from rollick import algorithms
 from rollick.config import resolve
 from rollick.config.validation import merge
@@ -28,7 +27,7 @@ from tests.helpers import (
     small,
     train,
 )
-from tests.learner.devices import OnlyMeta, Tracer, plainly
+from tests.learner.devices import OnlyMeta, Tracer
 
 MASKED = partial(Crowd, "branches", "info", "nested")
 HYBRID = partial(Crowd, "hybrid", "info", "nested")
@@ -102,8 +101,7 @@ def test_so_do_reward_signals_and_added_losses(algo, tmp_path, monkeypatch):
 
 
 @every_algorithm
-def test_a_step_traces_whole_and_its_replay_learns_the_same(algo, env, tmp_path, monkeypatch):
-    monkeypatch.setattr(MLP, "forward", plainly)
+def test_a_step_traces_whole_and_its_replay_learns_the_same(algo, env, tmp_path):
     settings, states = settings_for(algo, env, tmp_path, model__memory="none", steps=200), []
     if algo in ("ppo", "mappo"):
         settings["epochs"] = 2  # over many steps, Adam magnifies differences in rounding

@@ -12,7 +12,6 @@ from learner.optimizer import Adam
 from policies.backends import compiled
 from policies.model import use_kernels
 from policies.networks.encoders import ImageEncoder
-from policies.networks.layers import LayeredMLP
 from policies.networks.mlp import MLP
 from policies.parts import Part
 from tests.helpers import assert_near
@@ -25,7 +24,7 @@ def random_mlp(rng, widest=70):
     mlp = MLP(inputs, hidden, outputs, rng.choice(["tanh", "relu"]), gain=1.0)
     for layer in (*mlp.hidden, mlp.last):
         layer.bias.data.normal_()
-    mlp.use_kernels()
+    use_kernels(mlp)
     return mlp, inputs
 
 
@@ -50,8 +49,8 @@ def test_an_mlp_and_its_gradients(rows):
     for widest in [70] * 5 + [400]:
         mlp, inputs = random_mlp(rng, widest)
         x = torch.randn(inputs, rows).t().requires_grad_()
-        found = with_gradients(mlp, x, mlp._tensors)
-        assert_near(found, with_gradients(mlp.plain, x, mlp._tensors))
+        found = with_gradients(mlp, x, mlp.tensors)
+        assert_near(found, with_gradients(mlp.plain, x, mlp.tensors))
         assert_near(with_gradients(lambda x, mlp=mlp: mlp(x, frozen=True), x, []), found[:2])
         with torch.no_grad():
             assert torch.equal(mlp(x), found[0])
@@ -61,7 +60,7 @@ def test_tanh_is_exact_to_a_few_roundings_at_any_size():
     mlp = MLP(1, [1], 1, "tanh", gain=1.0)
     for layer in (*mlp.hidden, mlp.last):
         layer.weight.data.fill_(1)
-    mlp.use_kernels()
+    use_kernels(mlp)
     x = torch.cat([torch.logspace(-30, 30, 500), torch.linspace(0, 10, 5000)])
     x = torch.cat([x, -x, torch.tensor([torch.inf, -torch.inf])]).unsqueeze(1)
     torch.testing.assert_close(mlp(x).double(), x.double().tanh(), rtol=5e-7, atol=0)
@@ -73,7 +72,7 @@ def test_nan_reaches_its_own_row_and_the_gradient():
         mlp, inputs = random_mlp(rng)
         x = torch.randn(37, inputs)
         x[rng.integers(37), rng.integers(inputs)] = torch.nan
-        found, wanted = (with_gradients(f, x, mlp._tensors) for f in (mlp, mlp.plain))
+        found, wanted = (with_gradients(f, x, mlp.tensors) for f in (mlp, mlp.plain))
         assert found[0].isnan().any(1).sum() == 1
         assert_near(found, wanted)
 
@@ -84,7 +83,7 @@ def test_a_second_derivative_goes_through_the_plain_form():
 
     def penalty(function):
         (slope,) = torch.autograd.grad(function(x).square().sum(), x, create_graph=True)
-        return torch.autograd.grad(slope.square().sum(), mlp._tensors)
+        return torch.autograd.grad(slope.square().sum(), mlp.tensors)
 
     assert_near(penalty(mlp), penalty(mlp.plain))
 
@@ -101,7 +100,7 @@ def test_a_copy_and_a_moved_weight_are_read_where_they_are():
 def normed_pair(rng):
     """An MLP with batch norm in plain torch, and its copy on the kernels."""
     sizes = rng.integers(1, 70, rng.integers(2, 6)).tolist()
-    plain = LayeredMLP(sizes, rng.choice(["tanh", "relu"]), 1.0, "batch")
+    plain = MLP(sizes[0], sizes[1:-1], sizes[-1], rng.choice(["tanh", "relu"]), 1.0, "batch")
     for tensor in (*plain.parameters(), *plain.buffers()):
         if tensor.dim() == 1:
             tensor.data.uniform_(0.5, 1.5)
@@ -149,7 +148,7 @@ def test_batch_norm_keeps_its_statistics_from_nan_and_has_a_second_derivative():
 
 
 def test_batch_norm_gives_the_same_on_any_number_of_threads():
-    use_kernels(mlp := LayeredMLP([30, 128, 128, 101], "relu", 1.0, "batch"))
+    use_kernels(mlp := MLP(30, [128, 128], 101, "relu", 1.0, "batch"))
     run = partial(mlp, live=torch.rand(300) < 0.9)
     both = partial(with_gradients, run, torch.randn(300, 30), list(mlp.parameters()))
     assert all(map(torch.equal, on_threads(1, both), on_threads(3, both)))
@@ -209,12 +208,12 @@ def test_a_cnn_passes_nan_on_and_has_a_second_derivative():
 
 def test_the_number_of_threads_changes_no_bit():
     mlp, encoder = MLP(30, [200, 130], 7, "tanh", gain=1.0), image_encoder(3, 20, 20)
-    mlp.use_kernels()
+    use_kernels(mlp)
     x, images = torch.randn(700, 30, requires_grad=True), torch.randint(256, (70, 3, 20, 20)).byte()
 
     def results():
         own = with_gradients(encoder.encode, images, encoder.parameters())
-        return *with_gradients(mlp, x, mlp._tensors), *own
+        return *with_gradients(mlp, x, mlp.tensors), *own
 
     alone = results()
     for threads in (2, 5, 3) * 3:
@@ -223,7 +222,7 @@ def test_the_number_of_threads_changes_no_bit():
 
 def test_a_forked_process_has_threads_of_its_own():
     mlp, x = MLP(30, [200, 130], 7, "tanh", gain=1.0), np.ones((700, 30), np.float32)
-    mlp.use_kernels()
+    use_kernels(mlp)
     wanted = on_threads(2, lambda: mlp.dense(x))
 
     def child():

@@ -1,14 +1,25 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
 from torch.testing import assert_close
 
+from policies.backends.cpu_mlp import FusedForward
 from policies.config import ModelConfig
-from policies.model import Model, acting_tensors, make_policies, pack, set_precision, unpack
+from policies.model import (
+    Model,
+    acting_tensors,
+    make_policies,
+    pack,
+    set_precision,
+    unpack,
+    use_kernels,
+)
 from policies.networks.critics import StateValue
 from policies.networks.encoders import Encoder, ImageEncoder
-from policies.networks.mlp import MLP, plain_mlp
+from policies.networks.mlp import MLP
 from policies.networks.normalizer import LIMIT
 from policies.networks.recurrent import RecurrentCore
 from policies.networks.team import Mixer
@@ -37,9 +48,11 @@ def test_the_fused_mlp_equals_the_plain_one(activation, rows, hidden, onednn, mo
     mlp, x = MLP(6, hidden, 3, activation, 1.0), torch.randn(rows, 6, requires_grad=True)
     for tensor in mlp.parameters():
         tensor.data += 0.1 * torch.randn_like(tensor)
-    plain = plain_mlp(x, activation, *mlp._tensors)
-    assert_same_values_and_gradients(mlp(x), plain, [x, *mlp.parameters()])
-    frozen = torch.autograd.grad(mlp(x, frozen=True).sum(), mlp._tensors, allow_unused=True)
+    fused = FusedForward(mlp)
+    assert_same_values_and_gradients(fused(x), mlp(x), [x, *mlp.parameters()])
+    with torch.no_grad():
+        assert_close(fused(x), mlp(x), atol=1e-5, rtol=1e-4)
+    frozen = torch.autograd.grad(fused(x, frozen=True).sum(), mlp.tensors, allow_unused=True)
     assert set(frozen) == {None}
 
 
@@ -49,15 +62,69 @@ def test_a_second_derivative_through_the_fused_mlp_is_right():
     def penalty(output):
         return torch.autograd.grad(output.sum(), x, create_graph=True)[0].square().sum()
 
-    weights = [x, *mlp._tensors[:-1]]  # the last bias is not in the slope
-    assert_same_values_and_gradients(penalty(mlp(x)), penalty(mlp.plain(x)), weights)
+    weights = [x, *mlp.tensors[:-1]]  # the last bias is not in the slope
+    assert_same_values_and_gradients(penalty(FusedForward(mlp)(x)), penalty(mlp(x)), weights)
 
 
 def test_a_second_derivative_through_the_fused_gru_is_refused():
     core, x = RecurrentCore("gru", 3, 4), torch.randn(6, 3, requires_grad=True)
+    use_kernels(core)
     output, _ = core(x, torch.zeros(6, dtype=torch.bool), torch.zeros(2, 4))
     with pytest.raises(RuntimeError, match="no second derivative"):
         torch.autograd.grad(output.sum(), x, create_graph=True)
+
+
+def written_nodes(tensor):
+    """The autograd nodes behind `tensor` whose backward pass is written in Python."""
+    found, nodes = set(), [tensor.grad_fn]
+    for node in nodes:
+        nodes += [source for source, _ in node.next_functions if source and source not in nodes]
+        if isinstance(node, torch.autograd.function.BackwardCFunction):
+            found.add(node.name().removesuffix("Backward"))
+    return found
+
+
+@pytest.mark.parametrize(
+    ("hidden", "options", "node"),
+    [
+        ([8], {}, "CompiledMLP"),
+        ([520, 520], {}, "FusedMLP"),
+        ([8], {"norm": "layer"}, "CompiledMLP"),
+        ([8], {"noise": 0.5}, "CompiledMLP"),
+        ([8], {"norm": "batch"}, "_Node"),
+    ],
+)
+def test_an_mlp_is_plain_until_compiled_and_a_copy_reads_its_own_weights(hidden, options, node):
+    mlp, x = MLP(4, hidden, 2, "relu", 1.0, **options), torch.randn(5, 4)
+    plain = mlp(x)
+    assert not written_nodes(plain)
+    use_kernels(mlp)
+    other = copy.deepcopy(mlp)
+    other.last.bias.data += 1
+    assert written_nodes(mlp(x)) == written_nodes(other(x)) == {node}
+    assert_close([mlp(x), other(x)], [plain, plain + 1], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_memory_and_a_network_that_is_added_later_follow_the_back_end(compiled):
+    spec = read_spec((None,), NUMBER, NUMBER)
+    model = Model(EnvSpec("single", {"a": spec}), ModelConfig(memory="gru", memory_size=4))
+    if compiled:
+        use_kernels(model)
+    model.set_horizon("a", 10)
+    assert bool(model.horizon_values["a"].tower.dense) == compiled
+    first, memory = torch.zeros(3, 2, dtype=torch.bool), torch.zeros(2, 4)
+    output, _ = model.policies["a"].core.sequence(torch.randn(3, 2, 4), first, memory)
+    assert written_nodes(output) == ({"FusedGRU"} if compiled else set())
+
+
+@pytest.mark.parametrize(
+    ("norm", "order"),
+    [("none", "last hidden"), ("layer", "hidden norms last"), ("batch", "first hidden norms last")],
+)
+def test_an_mlps_weights_have_the_order_of_stored_vectors(norm, order):
+    names = [name for name, _ in MLP(4, [8], 2, "relu", 1.0, norm).named_parameters()]
+    assert [name.split(".")[0] for name in names[::2]] == order.split()
 
 
 @pytest.mark.parametrize("activation", ["tanh", "relu"])
@@ -68,7 +135,7 @@ def test_a_policy_that_only_acts_equals_the_learners(activation, rows):
     env_spec, model_config = EnvSpec("single", {"a": spec}), ModelConfig(activation=activation)
     learning, acting = (
         Model(env_spec, model_config).policies,
-        make_policies(env_spec, model_config, "fp32"),
+        make_policies(env_spec, model_config, "fp32", compiled=True),
     )
     inputs = Inputs({"observation": 20 * torch.randn(rows, 5)})  # some are squashed
     for _ in range(2):
@@ -84,6 +151,7 @@ def test_a_policy_that_only_acts_equals_the_learners(activation, rows):
 def test_bf16_stays_near_fp32():
     parts = read_parts(spaces.Box(0, 255, (2, 40, 40), np.uint8), "x", PLAIN)
     network = torch.nn.Sequential(Encoder(parts, False), MLP(512, [256], 3, "relu", 1.0))
+    network[1].forward = FusedForward(network[1])
     obs, found = {"x": torch.randint(256, (64, 2, 40, 40), dtype=torch.uint8)}, []
     for precision in ("fp32", "bf16"):
         set_precision(network, precision, torch.device("cpu"))
@@ -95,8 +163,11 @@ def test_bf16_stays_near_fp32():
 
 
 @pytest.mark.parametrize("kind", ["gru", "lstm"])
-def test_a_sequence_equals_its_steps_one_by_one(kind):
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_sequence_equals_its_steps_one_by_one(kind, compiled):
     core, rows, columns = RecurrentCore(kind, 5, 7), 9, 4
+    if compiled:
+        use_kernels(core)
     for tensor in core.parameters():
         tensor.data += 0.1 * torch.randn_like(tensor)
     x, first = torch.randn(rows, columns, 5, requires_grad=True), torch.rand(rows, columns) < 0.3
