@@ -123,5 +123,10 @@ def read_assignment(text: str) -> dict[str, Any]:
         raise UsageError(f"--set takes KEY=VALUE, such as lr=3e-4, and got {text!r}.")
     # A path may hold anything that YAML gives a meaning to, and a command line has no comments.
     is_path = key in ("out", "env", "eval.env", "start_from", "callback") or key.endswith(PATH_KEYS)
+    is_quoted = re.fullmatch(r"'.*'|\".*\"", value)
     has_hash = " #" in f" {value}" and not value.startswith(("'", '"', "[", "{"))
-    return {key: value if is_path or has_hash else yaml_text.parse(value, f"--set {key}", key)}
+    return {
+        key: value
+        if (is_path and not is_quoted) or has_hash
+        else yaml_text.parse(value, f"--set {key}", key)
+    }

@@ -187,7 +187,7 @@ class Trainer:
                 raise
             self.worker_pool.lose(request.worker, error)
             return None
-        self.worker_pool.note_delivery()
+        self.worker_pool.note_delivery(request.worker)
         self.notices.log(rollout_stats.notices)
         self.metrics.env_failures += len(rollout_stats.crashes)
         if rollout_stats.crashes and rollout_stats.crashes[-1] != self._last_crash:
@@ -329,16 +329,15 @@ class Trainer:
 
     def _evaluate(self) -> dict[str, float]:
         """Training waits for this one."""
-        ready = [worker.handle for worker in self.worker_pool.ready]
-        worker = self.evaluations.own_worker or (ready[-1] if ready else None)
+        worker = self.evaluations.own_worker or self.worker_pool.to_wait_for
         if worker is None:
             return {}
         return self.evaluations.scores(self.evaluations.request(worker, self.learner.weights))
 
     def _try_sampling(self, weights: Future, trial: Trial, **when: bool) -> bool | None:
-        if not (ready := self.worker_pool.ready):
+        if (worker := self.worker_pool.to_wait_for) is None:
             return None
-        return self.evaluations.try_sampling(ready[-1].handle, weights, trial, **when)
+        return self.evaluations.try_sampling(worker, weights, trial, **when)
 
     def _count_workers(self) -> tuple[int, int]:
         in_use = len(self.worker_pool.ready) if self.plan.settings.workers else 0

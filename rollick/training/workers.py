@@ -34,7 +34,7 @@ class WorkerPool:
         self.starting: dict[Future, WorkerHandle] = {}
         self.replaced = 0
         self._losses: dict[int, int] = {}
-        self._delivered = False
+        self._delivered: WorkerHandle | None = None  # the one that did so last
         for index in range(runtime.workers):
             self._start(index, 0)
 
@@ -66,9 +66,16 @@ class WorkerPool:
                 answers.append(self.runtime.get(future))
         return answers
 
-    def note_delivery(self) -> None:
+    def note_delivery(self, worker: WorkerHandle) -> None:
         self._losses.clear()
-        self._delivered = True
+        self._delivered = worker
+
+    @property
+    def to_wait_for(self) -> Handle | None:
+        """The worker for a job that holds training up. A slow one is rarely the last to deliver."""
+        if self._delivered in self.ready:
+            return self._delivered.handle
+        return self.ready[-1].handle if self.ready else None
 
     def lose(self, worker: WorkerHandle, error: Lost) -> None:
         if worker in self.ready:
