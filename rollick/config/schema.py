@@ -210,8 +210,8 @@ class Settings(Section):
     are on a GPU. `cuda` can pay for a large network."""
     precision: Choice[Literal["auto", "fp32", "bf16"]] = "auto"
     """Floating-point precision. Where the hardware supports it, `auto` computes the CNN of large
-    images in bf16, and on a GPU all else in TF32. `bf16` also uses bf16 for small images and, on the
-    compiled back end, for dense layers that are too wide for its kernels."""
+    images in bf16, and on a GPU all else in TF32. `bf16` also uses bf16 for small images and, on
+    the compiled back end, for dense layers that are too wide for its kernels."""
     backend: Choice[Literal["auto", "torch", "compiled"]] = "auto"
     """What computes the networks. `torch` is the plain reference. `compiled` is C kernels on the
     CPU, and is refused where they cannot run. `auto` takes them on a CPU if they were built."""

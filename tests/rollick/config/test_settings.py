@@ -186,6 +186,7 @@ def test_assignments_follow_yaml_except_for_paths():
     assert read_assignment("model.hidden=[64,64]") == {"model.hidden": [64, 64]}
     assert read_assignment("env_args.g=1e1") == {"env_args.g": 10.0}
     assert read_assignment("out=runs/[a]: #1") == {"out": "runs/[a]: #1"}
+    assert read_assignment('env="my sim.py:Sim"') == {"env": "my sim.py:Sim"}
     with pytest.raises(UsageError, match="KEY=VALUE"):
         read_assignment("lr")
 
