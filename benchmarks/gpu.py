@@ -16,7 +16,7 @@ import torch
 import rollick
 from benchmarks import eager
 from benchmarks.workloads import PPO, SAC
-from rollick.runtime.process import cores
+from rollick.system.process import cores
 
 PIXELS = {"algo": "ppo", "envs_per_worker": 32, "unroll": 32, "minibatch": 1024, "epochs": 4}
 WHOLE_RUN = {"envs_per_worker": 1024, "unroll": 32, "epochs": 1, "minibatch": 8192}

@@ -19,7 +19,7 @@ import yaml
 
 import rollick
 from benchmarks.rows import ROWS
-from rollick.runtime.process import keep_freed_memory
+from rollick.system.process import keep_freed_memory
 
 GAMES = 1000
 SHORT_S = 180

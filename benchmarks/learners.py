@@ -15,7 +15,7 @@ import torch
 from torch import distributed, multiprocessing
 
 import rollick
-from rollick.runtime.process import starting_patient_threads
+from rollick.system.process import starting_patient_threads
 
 WORKLOADS = {
     "ppo": (

@@ -22,7 +22,7 @@ from benchmarks.learn import TEACHERS
 from benchmarks.rows import BALANCING, HOPPING, LANDER, SWINGING, example, mixed
 from benchmarks.teachers import Teacher
 from rollick.demos import file
-from rollick.runtime.process import keep_freed_memory
+from rollick.system.process import keep_freed_memory
 
 EPISODES, SEED = 50, 1000
 # Hopper's policies differ only after a hundred steps, and values take longer to carry that back.

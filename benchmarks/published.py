@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import rollick
 from rollick.config.files import read_settings
-from rollick.runtime.process import keep_freed_memory
+from rollick.system.process import keep_freed_memory
 
 FILES = Path("examples/published")
 JUDGING_SEED = 1000

@@ -11,9 +11,9 @@ if TYPE_CHECKING:
     from policies.errors import RunError, UsageError
     from rollick.agent import Agent, load
     from rollick.api import build, make_env, resume, save, train
-    from rollick.demos.recording import record
     from rollick.demos.writer import DemoWriter
     from rollick.evaluation import evaluate
+    from rollick.tools.recording import record
     from rollick.training.live_run import Run
     from rollick.training.running import Result
     from rollout.envs.external import ExternalEnv
@@ -45,7 +45,7 @@ _HOMES = {
     "Result": "rollick.training.running",
     "Run": "rollick.training.live_run",
     "evaluate": "rollick.evaluation",
-    "record": "rollick.demos.recording",
+    "record": "rollick.tools.recording",
     "DemoWriter": "rollick.demos.writer",
     "ExternalEnv": "rollout.envs.external",
     "RewardSignal": "learner.rewards.signal",
@@ -59,10 +59,10 @@ def __getattr__(name: str) -> Any:
     """Imports on first use, so that `rollick --help` does not wait for torch."""
     if name not in __all__:
         raise AttributeError(f"module 'rollick' has no attribute {name!r}")
-    from rollick.loading.shadowing import refuse_shadows
+    from rollick.system.shadowing import refuse_shadows
 
     refuse_shadows()  # first, as the next import needs `policies`
-    from rollick.runtime.process import let_threads_sleep
+    from rollick.system.process import let_threads_sleep
 
     let_threads_sleep()  # a program may load or record first, and train afterwards
     return getattr(importlib.import_module(_HOMES.get(name, "rollick.api")), name)

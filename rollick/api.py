@@ -13,12 +13,12 @@ from rollick.config import resolve
 from rollick.config.schema import Settings
 from rollick.config.validation import given_settings, merge
 from rollick.loading.environments import Env, find_env
-from rollick.runtime.process import let_threads_sleep
+from rollick.loading.stored_run import open_to_resume
+from rollick.output import console
 from rollick.store import checkpoints, places
 from rollick.store import folder as run_folder
-from rollick.store.paths import Place
-from rollick.store.stored_run import open_to_resume
-from rollick.training import console
+from rollick.system.paths import Place
+from rollick.system.process import let_threads_sleep
 from rollick.training.metrics import Metrics
 from rollick.training.plan import Plan, continue_plan, make_plan
 from rollick.training.reporting import Callback

@@ -13,11 +13,11 @@ import click
 
 import rollick
 from rollick.demos.command import import_table
-from rollick.loading.shadowing import refuse_shadows
-from rollick.runtime.process import import_torch, keep_freed_memory
+from rollick.output import endings, pipes
 from rollick.sweep.command import sweep
-from rollick.training import endings, pipes
-from rollick.training.interrupts import INTERRUPTED
+from rollick.system.interrupts import INTERRUPTED
+from rollick.system.process import import_torch, keep_freed_memory
+from rollick.system.shadowing import refuse_shadows
 
 FAILED, MISTAKE = 1, 2
 
@@ -251,10 +251,10 @@ def check(env: str, settings: dict[str, Any]) -> None:
     A fault gives the exit status 1.
     """
     from rollick.config import credentials, resolve
-    from rollick.config.env_settings import choose_env
     from rollick.config.validation import merge
+    from rollick.loading.env_settings import choose_env
+    from rollick.output import console
     from rollick.tools.check import EnvCheck
-    from rollick.training import console
 
     checked = resolve.check(merge({"algo": "ppo"}, settings))
     chosen = choose_env(env, checked.env_args, checked.wrappers)

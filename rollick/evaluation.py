@@ -8,11 +8,18 @@ from typing import Any
 
 from policies.errors import UsageError
 from policies.roles import Roles
-from rollick.config import env_roles
 from rollick.config.validation import given_settings
 from rollick.demos.table_spaces import as_table
+from rollick.loading import env_roles
 from rollick.loading.environments import Env, EnvSource
-from rollick.loading.players import (
+from rollick.loading.probing import read_env
+from rollick.loading.same_observations import refuse_other_observations
+from rollick.loading.same_spaces import same_spaces
+from rollick.loading.stored_run import open_run, open_without_run, required_env
+from rollick.output import console
+from rollick.store.checkpoints import WITHOUT_ENV, Checkpoint
+from rollick.training.evaluating import default_copies
+from rollick.training.players import (
     Player,
     find_script,
     open_opponent,
@@ -20,13 +27,6 @@ from rollick.loading.players import (
     side_of,
     teams_of,
 )
-from rollick.loading.probing import read_env
-from rollick.loading.same_observations import refuse_other_observations
-from rollick.loading.same_spaces import same_spaces
-from rollick.store.checkpoints import WITHOUT_ENV, Checkpoint
-from rollick.store.stored_run import open_run, open_without_run, required_env
-from rollick.training import console
-from rollick.training.evaluating import default_copies
 from rollick.training.summary import summarize
 from rollout.envs.pool import Slot
 from rollout.episodes import Episode

@@ -48,7 +48,7 @@ def find_algorithm(given: Any) -> tuple[str, Algorithm]:
 
 
 def _name_of(algorithm: Algorithm) -> str:
-    from rollick.loading import user_code
+    from rollick.code import user_code
 
     for name, built_in in ALGORITHMS.items():
         if built_in is algorithm:
@@ -62,7 +62,7 @@ def _name_of(algorithm: Algorithm) -> str:
 
 
 def _users(given: str) -> tuple[str, Algorithm]:
-    from rollick.loading import user_code
+    from rollick.code import user_code
 
     place, _, name = given.rpartition(":")
     reference, module, _ = user_code.look_in(given)

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from policies.errors import UsageError
+from rollick.code import user_code
 from rollick.config import credentials, scalars, values
-from rollick.loading import user_code
 
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 120

@@ -14,8 +14,8 @@ from rollick.config import yaml_text
 from rollick.config.released import FORMER_LONGEST, with_released_behaviour
 from rollick.config.validation import BadSetting, refuse_repeats
 from rollick.config.yaml_text import to_yaml as to_yaml
-from rollick.store.paths import HEADER_START
-from rollick.store.paths import config_path as config_path
+from rollick.system.paths import HEADER_START
+from rollick.system.paths import config_path as config_path
 
 FORMAT = 3
 HEADER = f"{HEADER_START} {FORMAT}\n"

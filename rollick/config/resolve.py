@@ -17,7 +17,7 @@ from rollick.config import pairings
 from rollick.config.batch import fit_batch
 from rollick.config.schema import RewardedSettings, Settings
 from rollick.config.validation import BadSetting, merge, validate
-from rollick.runtime.process import cores
+from rollick.system.process import cores
 
 MOST_DEFAULT_WORKERS = 8
 FEWEST_DEFAULT_ENVS = 4

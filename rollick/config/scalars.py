@@ -17,9 +17,9 @@ from types import NoneType, SimpleNamespace, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from policies.errors import UsageError
+from rollick.code import user_code
 from rollick.config import credentials
 from rollick.config.types import GROUPED, GROUPED_BY_POINT, as_whole
-from rollick.loading import user_code
 
 SWITCHES = {"yes": True, "on": True, "no": False, "off": False}
 LEADING_ZERO = re.compile(r"[-+]?0[\d_]+")

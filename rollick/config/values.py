@@ -27,10 +27,10 @@ import numpy as np
 from pydantic import BaseModel
 
 from policies.errors import UsageError
+from rollick.code import user_code
 from rollick.config import scalars
 from rollick.config.credentials import FromEnv
 from rollick.config.scalars import Hint, Written
-from rollick.loading import user_code
 from rollout.envs.draws import Integers, LogUniform, OneOf, Uniform
 
 MISSING, FROM_ENV = "$missing", "$env"

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from policies.config import NAMED_MODULES, CustomModules
 from policies.errors import UsageError
+from rollick.code import stored_code, user_code
+from rollick.code.stored_code import StoredClass
 from rollick.config import arguments, values
-from rollick.loading import stored_code, user_code
-from rollick.loading.stored_code import StoredClass
 
 log = logging.getLogger("rollick")
 

@@ -14,10 +14,10 @@ from gymnasium.envs import registration
 from gymnasium.envs.registration import get_env_id, load_env_creator, parse_env_id
 
 from policies.errors import UsageError, nearest
+from rollick.code import user_code
+from rollick.code.stored_code import module_spec
 from rollick.config.schema import Settings
-from rollick.loading import user_code
 from rollick.loading.running_statistics import refuse_running_statistics
-from rollick.loading.stored_code import module_spec
 from rollout.envs.atari import is_atari, make_atari
 from rollout.envs.copies import held_by, is_env, own_copy
 from rollout.envs.draws import drawn, has_draws

@@ -29,7 +29,7 @@ def read_env(
     if plays_here or not source.may_be_batched:
         env_spec = look()
     else:
-        from rollick.runtime.apart import call_apart  # imports Ray
+        from rollick.loading.apart import call_apart  # imports Ray
 
         env_spec = call_apart(look, f"made {source.name}")
     if (

@@ -7,10 +7,10 @@ from typing import Any
 
 from policies.errors import UsageError
 from policies.spec import EnvSpec
-from rollick.config import env_roles
-from rollick.config.env_settings import task_of
+from rollick.loading import env_roles
+from rollick.loading.env_settings import task_of
+from rollick.loading.stored_run import open_run
 from rollick.store.checkpoints import Checkpoint
-from rollick.store.stored_run import open_run
 from rollout.scripts import RANDOM
 
 COMPARED_STEPS = 200

@@ -16,9 +16,9 @@ from typing import Any
 
 from policies.config import NAMED_MODULES
 from policies.errors import UsageError
+from rollick.code import user_code
+from rollick.code.stored_code import Code, StoredClass, files_at
 from rollick.config import credentials, values
-from rollick.loading import user_code
-from rollick.loading.stored_code import Code, StoredClass, files_at
 from rollick.store.checkpoints import with_lists
 
 FOLDER = "~/.rollick/trusted"

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from policies.errors import RunError
-from rollick.training import endings
+from rollick.output import endings
 
 if TYPE_CHECKING:  # the command line imports this package before it needs the settings
     from rollick.config.schema import Settings

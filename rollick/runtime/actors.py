@@ -10,8 +10,8 @@ from ray import cloudpickle
 from ray.exceptions import RayActorError, RayError, RayTaskError
 
 from policies.errors import RunError, UsageError
+from rollick.code import shipping
 from rollick.config.schema import Settings
-from rollick.loading import shipping
 from rollick.runtime import Lost, Role
 from rollick.runtime.cluster import connected
 from rollick.runtime.host import Evaluator, Learner, Worker, lacks_module

@@ -13,13 +13,13 @@ from ray import cloudpickle
 from ray.exceptions import RayError
 
 from policies.errors import RunError, UsageError
-from rollick.loading import shipping
+from rollick.code import shipping
 from rollick.runtime import Lost, Role, explaining_exits
+from rollick.runtime.capacity import explaining_out_of_memory
 from rollick.runtime.cluster import OWN_RAY, hide_gpus_of_others
 from rollick.runtime.learner_group import Rendezvous
 from rollick.runtime.placement import session_folder
-from rollick.runtime.process import import_torch, keep_freed_memory
-from rollick.training.capacity import explaining_out_of_memory
+from rollick.system.process import import_torch, keep_freed_memory
 
 WORKER_NICENESS = 5
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from rollick.runtime import Role
-from rollick.training.capacity import explaining_out_of_memory
+from rollick.runtime.capacity import explaining_out_of_memory
 from rollout.process_state import ProcessState
 
 Learner = TypeVar("Learner")

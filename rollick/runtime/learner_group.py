@@ -13,7 +13,7 @@ import ray
 from policies.errors import UsageError
 from rollick.runtime.cluster import OWN_RAY
 from rollick.runtime.placement import session_folder
-from rollick.runtime.process import starting_patient_threads
+from rollick.system.process import starting_patient_threads
 
 INTERFACE_VARIABLES = "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"
 # A file's path, or a host and a port.

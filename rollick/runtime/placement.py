@@ -16,7 +16,7 @@ from policies.errors import RunError, UsageError
 from rollick.config.schema import Settings
 from rollick.runtime import private
 from rollick.runtime.cluster import OWN_RAY
-from rollick.runtime.process import cores
+from rollick.system.process import cores
 
 NOTICE_EVERY_S = 5.0
 REPEAT_NOTICE_S = 60.0

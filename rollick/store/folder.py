@@ -18,9 +18,10 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from policies.errors import RunError, UsageError
 from rollick.config.files import HEADER, config_path, to_yaml
-from rollick.store import checkpoints, paths, pieces
+from rollick.store import checkpoints, pieces
 from rollick.store.msgpack_files import replacing, write_atomically
-from rollick.store.paths import ENDING, METRICS, SUPERSEDED, Place
+from rollick.system import paths
+from rollick.system.paths import ENDING, METRICS, SUPERSEDED, Place
 
 LOCK = ".lock"
 EVENTS = "events.out.tfevents"

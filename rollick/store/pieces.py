@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from rollick.store.paths import METRICS
+from rollick.system.paths import METRICS
 
 BLOCK_BYTES = 2**20
 

@@ -13,9 +13,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
 from policies.errors import RunError, UsageError
-from rollick.store import checkpoints, msgpack_files, paths, pieces
+from rollick.store import checkpoints, msgpack_files, pieces
 from rollick.store.object_store import Absent, Busy, StoredFolder, StoreError, Url, parse_url
-from rollick.store.paths import Place
+from rollick.system import paths
+from rollick.system.paths import Place
 
 PathLike = str | os.PathLike[str]
 

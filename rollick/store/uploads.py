@@ -13,7 +13,7 @@ from rollick.store import checkpoints, pieces
 from rollick.store.folder import EVENTS, writing_lock
 from rollick.store.lease import Lease, LeaseLost
 from rollick.store.object_store import StoredFolder, StoreError
-from rollick.store.paths import ENDING, METRICS
+from rollick.system.paths import ENDING, METRICS
 
 LOOK_EVERY_S = 0.2
 METRICS_EVERY_S = 15.0

@@ -1,1 +1,1 @@
-"""Sweeps: many runs from one settings file. `rollick.runtime.tuning` gives them to Ray Tune."""
+"""Sweeps: many runs from one settings file. `rollick.sweep.tuning` gives them to Ray Tune."""

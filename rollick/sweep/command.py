@@ -20,8 +20,8 @@ def sweep(file: str, out: str, settings: dict[str, Any]) -> None:
     FILE is a settings file with a section such as `sweep: {seeds: [0, 1], grid: {lr: [1e-3,
     3e-4]}}`. The same command continues a sweep that was stopped.
     """
+    from rollick.output import console
     from rollick.sweep.schema import read_sweep
-    from rollick.training import console
 
     console.speak_up()
     base, section = read_sweep(path := Path(file).expanduser(), settings)

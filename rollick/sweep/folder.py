@@ -10,10 +10,10 @@ from typing import Any, Literal
 
 from policies.errors import UsageError
 from rollick.store import folder as run_folder
-from rollick.store import paths
 from rollick.store.lease import Lease
 from rollick.store.msgpack_files import write_atomically
 from rollick.store.object_store import Absent, StoredFolder, parse_url
+from rollick.system import paths
 
 VERSION = 2
 RECORD = "trial.json"

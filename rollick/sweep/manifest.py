@@ -7,10 +7,10 @@ from typing import Any
 
 from policies.errors import UsageError
 from rollick.config.files import dotted
-from rollick.store.paths import METRICS
 from rollick.sweep.folder import VERSION, SweepFolder
 from rollick.sweep.report import OUTPUTS
 from rollick.sweep.trials import Sweep, Trial, describe, plain
+from rollick.system.paths import METRICS
 
 MANIFEST = "sweep.json"
 # They say where trials run, and not what they learn.

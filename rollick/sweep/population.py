@@ -3,8 +3,9 @@
 import re
 from typing import Any
 
-from rollick.store import checkpoints, paths, pieces
+from rollick.store import checkpoints, pieces
 from rollick.sweep.folder import SweepFolder
+from rollick.system import paths
 
 History = list[dict[str, Any]]
 

@@ -12,9 +12,9 @@ from rollick.config.files import to_yaml
 from rollick.config.validation import merge
 from rollick.store import pieces
 from rollick.store.folder import parse_metrics
-from rollick.store.paths import METRICS
 from rollick.sweep.folder import VERSION, Record, Status, SweepFolder
 from rollick.sweep.trials import Sweep, Trial, describe, plain, task_of
+from rollick.system.paths import METRICS
 from rollick.tools.plot import plot
 
 TABLE, RESULTS, PLOT, BEST = OUTPUTS = "results.txt", "results.json", "curves.png", "best.yaml"

@@ -4,12 +4,12 @@ import logging
 import uuid
 from collections.abc import Callable, Mapping
 
-from rollick.runtime.process import let_threads_sleep
-from rollick.runtime.tuning import open_tune
 from rollick.sweep import manifest, report
 from rollick.sweep.folder import Record, SweepFolder
 from rollick.sweep.trial_run import Assignment
 from rollick.sweep.trials import Sweep, Trial, describe, to_train
+from rollick.sweep.tuning import open_tune
+from rollick.system.process import let_threads_sleep
 
 log = logging.getLogger("rollick")
 

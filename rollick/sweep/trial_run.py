@@ -12,10 +12,11 @@ from typing import Any, Literal, NamedTuple
 from policies.errors import RunError, UsageError
 from rollick import api
 from rollick.config.validation import merge
-from rollick.store import checkpoints, paths, places
+from rollick.output import endings
+from rollick.store import checkpoints, places
 from rollick.sweep.folder import Record, Status, SweepFolder
 from rollick.sweep.population import take_over
-from rollick.training import endings
+from rollick.system import paths
 
 Order = Literal["stop", "interrupt"]
 

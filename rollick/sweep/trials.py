@@ -11,7 +11,7 @@ from rollick.config import resolve
 from rollick.config.schema import Settings
 from rollick.config.validation import BadSetting, is_arguments, merge
 from rollick.loading import trust
-from rollick.runtime import search
+from rollick.sweep import search
 from rollick.sweep.folder import VERSION
 from rollick.sweep.schema import MOST_TRIALS, SweepSettings
 from rollick.training import tasks

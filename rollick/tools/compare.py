@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from rollick.evaluation import Playing, match_of, script_settings
-from rollick.loading.players import find_script
-from rollick.store import checkpoints, paths
+from rollick.loading.stored_run import apart_from_seed, required_env
+from rollick.store import checkpoints
 from rollick.store.checkpoints import Checkpoint
 from rollick.store.object_store import parse_url
-from rollick.store.stored_run import apart_from_seed, required_env
+from rollick.system import paths
 from rollick.tools.same_task import sources_of
 from rollick.training.intervals import (
     around,
@@ -20,6 +20,7 @@ from rollick.training.intervals import (
     margins_of_gaps,
     margins_of_runs,
 )
+from rollick.training.players import find_script
 from rollout.episodes import Episode
 
 # Rewards are float32, so returns that differ by less than this share may be equal.

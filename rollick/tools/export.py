@@ -14,9 +14,9 @@ from torch import nn
 
 from policies.errors import RunError
 from rollick.agent import Agent, restore_model
+from rollick.loading.stored_run import open_run
 from rollick.store import places
 from rollick.store.object_store import Url
-from rollick.store.stored_run import open_run
 from rollick.tools.export_check import refuse_difference
 from rollick.tools.export_graph import Graph
 from rollick.tools.output import prepare

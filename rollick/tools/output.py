@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from policies.errors import UsageError
-from rollick.store import paths, places
+from rollick.store import places
 from rollick.store.object_store import Url, parse_url
+from rollick.system import paths
 
 
 def prepare(out: str, needs: Mapping[str, Sequence[str]], extra: str) -> Path | Url:

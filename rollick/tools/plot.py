@@ -11,11 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from policies.errors import UsageError, nearest
+from rollick.loading.stored_run import apart_from_seed, settings_of
 from rollick.store import pieces, places
 from rollick.store.folder import parse_metrics
 from rollick.store.object_store import Url
-from rollick.store.paths import METRICS
-from rollick.store.stored_run import apart_from_seed, settings_of
+from rollick.system.paths import METRICS
 from rollick.tools.output import prepare
 
 AXES = {"steps": ("steps", "Environment steps"), "time": ("time_s", "Seconds of training")}

@@ -10,8 +10,8 @@ import numpy as np
 
 from policies.errors import UsageError
 from policies.parts import snapshot
-from rollick.config import env_roles
-from rollick.config.env_settings import task_of
+from rollick.loading import env_roles
+from rollick.loading.env_settings import task_of
 from rollick.loading.environments import EnvSource
 
 Values = Mapping[str, Any]

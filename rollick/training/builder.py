@@ -10,10 +10,10 @@ from learner.user_errors import naming_files
 from policies.config import Exploration, ModelConfig
 from policies.spec import EnvSpec
 from rollick.algorithms.spec import Algorithm
+from rollick.code import user_code
 from rollick.config.schema import Settings
-from rollick.loading import user_code
-from rollick.loading.players import Players
-from rollick.training import capacity
+from rollick.runtime import capacity
+from rollick.training.players import Players
 from rollout.envs.pool import Call
 from rollout.pacer import Pacer
 

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple, cast
 
 from policies.errors import RunError
+from rollick.code import user_code
 from rollick.config.schema import STAGE_EVAL
-from rollick.loading import user_code
 from rollick.loading.environments import EnvSource
 from rollick.runtime import POLL_S, Future, Handle, Lost, Runtime
 from rollick.store.checkpoints import Checkpoint
-from rollick.training.interrupts import Interrupts
+from rollick.system.interrupts import Interrupts
 from rollick.training.plan import Plan
 from rollick.training.play_mode import PlayMode
 from rollick.training.steering import Steering

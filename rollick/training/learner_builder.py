@@ -30,6 +30,7 @@ from learner.user_errors import naming_files
 from policies.backends.compiled import choose_backend
 from policies.config import WORTH_THREADS
 from policies.model import Model, load_arrays, set_precision, to_arrays, use_kernels
+from rollick.code import user_code
 from rollick.config.reward_schema import GailSettings, NoveltySettings, SignalSettings
 from rollick.config.schema import (
     BcSettings,
@@ -39,10 +40,9 @@ from rollick.config.schema import (
     RewardedSettings,
     Settings,
 )
-from rollick.loading import user_code
 from rollick.loading.goals import open_hindsight
-from rollick.runtime.process import cores
-from rollick.training import capacity
+from rollick.runtime import capacity
+from rollick.system.process import cores
 from rollick.training.builder import Builder
 from rollick.training.learner_inputs import LearnerInputs
 

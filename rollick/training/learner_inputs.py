@@ -13,11 +13,11 @@ import numpy as np
 
 from policies.errors import UsageError
 from policies.spec import EnvSpec
+from rollick.code import user_code
 from rollick.config import arguments, values
 from rollick.config.reward_schema import CustomStreamSettings, GailSettings
 from rollick.config.schema import BcSettings, ReplaySettings, Settings
 from rollick.demos import fitting
-from rollick.loading import user_code
 from rollick.store import places
 from rollout.batch import Demos
 

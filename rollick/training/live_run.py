@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from rollick.loading import user_code
+from rollick.code import user_code
 
 if TYPE_CHECKING:
     from rollick.agent import Agent

@@ -14,23 +14,24 @@ from policies.errors import UsageError
 from policies.spec import EnvSpec
 from rollick.algorithms.registry import find_algorithm
 from rollick.algorithms.spec import Algorithm
-from rollick.config import advice, credentials, env_roles, pairings, resolve
-from rollick.config.env_settings import NO_ENV, ChosenEnv
+from rollick.code import shipping, stored_code, user_code
+from rollick.config import advice, credentials, pairings, resolve
 from rollick.config.schema import ReplaySettings, Settings
 from rollick.config.validation import merge, validate
 from rollick.demos import fitting
-from rollick.loading import shipping, stored_code, user_code
+from rollick.loading import env_roles
 from rollick.loading.custom_model import find_custom
+from rollick.loading.env_settings import NO_ENV, ChosenEnv
 from rollick.loading.environments import Env, EnvSource
-from rollick.loading.players import Players, find_players
 from rollick.loading.probing import read_env
 from rollick.loading.same_spaces import same_spaces
+from rollick.loading.stored_run import open_run
 from rollick.loading.vector_envs import find_vector_env
 from rollick.store import checkpoints, places
 from rollick.store.checkpoints import Checkpoint
-from rollick.store.stored_run import open_run
 from rollick.training import learner_inputs, tasks, trackers
 from rollick.training.builder import Builder
+from rollick.training.players import Players, find_players
 from rollout.envs.pool import Slot
 
 log = logging.getLogger("rollick")

@@ -4,8 +4,8 @@ import logging
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from rollick.output.endings import CallbackExit
 from rollick.store.folder import RunFolder
-from rollick.training.endings import CallbackExit
 from rollick.training.metrics import Metrics
 
 REPORT_EVERY_S = 1.0

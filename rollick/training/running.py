@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from policies.errors import RunError
-from rollick.loading import trust, user_code
+from rollick.code import user_code
+from rollick.loading import trust
+from rollick.output import console, endings, pipes
 from rollick.runtime import open_runtime
 from rollick.store import checkpoints
 from rollick.store import folder as run_folder
-from rollick.store.paths import Place
-from rollick.training import console, endings, pipes
+from rollick.system.paths import Place
 from rollick.training.live_run import Run, takes_run
 from rollick.training.plan import Plan
 from rollick.training.reporting import Callback

@@ -10,7 +10,7 @@ from typing import Any
 from policies.errors import UsageError, nearest
 from rollick.algorithms.actor_critic import ActorCriticSettings
 from rollick.algorithms.q_learning import EpsilonSettings, QSettings
-from rollick.config import arguments, credentials, env_roles, values
+from rollick.config import arguments, credentials, values
 from rollick.config.schema import (
     STAGE_EVAL,
     OffPolicySettings,
@@ -18,6 +18,7 @@ from rollick.config.schema import (
     Settings,
 )
 from rollick.config.validation import merge, validate
+from rollick.loading import env_roles
 from rollick.loading.environments import EnvSource
 from rollick.loading.same_spaces import same_spaces
 from rollick.store.checkpoints import Checkpoint, with_lists

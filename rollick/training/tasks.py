@@ -8,9 +8,10 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from rollick.config import credentials, env_roles
-from rollick.config.env_settings import short_name, task_of
-from rollick.loading import shipping, stored_code, user_code
+from rollick.code import shipping, stored_code, user_code
+from rollick.config import credentials
+from rollick.loading import env_roles
+from rollick.loading.env_settings import short_name, task_of
 from rollick.loading.environments import EnvSource
 from rollick.store.checkpoints import Checkpoint
 from rollout.scripts import RANDOM, Script

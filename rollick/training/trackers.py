@@ -15,7 +15,8 @@ from typing import Any, Protocol
 
 from policies.errors import UsageError
 from rollick.config.files import dotted
-from rollick.store import checkpoints, paths
+from rollick.store import checkpoints
+from rollick.system import paths
 
 PROJECT = "rollick"
 ID_TAG = "rollick.id"

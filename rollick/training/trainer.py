@@ -9,15 +9,15 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from rollick.config import values
+from rollick.output import pipes
+from rollick.output.endings import Reason
 from rollick.runtime import POLL_S, Future, Lost, Runtime
 from rollick.store.checkpoints import Checkpoint
 from rollick.store.folder import RunFolder
-from rollick.training import pipes
+from rollick.system.interrupts import Interrupts
 from rollick.training.builder import Builder
 from rollick.training.checkpointing import Checkpointer
-from rollick.training.endings import Reason
 from rollick.training.evaluating import Evaluations
-from rollick.training.interrupts import Interrupts
 from rollick.training.learner_handle import LearnerHandle
 from rollick.training.metrics import Metrics
 from rollick.training.plan import Plan

@@ -15,7 +15,7 @@ from rollick.config import advice
 from rollick.loading import trust
 from rollick.store import checkpoints
 from rollick.store import folder as run_folder
-from rollick.store.paths import Place, config_path
+from rollick.system.paths import Place, config_path
 from rollick.training.checkpointing import save_replay_if_room
 from rollick.training.metrics import Metrics
 from rollick.training.plan import Plan

@@ -12,9 +12,9 @@ import torch
 import rollick
 from learner.replay.buffer import Replay
 from learner.sharing import Share
+from rollick.code import shipping
 from rollick.config import resolve
 from rollick.config.validation import merge
-from rollick.loading import shipping
 from rollick.runtime.cluster import connected
 from rollick.runtime.host import Learner
 from rollick.training.plan import make_plan

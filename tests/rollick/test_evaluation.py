@@ -10,8 +10,8 @@ import rollick
 from learner.self_play import OpponentPool, SelfPlayConfig
 from policies.config import Game
 from rollick.config import resolve
+from rollick.output.console import name_limit
 from rollick.store import checkpoints
-from rollick.training.console import name_limit
 from rollick.training.summary import summarize
 from rollout import evaluate
 from tests.envs import Counter, Pair, Strict, Turns

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import rollick
+from rollick.loading.stored_run import open_to_resume
 from rollick.store.msgpack_files import load_with_version
-from rollick.store.stored_run import open_to_resume
 from tests.data import samples
 from tests.helpers import ROOT, metrics
 

@@ -11,9 +11,9 @@ import rollick
 from docs.settings_reference import page
 from rollick import UsageError
 from rollick.config import arguments, resolve
-from rollick.config.env_settings import choose_env
 from rollick.config.files import read_assignment, read_settings
 from rollick.config.validation import merge
+from rollick.loading.env_settings import choose_env
 from rollick.training.plan import make_plan
 from rollout.envs.draws import OneOf
 from tests.helpers import ROOT, train

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from ray import cloudpickle
+import cloudpickle
 
 from policies.errors import RunError, UsageError
-from rollick.loading import shipping
+from rollick.code import shipping
 
 Result = TypeVar("Result")
 

@@ -8,15 +8,15 @@ from typing import Any
 
 from ray import tune
 
-from rollick.loading import shipping
-from rollick.runtime import private, search
+from rollick.code import shipping
+from rollick.runtime import private
 from rollick.runtime.cluster import OWN_RAY, hide_gpus_of_others
 from rollick.runtime.placement import session_folder
-from rollick.runtime.process import import_torch, keep_freed_memory
-from rollick.sweep import manifest
+from rollick.sweep import manifest, search
 from rollick.sweep.folder import SweepFolder
 from rollick.sweep.schema import Range
 from rollick.sweep.trial_run import Assignment, Check, Order, TrialRun
+from rollick.system.process import import_torch, keep_freed_memory
 
 # A step of Tune's returns after this long at the latest, so that the trial can be told to end.
 STEP_S = 1.0

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rollick.config import values
-from rollick.config.env_settings import (
+from rollick.loading.env_settings import (
     ChosenEnv,
     choose_env,
     stored_arguments,

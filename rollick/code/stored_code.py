@@ -22,7 +22,7 @@ from types import ModuleType
 from typing import Any
 
 from policies.errors import UsageError
-from rollick.loading import user_code
+from rollick.code import user_code
 
 # By module, the text that its file had when it was first read. Python keeps a module that it has
 # imported, whatever then happens to the file, until a reload gives it a new spec.

@@ -14,10 +14,10 @@ from gymnasium.envs import registration
 from gymnasium.envs.registration import load_env_creator
 
 from policies.errors import UsageError
+from rollick.code import user_code
 from rollick.config import arguments, values
 from rollick.config.scalars import Written
 from rollick.config.types import as_whole
-from rollick.loading import user_code
 from rollick.loading.environments import MAKE_ARGUMENTS, Env, EnvSource, find_env, look_up
 from rollick.store.checkpoints import WITHOUT_ENV
 

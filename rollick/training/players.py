@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 from policies.errors import UsageError
 from policies.spec import EnvSpec
-from rollick.config import env_roles
+from rollick.code import user_code
 from rollick.config.schema import RewardedSettings, Settings
-from rollick.loading import user_code
+from rollick.loading import env_roles
 from rollick.loading.same_observations import refuse_other_observations
-from rollick.store import paths, places
+from rollick.loading.stored_run import open_run
+from rollick.store import places
 from rollick.store.checkpoints import Checkpoint
 from rollick.store.object_store import parse_url
-from rollick.store.stored_run import open_run
+from rollick.system import paths
 from rollout.scripts import RANDOM, Script
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from rollick.loading import shipping, user_code
+from rollick.code import shipping, user_code
 
 SIM = """
 import importlib, pathlib, ship_helper
@@ -20,7 +20,7 @@ def pay():
 """
 NODE = """
 import pathlib, pickle, sys
-from rollick.loading import shipping
+from rollick.code import shipping
 bundle, pay = pickle.loads(sys.stdin.buffer.read())
 for stale in sys.argv[1:]:
     sys.path.insert(0, stale)

@@ -14,8 +14,8 @@ from rollick.demos import file
 from rollick.demos.file import Track
 from rollick.evaluation import open_match, summarize_match
 from rollick.loading.environments import Env
-from rollick.loading.players import Player
 from rollick.store import places
+from rollick.training.players import Player
 from rollout.batch import map_arrays
 from rollout.envs.base import GroupStep
 from rollout.evaluate import Evaluator, Step

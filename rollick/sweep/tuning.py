@@ -17,16 +17,17 @@ from ray.exceptions import RayError
 from ray.tune.search import BasicVariantGenerator
 
 from policies.errors import RunError, UsageError
+from rollick.code import shipping
 from rollick.config.schema import Settings
-from rollick.loading import shipping
-from rollick.runtime import private, search, trainable
+from rollick.output import endings
+from rollick.runtime import private
 from rollick.runtime.cluster import OWN_RAY, connected, environment
-from rollick.runtime.process import cores
+from rollick.sweep import search, trainable
 from rollick.sweep.folder import Record
 from rollick.sweep.trial_run import Assignment, Order
 from rollick.sweep.trials import Sweep, Trial
-from rollick.training import endings
-from rollick.training.interrupts import Interrupts
+from rollick.system.interrupts import Interrupts
+from rollick.system.process import cores
 
 # A trial whose process or node is lost goes on from its last checkpoint, this many times.
 RESTARTS = 2

@@ -13,8 +13,8 @@ from types import ModuleType
 from typing import NamedTuple
 
 from policies.errors import UsageError
-from rollick.loading import stored_code, user_code
-from rollick.store import paths
+from rollick.code import stored_code, user_code
+from rollick.system import paths
 
 MOST_CODE_BYTES = 20_000_000
 MOST_DATA_BYTES = 200_000_000

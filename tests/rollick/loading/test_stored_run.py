@@ -13,8 +13,8 @@ import yaml
 import rollick
 from rollick import UsageError
 from rollick.config.files import read_assignment, read_settings
+from rollick.loading.stored_run import open_run, open_to_resume
 from rollick.store import checkpoints
-from rollick.store.stored_run import open_run, open_to_resume
 from tests.helpers import cli, small, train
 
 

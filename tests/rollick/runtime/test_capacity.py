@@ -12,7 +12,7 @@ import rollick
 from policies.errors import RunError, UsageError
 from rollick.config import resolve
 from rollick.config.validation import merge
-from rollick.training import capacity
+from rollick.runtime import capacity
 from rollick.training.plan import make_plan
 from rollout.batch import leaves
 from rollout.process_state import ProcessState

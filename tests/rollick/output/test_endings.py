@@ -212,7 +212,7 @@ def test_resuming_removes_the_reason_of_the_last_ending(tmp_path):
 def test_a_signal_that_is_sent_twice_at_once_still_saves_and_a_later_one_leaves():
     script = """
 import signal, time
-from rollick.training.interrupts import SAME_REQUEST_S, Interrupts
+from rollick.system.interrupts import SAME_REQUEST_S, Interrupts
 with Interrupts().catching():
     signal.raise_signal(signal.SIGTERM)
     signal.raise_signal(signal.SIGTERM)

@@ -15,15 +15,15 @@ from typing import Any
 
 from policies.config import NAMED_MODULES
 from policies.errors import UsageError
+from rollick.code.stored_code import Code, StoredClass
 from rollick.config import arguments, resolve, scalars
 from rollick.config.files import dotted, naming_lines, read_run_settings
 from rollick.config.schema import Settings
 from rollick.config.validation import is_arguments, merge
 from rollick.loading import trust as trusting
-from rollick.loading.stored_code import Code, StoredClass
 from rollick.store import checkpoints, places
 from rollick.store.checkpoints import Checkpoint
-from rollick.store.paths import CONFIG, config_path
+from rollick.system.paths import CONFIG, config_path
 
 Values = Mapping[str, Any]
 Env = str | Callable[..., Any]
@@ -92,7 +92,7 @@ def _open(
     own = {key: value for key, value in edited["eval"].items() if _plays(f"eval.{key}")}
     values["eval"] = saved["eval"] | own
     if evaluated:
-        from rollick.config import env_roles  # `load` does without gymnasium
+        from rollick.loading import env_roles  # `load` does without gymnasium
 
         values["curriculum"] = edited["curriculum"]
         if env is not None or "env" in asked:
@@ -249,7 +249,7 @@ def _with_call(
     config = _config_to_read(run)
     with naming_lines([config] if config.is_file() else [], asked):
         if env is not None:
-            from rollick.config.env_settings import with_env  # `load` does without gymnasium
+            from rollick.loading.env_settings import with_env  # `load` does without gymnasium
 
             resolve.check_env_settings(stored)
             stored = with_env(stored, env)

@@ -19,8 +19,8 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from policies.errors import UsageError, nearest
-from rollick.loading.shadowing import PACKAGES
-from rollick.store import paths
+from rollick.system import paths
+from rollick.system.shadowing import PACKAGES
 from rollout.envs.base import FAILURES, crashed
 
 # The packages that hold a run's stored code have names that begin so.

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 from rollick.config.schema import Settings
-from rollick.training.pipes import guarded
+from rollick.output.pipes import guarded
 
 PLAIN_LINE_EVERY_S = 5.0
 BUSY = 0.7

@@ -1,0 +1,1 @@
+"""The user's Python code: finding it, storing it, and sending it to other nodes."""

@@ -1,0 +1,1 @@
+"""What a command prints: progress, and why a run ended."""
