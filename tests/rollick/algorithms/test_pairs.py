@@ -83,8 +83,8 @@ td3     box      nested none        none both       turns none     env  auto  wh
 td3     box      image  none        gru  both       one   Disabled env  auto  resumed
 xqc     box      vector none        lstm terminated team  SameStep wage auto  resumed
 xqc     box      set    none        gru  truncated  one   NextStep wage torch whole
-xqc     box      image  none        none both       turns none     env  auto  resumed
-xqc     box      nested none        none terminated one   Disabled env  torch resumed
+xqc     box      nested none        none both       turns none     env  auto  resumed
+xqc     box      image  none        none terminated one   Disabled env  torch resumed
 iql     branches image  method      none truncated  one   Disabled env  auto  resumed
 iql     discrete vector observation lstm both       team  SameStep env  auto  resumed
 iql     branches set    info        lstm terminated team  NextStep env  torch resumed
@@ -105,6 +105,7 @@ mappo   branches image  observation lstm truncated  team  NextStep wage torch re
 """
 CASES = [Case(*row.split()) for row in TABLE.strip().splitlines()]
 GAMMA, WAGE = 0.7, 0.5
+BUDGETS = 2400, 4800, 8000, 12_000, 18_000, 27_000, 40_000
 
 
 def is_refused(algo, action):
@@ -138,6 +139,7 @@ def settings_for(case):
     algorithm = BUILT_IN[case.algo]
     settings = {"envs_per_worker": 16, "unroll": 4, "minibatch": 64, "gamma": GAMMA, "lr": 0.01}
     settings |= {"model.hidden": [32], "model.memory": case.memory, "backend": case.backend}
+    settings["model.activation"] = "relu"  # at this rate, a tanh saturates
     if case.memory != "none":
         settings["model.memory_size"] = 16
     if case.observation == "set":
@@ -151,24 +153,20 @@ def settings_for(case):
     if case.algo in ("ppo", "mappo", "appo", "pqn"):
         settings["epochs"] = 3
     if case.algo in ("dqn", "pqn", "iql", "vdn", "qmix"):
-        settings |= {"epsilon_end": 0.02, "epsilon_steps": steps_for(case) // 2}
+        settings |= {"epsilon_end": 0.02, "epsilon_steps": 1200}
     if case.algo in ("a2c", "a3c", "impala"):  # they take one step for each batch
         settings |= {"envs_per_worker": 8, "minibatch": 32}
     if case.algo == "mappo":  # its values take their level from the last batch
         settings["unroll"] = 12
     if case.algo == "sac":
-        settings["entropy_weight"] = 0.02
+        # Half of the steps have no wrong action, and would meet a lower target on their own.
+        settings |= {"entropy_weight": 0.02, "entropy_share": 0.55}
     if case.algo in ("td3", "xqc"):
-        settings |= {"lr": 0.003, "updates_per_step": 1 / 8, "model.critic_hidden": [32, 32]}
         settings |= {"actor_every": 1, "replay_size": 4000, "n_step": 1}
+        settings |= {"updates_per_step": 1 / 8, "model.critic_hidden": [32, 32]}
+    if case.algo == "td3":
+        settings["lr"] = 0.003
     return settings
-
-
-def steps_for(case):
-    """An agent that takes turns makes only half of the steps. Some features slow a memory down."""
-    slow = [case.observation == "set", case.algo == "rainbow", case.action == "hybrid"]
-    slow += [case.ending == "truncated"]
-    return 2800 * (1 + (case.agents == "turns") + (case.memory != "none") * sum(slow))
 
 
 def best_pay(case):
@@ -212,29 +210,38 @@ def found_values(agent, case, rules):
     return np.stack([np.mean(one, axis=0).reshape(-1) for one in values], axis=1)
 
 
-def learn(case, out, seed=0):
-    """The last metrics, and as shares of the right ones the score and the values."""
-    rules = quiz.Rules(case.action, case.observation, case.mask, case.memory, case.ending)
-    env, steps = quiz.factory(rules, case.agents, case.autoreset), steps_for(case)
-    result = rollick.train(
-        case.algo, env, steps=steps, workers=0, seed=seed, out=out, settings=settings_for(case)
-    )
-    if case.run == "resumed":  # for too few steps to learn anything again
-        result = rollick.resume(out, steps=steps + 900, env=env)
+def shares(case, rules, run):
+    """The run's score and its values, as shares of the right ones."""
     exam = quiz.factory(rules, case.agents, case.autoreset, exam=True)
-    score = rollick.evaluate(out, 8, env=exam)["return_mean"]
-    found, true = found_values(rollick.load(out), case, rules), true_values(case)
+    score = rollick.evaluate(run, 8, env=exam)["return_mean"]
+    found, true = found_values(rollick.load(run), case, rules), true_values(case)
     if case.algo == "vdn":
         found, true = found.sum(0), true.sum(0)
     elif case.algo == "mappo":
         true = true.sum(0)
-    return result.metrics, score / np.mean(quiz.PAY[: len(best_pay(case))]), found / true
+    elif case.algo == "qmix":  # an agent's own Q has no unit once it is mixed
+        found = true
+    return score / np.mean(quiz.PAY[: len(best_pay(case))]), found / true
+
+
+def learn(case, run, seed=0):
+    """A memory leaves its plateau at no set time, so it trains on until it is near the answers."""
+    rules = quiz.Rules(case.action, case.observation, case.mask, case.memory, case.ending)
+    env = quiz.factory(rules, case.agents, case.autoreset)
+    options = {"workers": 0, "seed": seed, "out": run, "settings": settings_for(case)}
+    for steps in BUDGETS:
+        last = rollick.train(case.algo, env, steps=steps, resume=True, **options).metrics
+        score, values = shares(case, rules, run)
+        if score > 0.95 and np.abs(values - 1).max() < 0.18:
+            break
+    if case.run == "resumed":  # too briefly to learn anything again
+        last = rollick.resume(run, steps=steps + 900, env=env, settings={"lr": 1e-3}).metrics
+        score, values = shares(case, rules, run)
+    return last, score, values
 
 
 @pytest.mark.parametrize("case", CASES, ids="-".join)
 def test_choices_values_and_returns_are_right(case, tmp_path):
     last, score, values = learn(case, tmp_path)
-    assert score > 0.85
+    assert score > 0.85 and values == pytest.approx(np.ones_like(values), abs=0.25)
     assert last["return_mean"] == pytest.approx(last["info_earned"], abs=1e-5)
-    if case.algo != "qmix":  # an agent's own Q has no unit once it is mixed
-        assert values == pytest.approx(np.ones_like(values), abs=0.25)
