@@ -107,7 +107,7 @@ def _points(folder: Path, x: str, metric: str) -> np.ndarray:
                 points.append(point)
     if not points:
         why = (
-            "No episode has ended"
+            "Not every environment has ended an episode"
             if metric in keys
             else f"The nearest is `{nearest(metric, keys)}`"
         )

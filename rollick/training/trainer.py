@@ -1,6 +1,7 @@
 """The driver's event loop. A schedule calls it to move rollouts from the workers to the learner."""
 
 import dataclasses
+import itertools
 import logging
 import math
 import time
@@ -27,6 +28,9 @@ from rollick.training.workers import WorkerHandle, WorkerPool
 from rollout.envs.pool import Call
 from rollout.episodes import RolloutStats
 from rollout.sampling_trial import Trial
+
+# At the end of a run with no return yet, its first episodes get this long to finish.
+PLAY_OUT_S = 2.0
 
 log = logging.getLogger("rollick")
 
@@ -55,6 +59,7 @@ class Trainer:
         self.reason: Reason | None = None
         self._begun = False
         self._last_crash = ""
+        self._uncounted: list[RolloutRequest] = []  # kept only while there is no `return_mean`
         build = partial(builder.for_learner().learner, plan.learner_inputs)
         self.learner = LearnerHandle(runtime, build, plan.settings, self.metrics, self.notices)
         self.learner.start(checkpoint)
@@ -106,10 +111,28 @@ class Trainer:
         """At an ordinary end, the last policy is evaluated too, however often it was saved."""
         if self.reason and self.evaluations.under_way and self.evaluations.own_worker:
             self._receive_evaluation()
+        if self.reason and self.checkpointer.unsaved and self.metrics.episodes:
+            self._play_out_first_episodes()
         if self.checkpointer.unsaved or (self.reason and self._lacks_evaluation):
             self.checkpointer.save(self._evaluate if self.reason else None, last=bool(self.reason))
         self.checkpointer.amend()
         self.checkpointer.save_replay()
+
+    def _play_out_first_episodes(self) -> None:
+        """A short run has no fair return until each environment has ended an episode.
+
+        These steps are neither learned from nor counted.
+        """
+        until, turns = time.monotonic() + PLAY_OUT_S, itertools.count()
+        while not self.metrics.recent.returns and time.monotonic() < until:
+            if self.interrupts.cause or not (ready := self.worker_pool.ready):
+                return
+            if not self._uncounted:
+                self.request_rollout(ready[next(turns) % len(ready)], self.learner.weights)
+            if self.runtime.wait([self._uncounted[0].rollout_stats], POLL_S) is not None:
+                rollout_stats = self.receive_rollout(self._uncounted.pop(0))
+                if rollout_stats and rollout_stats.epoch == self.metrics.epoch:
+                    self.metrics.recent.add(rollout_stats)
 
     @property
     def _lacks_evaluation(self) -> bool:
@@ -176,7 +199,10 @@ class Trainer:
         with self.interrupts.abandoning():  # with `workers` 0, the environments step in this call
             rollout, rollout_stats = self.runtime.call_pair(worker.handle, "collect", weights, rank)
         self.learner.announce(rollout)
-        return RolloutRequest(worker, rollout, rollout_stats)
+        request = RolloutRequest(worker, rollout, rollout_stats)
+        if not self.metrics.recent.returns:
+            self._uncounted.append(request)
+        return request
 
     def receive_rollout(self, request: RolloutRequest) -> RolloutStats | None:
         """Returns None if its worker was lost, which is then replaced."""
@@ -205,6 +231,10 @@ class Trainer:
         for _, rollout_stats in delivered:
             self.metrics.add_rollout(rollout_stats)
             self.evaluations.mode.add_rollout(rollout_stats)
+        if self._uncounted:
+            counted = {id(rollout) for rollout, _ in delivered}
+            waiting = [one for one in self._uncounted if id(one.rollout) not in counted]
+            self._uncounted = [] if self.metrics.recent.returns else waiting
         settings = self.plan.settings
         save, evaluate = (
             bool(every and self.metrics.sent // every > before // every)

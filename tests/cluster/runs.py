@@ -66,13 +66,16 @@ def as_pairs(values):
     return [shlex.quote(f"{key}={json.dumps(value)}") for key, value in values.items()]
 
 
-def assert_sound(run, steps):
-    """It reached its steps and learned, its metrics never ran backwards, and no episode was cut."""
+def assert_sound(run, steps, crashes=False):
+    """It reached its steps and learned, and its metrics never ran backwards. No episode was cut,
+    unless by `crashes`.
+    """
     lines = metrics(run)
     assert checkpoints.latest(run).learner["steps"] == lines[-1]["steps"] >= steps
     for key in ("steps", "updates", "episodes", "time_s"):
         assert [line[key] for line in lines] == sorted(line[key] for line in lines)
-    assert {line["length_mean"] for line in lines} <= {LENGTH, None}
+    lengths = {line["length_mean"] for line in lines} - {None}
+    assert LENGTH - crashes * 0.5 <= min(lengths) <= max(lengths) <= LENGTH
     assert rollick.load(run).act_batch([0, 1])[0] == [0, 1] and lines[-1]["return_mean"] > 4
 
 

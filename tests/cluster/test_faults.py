@@ -61,7 +61,7 @@ class TestARunGoesOn:
         last = train(tmp_path, "ppo", raises=0.002)
         assert last["env_failures"] > 3 and last["workers_lost"] == 0
         assert 'raise KeyError("the simulator broke")' in caplog.text
-        assert_sound(tmp_path / "run", 6000)
+        assert_sound(tmp_path / "run", 6000, crashes=True)
 
     def test_when_one_worker_is_slow(self, tmp_path):
         """It would take minutes over one rollout."""

@@ -260,3 +260,10 @@ def test_a_loops_replay_is_saved_and_goes_on_at_another_size(size, tmp_path, cap
         rollick.save(learner, tmp_path), steps=learner.steps + 20, settings=settings
     )
     assert last.metrics["updates"] > learner.updates and "The replay" not in caplog.text
+
+
+@pytest.mark.parametrize("algo", ["ppo", "dqn"])
+def test_a_run_that_ends_before_its_first_episodes_reports_them_all(algo, tmp_path):
+    lengths = iter([2, 2, 2, 30, 2] * 9)  # the first is only looked at
+    last = train(tmp_path, algo, lambda: Counter(next(lengths)), 15).metrics
+    assert last["steps"] < 30 and last["return_mean"] > 3  # and 2 without the long one
