@@ -7,6 +7,9 @@ from torch import Tensor
 
 from rollout.batch import Rollout
 
+# From here on, a loop over the rows is faster than numpy's accumulation down the columns.
+MANY_COLUMNS = 256
+
 
 def on_host(array: Any) -> np.ndarray:
     return array.cpu().numpy() if isinstance(array, Tensor) else array
@@ -15,6 +18,11 @@ def on_host(array: Any) -> np.ndarray:
 def count_steps(start: np.ndarray | int, first: np.ndarray, live: np.ndarray) -> np.ndarray:
     """The clock of each row, `[T + 1, ...]` as `first` is. Row 0 has `start`, or 0 if first."""
     total = np.empty(first.shape, np.int32)
+    if first[0].size >= MANY_COLUMNS:
+        total[0] = start * ~first[0]
+        for row in range(1, len(first)):
+            total[row] = (total[row - 1] + live[row - 1]) * ~first[row]
+        return total
     total[0], total[1:] = start, live
     total = total.cumsum(0, np.int32)
     return total - np.maximum.accumulate(total * first)

@@ -3,10 +3,12 @@
 from functools import partial
 
 import gymnasium
+import numpy as np
 import pytest
 from gymnasium import spaces
 
 import rollick
+from learner.horizon.clock import count_steps
 from tests.envs import Counter
 from tests.helpers import parts, rounds, train
 
@@ -64,3 +66,12 @@ def test_none_is_found_where_the_observation_shows_the_end(env, horizons):
     worker, learner = parts("a2c", env, envs_per_worker=16, unroll=32)
     rounds(worker, learner, 6)
     assert list(learner.model.horizons.values()) == horizons
+
+
+def test_wide_and_narrow_batches_are_counted_alike():
+    rng = np.random.default_rng(0)
+    first, live = rng.random((9, 300, 1)) < 0.2, rng.random((8, 300, 1)) < 0.8
+    start = rng.integers(50, size=(300, 1))
+    narrow = count_steps(start[:20], first[:, :20], live[:, :20])
+    np.testing.assert_array_equal(count_steps(start, first, live)[:, :20], narrow)
+    assert not narrow[first[:, :20]].any() and narrow.max() > 8
