@@ -16,7 +16,7 @@ OLDEST ?= .venv-oldest
 BUILT_FROM := pyproject.toml constraints.txt setup.py $(wildcard policies/backends/csrc/*)
 EVERYTHING := '.[atari,cluster,minari,mlflow,mujoco,onnx,storage,sweep,tables,view,wandb,envs,dev]'
 ON_HOSTS := $(foreach name,aws rayjob slurm ssh,tests/cluster/test_$(name).py)
-WAITING := tests/cluster/test_storage.py
+WAITING := tests/cluster/test_storage.py tests/rollick/algorithms
 
 .PHONY: test-cluster-hosts test-cluster-waiting test-cluster-rest
 .PHONY: install train test lint test-cluster test-gpu test-oldest learn learn-quick results

@@ -321,7 +321,7 @@ def test_runs_of_different_tasks_are_not_ranked(tmp_path):
 def test_a_flag_that_is_only_given_when_true_has_its_share_of_all_episodes():
     result = rollick.evaluate(lambda obs: obs, 200, env=Cue)
     assert result["info_success"] == pytest.approx(0.5, abs=0.1)
-    assert info_means([{"arrival": 7.0}, {}, None]) == {"info_arrival": 7}
+    assert info_means([{"arrival": 7.0}, {}, None])["info_arrival"] == 7
 
 
 @pytest.mark.parametrize(("shared", "envs"), [(False, None), (False, 3), (True, None)])

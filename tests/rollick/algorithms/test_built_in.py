@@ -126,14 +126,13 @@ def test_a_softmax_over_q_values_explores_legally(tmp_path):
     ("algo", "env", "steps", "settings", "target"),
     [
         ("ppo", "CartPole-v1", 200_000, {"stop_return": 475}, 475),
-        pytest.param(
-            "ppo", Vault, 150_000, {"model.memory": "gru"}, 0.9, marks=pytest.mark.cluster
-        ),
+        ("ppo", Vault, 150_000, {"model.memory": "gru"}, 0.9),
         ("r2d2", partial(Vault, pixels=False, dial=False), 30_000, {}, 0.9),
         ("qmix", TwoStep, 20_000, {"epsilon_end": 1, "n_step": 1}, 8),
         ("vdn", TwoStep, 20_000, {"epsilon_end": 1, "n_step": 1}, 7),
     ],
 )
+@pytest.mark.cluster
 def test_the_defaults_learn(algo, env, steps, settings, target, tmp_path):
     rollick.train(algo, env, steps=steps, workers=0, out=tmp_path, settings=settings)
     found = rollick.evaluate(tmp_path, 100, greedy=True, env=env)["return_mean"]

@@ -240,7 +240,13 @@ def learn(case, run, seed=0):
     return last, score, values
 
 
-@pytest.mark.parametrize("case", CASES, ids="-".join)
+def marked(case):
+    """A memory takes longest to learn, so those cases run with the other long tests."""
+    marks = [pytest.mark.cluster] if case.memory != "none" else []
+    return pytest.param(case, id="-".join(case), marks=marks)
+
+
+@pytest.mark.parametrize("case", list(map(marked, CASES)))
 def test_choices_values_and_returns_are_right(case, tmp_path):
     last, score, values = learn(case, tmp_path)
     assert score > 0.85 and values == pytest.approx(np.ones_like(values), abs=0.25)

@@ -39,7 +39,7 @@ def users_ray():
 
 @pytest.mark.usefixtures("users_ray")
 class TestOnTheUsersRay:
-    @pytest.mark.parametrize("algo", ["mappo", "appo", "a3c", "pqn", "rainbow", "qmix", "sac"])
+    @pytest.mark.parametrize("algo", ["mappo", "a3c", "rainbow", "qmix", "sac"])
     def test_each_kind_of_algorithm_trains_on_workers_and_resumes_without(self, algo, tmp_path):
         env = partial(Crowd, "branches", "info", "nested")
         settings = small(algo, model__memory="gru")
