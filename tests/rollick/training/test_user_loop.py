@@ -60,7 +60,7 @@ def test_saving_does_not_change_what_the_loop_learns(tmp_path):
 
 def test_each_folder_gets_the_whole_history_and_the_best_that_was_saved_there(tmp_path):
     worker, learner = parts("ppo", COUNTER)
-    rounds(worker, learner, 2)
+    rounds(worker, learner, 6)
     rollick.save(learner, tmp_path / "a")
     for env in worker.pool.envs:
         env.unwrapped.reward = 0.0
@@ -68,7 +68,7 @@ def test_each_folder_gets_the_whole_history_and_the_best_that_was_saved_there(tm
     for name in "ab":
         rollick.save(learner, tmp_path / name)
     assert metrics(tmp_path / "a") == metrics(tmp_path / "b")
-    assert [checkpoints.best(tmp_path / name).learner["steps"] for name in "ab"] == [36, 72]
+    assert [checkpoints.best(tmp_path / name).learner["steps"] for name in "ab"] == [108, 144]
     shutil.rmtree(tmp_path / "a")
     assert metrics(rollick.save(learner, tmp_path / "a")) == metrics(tmp_path / "b")
 
