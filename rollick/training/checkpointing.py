@@ -190,8 +190,9 @@ class Checkpointer:
             checkpoints.discard_replay(self._folder.path)
             self._replay_is_outdated = False
         checkpoint = replace(self._plan.checkpoint(state, counters), greedy=self._mode.greedy)
-        trust.remember(self._folder.path, checkpoint.settings, checkpoint.code, counters)
         self._folder.save(checkpoint, best)
+        # The settings were remembered at the start. Their files may be gone by now.
+        trust.remember(self._folder.path, {}, {}, counters)
         if best:
             self._best = checkpoint, self._learner.weights
         self.last, self._steered_at = checkpoint, self._steering.version

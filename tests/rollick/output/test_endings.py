@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -232,3 +233,19 @@ def test_returns_from_other_env_args_neither_stop_a_resumed_run_nor_stay_its_bes
     assert result.reason == "steps" and result.metrics["return_mean"] == 3
     best = checkpoints.read(tmp_path / "checkpoints/best.msgpack")
     assert best.counters["best"] == 3 and best.learner["steps"] == result.metrics["steps"]
+
+
+@pytest.mark.parametrize("algo", ["ppo", "dqn"])
+def test_a_run_is_saved_after_its_working_folder_is_deleted(algo, tmp_path, monkeypatch):
+    """Ray deletes a job's folder as it stops the job."""
+    (app := tmp_path / "app").mkdir()
+    (app / "sim.py").write_text("from tests.envs import Counter\ndef make(): return Counter()")
+    monkeypatch.chdir(app)
+
+    def stop(line):
+        shutil.rmtree(app, ignore_errors=True)
+        return True
+
+    options = {"workers": 0, "out": tmp_path / "run", "settings": small(algo), "callback": stop}
+    last = rollick.train(algo, "sim.py:make", **options).metrics
+    assert checkpoints.latest(tmp_path / "run").learner["steps"] == last["steps"] > 0
