@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from learner import sharing
-from learner.algorithms.base import TEAM, Delivery, Update
+from learner.algorithms.base import TEAM, TrainBatch, Update
 from learner.cloning import Cloning
 from learner.device.upload import Uploader
 from learner.inputs import as_samples, global_state
@@ -78,7 +78,7 @@ class Learner:
             config.max_grad_norm,
         )
         self.device = self.optimizer.device
-        self.steps = self.version = self._replayed_epoch = 0
+        self.steps = self.version = self._replayed_env_version = 0
         self.opponent_pool: OpponentPool | None = None
         self.uploader = Uploader(self.device)
         self.group: data_parallel.Group | None = None
@@ -134,15 +134,15 @@ class Learner:
         began = time.perf_counter()
         lag = self.version - sum(rollout.version for rollout in rollouts) / len(rollouts)
         self._watch_horizon(rollouts)
-        delivery = self._delivery(rollouts)
+        train_batch = self._train_batch(rollouts)
         learning = time.perf_counter()
         with data_parallel.learning_in(self.group):
-            self._learn(delivery, [game for rollout in rollouts for game in rollout.games])
-        if any(rollout.epoch < self._replayed_epoch for rollout in rollouts):
-            self.clear_replay(self._replayed_epoch)
+            self._learn(train_batch, [game for rollout in rollouts for game in rollout.games])
+        if any(rollout.env_version < self._replayed_env_version for rollout in rollouts):
+            self.clear_replay(self._replayed_env_version)
         if self.group:
             self._agree(self.group)
-        self.steps += delivery.steps
+        self.steps += train_batch.steps
         self.version += 1
         now, statistics = time.perf_counter(), Means()
         if now > self._reported + STATISTICS_EVERY_S:
@@ -157,20 +157,20 @@ class Learner:
             self.notices += found
             self.update.start_clocks()
 
-    def _learn(self, delivery: Delivery, games: Sequence[Game]) -> None:
+    def _learn(self, train_batch: TrainBatch, games: Sequence[Game]) -> None:
         if self.update.data and not self.steps:
             self._observe_data(self.update.data)
         if self.update.observes_rollouts:
-            self.streams.observe(delivery.rows)
+            self.streams.observe(train_batch.rows)
         if self.config.overlap:
-            self._observe(delivery.rows)
+            self._observe(train_batch.rows)
         if self.opponent_pool:
             self.opponent_pool.rate(games)
         self.step.schedule(self.progress, self.lr, self._cloning_weight)
         with naming_files(self.config.user_files):
-            self.update.update(delivery)
+            self.update.update(train_batch)
         if not self.config.overlap:  # only now, so that the update began at the policy that acted
-            self._observe(delivery.rows)
+            self._observe(train_batch.rows)
 
     def configure(self, changes: Mapping[str, Any]) -> None:
         """Takes new values of settings that are read anew for each batch."""
@@ -225,7 +225,7 @@ class Learner:
         self.step.updates += 1
         self.version += 1
 
-    def _delivery(self, rollouts: tuple[Rollout, ...]) -> Delivery:
+    def _train_batch(self, rollouts: tuple[Rollout, ...]) -> TrainBatch:
         share, columns = self.config.share, sharing.names(rollouts)
         kept = share.kept(len(columns))
         is_padded = len(share.own(len(columns))) < share.width(len(columns))
@@ -243,7 +243,7 @@ class Learner:
             return self._clipped(map_arrays(torch.from_numpy, join(sharing.select(rollouts, kept))))
 
         columns = columns[kept.start : kept.stop]
-        return Delivery(rows, on_host, columns, sum(rollout.steps for rollout in rollouts))
+        return TrainBatch(rows, on_host, columns, sum(rollout.steps for rollout in rollouts))
 
     def _clipped(self, rows: MultiAgentBatch) -> MultiAgentBatch:
         if (clip := self.config.reward_clip) is None:
@@ -332,9 +332,9 @@ class Learner:
         """The only state in which several learners differ. `state` has it with `save_replay`."""
         return self.update.replay.to_arrays() if self.update.replay else None
 
-    def clear_replay(self, epoch: int) -> None:
-        """Also of the rollouts from before that `epoch` that are still on their way."""
-        self._replayed_epoch = epoch
+    def clear_replay(self, env_version: int) -> None:
+        """Also of the rollouts from before that `env_version` that are still on their way."""
+        self._replayed_env_version = env_version
         if self.update.replay:
             self.update.replay.clear()
 
@@ -365,7 +365,7 @@ class Learner:
     def _added_losses(self) -> dict[str, nn.Module]:
         return {f"{g}/{k}": loss for g, own in self.step.added.items() for k, loss in own.items()}
 
-    def standing(self) -> Report:
+    def status(self) -> Report:
         """The counters, and what the user should know about how the learner started."""
         return self._report(0.0, {}, Means())
 

@@ -147,7 +147,7 @@ def build(
 
     builder = plan.builder()
     learner = learner_apart(partial(builder.learner, plan.learner_inputs), plan.settings.seed)
-    for level, message in learner.standing().notices:  # there is no driver to log them
+    for level, message in learner.status().notices:  # there is no driver to log them
         log.log(level, "%s", message)
     if learner.step.recorded:
         learner.step.recorded.notify = log.log

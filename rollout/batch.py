@@ -50,7 +50,7 @@ class Rollout(NamedTuple):
     """Rows with the `version` of the weights that chose them, and the real `steps` among them.
 
     A rollout continues the one of the same `source` and the `serial` before, column by column.
-    Under self-play, `games` has those that ended against past policies. `epoch` counts the
+    Under self-play, `games` has those that ended against past policies. `env_version` counts the
     changes of its worker's environment.
     """
 
@@ -60,7 +60,7 @@ class Rollout(NamedTuple):
     source: tuple[int, ...]
     serial: int
     games: tuple[Game, ...] = ()
-    epoch: int = 0
+    env_version: int = 0
 
 
 class Demos(NamedTuple):

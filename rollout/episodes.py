@@ -53,9 +53,9 @@ class UnderWay(NamedTuple):
 class RolloutStats(NamedTuple):
     """The little that the driver needs to know of a rollout.
 
-    `notices` are log levels and messages for the driver's log. `epoch` is the one that the worker
-    was given with its environment. `hidden_information` says that it has found that to be a game
-    in which the players do not see everything.
+    `notices` are log levels and messages for the driver's log. `env_version` is the one that the
+    worker was given with its environment. `hidden_information` says that it has found that to be a
+    game in which the players do not see everything.
     """
 
     steps: int
@@ -64,7 +64,7 @@ class RolloutStats(NamedTuple):
     seconds: dict[str, float]
     crashes: list[str]
     notices: tuple[tuple[int, str], ...] = ()
-    epoch: int = 0
+    env_version: int = 0
     under_way: UnderWay = UnderWay()
     hidden_information: bool = False
 

@@ -25,7 +25,7 @@ class Pacer:
         rollout = Rollout(rows, steps, weights.version, (), self._serial)
         return rollout, RolloutStats(steps, weights.version, [], {}, [])
 
-    def obey(self, method: str, *args: object) -> None:
+    def call_deferred(self, method: str, *args: object) -> None:
         """Does nothing, because there is no exploration or environment to change."""
 
     def call_envs(self, call: object, keep: bool) -> list[object]:

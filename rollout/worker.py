@@ -79,9 +79,9 @@ class Worker:
         config: WorkerConfig,
         opposition: Opposition | None,
         calls: Sequence[Call] = (),
-        epoch: int = 0,
+        env_version: int = 0,
     ) -> None:
-        self.epoch = epoch
+        self.env_version = env_version
         self._failure: Exception | None = None
         self.make_env, self.env_spec, self.model_config = make_env, env_spec, model_config
         self.exploration, self.config = exploration, config
@@ -178,7 +178,7 @@ class Worker:
                 steps = int(np.sum([row.live for row in joint_rows[:-1]]))
         origin = weights.version, self.config.seed, self.serial
         games = self.opponent.games() if self.opponent else ()
-        rollout = Rollout(rows, steps, *origin, games, self.epoch)
+        rollout = Rollout(rows, steps, *origin, games, self.env_version)
         self.serial += 1
         crashes, self.pool.crashes = self.pool.crashes, []
         seconds = {"stepping_s": stepping_s, "acting_s": playing_s - stepping_s}
@@ -191,7 +191,7 @@ class Worker:
             seconds,
             crashes,
             notices=tuple(notices),
-            epoch=self.epoch,
+            env_version=self.env_version,
             under_way=self.episode_tracker.under_way(self.config.index, self.config.seed),
             hidden_information=bool(self.game and self.game.found),
         )
@@ -426,16 +426,16 @@ class Worker:
         may = not self.env_spec.batched and (asked or len(self.slots) > 1)
         return self._is_native or (may and beside.can_open(0, seed % 2**32))
 
-    def obey(self, method: str, *args: Any) -> None:
+    def call_deferred(self, method: str, *args: Any) -> None:
         """For a call whose result nobody reads. Its error is raised by the next `collect`."""
         try:
             getattr(self, method)(*args)
         except Exception as error:
             self._failure = error
 
-    def change_env(self, make_env: MakeEnv, epoch: int) -> None:
+    def change_env(self, make_env: MakeEnv, env_version: int) -> None:
         """From now on it plays other environments, of the same spaces."""
-        self.make_env, self.epoch = make_env, epoch
+        self.make_env, self.env_version = make_env, env_version
         with self.process, self.watchdog.watching():
             self._cut_episodes()
             self.pool.change(make_env)

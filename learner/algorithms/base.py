@@ -93,7 +93,7 @@ class Step(Protocol):
         """What `Update.learn_each` does, if the kernels know the update's loss, or else None."""
 
 
-class Delivery(NamedTuple):
+class TrainBatch(NamedTuple):
     """New rows as tensors. Each column has its environment's name, and its rollout's serial.
 
     `on_host` gives the same rows on the CPU, and reads back only those that were gathered on a GPU.
@@ -149,7 +149,7 @@ class Update(nn.Module):
         """Groups that can step apart. All other parameters are the group `main`."""
         return {}
 
-    def update(self, delivery: Delivery) -> None:
+    def update(self, train_batch: TrainBatch) -> None:
         """Learns from new rows, calling `self.step` for each gradient step."""
         raise NotImplementedError
 

@@ -9,9 +9,9 @@ from learner.algorithms.base import (
     HELD_OUT_EVERY,
     HELD_OUT_UNTIL,
     Context,
-    Delivery,
     Minibatch,
     Samples,
+    TrainBatch,
     Update,
 )
 from learner.statistics import Stats
@@ -30,10 +30,10 @@ class BehavioralCloning(Update):
         for group, demos in [*self.cloning.demos.items(), *self.cloning.held_out.items()]:
             self.model.policies[group].encoder.observe(demos.all.obs, demos.all.live)
 
-    def update(self, delivery: Delivery) -> None:
+    def update(self, train_batch: TrainBatch) -> None:
         if self.run_progress >= HELD_OUT_UNTIL:
             self.cloning.release_held_out()
-        count, self.pending = divmod(self.pending + delivery.steps * self.updates_per_step, 1)
+        count, self.pending = divmod(self.pending + train_batch.steps * self.updates_per_step, 1)
         for _ in range(int(count)):
             self.learn(self.cloning.draw())
             if self.cloning.held_out and self.updates % HELD_OUT_EVERY == 0:

@@ -15,10 +15,10 @@ from learner.algorithms.base import (
     HELD_OUT_UNTIL,
     TEAM,
     Context,
-    Delivery,
     Minibatch,
     Samples,
     Scalar,
+    TrainBatch,
     Update,
 )
 from learner.device.upload import to_device
@@ -116,17 +116,17 @@ class ReplayUpdate(Update):
         """
         return reward + discount * value
 
-    def update(self, delivery: Delivery) -> None:
+    def update(self, train_batch: TrainBatch) -> None:
         if self.run_progress >= HELD_OUT_UNTIL:
             self._release_held_out()
         if self.hindsight:
-            self.hindsight.observe(delivery.on_host())
-        replay, steps = self.replay, delivery.steps
+            self.hindsight.observe(train_batch.on_host())
+        replay, steps = self.replay, train_batch.steps
         if replay:
-            replay.add(delivery.on_host(), delivery.columns, steps)
+            replay.add(train_batch.on_host(), train_batch.columns, steps)
             steps = min(max(replay.steps - replay.config.warmup, 0), steps)
         if self._units and self.settings.normalize_rewards:
-            self._follow_returns(delivery)
+            self._follow_returns(train_batch)
         self.pending += steps * self.settings.updates_per_step
         if self.pending < 1 or (replay and not data_parallel.all_learners("a draw", replay.ready)):
             return
@@ -156,14 +156,14 @@ class ReplayUpdate(Update):
         if self.replay:
             self.replay.start_clock()
 
-    def _follow_returns(self, delivery: Delivery) -> None:
-        rows = self.streams.summed(delivery.rows, learn=0) if self.replay else None
+    def _follow_returns(self, train_batch: TrainBatch) -> None:
+        rows = self.streams.summed(train_batch.rows, learn=0) if self.replay else None
         for group, returns in self._units.items():
             if self.data and not self.updates:
                 ends, live, reward = self.data.rewards(group, *STRETCHES)
                 returns.observe(ends, live, reward * self.streams.weights[0].cpu())
             if rows:
-                own, names = rows.groups[group], [name for name, _ in delivery.columns]
+                own, names = rows.groups[group], [name for name, _ in train_batch.columns]
                 returns.observe(own.terminated, own.live, own.reward, names)
             self.model.q_scale(group).unit.copy_(returns.unit())
 

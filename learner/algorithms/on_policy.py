@@ -8,7 +8,15 @@ import torch
 from torch import Tensor
 
 from learner import losses
-from learner.algorithms.base import TEAM, Context, Delivery, Minibatch, Samples, TeamSamples, Update
+from learner.algorithms.base import (
+    TEAM,
+    Context,
+    Minibatch,
+    Samples,
+    TeamSamples,
+    TrainBatch,
+    Update,
+)
 from learner.horizon.shaping import Potential, fit_to_rollout, shaping_of
 from learner.inputs import (
     Outcome,
@@ -64,8 +72,8 @@ class OnPolicyUpdate(Update):
         others = self.model.config.streams[1:]
         self.value_loss_names = ["value_loss", *(f"{name}_value_loss" for name in others)]
 
-    def update(self, delivery: Delivery) -> None:
-        batch = self.with_targets(delivery.rows, adapt=True)
+    def update(self, train_batch: TrainBatch) -> None:
+        batch = self.with_targets(train_batch.rows, adapt=True)
         # A KL target is checked after each epoch. Otherwise all epochs are shuffled in one go.
         at_once = self.settings.epochs if self.settings.target_kl is None else 1
         for _ in range(self.settings.epochs // at_once):

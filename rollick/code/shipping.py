@@ -50,7 +50,7 @@ def data_files(given: Sequence[str]) -> tuple[list[str], list[Path]]:
                     f"`env_files` holds over {MOST_DATA_BYTES / 1e6:g} MB or {MOST_DATA_FILES:,} "
                     "files. Put larger data on every node, or on a shared disk."
                 )
-    return list(map(paths.lasting, places)), list(files)
+    return list(map(paths.persistent_path, places)), list(files)
 
 
 def _files_in(place: Path) -> Iterator[Path]:

@@ -56,7 +56,11 @@ def look_in(reference: str) -> tuple[str, ModuleType, Callable[..., Any] | None]
             _refuse_other_module(place, name, module)
         return reference, module, found if callable(found) else None
     path = Path(place).expanduser().resolve()
-    return f"{paths.lasting(path)}:{name}", module, InFile(path, name) if callable(found) else None
+    return (
+        f"{paths.persistent_path(path)}:{name}",
+        module,
+        InFile(path, name) if callable(found) else None,
+    )
 
 
 def _refuse_other_module(place: str, name: str, module: ModuleType) -> None:
@@ -210,7 +214,7 @@ _files = _Files()
 @functools.cache
 def _load_file(path: Path) -> ModuleType:
     module = importlib.import_module(_files.add(name_for(path), path))
-    vars(module).update(__rollick_file__=True, __rollick_place__=paths.lasting(path))
+    vars(module).update(__rollick_file__=True, __rollick_place__=paths.persistent_path(path))
     return module
 
 

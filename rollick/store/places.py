@@ -26,9 +26,9 @@ DOWNLOADS_AT_ONCE = 8
 log = logging.getLogger("rollick")
 
 
-def lasting(place: PathLike) -> str:
+def persistent_path(place: PathLike) -> str:
     """The form to store of something that exists."""
-    return str(parse_url(place) or paths.lasting(paths.existing(place)))
+    return str(parse_url(place) or paths.persistent_path(paths.existing(place)))
 
 
 @contextmanager

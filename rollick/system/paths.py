@@ -80,7 +80,7 @@ def config_path(run: Path) -> Path:
     return config if first.startswith(HEADER_START.encode()) and not has_comments else beside
 
 
-def lasting(path: Path) -> str:
+def persistent_path(path: Path) -> str:
     """The form to store of an absolute path. The next job has another copy of the folder."""
     inside = in_job() and path.is_relative_to(Path.cwd())
     return str(path.relative_to(Path.cwd()) if inside else path)

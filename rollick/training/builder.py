@@ -44,7 +44,7 @@ class Builder:
         index: int = 0,
         generation: int = 0,
         calls: Sequence[Call] = (),
-        epoch: int = 0,
+        env_version: int = 0,
     ) -> Any:
         """Neither a resumed run nor a replacement plays the same episodes again.
 
@@ -61,7 +61,7 @@ class Builder:
         needs = [capacity.rollout_need(*sizes), *capacity.model_needs(*sizes, trained=False)]
         capacity.host_room().after(needs)
         described = self.name, self.make_env, self.make_vector, self.env_spec, self.model_config
-        return Worker(*described, exploration, config, self._opposition(), calls, epoch)
+        return Worker(*described, exploration, config, self._opposition(), calls, env_version)
 
     def evaluation_worker(self) -> "EvaluationWorker":
         from rollout.evaluation_worker import EvaluationWorker

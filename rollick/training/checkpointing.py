@@ -130,7 +130,7 @@ class Checkpointer:
 
     def clear_replay(self) -> None:
         """For a new stage, in which the same action may pay or do something else."""
-        self._learner.clear_replay(self._steering.epoch)
+        self._learner.clear_replay(self._steering.env_version)
         self._replay_is_outdated = True
         if self.last:
             self.last.learner["algorithm"].pop("replay", None)

@@ -81,7 +81,7 @@ class LearnerHandle:
         self.weights = self._runtime.call(self.actors[0], "weights")
 
     def stand_at_learner(self) -> None:
-        reports = self._ask_all("standing")
+        reports = self._ask_all("status")
         self._notices.log(notice for report in reports for notice in report.notices)
         self._metrics.stand_at(reports[0])
 
@@ -120,9 +120,9 @@ class LearnerHandle:
     def replay_bytes(self) -> int:
         return sum(self._ask_all("replay_bytes"))
 
-    def clear_replay(self, epoch: int) -> None:
+    def clear_replay(self, env_version: int) -> None:
         for actor in self.actors:
-            self._runtime.call(actor, "clear_replay", epoch)
+            self._runtime.call(actor, "clear_replay", env_version)
 
     def model_arrays(self) -> dict[str, Any]:
         return self._gather([self._runtime.call(self.actors[0], "model_arrays")])[0]

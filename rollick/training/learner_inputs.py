@@ -44,7 +44,7 @@ def gather(settings: Settings, env_spec: EnvSpec) -> LearnerInputs:
 
     def add_demos(section: str, key: str, reference: str) -> None:
         if not reference.startswith(fitting.MINARI):
-            reference = places.lasting(reference)
+            reference = places.persistent_path(reference)
         learner_inputs.demos[section], learner_inputs.stored[key] = (
             fitting.load(reference, env_spec, needs_values=section == "data"),
             reference,

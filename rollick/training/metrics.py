@@ -24,11 +24,11 @@ class Metrics:
     """`sent` counts the steps on their way to the learner as well as those it has reported.
 
     `spent` adds up the seconds of each stage since this process took up the run. The recent
-    episodes are only those of this `epoch`, which were played in the present environment.
+    episodes are only those of this `env_version`, which were played in the present environment.
     """
 
     def __init__(self, checkpoint: Checkpoint | None) -> None:
-        self.epoch = 0
+        self.env_version = 0
         self.stage: int | None = None
         self.reset(checkpoint)
 
@@ -96,7 +96,7 @@ class Metrics:
     def add_rollout(self, rollout_stats: RolloutStats) -> None:
         self.sent += rollout_stats.steps
         self.episodes += len(rollout_stats.episodes)
-        if rollout_stats.epoch == self.epoch:
+        if rollout_stats.env_version == self.env_version:
             self.recent.add(rollout_stats)
         self._spend(rollout_stats.seconds)
         self._ended.extend(rollout_stats.episodes[-RECENT:])

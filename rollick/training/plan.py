@@ -364,7 +364,7 @@ def _plan_from_policy(checked: Settings, env: Environments, run: str, trust: boo
     plan.learner_inputs.policy.update({name: a for name, a in arrays if name.startswith("policy.")})
     if checked.observation_statistics == "reset":
         _reset_statistics(plan.learner_inputs.policy)
-    plan.learner_inputs.stored["start_from"] = places.lasting(run)
+    plan.learner_inputs.stored["start_from"] = places.persistent_path(run)
     return plan
 
 

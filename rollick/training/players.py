@@ -130,5 +130,5 @@ def _opened(
 
 def _reference(given: Any) -> str | None:
     if (script := find_script(given)) is None:
-        return places.lasting(given)
+        return places.persistent_path(given)
     return user_code.find("opponents", given)[0] if script.policy else script.name

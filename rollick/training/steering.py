@@ -47,7 +47,7 @@ def was_steered(counters: Mapping[str, Any]) -> bool:
 
 
 class Steering:
-    """`epoch` counts the changes of training's environment, and `version` all changes."""
+    """`env_version` counts the changes of training's environment, and `version` all changes."""
 
     def __init__(self, plan: Plan, checkpoint: Checkpoint | None) -> None:
         self._plan, saved = plan, checkpoint.counters if checkpoint else {}
@@ -55,7 +55,7 @@ class Steering:
         self.stage = min(saved.get("stage", 0), max(len(self._stages) - 1, 0))
         self.calls: list[Call] = []
         self._stored_calls: list[list[Any]] = []
-        self.epoch = self.version = 0
+        self.env_version = self.version = 0
         for stored in with_lists(saved.get("calls", ())):
             self.add_call(stored)
         self.changed: dict[str, Any] = {}
@@ -122,7 +122,7 @@ class Steering:
         if key.startswith(ARGUMENT):
             source = self._source(changed)
             same_spaces(self._plan.env_spec, source, self.settings.to_dict())
-            self.source, self.epoch = source, self.epoch + 1
+            self.source, self.env_version = source, self.env_version + 1
         else:
             self.settings = self._settings(changed)
             changed[key] = getattr(self.settings, key)
@@ -170,5 +170,9 @@ class Steering:
         return all(key in known and known[key] >= least for key, least in stage.until.items())
 
     def next_stage(self) -> None:
-        self.stage, self.epoch, self.version = self.stage + 1, self.epoch + 1, self.version + 1
+        self.stage, self.env_version, self.version = (
+            self.stage + 1,
+            self.env_version + 1,
+            self.version + 1,
+        )
         self.source, self.scores, self._warned = self._source(self.changed), {}, False

@@ -88,7 +88,7 @@ class Trainer:
         return dataclasses.replace(self._builder, settings=settings, make_env=make_env)
 
     def _worker_recipe(self, index: int, generation: int) -> Callable[[], Any]:
-        steered = list(self.steering.calls), self.steering.epoch
+        steered = list(self.steering.calls), self.steering.env_version
         return partial(
             self._steered_builder().worker, self._first_step, index, generation, *steered
         )
@@ -131,7 +131,7 @@ class Trainer:
                 self.request_rollout(ready[next(turns) % len(ready)], self.learner.weights)
             if self.runtime.wait([self._uncounted[0].rollout_stats], POLL_S) is not None:
                 rollout_stats = self.receive_rollout(self._uncounted.pop(0))
-                if rollout_stats and rollout_stats.epoch == self.metrics.epoch:
+                if rollout_stats and rollout_stats.env_version == self.metrics.env_version:
                     self.metrics.recent.add(rollout_stats)
 
     @property
@@ -157,7 +157,7 @@ class Trainer:
         self.learner.start(checkpoint)
         self.metrics.reset(checkpoint)
         self.checkpointer.last = self.checkpointer.evaluated_at = None
-        if self.steering.epoch:  # the checkpoint's may be from another environment
+        if self.steering.env_version:  # the checkpoint's may be from another environment
             self.metrics.forget_episodes()
         self.reporter.rewind()
         self.checkpointer.mark_saved()
@@ -282,10 +282,10 @@ class Trainer:
             log.info("From step %s, stage %d plays %s.", f"{self.metrics.sent:,}", stage, what)
 
     def _change_envs(self) -> None:
-        self.metrics.epoch = self.steering.epoch
+        self.metrics.env_version = self.steering.env_version
         self.metrics.forget_episodes()
         self._forget_best_return()
-        self.worker_pool.tell("change_env", self.steering.source, self.steering.epoch)
+        self.worker_pool.tell("change_env", self.steering.source, self.steering.env_version)
 
     def _forget_best_return(self) -> None:
         """Returns in another environment do not compare. Evaluation's does not change."""
@@ -295,7 +295,7 @@ class Trainer:
     def set(self, key: str, value: Any) -> None:
         if not self.steering.set(key, value):
             return
-        if self.steering.epoch != self.metrics.epoch:
+        if self.steering.env_version != self.metrics.env_version:
             self._change_envs()
         else:
             self.learner.configure(self.steering.learner_changes)
@@ -312,7 +312,7 @@ class Trainer:
             self.steering.add_call(stored)
             self._forget_best_return()
             for worker in pool.starting.values():
-                self.runtime.call(worker.handle, "obey", "call_envs", call, keep)
+                self.runtime.call(worker.handle, "call_deferred", "call_envs", call, keep)
         return results
 
     def handle_events(self, futures: Sequence[Future], timeout: float = POLL_S) -> Future | None:

@@ -56,7 +56,7 @@ class WorkerPool:
     def tell(self, method: str, *args: Any) -> None:
         """Calls every worker, also those that are starting, and waits for none."""
         for worker in (*self.ready, *self.starting.values()):
-            self.runtime.call(worker.handle, "obey", method, *args)
+            self.runtime.call(worker.handle, "call_deferred", method, *args)
 
     def answers(self, futures: list[Future]) -> list[Any]:
         """A worker that is lost gives none, and is replaced at its next rollout."""

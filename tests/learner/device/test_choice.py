@@ -73,7 +73,7 @@ def runner(monkeypatch):
         (future.set_exception if isinstance(outcome, Exception) else future.set_result)(outcome)
         runner.expect([SimpleNamespace(future=lambda: future)])
         runner._staging.submit(int).result()
-        return [text for level, text in runner.call("standing").notices if level > logging.INFO]
+        return [text for level, text in runner.call("status").notices if level > logging.INFO]
 
     return runner, announce
 

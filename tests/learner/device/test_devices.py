@@ -111,7 +111,7 @@ def test_a_step_traces_whole_and_its_replay_learns_the_same(algo, env, tmp_path)
             learner.step.record_with(tracer)
         rounds(worker, learner, 7)
         states.append(learner.state()["model"])
-    assert not learner.step.recorded.failed, learner.standing().notices
+    assert not learner.step.recorded.failed, learner.status().notices
     assert tracer.recorded == (2 if algo in (DDPG, "td3", "xqc") else 1) and learner.updates > 5
     map_arrays(partial(np.testing.assert_allclose, atol=1e-4), *states)
 
