@@ -24,10 +24,10 @@ def policy_inputs(batch: Batch) -> Inputs:
         ids = torch.arange(agents, device=batch.first.device).expand(batch.first.shape)
         obs = obs | {AGENT_PART: ids.unsqueeze(3)}
     if not batch.memory.shape[-1]:
-        return Inputs(obs, batch.mask)
+        return Inputs(obs, batch.mask, waits=batch.waits)
     continuous = torch.cat([batch.previous_continuous, batch.continuous])
     discrete = torch.cat([batch.previous_discrete, batch.discrete])
-    return Inputs(obs, batch.mask, batch.first, continuous, discrete, batch.memory)
+    return Inputs(obs, batch.mask, batch.first, continuous, discrete, batch.memory, batch.waits)
 
 
 def as_samples(tensor: Tensor) -> Tensor:
@@ -66,6 +66,11 @@ def team_outcome(rows: MultiAgentBatch, gamma: float) -> Outcome:
     reward = torch.stack([batch.reward.sum(2) for batch in rows.groups.values()]).sum(0)
     outcome = Outcome(reward, torch.where(rows.terminated, 0, gamma), rows.live)
     return map_arrays(lambda tensor: tensor.unsqueeze(2), outcome)
+
+
+def in_play(batch: Batch) -> Tensor:
+    """Of a team's rows, `[T, B, A]`, those in which an agent chose or its last action went on."""
+    return batch.live if batch.waits is None else batch.live | batch.waits[:-1]
 
 
 def mean_where(live: Tensor, values: Tensor) -> Tensor:

@@ -69,6 +69,7 @@ class Learner:
         self.update, self.config, self.cloning = update, config, cloning
         self.model, self.streams = update.model, update.streams
         self.added = nn.ModuleDict({group: nn.ModuleDict(own) for group, own in added.items()})
+        update.whole_steps = bool(added) or not type(update).__module__.startswith("learner.")
         self.optimizer = Optimizer(
             self.model,
             update,

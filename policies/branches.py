@@ -71,12 +71,6 @@ class Branches(nn.Module):
         pairs = zip(pieces, self.shapes, strict=True)
         return [piece.view(piece.shape[0], *shape).permute(2, 0, 1) for piece, shape in pairs]
 
-    def array_blocks(self, scores: Tensor) -> list[np.ndarray]:
-        """`blocks` as numpy arrays. numpy makes a view several times quicker than torch."""
-        if self.even:
-            return [scores.numpy().reshape(scores.shape[0], *self.shapes[0]).transpose(2, 0, 1)]
-        return [block.numpy() for block in self.blocks(scores)]
-
     def _reduce(self, reduce: Callable[[Tensor], Tensor], x: Tensor, padding: float) -> Tensor:
         results = [reduce(block) for block in self.blocks(x, padding)]
         return (
@@ -98,14 +92,26 @@ class Branches(nn.Module):
     def max(self, scores: Tensor) -> Tensor:
         return self._reduce(lambda block: block.amax(0), scores, -torch.inf)
 
-    def argmax(self, scores: Tensor) -> Tensor:
-        """The highest-scoring choice in each branch, counted from the branch's first."""
-        apart = self._reduce(lambda block: block.max(0).indices, scores, -torch.inf)
+    def argmax(self, scores: Tensor, noise: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+        """The highest-scoring choice in each branch, counted from the branch's first.
+
+        `noise` gives random numbers like a tensor, which are added to the candidates' scores.
+        """
+
+        def noisy(candidates: Tensor) -> Tensor:
+            return candidates + noise(candidates) if noise and self.count else candidates
+
+        apart = self._reduce(lambda block: noisy(block).max(0).indices, scores, -torch.inf)
         if self.any_combination:
             return apart
-        best, index = scores[:, self.combinations + self.starts].sum(2).max(1)
+        best, index = noisy(scores[:, self.combinations + self.starts].sum(2)).max(1)
         # A mask may leave none of them.
         return torch.where(best.unsqueeze(1) > ILLEGAL / 2, self.combinations[index], apart)
+
+    def one_hot(self, discrete: Tensor) -> Tensor:
+        """`discrete [..., K]` as a mask, `[..., M]`, that allows only those choices."""
+        places = torch.arange(len(self.owner), device=discrete.device)
+        return (discrete + self.starts).index_select(-1, self.owner) == places
 
     def chosen(self, scores: Tensor, discrete: Tensor) -> Tensor:
         """The entries of `scores` at the choices `discrete [N, K]`."""

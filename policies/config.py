@@ -9,7 +9,7 @@ import numpy as np
 HeadKind = Literal["stochastic", "squashed", "deterministic", "q", "categorical_q"]
 CriticKind = Literal["none", "value", "twin", "twin_q", "categorical_q"]
 Activation = Literal["tanh", "relu"]
-Memory = Literal["none", "gru", "lstm"]
+Memory = Literal["none", "gru", "lstm", "custom"]
 Team = Literal["none", "critic", "sum", "mixer"]
 Backend = Literal["auto", "torch", "compiled"]
 Precision = Literal["auto", "fp32", "bf16"]
@@ -42,6 +42,7 @@ class CustomModules(NamedTuple):
     network: Callable[[Any], Any] | None = None
     head: Callable[..., Any] | None = None
     critic: Callable[..., Any] | None = None
+    memory: Callable[[int, int], Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ class ModelConfig:
     @property
     def remembered(self) -> int:
         """The numbers that an agent carries from one step to the next."""
-        return self.memory_size * {"none": 0, "gru": 1, "lstm": 2}[self.memory]
+        return self.memory_size * {"none": 0, "gru": 1, "lstm": 2, "custom": 1}[self.memory]
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from policies.branches import ILLEGAL, Branches
 from policies.config import ModelConfig
 from policies.networks.encoders import CategoryEncoder, Encoder
 from policies.networks.normalizer import RewardScale
-from policies.networks.recurrent import RecurrentCore
+from policies.networks.recurrent import make_core
 from policies.networks.sets import ITEM_SIZE, mlp_on_features
 from policies.spec import Spec
 
@@ -17,8 +17,9 @@ from policies.spec import Spec
 class Inputs(NamedTuple):
     """`T` rows of `N` columns, flattened time first to `[T * N, ...]`. Acting has `T = 1`.
 
-    Only a policy with memory reads the last four: where episodes begin, the action before each
-    row as executed, and `memory [N, M]` as it was before the first row.
+    Only a policy with memory reads the fields after `mask`: where episodes begin, the action before
+    each row as executed, `memory [N, M]` as it was before the first row, and the rows in which the
+    agent `waits`, and so keeps its memory as it is.
     """
 
     obs: dict[str, Tensor]
@@ -27,6 +28,7 @@ class Inputs(NamedTuple):
     previous_continuous: Tensor | None = None
     previous_discrete: Tensor | None = None
     memory: Tensor | None = None
+    waits: Tensor | None = None
 
 
 class Output(NamedTuple):
@@ -74,14 +76,14 @@ class Policy(nn.Module):
         self.size, self.memory_size = self.encoder.size, 0
         self.items, self.core = spec.items, None
         if config.memory != "none":
-            # A row's number means nothing once the rows have moved, so picks are recalled alike.
+            # Items are reordered between steps, so memory records only that one was picked.
             sizes = list(spec.branches)
             if self.items:
                 sizes[0] -= self.items - 1
             self.recall = CategoryEncoder(sizes) if sizes else None
             inputs = self.size - self.encoder.item_size + self.continuous
             inputs += self.recall.size if self.recall else 0
-            self.core = RecurrentCore(config.memory, inputs, config.memory_size)
+            self.core = make_core(config, inputs)
             self.size += self.core.size
             self.memory_size = self.core.memory_size
         ends = self.size, self.output_size()
@@ -104,8 +106,12 @@ class Policy(nn.Module):
         return continuous, self.branches.argmax(output.scores)
 
     def sample(self, output: Output) -> tuple[Tensor, Tensor] | None:
-        """A drawn action, or None for a Gaussian and a softmax, which workers draw faster."""
+        """A drawn action, or None for a Gaussian and a softmax."""
         return None
+
+    def extras(self, output: Output) -> dict[str, Tensor]:
+        """Named values, `[N, ...]`, that a worker keeps with each step for the update."""
+        return {}
 
     def log_prob(self, output: Output, continuous: Tensor, discrete: Tensor) -> tuple[Tensor, ...]:
         """An action's log-probability, and the entropy, for each of its parts: `[N, C + K]`."""
@@ -131,7 +137,7 @@ class Policy(nn.Module):
         features = self.encoder.forward(inputs.obs, inputs.mask if self.spec.mask else None)
         if (core := self.core) is None:
             return features, None
-        _, _, first, continuous, discrete, memory = inputs
+        _, _, first, continuous, discrete, memory, waits = inputs
         assert first is not None and memory is not None
         assert continuous is not None and discrete is not None
         previous, whole = self.executed(continuous), features
@@ -142,7 +148,7 @@ class Policy(nn.Module):
         if self.recall is not None:
             previous = torch.cat([previous, self.recall.forward(discrete)], dim=1)
         previous = torch.where(first.unsqueeze(1), 0, previous)
-        remembered, memory = core.forward(torch.cat([whole, previous], dim=1), first, memory)
+        remembered, memory = core.forward(torch.cat([whole, previous], dim=1), first, memory, waits)
         # The head sees the present directly too, and need not wait for the core to relay it.
         return torch.cat([features, remembered], dim=1), memory
 
@@ -162,6 +168,13 @@ class Policy(nn.Module):
         legal = there if mask is None else there & mask
         stuck = ~legal[:, : self.spec.branches[0]].any(1, keepdim=True)
         return legal | stuck if mask is None else legal | (stuck & mask)
+
+    @torch.no_grad()
+    def example_extras(self) -> dict[str, Tensor]:
+        """The extras of one row of zeros, which show their shapes and types."""
+        features = self.nothing.new_zeros(1, self.size)
+        memory = features.new_zeros(1, self.memory_size) if self.memory_size else None
+        return self.extras(self.heads(features, None, memory))
 
     def empty(self, like: Tensor) -> Tensor:
         """`[N, 0]`, for a part that the action does not have."""

@@ -22,7 +22,8 @@ class Roles:
 
     `sets` has for each set's key the key that says which rows are there, if any. Where
     `critic_only` and `board` are None, the kind of environment decides. The `examples` are first
-    observations, single or batched, which show whether float32 can hold a part.
+    observations, single or batched, which show whether float32 can hold a part. `pooled` says
+    whether listed agents take columns as they appear, and with None their numbers decide.
     """
 
     images: Reading | Mapping[str, Reading] | tuple[Part, ...] = "auto"
@@ -32,6 +33,7 @@ class Roles:
     critic_only: Sequence[str] | None = None
     board: bool | None = None
     examples: Sequence[Any] = ()
+    pooled: bool | None = None
 
     @classmethod
     def of(cls, parts: tuple[Part, ...]) -> "Roles":

@@ -4,6 +4,7 @@ Nothing here needs torch or the environment, so the driver stays light and a pol
 """
 
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
@@ -92,6 +93,9 @@ class Spec:
     `controls`. `mask` says where the environment keeps its masks, if it has any. Spaces that come
     from an imported `table` have its columns. What is `left_out` of the observation is refused if
     it varies. Those paths come from the environment, and are not read back from storage.
+
+    In a `pooled` group agents come and go under any names. Its `agents` then only name columns,
+    which agents take as they appear, and the network is not told which agent it acts for.
     """
 
     agents: tuple[Any, ...]
@@ -101,6 +105,7 @@ class Spec:
     mask: Literal["observation", "info", "method"] | None = None
     table: Table | None = field(default=None, compare=False)
     left_out: tuple[Path, ...] = field(default=(), compare=False)
+    pooled: bool = False
 
     @cached_property
     def branches(self) -> tuple[int, ...]:
@@ -132,9 +137,16 @@ class Spec:
     @cached_property
     def inputs(self) -> tuple[Part, ...]:
         """What the policy's network sees: its parts, and which agent it is acting for."""
-        count = len(self.agents)
-        identity = Part(AGENT_PART, (), "category", (), "int32", (count,), (0,))
-        return self.seen if count == 1 else (*self.seen, identity)
+        identity = Part(AGENT_PART, (), "category", (), "int32", (len(self.agents),), (0,))
+        return (*self.seen, identity) if self.has_identity else self.seen
+
+    @property
+    def has_identity(self) -> bool:
+        return len(self.agents) > 1 and not self.pooled
+
+    def index_of(self, agent: Any) -> int:
+        """The index that the network gets for an agent of this group, or for one like them."""
+        return self.agents.index(known_as(agent, self.agents)) if self.has_identity else 0
 
     @cached_property
     def items(self) -> int:
@@ -315,13 +327,34 @@ class EnvSpec:
     def spec_of(self, agent: Any) -> Spec:
         return {one: spec for spec in self.groups.values() for one in spec.agents}[agent]
 
+    @property
+    def pooled(self) -> bool:
+        return next(iter(self.groups.values())).pooled
+
+    @property
+    def has_waiting(self) -> bool:
+        """Whether its protocol lets agents sit out a step."""
+        return self.kind in ("parallel", "turns") and not self.batched
+
+    def group_of(self, agent: Any) -> str | None:
+        """By its name, or under PettingZoo that of an agent like it. None if there is none."""
+        if self.pooled and len(self.groups) == 1:
+            return next(iter(self.groups))
+        if self.pooled:  # a column's name says only what kind of agent takes it
+            kind, groups = kind_of(agent), self.groups.items()
+            alike = [group for group, spec in groups if kind in map(kind_of, spec.agents)]
+            return alike[0] if len(alike) == 1 else None
+        if self.has_waiting:
+            agent = known_as(agent, self.agents)
+        return next((group for group, spec in self.groups.items() if agent in spec.agents), None)
+
     def as_played(self) -> "EnvSpec":
         """Without what only networks know. Policies that agree in this can play one game."""
         groups = {
             group: replace(spec, parts=tuple(replace(p, **NO_ROLE) for p in spec.parts))
             for group, spec in self.groups.items()
         }
-        return replace(self, groups=groups)
+        return replace(self, groups=groups, state=())
 
     def afresh(self) -> "EnvSpec":
         """A copy that has seen no value of what is left out. Each environment may have its own."""
@@ -351,11 +384,28 @@ class EnvSpec:
                 nesting=spec["nesting"],
                 mask=spec["mask"],
                 table=Table.from_data(spec["table"]) if spec.get("table") else None,
+                pooled=spec.get("pooled", False),
             )
             for name, spec in data["groups"].items()
         }
         state, batched = tuple(map(Part.from_data, data["state"])), data.get("batched")
         return cls(data["kind"], groups, state, batched=batched and Batching(*batched))
+
+
+def kind_of(agent: Any) -> str:
+    """Its name without the number at the end: `red_` for `red_12`."""
+    return re.sub(r"\d+$", "", str(agent))
+
+
+def known_as(agent: Any, known: Sequence[Any]) -> Any:
+    """A name that is not `known` stands for one of its kind: beside `red_0` and `red_1`, `red_2`
+    for `red_0` and `red_3` for `red_1`. Any other name stays as it is.
+    """
+    if agent in known:
+        return agent
+    kind = kind_of(agent)
+    number, alike = str(agent).removeprefix(kind), [one for one in known if kind_of(one) == kind]
+    return alike[int(number) % len(alike)] if number and alike else agent
 
 
 def flatten_mask(mask: Any) -> np.ndarray:

@@ -23,6 +23,7 @@ from rollick.loading.custom_model import find_custom
 from rollick.loading.stored_run import open_run
 from rollick.output import console
 from rollick.store import checkpoints
+from rollout.batch import map_arrays
 from rollout.inference import RecurrentState, to_inputs
 from rollout.process_state import Acting, ProcessState
 
@@ -144,6 +145,8 @@ class Agent:
         self._recipe: tuple[Callable[..., Agent], tuple[Any, ...]] | None = None
         self._model, self._env_spec = model, model.env_spec
         self._has_sets = any(part.kind == "set" for part in model.env_spec.parts)
+        groups = {} if model.env_spec.pooled else model.env_spec.groups
+        self._groups = {agent: group for group, spec in groups.items() for agent in spec.agents}
         self._resized: dict[str, Agent] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -261,7 +264,8 @@ class Agent:
             if greedy:
                 choice = action_selection.greedy(policy, output)
             else:
-                choice = action_selection.sample(policy, output, action_selection.Noise())
+                choice = action_selection.sample(policy, output)
+            choice = map_arrays(torch.Tensor.numpy, choice)
             decisions.append(Decision(group, queries, inputs, output, choice))
         return decisions
 
@@ -312,18 +316,30 @@ class Agent:
     def _queries(
         self, observations: Sequence[Any], states: Sequence[Any], masks: Sequence[Any]
     ) -> dict[str, list[Query]]:
-        groups = {agent: g for g, spec in self._env_spec.groups.items() for agent in spec.agents}
         queries: dict[str, list[Query]] = {}
         for item, (obs, state, mask) in enumerate(zip(observations, states, masks, strict=True)):
             if self._env_spec.kind == "single":
                 state = {None: state}
             obs, mask = self._by_agent(obs), self._by_agent(mask) if mask is not None else {}
             for agent in obs:
-                if agent not in groups:
-                    raise UsageError(f"There is no agent {agent!r}. They are: {list(groups)}.")
                 query = Query(item, agent, obs[agent], (state or {}).get(agent), mask.get(agent))
-                queries.setdefault(groups[agent], []).append(query)
+                queries.setdefault(self._group_of(query), []).append(query)
         return queries
+
+    def _group_of(self, query: Query) -> str:
+        """A pooled agent whose name is like no other is known by the shapes that it observes."""
+        env_spec = self._env_spec
+        if group := self._groups.get(query.agent) or env_spec.group_of(query.agent):
+            return group
+        if not env_spec.pooled:
+            raise UsageError(f"There is no agent {query.agent!r}. They are: {env_spec.agents}.")
+        fitting = [group for group, spec in env_spec.groups.items() if _fits(spec, query.obs)]
+        if len(fitting) != 1:
+            like = [spec.agents[0] for spec in env_spec.groups.values()]
+            raise UsageError(
+                f"The kind of agent {query.agent!r} is not known. Name it like {like}."
+            )
+        return fitting[0]
 
     def _by_agent(self, value: Any) -> Mapping[Any, Any]:
         if self._env_spec.kind == "single":
@@ -350,7 +366,7 @@ class Agent:
             mask = _masks(policy, queries, needs_mask)
         except BadValue as error:
             raise UsageError(f"The policy cannot take this: {error}.") from None
-        obs[AGENT_PART] = np.array([[policy.spec.agents.index(query.agent)] for query in queries])
+        obs[AGENT_PART] = np.array([[policy.spec.index_of(query.agent)] for query in queries])
         obs[CLOCK_PART] = np.full((len(queries), 1), step, np.float32)
         blank = RecurrentState.blank(policy, 1)
         states = [blank if query.state is None else query.state for query in queries]
@@ -365,6 +381,8 @@ class Agent:
         assert team is not None
         if env_spec.state and global_state is None:
             raise UsageError("This critic reads the global state: pass global_state=env.state().")
+        if env_spec.pooled and not env_spec.state:
+            raise UsageError("Without env.state(), a team of pooled agents has no value here.")
         try:
             state = {part.name: part.encode([global_state]) for part in env_spec.state}
             for group, spec in ({} if state else env_spec.groups).items():
@@ -399,6 +417,13 @@ def _encoded(spec: Spec, observations: list[Any]) -> dict[str, np.ndarray]:
         with suppress(BadValue):
             obs[part.name] = part.encode(observations)
     return obs
+
+
+def _fits(spec: Spec, obs: Any) -> bool:
+    try:
+        return bool(_encoded(spec, [obs]))
+    except BadValue:
+        return False
 
 
 def _serves_critics(policy: Policy, inputs: Inputs) -> bool:

@@ -151,9 +151,9 @@ def _replayed(
             choice = (
                 action_selection.greedy(policy, output)
                 if greedy
-                else action_selection.sample(policy, output, action_selection.Noise())
+                else action_selection.sample(policy, output)
             )
-            found.append((output.features, *map(torch.tensor, choice[:2])))
+            found.append((output.features, *choice[:2]))
     as_logged = order.argsort()
     return [torch.cat(column)[as_logged] for column in zip(*found, strict=True)]
 

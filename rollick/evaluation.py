@@ -8,6 +8,7 @@ from typing import Any
 
 from policies.errors import UsageError
 from policies.roles import Roles
+from policies.spec import EnvSpec
 from rollick.config.validation import given_settings
 from rollick.demos.table_spaces import as_table
 from rollick.loading import env_roles
@@ -172,6 +173,16 @@ def script_settings(how: Playing) -> dict[str, Any]:
     return values
 
 
+def _sized_for(player: Checkpoint, env_spec: EnvSpec) -> Checkpoint:
+    """With networks for these sets. They still tell apart the agents that they learned with."""
+    trained = player.env_spec
+    if trained.agents != env_spec.agents and (new := set(env_spec.agents) - set(trained.agents)):
+        log.info("%d agents are new to this policy. Each plays as one of its kind.", len(new))
+    counts = {part.name: part.shape[0] for part in env_spec.parts if part.kind == "set"}
+    groups = {group: spec.with_items(counts) for group, spec in trained.groups.items()}
+    return dataclasses.replace(player, env_spec=dataclasses.replace(trained, groups=groups))
+
+
 def match_of(
     player: Checkpoint | Script, source: EnvSource, values: Values, episodes: int, how: Playing
 ) -> Evaluator:
@@ -185,12 +196,12 @@ def match_of(
         played = {**values, "model": trained.settings["model"], "envs_per_worker": copies}
         if trained.env_spec.table:
             source = as_table(source, trained.env_spec.spec_of(None))
-        env_spec = same_spaces(trained.env_spec, source, played, plays_here=True, any_items=True)
+        env_spec = same_spaces(trained.env_spec, source, played, plays_here=True, any_size=True)
         env_spec = trained.env_spec if trained.env_spec.table else env_spec
     else:
         env_spec = read_env(source, Roles(), values, Slot(copies), plays_here=True)
     if isinstance(player, Checkpoint):
-        player = dataclasses.replace(player, env_spec=env_spec)
+        player = _sized_for(player, env_spec)
     envs = values["eval"]["envs"] or default_copies(source, values["envs_per_worker"]) or 1
     match = Evaluator(
         name=source.name,

@@ -20,9 +20,11 @@ from policies.networks.layers import noisy_weights
 from policies.policy import Inputs, Policy
 from rollick.algorithms.spec import Algorithm, Defaults
 from rollick.config.schema import OfflineSettings, OnPolicySettings, ReplaySettings
+from rollout.batch import Batch
 
 __all__ = [
     "Algorithm",
+    "Batch",
     "Context",
     "Critic",
     "Defaults",

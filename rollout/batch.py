@@ -20,7 +20,13 @@ class Batch(NamedTuple):
     `obs`, `mask` and `first` have one more row, which is the next rollout's row 0. `first` says
     that an episode begins here, and `live` that the agent chose here, so that the row counts in a
     loss. A final observation has a row of its own that is not live, so the observation after any
-    live row is in the next row. The last three fields have one row: what came before row 0.
+    live row is in the next row. `memory` and the two fields after it have one row: what came
+    before row 0.
+
+    `waits` has one more row too, and is there only where something reads it. In such a row the
+    agent's last action goes on, and its memory stands still. `extras` are the policy's, and `info`
+    has the named entries of each step's info. A learner that changes `reward` keeps the
+    environment's own as `env_reward`.
     """
 
     obs: dict[str, Array]
@@ -35,10 +41,17 @@ class Batch(NamedTuple):
     memory: Array
     previous_continuous: Array
     previous_discrete: Array
+    waits: Array | None = None
+    extras: dict[str, Array] | None = None
+    info: dict[str, Array] | None = None
+    env_reward: Array | None = None
 
 
 class MultiAgentBatch(NamedTuple):
-    """Every group's batch, and the environment's own `state`, `live` and `terminated`, `[T, B]`."""
+    """Every group's batch, and a team's own `state`, `live` and `terminated`, `[T(+1), B]`.
+
+    Without a team each column has its own time, and `live` says only that some agent's row is.
+    """
 
     groups: dict[str, Batch]
     state: dict[str, Array]

@@ -1,236 +1,223 @@
-"""Writes one group's steps into a Batch."""
+"""Writes one group's steps into a Batch, in numpy arrays or in a device's tensors."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from policies.action_selection import Choice
-from rollout.batch import Batch, leaves, map_arrays
+from policies.parts import snapshot
+from rollout.arrays import arange, library, where, widened, zeros
+from rollout.batch import Array, Batch, leaves, map_arrays
 from rollout.envs.base import GroupStep
 from rollout.inference import RecurrentState
 
-
-def blank_batch(unroll: int, group_step: GroupStep, state: RecurrentState) -> Batch:
-    """Rows `[T(+1), N, ...]` that are not live, with masks that allow everything."""
-
-    def rows(like: np.ndarray, count: int = unroll) -> np.ndarray:
-        return np.zeros((count, *like.shape), like.dtype)
-
-    parts = state.continuous.shape[1] + state.discrete.shape[1]
-    return Batch(
-        obs={name: rows(part, unroll + 1) for name, part in group_step.obs.items()},
-        mask=None if group_step.mask is None else ~rows(group_step.mask, unroll + 1),
-        first=rows(group_step.first, unroll + 1),
-        live=rows(group_step.live),
-        continuous=rows(state.continuous),
-        discrete=rows(state.discrete),
-        log_prob=np.zeros((unroll, len(group_step.live), parts), np.float32),
-        reward=rows(group_step.reward),
-        terminated=rows(group_step.terminated),
-        memory=state.memory[None].copy(),
-        previous_continuous=state.continuous[None].copy(),
-        previous_discrete=state.discrete[None].copy(),
-    )
+# Writes `[N, ...]` into one row of each column of `[rows, N, ...]`.
+Put = Callable[[Array, Array], None]
 
 
-def by_environment(batch: Batch, envs: int) -> Batch:
-    """`[T, N, ...]` as `[T, B, A, ...]`."""
-    return map_arrays(lambda a: a.reshape(len(a), envs, a.shape[1] // envs, *a.shape[2:]), batch)
+class Buffer:
+    """A column is an agent's own time: it moves on by a row whenever the agent is heard of.
 
+    `at` is the row of each column's latest observation. It is one number for as long as all move
+    together, and a step is then a plain write. With `joint`, a column also moves while its agent
+    waits, so that a team's rows stay side by side.
 
-class RolloutBuffer:
-    """For agents that step together: every step is one row of every column."""
+    It is `full` when one column has `unroll` rows. The others are padded, and each column's latest
+    observation opens the next batch. On a device the host cannot see `at`, so it counts steps, and
+    the rows beyond `unroll` open the next batch too.
+    """
 
-    def __init__(self, unroll: int) -> None:
-        self.unroll = unroll
+    def __init__(self, unroll: int, row: Batch, joint: bool) -> None:
+        """`row` is row 0, as arrays `[N, ...]`. Of what follows a choice, it gives the shapes."""
+        self.unroll, self.joint = unroll, joint
+        self._on_host = isinstance(row.live, np.ndarray)
+        self._remembers = row.memory.shape[1] > 0
+        room = unroll + 3 if self._on_host else 2 * unroll + 3  # a step may fill two rows
+        self.rows = map_arrays(lambda one: zeros(one, room, *one.shape), row)
+        self.unobserved = zeros(row.live, room, len(row.live))
+        self.at: Any = 0
+        self.furthest = 0
+        self._columns = arange(row.live, len(row.live))
+        self._under_way: Any = None  # the last step's choice, reward and info
+        map_arrays(self._put_at(0), _seen(self.rows), _seen(row))
 
-    def start(self, group_step: GroupStep, state: RecurrentState) -> None:
-        self.batch, self.row = blank_batch(self.unroll, group_step, state), 0
-        self._observe(group_step)
+    @property
+    def full(self) -> bool:
+        return self.furthest >= self.unroll
 
     def write(
-        self, before: GroupStep, state: RecurrentState, choice: Choice, after: GroupStep
+        self, before: GroupStep, choice: Choice, after: GroupStep, state: RecurrentState
     ) -> None:
-        """One step: what was observed and remembered, what was chosen, and what came of it."""
-        batch, row = self.batch, self.row
-        if choice.continuous.size:
-            batch.continuous[row] = choice.continuous
-        if choice.discrete.size:
-            batch.discrete[row] = choice.discrete
+        """One step: who chose or waited `before`, what they chose, and what came of it."""
+        live, waiting = before.live, before.waiting
+        if (count := len(after.live)) > len(live):
+            self._widen(count)
+            wider = partial(widened, count=count)
+            live, waiting, choice = (map_arrays(wider, one) for one in (live, waiting, choice))
+        reward, info, playing = after.reward, after.info, live
+        if waiting is not None:
+            choice, reward, info = self._with_under_way(waiting, choice, reward, info)
+            playing = live | waiting
+        if not self.joint:
+            live = playing if after.present is None else playing & after.present
+        self._under_way = choice, reward, info
+
+        rows, put = self.rows, self._put_at(self.at)
+        put(rows.live, live)
+        put(rows.reward, reward)
+        put(rows.terminated, after.terminated & playing)
+        put(rows.continuous, choice.continuous)
+        put(rows.discrete, choice.discrete)
         if choice.log_prob is not None:
-            batch.log_prob[row] = choice.log_prob
-        batch.reward[row] = after.reward
-        batch.live[row], batch.terminated[row] = _live_and_terminated(before, after)
-        self.row += 1
-        self._observe(after)
+            put(rows.log_prob, choice.log_prob)
+        if rows.extras or rows.info:
+            map_arrays(put, rows.extras, choice.extras)
+            map_arrays(put, rows.info, info)
+        if after.unobserved is not None:
+            put(self.unobserved, after.unobserved & live)
+        self.furthest += 1
+        self.observe(after, state)
 
-    def _observe(self, group_step: GroupStep) -> None:
-        for name, part in group_step.obs.items():
-            self.batch.obs[name][self.row] = part
-        if self.batch.mask is not None:
-            self.batch.mask[self.row] = group_step.mask
-        self.batch.first[self.row] = group_step.first
+    def _with_under_way(
+        self, waiting: Array, choice: Choice, reward: Array, info: Any
+    ) -> tuple[Choice, Array, Any]:
+        """The action of an agent that waits goes on, and in its own time collects what comes."""
+        chosen, earned, told = self._under_way
+        choice = choice._replace(log_prob=None) if chosen.log_prob is None else choice
+        choice = map_arrays(lambda new, old: where(waiting, old, new), choice, chosen)
+        if self.joint:
+            return choice, reward, info
 
-    @property
-    def full(self) -> bool:
-        return self.row == self.unroll
+        def add(new: Array, old: Array) -> Array:
+            return where(waiting, new + old, new)
 
+        return choice, add(reward, earned), map_arrays(add, info, told)
 
-class RestartBuffer:
-    """For a simulator that resets a copy in the step that ends it, which then fills two rows.
+    def observe(self, step: GroupStep, state: RecurrentState) -> None:
+        """Opens the next row of the columns that move. The row before stays as it is, so unless
+        `write` has completed it, it holds a final observation.
+        """
+        if len(step.live) > len(self._columns):
+            self._widen(len(step.live))
+        moving = None if self.joint else step.present
+        if moving is None:
+            self.at = self.at + 1
+            put = self._put_at(self.at)
+        else:
+            self.at = self.at + moving
+            put = self._put_at(self.at, moving)
+        rows = self.rows
+        for name, part in step.obs.items():
+            put(rows.obs[name], part)
+        put(rows.first, step.first)
+        if rows.mask is not None:
+            put(rows.mask, step.mask)
+        if self._remembers:
+            put(rows.memory, state.memory)
+            put(rows.previous_continuous, state.continuous)
+            put(rows.previous_discrete, state.discrete)
+        if self.joint and step.waiting is not None:
+            put(rows.waits, step.waiting)
+        if self._on_host:
+            self.furthest = self.at if type(self.at) is int else int(self.at.max())
 
-    So each column keeps its own time. When one is full, the others repeat their last observation
-    in rows that are not live, and the next batch begins with that observation.
-    """
+    def _put_at(self, at: Any, among: Array | None = None) -> Put:
+        if type(at) is int:
+            return partial(_put_row, at)
+        if not self._on_host:  # the others write into their next row, which nothing reads
+            return partial(_put_tensor, at if among is None else at + ~among, self._columns)
+        cells = at * len(at) + self._columns
+        columns = slice(None) if among is None else np.flatnonzero(among)
+        return partial(_put_cells, cells[columns], columns)
 
-    def __init__(self, unroll: int) -> None:
-        self.unroll = unroll
-        self.batch: Batch
-        self.unfinished = np.zeros(0, np.int64)  # columns whose last row is a final observation
+    def _widen(self, count: int) -> None:
+        """Adds columns for more pooled agents."""
+        had, wider = len(self._columns), partial(widened, count=count)
+        self.rows = map_arrays(partial(wider, axis=1), self.rows)
+        self.unobserved = wider(self.unobserved, axis=1)
+        if self.rows.mask is not None:
+            self.rows.mask[0, had:] = True
+        self.at, self._columns = wider(self.at + np.zeros(had, int)), np.arange(count)
+        if self._under_way:
+            self._under_way = [map_arrays(wider, one) for one in self._under_way]
 
-    def start(self, group_step: GroupStep, state: RecurrentState) -> None:
-        new, self.columns = (
-            blank_batch(self.unroll, group_step, state),
-            np.arange(len(state.memory)),
+    def take(self) -> tuple[Batch, Array]:
+        """The rows `[T(+1), N, ...]`, and which of them led to no observation, `[T, N]`.
+
+        This is the only call that waits for a device.
+        """
+        old, unobserved, unroll = self.rows, self.unobserved, self.unroll
+        self.rows = map_arrays(lambda rows: zeros(rows, *rows.shape), old)
+        self.unobserved = zeros(unobserved, *unobserved.shape)
+        if type(self.at) is int and self.at == unroll:
+            self.at = self.furthest = 0
+            map_arrays(
+                lambda new, rows: _put_row(0, new, rows[unroll]), _seen(self.rows), _seen(old)
+            )
+        else:
+            at = snapshot(self.at + 0 * self._columns)
+            self._carry([*leaves(old), unobserved], at)
+            self._pad(old, at)
+        seen = map_arrays(lambda rows: rows[: unroll + 1], _seen(old))
+        batch = map_arrays(lambda rows: rows[:unroll], old)._replace(
+            obs=seen["obs"],
+            mask=seen["mask"],
+            first=seen["first"],
+            waits=seen["waits"],
+            memory=old.memory[:1],
+            previous_continuous=old.previous_continuous[:1],
+            previous_discrete=old.previous_discrete[:1],
         )
-        self.rows, carried = np.zeros_like(self.columns), self.unfinished
-        if len(carried):
+        return batch, unobserved[:unroll]
 
-            def carry(to: np.ndarray, of: np.ndarray) -> None:
-                to[0, carried] = of[-1, carried]
+    def _carry(self, old: list[Array], at: np.ndarray) -> None:
+        """Each column begins the next batch with its latest row, or with all from `unroll` on."""
+        start = np.minimum(at, self.unroll)
+        ahead = at - start
+        self.furthest = int(ahead.max())
+        row, column = np.nonzero(np.arange(self.furthest + 1)[:, None] <= ahead)
+        for new, rows in zip([*leaves(self.rows), self.unobserved], old, strict=True):
+            new[row, column] = rows[start[column] + row, column]
+        if self.furthest == ahead.min():
+            self.at = self.furthest
+        else:
+            self.at = self.at - library(self.at).clip(self.at, None, self.unroll)
 
-            for field in _OBSERVED:
-                map_arrays(carry, getattr(new, field), getattr(self.batch, field))
-            self.rows[carried] = 1
-        self.batch, self.unfinished = new, carried[:0]
-        self._observe(group_step, slice(None))
-
-    def write(
-        self, before: GroupStep, state: RecurrentState, choice: Choice, after: GroupStep
-    ) -> None:
-        live, terminated = _live_and_terminated(before, after)
-        fields = {"live": live, "reward": after.reward, "terminated": terminated}
-        at = self._places()
-        for field, values in (fields | dict(zip(_CHOSEN, choice, strict=True))).items():
-            if values is not None and values.size:
-                _put_rows(at, getattr(self.batch, field), values)
-        self.rows += 1
-        self._observe(after, slice(None))
-
-    def _places(self) -> np.ndarray:
-        """Each column's present row, among all `T * N`."""
-        return self.rows * len(self.columns) + self.columns
-
-    def restart(self, group_step: GroupStep) -> None:
-        """After the final observations, the first ones of the next episodes."""
-        has_room = self.rows < self.unroll
-        self.unfinished = np.flatnonzero(group_step.first & ~has_room)
-        columns = np.flatnonzero(group_step.first & has_room)
-        self.rows[columns] += 1
-        self._observe(group_step, columns)
-
-    def _observe(self, group_step: GroupStep, columns: np.ndarray | slice) -> None:
-        at = self._places()[columns]
-
-        def put(to: np.ndarray, of: np.ndarray) -> None:
-            _put_rows(at, to, of[columns])
-
-        for field in _OBSERVED:
-            map_arrays(put, getattr(self.batch, field), getattr(group_step, field))
-
-    @property
-    def full(self) -> bool:
-        return bool(self.rows.max() == self.unroll)
-
-    def pad(self) -> None:
-        for row in range(self.rows.min(), self.unroll):
-            short = np.flatnonzero(self.rows <= row)
-            for array in leaves(self.batch.obs) + leaves(self.batch.mask):
-                array[row + 1, short] = array[row, short]
+    def _pad(self, rows: Batch, at: np.ndarray) -> None:
+        """A short column repeats its latest observation, in rows that are not live."""
+        row, column = np.nonzero(np.arange(self.unroll)[:, None] >= at)
+        latest = at[column], column
+        for array in leaves(rows.obs) + leaves(rows.mask):
+            array[row + 1, column] = array[latest]
+        rows.first[row + 1, column] = False
+        if rows.waits is not None and not self.joint:  # a replay reads on into the next batch
+            rows.waits[row, column] = True
+            rows.continuous[row, column] = rows.previous_continuous[latest]
+            rows.discrete[row, column] = rows.previous_discrete[latest]
 
 
-class TurnBuffer:
-    """For turn-based games: a column holds only its agent's own decisions.
-
-    A row is completed at that agent's next turn, or at the end. Each column's last row closes this
-    batch as its bootstrap and opens the next, with its action if one was chosen.
-    """
-
-    def __init__(self, unroll: int) -> None:
-        self.unroll = unroll
-        self.rows: np.ndarray | None = None
-
-    def start(self, group_step: GroupStep, state: RecurrentState) -> None:
-        if self.rows is None:
-            self.batch = blank_batch(self.unroll, group_step, state)
-            self.rows = np.full(len(group_step.live), -1)
-            self.waiting = np.zeros(
-                len(group_step.live), dtype=bool
-            )  # chose, and has not heard back
-            self.then = map_arrays(np.copy, state)  # what those remembered before they chose
-            self._observe(group_step)
-            return
-        pairs = zip(self.then, state, strict=True)
-        before = RecurrentState(
-            *(np.where(self.waiting[:, None], then, now) for then, now in pairs)
-        )
-        old, new = self.batch, blank_batch(self.unroll, group_step, before)
-        begun, waiting = np.flatnonzero(self.rows >= 0), np.flatnonzero(self.waiting)
-        for columns, fields in (begun, _OBSERVED), (waiting, _CHOSEN):
-
-            def carry(to: np.ndarray, of: np.ndarray, columns: np.ndarray = columns) -> None:
-                to[0, columns] = of[self.rows[columns], columns]  # type: ignore[index]
-
-            for field in fields:
-                map_arrays(carry, getattr(new, field), getattr(old, field))
-        self.batch, self.rows = new, np.minimum(self.rows, 0)
-
-    def write(
-        self, before: GroupStep, state: RecurrentState, choice: Choice, after: GroupStep
-    ) -> None:
-        assert self.rows is not None and after.present is not None
-        batch, chose = self.batch, np.flatnonzero(before.live)
-        for field, values in zip(_CHOSEN, choice, strict=True):
-            if values is not None:
-                getattr(batch, field)[self.rows[chose], chose] = values[chose]
-        for then, now in zip(self.then, state, strict=True):
-            then[chose] = now[chose]
-        self.waiting[chose] = True
-        self.waiting &= ~after.first  # only after a crash does an episode leave one unanswered
-        heard = np.flatnonzero(after.present & self.waiting)
-        at = self.rows[heard], heard
-        batch.live[at] = True
-        batch.reward[at], batch.terminated[at] = after.reward[heard], after.terminated[heard]
-        self.waiting[heard] = False
-        self._observe(after)
-
-    def _observe(self, group_step: GroupStep) -> None:
-        assert self.rows is not None and group_step.present is not None
-        self.rows += group_step.present
-        at = self.rows[group_step.present], np.flatnonzero(group_step.present)
-
-        def put(to: np.ndarray, of: np.ndarray) -> None:
-            to[at] = of[at[1]]
-
-        for field in _OBSERVED:
-            map_arrays(put, getattr(self.batch, field), getattr(group_step, field))
-
-    @property
-    def full(self) -> bool:
-        return self.rows is not None and bool(self.rows.max() == self.unroll)
+def _seen(batch: Batch) -> dict[str, Any]:
+    """The fields that are known when a row is opened."""
+    return {name: getattr(batch, name) for name in _SEEN}
 
 
-def _live_and_terminated(before: GroupStep, after: GroupStep) -> tuple[np.ndarray, np.ndarray]:
-    """Only a step with no successor is terminated and not live, for TimeLimits to settle."""
-    if after.unobserved is None:
-        return before.live, after.terminated & before.live
-    return before.live & ~after.unobserved, (after.terminated | after.unobserved) & before.live
+_SEEN = "obs", "mask", "first", "waits", "memory", "previous_continuous", "previous_discrete"
 
 
-def _put_rows(at: np.ndarray, to: np.ndarray, rows: np.ndarray) -> None:
-    """Into `to [T, N, ...]`. numpy moves a row several times quicker as one opaque item."""
-    item = np.dtype((np.void, to[0, 0].nbytes))
-    rows = np.ascontiguousarray(rows, to.dtype)
-    to.reshape(-1).view(item)[at] = rows.reshape(-1).view(item)
+def _put_row(row: int, rows: Array, values: Array) -> None:
+    rows[row] = values
 
 
-_OBSERVED = ("obs", "mask", "first")
-_CHOSEN = ("continuous", "discrete", "log_prob")
+def _put_cells(cells: np.ndarray, columns: Any, rows: np.ndarray, values: np.ndarray) -> None:
+    """numpy moves a cell several times quicker as one opaque item."""
+    if values.size:
+        item = np.dtype((np.void, rows[0, 0].nbytes))
+        values = np.ascontiguousarray(values[columns], rows.dtype)
+        rows.reshape(-1).view(item)[cells] = values.reshape(-1).view(item)
+
+
+def _put_tensor(at: Array, columns: Array, rows: Array, values: Array) -> None:
+    if values.numel():
+        rows.index_put_((at, columns), values)

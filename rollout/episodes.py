@@ -1,7 +1,7 @@
 """Adds up episodes as they are played."""
 
 from collections.abc import Collection, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,7 @@ MANY_CRASHES, LARGE_SHARE = 10, 0.25
 
 class Episode(NamedTuple):
     """`returns` has one entry for each of the EnvSpec's agents, in the environment's own units.
+    Of pooled agents it has one entry, the mean over all that took part.
 
     Against an opponent it has only ours, and `result` is 1 for a win, a half for a draw, or 0.
     In an evaluation, `number` orders the episodes by their seeds, and `start` is a checksum of the
@@ -69,6 +70,10 @@ class RolloutStats(NamedTuple):
     hidden_information: bool = False
 
 
+def any_whole(episodes: Collection[Episode]) -> bool:
+    return not all(episode.crashed for episode in episodes)
+
+
 def refuse_crashes(episodes: Collection[Episode], cause: str = "") -> None:
     """What a crashed episode would have gone on to earn is not known, so many spoil every score."""
     crashed = sum(episode.crashed for episode in episodes)
@@ -85,6 +90,9 @@ class EpisodeTracker:
     def __init__(self, env_spec: EnvSpec, envs: int) -> None:
         self.returns = {g: np.zeros(envs * len(spec.agents)) for g, spec in env_spec.groups.items()}
         self._by_env = [totals.reshape(envs, -1) for totals in self.returns.values()]
+        self._widths = [len(spec.agents) for spec in env_spec.groups.values()]
+        self._born = np.zeros(envs, np.int64) if env_spec.pooled else None
+        self.steps = 0  # of all environments together
         self.lengths = np.zeros(envs, dtype=np.int64)
         self._midway: set[int] = set()
         self._now, self._began, self._cuts = 0, np.zeros(envs, dtype=np.int64), 0
@@ -101,11 +109,21 @@ class EpisodeTracker:
     def cut(self) -> None:
         """Abandons the unfinished episodes."""
         self._cuts += 1
-        for env in range(len(self.lengths)):
-            self.close(env)
+        self._close_many(list(range(len(self.lengths))), {})
+
+    def flush(self) -> list[Episode]:
+        """The episodes that `add` has held back, which here are none."""
+        return []
 
     def begin(self, time_step: TimeStep) -> None:
-        """An episode whose beginning was not seen is not reported."""
+        """After a reset. An episode whose beginning was not seen is not reported."""
+        self._close_many(list(range(len(self.lengths))), {})
+        self._note_beginnings(time_step)
+
+    def _note_beginnings(self, time_step: TimeStep) -> None:
+        if self._born is not None:
+            for step, width in zip(time_step.groups.values(), self._widths, strict=True):
+                self._born += step.first.reshape(-1, len(self._born), width).sum((0, 2))
         if time_step.midway is not None:
             self._midway = set(np.flatnonzero(time_step.midway).tolist())
 
@@ -113,11 +131,13 @@ class EpisodeTracker:
         """Counts a step of the environments that `stepped`, and returns the episodes it ended."""
         self.lengths += stepped
         self._now += 1
+        self.steps += np.count_nonzero(stepped)
         for group, totals in self.returns.items():
-            totals += time_step.groups[group].reward
+            reward = time_step.groups[group].reward
+            totals += reward if time_step.lanes == 1 else reward.reshape(-1, len(totals)).sum(0)
         crashed = self._close_broken(time_step) if time_step.broken else []
-        self.begin(time_step)
-        ended = (~time_step.live).nonzero()[0].tolist()
+        self._note_beginnings(time_step)
+        ended = (stepped > time_step.live).nonzero()[0].tolist()
         if self._midway:
             for env in (partial := self._midway.intersection(ended)):
                 self.close(env)
@@ -136,16 +156,22 @@ class EpisodeTracker:
         self._midway.difference_update(time_step.broken)
         return seen
 
-    def _close_many(self, envs: list[int], infos: Mapping[int, dict[str, float]]) -> list[Episode]:
+    def _close_many(self, envs: list[int], infos: Mapping[int, Any]) -> list[Episode]:
         rows = np.array(envs)
-        returns = np.concatenate([totals[rows] for totals in self._by_env], axis=1).tolist()
+        returns = np.concatenate([totals[rows] for totals in self._by_env], axis=1)
+        if self._born is not None:
+            returns = returns.sum(1, keepdims=True) / np.maximum(self._born[rows, None], 1)
+            self._born[rows] = 0
         lengths, began = self.lengths[rows].tolist(), self._began[rows].tolist()
         self._began[rows] = self._now
-        for totals in (self.lengths, *self._by_env):
-            totals[rows] = 0
-        return list(map(Episode, envs, lengths, map(tuple, returns), map(infos.get, envs), began))
+        for counts in (self.lengths, *self._by_env):
+            counts[rows] = 0
+        totals = map(tuple, returns.tolist())
+        return list(map(Episode, envs, lengths, totals, map(infos.get, envs), began))
 
     def close(self, env: int, info: dict[str, float] | None = None) -> Episode:
+        if self._born is not None:
+            return self._close_many([env], {env: info})[0]
         returns: list[float] = []
         for totals in self._by_env:
             returns += totals[env].tolist()

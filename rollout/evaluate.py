@@ -15,13 +15,12 @@ from policies.action_selection import Choice, Noise
 from policies.errors import UsageError
 from policies.spec import EnvSpec
 from rollout.envs.adapters import adapt
-from rollout.envs.base import Envs, GroupStep, MakeEnv, TimeStep
+from rollout.envs.base import Envs, MakeEnv, TimeStep
 from rollout.envs.pool import Pool, Slot
-from rollout.episodes import Episode, EpisodeTracker
-from rollout.inference import PolicyRunner, acting_threads
-from rollout.opponents import Opposition, Seats, Side, Teams, Trained
+from rollout.episodes import Episode, EpisodeTracker, any_whole
+from rollout.inference import acting_threads
+from rollout.opponents import Opposition, Seats, Side, SideRunner, Teams, Trained
 from rollout.process_state import Acting, ProcessState
-from rollout.scripts import Script, ScriptRunner
 
 MOST_COPIES = 24
 # Unless the user has set a limit, an episode of more steps is taken never to end.
@@ -44,10 +43,6 @@ class Step(NamedTuple):
     after: TimeStep
     ended: list[int]
     counted: list[Episode]
-
-
-def any_whole(episodes: list[Episode]) -> bool:
-    return not all(episode.crashed for episode in episodes)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -216,20 +211,13 @@ class _Players:
     def __init__(self, evaluator: Evaluator, numbers: list[int]) -> None:
         self.env_spec, seed = evaluator.env_spec, (evaluator.seed, numbers[0])
         sides = [evaluator.player, *filter(None, [evaluator.opponent])]
+        noise = Noise(SeedSequence(seed).generate_state(1).item())
         self.runners = [
-            {
-                group: ScriptRunner(side, spec, (*seed, seat, place))
-                if isinstance(side, Script)
-                else PolicyRunner(side.policies[group], len(numbers))
-                for place, (group, spec) in enumerate(self.env_spec.groups.items())
-            }
+            SideRunner(side, self.env_spec, len(numbers), noise, (*seed, seat))
             for seat, side in enumerate(sides)
         ]
-        trained = {seat: side for seat, side in enumerate(sides) if isinstance(side, Trained)}
-        noise = Noise(SeedSequence(seed).generate_state(1).item())
-        self.selects = {seat: side.select(noise) for seat, side in trained.items()}
         self.seats = evaluator.opponent and Seats(self.env_spec, evaluator.teams, np.array(numbers))
-        networks = [policy for side in trained.values() for policy in side.policies.values()]
+        networks = [one.policy for side in self.runners for one in side.networks.values()]
         self.acting = Acting(acting_threads(networks))
 
     def choose(self, time_step: TimeStep) -> tuple[dict[str, Choice], dict[str, Choice]]:
@@ -239,17 +227,12 @@ class _Players:
             for group in self.env_spec.groups:
                 group_step = time_step.groups[group]
                 ours = self.seats.ours[group].ravel() if self.seats else np.array(True)
-                choices[group] = taken = self._choice(0, group, group_step, ours)
+                choices[group] = taken = self.runners[0].choose(group, group_step, ours)
                 if self.seats:
-                    theirs = self._choice(1, group, group_step, ~ours)
+                    theirs = self.runners[1].choose(group, group_step, ~ours)
                     taken = self.seats.merged(group, taken, theirs)
                 actions[group] = taken
         return choices, actions
-
-    def _choice(self, side: int, group: str, group_step: GroupStep, rows: np.ndarray) -> Choice:
-        if isinstance(runner := self.runners[side][group], ScriptRunner):
-            return runner.choose(group_step, rows)
-        return runner.choose(group_step, self.selects[side])
 
     def finish(self, episode: Episode) -> Episode:
         if self.seats:
@@ -260,5 +243,5 @@ class _Players:
 
 def _checksum(time_step: TimeStep, env: int) -> int:
     parts = [part for group_step in time_step.groups.values() for part in group_step.obs.values()]
-    rows = [part.reshape(len(time_step.live), -1)[env].tobytes() for part in parts]
-    return zlib.crc32(b"".join(rows))
+    rows = [part.reshape(time_step.lanes, len(time_step.live), -1)[0, env] for part in parts]
+    return zlib.crc32(b"".join(row.tobytes() for row in rows))

@@ -2,20 +2,18 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from statistics import fmean
 
 import numpy as np
 
-from policies import action_selection
 from policies.action_selection import Choice, Noise
-from policies.config import Game, OpponentWeights
+from policies.config import Exploration, Game, OpponentWeights
 from policies.model import acting_tensors, unpack
 from policies.policy import Policy
 from policies.spec import EnvSpec
-from rollout.envs.base import GroupStep
+from rollout.envs.base import GroupStep, TimeStep
 from rollout.episodes import Episode
-from rollout.inference import PolicyRunner, Select
+from rollout.inference import Exploring, PolicyRunner
 from rollout.scripts import Script, ScriptRunner
 
 
@@ -26,16 +24,38 @@ class Trained:
     policies: Mapping[str, Policy]
     greedy: bool
 
-    def select(self, noise: Noise) -> Select:
-        if self.greedy:
-            return action_selection.greedy
-        return partial(action_selection.sample, noise=noise, with_log_prob=False)
+    def runners(self, env_spec: EnvSpec, envs: int, noise: Noise) -> dict[str, PolicyRunner]:
+        runners = {}
+        for group, spec in env_spec.groups.items():
+            runners[group] = PolicyRunner(self.policies[group], spec.agents, envs, noise)
+            runners[group].explore(Exploring(Exploration("greedy" if self.greedy else "softmax")))
+        return runners
 
 
 Side = Trained | Script
 # Each team's agents, as their places among the EnvSpec's.
 Teams = tuple[tuple[int, ...], ...]
 POOL = -1
+
+
+class SideRunner:
+    """Plays one side, in `envs` environments."""
+
+    def __init__(
+        self, side: Side, env_spec: EnvSpec, envs: int, noise: Noise, seed: tuple[int, ...]
+    ) -> None:
+        self.networks = side.runners(env_spec, envs, noise) if isinstance(side, Trained) else {}
+        self._scripts = {
+            group: ScriptRunner(side, spec, (*seed, place))
+            for place, (group, spec) in enumerate(env_spec.groups.items())
+            if isinstance(side, Script)
+        }
+
+    def choose(self, group: str, step: GroupStep, columns: np.ndarray | bool) -> Choice:
+        """Only the choices in these `columns` are used."""
+        if self.networks:
+            return self.networks[group].choose(step)
+        return self._scripts[group].choose(step, columns)
 
 
 @dataclass(frozen=True)
@@ -69,9 +89,10 @@ class Seats:
     def merged(self, group: str, ours: Choice, theirs: Choice) -> Choice:
         return _where(self.ours[group].ravel(), ours, theirs)
 
-    def only_ours(self, group: str, group_step: GroupStep) -> GroupStep:
+    def only_ours(self, time_step: TimeStep) -> TimeStep:
         """Nothing is learned from the opponent's rows."""
-        return group_step._replace(live=group_step.live & self.ours[group].ravel())
+        groups = {g: step.only(self.ours[g].ravel()) for g, step in time_step.groups.items()}
+        return time_step._replace(groups=groups)
 
     def with_result(self, episode: Episode) -> Episode:
         """With our team's mean return alone, and the result: the highest such return wins."""
@@ -100,18 +121,10 @@ class Opponents(Seats):
             past = make_policies()
             sides[POOL] = Trained(past, greedy=False)
             self.tensors = acting_tensors(past.values())
-        self.runners = {
-            number: {
-                group: ScriptRunner(side, spec, (seed, number, place))
-                if isinstance(side, Script)
-                else PolicyRunner(side.policies[group], len(slots))
-                for place, (group, spec) in enumerate(env_spec.groups.items())
-            }
-            for number, side in sides.items()
-        }
         self.rng, noise = np.random.default_rng(seed), Noise(seed)
-        self.selects = {
-            n: one.select(noise) for n, one in sides.items() if isinstance(one, Trained)
+        self.runners = {
+            number: SideRunner(side, env_spec, len(slots), noise, (seed, number))
+            for number, side in sides.items()
         }
         self.playing = np.array([self._draw() for _ in slots])
         self.past: OpponentWeights | None = None
@@ -131,23 +144,23 @@ class Opponents(Seats):
             self.past, self.owed = opponent, len(self.seats)
             self.mixed = set(range(len(self.seats)))
 
-    def merge_actions(
-        self, group: str, group_step: GroupStep, choice: Choice, select: Select
-    ) -> Choice:
-        """The actions to take: our `choice` in our seats, and the opponents' in the others.
+    def explore(self, exploring: Exploring) -> None:
+        """A past policy explores as ours does."""
+        for runner in self.runners[POOL].networks.values() if POOL in self.runners else ():
+            runner.explore(exploring._replace(with_log_prob=False, for_update=False))
 
-        A past policy explores as ours does, by `select`.
-        """
-        for number, runners in self.runners.items():
-            rows = ((self.playing == number)[:, None] & ~self.ours[group]).ravel()
-            if isinstance(runner := runners[group], ScriptRunner):
-                theirs = runner.choose(group_step, rows)
-            else:
-                theirs = runner.choose(
-                    group_step, select if number == POOL else self.selects[number]
+    def merge_actions(
+        self, time_step: TimeStep, choices: Mapping[str, Choice]
+    ) -> dict[str, Choice]:
+        """The actions to take: our `choices` in our seats, and the opponents' in the others."""
+        actions = dict(choices)
+        for group, step in time_step.groups.items():
+            for number, runner in self.runners.items():
+                columns = ((self.playing == number)[:, None] & ~self.ours[group]).ravel()
+                actions[group] = _where(
+                    columns, runner.choose(group, step, columns), actions[group]
                 )
-            choice = _where(rows, theirs, choice)
-        return choice
+        return actions
 
     def finish(self, episode: Episode) -> Episode:
         """Returns it with its result, and gives that environment its next seat and opponent."""

@@ -3,19 +3,19 @@
 Such a step has no successor to bootstrap from. If it pays as other steps do, it is left out: the
 step before it bootstraps from its observation, and every target stays exact. If the limit has a
 reward or observations of its own, it is part of the task, and the step terminates its episode.
-
-Buffers write these steps as rows that are `terminated` and not `live`.
 """
 
 import math
+import operator
 from collections.abc import Mapping
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from policies.parts import snapshot
 from policies.spec import CLOCK_PART
-from rollout.batch import Batch
+from rollout.batch import Array, Batch, MultiAgentBatch
 
 # Steps at the limit are compared with others in blocks of this many.
 BLOCK = 64
@@ -27,23 +27,30 @@ STANDARD_ERRORS, SMALLEST_SHARE = 5.0, 0.2
 
 
 class TimeLimits:
-    """`left_out` is the number of steps that the last call of `settle` left out."""
-
     def __init__(self) -> None:
-        self.left_out = 0
         self._steps: dict[str, _LimitSteps] = {}
 
-    def settle(self, groups: Mapping[str, Batch]) -> dict[str, Batch]:
-        """`groups` are `[T, B, A, ...]`, as arrays or tensors. All end in the same way."""
-        for group, batch in groups.items():
-            live = snapshot(batch.live)
-            at_limit = snapshot(batch.terminated) & ~live
+    def settle(
+        self, rows: MultiAgentBatch, unobserved: Mapping[str, Array], is_team: bool
+    ) -> MultiAgentBatch:
+        """`unobserved` has by group the live rows that led to no observation, `[T, B, A]`.
+
+        All groups end in the same way, and a team's agents all at once.
+        """
+        for group, batch in rows.groups.items():
+            at_limit = snapshot(unobserved[group])
+            live = snapshot(batch.live) & ~at_limit
             self._steps.setdefault(group, _LimitSteps()).add(batch, live, at_limit)
+        whole = reduce(operator.or_, [own.any(2) for own in unobserved.values()])
+        if is_team:
+            unobserved = {g: whole[:, :, None] & batch.live for g, batch in rows.groups.items()}
+        pairs = [(group, batch, unobserved[group]) for group, batch in rows.groups.items()]
         if any(steps.differ for steps in self._steps.values()):
-            self.left_out = 0
-            return {g: one._replace(live=one.live | one.terminated) for g, one in groups.items()}
-        self.left_out = int(np.count_nonzero(at_limit[:, :, 0]))
-        return {g: one._replace(terminated=one.terminated & one.live) for g, one in groups.items()}
+            groups = {g: one._replace(terminated=one.terminated | ends) for g, one, ends in pairs}
+            return rows._replace(groups=groups, terminated=rows.terminated | whole)
+        groups = {group: one._replace(live=one.live & ~ends) for group, one, ends in pairs}
+        anyone = reduce(operator.or_, [batch.live.any(2) for batch in groups.values()])
+        return rows._replace(groups=groups, live=rows.live & ~whole if is_team else anyone)
 
 
 class _LimitSteps:

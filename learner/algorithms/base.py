@@ -16,7 +16,7 @@ from learner.rewards.streams import Streams
 from learner.statistics import Statistics, Stats
 from policies.model import Model
 from policies.policy import Inputs, Output, Policy
-from rollout.batch import MultiAgentBatch
+from rollout.batch import Batch, MultiAgentBatch, map_arrays
 
 # A schedule's value: a number, or under a CUDA graph a tensor of one.
 Scalar = Any
@@ -35,6 +35,10 @@ class Samples(NamedTuple):
     `continuous [N, C]` and `discrete [N, K]` are the action. The other fields are there where an
     update has them: the value to regress on, each sample's share of the loss under prioritised
     replay, the advantage, and the log-probability and the value from before the update.
+
+    A user's update or loss also gets the rest of each step: its `reward` in the environment's
+    units, whether it is an episode's `first` or `terminated` it, the `next_obs` by part, the
+    policy's `extras` and the named entries of `info`. `advantages` has each stream's own.
     """
 
     inputs: Inputs
@@ -46,6 +50,13 @@ class Samples(NamedTuple):
     advantage: Any = None
     log_prob: Any = None
     value: Any = None
+    reward: Any = None
+    first: Any = None
+    terminated: Any = None
+    next_obs: Any = None
+    extras: Any = None
+    info: Any = None
+    advantages: Any = None
 
     def mean(self, losses: Tensor, weighted: bool = False) -> Tensor:
         """The mean of `losses [N]` over the live samples, `weighted` for a TD loss."""
@@ -135,6 +146,8 @@ class Update(nn.Module):
     step: Step
     # Whether the workers' observations enter the normalisers.
     observes_rollouts = True
+    # Whether Samples have all of each step. The built-in losses need less, which is quicker.
+    whole_steps = True
 
     def __init__(self, context: Context) -> None:
         super().__init__()
@@ -152,6 +165,27 @@ class Update(nn.Module):
     def update(self, train_batch: TrainBatch) -> None:
         """Learns from new rows, calling `self.step` for each gradient step."""
         raise NotImplementedError
+
+    def samples_of(self, batch: Batch, inputs: Inputs, length: int) -> Samples:
+        """The first `length` rows, still `[length, B, A, ...]`, with no targets yet."""
+        samples = Samples(inputs, batch.continuous, batch.discrete, batch.live)
+        if self.whole_steps:
+            samples = samples._replace(
+                reward=batch.env_reward,
+                first=batch.first,
+                terminated=batch.terminated,
+                next_obs=map_arrays(lambda part: part[1:], inputs.obs),
+                extras=batch.extras or {},
+                info=batch.info or {},
+            )
+        return map_arrays(lambda tensor: tensor[:length], samples)
+
+    def keeping_rewards(self, rows: MultiAgentBatch) -> MultiAgentBatch:
+        """Call it before `reward` is scaled or joined by other streams."""
+        if not self.whole_steps:
+            return rows
+        groups = {g: batch._replace(env_reward=batch.reward) for g, batch in rows.groups.items()}
+        return rows._replace(groups=groups)
 
     def start_clocks(self) -> None:
         """From now on the rows that it draws must have their step count, as new rows do."""

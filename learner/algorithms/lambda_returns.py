@@ -8,7 +8,6 @@ from torch import Tensor
 
 from learner import units
 from learner.algorithms.base import Minibatch
-from learner.algorithms.off_policy import first_rows
 from learner.algorithms.on_policy import OnPolicyUpdate
 from learner.horizon.shaping import fit_to_rollout
 from learner.inputs import Outcome, in_chunks, own_outcome, policy_inputs
@@ -28,7 +27,7 @@ class LambdaUpdate(OnPolicyUpdate):
 
     def with_targets(self, rows: MultiAgentBatch, adapt: bool) -> Minibatch:
         length, settings, batch = len(rows.live), self.settings, {}
-        rows = self.streams.summed(rows, learn=length if adapt else 0)
+        rows = self.streams.summed(self.keeping_rewards(rows), learn=length if adapt else 0)
         with torch.no_grad():
             potentials = self.horizon.potentials(rows, settings.gamma, adapt)
             rows = units.in_q_units(rows, [self.model], adapt and settings.normalize_rewards)
@@ -36,7 +35,7 @@ class LambdaUpdate(OnPolicyUpdate):
                 inputs = policy_inputs(own)
                 (value,) = in_chunks(lambda x, g=group: [self.next_value(g, x)[:, None]], inputs)
                 value, (reward, discount, live) = value[..., 0], own_outcome(own, settings.gamma)
-                samples = first_rows(own, inputs, length)
+                samples = self.samples_of(own, inputs, length)
                 if (potential := potentials.get(group)) is not None:
                     unit = self.model.q_scale(group).unit
                     if adapt and self.model.policies[group].has_q_values:

@@ -16,7 +16,6 @@ from learner.algorithms.base import (
     TEAM,
     Context,
     Minibatch,
-    Samples,
     Scalar,
     TrainBatch,
     Update,
@@ -37,7 +36,7 @@ from learner.statistics import Stats
 from policies import data_parallel
 from policies.model import Model, load_arrays, to_arrays
 from policies.policy import Inputs
-from rollout.batch import Batch, MultiAgentBatch, map_arrays
+from rollout.batch import MultiAgentBatch, map_arrays
 
 # Targets are computed for several minibatches at once, which saves most of their cost. Twice as
 # many are taken where neither the target network nor a priority would change in between.
@@ -176,7 +175,9 @@ class ReplayUpdate(Update):
             sources.append(draw.rows)
         if self.data:
             sources.append(self.data.draw(count * self.logged))
-        rows = map_arrays(partial(self._dealt, count), *sources)
+        if len(sources) > 1:
+            sources[1] = _with_waits_like(sources[1], sources[0])
+        rows = self.keeping_rewards(map_arrays(partial(self._dealt, count), *sources))
         rows = self.streams.summed(rows, learn=self.length)  # only now, so that none is stale
         for group, returns in self._units.items() if self.hindsight else ():
             drawn = rows.groups[group]
@@ -220,7 +221,7 @@ class ReplayUpdate(Update):
             inputs = policy_inputs(own)
             value_at = partial(evaluate_at, partial(self.next_value, group), inputs)
             target = self.td_target(group, own_outcome(own, self.settings.gamma), length, value_at)
-            batch[group] = first_rows(own, inputs, length)._replace(target=target)
+            batch[group] = self.samples_of(own, inputs, length)._replace(target=target)
         return batch
 
     def td_target(
@@ -273,7 +274,7 @@ class ReplayUpdate(Update):
 
     @torch.no_grad()
     def _as_one(self, rows: MultiAgentBatch, length: int) -> Minibatch:
-        rows = map_arrays(partial(self._dealt, 1), rows)
+        rows = self.keeping_rewards(map_arrays(partial(self._dealt, 1), rows))
         rows, _ = self._as_learned(self.streams.summed(rows, learn=0), adapt=False)
         return _weighted(self.targets(rows, length), 1.0, as_samples)
 
@@ -302,9 +303,14 @@ class ReplayUpdate(Update):
         return f"The replay {why}, so it is refilled for {self.replay.config.warmup:,} steps first."
 
 
-def first_rows(batch: Batch, inputs: Inputs, length: int) -> Samples:
-    whole = Samples(inputs, batch.continuous, batch.discrete, batch.live)
-    return map_arrays(lambda tensor: tensor[:length], whole)
+def _with_waits_like(logged: MultiAgentBatch, replayed: MultiAgentBatch) -> MultiAgentBatch:
+    """Logged rows have no padding, so none of them waits."""
+    groups = {
+        group: batch._replace(waits=torch.zeros_like(batch.first))
+        for group, batch in logged.groups.items()
+        if replayed.groups[group].waits is not None
+    }
+    return logged._replace(groups=logged.groups | groups)
 
 
 def pick(tensor: Tensor, rows: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -36,7 +36,7 @@ from learner.schedules import Schedule
 from learner.statistics import Stats
 from policies.networks.critics import StateValue
 from policies.policy import Inputs
-from rollout.batch import MultiAgentBatch, leaves, map_arrays
+from rollout.batch import Batch, MultiAgentBatch, leaves, map_arrays
 
 # GAE does not correct for the acting policy, so its samples are weighted, by at most this.
 LARGEST_WEIGHT = 2.0
@@ -45,6 +45,17 @@ LR_STEP, LR_RANGE = 1.5, (0.01, 10.0)
 
 # The statistics of each minibatch of an epoch, by group.
 Epoch = Sequence[Mapping[str, Stats]]
+
+
+class Estimate(NamedTuple):
+    """Each row's advantage, and by stream, `[T, B, A, S]`, the advantage in the rewards' own units,
+    and the value's target and the value on the critic's scale.
+    """
+
+    advantage: Tensor
+    by_stream: Tensor | None
+    target: Tensor
+    value: Tensor
 
 
 class OnPolicyConfig(Protocol):
@@ -62,8 +73,8 @@ class OnPolicyConfig(Protocol):
 
 class OnPolicyUpdate(Update):
     """Its Samples have `advantage [N]` and `log_prob [N, parts]`, and for `value_loss` their
-    `target` and `value`. It needs the critic "value", or a team's. Advantages are GAE, or with
-    `vtrace` corrected for the policy that acted.
+    `target` and `value`. With the critic "value", or a team's, advantages are GAE, or with
+    `vtrace` corrected for the policy that acted. With no critic, they are what `advantage` gives.
     """
 
     def __init__(self, context: Context, settings: OnPolicyConfig, vtrace: bool = False) -> None:
@@ -90,9 +101,13 @@ class OnPolicyUpdate(Update):
 
         With `adapt`, reward signals learn from them, and critics take on their level and scale.
         """
-        rows = self.streams.apart(rows, learn=len(rows.live) if adapt else 0)
+        rows = self.streams.apart(self.keeping_rewards(rows), learn=len(rows.live) if adapt else 0)
         with torch.no_grad():
             return self._samples(rows, adapt)
+
+    def advantage(self, group: str, batch: Batch) -> Tensor | None:
+        """`[T, B, A]`, for an update with no critic. `batch.reward` sums the weighted streams."""
+        return None
 
     def _samples(self, rows: MultiAgentBatch, adapt: bool) -> Minibatch:
         batch: Minibatch = {}
@@ -106,11 +121,11 @@ class OnPolicyUpdate(Update):
             state = global_state(rows)
             (predicted,) = in_chunks(self._team_value, state)
             outcome, finals = team_outcome(rows, 1.0), ~rows.live.unsqueeze(2)
-            advantage, target, value = self._estimate(
+            estimate = self._estimate(
                 TEAM, predicted, outcome, finals, None, list(potentials.values()), adapt
             )
             state = map_arrays(lambda part: part[:-1], state)
-            team[TEAM] = TeamSamples(state, outcome.live, target, {}, value=value)
+            team[TEAM] = TeamSamples(state, outcome.live, estimate.target, {}, value=estimate.value)
 
         for group, own in rows.groups.items():
             inputs = policy_inputs(own)
@@ -118,25 +133,34 @@ class OnPolicyUpdate(Update):
             actions = (torch.cat([a, a[:1]]) for a in (own.continuous, own.discrete))
             log_prob, *outputs = in_chunks(partial(self._evaluate, group), inputs, *actions)
             ratio = torch.where(own.live, (log_prob[:-1] - own.log_prob).sum(3).exp(), 1)
-            inputs = map_arrays(lambda tensor: tensor[: len(rows.live)], inputs)
-            samples = Samples(
-                inputs, own.continuous, own.discrete, own.live, log_prob=log_prob[:-1]
-            )
-            if not team:
+            samples = self.samples_of(own, inputs, len(rows.live))._replace(log_prob=log_prob[:-1])
+            if outputs:
                 outcome, finals = own_outcome(own, 1.0), ~own.live & own.first[1:]
                 timed = [potentials[group]] if group in potentials else []
-                advantage, target, value = self._estimate(
-                    group, outputs[0], outcome, finals, ratio, timed, adapt
-                )
-                samples = samples._replace(target=target, value=value)
-            weight = ratio.clamp(max=1 if self.vtrace else LARGEST_WEIGHT)
-            batch[group] = samples._replace(advantage=torch.where(own.live, advantage * weight, 0))
+                estimate = self._estimate(group, outputs[0], outcome, finals, ratio, timed, adapt)
+                samples = samples._replace(target=estimate.target, value=estimate.value)
+            if outputs or team:
+                advantage: Tensor | None = estimate.advantage
+                samples = samples._replace(advantages=self._by_name(estimate.by_stream, own.live))
+            else:
+                summed = own._replace(reward=own.reward @ self.streams.weights)
+                advantage = _checked_advantage(self.advantage(group, summed), own.live)
+            if advantage is not None:
+                weight = ratio.clamp(max=1 if self.vtrace else LARGEST_WEIGHT)
+                samples = samples._replace(advantage=torch.where(own.live, advantage * weight, 0))
+            batch[group] = samples
         return batch | team
+
+    def _by_name(self, by_stream: Tensor | None, live: Tensor) -> dict[str, Tensor] | None:
+        if by_stream is None:
+            return None
+        pairs = zip(self.model.config.streams, by_stream.unbind(3), strict=True)
+        return {name: torch.where(live, advantage, 0) for name, advantage in pairs}
 
     def _critic(self, group: str) -> StateValue:
         critic = self.model.team.critic if self.model.team else self.model.critics.get(group)
         if not isinstance(critic, StateValue):
-            raise TypeError('advantages need an Algorithm with critic="value"')
+            raise TypeError('values need an Algorithm with critic="value"')
         return critic
 
     def _team_value(self, state: dict[str, Tensor]) -> list[Tensor]:
@@ -147,7 +171,7 @@ class OnPolicyUpdate(Update):
         policy = self.model.policies[group]
         output = policy.forward(inputs)
         found = [policy.log_prob(output, *action)[0]]
-        if self.model.team is None:
+        if group in self.model.critics:
             features = self.model.critic_features(group, output.features, inputs.obs)
             found.append(self._critic(group).forward(features))
         return found
@@ -161,10 +185,8 @@ class OnPolicyUpdate(Update):
         ratio: Tensor | None,
         potentials: Sequence[Potential],
         adapt: bool,
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """Each row's advantage, and by stream its value target and value on the critic's scale.
-
-        `predicted` is the critic's output, and `finals` are the rows between two episodes.
+    ) -> Estimate:
+        """`predicted` is the critic's output, and `finals` are the rows between two episodes.
         `potentials` are those of the groups that this critic values.
         """
         settings, streams, critic = self.settings, self.streams, self._critic(group)
@@ -204,11 +226,12 @@ class OnPolicyUpdate(Update):
 
         weights = (streams.weights * critic.reward_scale.unit).double()
         spread = (weights / critic.returns.scale).norm().clamp(min=1e-100)
+        by_stream = advantage * critic.reward_scale.unit if self.whole_steps else None
         advantage = advantage @ (weights / spread).to(advantage.dtype)
         if settings.normalize_advantages:
             advantage = advantage - batch_mean(live, advantage)
             advantage = advantage * (batch_mean(live, advantage.square()) + 1e-12).rsqrt()
-        return advantage, target, value
+        return Estimate(advantage, by_stream, target, value)
 
     def learn_epochs(self, batch: Minibatch, epochs: int = 1) -> Epoch:
         """Calls `learn` with each minibatch of each epoch."""
@@ -256,6 +279,15 @@ class OnPolicyUpdate(Update):
         share = _largest_kl(epoch) / self.settings.target_kl
         change = 1 / LR_STEP if share > 2 else LR_STEP if 0 < share < 0.5 else 1
         self.lr_factor = min(max(self.lr_factor * change, LR_RANGE[0]), LR_RANGE[1])
+
+
+def _checked_advantage(advantage: Tensor | None, live: Tensor) -> Tensor | None:
+    if advantage is not None and advantage.shape != live.shape:
+        raise ValueError(
+            f"advantage() must return one number for each row, {tuple(live.shape)}, and gave "
+            f"{tuple(advantage.shape)}"
+        )
+    return advantage
 
 
 def _largest_kl(epoch: Epoch) -> float:

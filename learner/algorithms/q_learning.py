@@ -17,10 +17,9 @@ from learner.algorithms.off_policy import (
     OffPolicyConfig,
     ReplayUpdate,
     evaluate_at,
-    first_rows,
     pick,
 )
-from learner.inputs import Outcome, global_state, policy_inputs, team_outcome
+from learner.inputs import Outcome, global_state, in_play, policy_inputs, team_outcome
 from learner.returns import gae
 from learner.statistics import Stats
 from policies.model import Model
@@ -82,10 +81,12 @@ class TeamQLearning(QLearning):
             values = []
             for group, batch in rows.groups.items():
                 # An agent counts if it is still there, or was when a truncation came.
-                stays = batch.first[1:] | (batch.live & ~batch.terminated)
+                playing = in_play(batch)
+                stays = batch.first[1:] | (playing & ~batch.terminated)
                 each = at.expand(-1, -1, stays.shape[2])
-                there = torch.cat([batch.live[:1], stays]).gather(0, each)
-                value = evaluate_at(partial(self.next_value, group), inputs[group], each)
+                there = torch.cat([playing[:1], stays]).gather(0, each)
+                onward = self._with_actions_under_way(group, inputs[group], batch.discrete)
+                value = evaluate_at(partial(self.next_value, group), onward, each)
                 values.append(torch.where(there, value, 0).flatten(0, 1))
             return _mix(self.target, values, map_arrays(partial(pick, rows=at), state)).view(
                 at.shape
@@ -93,14 +94,24 @@ class TeamQLearning(QLearning):
 
         outcome = team_outcome(rows, self.settings.gamma)
         target = self.td_target(TEAM, outcome, length, value_at)
-        groups = {g: first_rows(batch, inputs[g], length) for g, batch in rows.groups.items()}
+        groups = {g: self.samples_of(batch, inputs[g], length) for g, batch in rows.groups.items()}
         first_state = map_arrays(lambda part: part[:length], state)
         return {TEAM: TeamSamples(first_state, outcome.live[:length], target, groups)}
 
+    def _with_actions_under_way(self, group: str, inputs: Inputs, discrete: Tensor) -> Inputs:
+        """An agent that waits cannot choose, so its mask allows only the action that goes on."""
+        if inputs.waits is None:
+            return inputs
+        before = self.model.policies[group].branches.one_hot(torch.cat([discrete[:1], discrete]))
+        legal = True if inputs.mask is None else inputs.mask
+        return inputs._replace(mask=torch.where(inputs.waits.unsqueeze(3), before, legal))
+
     def q_value(self, group: str, samples: Any) -> Tensor:
+        """An agent that waits still counts, with the value of its last action."""
         values = []
         for name, own in samples.groups.items():
-            q = torch.where(own.live, super().q_value(name, own), 0)
+            counts = own.live if own.inputs.waits is None else own.live | own.inputs.waits
+            q = torch.where(counts, super().q_value(name, own), 0)
             values.append(q.view(len(samples.live), -1))
         return _mix(self.model, values, samples.state)
 

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from rollout.arrays import widened
 from rollout.batch import Rollout
 
 # From here on, a loop over the rows is faster than numpy's accumulation down the columns.
@@ -39,7 +40,7 @@ class RolloutClocks:
         batch, key = rollout.rows.groups[group], (rollout.source, group)
         serial, clock = self._last.get(key, (None, None))
         if clock is None or serial != rollout.serial:
-            start = 0 if clock is None else clock[-1]
+            start = 0 if clock is None else widened(clock[-1], batch.first.shape[1])
             clock = count_steps(start, on_host(batch.first), on_host(batch.live))
             self._last[key] = rollout.serial, clock
         return clock

@@ -21,6 +21,7 @@ from learner.inputs import (
     Outcome,
     as_samples,
     in_chunks,
+    in_play,
     mean_where,
     policy_inputs,
     sum_of_means,
@@ -147,6 +148,8 @@ class Horizon:
             if adapt:
                 paid = batch if self.model.config.team == "none" else team_outcome(rows, 1.0)
                 network.observe(paid.reward, paid.live)
+            if self.model.config.team != "none":
+                batch = batch._replace(live=in_play(batch))
             (features,) = in_chunks(partial(self._features, group), policy_inputs(batch))
             found[group] = Potential(network, self._optimizers[group], features, batch, gamma)
         return found

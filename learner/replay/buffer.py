@@ -8,7 +8,7 @@ A block is always newer than the one that points to it, so the ring never leaves
 """
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -24,13 +24,14 @@ from learner.replay.parts import deal
 from learner.replay.sum_tree import SumTree
 from learner.sharing import Share
 from policies.config import ModelConfig
-from policies.errors import UsageError
+from policies.errors import RunError, UsageError
 from policies.parts import Part
 from policies.spec import CLOCK_PART, EnvSpec
 from rollout.batch import Batch, MultiAgentBatch, leaves, map_arrays
 
 SMALLEST_PRIORITY = 1e-6
 LARGEST_SAVED = 2 * 2**30
+WAITS = "/waits"
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,8 @@ class ReplayConfig:
     """`free_bytes` is the memory that `device` has, and `all_envs` counts all environments.
 
     Among several learners, the sizes are those of one `share`. It `is_copy` if it stores the
-    same rows as another's.
+    same rows as another's. It keeps `waits` if the workers `marks_waits`, the entries of `info`
+    with these shapes, and by group `extras` like these single rows.
     """
 
     replay_size: int
@@ -55,6 +57,9 @@ class ReplayConfig:
     device: str = "cpu"
     share: Share = field(default_factory=Share)
     is_copy: bool = False
+    marks_waits: bool = False
+    info: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    extras: Mapping[str, dict[str, np.ndarray]] = field(default_factory=dict)
 
 
 class Draw(NamedTuple):
@@ -79,7 +84,7 @@ class Replay:
         self.window = config.burn_in + config.unroll if self.sequences else config.n_step
         # Every environment keeps one block reserved, and needs another to fill.
         self.blocks = max(-(-config.replay_size // self.unroll), config.all_envs) + config.all_envs
-        layout = _layout(env_spec, model_config, self.blocks * self.unroll, self.blocks)
+        layout = _layout(env_spec, model_config, config, self.blocks)
         self.device = torch.device(config.device)
         stacked: dict[str, Any] = {}
         if env_spec.stack:
@@ -117,6 +122,11 @@ class Replay:
         self, rows: MultiAgentBatch, columns: Sequence[tuple[Hashable, int]], steps: int
     ) -> None:
         """`rows` are on the CPU. A column continues the one of its name and the serial before."""
+        if 2 * len(columns) > self.blocks:
+            raise RunError(
+                "So many agents are there at once that one rollout does not fit into the replay. "
+                f"Raise `replay_size` to at least {4 * len(columns) * self.unroll:,}."
+            )
         oldest = self.allocated + 2 * len(columns) - self.blocks
         self.reserved = {column: at for column, at in self.reserved.items() if at >= oldest}
         fresh = [column for column in columns if column not in self.reserved]
@@ -221,7 +231,7 @@ class Replay:
         def take(tree: Any, index: Tensor) -> Any:
             return map_arrays(lambda t: take_rows(t, 1, index, index.shape + t.shape[1:]), tree)
 
-        at = dict.fromkeys(("obs", "mask", "first"), seen)
+        at = dict.fromkeys(("obs", "mask", "first", "waits"), seen)
         at |= dict.fromkeys(("memory", "previous_continuous", "previous_discrete"), start)
         groups = {
             group: Batch(*(take(t, at.get(name, acted)) for name, t in ring._asdict().items()))
@@ -280,7 +290,8 @@ class Replay:
     def to_arrays(self) -> dict[str, Any]:
         arrays = [tensor.cpu().numpy().copy() for tensor in self._in_use()]
         counters = {"allocated": self.allocated, "steps": self.steps, "highest": self.highest}
-        return counters | {"shape": self._shape(), "arrays": arrays, "is_copy": self.config.is_copy}
+        described = {"shape": self._shape(), "named": list(self._named())}
+        return counters | described | {"arrays": arrays, "is_copy": self.config.is_copy}
 
     def saved_bytes(self) -> int:
         return sum(tensor.nbytes for tensor in self._in_use())
@@ -295,6 +306,8 @@ class Replay:
         Several learners save theirs as `parts`.
         """
         parts, share = saved.get("parts", [saved]), self.config.share
+        if _carried(parts[0].get("named", ())) != _carried(self._named()):
+            return False
         if len(parts) == share.learners and tuple(parts[share.rank]["shape"]) == self._shape():
             saved = self._current(parts[share.rank])
         elif tuple(parts[0]["shape"][1:]) == self._shape()[1:]:
@@ -311,11 +324,29 @@ class Replay:
         return True
 
     def _current(self, saved: Mapping[str, Any]) -> dict[str, Any]:
-        """Version 1 holds a global state that nothing reads, before the ring's last two arrays."""
-        arrays = list(saved["arrays"])
+        """With the arrays that this ring has. The `named` ones come last, from version 3 on.
+
+        Version 1 holds a global state that nothing reads, before the ring's last two arrays.
+        """
+        arrays, names, own = list(saved["arrays"]), saved.get("named", ()), self._named()
+        named = {name: arrays.pop() for name in reversed(names)}
         end = len(arrays) - len(self.stacked) - 2
-        del arrays[end - (len(arrays) - len(self._tensors())) : end]
+        del arrays[end - (len(arrays) + len(own) - len(self._tensors())) : end]
+        rows = len(arrays[0]) * self.unroll
+        for name, tensor in own.items():
+            arrays.append(named.get(name, np.zeros((rows, *tensor.shape[1:]), bool)))
         return {**saved, "arrays": arrays}
+
+    def _named(self) -> dict[str, Tensor]:
+        """The ring's arrays that depend on the run's settings and code, with their rows' shapes."""
+        named = {}
+        for group, batch in self.ring.groups.items():
+            if batch.waits is not None:
+                named[group + WAITS] = batch.waits
+            for field_name, tensors in ("extras", batch.extras), ("info", batch.info):
+                for key, tensor in (tensors or {}).items():
+                    named[f"{group}/{field_name}/{key} {list(tensor.shape[2:])}"] = tensor
+        return named
 
     def _shape(self) -> tuple[int, ...]:
         return self.blocks, self.unroll, int(self.config.prioritized), len(self.stacked)
@@ -323,13 +354,21 @@ class Replay:
     def _tensors(self) -> list[Tensor]:
         arrays: list[np.ndarray] = [self.following, self.opens, self.drawable]
         arrays += [self.tree.leaves[: len(self.drawable)]] if self.tree else []
-        return [*map(torch.from_numpy, arrays), *leaves(self.ring), *leaves(self.stacked)]
+        named = list(self._named().values())
+        ring = [one for one in leaves(self.ring) if not any(one is other for other in named)]
+        return [*map(torch.from_numpy, arrays), *ring, *leaves(self.stacked), *named]
+
+
+def _carried(names: Iterable[str]) -> set[str]:
+    """Those of the named arrays that cannot be made up for."""
+    return {name for name in names if not name.endswith(WAITS)}
 
 
 def _layout(
-    env_spec: EnvSpec, model_config: ModelConfig, rows: int, blocks: int
+    env_spec: EnvSpec, model_config: ModelConfig, config: ReplayConfig, blocks: int
 ) -> MultiAgentBatch:
     """Arrays of the ring's shapes and types that take no memory."""
+    rows = blocks * config.unroll
 
     def like(dtype: Any, *shape: int) -> np.ndarray:
         return np.broadcast_to(np.zeros((), dtype), shape)
@@ -341,7 +380,7 @@ def _layout(
     groups, memory_size = {}, model_config.remembered
     for group, spec in env_spec.groups.items():
         each, start = (rows, len(spec.agents)), (blocks, len(spec.agents))
-        remembers = memory_size > 0
+        remembers, extras = memory_size > 0, config.extras.get(group, {})
         groups[group] = Batch(
             obs=parts(spec.parts, *each),
             mask=like(bool, *each, sum(spec.branches)) if spec.mask else None,
@@ -355,6 +394,9 @@ def _layout(
             memory=like(np.float32, *start, memory_size),
             previous_continuous=like(np.float32, *start, spec.continuous * remembers),
             previous_discrete=like(np.int64, *start, len(spec.branches) * remembers),
+            waits=like(bool, *each) if config.marks_waits else None,
+            extras={k: like(x.dtype, *each, *x.shape) for k, x in extras.items()} or None,
+            info={k: like(np.float32, *each, *shape) for k, shape in config.info.items()} or None,
         )
     state = parts(env_spec.state, rows) if model_config.reads_state else {}
     return MultiAgentBatch(groups, state, like(bool, rows), like(bool, rows))

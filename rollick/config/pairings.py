@@ -14,12 +14,6 @@ ROLE_SETTINGS = "image_layout", "board", "sets", "pick", "max_items", "critic_on
 
 def refuse_environment(checked: Settings, algorithm: Algorithm, env_spec: EnvSpec) -> None:
     name = checked.algo
-    if algorithm.team != "none" and env_spec.kind == "turns":
-        raise UsageError(
-            f"{name} needs agents that act together, and this game is turn-based. Use "
-            f"{'ppo' if algorithm.data == 'rollouts' else 'iql'}, or the game's parallel form if "
-            "it has one."
-        )
     for spec in env_spec.groups.values():
         whose = f"those of {list(spec.agents)}"
         whose = "this environment's" if env_spec.kind == "single" else whose

@@ -1,5 +1,6 @@
 """Reads an environment's EnvSpec, and makes a batched simulator at most once in this process."""
 
+import dataclasses
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -24,6 +25,9 @@ def read_env(
     call of `source`. Without, whatever takes `num_envs` is looked at in a process of its own.
     With `team`, a Tuple of spaces is one of agents even if they share one reward.
     """
+    is_game = values.get("self_play") or values.get("opponents")
+    if roles.pooled is None and (team or is_game):  # these know their agents by name
+        roles = dataclasses.replace(roles, pooled=False)
     share, timeout_s = values["model"]["share"], timeout_here(values)
     look = partial(probe, source.name, source, roles, share, timeout_s, slot, plays_here, team)
     if plays_here or not source.may_be_batched:

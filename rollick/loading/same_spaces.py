@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import zip_longest
 from typing import Any
 
@@ -29,19 +29,19 @@ def same_spaces(
     values: Mapping[str, Any],
     who: str = "",
     plays_here: bool = False,
-    any_items: bool = False,
+    any_size: bool = False,
 ) -> EnvSpec:
     """The EnvSpec of `source`. It is refused if its spaces are not those `trained` in.
 
     Images, tables and sets are read as the run read them. `who` plays it, if not training itself.
-    With `any_items`, sets may have other numbers of rows.
+    With `any_size`, for a policy that is only played, sets may have other numbers of rows, and
+    there may be other agents of the same kinds.
     """
     slot = Slot(values["envs_per_worker"], batched=bool(trained.batched))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # they were given when the run began
-        found = read_env(
-            source, Roles.of(trained.parts), values, slot, plays_here, team=trained.kind != "single"
-        )
+        roles = dataclasses.replace(Roles.of(trained.parts), pooled=trained.pooled)
+        found = read_env(source, roles, values, slot, plays_here, team=trained.kind != "single")
     if who and (found.batched and found.batched.restarts) != (
         trained.batched and trained.batched.restarts
     ):
@@ -49,7 +49,11 @@ def same_spaces(
             f"{who} needs the kind of environment that training begins with: both batched and "
             "with the same autoreset, or both single."
         )
-    if any_items:
+    if trained.pooled and found.pooled and trained.groups.keys() == found.groups.keys():
+        found = _with_agents(found, {g: spec.agents for g, spec in trained.groups.items()})
+    if any_size and trained.has_waiting and set(trained.agents) != set(found.agents):
+        trained, found = with_others(trained, found)
+    if any_size:
         counts = {part.name: part.shape[0] for part in found.parts if part.kind == "set"}
         groups = {group: spec.with_items(counts) for group, spec in trained.groups.items()}
         trained = dataclasses.replace(trained, groups=groups)
@@ -66,6 +70,33 @@ def same_spaces(
             "`wrappers`, or train a new run."
         )
     return found
+
+
+def _with_agents(env_spec: EnvSpec, agents: Mapping[str, Sequence[Any]]) -> EnvSpec:
+    groups = {
+        group: dataclasses.replace(env_spec.groups[group], agents=tuple(names))
+        for group, names in agents.items()
+    }
+    return dataclasses.replace(env_spec, groups=groups)
+
+
+def with_others(trained: EnvSpec, found: EnvSpec) -> tuple[EnvSpec, EnvSpec]:
+    """Both with the agents that were `found`, each in the group of one like it that was `trained`.
+
+    They have no state, which only training reads. They stay as they are if an agent is like none.
+    """
+    agents: dict[str, list[Any]] = {}
+    specs = {}
+    for agent in found.agents:
+        group, spec = trained.group_of(agent), found.spec_of(agent)
+        if group is None:
+            return trained, found
+        like = specs.setdefault(group, spec)
+        if like is not spec and like != dataclasses.replace(spec, agents=like.agents):
+            return trained, found
+        agents.setdefault(group, []).append(agent)
+    found = dataclasses.replace(found, groups=specs, state=())
+    return _with_agents(dataclasses.replace(trained, state=()), agents), _with_agents(found, agents)
 
 
 def _first_difference(was: EnvSpec, now: EnvSpec) -> tuple[object, object]:

@@ -130,6 +130,8 @@ class EnvCheck:
             episode_tracker.begin(time_step := envs.reset([SEED] * copies))
             played_in = envs.simulator if isinstance(envs, BatchedEnvs) else pool.envs[0]
             inspector = _Inspector(played_in, self.env_spec, self.faults)
+            if self.env_spec.pooled:
+                self.unchecked.append("its observations' bounds, and whether its copies interact.")
             steps, truncated, next_line = 0, False, time.monotonic() + PROGRESS_EVERY_S
             while steps < MOST_STEPS and watch.has_time:
                 inspector.inspect(before := time_step.restarted or time_step)
@@ -234,7 +236,7 @@ class EnvCheck:
             self.notes.append(
                 "Nothing in it seems random: the same actions gave the same episodes."
             )
-        if self.settings.envs_per_worker == 1:
+        if self.settings.envs_per_worker == 1 or self.env_spec.pooled:
             return
         beside = self._in_new_copies([SEED, OTHER_SEED], steps=steps)
         if beside != first and first == again and not self._draws_globally(steps):
@@ -312,7 +314,7 @@ class _Inspector:
         self.brightest: dict[str, int] = {}
         self.bounds = {
             (agent, part.name): _bounds(part, follow(self._space("observation", agent), part.path))
-            for agent in env_spec.agents
+            for agent in (() if env_spec.pooled else env_spec.agents)
             for part in env_spec.spec_of(agent).parts
         }
 
@@ -321,8 +323,9 @@ class _Inspector:
         return space(agent) if callable(space) else space if agent is None else space[agent]
 
     def inspect(self, time_step: TimeStep) -> None:
+        """It cannot ask for the spaces of pooled agents, which it knows only by their columns."""
         for group, spec in self.env_spec.groups.items():
-            for row, agent in enumerate(spec.agents):
+            for row, agent in enumerate(() if spec.pooled else spec.agents):
                 who = "" if agent is None else f"For agent {agent!r}, "
                 self._within_bounds(spec, time_step.groups[group], row, who)
                 if time_step.groups[group].live[row]:
@@ -382,7 +385,9 @@ def _described(name: str, env_spec: EnvSpec) -> Iterator[str]:
     else:
         yield f"{name}: {PROTOCOLS[env_spec.kind]}."
     for spec in env_spec.groups.values():
-        if env_spec.kind != "single":
+        if spec.pooled:
+            yield f"Agents that come and go, and share a network: like {spec.agents[0]}"
+        elif env_spec.kind != "single":
             yield f"Agents that share a network: {', '.join(map(str, spec.agents))}"
         for part in spec.parts:
             layout = ", channels last" if part.channels_last else ", channels first"

@@ -40,7 +40,7 @@ class Graph(nn.Module):
         }
         if self.spec.mask:
             shapes[MASK_KEY] = (policy.choices,), torch.bool
-        if len(self.spec.agents) > 1:
+        if self.spec.has_identity:
             shapes["agent"] = (), torch.int64
         if policy.memory_size:
             shapes["state"] = (sum(self.state_sizes),), torch.float32
@@ -53,7 +53,7 @@ class Graph(nn.Module):
         if self.greedy:
             continuous, discrete = self.policy.greedy(output)
         else:
-            continuous, discrete = action_selection.sample_in_torch(self.policy, output)
+            continuous, discrete = action_selection.sample(self.policy, output)[:2]
 
         controls = self.spec.controls
         ranges = continuous.split([len(control.low) for control in controls], dim=1)

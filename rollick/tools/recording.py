@@ -78,13 +78,18 @@ class _AgentEpisode:
         self.spec, self.agent, self.observations = spec, agent, [obs]
         self.chosen: list[dict[str, Any]] = []
         self.rewards: list[float] = []
+        self._earned = 0.0
         self.terminated, self.has_final = False, True
         self.final_mask: np.ndarray | None = None
 
     def hear(self, after: GroupStep, column: int) -> None:
-        """What came of its last action."""
+        """What came of its last action, which is complete once the agent is present again."""
+        self._earned += after.reward[column]
+        if after.present is not None and not after.present[column]:
+            return
         self.observations.append(_row(after.obs, column))
-        self.rewards.append(after.reward[column])
+        self.rewards.append(self._earned)
+        self._earned = 0.0
         self.terminated = bool(after.terminated[column])
         self.has_final = after.unobserved is None or not after.unobserved[column]
         is_filler = after.unmasked is not None and after.unmasked[column]
@@ -122,8 +127,8 @@ class _Recorder:
             choice = step.choices[group]
             chosen = {"mask": before.mask, "continuous": choice[0], "discrete": choice[1]}
             for column in range(len(before.live)):
-                env, index = divmod(column, len(spec.agents))
-                episodes = self.episodes[env][spec.agents[index]]
+                copy, index = divmod(column, len(spec.agents))
+                episodes = self.episodes[copy % len(step.before.live)][group, column]
                 if before.live[column] and before.first[column]:
                     episodes.append(
                         _AgentEpisode(spec, spec.agents[index], _row(before.obs, column))
@@ -131,7 +136,7 @@ class _Recorder:
                 if before.live[column]:
                     episodes[-1].chosen.append(_row(chosen, column))
                 waiting = episodes and len(episodes[-1].chosen) > len(episodes[-1].rewards)
-                if waiting and (after.present is None or after.present[column]):
+                if waiting:
                     episodes[-1].hear(after, column)
 
     def tracks(self, env: int) -> list[Track]:

@@ -12,8 +12,11 @@ from policies.spec import EnvSpec
 from rollick.algorithms.spec import Algorithm
 from rollick.code import user_code
 from rollick.config.schema import Settings
+from rollick.loading.environments import timeout_here
 from rollick.runtime import capacity
 from rollick.training.players import Players
+from rollout.config import WorkerConfig
+from rollout.envs.entries import entry_parts
 from rollout.envs.pool import Call
 from rollout.pacer import Pacer
 
@@ -22,7 +25,6 @@ if TYPE_CHECKING:
     from rollick.training.learner_inputs import LearnerInputs
     from rollout.evaluation_worker import EvaluationWorker
     from rollout.opponents import Opposition
-    from rollout.worker import WorkerConfig
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class Builder:
     ) -> Any:
         """Neither a resumed run nor a replacement plays the same episodes again.
 
-        `start` is the global step. A seed's last part is odd, and evaluation's is not.
+        `start` is the global step. Training and evaluation use disjoint seeds.
         """
         if self.make_env is None:
             return Pacer(start, self.settings.steps)
@@ -60,8 +62,18 @@ class Builder:
         sizes = self.env_spec, self.model_config, self.settings
         needs = [capacity.rollout_need(*sizes), *capacity.model_needs(*sizes, trained=False)]
         capacity.host_room().after(needs)
-        described = self.name, self.make_env, self.make_vector, self.env_spec, self.model_config
-        return Worker(*described, exploration, config, self._opposition(), calls, env_version)
+        return Worker(
+            name=self.name,
+            make_env=self.make_env,
+            make_vector=self.make_vector,
+            env_spec=self.env_spec,
+            model_config=self.model_config,
+            exploration=exploration,
+            config=config,
+            opposition=self._opposition(),
+            calls=calls,
+            env_version=env_version,
+        )
 
     def evaluation_worker(self) -> "EvaluationWorker":
         from rollout.evaluation_worker import EvaluationWorker
@@ -85,10 +97,7 @@ class Builder:
                 raise TypeError("`exploration` must return an Exploration")
         return exploration
 
-    def _worker_config(self, index: int, seed: tuple[int, ...]) -> "WorkerConfig":
-        from rollick.loading.environments import timeout_here
-        from rollout.worker import WorkerConfig
-
+    def _worker_config(self, index: int, seed: tuple[int, ...]) -> WorkerConfig:
         settings = self.settings
         return WorkerConfig(
             envs_per_worker=settings.envs_per_worker,
@@ -103,14 +112,31 @@ class Builder:
             device=settings.worker_device,
             needs_final_masks=self._bootstraps_over_actions,
             keeps_on=self._shared_device(),
+            marks_waits=self.marks_waits,
+            info=entry_parts(self.info_shapes),
+            episodes_per_start=getattr(settings, "episodes_per_start", None),
         )
+
+    @property
+    def marks_waits(self) -> bool:
+        """A team's rows hold the steps that an agent waits, and a burn-in reads over padding."""
+        reads_on = self.model_config.remembered and getattr(self.settings, "burn_in", 0)
+        return self.env_spec.has_waiting and bool(reads_on or self.model_config.team != "none")
+
+    @property
+    def info_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The entries of `info` that reach the update."""
+        named = getattr(self.settings, "info", ())
+        return dict(named) if isinstance(named, Mapping) else dict.fromkeys(named, ())
 
     @property
     def _bootstraps_over_actions(self) -> bool:
         """Whether a final observation's value depends on which actions are legal there."""
         algorithm = self.algorithm
         learns_online = algorithm.data in ("rollouts", "replay")
-        return learns_online and algorithm.critic != "value" and algorithm.team != "critic"
+        has_no_values = (algorithm.head, algorithm.critic) == ("stochastic", "none")
+        values_states = algorithm.critic == "value" or algorithm.team == "critic"
+        return learns_online and not (has_no_values or values_states)
 
     def _shared_device(self) -> str | None:
         """The learner's device, if it takes a batched simulator's rollouts in this process."""

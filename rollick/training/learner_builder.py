@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from learner.algorithms.base import Context, Loss, Update
@@ -29,6 +30,8 @@ from learner.statistics import Statistics
 from learner.user_errors import naming_files
 from policies.backends.compiled import choose_backend
 from policies.config import WORTH_THREADS
+from policies.errors import UsageError
+from policies.heads import make_policy
 from policies.model import Model, load_arrays, set_precision, to_arrays, use_kernels
 from rollick.code import user_code
 from rollick.config.reward_schema import GailSettings, NoveltySettings, SignalSettings
@@ -203,8 +206,24 @@ def _replay(builder: Builder, device: str, share: Share) -> Replay | None:
         device=device,
         share=share,
         is_copy=not share.own(envs),
+        marks_waits=builder.marks_waits,
+        info=builder.info_shapes,
+        extras=_example_extras(builder),
     )
     return Replay(builder.env_spec, builder.model_config, config, _seed_of(share.rank))
+
+
+def _example_extras(builder: Builder) -> dict[str, dict[str, np.ndarray]]:
+    """One row of each policy's extras. Only a user's policy has any."""
+    if not builder.model_config.custom.head:
+        return {}
+    found = {}
+    for group, spec in builder.env_spec.groups.items():
+        extras = make_policy(spec, builder.model_config).example_extras()
+        found[group] = {name: extra[0].numpy() for name, extra in extras.items()}
+    if builder.settings.data and any(found.values()):
+        raise UsageError("Logged `data` has none of this policy's extras. Leave out one of them.")
+    return found
 
 
 def _dataset(builder: Builder, inputs: LearnerInputs, section: str, rank: int) -> Dataset | None:

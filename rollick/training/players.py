@@ -13,6 +13,7 @@ from rollick.code import user_code
 from rollick.config.schema import RewardedSettings, Settings
 from rollick.loading import env_roles
 from rollick.loading.same_observations import refuse_other_observations
+from rollick.loading.same_spaces import with_others
 from rollick.loading.stored_run import open_run
 from rollick.store import places
 from rollick.store.checkpoints import Checkpoint
@@ -46,7 +47,9 @@ def open_opponent(given: Any, trust: bool = False) -> Script | Checkpoint:
 
 
 def refuse_other_game(opponent: Script | Checkpoint, name: object, env_spec: EnvSpec) -> None:
-    if isinstance(opponent, Checkpoint) and opponent.env_spec.as_played() != env_spec.as_played():
+    if not isinstance(opponent, Checkpoint):
+        return
+    if with_others(opponent.env_spec, env_spec)[0].as_played() != env_spec.as_played():
         raise UsageError(f"{name} learned with other agents or spaces. Choose another.")
 
 
@@ -61,6 +64,11 @@ def side_of(player: Script | Checkpoint) -> "Side":
 
 def teams_of(env_spec: EnvSpec, named: Sequence[Sequence[Any]] | None) -> "Teams":
     """By default agents named like `red_0` and `blue_0` form teams, and others each play alone."""
+    if env_spec.pooled:
+        raise UsageError(
+            "Opponents and `self_play` need to know each agent's side, and these agents come and "
+            "go under any names. List them in `possible_agents`, and train with those settings."
+        )
     agents = list(map(str, env_spec.agents))
     if named:
         if sorted(str(agent) for team in named for agent in team) != sorted(agents):

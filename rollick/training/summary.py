@@ -29,7 +29,7 @@ def summarize(env_spec: EnvSpec, played: Sequence[Episode]) -> dict[str, Any]:
     if played[0].result is not None:
         for name, outcome in ("wins", 1), ("draws", 0.5), ("losses", 0):
             result[name] = fmean(episode.result == outcome for episode in played)
-    elif env_spec.kind != "single":
+    elif env_spec.kind != "single" and not env_spec.pooled:
         means = map(fmean, zip(*(episode.returns for episode in played), strict=True))
         result["return_by_agent"] = dict(zip(map(str, env_spec.agents), means, strict=True))
     return result | info_means(episode.info for episode in played)

@@ -1,8 +1,8 @@
 """Steps a batched simulator in its own tensors. No step reads a value back from their device."""
 
 import math
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,86 +10,143 @@ from torch import Tensor
 
 from policies.branches import Branches
 from policies.parts import BadValue, Part, follow
-from policies.spec import MASK_KEY, Control, EnvSpec, Spec
-from rollout.envs.batched import agent_order, is_shared, joint_action, own_values
+from policies.spec import MASK_KEY, Control, Spec
+from rollout.arrays import for_columns, side_by_side, where
+from rollout.batch import map_arrays
+from rollout.envs.base import FAILURES, Actions, GroupStep, TimeStep, blame
+from rollout.envs.batched import (
+    BatchedEnvs,
+    agent_order,
+    entry_by_agent,
+    is_shared,
+    is_whole,
+    joint_action,
+    own_values,
+)
+from rollout.envs.entries import GIVE_IT
 from rollout.envs.masks import NO_FINAL_MASK
-from rollout.envs.simulators import Simulator, View
+from rollout.envs.simulators import RawStep, View
 
 
-class Seen(NamedTuple):
-    """One group's observations and masks, `[N, ...]`."""
-
-    obs: dict[str, Tensor]
-    mask: Tensor | None
-
-
-class TensorStep(NamedTuple):
-    """`ended` is `[B]`, and the others are by group. `finals` are those of copies that were reset.
-
-    `info` has the tensors with a number for each copy. The copies that are `unobserved` were
-    truncated and reset, and gave no final observation.
-    """
-
-    seen: dict[str, Seen]
-    finals: dict[str, Seen] | None
-    rewards: dict[str, Tensor]
-    terminated: dict[str, Tensor]
-    ended: Tensor
-    info: dict[str, Tensor]
-    unobserved: Tensor | None
+def can_step(host: BatchedEnvs, device: torch.device) -> bool:
+    is_listed = any(part.sequence for part in host.env_spec.parts)
+    has_constants = any(spec.left_out for spec in host.env_spec.groups.values())
+    is_tensors = host.simulator.device == device and not (is_listed or has_constants)
+    return is_tensors and host.simulator.steps_raw
 
 
 class TensorEnvs:
-    """A wrong value is made harmless and noted, and `refuse_faults` then raises BadValue for it."""
+    """It gives what its `host` would, in tensors. The host still resets and replaces the simulator.
 
-    def __init__(
-        self, simulator: Simulator, env_spec: EnvSpec, device: torch.device, needs_final_masks: bool
-    ) -> None:
-        self.simulator, self.env_spec, self.device = simulator, env_spec, device
-        self.count, specs = simulator.count, env_spec.groups.values()
-        self.needs_final_masks = needs_final_masks
+    A wrong value is made harmless and noted, and `refuse_faults` then raises an error for it. The
+    `infos` of a step are its tensors with a number for each copy.
+    """
+
+    def __init__(self, host: BatchedEnvs, device: torch.device) -> None:
+        self.host, self.env_spec, self.device = host, host.env_spec, device
+        self.count, specs = host.simulator.count, host.env_spec.groups.values()
         self._faults: dict[str, Tensor] = {}
         self._branches = {spec.branches: Branches(spec.branches).to(device) for spec in specs}
-        leaves: list[Part | Control] = [one for s in specs for one in s.parts + s.controls]
+        leaves: list[Part | Control] = [
+            *self.env_spec.parts,
+            *(c for s in specs for c in s.controls),
+        ]
         self._tables = {leaf: torch.tensor(_table(leaf)).to(device) for leaf in leaves}
+        self.current = self._uploaded(host.current)
 
-    def step(self, actions: Mapping[str, tuple[Tensor, ...]]) -> TensorStep:
-        raw = self.simulator.step_raw(joint_action(self.env_spec, actions, self._decode))
+    def reset(self, seeds: Sequence[int]) -> TimeStep:
+        self.current = self._uploaded(self.host.reset(seeds))
+        return self.current
+
+    def _uploaded(self, time_step: TimeStep) -> TimeStep:
+        def upload(arrays: Any) -> Any:
+            return map_arrays(lambda array: torch.tensor(array).to(self.device), arrays)
+
+        groups = {g: upload(step._replace(given=None)) for g, step in time_step.groups.items()}
+        state, live, terminated = map(upload, time_step[1:4])
+        return time_step._replace(groups=groups, state=state, live=live, terminated=terminated)
+
+    def step(self, actions: Actions) -> TimeStep:
+        self.host.pool.watchdog.beats += 1
+        try:
+            action = joint_action(self.env_spec, actions, self._decode)
+            after = self._after(self.host.simulator.step_raw(action))
+        except FAILURES as error:
+            after = self._uploaded(self.host.replace(error))
+        self.current = after.restarted or after
+        return after
+
+    def _after(self, raw: RawStep) -> TimeStep:
+        simulator, before = self.host.simulator, self.current
         terminated, truncated = (self._flags(one) for one in (raw.terminated, raw.truncated))
         ended = (terminated | truncated).all(1)
         terminated = terminated & ended[:, None]
-        view, groups = raw.view, self.env_spec.groups
-        if self.simulator.masks_by_method:
-            view = view._replace(mask=self.simulator.raw_masks())
-        live = torch.ones_like(ended) if self.simulator.restarts else ~ended
-        seen = {g: self._seen(spec, view, live, None, terminated) for g, spec in groups.items()}
-        finals = unobserved = None
-        if raw.final:
-            finals = {
-                group: self._seen(spec, raw.final, torch.zeros_like(ended), ended, terminated)
-                for group, spec in groups.items()
-            }
-        elif self.simulator.restarts:
-            unobserved = ended & ~terminated.all(1)
-        rewards, ends = {}, {}
-        for group, spec in groups.items():
-            own = [self._reward(raw.reward, agent) for agent in spec.agents]
-            if any(one.numel() != self.count for one in own):
-                raise BadValue(0, f"the rewards are not one for each of {self.count} environments")
-            rewards[group] = side_by_side([one.flatten().float() for one in own])
-            self._note("the reward is NaN or infinite", ~rewards[group].isfinite())
-            ends[group] = side_by_side([self._own_flag(terminated, a) for a in spec.agents])
-        info = {
+        view = raw.view._replace(state=simulator.state() if self.env_spec.state else None)
+        if simulator.masks_by_method:
+            view = view._replace(mask=simulator.raw_masks())
+        restarts, nobody = simulator.restarts, torch.zeros_like(ended)
+        first, live = (ended, ~nobody) if restarts else (~before.live, ~ended)
+        after = self._seen(view, first, live, terminated)
+        if restarts:
+            begun = {g: step._replace(present=step.first) for g, step in after.groups.items()}
+            last = self._seen(raw.final, nobody, nobody, terminated, ended) if raw.final else before
+            after = self._finals(after._replace(groups=begun), last, ended)
+
+        groups = {}
+        for group, spec in self.env_spec.groups.items():
+            step, chose = after.groups[group], before.groups[group].live
+            ends = side_by_side([self._own_flag(terminated, agent) for agent in spec.agents])
+            if restarts and not is_whole(raw.final, self.env_spec):
+                step = step._replace(unobserved=for_columns(ended & ~terminated.all(1), len(ends)))
+            groups[group] = step._replace(
+                mask=None if step.mask is None else step.mask | ends[:, None],
+                reward=self._rewards(spec, raw.reward) * chose,
+                terminated=ends,
+                info=self._entries(spec, raw.entries, chose) if raw.entries else None,
+            )
+        infos = {
             key: value.detach().clone()
             for key, value in raw.info.items()
             if isinstance(value, Tensor) and value.shape in ((self.count,), (self.count, 1))
         }
-        return TensorStep(seen, finals, rewards, ends, ended, info, unobserved)
+        return after._replace(groups=groups, terminated=terminated.all(1), infos=infos)
+
+    def _finals(self, restarted: TimeStep, last: TimeStep, ended: Tensor) -> TimeStep:
+        """As it would be, had the copies that ended not been reset."""
+        groups = {}
+        for group, step in restarted.groups.items():
+            final, over = last.groups[group], step.first
+            groups[group] = step._replace(
+                obs={name: where(over, final.obs[name], part) for name, part in step.obs.items()},
+                mask=None if step.mask is None else where(over, final.mask, step.mask),
+                first=torch.zeros_like(over),
+                live=~over,
+                present=None,
+            )
+        state = {k: where(ended, last.state.get(k, x), x) for k, x in restarted.state.items()}
+        return TimeStep(groups, state, ~ended, ended, restarted=restarted)
+
+    def _rewards(self, spec: Spec, rewards: Any) -> Tensor:
+        own = [self._reward(rewards, agent) for agent in spec.agents]
+        if any(one.numel() != self.count for one in own):
+            raise BadValue(0, f"the rewards are not one for each of {self.count} environments")
+        reward: Tensor = side_by_side([one.flatten().float() for one in own])
+        self._note("the reward is NaN or infinite", ~reward.isfinite())
+        return reward
+
+    def _entries(self, spec: Spec, given: Mapping[str, Any], chose: Tensor) -> dict[str, Tensor]:
+        entries = {}
+        for part, (key, values) in zip(self.host.info, given.items(), strict=True):
+            if values is None:
+                values = torch.full((self.count, *part.shape), torch.nan, device=self.device)
+            entries[key] = entry_by_agent(part, self._tensor(values), spec, self._own, chose)
+            self._note(f"{part.name} is missing or not finite. {GIVE_IT}", ~entries[key].isfinite())
+        return entries
 
     def refuse_faults(self) -> None:
         faults, self._faults = self._faults, {}
-        if faults:
-            found = torch.stack(list(faults.values())).cpu().tolist()
+        found = torch.stack(list(faults.values())).cpu().tolist() if faults else []
+        with blame(self.host.pool.name, [None]):
             if any(found):
                 raise BadValue(0, list(faults)[found.index(True)])
 
@@ -98,7 +155,7 @@ class TensorEnvs:
         self._faults[problem] = wrong.any() | self._faults.get(problem, False)
 
     def _own(self, values: Any, agent: Any) -> Any:
-        return own_values(values, agent, lambda: agent_order(self.env_spec, self.simulator))
+        return own_values(values, agent, lambda: agent_order(self.env_spec, self.host.simulator))
 
     def _own_flag(self, flags: Tensor, agent: Any) -> Any:
         return flags[:, 0] if flags.shape[1] == 1 else self._own(flags, agent)
@@ -121,15 +178,34 @@ class TensorEnvs:
     def _flags(self, value: Any) -> Tensor:
         """`[B, 1]`, or `[B, A]` if each agent has its own."""
         if isinstance(value, Mapping):
-            value = [value[agent] for agent in agent_order(self.env_spec, self.simulator)]
+            value = [value[agent] for agent in agent_order(self.env_spec, self.host.simulator)]
         if isinstance(value, list | tuple):
             value = torch.stack([self._tensor(one).flatten() for one in value], dim=1)
         return self._tensor(value).reshape(self.count, -1) != 0
 
     def _seen(
+        self,
+        view: View,
+        first: Tensor,
+        live: Tensor,
+        terminated: Tensor,
+        counts: Tensor | None = None,
+    ) -> TimeStep:
+        """With no reward, and nobody terminated. Only the copies in `counts` are read."""
+        groups = {}
+        for group, spec in self.env_spec.groups.items():
+            obs, mask = self._observations(spec, view, live, counts, terminated)
+            begins, chooses = (for_columns(x, self.count * len(spec.agents)) for x in (first, live))
+            nobody = torch.zeros_like(begins)
+            groups[group] = GroupStep(obs, mask, begins, chooses, nobody.float(), nobody)
+        parts = () if view.state is None else self.env_spec.state
+        state = {part.name: self._encode(part, view.state, counts) for part in parts}
+        return TimeStep(groups, state, live, torch.zeros_like(live))
+
+    def _observations(
         self, spec: Spec, view: View, live: Tensor, counts: Tensor | None, terminated: Tensor
-    ) -> Seen:
-        """Only the copies that are `live` need a legal choice. Only those in `counts` are read."""
+    ) -> tuple[dict[str, Tensor], Tensor | None]:
+        """And the masks. Only the copies that are `live` need a legal choice."""
         obs, masks = [], []
         for agent in spec.agents:
             own = self._own(view.obs, agent)
@@ -138,13 +214,13 @@ class TensorEnvs:
             if spec.mask:
                 legal, closed = self._legal(spec, given, live)
                 masks.append(legal)
-                if self.needs_final_masks:
+                if self.host.pool.needs_final_masks:
                     truncated = ~(live | self._own_flag(terminated, agent))
                     self._note(NO_FINAL_MASK, closed & truncated[:, None], counts)
             elif given is not None and spec.branches:
                 raise BadValue(0, f"info[{MASK_KEY!r}] comes from step() but not from reset()")
         parts = {name: side_by_side([one[name] for one in obs]) for name in obs[0]}
-        return Seen(parts, side_by_side(masks) if masks else None)
+        return parts, side_by_side(masks) if masks else None
 
     def _encode(self, part: Part, obs: Any, counts: Tensor | None) -> Tensor:
         """As `Part.encode_batch` does."""
@@ -202,8 +278,3 @@ def _table(leaf: Part | Control) -> np.ndarray:
     if isinstance(leaf, Part):
         return np.array([leaf.start, leaf.sizes], np.int64)
     return np.array(leaf.start, np.int64) if leaf.sizes else leaf.scaling
-
-
-def side_by_side(by_agent: list[Tensor]) -> Tensor:
-    """`A` tensors `[B, ...]` as a new one, `[B * A, ...]`."""
-    return torch.stack(by_agent, dim=1).flatten(0, 1)

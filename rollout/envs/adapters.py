@@ -1,7 +1,9 @@
 """Picks the adapter for an environment's protocol."""
 
 import dataclasses
+from collections.abc import Sequence
 
+from policies.parts import Part
 from policies.spec import EnvSpec
 from rollout.envs.base import Envs
 from rollout.envs.batched import BatchedEnvs
@@ -10,9 +12,18 @@ from rollout.envs.pool import Pool
 from rollout.envs.single import SingleAgentEnvs
 
 
-def adapt(pool: Pool, env_spec: EnvSpec, with_state: bool = False) -> Envs:
-    """`env.state()` is called only `with_state`."""
-    if env_spec.batched:
-        return BatchedEnvs(pool, env_spec)
+def adapt(
+    pool: Pool,
+    env_spec: EnvSpec,
+    *,
+    with_state: bool = False,
+    info: Sequence[Part] = (),
+    is_team: bool = False,
+) -> Envs:
+    """`env.state()` is called only `with_state`. The entries of `info` come with each step."""
     env_spec = env_spec if with_state else dataclasses.replace(env_spec, state=())
-    return (SingleAgentEnvs if env_spec.kind == "single" else MultiAgentEnvs)(pool, env_spec)
+    if env_spec.batched:
+        return BatchedEnvs(pool, env_spec, info)
+    if env_spec.kind == "single":
+        return SingleAgentEnvs(pool, env_spec, info)
+    return MultiAgentEnvs(pool, env_spec, info, in_one_lane=is_team)

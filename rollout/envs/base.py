@@ -11,6 +11,8 @@ import numpy as np
 
 from policies.errors import RunError, UsageError
 from policies.parts import BadValue
+from rollout.arrays import for_columns, zeros
+from rollout.batch import Array
 
 MakeEnv = Callable[[], Any]
 # For each group, a tuple that begins with `continuous [N, C]` and `discrete [N, K]`.
@@ -21,10 +23,12 @@ _UNKNOWN_TO_RESET = re.compile(r"\breset\(\) got an unexpected keyword argument 
 
 
 class GroupStep(NamedTuple):
-    """One group after a step. Arrays are `[N, ...]`, for `N = B * A` agents, environment first.
+    """One group after a step. Arrays are `[N, ...]`, with a column for each agent of each
+    environment, environment first.
 
-    `reward` and `terminated` belong to each agent's latest action. `live` says who must choose
-    now. In a turn-based game only the agents that are `present` have a new observation. `given`
+    `reward`, `terminated` and the entries of `info` belong to each agent's latest action. `live`
+    says who must choose now. Those that are `present` have a new observation or have ended, and
+    None stands for all. Those that are `waiting` have chosen before and are not present. `given`
     lists the observations in the environment's own form.
 
     Where a time limit ends an episode, the environment may leave things out. In the rows that are
@@ -32,16 +36,23 @@ class GroupStep(NamedTuple):
     rows hold a filler that nothing may be bootstrapped from. None stands for no such row.
     """
 
-    obs: dict[str, np.ndarray]
-    mask: np.ndarray | None
-    first: np.ndarray
-    live: np.ndarray
-    reward: np.ndarray
-    terminated: np.ndarray
-    present: np.ndarray | None = None
+    obs: dict[str, Array]
+    mask: Array | None
+    first: Array
+    live: Array
+    reward: Array
+    terminated: Array
+    present: Array | None = None
     given: Any = None
-    unobserved: np.ndarray | None = None
-    unmasked: np.ndarray | None = None
+    unobserved: Array | None = None
+    unmasked: Array | None = None
+    waiting: Array | None = None
+    info: dict[str, Array] | None = None
+
+    def only(self, columns: Array) -> "GroupStep":
+        """With nobody else choosing or waiting, so that nothing is learned from their rows."""
+        waiting = None if self.waiting is None else self.waiting & columns
+        return self._replace(live=self.live & columns, waiting=waiting)
 
 
 class TimeStep(NamedTuple):
@@ -51,26 +62,27 @@ class TimeStep(NamedTuple):
     `infos` has, for those that ended, the numbers in their last `info`.
 
     A batched simulator may reset them at once. The next actions are then chosen for `restarted`.
-    One that cannot be reset begins with some copies `midway` through an episode.
+    One that cannot be reset begins with some copies `midway` through an episode. Where more agents
+    have come than a group has columns, the columns are `[lanes, B, A]`.
     """
 
     groups: dict[str, GroupStep]
-    state: dict[str, np.ndarray]
-    live: np.ndarray
-    terminated: np.ndarray
+    state: dict[str, Array]
+    live: Array
+    terminated: Array
     broken: Sequence[int] = ()
-    infos: Mapping[int, dict[str, float]] = MappingProxyType({})
+    infos: Mapping[Any, Any] = MappingProxyType({})
     restarted: "TimeStep | None" = None
     midway: np.ndarray | None = None
+    lanes: int = 1
 
     def without(self, envs: Sequence[int]) -> "TimeStep":
         """With nobody live in `envs`, so that their observations are final ones."""
-        stays = ~np.isin(np.arange(len(self.live)), envs)
+        stays = ~zeros(self.live, len(self.live))
+        stays[list(envs)] = False
         groups = {
-            group: group_step._replace(
-                live=group_step.live & stays.repeat(len(group_step.live) // len(stays))
-            )
-            for group, group_step in self.groups.items()
+            group: step.only(for_columns(stays, len(step.live), self.lanes))
+            for group, step in self.groups.items()
         }
         return self._replace(groups=groups, live=self.live & stays)
 

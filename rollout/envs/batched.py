@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 
 from policies.errors import RunError, UsageError
-from policies.parts import BadValue, all_true
+from policies.parts import BadValue, Part, all_true, snapshot
 from policies.spec import MASK_KEY, Control, Decode, EnvSpec, Spec
+from rollout.arrays import side_by_side, where
 from rollout.envs.base import FAILURES, Actions, GroupStep, TimeStep, blamed
+from rollout.envs.entries import GIVE_IT
 from rollout.envs.masks import NO_FINAL_MASK
 from rollout.envs.pool import Pool
 from rollout.envs.returned import finite_rewards, numbers_in, shown
@@ -18,8 +20,8 @@ from rollout.envs.simulators import Simulator, Stepped, View, ended_of, simulato
 class BatchedEnvs:
     """The pool holds one simulator. If that raises, all its episodes are dropped."""
 
-    def __init__(self, pool: Pool, env_spec: EnvSpec) -> None:
-        self.pool, self.env_spec = pool, env_spec
+    def __init__(self, pool: Pool, env_spec: EnvSpec, info: Sequence[Part] = ()) -> None:
+        self.pool, self.env_spec, self.info = pool, env_spec, info
         self.simulator: Simulator
         self.current: TimeStep
 
@@ -49,35 +51,65 @@ class BatchedEnvs:
 
     def _start(self, env: Any, seed: int) -> TimeStep:
         self.simulator = simulator_of(env)
-        self.simulator.read_as(self.env_spec)
+        self.simulator.read_as(self.env_spec, [str(part.path[0]) for part in self.info])
         view = self.simulator.reset(seed % 2**30)  # ALE counts on from it, in 32 signed bits
         every = np.ones(self.simulator.count, bool)
         groups = self._groups(self._with_method_masks(view), every, every)
-        return TimeStep(groups, {}, every, ~every, midway=self.simulator.midway())
+        return TimeStep(groups, self._state(), every, ~every, midway=self.simulator.midway())
 
     def _after(self, stepped: Stepped) -> TimeStep:
         ended, view = ended_of(stepped), self._with_method_masks(stepped.view)
         ends = np.flatnonzero(ended)
         terminated = stepped.terminated.reshape(len(ended), -1) & ended[:, None]
-        restarted = None
+        restarted, state = None, self._state()
         if self.simulator.restarts and len(ends):
             every = np.ones_like(ended)
-            restarted = TimeStep(self._groups(view, ended, every), {}, every, ~every)
-            groups = self._finals(restarted.groups, stepped.final, ended, terminated.all(1))
+            begun = self._groups(view, ended, every)
+            begun = {group: step._replace(present=step.first) for group, step in begun.items()}
+            restarted = TimeStep(begun, state, every, ~every)
+            groups = self._finals(begun, stepped.final, ended, terminated.all(1))
+            state = self._final_state(state, stepped.final, ended)
         else:
             groups = self._groups(view, ~self.current.live, ~ended)
         for group, spec in self.env_spec.groups.items():
             step = groups[group]
             own = terminated.repeat(len(spec.agents), axis=1)
             if terminated.shape[1] > 1:
-                own = _side_by_side([self._own(terminated, agent) for agent in spec.agents])
+                own = side_by_side([self._own(terminated, agent) for agent in spec.agents])
             if step.mask is not None and len(ends):
                 step = self._with_final_masks(spec, step, own.ravel())
-            reward = self._rewards(spec, stepped.reward) * self.current.groups[group].live
-            groups[group] = step._replace(reward=reward, terminated=own.ravel())
+            chose = self.current.groups[group].live
+            reward = self._rewards(spec, stepped.reward) * chose
+            info = self._entries(spec, stepped.entries, chose) if stepped.entries else None
+            groups[group] = step._replace(reward=reward, terminated=own.ravel(), info=info)
         info_of = stepped.info_of
         infos = {env: numbers_in(info_of(env)) for env in ends.tolist()} if info_of else {}
-        return TimeStep(groups, {}, ~ended, terminated.all(1), (), infos, restarted)
+        return TimeStep(groups, state, ~ended, terminated.all(1), (), infos, restarted)
+
+    def _state(self) -> dict[str, np.ndarray]:
+        state = snapshot(self.simulator.state()) if self.env_spec.state else None
+        return {p.name: p.encode_batch(state, self.simulator.count) for p in self.env_spec.state}
+
+    def _final_state(
+        self, state: dict[str, np.ndarray], final: View | None, ended: np.ndarray
+    ) -> dict[str, np.ndarray]:
+        """As it would be, had the copies that ended not been reset, if that is known."""
+        state = {name: part.copy() for name, part in state.items()}
+        for part in self.env_spec.state if final and final.state is not None else ():
+            state[part.name][ended] = part.encode_batch(final.state, np.count_nonzero(ended))
+        return state
+
+    def _entries(
+        self, spec: Spec, given: Mapping[str, Any], chose: np.ndarray
+    ) -> dict[str, np.ndarray]:
+        entries = {}
+        for part, (key, values) in zip(self.info, given.items(), strict=True):
+            if values is None:
+                values = np.full((self.simulator.count, *part.shape), np.nan, np.float32)
+            entries[key] = entry_by_agent(part, values, spec, self._own, chose)
+            if not all_true(np.isfinite(entries[key])):
+                raise BadValue(0, f"{part.name} is missing or not finite. {GIVE_IT}")
+        return entries
 
     def _finals(
         self,
@@ -99,7 +131,8 @@ class BatchedEnvs:
             if (mask := step.mask) is not None and last.mask is not None:
                 (mask := mask.copy())[rows] = last.mask[source]
             step = step._replace(obs=obs, mask=mask, first=np.zeros_like(rows), live=~rows)
-            if not finals and truncated.any():
+            step = step._replace(present=None)
+            if not is_whole(final, self.env_spec) and truncated.any():
                 step = step._replace(unobserved=truncated.repeat(len(rows) // len(truncated)))
             groups[group] = step
         return groups
@@ -134,8 +167,8 @@ class BatchedEnvs:
                     masks.append(self._mask(spec, own, self._own(view.mask, agent), live))
                 except BadValue as error:
                     raise RunError(blamed(self.pool.name, [agent], error)) from None
-            parts = {name: _side_by_side([one[name] for one in obs]) for name in obs[0]}
-            mask, rows = _side_by_side(masks) if spec.mask else None, len(live) * count
+            parts = {name: side_by_side([one[name] for one in obs]) for name in obs[0]}
+            mask, rows = side_by_side(masks) if spec.mask else None, len(live) * count
             nothing = np.zeros(rows, np.float32), np.zeros(rows, bool)
             flags = first.repeat(count), live.repeat(count)
             groups[group] = GroupStep(parts, mask, *flags, *nothing, None, _Given(seen))
@@ -172,7 +205,7 @@ class BatchedEnvs:
             if np.shape(own := self._own(rewards, agent))[:1] != (count,):
                 raise BadValue(0, f"the rewards are not one for each of {count} environments")
             found.append(finite_rewards(own))
-        return _side_by_side(found)
+        return side_by_side(found)
 
 
 class _Given:
@@ -184,6 +217,29 @@ class _Given:
     def __getitem__(self, row: int) -> Any:
         env, agent = divmod(row, len(self._by_agent))
         return take(self._by_agent[agent], env)
+
+
+def is_whole(final: View | None, env_spec: EnvSpec) -> bool:
+    """Whether the last view of a copy has all that a value is computed from."""
+    return final is not None and (final.state is not None or not env_spec.state)
+
+
+def entry_by_agent(
+    part: Part, values: Any, spec: Spec, own: Callable[[Any, Any], Any], chose: Any
+) -> Any:
+    """An entry of `info`, for each copy or for each of its agents, in the columns that `chose`."""
+    copies, agents = len(chose) // len(spec.agents), spec.agents
+    shared = (copies, *part.shape)
+    if tuple(values.shape) in (shared, (*shared, 1)):
+        by_agent = [values.reshape(shared)] * len(agents)
+    elif agents != (None,) and tuple(values.shape[:1] + values.shape[2:]) == shared:
+        by_agent = [own(values, agent) for agent in agents]
+    else:
+        shape = tuple(values.shape[1:])
+        raise BadValue(
+            0, f"{part.name} has shape {shape}, but the setting `info` says {part.shape}"
+        )
+    return where(chose, side_by_side(by_agent), 0)
 
 
 def is_shared(rewards: Any, count: int) -> bool:
@@ -221,10 +277,3 @@ def joint_action(env_spec: EnvSpec, actions: Actions, decode: Decode = Control.d
     if env_spec.kind == "tuple":
         return tuple(by_agent[agent] for agent in sorted(by_agent))
     return by_agent[None] if env_spec.kind == "single" else by_agent
-
-
-def _side_by_side(by_agent: list[np.ndarray]) -> np.ndarray:
-    """`A` arrays `[B, ...]` as `[B * A, ...]`."""
-    if len(by_agent) == 1:
-        return by_agent[0]
-    return np.stack(by_agent, axis=1).reshape(-1, *by_agent[0].shape[1:])

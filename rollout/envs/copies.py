@@ -43,9 +43,16 @@ def own_copy(value: Any) -> Any:
     return value
 
 
+def is_pettingzoo(value: Any) -> bool:
+    """One that lists no agents is known by its spaces, which are methods."""
+    if isinstance(value, type):
+        return False
+    has_methods = hasattr(value, "step") and callable(getattr(value, "action_space", None))
+    return hasattr(value, "possible_agents") or has_methods
+
+
 def is_env(value: Any) -> bool:
-    is_pettingzoo = not isinstance(value, type) and hasattr(value, "possible_agents")
-    return isinstance(value, gymnasium.Env) or is_pettingzoo or bool(protocol_of(value))
+    return isinstance(value, gymnasium.Env) or is_pettingzoo(value) or bool(protocol_of(value))
 
 
 def unwrapped(env: Any) -> list[Any]:

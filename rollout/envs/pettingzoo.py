@@ -1,12 +1,15 @@
 """One environment of several agents, in any of the three protocols, as a series of steps."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from policies.errors import RunError
-from policies.parts import BadValue, snapshot
-from policies.spec import MASK_KEY, EnvSpec
+from policies.parts import BadValue, Part, snapshot
+from policies.spec import MASK_KEY, EnvSpec, Spec
+from rollout.envs.columns import Newcomers
+from rollout.envs.entries import picked, state_method
 from rollout.envs.masks import final_mask, find_mask, split_team_mask
 from rollout.envs.returned import (
     by_agent,
@@ -23,29 +26,50 @@ from rollout.envs.returned import (
     step_values,
 )
 
+NOTHING: Mapping[Any, Any] = MappingProxyType({})
+# An episode whose `agents` has been empty for this many steps was meant to be over.
+MOST_EMPTY_STEPS = 10_000
+
 
 class GameStep(NamedTuple):
-    """By agent. `obs` covers those with a new observation, and `masks` the live or truncated.
+    """By agent. Those that are `live` must choose now, and those `waiting` have chosen before.
 
-    `rewards` and `terminated` are for each agent's latest action. With nobody live it is over, and
-    `info` has the numbers in the last infos. Of the `terminated`, the `unobserved` were in fact
-    truncated then, with no final observation. Nothing here is shared with the environment.
+    `obs` covers the live and those that end with a final observation, and `masks` the live and the
+    truncated. The `unobserved` were truncated with no final observation. `entries` are those of
+    each agent's info that are kept. If it `is_over`, `info` has the numbers in the last infos.
+    Nothing here is shared with the environment.
     """
 
     obs: Mapping[Any, Any]
     masks: Mapping[Any, Any]
     live: Collection[Any]
-    first: Collection[Any]
-    rewards: Mapping[Any, Any]
-    terminated: Collection[Any]
-    info: dict[str, float] | None = None
+    first: Collection[Any] = ()
+    rewards: Mapping[Any, Any] = NOTHING
+    terminated: Collection[Any] = ()
+    waiting: Collection[Any] = ()
     unobserved: Collection[Any] = ()
+    entries: Mapping[Any, Any] = NOTHING
+    state: Any = None
+    is_over: bool = False
+    is_terminated: bool = False
+    info: dict[str, float] | None = None
 
 
 class Game:
-    def __init__(self, env: Any, env_spec: EnvSpec) -> None:
-        self.env = env
-        self.specs = {agent: spec for spec in env_spec.groups.values() for agent in spec.agents}
+    """One episode. `playing` has the agents that have begun and not ended."""
+
+    def __init__(
+        self, env: Any, env_spec: EnvSpec, info: Sequence[Part], newcomers: Newcomers
+    ) -> None:
+        self.env, self.env_spec, self.info = env, env_spec, info
+        self._newcomers = newcomers if env_spec.pooled else None
+        self._state = state_method(env) if env_spec.state else None
+        self.groups = {
+            agent: group
+            for group, spec in env_spec.groups.items()
+            for agent in (() if spec.pooled else spec.agents)
+        }
+        self.playing: set[Any] = set()
 
     def reset(self, seed: int | None) -> GameStep:
         raise NotImplementedError
@@ -53,26 +77,78 @@ class Game:
     def step(self, actions: dict[Any, Any]) -> GameStep:
         raise NotImplementedError
 
-    def _masks(
-        self, live: Collection[Any], cut: Collection[Any], obs: Mapping[Any, Any], infos: Any
-    ) -> dict[Any, Any]:
-        """For the agents that must act, and those that were `cut` by a time limit."""
+    def concerned(self, step: GameStep) -> dict[Any, str]:
+        """The groups of the pooled agents that need a column in this step. Others are forgotten.
+
+        The reward of an agent that has ended needs one too, as it counts in the episode's return.
+        """
+        ended = *step.terminated, *step.unobserved
+        self.groups = {agent: self.groups[agent] for agent in (*step.obs, *step.waiting, *ended)}
+        paid = [agent for agent, reward in step.rewards.items() if reward and agent != "__all__"]
+        return dict.fromkeys(paid, next(iter(self.env_spec.groups))) | self.groups
+
+    def _spec(self, agent: Any) -> Spec:
+        if agent not in self.groups:
+            if not self._newcomers:
+                raise RunError(
+                    f"Agent {agent!r} is not in `possible_agents`. List it there, or leave "
+                    "`possible_agents` out, so that agents may have any names."
+                )
+            self.groups[agent] = self._newcomers.group_of(self.env, agent)
+        return self.env_spec.groups[self.groups[agent]]
+
+    def _step(
+        self,
+        obs: Mapping[Any, Any],
+        infos: Mapping[Any, Any],
+        rewards: Mapping[Any, Any],
+        live: set[Any],
+        terminated: set[Any],
+        truncated: set[Any],
+        is_over: bool,
+    ) -> GameStep:
+        """From what the environment gave. `obs` has no None."""
+        before = self.playing
+        terminated, truncated = terminated & before, truncated & before
+        # Only a truncation with a final observation can be bootstrapped from.
+        unobserved = truncated - obs.keys()
+        if not is_over:
+            terminated, unobserved = terminated | unobserved, set()
+        self.playing = (before - terminated - truncated) | live
+        if len(obs) != len(live):
+            obs = {a: x for a, x in obs.items() if a in live or a in terminated or a in truncated}
         masks = {}
-        for agent in live:
-            if agent not in self.specs:
-                raise RunError(f"Agent {agent!r} is not in `possible_agents`. List it there.")
-            if obs.get(agent) is None:
-                raise RunError(f"Agent {agent!r} must act, but was given no observation.")
-            masks[agent] = self._mask(agent, obs[agent], infos.get(agent))
-        for agent in cut:
-            if (spec := self.specs.get(agent)) and spec.mask:
-                find = partial(self._mask, agent, obs[agent], infos.get(agent))
+        for agent in obs:
+            find = partial(self._mask, agent, obs[agent], infos.get(agent))
+            if agent in live:
+                masks[agent] = find()
+            elif agent in truncated and (spec := self._spec(agent)).mask:
                 masks[agent] = final_mask(spec, find)
-        return masks
+        entries = {
+            agent: picked(self.info, read_info(infos.get(agent)), needed=agent in obs)
+            for agent in (before if self.info else ())
+        }
+        return GameStep(
+            obs=obs,
+            masks=masks,
+            live=live,
+            first=live - before,
+            rewards=rewards,
+            terminated=terminated,
+            waiting=self.playing - live,
+            unobserved=unobserved,
+            entries=entries,
+            state=self._read_state(),
+            is_over=is_over,
+            is_terminated=is_over and not truncated,
+        )
+
+    def _read_state(self) -> Any:
+        return snapshot(self._state()) if self._state else None
 
     def _mask(self, agent: Any, obs: Any, info: Any) -> Any:
         info = info if type(info) is dict else read_info(info)
-        return find_mask(self.specs[agent], self.env, obs, info)
+        return find_mask(self._spec(agent), self.env, obs, info)
 
 
 class TupleGame(Game):
@@ -80,30 +156,26 @@ class TupleGame(Game):
 
     def reset(self, seed: int | None) -> GameStep:
         obs, info = reset_values(call_reset(self.env, seed))
-        obs = self._each("observations", obs)
-        masks = self._masks(self.specs, (), obs, self._infos(info))
-        return GameStep(obs, masks, self.specs, self.specs, {}, ())
+        obs, infos = self._each("observations", obs), self._infos(info)
+        return self._step(obs, infos, {}, set(self.groups), set(), set(), False)
 
     def step(self, actions: dict[Any, Any]) -> GameStep:
-        count = len(self.specs)
+        count, agents = len(self.groups), self.playing
         returned = self.env.step(tuple(actions[agent] for agent in range(count)))
         obs, rewards, terminated, truncated, info = step_values(returned)
         if is_one_reward(rewards := snapshot(rewards)):
             rewards = [rewards] * count
-        obs, rewards = self._each("observations", obs), self._each("rewards", rewards)
+        given = self._each("observations", obs), self._infos(info), self._each("rewards", rewards)
         terminated = read_flags("terminated", terminated, count)
-        truncated, infos = read_flags("truncated", truncated, count), self._infos(info)
-        if not all(terminated[agent] or truncated[agent] for agent in range(count)):
-            return GameStep(
-                obs, self._masks(self.specs, (), obs, infos), self.specs, (), rewards, ()
-            )
-        ended = {agent for agent in range(count) if terminated[agent]}
-        masks = self._masks((), self.specs.keys() - ended, obs, infos)
+        truncated = read_flags("truncated", truncated, count)
+        if not all(terminated[agent] or truncated[agent] for agent in agents):
+            return self._step(*given, agents, set(), set(), False)
+        ended = {agent for agent in agents if terminated[agent]}
         numbers = numbers_in(*info) if is_info_list(info) else numbers_in(read_info(info))
-        return GameStep(obs, masks, (), (), rewards, ended, numbers)
+        return self._step(*given, set(), ended, agents - ended, True)._replace(info=numbers)
 
     def _each(self, name: str, values: Any) -> dict[int, Any]:
-        values, count = snapshot(values), len(self.specs)
+        values, count = snapshot(values), len(self.groups)
         try:
             if len(values) == count:
                 return {agent: values[agent] for agent in range(count)}
@@ -114,10 +186,10 @@ class TupleGame(Game):
     def _infos(self, info: Any) -> Mapping[int, Any]:
         """There is one info for all agents, or a list of them."""
         self._joint = not is_info_list(info)
-        return dict.fromkeys(self.specs, read_info(info)) if self._joint else dict(enumerate(info))
+        return dict.fromkeys(self.groups, read_info(info)) if self._joint else dict(enumerate(info))
 
     def _mask(self, agent: Any, obs: Any, info: Any) -> Any:
-        source = self.specs[agent].mask
+        source = self._spec(agent).mask
         if not source and MASK_KEY not in read_info(info):
             return None
         mask = super()._mask(agent, obs, info)
@@ -126,43 +198,65 @@ class TupleGame(Game):
 
 
 class ParallelGame(Game):
-    """PettingZoo's parallel protocol. Agents may join and leave."""
+    """PettingZoo's parallel protocol. An agent chooses if it is in `agents` and has an observation.
+    Otherwise it waits, until a flag ends it.
+    """
+
+    _empty_steps = 0
 
     def reset(self, seed: int | None) -> GameStep:
         obs, infos = reset_values(call_reset(self.env, seed))
-        obs, live = snapshot(by_agent("observations", obs, self.specs)), set(self.env.agents)
-        return GameStep(obs, self._masks(live, (), obs, read_info(infos)), live, live, {}, ())
+        obs, listed = self._observations(obs), set(self.env.agents)
+        return self._step(obs, read_info(infos), {}, listed & obs.keys(), set(), set(), not listed)
 
     def step(self, actions: dict[Any, Any]) -> GameStep:
-        acted = set(actions)  # the environment may empty the dict
+        chose = set(actions)  # the environment may empty the dict
         obs, rewards, terminations, truncations, infos = step_values(self.env.step(actions))
-        obs, infos = snapshot(by_agent("observations", obs, self.specs)), read_info(infos)
-        pairs = by_agent("rewards", rewards, self.specs).items()
+        obs, infos = self._observations(obs), read_info(infos)
+        pairs = self._by_agent("rewards", rewards).items()
         rewards = {agent: r if type(r) is float else read_reward(r) for agent, r in pairs}
         ended = self._flagged("terminations", terminations)
         cut = self._flagged("truncations", truncations) - ended
-        live = set(self.env.agents) - ended - cut
-        # Only a truncation with a final observation can be bootstrapped from.
-        unobserved = {agent for agent in cut if obs.get(agent) is None} if cut else cut
-        cut = cut - unobserved
-        masks = self._masks(live, cut, obs, infos)
-        game_step = GameStep(obs, masks, live, live - acted, rewards, acted - live - cut)
-        if unobserved and not live:
-            game_step = game_step._replace(unobserved=unobserved & acted)
-        if live or all(type(info) is dict and not info for info in infos.values()):
-            return game_step
+        listed, rest = set(self.env.agents) - ended - cut, self.playing - ended - cut
+        self._empty_steps = 0 if listed else self._empty_steps + 1
+        if listed or self._all_wait(rest, obs, terminations):
+            return self._step(obs, infos, rewards, listed & obs.keys(), ended, cut, False)
+        cut |= rest - chose if cut else set()  # those that were waiting end as the others do
+        step = self._step(obs, infos, rewards, set(), ended | (rest - cut), cut, True)
         by_agents = [info for info in infos.values() if isinstance(info, Mapping)]
-        return game_step._replace(info=numbers_in(infos, *by_agents))
+        return step._replace(info=numbers_in(infos, *by_agents))
+
+    def _all_wait(self, rest: set[Any], obs: Mapping[Any, Any], terminations: Any) -> bool:
+        """An empty `agents` ends the episode, unless the step shows that the `rest` only wait:
+        they are missing from it, and either nobody has ended, or their own flags are false.
+        """
+        if not rest or not rest.isdisjoint(obs):
+            return False
+        if self._empty_steps > MOST_EMPTY_STEPS:
+            raise RunError(
+                f"`agents` has been empty for {MOST_EMPTY_STEPS:,} steps, and {shown(list(rest))} "
+                "have not ended. To end an episode, set their `terminations` or `truncations`."
+            )
+        is_flagged = isinstance(terminations, Mapping) and rest <= terminations.keys()
+        return rest == self.playing or is_flagged
+
+    def _by_agent(self, name: str, values: Any) -> Mapping[Any, Any]:
+        is_any_name = self._newcomers and isinstance(values, Mapping)
+        return by_agent(name, values, values if is_any_name else self.groups)
+
+    def _observations(self, obs: Any) -> dict[Any, Any]:
+        pairs = snapshot(self._by_agent("observations", obs)).items()
+        return {agent: one for agent, one in pairs if one is not None}
 
     def _flagged(self, name: str, flags: Any) -> set[Any]:
         """One flag, alone or under the key "__all__", speaks for the agents that have none."""
-        if type(flags) is dict and flags.keys() == self.specs.keys():
-            return {a for a, flag in flags.items() if flag is not False and read_flag(name, flag)}
         if not isinstance(flags, Mapping):
-            return set(self.specs) if read_flag(name, flags) else set()
-        pairs = by_agent(name, flags, self.specs).items()
+            return self.playing.union(self.env.agents) if read_flag(name, flags) else set()
+        pairs = self._by_agent(name, flags).items()
         raised = {agent for agent, flag in pairs if flag is not False and read_flag(name, flag)}
-        return raised | (self.specs.keys() - flags.keys()) if "__all__" in raised else raised
+        if "__all__" in raised:
+            raised |= self.playing.union(self.env.agents) - flags.keys()
+        return raised
 
 
 class TurnGame(Game):
@@ -170,7 +264,6 @@ class TurnGame(Game):
 
     def reset(self, seed: int | None) -> GameStep:
         call_reset(self.env, seed)
-        self.playing: set[Any] = set()
         return self._next_turn()
 
     def step(self, actions: dict[Any, Any]) -> GameStep:
@@ -178,28 +271,33 @@ class TurnGame(Game):
         return self._next_turn()
 
     def _next_turn(self) -> GameStep:
-        env, obs, rewards, ended, infos = self.env, {}, {}, set[Any](), []
-        masks: dict[Any, Any] = {}
+        env, obs, rewards, infos = self.env, {}, {}, {}
+        live, ended, cut = set[Any](), set[Any](), set[Any]()
+        self._last_state = super()._read_state()  # before the agents that have ended are removed
         while env.agents:
             agent = env.agent_selection
-            if agent in obs:
+            if agent in rewards:
                 raise RunError(f"Agent {agent!r} has ended, but step(None) did not remove it.")
             observed, reward, terminated, truncated, info = env.last()
-            obs[agent], rewards[agent] = snapshot(observed), read_reward(reward)
+            rewards[agent] = read_reward(reward)
+            if observed is not None:
+                obs[agent] = snapshot(observed)
             terminated = read_flag("terminated", terminated)
             if not (terminated or read_flag("truncated", truncated)):
-                first = {agent} - self.playing
-                self.playing.add(agent)
-                masks |= self._masks([agent], (), obs, {agent: info})
-                return GameStep(obs, masks, [agent], first, rewards, ended)
-            if terminated or observed is None:
-                ended.add(agent)
-            else:
-                masks |= self._masks((), [agent], obs, {agent: info})
-            infos.append(numbers_in(read_info(info)))
-            self.playing.discard(agent)
+                if observed is None:
+                    raise RunError(f"Agent {agent!r} must act, but was given no observation.")
+                infos[agent], live = info, {agent}
+                break
+            infos[agent] = snapshot(read_info(info))
+            (ended if terminated or observed is None else cut).add(agent)
             env.step(None)
-        return GameStep(obs, masks, (), (), rewards, ended, numbers_in(*infos))
+        if live:
+            return self._step(obs, infos, rewards, live, ended, cut, False)
+        step = self._step(obs, infos, rewards, live, self.playing - cut, cut, True)
+        return step._replace(info=numbers_in(*map(numbers_in, infos.values())))
+
+    def _read_state(self) -> Any:
+        return self._last_state
 
 
 GAMES = {"tuple": TupleGame, "parallel": ParallelGame, "turns": TurnGame}

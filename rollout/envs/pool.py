@@ -1,8 +1,8 @@
 """Holds the environments themselves: makes them, replaces one that raises, and closes them."""
 
 from collections import deque
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -65,6 +65,7 @@ class Pool:
         self._shortened_to = 1
         self.next_seeds: dict[int, deque[int]] = {}
         self.needs_final_masks = False  # adapters then refuse a truncation that has none
+        self.restarts = True  # otherwise an environment whose episode has ended stays as it is
         self._seeds: dict[int, int] = {}
         self._new: set[int] = set()
         self._use(make_env)
@@ -75,7 +76,7 @@ class Pool:
         self._since_episode, self._debt = 0, 0.0
 
     def _use(self, make_env: MakeEnv) -> None:
-        self._make_env, self._lent = make_env, getattr(make_env, "lent", ())
+        self.make_env, self._lent = make_env, getattr(make_env, "lent", ())
         self._varies = getattr(make_env, "varies", False)
 
     def change(self, make_env: MakeEnv) -> None:
@@ -103,10 +104,8 @@ class Pool:
             if self.envs[index] is None:
                 seed_generators(seed)
                 with self.watchdog.watching(making=True):
-                    at, first = getattr(self._make_env, "at", None), self.slot.env_index
-                    env = (
-                        at(self.slot._replace(env_index=first + index)) if at else self._make_env()
-                    )
+                    at, first = getattr(self.make_env, "at", None), self.slot.env_index
+                    env = at(self.slot._replace(env_index=first + index)) if at else self.make_env()
                 if not self._taken.isdisjoint(ids := layers(env)):
                     raise UsageError(
                         f"{self.name} gave the same environment twice, so its copies would step "
@@ -168,6 +167,14 @@ class Pool:
             return reset(self.envs[index], None)
         return self._begin(index, reset, (self._seeds[index] + 1) % 2**32)
 
+    @contextmanager
+    def without_restarts(self) -> Iterator[None]:
+        self.restarts = False
+        try:
+            yield
+        finally:
+            self.restarts = True
+
     def call(self, call: Call) -> list[Any]:
         try:
             return [self._call(env, call) for env in self.envs]
@@ -188,7 +195,7 @@ class Pool:
     ) -> Start:
         return self.begin(index, reset, self._discard(index, error))
 
-    def credit(self, steps: int, episode_ended: bool) -> None:
+    def credit(self, steps: int, episode_ended: bool = False) -> None:
         """Steps and episodes without a crash make room for later crashes."""
         if self._debt:
             self._debt = max(self._debt - steps / STEPS_PER_CRASH, 0)

@@ -1,7 +1,7 @@
 """Looks at one environment to learn its EnvSpec, before anything heavy is started."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from typing import Any
 
@@ -13,9 +13,11 @@ from policies.errors import UsageError
 from policies.parts import BadValue, Part, snapshot
 from policies.roles import Roles
 from policies.spaces import PLAIN, read_parts, read_spec
-from policies.spec import MASK_KEY, Batching, EnvSpec, Spec, Stack, flatten_mask
+from policies.spec import MASK_KEY, Batching, EnvSpec, Spec, Stack, flatten_mask, kind_of
 from rollout.envs.base import FAILURES, MakeEnv, blame, crashed
 from rollout.envs.batched import joint_action
+from rollout.envs.copies import is_pettingzoo
+from rollout.envs.entries import state_method
 from rollout.envs.masks import find_mask, mask_source, read_mask, split_team_mask
 from rollout.envs.pool import ALONE, Pool, Slot
 from rollout.envs.returned import (
@@ -26,9 +28,15 @@ from rollout.envs.returned import (
     reset_values,
     step_values,
 )
-from rollout.envs.simulators import Simulator, View, protocol_of, simulator_of
+from rollout.envs.simulators import Simulator, View, protocol_of, simulator_of, take
 from rollout.envs.watchdog import Watchdog
 from rollout.process_state import ProcessState
+
+# Listed agents are pooled if there are more than this, and at most half of them after a reset.
+MANY_LISTED = 32
+# A team's networks cannot grow. So a pooled group of one gets this many columns for each agent
+# that is there after a reset, and at least the second number.
+TEAM_ROOM, SMALLEST_TEAM_ROOM = 4, 16
 
 
 def probe(
@@ -67,8 +75,8 @@ def describe(
             env_spec = _batched(env, roles, share, team)
         elif isinstance(env, gymnasium.Env):
             env_spec = _gymnasium(name, env, roles, share, team)
-        elif hasattr(env, "possible_agents"):
-            env_spec = _pettingzoo(name, env, roles, share)
+        elif is_pettingzoo(env):
+            env_spec = _pettingzoo(name, env, roles, share, team)
         else:
             raise UsageError(f"{name} gave {type(env).__name__}. {_advice_for_unknown_type(env)}")
     roles.refuse_unknown(name, env_spec.parts)
@@ -79,7 +87,7 @@ def _advice_for_unknown_type(env: Any) -> str:
     if any(kind.__module__.startswith("gym.") for kind in type(env).__mro__):
         return "It is written for the old `gym`. Port it to Gymnasium, or wrap it with Shimmy."
     if hasattr(env, "step") and not hasattr(env, "num_envs") and not isinstance(env, type):
-        return "Derive that from gymnasium.Env, or from PettingZoo's and set `possible_agents`."
+        return "Derive that from gymnasium.Env, or from PettingZoo's ParallelEnv or AECEnv."
     return (
         "It must give one Gymnasium or PettingZoo environment, or a batched one of Gymnasium, SB3 "
         "or rsl_rl."
@@ -105,8 +113,10 @@ def _batched(env: Any, roles: Roles, share: bool, team: bool) -> EnvSpec:
         kind: Any = "parallel" if isinstance(done, dict) else "tuple"
         blind = {agent: (spaces.Discrete(1), *one[1:]) for agent, one in agents.items()}
         if team or _pays_each_agent(simulator, EnvSpec(kind, _groups(blind, PLAIN, False)), view):
-            roles = roles.with_examples(*(view.obs[agent] for agent in agents))
-            return EnvSpec(kind, _groups(agents, roles, share), batched=batching)
+            groups = _groups(agents, roles.with_examples(*(view.obs[a] for a in agents)), share)
+            declared = getattr(env, "single_state_space", None)
+            state = _state_parts(simulator.state, declared, roles, team, batched=True)
+            return EnvSpec(kind, groups, state, batched=batching)
     spec = read_spec((None,), *both, source(view.obs), roles.with_examples(view.obs))
     spec.encode_batch(view.obs, simulator.count)
     return EnvSpec("single", {"group_0": spec}, batched=batching)
@@ -152,7 +162,9 @@ def _gymnasium(name: str, env: Any, roles: Roles, share: bool, team: bool) -> En
                 masks[i] = split_team_mask(env, i, masks[i], source)
         if team or _rewards_each_agent(env, masks):
             agents = {i: (observations[i], actions[i], source) for i, source in enumerate(sources)}
-            return EnvSpec("tuple", _groups(agents, roles.with_examples(*obs), share))
+            groups = _groups(agents, roles.with_examples(*obs), share)
+            declared = getattr(env.unwrapped, "state_space", None)
+            return EnvSpec("tuple", groups, _state_parts(state_method(env), declared, roles, team))
         obs, info = reset_values(env.reset(seed=0))
     info, roles = read_info(info), roles.with_examples(obs)
     spec = read_spec((None,), observations, actions, mask_source(env, obs, info), roles)
@@ -188,7 +200,7 @@ def _rewards_each_agent(env: Any, masks: list[Any]) -> bool:
     return len(masks) > 1 and not is_one_reward(reward)
 
 
-def _pettingzoo(name: str, env: Any, roles: Roles, share: bool) -> EnvSpec:
+def _pettingzoo(name: str, env: Any, roles: Roles, share: bool, team: bool) -> EnvSpec:
     turns = hasattr(env, "agent_iter")
     if roles.board is None:
         roles = dataclasses.replace(roles, board=turns)
@@ -198,41 +210,67 @@ def _pettingzoo(name: str, env: Any, roles: Roles, share: bool) -> EnvSpec:
         obs, infos = {env.agent_selection: env.observe(env.agent_selection)}, env.infos
     else:
         obs, infos = reset_values(start)
-    if not (obs := by_agent("observations", obs, dict.fromkeys(env.possible_agents))):
+    listed = list(getattr(env, "possible_agents", None) or ())
+    there = list(getattr(env, "agents", ()))
+    if not (obs := by_agent("observations", obs, dict.fromkeys(listed or there))):
         raise BadValue(0, "reset() gave no agent an observation")
     infos = {agent: read_info(read_info(infos).get(agent)) for agent in obs}
     # Agents that are not here yet keep their masks as the first one does.
     first = next(iter(obs))
     agents = {}
-    for agent in env.possible_agents:
+    for agent in listed or there:
         observations, known = env.observation_space(agent), agent if agent in obs else first
         source = mask_source(None, obs[known], infos[known])
         if isinstance(observations, spaces.Dict) and MASK_KEY in observations.spaces:
             source = "observation"
         agents[agent] = (observations, env.action_space(agent), source)
-    state = () if turns else _state_space(env)
     groups = _groups(agents, roles.with_examples(*obs.values()), share)
     for spec in groups.values():
         for agent in (one for one in spec.agents if obs.get(one) is not None):
             mask = find_mask(spec, env, obs[agent], infos[agent])
             _check(name, spec, agent, obs[agent], mask)
-    parts: tuple[Part, ...] = ()
-    if isinstance(state, spaces.Space):
-        parts = read_parts(state, "state", roles.with_examples(env.state()))
-    return EnvSpec("turns" if turns else "parallel", groups, parts)
+
+    are_few_there = len(listed) > MANY_LISTED and 2 * len(there) <= len(listed)
+    if not listed or roles.pooled or (roles.pooled is None and are_few_there and share):
+        if not share:
+            raise UsageError(
+                f"{name} has no `possible_agents`, so its agents cannot each have a network. List "
+                "them there, or leave `model.share` on."
+            )
+        groups = _pooled(groups, there, team)
+    declared = getattr(env, "state_space", None)
+    state = _state_parts(state_method(env), declared, roles, team or not turns)
+    return EnvSpec("turns" if turns else "parallel", groups, state)
 
 
-def _state_space(env: Any) -> Any:
-    """None if there is no global state, as where `self.state` is the environment's own data."""
-    if not callable(getattr(getattr(env, "unwrapped", env), "state", env.step)):
-        return None
+def _pooled(groups: Mapping[str, Spec], there: list[Any], team: bool) -> dict[str, Spec]:
+    """The columns are named after the kinds of agent, by which `act` finds a new name's group."""
+    pooled, number = {}, 0
+    for group, spec in groups.items():
+        kinds = list(dict.fromkeys(kind_of(agent) for agent in spec.agents))
+        width = max(len(set(there).intersection(spec.agents)), 1)
+        if team:
+            width = max(TEAM_ROOM * width, SMALLEST_TEAM_ROOM)
+        names = tuple(f"{kinds[at % len(kinds)]}{number + at}" for at in range(width))
+        pooled[group], number = dataclasses.replace(spec, agents=names, pooled=True), number + width
+    return pooled
+
+
+def _state_parts(
+    read: Callable[[], Any] | None, declared: Any, roles: Roles, wanted: bool, batched: bool = False
+) -> tuple[Part, ...]:
+    """Those of the global state, if there is one. A stored run has one only if it had then."""
+    if isinstance(roles.images, tuple):
+        wanted = any(part.name.startswith("state") for part in roles.images)
     try:
-        state = snapshot(env.state())
+        state = snapshot(read()) if read and wanted else None
     except (NotImplementedError, AttributeError):
-        return None
+        return ()
     if state is None:
-        return None
-    return getattr(env, "state_space", None) or _space_around(state)
+        return ()
+    if not isinstance(declared, spaces.Space):
+        declared = _space_around(take(state, 0) if batched else state)
+    return read_parts(declared, "state", roles.with_examples(state))
 
 
 def _space_around(value: Any) -> spaces.Space[Any]:

@@ -17,6 +17,8 @@ from policies.errors import UsageError
 from policies.parts import BadValue, snapshot
 from policies.roles import Roles
 from policies.spec import MASK_KEY, EnvSpec
+from rollout.arrays import where
+from rollout.envs.entries import state_method
 from rollout.envs.returned import (
     FINAL_KEYS,
     final_obs_in,
@@ -29,6 +31,7 @@ from rollout.envs.returned import (
 
 # Gymnasium batches these into arrays, and any other leaf into a tuple with an entry for each copy.
 ARRAY_SPACES = spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
+FINAL_STATE = "final_state"
 EARLY_RESET = (
     "info holds a final observation, so copies seem to reset in the step that ends them: set "
     "metadata['autoreset_mode'] to AutoresetMode.SAME_STEP"
@@ -36,10 +39,11 @@ EARLY_RESET = (
 
 
 class View(NamedTuple):
-    """Some copies' observations, and the masks that came in their `info`, if any."""
+    """Some copies' observations, the masks that came in their `info`, and their global state."""
 
     obs: Any
     mask: Any = None
+    state: Any = None
 
 
 class Stepped(NamedTuple):
@@ -47,7 +51,7 @@ class Stepped(NamedTuple):
 
     If the simulator `restarts`, `view` shows the copies that ended in their next episode already,
     and `final` shows those alone in their last state, if that is known. `info_of` gives the info
-    of a copy that ended.
+    of a copy that ended. `entries` has those of `info` that are kept, with NaN where none came.
     """
 
     view: View
@@ -56,6 +60,7 @@ class Stepped(NamedTuple):
     truncated: np.ndarray
     final: View | None = None
     info_of: Callable[[int], Mapping[str, Any]] | None = None
+    entries: Mapping[str, Any] | None = None
 
 
 class RawStep(NamedTuple):
@@ -67,6 +72,7 @@ class RawStep(NamedTuple):
     truncated: Any
     final: View | None
     info: Mapping[str, Any]
+    entries: Mapping[str, Any] | None = None
 
 
 class Simulator:
@@ -76,7 +82,8 @@ class Simulator:
     """
 
     restarts, steps_raw = True, False
-    masks_by_method = False
+    masks_by_method = reads_state = False
+    kept: Sequence[str] = ()  # the keys of `info`
     observation_space: spaces.Space[Any]
     action_space: spaces.Space[Any]
 
@@ -88,8 +95,9 @@ class Simulator:
         """Narrows `observation_space` to what is to be read, and fills in the protocol's roles."""
         return roles
 
-    def read_as(self, env_spec: EnvSpec) -> None:
+    def read_as(self, env_spec: EnvSpec, kept: Sequence[str] = ()) -> None:
         """Call this before the simulator is played."""
+        self.reads_state, self.kept = bool(env_spec.state), kept
         self.masks_by_method = any(spec.mask == "method" for spec in env_spec.groups.values())
 
     def reset(self, seed: int) -> View:
@@ -115,6 +123,24 @@ class Simulator:
         holder = self.env if hasattr(self.env, "action_masks") else self.env.unwrapped
         masks = holder.action_masks
         return masks() if callable(masks) else masks
+
+    def state(self) -> Any:
+        """That of all copies, or None if there is no such method."""
+        return method() if (method := state_method(self.env)) else None
+
+    def _entries(self, info: Mapping[str, Any], last: Any = None, ended: Any = None) -> Any:
+        """`last` is the info of the copies that `ended`, where `info` is from their reset."""
+        if not self.kept:
+            return None
+        if last is not None and not isinstance(last, Mapping):
+            last = _by_key(self.kept, [one or {} for one in last])
+        found = {}
+        for key in self.kept:
+            values, final = _given(info, key), _given(last or {}, key)
+            if final is not None:
+                values = where(ended, final, final * np.nan if values is None else values)
+            found[key] = values
+        return found
 
     def _seed(self, seed: int) -> None:
         """A simulator may have no way to be seeded once it runs, as godot-rl's has not."""
@@ -168,16 +194,22 @@ class GymnasiumVector(Simulator):
         truncated, info = read_flag_array("truncated", truncated, self.count), read_info(info)
         view = View(self._by_copy(snapshot(obs)), snapshot(info.get(MASK_KEY)))
         stepped = Stepped(view, snapshot(reward), terminated, truncated)
+        if self.kept:
+            own = {key: info[key] for key in info if key.removeprefix("_") in self.kept}
+            last = snapshot(info.get("final_info"))
+            stepped = stepped._replace(
+                entries=self._entries(snapshot(own), last, ended_of(stepped))
+            )
         if not (info or self.restarts) or not (ended := ended_of(stepped)).any():
             return stepped
         final_obs = final_obs_in(info)
         if self.mode == AutoresetMode.SAME_STEP:
             last = info.get("final_info", {})
+            mask = last.get(MASK_KEY) if isinstance(last, Mapping) else None
+            stepped = self._with_finals(stepped, View(final_obs, mask, info.get(FINAL_STATE)))
             if not isinstance(last, Mapping):  # one dict for each copy
-                return self._with_finals(stepped, final_obs, None)._replace(
-                    info_of=last.__getitem__
-                )
-            stepped, info = self._with_finals(stepped, final_obs, last.get(MASK_KEY)), last or info
+                return stepped._replace(info_of=last.__getitem__)
+            info = last or info
         elif final_obs is not None:
             raise BadValue(0, EARLY_RESET)
         stepped = stepped._replace(info_of=info_by_copy(info, self.count))
@@ -191,32 +223,44 @@ class GymnasiumVector(Simulator):
         if (final_obs := final_obs_in(info)) is not None:
             if not self.restarts:
                 raise BadValue(0, EARLY_RESET)
-            final = View(final_obs, last.get(MASK_KEY))
-        return RawStep(view, reward, terminated, truncated, final, last or info)
+            final = View(final_obs, last.get(MASK_KEY), info.get(FINAL_STATE))
+        raw = RawStep(view, reward, terminated, truncated, final, last or info)
+        return raw._replace(entries=self._entries(info, last, ended_of(raw))) if self.kept else raw
 
-    def _with_finals(self, stepped: Stepped, obs: Any, mask: Any) -> Stepped:
-        if obs is None:
+    def _with_finals(self, stepped: Stepped, final: View) -> Stepped:
+        """`final` has a row for every copy."""
+        if final.obs is None:
             return stepped
-        ended, obs = ended_of(stepped), snapshot(obs)
+        ended, obs = ended_of(stepped), snapshot(final.obs)
         is_listed = isinstance(obs, list) and not isinstance(self.observation_space, spaces.Tuple)
         if is_listed or getattr(obs, "dtype", None) == np.dtype(object):
             finals = [snapshot(obs[index]) for index in np.flatnonzero(ended)]
             obs = stacked(finals, self.observation_space)
         else:
             obs = take(self._by_copy(obs), ended)
-        return stepped._replace(final=View(obs, take(snapshot(mask), ended)))
+        mask, state = (take(snapshot(one), ended) for one in final[1:])
+        return stepped._replace(final=View(obs, mask, state))
 
     def _reset_ended(self, stepped: Stepped, ended: np.ndarray) -> Stepped:
         last, last_mask = stepped.view, stepped.view.mask
         if self.masks_by_method:
             with suppress(Exception):  # nobody acts there, so it may have none
                 last_mask = self.method_masks()
+        state = snapshot(self.state()) if self.reads_state else None
         obs, info = reset_values(self.env.reset(options={"reset_mask": ended.copy()}))
         mask = snapshot(read_info(info).get(MASK_KEY))
         if last.mask is not None:  # the reset's info speaks only of the copies that it reset
             mask = map_leaves(partial(_with_rows, ended), last.mask, mask)
-        final = View(take(last.obs, ended), take(last_mask, ended))
+        final = View(take(last.obs, ended), take(last_mask, ended), take(state, ended))
         return stepped._replace(view=View(self._by_copy(snapshot(obs)), mask), final=final)
+
+    def state(self) -> Any:
+        inner = getattr(self.env, "unwrapped", self.env)
+        if state_method(self.env) or not hasattr(inner, "call"):
+            return super().state()
+        return (
+            stacked(inner.call("state")) if all(inner.call("has_wrapper_attr", "state")) else None
+        )
 
     def _by_copy(self, obs: Any) -> Any:
         return obs if self._is_arrays else _with_object_arrays(obs, self.observation_space)
@@ -259,9 +303,8 @@ class Sb3Vector(Simulator):
         if opening and MASK_KEY in opening[0]:
             mask = _listed_masks([opening[i] if done[i] else one for i, one in enumerate(infos)])
         view = View(snapshot(obs), mask)
-        return Stepped(
-            view, snapshot(reward), done & ~truncated, truncated, final, infos.__getitem__
-        )
+        flags, entries = (done & ~truncated, truncated), self._entries(_by_key(self.kept, infos))
+        return Stepped(view, snapshot(reward), *flags, final, infos.__getitem__, entries)
 
     def _reset_infos(self) -> Sequence[Mapping[str, Any]]:
         """A wrapper's own stay empty."""
@@ -326,8 +369,8 @@ class RslRlVector(Simulator):
             self.observation_space = spaces.Dict(kept)
         return roles
 
-    def read_as(self, env_spec: EnvSpec) -> None:
-        super().read_as(env_spec)
+    def read_as(self, env_spec: EnvSpec, kept: Sequence[str] = ()) -> None:
+        super().read_as(env_spec, kept)
         self._needed = {part.path[0] for part in env_spec.parts if part.path}
 
     def _final(self, extras: Mapping[str, Any]) -> Any:
@@ -352,6 +395,7 @@ class RslRlVector(Simulator):
         done, extras = read_flag_array("dones", done, self.count), read_info(extras)
         truncated = done & read_flag_array("time_outs", extras.get("time_outs"), self.count)
         stepped = Stepped(View(snapshot(obs)), snapshot(reward), done & ~truncated, truncated)
+        stepped = stepped._replace(entries=snapshot(self._entries(extras)))
         if not done.any():
             return stepped
         own = {key: value for key, value in extras.items() if key != "time_outs"}
@@ -366,7 +410,9 @@ class RslRlVector(Simulator):
         truncated = done & (False if time_outs is None else time_outs.flatten() != 0)
         final = None if (last := self._final(own)) is None else View(last)
         own.pop("final_obs", None)
-        return RawStep(View(obs), reward, done & ~truncated, truncated, final, own)
+        return RawStep(
+            View(obs), reward, done & ~truncated, truncated, final, own, self._entries(own)
+        )
 
 
 # By an attribute that only this protocol has. Isaac Lab's rsl_rl wrapper also has Gymnasium's.
@@ -393,9 +439,9 @@ def simulator_of(env: Any) -> Simulator:
     return kind(env)
 
 
-def ended_of(stepped: Stepped) -> np.ndarray:
+def ended_of(stepped: Stepped | RawStep) -> Any:
     """`[B]`. A copy ends when all its agents have."""
-    terminated, truncated = (flags.reshape(len(flags), -1) for flags in stepped[2:4])
+    terminated, truncated = (flags.reshape(len(flags), -1) != 0 for flags in stepped[2:4])
     return (terminated | truncated).all(1)
 
 
@@ -469,7 +515,7 @@ def info_by_copy(info: Mapping[str, Any], count: int) -> Callable[[int], dict[st
         str(key): snapshot(values)
         for key, values in info.items()
         if getattr(values, "shape", None) in ((count,), (count, 1))
-        if key not in ("env_id", MASK_KEY, *FINAL_KEYS)
+        if key not in ("env_id", MASK_KEY, FINAL_STATE, *FINAL_KEYS)
     }
     if not arrays:
         return None
@@ -478,6 +524,28 @@ def info_by_copy(info: Mapping[str, Any], count: int) -> Callable[[int], dict[st
         for key, values in arrays.items()
         if not key.startswith("_") and (f"_{key}" not in arrays or arrays[f"_{key}"][index])
     }
+
+
+def _given(info: Mapping[str, Any], key: str) -> Any:
+    """An entry of all copies as floats, with NaN for those that gave none, or None if none did."""
+    if (values := info.get(key)) is None:
+        return None
+    try:
+        values = values.float() if hasattr(values, "detach") else np.asarray(values, np.float32)
+    except (TypeError, ValueError):
+        raise BadValue(0, f"info[{key!r}] is {shown(values)}, not numbers for each copy") from None
+    given = info.get(f"_{key}")
+    return values if given is None else where(given, values, values * np.nan)
+
+
+def _by_key(keys: Sequence[str], infos: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """One info for each copy as Gymnasium would give them."""
+    joined = {}
+    for key in keys:
+        if found := [snapshot(info[key]) for info in infos if key in info]:
+            joined[key] = [snapshot(info.get(key, found[0])) for info in infos]
+            joined[f"_{key}"] = np.array([key in info for info in infos])
+    return joined
 
 
 def _four(returned: Any) -> Sequence[Any]:

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from policies.errors import RunError
-from policies.parts import BadValue, snapshot
+from policies.parts import BadValue, Part, snapshot
 from policies.spec import MASK_KEY, EnvSpec
+from rollout.envs import entries
 from rollout.envs.base import FAILURES, Actions, GroupStep, TimeStep, blamed
 from rollout.envs.masks import NO_FINAL_MASK, final_mask, find_mask
 from rollout.envs.pool import Pool
@@ -27,11 +28,12 @@ from rollout.envs.returned import (
 
 
 class SingleAgentEnvs:
-    def __init__(self, pool: Pool, env_spec: EnvSpec) -> None:
-        self.pool, self.env_spec = pool, env_spec
+    def __init__(self, pool: Pool, env_spec: EnvSpec, info: Sequence[Part] = ()) -> None:
+        self.pool, self.env_spec, self.info = pool, env_spec, info
         ((self.group, self.spec),) = env_spec.groups.items()
         self.all_legal = np.ones(sum(self.spec.branches), dtype=bool)
         self.restarting: list[bool] = []
+        self._observations: list[Any] = []
 
     def reset(self, seeds: Sequence[int]) -> TimeStep:
         self.spec = self.env_spec.afresh().groups[self.group]
@@ -44,12 +46,12 @@ class SingleAgentEnvs:
         spec, watchdog, array_type = self.spec, self.pool.watchdog, np.ndarray
         masked, chosen = bool(spec.mask), spec.decode(*actions[self.group][:2])
         rows = _Rows(len(self.restarting), self.all_legal)
-        observations, rewards = rows.observations, rows.rewards
+        observations, rewards, kept = rows.observations, rows.rewards, self.info
         for index, env, action, restarts in zip(count(), self.pool.envs, chosen, self.restarting):
             watchdog.beats += 1
             try:
                 if restarts:
-                    rows.begin(index, *self.pool.restart(index, self._start))
+                    self._restart(rows, index)
                     continue
                 # The usual types are tested in line, as a call for each value is measurably slower.
                 returned = env.step(action)
@@ -60,6 +62,8 @@ class SingleAgentEnvs:
                 rewards[index] = reward if type(reward) is float else read_reward(reward)
                 if type(info) is not dict:
                     info = read_info(info)
+                if kept:
+                    rows.entries[index] = entries.picked(kept, info)
                 if terminated is not False or truncated is not False:
                     terminated = read_flag("terminated", terminated)
                     if read_flag("truncated", truncated) or terminated:
@@ -73,6 +77,12 @@ class SingleAgentEnvs:
                 rows.broken.append(index)
                 rows.begin(index, *self.pool.replace(index, self._start, error))
         return self._time_step(rows)
+
+    def _restart(self, rows: "_Rows", index: int) -> None:
+        if self.pool.restarts:
+            rows.begin(index, *self.pool.restart(index, self._start))
+        else:
+            rows.observations[index], rows.ended[index] = self._observations[index], True
 
     def _truncate(self, rows: "_Rows", index: int, env: Any, info: Any) -> None:
         """An environment that has reset itself, as gymnax's does, has its last state in `info`."""
@@ -95,14 +105,22 @@ class SingleAgentEnvs:
 
     def _time_step(self, rows: "_Rows") -> TimeStep:
         spec, live = self.spec, ~rows.ended
-        self.restarting = rows.ended.tolist()
+        self.restarting, self._observations = rows.ended.tolist(), rows.observations
         try:
             mask = spec.encode_masks(rows.masks) if spec.mask else None
             obs, rewards = spec.encode(rows.observations), finite_rewards(rows.rewards)
+            info = entries.encoded(self.info, rows.entries) if self.info else None
         except BadValue as error:
             raise RunError(blamed(self.pool.name, spec.agents, error)) from None
         group_step = GroupStep(
-            obs, mask, rows.first, live, rewards, rows.terminated, None, rows.observations
+            obs,
+            mask,
+            rows.first,
+            live,
+            rewards,
+            rows.terminated,
+            given=rows.observations,
+            info=info,
         )
         if rows.unmasked:
             group_step = group_step._replace(unmasked=np.isin(range(len(live)), rows.unmasked))
@@ -116,6 +134,7 @@ class _Rows:
     def __init__(self, envs: int, all_legal: np.ndarray) -> None:
         self.observations: list[Any] = [None] * envs
         self.masks, self.rewards = [all_legal] * envs, [0.0] * envs
+        self.entries: list[dict[str, Any]] = [{}] * envs
         self.first, self.ended = np.zeros(envs, bool), np.zeros(envs, bool)
         self.terminated = np.zeros(envs, bool)
         self.broken: list[int] = []

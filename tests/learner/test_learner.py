@@ -115,7 +115,7 @@ def test_the_normaliser_counts_each_step_once_and_travels_with_the_weights():
     weights, _ = learner.learn(*rollouts)
     seen = np.concatenate([only(s).obs["observation"][:-1][only(s).live] for s in rollouts])
     worker.collect(weights)
-    for policy in (learner.model.policies["group_0"], worker.runners["group_0"].policy):
+    for policy in (learner.model.policies["group_0"], worker.policies["group_0"]):
         scaled = policy.encoder({"observation": torch.from_numpy(seen)})
         assert (scaled.mean().item(), scaled.std(correction=0).item()) == pytest.approx(
             (0, 1), abs=1e-5

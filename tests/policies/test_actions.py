@@ -25,8 +25,7 @@ def output_of(space, count, mask=None, gain=1.0, **model_config):
 
 @torch.no_grad()
 def drawn(policy, output):
-    choice = action_selection.sample(policy, output, action_selection.Noise(0))
-    return action_selection.Choice(*map(torch.from_numpy, choice))
+    return action_selection.sample(policy, output, action_selection.Noise(0), with_log_prob=True)
 
 
 def test_log_probabilities_and_entropies_match_torchs():
@@ -82,12 +81,12 @@ def test_exploration_is_uniform_over_legal_actions_and_for_each_agent_apart():
     policy.head.last.bias.copy_(torch.tensor([0.0, 9, 1, 0]))  # the highest is illegal
     mask = torch.tensor([True, False, True, True]).expand(60_000, -1)
     output = policy.forward(Inputs({"observation": torch.zeros(60_000, 1)}, mask))
-    noise, epsilon = action_selection.Noise(0), np.full((60_000, 1), 0.3)
+    noise, epsilon = action_selection.Noise(0), torch.full((60_000, 1), 0.3)
     for action, shares in [
         (action_selection.epsilon_greedy(policy, output, epsilon, noise), [0.1, 0, 0.8, 0.1]),
-        (action_selection.uniform(output, noise), [1 / 3, 0, 1 / 3, 1 / 3]),
+        (action_selection.uniform(policy, output, noise), [1 / 3, 0, 1 / 3, 1 / 3]),
         (action_selection.greedy(policy, output), [0.0, 0, 1, 0]),
     ]:
-        counts = torch.from_numpy(action.discrete).flatten().bincount(minlength=4)
+        counts = action.discrete.flatten().bincount(minlength=4)
         assert counts[1] == 0
         assert_close(counts / 60_000, torch.tensor(shares), atol=0.01, rtol=0)

@@ -59,13 +59,13 @@ def test_every_way_to_choose_is_legal_and_a_draw_has_the_learners_log_probabilit
     output = policy.forward(Inputs({"observation": torch.randn(50, 1)}, mask))
     noise = action_selection.Noise(0)
     drawn, greedy = (
-        action_selection.sample(policy, output, noise),
+        action_selection.sample(policy, output, noise, with_log_prob=True),
         action_selection.greedy(policy, output),
     )
-    never = action_selection.epsilon_greedy(policy, output, np.zeros((50, 1)), noise)
-    for choice in (drawn, greedy, action_selection.uniform(output, noise)):
-        assert (choice.discrete < sizes).all()
-        assert policy.branches.chosen(mask, torch.from_numpy(choice.discrete)).all()
+    never = action_selection.epsilon_greedy(policy, output, torch.zeros(50, 1), noise)
+    for choice in (drawn, greedy, action_selection.uniform(policy, output, noise)):
+        assert (choice.discrete < torch.tensor(sizes)).all()
+        assert policy.branches.chosen(mask, choice.discrete).all()
     assert (never.discrete == greedy.discrete).all()
-    log_prob, _ = policy.log_prob(output, *map(torch.from_numpy, drawn[:2]))
-    assert_close(torch.from_numpy(drawn.log_prob), log_prob, atol=1e-5, rtol=0)
+    log_prob, _ = policy.log_prob(output, *drawn[:2])
+    assert_close(drawn.log_prob, log_prob, atol=1e-5, rtol=0)

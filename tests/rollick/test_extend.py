@@ -208,7 +208,7 @@ def test_training_mode_holds_in_the_loss_where_the_algorithm_allows_it(algo, all
     worker.collect(learner.weights())
     learned, acting = (
         next(m for m in policy.modules() if isinstance(m, nn.BatchNorm1d))
-        for policy in (learner.model.policies["group_0"], worker.runners["group_0"].policy)
+        for policy in (learner.model.policies["group_0"], worker.policies["group_0"])
     )
     assert bool(learned.running_mean.any()) == allowed != ("asks for training mode" in caplog.text)
     assert torch.equal(acting.running_mean, learned.running_mean)

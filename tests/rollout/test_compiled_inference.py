@@ -24,6 +24,7 @@ SEEN = spaces.Dict(near=spaces.Box(-1, 1, (2, 3)), far=spaces.Box(-1e6, 1e6, (19
         ("apex", spaces.Discrete(17), None),
         ("sac", BRANCHES, "method"),
         ("sac", HYBRID, "info"),
+        ("r2d2", BRANCHES, "info"),
     ],
 )
 def test_the_kernels_play_what_the_plain_worker_plays(algo, action, mask, monkeypatch):
@@ -37,6 +38,6 @@ def test_the_kernels_play_what_the_plain_worker_plays(algo, action, mask, monkey
         parameter.data += torch.randn_like(parameter) * 0.1
     learner.model.policies["group_0"].encoder.parts[1].normalizer.center.normal_()
     wanted, _ = plain.collect(learner.weights())
-    monkeypatch.delattr(PolicyRunner, "choose")
+    monkeypatch.delattr(PolicyRunner, "_in_torch")
     found, _ = fast.collect(learner.weights())
     map_arrays(lambda a, b: np.testing.assert_allclose(a, b, 1e-4, 1e-5), found.rows, wanted.rows)

@@ -9,12 +9,11 @@ import torch
 import rollick
 from rollick.training.builder import Builder
 from rollout.batch import leaves, map_arrays
-from rollout.device.gathering import DeviceGatherer
-from rollout.exploration import selector
-from rollout.inference import to_inputs
+from rollout.device.tensors import TensorEnvs
+from rollout.gathering import Gatherer
 from tests.batched import Reach, Teams, TensorWalks, Walk, transitions
-from tests.envs import Crowd, Strict
-from tests.helpers import ALGORITHMS, DDPG, parts, rounds, train
+from tests.envs import Crowd
+from tests.helpers import ALGORITHMS, parts, rounds, train
 from tests.learner.devices import OnlyMeta
 
 
@@ -23,7 +22,8 @@ from tests.learner.devices import OnlyMeta
 def test_the_transitions_equal_those_of_separate_environments(mode, unroll, request):
     wanted = transitions(Walk, unroll=unroll, minibatch=3)
     request.getfixturevalue("on_cpu")
-    assert parts("ppo", env := partial(TensorWalks, mode=mode))[0].gatherer
+    worker, _ = parts("ppo", env := partial(TensorWalks, mode=mode))
+    assert isinstance(worker.gatherer.envs, TensorEnvs)
     assert transitions(env, unroll=unroll, minibatch=3) == wanted
 
 
@@ -39,48 +39,13 @@ def test_the_learner_recomputes_the_log_probabilities_from_carried_rows_too(env,
     worker, learner = parts("ppo", env, model__memory="gru", lr=1e-30, normalize_observations=False)
     ahead = 0
     for _ in range(6):
-        rollout, ahead = worker.collect(learner.weights())[0], ahead + worker.gatherer.ahead
+        rollout, _ = worker.collect(learner.weights())
+        ahead += worker.gatherer.rows.buffers["group_0"].furthest
         assert all(isinstance(leaf, torch.Tensor) for leaf in leaves(rollout.rows))
         for group, samples in learner.update.whole_batch(rollout.rows).items():
             acted = rollout.rows.groups[group].log_prob.flatten(0, 2)
             torch.testing.assert_close(samples.log_prob[samples.live], acted[samples.live])
     assert ahead
-
-
-@pytest.mark.parametrize(
-    ("algo", "settings"),
-    [
-        ("ppo", {}),
-        ("sac", {"warmup": 0}),
-        ("sac", {}),
-        ("dqn", {"warmup": 0, "epsilon_start": 0.5}),
-        ("dqn", {"warmup": 0, "exploration": "softmax", "temperature": 0.5}),
-        (DDPG, {"warmup": 0}),
-    ],
-)
-def test_actions_have_the_distribution_that_they_have_on_the_host(algo, settings, on_cpu):
-    actions = {"dqn": "branches", DDPG: "box"}.get(algo, "hybrid")
-    env = partial(Strict, actions, None if algo == DDPG else "info")
-    worker, learner = parts(algo, env, **settings)
-    weights = learner.weights()
-    noise = np.random.default_rng(0).normal(0, 0.15, len(weights.vector)).astype(np.float32)
-    worker.collect(weights._replace(vector=weights.vector + noise))
-    ((group, runner),), count = worker.runners.items(), 20_000
-    step = worker.time_step.groups[group]._replace(given=None)
-    step = map_arrays(lambda array: array[:1].repeat(count, axis=0), step)
-    how = worker.exploration, 0, np.zeros(count)
-    with torch.no_grad():
-        output = runner.forward(to_inputs(step.obs, step.mask, step.first, runner.state))
-        torch.testing.assert_close(output.raw, runner.policy.heads(output.features, None).raw)
-        host = selector(*how, worker.noise, True)(runner.policy, output)
-        continuous, discrete = (
-            t.numpy() for t in worker.on_device.selector(*how)(runner.policy, output)
-        )
-    for moment in np.mean, np.std:
-        np.testing.assert_allclose(moment(continuous, 0), moment(host.continuous, 0), atol=0.03)
-    for found, wanted in zip(discrete.T, host.discrete.T, strict=True):
-        assert set(found) == set(wanted)
-        np.testing.assert_allclose(np.bincount(found), np.bincount(wanted), atol=0.02 * count)
 
 
 def test_separate_environments_give_the_same_rollout_from_a_device(request):
@@ -97,13 +62,14 @@ def test_separate_environments_give_the_same_rollout_from_a_device(request):
     ("algo", "env"), [("ppo", Reach), ("sac", Reach), ("mappo", Teams), ("r2d2", Teams)]
 )
 def test_a_step_stays_on_the_device_and_reads_nothing_back(algo, env, monkeypatch):
-    step, steps = DeviceGatherer.step, []
+    step, steps = Gatherer._step, []
 
     def guarded(*arguments):
         with OnlyMeta():
             steps.append(step(*arguments))
+        return steps[-1]
 
-    monkeypatch.setattr(DeviceGatherer, "step", guarded)
+    monkeypatch.setattr(Gatherer, "_step", guarded)
     # Parameters stay the same objects, as on the way to a GPU.
     monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", True)
     monkeypatch.setattr(Builder, "_shared_device", lambda _: "meta")
@@ -113,7 +79,7 @@ def test_a_step_stays_on_the_device_and_reads_nothing_back(algo, env, monkeypatc
     settings = {"model__clock": True} | ({"warmup": 0} if algo in ("sac", "r2d2") else {})
     worker, learner = parts(algo, partial(env, device="meta"), **settings)
     rollout, _ = worker.collect(learner.weights())
-    assert steps == [None] * 8 and all(leaf.is_meta for leaf in leaves(rollout.rows))
+    assert steps == [[]] * 8 and all(leaf.is_meta for leaf in leaves(rollout.rows))
 
 
 def test_wrong_values_are_named_before_anything_is_learned(on_cpu):

@@ -9,7 +9,7 @@ import rollick
 from learner.inputs import flat, policy_inputs
 from policies.config import Exploration
 from rollick import RunError
-from rollout.exploration import ladder_places
+from rollout.inference import ladder_places
 from tests.envs import Counter, Crowd, Faulty, Recorded, Strict, Turns
 from tests.helpers import assert_same, only, parts, rounds, tensors
 

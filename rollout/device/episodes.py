@@ -1,0 +1,58 @@
+"""Adds up the episodes of a simulator on a device, after its rollout."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from policies.parts import snapshot
+from rollout.batch import map_arrays
+from rollout.device.tensors import TensorEnvs
+from rollout.envs.base import GroupStep, TimeStep
+from rollout.envs.returned import numbers_in
+from rollout.envs.simulators import info_by_copy
+from rollout.episodes import Episode, EpisodeTracker
+
+
+class _Played(NamedTuple):
+    stepped: Tensor
+    live: Tensor
+    rewards: dict[str, Tensor]
+
+
+class DeviceEpisodes(EpisodeTracker):
+    """It keeps the steps that it is given, and reads them back from the device in `flush`."""
+
+    def __init__(self, envs: TensorEnvs) -> None:
+        super().__init__(envs.env_spec, envs.count)
+        self._envs = envs
+        self._played: list[_Played] = []
+        self._rest: list[TimeStep] = []  # what else each step had, without its observations
+
+    def add(self, stepped: Any, time_step: TimeStep) -> list[Episode]:
+        rewards = {group: step.reward for group, step in time_step.groups.items()}
+        self._played.append(_Played(stepped, time_step.live, rewards))
+        self._rest.append(time_step._replace(groups={}, state={}, restarted=None))
+        return []
+
+    def flush(self) -> list[Episode]:
+        self._envs.refuse_faults()
+        played, rest, self._played, self._rest = self._played, self._rest, [], []
+        if not played:
+            return []
+        host: Any = map_arrays(lambda *steps: snapshot(torch.stack(steps)), *played)
+        episodes = []
+        for row, time_step in enumerate(rest):
+            live, infos = host.live[row], {}
+            if not live.all() and (info_of := info_by_copy(time_step.infos, len(live))):
+                infos = {env: numbers_in(info_of(env)) for env in np.flatnonzero(~live).tolist()}
+            groups = {group: _paid(reward[row]) for group, reward in host.rewards.items()}
+            time_step = time_step._replace(groups=groups, live=live, infos=infos)
+            episodes += super().add(host.stepped[row], time_step)
+        return episodes
+
+
+def _paid(reward: np.ndarray) -> GroupStep:
+    nobody = np.zeros(0, bool)
+    return GroupStep({}, None, nobody, nobody, reward, nobody)
