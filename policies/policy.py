@@ -172,6 +172,8 @@ class Policy(nn.Module):
     @torch.no_grad()
     def example_extras(self) -> dict[str, Tensor]:
         """The extras of one row of zeros, which show their shapes and types."""
+        if type(self).extras is Policy.extras:
+            return {}
         features = self.nothing.new_zeros(1, self.size)
         memory = features.new_zeros(1, self.memory_size) if self.memory_size else None
         return self.extras(self.heads(features, None, memory))

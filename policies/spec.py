@@ -59,7 +59,7 @@ class Control:
     def decode_batch(self, values: np.ndarray) -> np.ndarray:
         """The same as one array, `[N, *shape]`."""
         if self.sizes:
-            values = values + self.start
+            values = values + self.start if any(self.start) else values
         else:
             centre, half, low, high = self.scaling
             values = np.minimum(np.maximum(centre + half * values, low), high)
@@ -267,6 +267,8 @@ class Spec:
         self, continuous: np.ndarray, discrete: np.ndarray, decode: Decode = Control.decode_batch
     ) -> Any:
         """The same as one action of arrays `[N, ...]`."""
+        if isinstance(self.nesting, int):
+            return decode(self.controls[0], discrete if self.branches else continuous)
         leaves = [decode(c, x) for c, x in self._by_control(continuous, discrete)]
         return _nest(self.nesting, [[leaf] for leaf in leaves])[0]
 

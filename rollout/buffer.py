@@ -33,7 +33,8 @@ class Buffer:
         """`row` is row 0, as arrays `[N, ...]`. Of what follows a choice, it gives the shapes."""
         self.unroll, self.joint = unroll, joint
         self._on_host = isinstance(row.live, np.ndarray)
-        self._remembers = row.memory.shape[1] > 0
+        widths = (array.shape[1] for array in (row.memory, row.continuous, row.discrete))
+        self._remembers, self._has_continuous, self._has_discrete = map(bool, widths)
         room = unroll + 3 if self._on_host else 2 * unroll + 3  # a step may fill two rows
         self.rows = map_arrays(lambda one: zeros(one, room, *one.shape), row)
         self.unobserved = zeros(row.live, room, len(row.live))
@@ -68,8 +69,10 @@ class Buffer:
         put(rows.live, live)
         put(rows.reward, reward)
         put(rows.terminated, after.terminated & playing)
-        put(rows.continuous, choice.continuous)
-        put(rows.discrete, choice.discrete)
+        if self._has_continuous:
+            put(rows.continuous, choice.continuous)
+        if self._has_discrete:
+            put(rows.discrete, choice.discrete)
         if choice.log_prob is not None:
             put(rows.log_prob, choice.log_prob)
         if rows.extras or rows.info:

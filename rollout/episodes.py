@@ -131,12 +131,13 @@ class EpisodeTracker:
         """Counts a step of the environments that `stepped`, and returns the episodes it ended."""
         self.lengths += stepped
         self._now += 1
-        self.steps += np.count_nonzero(stepped)
+        self.steps += int(np.count_nonzero(stepped))
         for group, totals in self.returns.items():
             reward = time_step.groups[group].reward
             totals += reward if time_step.lanes == 1 else reward.reshape(-1, len(totals)).sum(0)
         crashed = self._close_broken(time_step) if time_step.broken else []
-        self._note_beginnings(time_step)
+        if self._born is not None or time_step.midway is not None:
+            self._note_beginnings(time_step)
         ended = (stepped > time_step.live).nonzero()[0].tolist()
         if self._midway:
             for env in (partial := self._midway.intersection(ended)):

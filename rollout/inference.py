@@ -95,12 +95,12 @@ class PolicyRunner:
         self.explore(Exploring(Exploration("greedy")))
 
     def _uploaded(self, arrays: Any) -> Any:
-        return map_arrays(lambda array: torch.as_tensor(array).to(self._device), arrays)
+        return map_arrays(lambda array: torch.from_numpy(array).to(self._device), arrays)
 
     def explore(self, exploring: Exploring) -> None:
         exploration, steps, places, with_log_prob, _ = self._exploring = exploring
         epsilon = exploration.epsilons(steps, places).astype(np.float32).repeat(self._agents)
-        epsilon = np.resize(epsilon, (self._columns, 1))
+        epsilon = epsilon[np.arange(self._columns) % len(epsilon), None]
         how = exploration, steps, epsilon, self.noise, with_log_prob
         self._compiled = compiled_chooser(self.policy, *how)
         self.needs_torch = not (self._compiled and self._compiled.encodes)
@@ -138,7 +138,7 @@ class PolicyRunner:
 
     def _in_torch(self, inputs: Inputs) -> tuple[Choice, Any]:
         if self._device.type != "cpu":
-            inputs = self._uploaded(inputs)
+            inputs = map_arrays(lambda tensor: tensor.to(self._device), inputs)
         output = self.policy.forward(inputs)
         choice = self._select(self.policy, output)
         if self._exploring.for_update and (extras := self.policy.extras(output)):

@@ -186,5 +186,6 @@ def transitions(env, **settings):
             )
         for episode in stats.episodes:
             episodes.setdefault(episode.env, []).append((episode.length, episode.info["n"]))
-    assert steps == len(found)
+    (buffer,) = worker.gatherer.rows.buffers.values()  # a device may have stepped ahead
+    assert steps == len(found) + buffer.rows.live.sum()
     return {key: x for key, x in found.items() if key[1] < 6}, [episodes[n][:6] for n in range(3)]

@@ -58,36 +58,43 @@ class BatchedEnvs:
         return TimeStep(groups, self._state(), every, ~every, midway=self.simulator.midway())
 
     def _after(self, stepped: Stepped) -> TimeStep:
-        ended, view = ended_of(stepped), self._with_method_masks(stepped.view)
-        ends = np.flatnonzero(ended)
-        terminated = stepped.terminated.reshape(len(ended), -1) & ended[:, None]
+        ended, view, before = ended_of(stepped), self._with_method_masks(stepped.view), self.current
+        ends, live, terminated = ended.nonzero()[0].tolist(), ~ended, stepped.terminated
+        if terminated.ndim > 1:  # by agent
+            terminated = terminated.all(1)
         restarted, state = None, self._state()
-        if self.simulator.restarts and len(ends):
-            every = np.ones_like(ended)
+        if ends and self.simulator.restarts:
+            every = ended | live
             begun = self._groups(view, ended, every)
             begun = {group: step._replace(present=step.first) for group, step in begun.items()}
             restarted = TimeStep(begun, state, every, ~every)
-            groups = self._finals(begun, stepped.final, ended, terminated.all(1))
+            groups = self._finals(begun, stepped.final, ended, terminated)
             state = self._final_state(state, stepped.final, ended)
         else:
-            groups = self._groups(view, ~self.current.live, ~ended)
+            groups = self._groups(view, ~before.live, live)
         for group, spec in self.env_spec.groups.items():
-            step = groups[group]
-            own = terminated.repeat(len(spec.agents), axis=1)
-            if terminated.shape[1] > 1:
-                own = side_by_side([self._own(terminated, agent) for agent in spec.agents])
-            if step.mask is not None and len(ends):
-                step = self._with_final_masks(spec, step, own.ravel())
-            chose = self.current.groups[group].live
-            reward = self._rewards(spec, stepped.reward) * chose
-            info = self._entries(spec, stepped.entries, chose) if stepped.entries else None
-            groups[group] = step._replace(reward=reward, terminated=own.ravel(), info=info)
+            step, chose = groups[group], before.groups[group].live
+            if ends:
+                step = step._replace(terminated=self._terminated(spec, stepped, ended))
+                step = step if step.mask is None else self._with_final_masks(spec, step)
+            if stepped.entries:
+                step = step._replace(info=self._entries(spec, stepped.entries, chose))
+            np.multiply(self._rewards(spec, stepped.reward), chose, out=step.reward)
+            groups[group] = step
         info_of = stepped.info_of
-        infos = {env: numbers_in(info_of(env)) for env in ends.tolist()} if info_of else {}
-        return TimeStep(groups, state, ~ended, terminated.all(1), (), infos, restarted)
+        infos = {env: numbers_in(info_of(env)) for env in ends} if info_of else {}
+        return TimeStep(groups, state, live, terminated, (), infos, restarted)
+
+    def _terminated(self, spec: Spec, stepped: Stepped, ended: np.ndarray) -> np.ndarray:
+        """An agent's own flag counts once its copy has ended."""
+        if stepped.terminated.ndim == 1:
+            return stepped.terminated.repeat(len(spec.agents))
+        return side_by_side([self._own(stepped.terminated, a) & ended for a in spec.agents])
 
     def _state(self) -> dict[str, np.ndarray]:
-        state = snapshot(self.simulator.state()) if self.env_spec.state else None
+        if not self.env_spec.state:
+            return {}
+        state = snapshot(self.simulator.state())
         return {p.name: p.encode_batch(state, self.simulator.count) for p in self.env_spec.state}
 
     def _final_state(
@@ -130,19 +137,18 @@ class BatchedEnvs:
                 part[rows] = last.obs[name][source]
             if (mask := step.mask) is not None and last.mask is not None:
                 (mask := mask.copy())[rows] = last.mask[source]
-            step = step._replace(obs=obs, mask=mask, first=np.zeros_like(rows), live=~rows)
-            step = step._replace(present=None)
+            step = GroupStep(obs, mask, rows & False, ~rows, step.reward.copy(), step.terminated)
             if not is_whole(final, self.env_spec) and truncated.any():
                 step = step._replace(unobserved=truncated.repeat(len(rows) // len(truncated)))
             groups[group] = step
         return groups
 
-    def _with_final_masks(self, spec: Spec, step: GroupStep, terminated: np.ndarray) -> GroupStep:
+    def _with_final_masks(self, spec: Spec, step: GroupStep) -> GroupStep:
         """Where no mask is needed or known, one that allows everything keeps the losses finite."""
         assert step.mask is not None
         has_choice = np.logical_or.reduceat(step.mask, spec.branch_starts, axis=1).all(1)
-        unmasked = ~(has_choice | terminated)
-        step.mask[terminated | unmasked] = True
+        unmasked = ~(has_choice | step.terminated)
+        step.mask[step.terminated | unmasked] = True
         if not unmasked.any():
             return step
         if self.pool.needs_final_masks:
@@ -159,20 +165,24 @@ class BatchedEnvs:
         """With no reward, and nobody terminated."""
         groups = {}
         for group, spec in self.env_spec.groups.items():
-            count, seen = len(spec.agents), [self._own(view.obs, agent) for agent in spec.agents]
-            obs, masks = [], []
-            for agent, own in zip(spec.agents, seen, strict=True):
-                try:
-                    obs.append(spec.encode_batch(own, len(live), agent))
-                    masks.append(self._mask(spec, own, self._own(view.mask, agent), live))
-                except BadValue as error:
-                    raise RunError(blamed(self.pool.name, [agent], error)) from None
-            parts = {name: side_by_side([one[name] for one in obs]) for name in obs[0]}
-            mask, rows = side_by_side(masks) if spec.mask else None, len(live) * count
-            nothing = np.zeros(rows, np.float32), np.zeros(rows, bool)
-            flags = first.repeat(count), live.repeat(count)
-            groups[group] = GroupStep(parts, mask, *flags, *nothing, None, _Given(seen))
+            own = [self._seen_by(agent, spec, view, live) for agent in spec.agents]
+            (_, obs, mask), begins, chooses, count = own[0], first, live, len(own)
+            if count > 1:
+                obs = {name: side_by_side([one[1][name] for one in own]) for name in obs}
+                mask = side_by_side([one[2] for one in own]) if spec.mask else None
+                begins, chooses = first.repeat(count), live.repeat(count)
+            nothing = np.zeros(len(begins), np.float32), np.zeros(len(begins), bool)
+            groups[group] = GroupStep(obs, mask, begins, chooses, *nothing, None, _Given(own))
         return groups
+
+    def _seen_by(self, agent: Any, spec: Spec, view: View, live: np.ndarray) -> tuple[Any, ...]:
+        """One agent's observations as they were given, the same by part, and its masks."""
+        given, mask = view[:2] if agent is None else (self._own(x, agent) for x in view[:2])
+        try:
+            obs = spec.encode_batch(given, len(live), agent)
+            return given, obs, self._mask(spec, given, mask, live)
+        except BadValue as error:
+            raise RunError(blamed(self.pool.name, [agent], error)) from None
 
     def _own(self, values: Any, agent: Any) -> Any:
         return own_values(values, agent, lambda: agent_order(self.env_spec, self.simulator))
@@ -200,7 +210,7 @@ class BatchedEnvs:
     def _rewards(self, spec: Spec, rewards: Any) -> np.ndarray:
         count, found = self.simulator.count, []
         if is_shared(rewards, count):
-            return finite_rewards(rewards).repeat(len(spec.agents))
+            return side_by_side([finite_rewards(rewards)] * len(spec.agents))
         for agent in spec.agents:
             if np.shape(own := self._own(rewards, agent))[:1] != (count,):
                 raise BadValue(0, f"the rewards are not one for each of {count} environments")
@@ -216,7 +226,7 @@ class _Given:
 
     def __getitem__(self, row: int) -> Any:
         env, agent = divmod(row, len(self._by_agent))
-        return take(self._by_agent[agent], env)
+        return take(self._by_agent[agent][0], env)
 
 
 def is_whole(final: View | None, env_spec: EnvSpec) -> bool:
@@ -268,6 +278,9 @@ def agent_order(env_spec: EnvSpec, simulator: Simulator) -> list[Any]:
 
 
 def joint_action(env_spec: EnvSpec, actions: Actions, decode: Decode = Control.decode_batch) -> Any:
+    if env_spec.kind == "single":
+        ((group, spec),) = env_spec.groups.items()
+        return spec.decode_batch(*actions[group][:2], decode)
     by_agent = {}
     for group, spec in env_spec.groups.items():
         continuous, discrete, *_ = actions[group]
@@ -276,4 +289,4 @@ def joint_action(env_spec: EnvSpec, actions: Actions, decode: Decode = Control.d
             by_agent[agent] = spec.decode_batch(continuous[rows], discrete[rows], decode)
     if env_spec.kind == "tuple":
         return tuple(by_agent[agent] for agent in sorted(by_agent))
-    return by_agent[None] if env_spec.kind == "single" else by_agent
+    return by_agent

@@ -82,6 +82,8 @@ def read_flags(name: str, value: Any, count: int) -> list[bool]:
 
 def read_flag_array(name: str, value: Any, count: int) -> np.ndarray:
     """A batched simulator's flags: `[count]`, or `[count, A]` if each agent has its own."""
+    if type(value) is np.ndarray and value.dtype.kind == "b" and value.shape == (count,):
+        return value.copy()
     value = snapshot(value)
     if isinstance(value, dict):
         value = list(value.values())

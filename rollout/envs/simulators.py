@@ -17,7 +17,7 @@ from policies.errors import UsageError
 from policies.parts import BadValue, snapshot
 from policies.roles import Roles
 from policies.spec import MASK_KEY, EnvSpec
-from rollout.arrays import where
+from rollout.arrays import library, where
 from rollout.envs.entries import state_method
 from rollout.envs.returned import (
     FINAL_KEYS,
@@ -441,6 +441,9 @@ def simulator_of(env: Any) -> Simulator:
 
 def ended_of(stepped: Stepped | RawStep) -> Any:
     """`[B]`. A copy ends when all its agents have."""
+    terminated, truncated = stepped.terminated, stepped.truncated
+    if terminated.ndim == truncated.ndim == 1:
+        return library(terminated).logical_or(terminated, truncated)
     terminated, truncated = (flags.reshape(len(flags), -1) != 0 for flags in stepped[2:4])
     return (terminated | truncated).all(1)
 

@@ -68,7 +68,8 @@ def test_every_step_that_is_learned_from_has_its_true_successor(final, path):
     time = batch.obs["observation['critic']"][..., 0]
     assert (time[1:][batch.live] == time[:-1][batch.live] + 1).all()
     assert set(time[:-1][batch.live]) == set(range(5 if final else 4))
-    assert not batch.terminated.any() and stats.steps == 3 * 7
+    # On a device, the step beyond `unroll` rows counts now, and opens the next rollout.
+    assert not batch.terminated.any() and stats.steps == 3 * (8 if worker.on_device else 7)
 
 
 @pytest.mark.parametrize(
