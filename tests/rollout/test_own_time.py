@@ -24,7 +24,8 @@ SIGN = spaces.Box(-1, 1, (2,))
 class Timetable(ParallelEnv):
     """`fast` chooses at every step, and `slow` at every third. Both are paid the time at each step.
 
-    `listing` says whether `agents` has those that wait. With `flags` off, `slow` is not told the end.
+    `listing` says whether `agents` has those that wait. Without `flags`, `slow` is not told the
+    end.
     """
 
     possible_agents = ("fast", "slow")
