@@ -41,7 +41,7 @@ class VectorEncoder(nn.Module):
         self._arrays: list[np.ndarray] = []
 
     def only_acts(self) -> None:
-        """From now on no gradient is taken, and the statistics change only in place."""
+        """From now on a kernel normalises, with no gradient. Statistics change only in place."""
         if not self.normalizer.wide:
             self._arrays = [tensor.numpy() for tensor in self.normalizer.acting_tensors()]
 
@@ -49,9 +49,8 @@ class VectorEncoder(nn.Module):
         if not self._arrays:
             return self.normalizer.forward(x)
         scale, center, limit = self._arrays
-        normalized = (x.numpy() - center) * scale
-        if np.count_nonzero(np.abs(normalized) > limit):
-            return self.normalizer.forward(x)
+        rows, normalized = compiled.as_array(x), compiled.empty(*x.shape)
+        compiled.kernels.normalize(rows, scale, center, limit, self.normalizer.squashes, normalized)
         return torch.from_numpy(normalized)
 
     def observe(self, x: Tensor, counts: Tensor) -> None:
@@ -141,9 +140,7 @@ class ImageEncoder(nn.Module):
         return nn.functional.pad(x, self.padding) if any(self.padding) else x
 
     def _normalized(self, x: Tensor) -> Tensor:
-        scale, center, limit = (t[:, None, None] for t in self.normalizer.acting_tensors())
-        x = x.to(scale.dtype, copy=True).sub_(center).mul_(scale)
-        return self.normalizer.limited(x, limit)
+        return self.normalizer.forward(x, by_channel=True)
 
     def features(self, x: Tensor) -> Tensor:
         if len(self.layers) == 1:

@@ -123,11 +123,18 @@ class ObservationNormalizer(Normalizer):
     def acting_tensors(self) -> list[Tensor]:
         return [self.scale, self.center, self.limit, *([self.remainders] if self.wide else [])]
 
-    def forward(self, x: Tensor) -> Tensor:
-        if not self.wide:
-            return self.limited(super().forward(x), self.limit)
-        centered = x.double() - self.center - self.remainders[0] - self.remainders[1]
-        return self.limited(centered.float() * self.scale, self.limit)
+    def forward(self, x: Tensor, by_channel: bool = False) -> Tensor:
+        """`x` is `[..., size]`, or with `by_channel` it is images `[N, size, H, W]`."""
+        scale, center, limit = self.scale, self.center, self.limit
+        if by_channel:
+            scale, center, limit = (tensor[:, None, None] for tensor in (scale, center, limit))
+        if self.wide:
+            centered = (x.double() - center - self.remainders[0] - self.remainders[1]).float()
+        elif x.dtype == center.dtype:
+            centered = x - center
+        else:  # converting makes a copy, which can be changed in place
+            centered = x.to(center.dtype).sub_(center)
+        return self.limited(centered.mul_(scale), limit)
 
     def limited(self, x: Tensor, limit: Tensor) -> Tensor:
         """`x` is standardised, and `limit` is ours in a shape that fits it."""

@@ -111,19 +111,15 @@ def test_only_large_numbers_are_kept_wide_and_merged_ones_are_refused():
 
 
 @pytest.mark.parametrize("legacy", [False, True])
-def test_tails_are_squashed_alike_in_torch_numpy_and_c(legacy):
+def test_tails_are_squashed_alike_in_torch_and_c(legacy):
     encoder = VectorEncoder(replace(Part("x", (), "vector", (5,), "float32"), legacy=legacy))
     encoder.normalizer.scale.fill_(10)
     x = np.float32([[0.3, 1, math.e, -(math.e**2), 3e38]])
     wanted = [[3, 10, 10, -10, 10]] if legacy else [[3, 10, 20, -30, 897.228]]
     np.testing.assert_allclose(encoder(torch.from_numpy(x)), wanted, 1e-5)
-    encoder.only_acts()
-    with np.errstate(over="ignore"):
+    if not compiled.obstacle():
+        encoder.only_acts()
         np.testing.assert_allclose(encoder(torch.from_numpy(x)), wanted, 1e-5)
-    if compiled.kernels:
-        statistics = [tensor.numpy() for tensor in encoder.normalizer.acting_tensors()]
-        compiled.kernels.normalize(x, *statistics, not legacy, found := np.empty_like(x))
-        np.testing.assert_allclose(found, wanted, 1e-5)
 
 
 def worded(words):
