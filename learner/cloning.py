@@ -1,13 +1,12 @@
 """The cloning loss: the likelihood of the demonstrated actions. Any algorithm can add it."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from learner.algorithms.base import Samples
-from learner.demos import DemoSampler
+from learner.replay.dataset import Dataset
 from policies.model import Model
 from policies.policy import Inputs, Output, Policy
 
@@ -39,38 +38,33 @@ class CloningConfig:
     """`weight` falls to nothing over `steps`, or with None stays."""
 
     minibatch: int
-    sequence: int
     weight: float = 1.0
     steps: int | None = None
 
 
 class Cloning:
     def __init__(
-        self,
-        model: Model,
-        demos: Mapping[str, DemoSampler],
-        config: CloningConfig,
-        held_out: Mapping[str, DemoSampler],
+        self, model: Model, data: Dataset, config: CloningConfig, held_out: Dataset | None
     ) -> None:
-        self.model, self.config, self.held_out = model, config, held_out
-        self.demos = dict(demos)
+        self.model, self.data, self.config, self.held_out = model, data, config, held_out
 
     def weight(self, steps: int) -> float:
         return self.config.weight * max(1 - steps / (self.config.steps or float("inf")), 0)
 
     def release_held_out(self) -> None:
         """From now on, those episodes are learned from too."""
-        self.demos |= {g: self.demos[g].joined(d) for g, d in self.held_out.items()}
-        self.held_out = {}
+        if self.held_out:
+            self.data.extend(self.held_out)
+            self.held_out = None
 
-    def draw(self, held_out: bool = False) -> dict[str, Samples]:
-        """A minibatch of demonstrations: single rows, or with memory sequences."""
-        size, length, minibatch = self.config.minibatch, self.config.sequence, {}
-        for group, demos in (self.held_out if held_out else self.demos).items():
+    def draw(self, data: Dataset | None = None) -> dict[str, Samples]:
+        """Single steps, or with memory sequences, of `data` or else of the demonstrations."""
+        data, size, minibatch = data or self.data, self.config.minibatch, {}
+        for group in data.demos:
             if memory_size := self.model.policies[group].memory_size:
-                inputs, shown = demos.windows(max(size // length, 1), length, memory_size)
+                inputs, shown = data.sequences(group, max(size // data.window, 1), memory_size)
             else:
-                shown = demos.rows(size)
+                shown = data.steps(group, size)
                 inputs = Inputs(shown.obs, shown.mask)
             minibatch[group] = Samples(inputs, shown.continuous, shown.discrete, shown.live)
         return minibatch

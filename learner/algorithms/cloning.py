@@ -27,8 +27,9 @@ class BehavioralCloning(Update):
         super().__init__(context)
         self.cloning, self.updates_per_step, self.pending = context.cloning, updates_per_step, 0.0
         # These are the only data that it will learn from.
-        for group, demos in [*self.cloning.demos.items(), *self.cloning.held_out.items()]:
-            self.model.policies[group].encoder.observe(demos.all.obs, demos.all.live)
+        for data in filter(None, (self.cloning.data, self.cloning.held_out)):
+            for group, demos in data.tensors.items():
+                self.model.policies[group].encoder.observe(demos.obs, demos.live)
 
     def update(self, train_batch: TrainBatch) -> None:
         if self.run_progress >= HELD_OUT_UNTIL:
@@ -37,7 +38,7 @@ class BehavioralCloning(Update):
         for _ in range(int(count)):
             self.learn(self.cloning.draw())
             if self.cloning.held_out and self.updates % HELD_OUT_EVERY == 0:
-                self.report_held_out(self.cloning.draw(held_out=True))
+                self.report_held_out(self.cloning.draw(self.cloning.held_out))
             self.updates += 1
 
     def loss(self, group: str, samples: Samples) -> tuple[Tensor, Stats]:

@@ -1,17 +1,23 @@
-"""Logged episodes, drawn in the form in which the replay gives its own."""
+"""Logged episodes, drawn as the replay gives its own, or as steps to imitate."""
+
+import warnings
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from policies.config import ModelConfig
+from policies.policy import Inputs
 from policies.spec import AGENT_PART, CLOCK_PART, EnvSpec
-from rollout.batch import Batch, Demos, MultiAgentBatch, leaves, map_arrays
+from rollout.batch import Array, Batch, Demos, MultiAgentBatch, leaves, map_arrays
 
 
 class Dataset:
     """A draw has `window` steps. With memory it begins blank, and `burn_in` of them only warm it.
 
-    Agents are drawn apart from each other, so the steps side by side are not those of one moment.
+    `draw` is for learning values, and takes only steps whose outcome is known. `steps` and
+    `sequences` are for imitation, and take any. They are called within a gradient step, so they
+    draw on `device` with torch's generator. All draw with replacement, so a small set serves too.
     """
 
     def __init__(
@@ -19,11 +25,13 @@ class Dataset:
         demos: dict[str, Demos],
         env_spec: EnvSpec,
         config: ModelConfig,
-        window: int,
-        burn_in: int,
-        seed: int,
+        *,
+        window: int = 1,
+        burn_in: int = 0,
+        seed: int = 0,
+        device: torch.device | str = "cpu",
     ) -> None:
-        self.config, self.window, self.burn_in = config, window, burn_in
+        self.config, self.window, self.burn_in, self.device = config, window, burn_in, device
         self.with_clock = config.clock
         self._agents = {group: len(env_spec.groups[group].agents) for group in demos}
         self.row_bytes = sum(
@@ -39,17 +47,53 @@ class Dataset:
         self._use(map_arrays(lambda *arrays: np.concatenate(arrays), self.demos, other.demos))
 
     def _use(self, demos: dict[str, Demos]) -> None:
-        self.demos = demos
+        self.demos, self.tensors = demos, map_arrays(self._as_tensor, demos)
         self._firsts = {group: np.flatnonzero(own.first) for group, own in demos.items()}
-        self._steps = {g: _steps_by_agent(own, self._agents[g]) for g, own in demos.items()}
+        self._followed = {g: _followed_by_agent(own, self._agents[g]) for g, own in demos.items()}
+        self._live = {g: self._as_tensor(np.flatnonzero(own.live)) for g, own in demos.items()}
+
+    def _as_tensor(self, array: np.ndarray) -> Tensor:
+        """On a CPU it shares the array's memory, which may be read-only."""
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+            return torch.from_numpy(np.ascontiguousarray(array)).to(self.device)
+
+    def steps(self, group: str, count: int) -> Demos:
+        """Single steps, `[count, ...]`."""
+        return self._at(group, self._live_rows(group, count))
+
+    def sequences(self, group: str, count: int, memory_size: int) -> tuple[Inputs, Demos]:
+        """`count` windows as `[window * count, ...]`, and the policy's inputs for them."""
+        own, row = self.tensors[group], torch.arange(self.window, device=self.device).unsqueeze(1)
+        index = (self._live_rows(group, count) - self.burn_in + row).flatten()
+        shown, before = self._at(group, index % len(own.live)), (index - 1) % len(own.live)
+        previous = own.continuous[before], own.discrete[before]
+        memory = shown.continuous.new_zeros(count, memory_size)
+        inputs = Inputs(shown.obs, shown.mask, shown.first, *previous, memory)
+        warm = self._is_warm(row, shown.first.view(self.window, count))
+        return inputs, shown._replace(live=shown.live & warm.flatten())
+
+    def _live_rows(self, group: str, count: int) -> Tensor:
+        rows = self._live[group]
+        return rows[torch.randint(len(rows), (count,), device=self.device)]
+
+    def _at(self, group: str, index: Tensor) -> Demos:
+        return map_arrays(lambda tensor: tensor.index_select(0, index), self.tensors[group])
+
+    def _is_warm(self, row: Array, first: Array) -> Array:
+        """A window's row counts after the burn-in, or once an episode has begun inside it."""
+        return (row >= self.burn_in) | (first.cumsum(0) > 0)
 
     def draw(self, count: int) -> MultiAgentBatch:
-        """`[window(+1), count, A, ...]`, on the CPU."""
+        """`[window(+1), count, A, ...]`, on the CPU.
+
+        Agents are drawn apart from each other, so steps side by side are not those of one moment.
+        """
         groups = {group: self._batch(group, count) for group in self.demos}
         live = np.any([batch.live.any(2) for batch in groups.values()], axis=0)
         return map_arrays(torch.from_numpy, MultiAgentBatch(groups, {}, live, np.zeros_like(live)))
 
-    def rewards(self, group: str, count: int, length: int) -> tuple[torch.Tensor, ...]:
+    def rewards(self, group: str, count: int, length: int) -> tuple[Tensor, ...]:
         """`terminated`, `live` and `reward` of `count` stretches, `[length, count, 1]`."""
         own = self.demos[group]
         rows = self._rng.integers(len(own.live), size=(count, 1)) + np.arange(length)[:, None, None]
@@ -62,7 +106,7 @@ class Dataset:
             steps[self._rng.integers(len(steps), size=count)]
             if len(steps)
             else np.zeros(count, int)
-            for steps in self._steps[group]
+            for steps in self._followed[group]
         ]
         row = np.arange(self.window + 1)[:, None, None]
         seen = (np.stack(drawn, axis=1) - self.burn_in + row) % len(own.live)
@@ -76,7 +120,7 @@ class Dataset:
         if len(drawn) > 1:  # the next episode may be another agent's
             live &= own.obs[AGENT_PART][acted, 0] == np.arange(len(drawn))
         if self.burn_in:
-            live &= (row[:-1] >= self.burn_in) | np.logical_or.accumulate(first[:-1])
+            live &= self._is_warm(row[:-1], first[:-1])
         previous = [array[before] for array in (own.continuous, own.discrete)]
         return Batch(
             obs=obs,
@@ -94,6 +138,6 @@ class Dataset:
         )
 
 
-def _steps_by_agent(demos: Demos, agents: int) -> list[np.ndarray]:
+def _followed_by_agent(demos: Demos, agents: int) -> list[np.ndarray]:
     owner = demos.obs[AGENT_PART][:, 0] if agents > 1 else 0
     return [np.flatnonzero(demos.followed & (owner == agent)) for agent in range(agents)]

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import softplus
 
-from learner.demos import DemoSampler
 from learner.inputs import batch_mean, mean_where
+from learner.replay.dataset import Dataset
 from learner.rewards.signal import RewardSignal, Transitions, action_size, action_vector
 from policies.networks.layers import initialized
 from policies.networks.mlp import MLP
@@ -45,13 +45,14 @@ class Gail(RewardSignal):
     multiplier: Tensor
     own_ends: Tensor
 
-    def __init__(self, spec: Spec, demos: DemoSampler, config: GailConfig) -> None:
+    def __init__(self, spec: Spec, data: Dataset, group: str, config: GailConfig) -> None:
         super().__init__(spec)
-        self.demos, self.config, self.read = demos, config, self.encoder()
+        self.data, self.group, self.config, self.read = data, group, config, self.encoder()
         size = self.read.size + action_size(spec) * config.actions
         outputs = 2 * BOTTLENECK if config.vail else 1
         self.tower = MLP(size, config.hidden, outputs, "tanh", gain=0.1)
-        self.shown_ends = mean_where(demos.all.live, demos.all.terminated.float())
+        shown = data.tensors[group]
+        self.shown_ends = mean_where(shown.live, shown.terminated.float())
         self.register_buffer("own_ends", self.shown_ends.clone())
         if config.vail:
             self.judge = initialized(nn.Linear(BOTTLENECK, 1), gain=1.0)
@@ -73,7 +74,7 @@ class Gail(RewardSignal):
     def losses(self, steps: Transitions) -> dict[str, Tensor]:
         change = batch_mean(steps.live, steps.terminated.float() - self.own_ends)
         self.own_ends.add_(change, alpha=1 / ENDS_REMEMBERED)
-        shown = self.demos.rows(len(steps.live))
+        shown = self.data.steps(self.group, len(steps.live))
         own = self._inputs(steps.obs, steps.continuous, steps.discrete)
         expert = self._inputs(shown.obs, shown.continuous, shown.discrete)
         logit, kl = self._logit([torch.cat(pair) for pair in zip(own, expert, strict=True)], True)

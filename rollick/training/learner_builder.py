@@ -13,7 +13,6 @@ import torch
 
 from learner.algorithms.base import Context, Loss, Update
 from learner.cloning import Cloning, CloningConfig
-from learner.demos import DemoSampler
 from learner.device.choice import choose_device
 from learner.device.cuda_graphs import CudaRecorder
 from learner.learner import Learner, LearnerConfig
@@ -48,6 +47,7 @@ from rollick.runtime import capacity
 from rollick.system.process import cores
 from rollick.training.builder import Builder
 from rollick.training.learner_inputs import LearnerInputs
+from rollout.batch import Demos
 
 NEVER = 10**15
 LARGE_MINIBATCH = 512
@@ -231,29 +231,33 @@ def _dataset(builder: Builder, inputs: LearnerInputs, section: str, rank: int) -
     if section not in inputs.demos or not isinstance(settings, OffPolicySettings):
         return None
     window = settings.burn_in + settings.unroll if config.remembered else settings.n_step
-    sizes = window, settings.burn_in
-    return Dataset(inputs.demos[section], builder.env_spec, config, *sizes, _seed_of(rank))
+    return Dataset(
+        inputs.demos[section],
+        builder.env_spec,
+        config,
+        window=window,
+        burn_in=settings.burn_in,
+        seed=_seed_of(rank),
+    )
 
 
 def _cloning(builder: Builder, inputs: LearnerInputs, model: Model) -> Cloning | None:
     if "bc" not in inputs.demos:
         return None
-    settings = builder.settings
-    config = CloningConfig(settings.minibatch, settings.bc.sequence)
+    settings, bc = builder.settings, builder.settings.bc
+    config, held_out = CloningConfig(settings.minibatch), None
     if isinstance(settings, RewardedSettings):
-        bc = settings.bc
-        config = CloningConfig(
-            math.ceil(bc.minibatch / settings.learners), bc.sequence, bc.weight, bc.steps
-        )
-    shown, held_out = (
-        {group: _sampler(inputs, model, section, group) for group in inputs.demos.get(section, ())}
-        for section in ("bc", "held_out" if isinstance(settings, BcSettings) else "")
+        config = CloningConfig(math.ceil(bc.minibatch / settings.learners), bc.weight, bc.steps)
+    if isinstance(settings, BcSettings) and "held_out" in inputs.demos:
+        held_out = _to_imitate(inputs.demos["held_out"], model, bc.sequence)
+    return Cloning(model, _to_imitate(inputs.demos["bc"], model, bc.sequence), config, held_out)
+
+
+def _to_imitate(demos: dict[str, Demos], model: Model, window: int = 1) -> Dataset:
+    device = next(model.parameters()).device
+    return Dataset(
+        demos, model.env_spec, model.config, window=window, burn_in=window // 2, device=device
     )
-    return Cloning(model, shown, config, held_out)
-
-
-def _sampler(inputs: LearnerInputs, model: Model, section: str, group: str) -> DemoSampler:
-    return DemoSampler(inputs.demos[section][group], next(model.parameters()).device)
 
 
 def _streams(builder: Builder, inputs: LearnerInputs, model: Model) -> list[Stream]:
@@ -265,7 +269,8 @@ def _streams(builder: Builder, inputs: LearnerInputs, model: Model) -> list[Stre
         spec = builder.env_spec.groups[group]
         if isinstance(own, GailSettings):
             config = GailConfig(own.hidden, own.actions, own.vail, own.form, own.penalty, gamma)
-            return Gail(spec, _sampler(inputs, model, "gail", group), config)
+            shown = _to_imitate({group: inputs.demos["gail"][group]}, model)
+            return Gail(spec, shown, group, config)
         if isinstance(own, NoveltySettings):
             return (Rnd if name == "rnd" else Curiosity)(spec, own.hidden)
         make, args = inputs.signals[name]

@@ -286,11 +286,11 @@ def test_a_minari_dataset_reads_as_the_same_episodes_from_the_writer(name, tmp_p
             writer.add_episode(observations, actions, rewards=rewards, terminated=terminated)
     env.create_dataset("mine-v0")
     ours, *theirs = (
-        rollick.build("bc", name, {"bc.demos": str(demos)})[1].update.cloning.demos["group_0"]
+        rollick.build("bc", name, {"bc.demos": str(demos)})[1].update.cloning.data.demos
         for demos in (tmp_path / "demos", "minari:mine-v0", tmp_path / "mine-v0")
     )
-    for sampler in theirs:
-        assert_same(ours.all, sampler.all)
+    for demos in theirs:
+        assert_same(ours, demos)
     with pytest.raises(UsageError, match="no whole Minari dataset on this machine"):
         rollick.build("bc", name, {"bc.demos": "minari:other-v0"})
 
