@@ -11,7 +11,6 @@ from policies.errors import UsageError
 from policies.spec import EnvSpec
 from rollick.config.released import with_released_behaviour
 from rollick.store import msgpack_files
-from rollick.system.paths import CONFIG as CONFIG
 
 VERSION = 3
 REPLAY_VERSION = 2

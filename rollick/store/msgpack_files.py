@@ -11,7 +11,6 @@ from typing import Any, BinaryIO
 
 from policies.errors import RunError, UsageError
 from rollick.store import records
-from rollick.store.records import ARRAY as ARRAY
 
 
 class Damaged(UsageError):

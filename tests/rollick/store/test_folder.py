@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import rollick
 from rollick import UsageError
-from rollick.store import checkpoints, msgpack_files
+from rollick.store import checkpoints, msgpack_files, records
 from rollick.store import folder as run_folder
 from tests.envs import Strict
 from tests.helpers import ENVS, assert_same, metrics, small
@@ -161,7 +161,7 @@ def test_an_unknown_format_version_is_refused(tmp_path):
 
 
 def test_an_array_of_objects_is_never_read(tmp_path):
-    pointer = msgpack.ExtType(msgpack_files.ARRAY, msgpack.packb(["|O", [1], b"\1" * 8]))
+    pointer = msgpack.ExtType(records.ARRAY, msgpack.packb(["|O", [1], b"\1" * 8]))
     msgpack_files.save(tmp_path / "file", "checkpoint", 1, {"settings": pointer})
     with pytest.raises(UsageError, match="is damaged"):
         rollick.load(tmp_path / "file")
