@@ -1,6 +1,7 @@
-"""Gives a command a local path for a run or a file, which the user may have named by a URL.
+"""Runs, files and folders, which the user may have named by a path or by a URL.
 
-A URL gets a temporary copy. Errors and the log name the URL, not the copy.
+`Folder` reads and writes single files in either. Where a command needs a local path, a URL gets a
+temporary copy. Errors and the log then name the URL, not the copy.
 """
 
 import logging
@@ -9,12 +10,16 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 from policies.errors import RunError, UsageError
 from rollick.store import checkpoints, msgpack_files, pieces
+from rollick.store.folder import already_there, locked
+from rollick.store.lease import Lease
 from rollick.store.object_store import Absent, Busy, StoredFolder, StoreError, Url, parse_url
+from rollick.store.uploads import Uploader, retrying
 from rollick.system import paths
 from rollick.system.paths import Place
 
@@ -26,49 +31,113 @@ DOWNLOADS_AT_ONCE = 8
 log = logging.getLogger("rollick")
 
 
+class Folder:
+    """A folder on a disk or in an object store. Names are relative to it."""
+
+    def __init__(self, place: Path | Url) -> None:
+        self.out, self.url = str(place), place if isinstance(place, Url) else None
+
+    @cached_property
+    def _store(self) -> StoredFolder | None:
+        return StoredFolder(self.url) if self.url else None
+
+    def place(self, name: str) -> str:
+        return f"{self.out}/{name}"
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps other processes from writing here."""
+        if not self._store:
+            if Path(self.out).is_file():
+                raise UsageError(f"{self.out} is a file. --out must be a folder.")
+            with locked(Path(self.out)):
+                yield
+            return
+        lease = Lease(self._store)
+        try:
+            yield
+        finally:
+            lease.release()
+
+    def names(self, folder: str) -> list[str]:
+        """The files in `folder`, with `folder` before each."""
+        if self._store:
+            return self._store.names(folder)
+        return [f"{folder}/{one.name}" for one in Path(self.out, folder).glob("*") if one.is_file()]
+
+    def has(self, name: str) -> bool:
+        """For a name in this folder itself, and not in one below it."""
+        return name in self._store.names() if self._store else Path(self.out, name).exists()
+
+    def read(self, name: str) -> bytes | None:
+        with suppress(Absent, FileNotFoundError):
+            return self._store.read(name)[0] if self._store else Path(self.out, name).read_bytes()
+        return None
+
+    def write(self, name: str, content: bytes) -> None:
+        """Whatever happens, the file is afterwards either whole and new, or as it was."""
+        if self._store:
+            self._store.write(name, content)
+        else:
+            Path(self.out, name).parent.mkdir(parents=True, exist_ok=True)
+            msgpack_files.write_atomically(Path(self.out, name), content)
+
+    def delete(self, name: str) -> None:
+        if self._store:
+            self._store.delete(name)
+        else:
+            Path(self.out, name).unlink(missing_ok=True)
+
+    def refuse_unwritable(self, name: str) -> None:
+        if not self._store:
+            return msgpack_files.refuse_unwritable(Path(self.out, name))
+        if not name:
+            raise UsageError(f"{self.out} is a bucket. Name a file in it.")
+        self._store.write(trial := f"{name}.partial", b"")
+        self._store.delete(trial)
+
+
 def persistent_path(place: PathLike) -> str:
     """The form to store of something that exists."""
     return str(parse_url(place) or paths.persistent_path(paths.existing(place)))
 
 
-@contextmanager
-def file_to_read(place: PathLike) -> Iterator[Path]:
-    if not (url := parse_url(place)):
-        yield paths.existing(place)
-        return
-    with _copy(url) as path:
+def file_to_read(place: PathLike) -> AbstractContextManager[Path]:
+    def fetch(url: Url, path: Path) -> None:
         if not _fetch_file(url, path):
             raise UsageError(f"There is no file {url}. Check its name.")
-        yield path
+
+    return _to_read(place, fetch)
 
 
-@contextmanager
-def run_to_read(place: PathLike) -> Iterator[Path]:
+def run_to_read(place: PathLike) -> AbstractContextManager[Path]:
     """A run's settings and policies, or one checkpoint file."""
-    if not (url := parse_url(place)):
-        yield paths.existing(place)
-        return
-    with _copy(url) as path:
+
+    def fetch(url: Url, path: Path) -> None:
         if not (url.suffix == ".msgpack" and _fetch_file(url, path)):
             folder = StoredFolder(url)
             _fetch(folder, path, lambda: list(filter(_plays, _run_files(folder))))
-        yield path
+
+    return _to_read(place, fetch)
+
+
+def metrics_to_read(place: PathLike) -> AbstractContextManager[Path]:
+    """The settings and metrics of a run, or of all the runs below a folder."""
+
+    def fetch(url: Url, path: Path) -> None:
+        folder = StoredFolder(url)
+        _fetch(folder, path, lambda: list(filter(_plots, folder.names(recursive=True))))
+
+    return _to_read(place, fetch)
 
 
 @contextmanager
-def metrics_to_read(place: PathLike) -> Iterator[Path]:
-    """The settings and metrics of a run, or of all the runs below a folder."""
+def _to_read(place: PathLike, fetch: Callable[[Url, Path], None]) -> Iterator[Path]:
     if not (url := parse_url(place)):
         yield paths.existing(place)
         return
-
-    def is_wanted(file: str) -> bool:
-        name = PurePosixPath(file).name
-        return name in (paths.CONFIG, paths.CONFIG_BESIDE_USERS) or pieces.is_of_metrics(name)
-
     with _copy(url) as path:
-        folder = StoredFolder(url)
-        _fetch(folder, path, lambda: list(filter(is_wanted, folder.names(recursive=True))))
+        fetch(url, path)
         yield path
 
 
@@ -81,10 +150,6 @@ def run_to_write(place: PathLike, exists: bool | None) -> Iterator[Place]:
     if not (url := parse_url(place)):
         yield Place(paths.existing(place) if exists else paths.output(place))
         return
-    from rollick.store.folder import already_there
-    from rollick.store.lease import Lease
-    from rollick.store.uploads import Uploader, retrying
-
     folder = retrying(lambda: StoredFolder(url), after=Busy)
     found = retrying(lambda: _run_files(folder), after=Busy)
     if exists and not found:
@@ -109,11 +174,12 @@ def run_to_write(place: PathLike, exists: bool | None) -> Iterator[Place]:
 def new_file(place: PathLike) -> Iterator[Path]:
     """A file that must not exist yet. A URL gets whatever was written, also after an error."""
     target = parse_url(place) or paths.output(place)
-    refuse_existing(target)
+    if Folder(target.parent).has(target.name):
+        raise UsageError(f"{target} exists already. Choose another name, or delete it first.")
+    refuse_unwritable(target)
     if isinstance(target, Path):
         yield target
         return
-    from rollick.store.uploads import retrying
 
     def upload() -> None:
         with path.open("rb") as file:
@@ -129,33 +195,13 @@ def new_file(place: PathLike) -> Iterator[Path]:
                     retrying(upload)
 
 
-def refuse_existing(target: Path | Url) -> None:
-    if isinstance(target, Path):
-        taken = target.exists()
-    else:
-        taken = target.name in StoredFolder(target.parent).names()
-    if taken:
-        raise UsageError(f"{target} exists already. Choose another name, or delete it first.")
-    refuse_unwritable(target)
-
-
 def refuse_unwritable(target: Path | Url) -> None:
     """Call before the work whose result goes to `target`."""
-    if isinstance(target, Path):
-        return msgpack_files.refuse_unwritable(target)
-    if not target.name:
-        raise UsageError(f"{target} is a bucket. Name a file in it.")
-    folder, trial = StoredFolder(target.parent), f"{target.name}.partial"
-    folder.write(trial, b"")
-    folder.delete(trial)
+    Folder(target.parent).refuse_unwritable(target.name)
 
 
 def write(target: Path | Url, content: bytes) -> None:
-    """Whatever happens, `target` is afterwards either whole and new, or as it was."""
-    if isinstance(target, Path):
-        msgpack_files.write_atomically(target, content)
-    else:
-        StoredFolder(target.parent).write(target.name, content)
+    Folder(target.parent).write(target.name, content)
 
 
 def _run_files(folder: StoredFolder) -> list[str]:
@@ -167,6 +213,11 @@ def _run_files(folder: StoredFolder) -> list[str]:
 
 def _plays(name: str) -> bool:
     return name.endswith((".yaml", ".msgpack")) and not name.endswith(checkpoints.REPLAY)
+
+
+def _plots(file: str) -> bool:
+    name = PurePosixPath(file).name
+    return name in (paths.CONFIG, paths.CONFIG_BESIDE_USERS) or pieces.is_of_metrics(name)
 
 
 def _fetch_file(url: Url, path: Path) -> bool:

@@ -33,7 +33,7 @@ def sweep(file: str, out: str, settings: dict[str, Any]) -> None:
     from rollick.sweep.running import run_sweep
     from rollick.sweep.trials import plan_sweep
 
-    folder = SweepFolder.at(out)
+    folder = SweepFolder(out)
     with naming_lines([path], settings):
         planned = plan_sweep(base, section, begun_in(folder))
     run_sweep(planned, folder, click.echo)
