@@ -1,10 +1,8 @@
 """The demonstrations file: an EnvSpec, and whole episodes of its agents as our arrays.
 
-In version 1 both are in one record. In version 2 the first record has the EnvSpec. Then come eight
-bytes with the file's size, which are zeros until its writer has finished, and then records of
-episodes. So a copy that was cut short is told from a recording that was killed.
-Version 3 adds what is known of a cut episode's end, a table's combinations of choices, and parts
-of float64.
+The first record has the EnvSpec. Then come eight bytes with the file's size, which are zeros until
+its writer has finished, and then records of episodes. So a copy that was cut short is told from a
+recording that was killed.
 """
 
 import logging
@@ -18,7 +16,7 @@ import numpy as np
 
 from policies.errors import RunError
 from policies.spec import EnvSpec, Spec
-from rollick.store import msgpack_files, records
+from rollick.store import migrations, msgpack_files, records
 
 KIND = "demonstrations"
 VERSION = 3
@@ -99,7 +97,7 @@ class Appender:
 
 def read(path: Path) -> tuple[EnvSpec, list[Track]]:
     with msgpack_files.reading(path, KIND, VERSION) as (version, data, rest):
-        episodes = data["episodes"] if version == 1 else _appended(path, rest)
+        episodes = migrations.episodes(data, version, lambda: _appended(path, rest))
     try:
         env_spec = EnvSpec.from_data(data["world"])
         tracks = [Track(**episode) for episode in episodes]

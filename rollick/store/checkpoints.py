@@ -9,8 +9,7 @@ from typing import Any
 from policies.config import ModelConfig
 from policies.errors import UsageError
 from policies.spec import EnvSpec
-from rollick.config.released import with_released_behaviour
-from rollick.store import msgpack_files
+from rollick.store import migrations, msgpack_files
 
 VERSION = 3
 REPLAY_VERSION = 2
@@ -28,9 +27,9 @@ log = logging.getLogger("rollick")
 class Checkpoint:
     """`learner` is `Learner.state()`, and `counters` are the driver's.
 
-    `code` has the source of the user's modules, and `fingerprint` stands for an
-    environment that `settings` cannot name. Version 1 has neither. `greedy` says whether the policy
-    is played by its likeliest actions or by sampling. Before version 3, all were greedy.
+    `code` has the source of the user's modules, and `fingerprint` stands for an environment that
+    `settings` cannot name. `greedy` says whether the policy is played by its likeliest actions or
+    by sampling.
     """
 
     settings: dict[str, Any]
@@ -38,8 +37,8 @@ class Checkpoint:
     model_config: ModelConfig
     learner: dict[str, Any]
     counters: dict[str, Any]
-    code: dict[str, Any] = field(default_factory=dict)
-    fingerprint: str = ""
+    code: dict[str, Any]
+    fingerprint: str
     greedy: bool = True
     # Not stored: where `settings` are those under which it plays, the ones that it was saved with.
     trained_with: dict[str, Any] = field(default_factory=dict, compare=False)
@@ -108,8 +107,8 @@ def read(path: Path) -> Checkpoint:
         data["env_spec"] = EnvSpec.from_data(data.pop("world"))
         data["model_config"] = ModelConfig.from_data(data.pop("design"))
         data["counters"] = data.pop("tally")
-        data["settings"] = with_released_behaviour(with_lists(data["settings"]), version)
-        return Checkpoint(**data)
+        data["settings"] = with_lists(data["settings"])
+        return Checkpoint(**migrations.checkpoint(data, version))
     except (TypeError, LookupError, AttributeError):
         raise msgpack_files.Damaged(
             f"{path} is damaged: parts of a checkpoint are missing."

@@ -7,6 +7,7 @@ from typing import Any
 
 from policies.errors import UsageError
 from rollick.config.files import dotted
+from rollick.store import migrations
 from rollick.sweep.folder import VERSION, SweepFolder
 from rollick.sweep.report import OUTPUTS
 from rollick.sweep.trials import Sweep, Trial, describe, plain
@@ -50,7 +51,7 @@ def claim(folder: SweepFolder, sweep: Sweep, token: str) -> dict[str, Trial]:
 def begun_in(folder: SweepFolder) -> int:
     """The version of the files with which the folder's sweep began."""
     stored = None if Path(folder.out).is_file() else folder.read_json(MANIFEST)
-    return VERSION if stored is None else stored.get("begun_in", 1)
+    return VERSION if stored is None else migrations.sweep_manifest(stored)["begun_in"]
 
 
 def is_shared(folder: SweepFolder, token: str) -> bool:
