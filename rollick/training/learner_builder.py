@@ -244,13 +244,14 @@ def _dataset(builder: Builder, inputs: LearnerInputs, section: str, rank: int) -
 def _cloning(builder: Builder, inputs: LearnerInputs, model: Model) -> Cloning | None:
     if "bc" not in inputs.demos:
         return None
-    settings, bc = builder.settings, builder.settings.bc
+    settings, sequence = builder.settings, builder.settings.bc.sequence
     config, held_out = CloningConfig(settings.minibatch), None
     if isinstance(settings, RewardedSettings):
+        bc = settings.bc
         config = CloningConfig(math.ceil(bc.minibatch / settings.learners), bc.weight, bc.steps)
     if isinstance(settings, BcSettings) and "held_out" in inputs.demos:
-        held_out = _to_imitate(inputs.demos["held_out"], model, bc.sequence)
-    return Cloning(model, _to_imitate(inputs.demos["bc"], model, bc.sequence), config, held_out)
+        held_out = _to_imitate(inputs.demos["held_out"], model, sequence)
+    return Cloning(model, _to_imitate(inputs.demos["bc"], model, sequence), config, held_out)
 
 
 def _to_imitate(demos: dict[str, Demos], model: Model, window: int = 1) -> Dataset:
