@@ -152,6 +152,14 @@ class Policy(nn.Module):
         # The head sees the present directly too, and need not wait for the core to relay it.
         return torch.cat([features, remembered], dim=1), memory
 
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return self.encoder.shapes
+
+    def normalized(self, obs: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The parts that it sees as floats, `[N, *shape]`: normalised, one-hot or embedded."""
+        return dict(zip(self.shapes, self.encoder.prepare(obs), strict=True))
+
     def heads(self, features: Tensor, mask: Tensor | None, memory: Tensor | None = None) -> Output:
         raw = self.head.forward(features)
         scores, mean, log_std = self.split(raw)

@@ -246,11 +246,12 @@ class Encoder(nn.Module):
         self.parts = nn.ModuleList([*self._by_name.values(), *self._sets.values()])
         self.parts.extend(self._boards.values())
         self.own = None  # the custom encoder, which checkpoints know by this name
+        # Of what `prepare` gives, in its order.
+        self.shapes: dict[str, tuple[int, ...]] = {k: (e.size,) for k, e in self._by_name.items()}
+        self.shapes |= {p.name: p.stored_shape for p in parts if p.kind == "image"}
+        self.shapes |= {part.name: (part.shape[0], part.shape[1] + 1) for part in sets}
         if custom:
-            shapes: dict[str, tuple[int, ...]] = {k: (e.size,) for k, e in self._by_name.items()}
-            shapes |= {p.name: p.stored_shape for p in parts if p.kind == "image"}
-            shapes |= {part.name: (part.shape[0], part.shape[1] + 1) for part in sets}
-            self.own = custom_encoder(custom, shapes)
+            self.own = custom_encoder(custom, self.shapes)
             self.size = self.own.size
 
     def forward(self, obs: Mapping[str, Tensor], mask: Tensor | None = None) -> Tensor:
@@ -273,7 +274,7 @@ class Encoder(nn.Module):
 
     def features(self, prepared: Sequence[Tensor]) -> Tensor:
         if self.own:
-            return self.own.forward(dict(zip([*self._by_name, *self._sets], prepared, strict=True)))
+            return self.own.forward(dict(zip(self.shapes, prepared, strict=True)))
         features, picked = [], None
         for (name, encoder), x in zip(self._by_name.items(), prepared, strict=False):
             if name in self._boards:
