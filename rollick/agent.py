@@ -17,8 +17,8 @@ from policies.model import Model, load_arrays, to_arrays
 from policies.parts import BadValue, follow, snapshot
 from policies.policy import Inputs, Output, Policy
 from policies.spec import AGENT_PART, CLOCK_PART, MASK_KEY, EnvSpec, Spec
+from rollick.algorithms.resolve import with_classes_of
 from rollick.code.stored_code import Code
-from rollick.config.resolve import with_classes_of
 from rollick.loading.custom_model import find_custom
 from rollick.loading.stored_run import open_run
 from rollick.output import console

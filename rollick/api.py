@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from policies.errors import UsageError
-from rollick.config import resolve
+from rollick.algorithms import resolve
 from rollick.config.schema import Settings
 from rollick.config.validation import given_settings, merge
 from rollick.loading.environments import Env, find_env

@@ -127,7 +127,7 @@ def train(
     files = [Path(config).expanduser()] if config else []
     if algo and algo.lower().endswith((".yaml", ".yml")):
         files, algo = [Path(algo).expanduser(), *files], None
-    from rollick.config import resolve
+    from rollick.algorithms import resolve
     from rollick.config.files import naming_lines, read_settings
     from rollick.config.validation import given_settings, merge
 
@@ -250,7 +250,8 @@ def check(env: str, settings: dict[str, Any]) -> None:
     --set takes env_args.NAME, wrappers and the other settings that concern the environment.
     A fault gives the exit status 1.
     """
-    from rollick.config import credentials, resolve
+    from rollick.algorithms import resolve
+    from rollick.config import credentials
     from rollick.config.validation import merge
     from rollick.loading.env_settings import choose_env
     from rollick.output import console

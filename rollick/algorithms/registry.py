@@ -6,6 +6,7 @@ from policies.config import CriticKind, HeadKind, Team
 from policies.errors import UsageError, nearest
 from rollick.algorithms import ALGORITHMS
 from rollick.algorithms.spec import Algorithm, Defaults
+from rollick.code import user_code
 from rollick.config.schema import BcSettings, OfflineSettings, OnPolicySettings, ReplaySettings
 from rollick.config.validation import BadSetting
 
@@ -48,8 +49,6 @@ def find_algorithm(given: Any) -> tuple[str, Algorithm]:
 
 
 def _name_of(algorithm: Algorithm) -> str:
-    from rollick.code import user_code
-
     for name, built_in in ALGORITHMS.items():
         if built_in is algorithm:
             return name
@@ -62,8 +61,6 @@ def _name_of(algorithm: Algorithm) -> str:
 
 
 def _users(given: str) -> tuple[str, Algorithm]:
-    from rollick.code import user_code
-
     place, _, name = given.rpartition(":")
     reference, module, _ = user_code.look_in(given)
     if not isinstance(algorithm := getattr(module, name, None), Algorithm):

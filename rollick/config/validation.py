@@ -4,13 +4,12 @@ import dataclasses
 import difflib
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
 from policies.errors import UsageError, nearest
-from rollick.algorithms import ALGORITHMS
 from rollick.config import credentials
 from rollick.config.reward_schema import RewardSettings
 from rollick.config.schema import Settings
@@ -111,7 +110,10 @@ def _written_keys(layer: Mapping[str, Any], prefix: str, depth: int) -> Iterator
             yield prefix + key
 
 
-def validate(schema: type[Settings], values: Mapping[str, Any]) -> Settings:
+def validate(
+    schema: type[Settings], values: Mapping[str, Any], others: Iterable[type[Section]] = ()
+) -> Settings:
+    """`others` are the schemas of other algorithms, whose keys are not taken for typing errors."""
     credentials.refuse_literals({"out": values.get("out")})  # which is used before any plan is made
     try:
         return schema.model_validate(values)
@@ -124,7 +126,16 @@ def validate(schema: type[Settings], values: Mapping[str, Any]) -> Settings:
     while error["type"] == "extra_forbidden" and isinstance(value, Mapping) and value:
         inner, value = next(iter(value.items()))
         key += f".{inner}"
-    raise BadSetting(credentials.hidden(_explained(error, key, schema, values["algo"])), key)
+    if error["type"] == "extra_forbidden" and not _has_variable(error, key):
+        message = _unknown(key, schema, values["algo"], others)
+    else:
+        message = explained(error, key)
+    raise BadSetting(credentials.hidden(message), key)
+
+
+def _has_variable(error: Mapping[str, Any], key: str) -> bool:
+    given = error["input"]
+    return key.endswith("$env") or (isinstance(given, Mapping) and "$env" in given)
 
 
 def _is_mapping_for_word(error: Mapping[str, Any]) -> bool:
@@ -171,7 +182,8 @@ def _advice(key: str, given: str, choices: list[str]) -> str:
     return f". The nearest is {close[0]!r}" if close else ""
 
 
-def _explained(error: Mapping[str, Any], key: str, schema: type[Settings], algo: str) -> str:
+def explained(error: Mapping[str, Any], key: str) -> str:
+    """One of pydantic's errors about the setting `key`, in the user's terms."""
     if error["type"] == "missing" and key.endswith(".signal"):
         stream = key.split(".")[1]
         return (
@@ -181,10 +193,8 @@ def _explained(error: Mapping[str, Any], key: str, schema: type[Settings], algo:
         )
     if error["type"] == "missing":
         return f"The setting `{key}` is missing. Give it too."
-    if key.endswith("$env") or (isinstance(error["input"], Mapping) and "$env" in error["input"]):
+    if _has_variable(error, key):
         return f"`{key}`: only arguments, as in `env_args`, take `$env`. Write this value out."
-    if error["type"] == "extra_forbidden":
-        return _unknown(key, schema, algo)
     problem = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     if error["type"] == "literal_error":
         choices = error["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
@@ -238,12 +248,12 @@ SYNONYMS = {
 }
 
 
-def _unknown(key: str, schema: type[Settings], algo: str) -> str:
+def _unknown(key: str, schema: type[Section], algo: str, others: Iterable[type[Section]]) -> str:
     known = list(keys(schema))
     names = {name.rpartition(".")[2]: name for name in known} | {name: name for name in known}
     names |= {theirs: ours for theirs, ours in SYNONYMS.items() if ours in known}
     close = names[nearest(key, names)]
-    if any(key in keys(other.settings) for other in ALGORITHMS.values()):
+    if any(key in keys(other) for other in others):
         return f"The setting `{key}` means nothing to {algo}. The nearest that does is `{close}`."
     if difflib.get_close_matches(key.lower(), names):
         return f"There is no setting `{key}`. Did you mean `{close}`?"

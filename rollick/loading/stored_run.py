@@ -15,8 +15,9 @@ from typing import Any
 
 from policies.config import NAMED_MODULES
 from policies.errors import UsageError
+from rollick.algorithms import resolve
 from rollick.code.stored_code import Code, StoredClass
-from rollick.config import arguments, resolve, scalars
+from rollick.config import arguments, scalars
 from rollick.config.files import dotted, naming_lines, read_run_settings
 from rollick.config.schema import Settings
 from rollick.config.validation import is_arguments, merge

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from policies.errors import UsageError
-from rollick.config import resolve
+from rollick.algorithms import resolve
 from rollick.config.schema import Settings
 from rollick.config.validation import BadSetting, is_arguments, merge
 from rollick.loading import trust

@@ -18,8 +18,8 @@ from gymnasium import spaces
 from policies.parts import Part, follow, name_of
 from policies.spaces import read_controls
 from policies.spec import EnvSpec, Spec
+from rollick.algorithms import resolve
 from rollick.algorithms.registry import find_algorithm
-from rollick.config import resolve
 from rollick.config.schema import Settings
 from rollick.loading.environments import EnvSource
 from rollick.loading.probing import read_env

@@ -12,10 +12,11 @@ import numpy as np
 from policies.config import ModelConfig
 from policies.errors import UsageError
 from policies.spec import EnvSpec
+from rollick.algorithms import advice, pairings, resolve
 from rollick.algorithms.registry import find_algorithm
 from rollick.algorithms.spec import Algorithm
 from rollick.code import shipping, stored_code, user_code
-from rollick.config import advice, credentials, pairings, resolve
+from rollick.config import credentials
 from rollick.config.schema import ReplaySettings, Settings
 from rollick.config.validation import merge, validate
 from rollick.demos import fitting

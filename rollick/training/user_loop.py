@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from policies.errors import RunError
-from rollick.config import advice
+from rollick.algorithms import advice
 from rollick.loading import trust
 from rollick.store import checkpoints
 from rollick.store import folder as run_folder

@@ -12,8 +12,8 @@ import torch
 import rollick
 from learner.replay.buffer import Replay
 from learner.sharing import Share
+from rollick.algorithms import resolve
 from rollick.code import shipping
-from rollick.config import resolve
 from rollick.config.validation import merge
 from rollick.runtime.cluster import connected
 from rollick.runtime.host import Learner

@@ -9,7 +9,7 @@ from pettingzoo.classic.tictactoe.tictactoe import raw_env as tictactoe
 import rollick
 from learner.self_play import OpponentPool, SelfPlayConfig
 from policies.config import Game
-from rollick.config import resolve
+from rollick.algorithms import resolve
 from rollick.output.console import name_limit
 from rollick.store import checkpoints
 from rollick.training.summary import summarize

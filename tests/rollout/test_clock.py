@@ -9,7 +9,7 @@ import pytest
 from policies.config import Weights
 from policies.model import acting_tensors
 from policies.spec import CLOCK_PART
-from rollick.config import resolve
+from rollick.algorithms import resolve
 from rollick.config.validation import merge
 from rollick.training.plan import make_plan
 from tests.envs import Counter, Faulty, Relay, Turns

@@ -87,7 +87,7 @@ def test_a_fault_stops_the_worker_at_that_step(fault, message):
 
 
 def test_no_two_environments_share_a_seed_and_all_are_closed(tmp_path):
-    from rollick.config import resolve
+    from rollick.algorithms import resolve
     from rollick.training.plan import make_plan
 
     for seed in (0, 1):

@@ -92,7 +92,7 @@ def test_staging_reports_its_error_once_and_never_runs_on_the_cpu(runner):
 SHARED_GPU = """
 import os, sys, time, ray, rollick
 from contextlib import ExitStack
-from rollick.config.resolve import check
+from rollick.algorithms.resolve import check
 from rollick.runtime import cluster, host, placement
 from tests.envs import Counter
 from tests.helpers import small

@@ -9,7 +9,7 @@ import torch
 import rollick
 from learner.step import GradientStep
 from rollick import algorithms
-from rollick.config import resolve
+from rollick.algorithms import resolve
 from rollick.config.validation import merge
 from rollick.training.learner_builder import learner_on
 from rollick.training.plan import make_plan

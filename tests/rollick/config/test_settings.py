@@ -10,7 +10,8 @@ import pytest
 import rollick
 from docs.settings_reference import page
 from rollick import UsageError
-from rollick.config import arguments, resolve
+from rollick.algorithms import resolve
+from rollick.config import arguments
 from rollick.config.files import read_assignment, read_settings
 from rollick.config.validation import merge
 from rollick.loading.env_settings import choose_env

@@ -18,7 +18,7 @@ import pytest
 import yaml
 
 from rollick import UsageError
-from rollick.config import resolve
+from rollick.algorithms import resolve
 from rollick.config.files import HEADER, read_settings, to_yaml
 from rollick.config.validation import merge
 from rollick.config.values import decode, encode, tags_in

@@ -10,7 +10,7 @@ from torch import nn
 
 import rollick
 from policies.errors import RunError, UsageError
-from rollick.config import resolve
+from rollick.algorithms import resolve
 from rollick.config.validation import merge
 from rollick.runtime import capacity
 from rollick.training.plan import make_plan

@@ -11,14 +11,15 @@ from policies.config import NATURE_SIDE, CustomModules, ModelConfig
 from policies.errors import UsageError
 from policies.roles import is_grid
 from policies.spec import EnvSpec
+from rollick.algorithms import ALGORITHMS, pairings
+from rollick.algorithms.batch import fit_batch
 from rollick.algorithms.registry import find_algorithm
 from rollick.algorithms.spec import Algorithm
-from rollick.config import pairings
-from rollick.config.batch import fit_batch
 from rollick.config.schema import RewardedSettings, Settings
 from rollick.config.validation import BadSetting, merge, validate
 from rollick.system.process import cores
 
+BUILT_IN_SCHEMAS = [algorithm.settings for algorithm in ALGORITHMS.values()]
 MOST_DEFAULT_WORKERS = 8
 FEWEST_DEFAULT_ENVS = 4
 LARGEST_ROLLOUT = 2**24
@@ -32,7 +33,7 @@ STAGE_METRICS = r"(eval_)?(return_mean|length_mean|info_.+)|eval_wins|win_rate|s
 def check(given: Mapping[str, Any]) -> Settings:
     """Checks what the user gave, at once. `resolve` adds the defaults later."""
     name, algorithm = find_algorithm(given.get("algo"))
-    checked = validate(algorithm.settings, {**given, "algo": name})
+    checked = validate(algorithm.settings, {**given, "algo": name}, BUILT_IN_SCHEMAS)
     tunes_cloning = checked.bc.model_dump() != type(checked.bc)().model_dump()
     clones = algorithm.data == "demonstrations"
     if not (checked.bc.demos or (clones and checked.data)) and (clones or tunes_cloning):
@@ -127,7 +128,7 @@ def resolve(checked: Settings, env_spec: EnvSpec, atari: bool = False) -> Settin
             f"`envs_per_worker` x `unroll` is over {LARGEST_ROLLOUT:,} rows. Lower one of them."
         )
     try:
-        settings = validate(algorithm.settings, values)
+        settings = validate(algorithm.settings, values, BUILT_IN_SCHEMAS)
     except BadSetting as error:  # the user's own were checked before
         raise UsageError(f"In the defaults of {checked.algo}: {error}") from None
     if settings.lr_schedule == "adaptive" and not values.get("target_kl"):
