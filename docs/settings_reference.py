@@ -4,6 +4,7 @@ import json
 from typing import get_origin
 
 from rollick.algorithms import ALGORITHMS
+from rollick.config.nested import dotted, merge
 from rollick.config.reward_schema import (
     CustomStreamSettings,
     GailSettings,
@@ -15,7 +16,7 @@ from rollick.config.schema import (
     OfflineSettings,
     Settings,
 )
-from rollick.config.validation import merge, section_in
+from rollick.config.validation import section_in
 
 INTRODUCTION = """\
 # Settings
@@ -67,11 +68,6 @@ DERIVED = {
 }
 
 
-def flat(values, prefix=""):
-    for key, value in values.items():
-        yield from flat(value, f"{key}.") if isinstance(value, dict) else [(prefix + key, value)]
-
-
 def rows(section, prefix=""):
     """The fields that `section` itself declares."""
     for name, field in section.model_fields.items():
@@ -101,7 +97,9 @@ def page():
     for algo, algorithm in ALGORITHMS.items():
         for name, when in WHEN.items():
             if layer := merge(getattr(algorithm.defaults, name)):
-                values = ", ".join(f"{k} {json.dumps(v)}".replace('"', "") for k, v in flat(layer))
+                values = ", ".join(
+                    f"{k} {json.dumps(v)}".replace('"', "") for k, v in dotted(layer)
+                )
                 lines.append(f"| {algo if name == 'always' else ''} | {when} | {values} |")
     return "\n".join(lines) + "\n"
 

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from policies.errors import UsageError
 from rollick.algorithms import resolve
+from rollick.config.nested import merge
 from rollick.config.schema import Settings
-from rollick.config.validation import given_settings, merge
+from rollick.config.validation import given_settings
 from rollick.loading.environments import Env, find_env
 from rollick.loading.stored_run import open_to_resume
 from rollick.output import console

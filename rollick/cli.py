@@ -129,7 +129,8 @@ def train(
         files, algo = [Path(algo).expanduser(), *files], None
     from rollick.algorithms import resolve
     from rollick.config.files import naming_lines, read_settings
-    from rollick.config.validation import given_settings, merge
+    from rollick.config.nested import merge
+    from rollick.config.validation import given_settings
 
     # A mistyped setting is answered before anything slow is imported.
     given = given_settings(settings, algo=algo, env=env, **options)
@@ -252,7 +253,7 @@ def check(env: str, settings: dict[str, Any]) -> None:
     """
     from rollick.algorithms import resolve
     from rollick.config import credentials
-    from rollick.config.validation import merge
+    from rollick.config.nested import merge
     from rollick.loading.env_settings import choose_env
     from rollick.output import console
     from rollick.tools.check import EnvCheck

@@ -7,13 +7,12 @@ from typing import Any
 from policies.spec import EnvSpec
 from rollick.algorithms.registry import find_algorithm
 from rollick.config import values
-from rollick.config.files import dotted
+from rollick.config.nested import dotted, merge
 from rollick.config.schema import (
     BcSettings,
     OffPolicySettings,
     Settings,
 )
-from rollick.config.validation import merge
 
 log = logging.getLogger("rollick")
 

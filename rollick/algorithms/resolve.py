@@ -15,8 +15,9 @@ from rollick.algorithms import ALGORITHMS, pairings
 from rollick.algorithms.batch import fit_batch
 from rollick.algorithms.registry import find_algorithm
 from rollick.algorithms.spec import Algorithm
+from rollick.config.nested import merge
 from rollick.config.schema import RewardedSettings, Settings
-from rollick.config.validation import BadSetting, merge, validate
+from rollick.config.validation import BadSetting, validate
 from rollick.system.process import cores
 
 BUILT_IN_SCHEMAS = [algorithm.settings for algorithm in ALGORITHMS.values()]

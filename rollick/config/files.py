@@ -3,16 +3,15 @@
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from policies.errors import UsageError
 from rollick.config import yaml_text
-from rollick.config.released import FORMER_LONGEST, with_released_behaviour
-from rollick.config.validation import BadSetting, refuse_repeats
+from rollick.config.nested import dotted, refuse_repeats
+from rollick.config.released import with_released_behaviour, without_former_limit
+from rollick.config.validation import BadSetting
 from rollick.config.yaml_text import to_yaml as to_yaml
 from rollick.system.paths import HEADER_START
 from rollick.system.paths import config_path as config_path
@@ -81,11 +80,11 @@ def _parse(path: Path, content: bytes, deepest: int) -> dict[str, Any]:
         cause = yaml_text.likely_cause(values) if isinstance(values, str) else None
         found = f" It begins {values[:40]!r}: {cause}." if cause else ""
         raise UsageError(f"{path} should hold `key: value` lines, such as `lr: 3e-4`.{found}")
-    refuse_repeats(values or {}, str(path))
-    section = (values or {}).get("eval")
-    if version == 2 and isinstance(section, dict) and section.get("longest") == FORMER_LONGEST:
-        section["longest"] = None
-    return with_released_behaviour(values or {}) if version == 1 else values or {}
+    values = values or {}
+    refuse_repeats(values, str(path))
+    if version == 1:
+        return with_released_behaviour(values)
+    return without_former_limit(values) if version == 2 else values
 
 
 @contextmanager
@@ -95,26 +94,10 @@ def naming_lines(paths: Sequence[Path], overrides: Mapping[str, Any]) -> Iterato
         yield
     except BadSetting as error:
         for path in () if error.key in dict(dotted(overrides)) else reversed(paths):
-            with suppress(yaml.YAMLError):  # a run's file that is cut short
-                node = yaml_text.compose(_text(path, _read(path, -1)), DEEPEST_IN_A_RUN)
-                for key, line in _lines(node):
-                    if key == error.key:
-                        raise UsageError(f"{path}, line {line}: {error}") from None
+            text = _text(path, _read(path, -1))
+            if line := yaml_text.line_of(error.key, text, DEEPEST_IN_A_RUN):
+                raise UsageError(f"{path}, line {line}: {error}") from None
         raise
-
-
-def _lines(node: Any, prefix: str = "") -> Iterator[tuple[str, int]]:
-    for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
-        yield f"{prefix}{key.value}", key.start_mark.line + 1
-        yield from _lines(value, f"{prefix}{key.value}.")
-
-
-def dotted(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in settings.items():
-        if isinstance(value, Mapping):
-            yield from dotted(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
 
 
 def read_assignment(text: str) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from policies.roles import USUAL_MAX_ITEMS
-from rollick.config.validation import merge
+from rollick.config.nested import merge
 
 # The setting, the algorithms whose stored runs may lack it, and how those runs behaved.
 BEHAVIOUR = [
@@ -47,6 +47,11 @@ def with_released_behaviour(stored: Mapping[str, Any], version: int = 1) -> dict
     """A run that was stored before a setting existed does not take that setting's default."""
     then = {key: value for key, algos, value in BEHAVIOUR if stored.get("algo") in algos}
     settings = merge(stored, OF_EVERY_RUN | then, stored)
-    if version < 3 and (settings["eval"] or {}).get("longest") == FORMER_LONGEST:
-        settings["eval"] = settings["eval"] | {"longest": None}
+    return without_former_limit(settings) if version < 3 else settings
+
+
+def without_former_limit(settings: dict[str, Any]) -> dict[str, Any]:
+    section = settings.get("eval")
+    if isinstance(section, dict) and section.get("longest") == FORMER_LONGEST:
+        return settings | {"eval": section | {"longest": None}}
     return settings

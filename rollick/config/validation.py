@@ -1,9 +1,7 @@
-"""Merges layers of settings, checks them, and says what is wrong in the user's terms."""
+"""Checks settings against a schema, and says what is wrong in the user's terms."""
 
-import dataclasses
 import difflib
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, get_args
 
@@ -14,8 +12,6 @@ from rollick.config import credentials
 from rollick.config.reward_schema import RewardSettings
 from rollick.config.schema import Settings
 from rollick.config.types import Section
-
-DEEPEST_KEY = 4
 
 
 class BadSetting(UsageError):
@@ -41,73 +37,11 @@ def keys(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
             yield prefix + name
 
 
-def is_arguments(name: object) -> bool:
-    """Whether the setting holds keyword arguments for the user's code, or other names of theirs."""
-    return name in ("env_args", "encoder_args", "network_args", "args", "worker_resources")
-
-
-def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
-    """Later layers win, key by key. `a.b` is the key `b` in the section `a`.
-
-    An argument's value is replaced whole, and its keys are left alone. Only a dotted key, such
-    as `env_args.config.vehicles`, reaches inside one.
-    """
-    merged: dict[str, Any] = {}
-    for layer in layers:
-        for key, value in layer.items():
-            head, dot, rest = str(key).partition(".")
-            known = merged[head] if isinstance(merged.get(head), Mapping) else {}
-            if is_arguments(head) and dot:
-                value = _with_item(known, rest, value, head)
-            elif is_arguments(head) and isinstance(value, Mapping):
-                value = {**known, **value}
-            elif dot or isinstance(value, Mapping):
-                value = merge(known, {rest: value} if dot else value)
-            merged[head] = value
-    return merged
-
-
-def _with_item(container: Any, path: str, value: Any, where: str) -> Any:
-    """A copy of a dict or a dataclass, with `value` at the dotted `path`."""
-    name, _, rest = path.partition(".")
-    if isinstance(container, Mapping | None):
-        container = container or {}
-        by_text = {str(key): key for key in container}
-        if path in by_text:
-            return {**container, by_text[path]: value}
-        key = by_text.get(name, name)
-        item = _with_item(container.get(key), rest, value, f"{where}.{name}") if rest else value
-        return {**container, key: item}
-    if name in getattr(container, "__dataclass_fields__", ()):
-        item = (
-            _with_item(getattr(container, name), rest, value, f"{where}.{name}") if rest else value
-        )
-        return dataclasses.replace(container, **{name: item})
-    raise BadSetting(
-        f"`{where}` is {container!r:.80}, which has no key `{name}`. Give the whole value.",
-        f"{where}.{path}",
-    )
-
-
 def given_settings(settings: Mapping[str, Any] | None, **options: Any) -> dict[str, Any]:
     """A call's `settings`, then those of its `options` that are not None. Keys stay as written."""
     if not isinstance(settings, Mapping | None):
         raise UsageError("`settings` must be a dict, such as {'lr': 3e-4}.")
     return {**(settings or {}), **{key: x for key, x in options.items() if x is not None}}
-
-
-def refuse_repeats(layer: Mapping[str, Any], where: str) -> None:
-    for key, count in Counter(_written_keys(layer, "", 0)).items():
-        if count > 1:
-            raise UsageError(f"{where} gives `{key}` both nested and dotted. Delete one of them.")
-
-
-def _written_keys(layer: Mapping[str, Any], prefix: str, depth: int) -> Iterator[str]:
-    for key, value in layer.items():
-        if isinstance(value, Mapping) and depth < DEEPEST_KEY:
-            yield from _written_keys(value, f"{prefix}{key}.", depth + 1)
-        elif isinstance(key, str):
-            yield prefix + key
 
 
 def validate(

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import yaml
@@ -11,8 +11,8 @@ from yaml.cyaml import CSafeDumper, CSafeLoader
 
 from policies.errors import UsageError
 from rollick.config import scalars
+from rollick.config.nested import is_arguments
 from rollick.config.types import GROUPED_BY_POINT
-from rollick.config.validation import is_arguments
 
 DEEPEST = 20
 STR, INT, FLOAT, DATE, NULL = (
@@ -88,8 +88,19 @@ def to_yaml(values: Mapping[str, Any]) -> str:
     return yaml.dump(dict(values), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
-def compose(text: str, deepest: int = DEEPEST) -> yaml.Node | None:
-    return _Loader(text, deepest).get_single_node()
+def line_of(key: str, text: str, deepest: int) -> int | None:
+    """The first line that gives the dotted `key`."""
+    try:
+        root = _Loader(text, deepest).get_single_node()
+    except yaml.YAMLError:  # a run's file that is cut short
+        return None
+    return next((line for found, line in _lines(root) if found == key), None)
+
+
+def _lines(node: Any, prefix: str = "") -> Iterator[tuple[str, int]]:
+    for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
+        yield f"{prefix}{key.value}", key.start_mark.line + 1
+        yield from _lines(value, f"{prefix}{key.value}.")
 
 
 def parse(

@@ -18,9 +18,9 @@ from policies.errors import UsageError
 from rollick.algorithms import resolve
 from rollick.code.stored_code import Code, StoredClass
 from rollick.config import arguments, scalars
-from rollick.config.files import dotted, naming_lines, read_run_settings
+from rollick.config.files import naming_lines, read_run_settings
+from rollick.config.nested import KeyPath, dotted, is_arguments, joined, merge, walk
 from rollick.config.schema import Settings
-from rollick.config.validation import is_arguments, merge
 from rollick.loading import trust as trusting
 from rollick.store import checkpoints, places
 from rollick.store.checkpoints import Checkpoint
@@ -68,7 +68,7 @@ def open_without_run(env: Env | None, asked: Values) -> dict[str, Any]:
 
 def _to_play(asked: Values) -> dict[str, Any]:
     """In a call that only plays, `eval.env_args` is the same as `env_args`, and so on."""
-    if others := [key for key, _ in _leaves(merge(asked)) if not _plays(key)]:
+    if others := [key for key in _leaves(merge(asked)) if not _plays(key)]:
         raise UsageError(
             f"`{others[0]}` has no effect when a policy only plays. "
             f"These settings have: {', '.join(PLAYING)}."
@@ -136,7 +136,7 @@ def open_to_resume(
     items = trusting.items_of(settings, counters=latest.counters if latest else None)
     trusting.require(path, items, trust, _given(settings, env, asked))
     if latest:
-        named = dict(_leaves(merge(asked))).keys() - {"env", "out"}
+        named = _leaves(merge(asked)).keys() - {"env", "out"}
         _log_changes("The call", values, checked.to_dict(), lambda key: key in named)
     needs_none = latest.fingerprint == checkpoints.WITHOUT_ENV if latest else checked.data
     return checked, found if needs_none else required_env(found), latest
@@ -259,15 +259,17 @@ def _with_call(
         return check(values), env
 
 
-def _leaves(values: Values, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each setting and each argument, by its dotted key."""
-    for key, value in values.items():
-        if not isinstance(value, Mapping):
-            yield f"{prefix}{key}", list(value) if isinstance(value, tuple) else value
-        elif is_arguments(key):
-            yield from ((f"{prefix}{key}.{name}", item) for name, item in value.items())
-        else:
-            yield from _leaves(value, f"{prefix}{key}.")
+def _leaves(values: Values) -> dict[str, Any]:
+    """Each setting and each whole argument, by its dotted key."""
+
+    def is_argument(path: KeyPath) -> bool:
+        return any(map(is_arguments, path[:-1]))
+
+    leaves = {}
+    for path, value in walk(values, enters=lambda path, _: not is_argument(path)):
+        is_stored_as_list = isinstance(value, tuple) and not is_argument(path)
+        leaves[joined(path)] = list(value) if is_stored_as_list else value
+    return leaves
 
 
 def _equal(one: Any, other: Any) -> bool:
@@ -277,7 +279,7 @@ def _equal(one: Any, other: Any) -> bool:
 def _log_changes(
     source: str, before: Values, after: Values, matters: Callable[[str], bool]
 ) -> None:
-    was, now = dict(_leaves(before)), dict(_leaves(after))
+    was, now = _leaves(before), _leaves(after)
     for key in filter(matters, was | now):
         if key not in now:
             log.info("%s removes `%s`, which was %s.", source, key, arguments.shown(was[key], key))

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from policies.errors import UsageError
-from rollick.config.files import dotted
+from rollick.config.nested import dotted
 from rollick.store import migrations
 from rollick.sweep.folder import VERSION, SweepFolder
 from rollick.sweep.report import OUTPUTS

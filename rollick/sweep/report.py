@@ -9,7 +9,7 @@ from typing import Any
 
 from policies.errors import RunError, UsageError, nearest
 from rollick.config.files import to_yaml
-from rollick.config.validation import merge
+from rollick.config.nested import merge
 from rollick.store import pieces
 from rollick.store.folder import parse_metrics
 from rollick.sweep.folder import VERSION, Record, Status, SweepFolder

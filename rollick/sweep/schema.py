@@ -1,13 +1,14 @@
 """The section `sweep` of a settings file."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 
 from policies.errors import UsageError, nearest
-from rollick.config.files import dotted, naming_lines, read_settings
+from rollick.config.files import naming_lines, read_settings
+from rollick.config.nested import KeyPath, dotted, joined, merge, walk
 from rollick.config.types import (
     Choice,
     Maybe,
@@ -18,7 +19,7 @@ from rollick.config.types import (
     Steps,
     Whole,
 )
-from rollick.config.validation import BadSetting, keys, merge
+from rollick.config.validation import BadSetting, explained, keys
 
 MOST_TRIALS = 10_000
 KINDS = "uniform", "log_uniform", "integers", "choice"
@@ -80,7 +81,8 @@ class SweepSettings(Section):
 
     @property
     def ranges(self) -> dict[str, Range]:
-        return dict(_ranges(self.random, ""))
+        given = {joined(path): one for path, one in walk(self.random, enters=_is_section)}
+        return {key: _range(f"sweep.random.{key}", one) for key, one in given.items()}
 
     @property
     def swept(self) -> list[str]:
@@ -120,12 +122,7 @@ def _validate(given: Mapping[str, Any]) -> SweepSettings:
             "to vary go under `sweep.grid` or `sweep.random`.",
             key,
         )
-    problem = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-    if error["type"] == "list_type":
-        problem = "it should be a list, such as [0, 1, 2]"
-    elif error["type"] in ("model_type", "dict_type"):
-        problem = f"it is a section; set its keys as {key}.NAME"
-    raise BadSetting(f"The setting `{key}` cannot be {error['input']!r:.80}: {problem}.", key)
+    raise BadSetting(explained(error, key), key)
 
 
 def _list(name: str, values: Any) -> list[Any]:
@@ -139,16 +136,9 @@ def _list(name: str, values: Any) -> list[Any]:
     return values
 
 
-def _ranges(section: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Range]]:
-    for name, given in section.items():
-        if (
-            isinstance(given, Mapping)
-            and given
-            and all(isinstance(x, Mapping) for x in given.values())
-        ):
-            yield from _ranges(given, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", _range(f"sweep.random.{prefix}{name}", given)
+def _is_section(_path: KeyPath, given: Mapping[str, Any]) -> bool:
+    """Whether it holds ranges, and is not itself one, as `{uniform: [0, 1]}` is."""
+    return bool(given) and all(isinstance(value, Mapping) for value in given.values())
 
 
 def _range(key: str, given: Any) -> Range:

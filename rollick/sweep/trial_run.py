@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 from policies.errors import RunError, UsageError
 from rollick import api
-from rollick.config.validation import merge
+from rollick.config.nested import merge
 from rollick.output import endings
 from rollick.store import checkpoints, places
 from rollick.sweep.folder import Record, Status, SweepFolder

@@ -8,8 +8,9 @@ from typing import Any
 
 from policies.errors import UsageError
 from rollick.algorithms import resolve
+from rollick.config.nested import is_arguments, merge
 from rollick.config.schema import Settings
-from rollick.config.validation import BadSetting, is_arguments, merge
+from rollick.config.validation import BadSetting
 from rollick.loading import trust
 from rollick.sweep import search
 from rollick.sweep.folder import VERSION

@@ -17,8 +17,9 @@ from rollick.algorithms.registry import find_algorithm
 from rollick.algorithms.spec import Algorithm
 from rollick.code import shipping, stored_code, user_code
 from rollick.config import credentials
+from rollick.config.nested import merge
 from rollick.config.schema import ReplaySettings, Settings
-from rollick.config.validation import merge, validate
+from rollick.config.validation import validate
 from rollick.demos import fitting
 from rollick.loading import env_roles
 from rollick.loading.custom_model import find_custom

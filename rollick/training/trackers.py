@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from policies.errors import UsageError
-from rollick.config.files import dotted
+from rollick.config.nested import dotted
 from rollick.store import checkpoints
 from rollick.system import paths
 

@@ -14,7 +14,7 @@ from learner.replay.buffer import Replay
 from learner.sharing import Share
 from rollick.algorithms import resolve
 from rollick.code import shipping
-from rollick.config.validation import merge
+from rollick.config.nested import merge
 from rollick.runtime.cluster import connected
 from rollick.runtime.host import Learner
 from rollick.training.plan import make_plan

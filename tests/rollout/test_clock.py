@@ -10,7 +10,7 @@ from policies.config import Weights
 from policies.model import acting_tensors
 from policies.spec import CLOCK_PART
 from rollick.algorithms import resolve
-from rollick.config.validation import merge
+from rollick.config.nested import merge
 from rollick.training.plan import make_plan
 from tests.envs import Counter, Faulty, Relay, Turns
 from tests.helpers import only, parts, small

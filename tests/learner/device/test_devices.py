@@ -10,7 +10,7 @@ import rollick
 from learner.step import GradientStep
 from rollick import algorithms
 from rollick.algorithms import resolve
-from rollick.config.validation import merge
+from rollick.config.nested import merge
 from rollick.training.learner_builder import learner_on
 from rollick.training.plan import make_plan
 from rollout.batch import map_arrays

@@ -13,7 +13,7 @@ from rollick import UsageError
 from rollick.algorithms import resolve
 from rollick.config import arguments
 from rollick.config.files import read_assignment, read_settings
-from rollick.config.validation import merge
+from rollick.config.nested import merge
 from rollick.loading.env_settings import choose_env
 from rollick.training.plan import make_plan
 from rollout.envs.draws import OneOf

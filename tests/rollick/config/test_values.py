@@ -20,7 +20,7 @@ import yaml
 from rollick import UsageError
 from rollick.algorithms import resolve
 from rollick.config.files import HEADER, read_settings, to_yaml
-from rollick.config.validation import merge
+from rollick.config.nested import merge
 from rollick.config.values import decode, encode, tags_in
 from rollick.store import checkpoints, msgpack_files
 

@@ -9,7 +9,7 @@ import yaml
 
 import rollick
 from rollick import UsageError
-from rollick.config.validation import merge
+from rollick.config.nested import merge
 from rollick.store import checkpoints
 from tests.helpers import small, train
 

@@ -11,7 +11,7 @@ from torch import nn
 import rollick
 from policies.errors import RunError, UsageError
 from rollick.algorithms import resolve
-from rollick.config.validation import merge
+from rollick.config.nested import merge
 from rollick.runtime import capacity
 from rollick.training.plan import make_plan
 from rollout.batch import leaves
