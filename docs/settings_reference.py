@@ -4,6 +4,7 @@ import json
 from typing import get_origin
 
 from rollick.algorithms import ALGORITHMS
+from rollick.config.env_schema import EnvSettings
 from rollick.config.nested import dotted, merge
 from rollick.config.reward_schema import (
     CustomStreamSettings,
@@ -14,14 +15,13 @@ from rollick.config.reward_schema import (
 )
 from rollick.config.schema import (
     OfflineSettings,
-    Settings,
 )
 from rollick.config.validation import section_in
 
 INTRODUCTION = """\
 # Settings
 
-<!-- Made by `make docs` from rollick/config/schema.py and rollick/algorithms. -->
+<!-- Made by `make docs` from rollick/config and rollick/algorithms. -->
 
 The same keys serve a YAML file, `--set KEY=VALUE` and `settings=` in Python. Write them dotted
 (`model.hidden`) or nested. Options override `--set`, which overrides the file. Numbers may be
@@ -88,7 +88,9 @@ def page():
     lines = [INTRODUCTION]
     lineages = (reversed(algorithm.settings.__mro__) for algorithm in ALGORITHMS.values())
     classes = dict.fromkeys(one for lineage in lineages for one in lineage)
-    sections = [one for one in classes if issubclass(one, Settings) and one is not OfflineSettings]
+    sections = [
+        one for one in classes if issubclass(one, EnvSettings) and one is not OfflineSettings
+    ]
     streams = [StreamSettings, SignalSettings, NoveltySettings, GailSettings, CustomStreamSettings]
     for section in sections + streams:
         lines += ["", f"## {section.__doc__}", "", "| Key | Default | Meaning |", "|---|---|---|"]

@@ -258,7 +258,7 @@ def check(env: str, settings: dict[str, Any]) -> None:
     from rollick.output import console
     from rollick.tools.check import EnvCheck
 
-    checked = resolve.check(merge({"algo": "ppo"}, settings))
+    checked = resolve.check_for_env(merge(settings))
     chosen = choose_env(env, checked.env_args, checked.wrappers)
     console.speak_up()
     chosen.announce()

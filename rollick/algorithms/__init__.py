@@ -1,4 +1,4 @@
-"""The built-in algorithms, by name."""
+"""The built-in algorithms by name. `resolve` fits a user's settings to an algorithm."""
 
 from rollick.algorithms.actor_critic import A2C, A3C, APPO, IMPALA, MAPPO, PPO
 from rollick.algorithms.cloning import BC

@@ -15,6 +15,7 @@ from rollick.algorithms import ALGORITHMS, pairings
 from rollick.algorithms.batch import fit_batch
 from rollick.algorithms.registry import find_algorithm
 from rollick.algorithms.spec import Algorithm
+from rollick.config.env_schema import EnvSettings
 from rollick.config.nested import merge
 from rollick.config.schema import RewardedSettings, Settings
 from rollick.config.validation import BadSetting, validate
@@ -95,8 +96,13 @@ def check_to_play(given: Mapping[str, Any]) -> Settings:
     return validate(Settings, {key: value for key, value in given.items() if key in common})
 
 
-def check_env_settings(given: Mapping[str, Any]) -> None:
-    check({"algo": "ppo"} | {key: given[key] for key in ("env_args", "wrappers") if key in given})
+def check_for_env(given: Mapping[str, Any]) -> EnvSettings:
+    """If no `algo` is given, the settings that only training reads are left out."""
+    if "algo" in given:
+        return check(given)
+    known = {key for schema in BUILT_IN_SCHEMAS for key in schema.model_fields}
+    of_training = known - EnvSettings.model_fields.keys()
+    return validate(EnvSettings, {key: given[key] for key in given if key not in of_training})
 
 
 def resolve(checked: Settings, env_spec: EnvSpec, atari: bool = False) -> Settings:

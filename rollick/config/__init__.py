@@ -1,1 +1,1 @@
-"""Settings: reading, checking and resolving them."""
+"""Settings: their schemas, and reading, checking and storing them."""

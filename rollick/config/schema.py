@@ -1,4 +1,4 @@
-"""The settings that algorithms share, with their types, ranges and meanings.
+"""The settings of training that algorithms share, with their types, ranges and meanings.
 
 An algorithm's spec has its own settings and defaults.
 """
@@ -6,10 +6,10 @@ An algorithm's spec has its own settings and defaults.
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
-from policies.roles import USUAL_MAX_ITEMS, Roles
 from policies.spec import EnvSpec
+from rollick.config.env_schema import EnvSettings
 from rollick.config.reward_schema import (
     CloningLossSettings,
     CloningSettings,
@@ -17,15 +17,10 @@ from rollick.config.reward_schema import (
     StreamSettings,
 )
 from rollick.config.types import (
-    Arguments,
-    CallableOrName,
     Choice,
     Items,
-    Keys,
-    Layers,
     Maybe,
     MayBeEmpty,
-    Paths,
     PathText,
     Positive,
     Proportion,
@@ -33,130 +28,22 @@ from rollick.config.types import (
     Resources,
     Rows,
     Seconds,
-    Section,
-    Sets,
+    Seed,
     Several,
     Steps,
     Weight,
     Whole,
-    Width,
 )
 
-Layout = Choice[Literal["auto", "channels_first", "channels_last", "table"]]
 # The keys of settings that have no effect, separated by spaces, and the reason.
 Unused = tuple[str, str]
 
 
-class ModelSettings(Section):
-    hidden: Layers = (64, 64)
-    """Sizes of the hidden layers of the policy and of each critic, after the encoder and the
-    memory."""
-    critic_hidden: Maybe[Layers] = None
-    """Sizes of the hidden layers of each critic, if they are not those of `model.hidden`."""
-    layer_norm: bool = False
-    """Layer normalisation before the activation of each hidden layer, and of a CNN's features."""
-    activation: Choice[Literal["tanh", "relu"]] = "tanh"
-    """Activation function of the hidden layers."""
-    memory: Choice[Literal["none", "gru", "lstm"]] = "none"
-    """Recurrent layer after the encoder. It also gets the previous action."""
-    memory_size: Width = 64
-    """Number of units in the recurrent layer."""
-    image_layout: Layout | dict[str, Layout] = "auto"
-    """How a Box of two or more axes is read: as an image with `channels_first` or `channels_last`,
-    or as a `table` of numbers. A mapping gives this by key of a Dict observation, as
-    `{jobs: table}`."""
-    board: Maybe[bool] = None
-    """Convolve images of 4 to 19 cells a side as boards, cell by cell. By default it is on in
-    turn-based games."""
-    sets: Sets = Field(default={})
-    """Keys of the observation whose value is `[items, features]`, in no order. In a list of keys, a
-    row of zeros is absent. `{jobs: present}` names the key that says which rows are there."""
-    pick: Maybe[str] = None
-    """The set whose rows the first discrete choices stand for. Further choices, such as waiting,
-    are ordinary ones."""
-    max_items: Annotated[Whole, Field(ge=1, le=4096)] = USUAL_MAX_ITEMS
-    """Most items in an observation's `Sequence`, which is read as a set with this many rows."""
-    critic_only: Maybe[Keys] = None
-    """Keys of a Dict observation that critics see, and the policy neither sees nor needs. By
-    default there are none, but for the group `critic` of an rsl_rl simulator."""
-    clock: bool = False
-    """Give the episode's step count to the critics and the dueling value from the start. Without
-    it, a horizon that the observation does not show is found during training."""
-    share: bool = True
-    """Agents with equal spaces share one network. `false` gives each agent its own."""
-    encoder: CallableOrName = None
-    """Custom module that turns the observation's parts into features, as
-    `path/to/file.py:Class`."""
-    encoder_args: Arguments = Field(default={})
-    """Keyword arguments for `model.encoder`."""
-    network: CallableOrName = None
-    """Custom module that replaces the `model.hidden` layers, as `path/to/file.py:Class`."""
-    network_args: Arguments = Field(default={})
-    """Keyword arguments for `model.network`."""
-
-    def roles(self) -> Roles:
-        named = self.sets, self.pick, self.max_items, self.critic_only
-        return Roles(self.image_layout, *named, False if self.encoder else self.board)
-
-
-# The prefix of the metrics of an evaluation in a curriculum's present stage.
-STAGE_EVAL = "stage_eval_"
-
-
-class EvalSettings(Section):
-    every_steps: Maybe[Steps] = None
-    """Environment steps between evaluations of the policy. The one with the highest return is
-    kept as the best checkpoint."""
-    episodes: Annotated[Whole, Field(ge=1, le=10**6)] = 20
-    """Number of episodes in each evaluation during training."""
-    longest: Maybe[Steps] = None
-    """An episode that is evaluated or recorded is truncated after this many steps, and scored as it
-    stands. If this is not set, an episode of over 100,000 steps gives no score."""
-    env: CallableOrName = None
-    """The environment that evaluation plays, during training and afterwards. By default it is
-    training's."""
-    env_args: Arguments = Field(default={})
-    """Arguments that replace training's in evaluation, such as the file of held-out data."""
-    wrappers: Maybe[list[Any]] = None
-    """The wrappers of evaluation, in place of training's. `[]` is none."""
-    envs: Maybe[Annotated[Whole, Field(ge=1, le=65_536)]] = None
-    """Copies of the environment that an evaluation steps side by side. By default it is 1, or up to
-    8 for an installed package's id without wrappers."""
-    opponents: Several = Field(default=[])
-    """In a game, the opponents that evaluation during training plays, and so those on which the
-    best checkpoint is chosen. By default they are `opponents`, or else `random`."""
-    parallel: bool = False
-    """Evaluate on a worker of its own while training goes on. An evaluation that is due while the
-    one before is still playing is left out."""
-
-
-class Stage(Section):
-    env_args: Arguments = Field({})
-    """In each stage of a curriculum, the arguments that replace those of `env_args`."""
-    until: MayBeEmpty[dict[str, Real]] = Field({})
-    """The stage ends when every metric named is at least its value, as `{return_mean: 0.8}`."""
-    min_episodes: Annotated[Whole, Field(ge=1, le=100)] = 100
-    """Number of episodes that must have ended in the stage before its training metrics count."""
-
-
-class Settings(Section):
-    """Every algorithm"""
+class Settings(EnvSettings):
+    """Training, under every algorithm"""
 
     algo: str
     """The name of a built-in algorithm, or `path/to/file.py:NAME` for your own."""
-    env: str | None = None
-    """The environment: a Gymnasium id, `module:callable` or `path/to/file.py:callable`."""
-    env_args: Arguments = Field({})
-    """Keyword arguments for the environment, as `env_args.NAME`, or `env_args.NAME.KEY` for a
-    key of a dict."""
-    env_files: Paths = Field([])
-    """Data files or folders that the environment opens by a relative path. They are copied, with
-    its code, to the nodes that lack them."""
-    wrappers: Items = Field([])
-    """Environment wrappers, applied in order. Each is `path/to/file.py:Class` or `module:Class`, or
-    with arguments `{module:Class: {argument: value}}`."""
-    curriculum: Annotated[list[Stage], BeforeValidator(lambda value: value or [])] = Field([])
-    """A list of stages, through which all workers move together."""
     tracker: Maybe[Choice[Literal["mlflow", "wandb"]]] = None
     """Also send the settings, the metrics and the final policy to MLflow or Weights & Biases."""
     callback: Maybe[str] = None
@@ -167,12 +54,10 @@ class Settings(Section):
     run over this many."""
     stop_return: Maybe[Real] = None
     """Training stops when the mean return of the last 100 episodes reaches this value."""
-    seed: Annotated[Whole, Field(ge=0, lt=2**63)] = 0
+    seed: Seed = 0
     """Random seed of the networks, the environments and the sampling of actions."""
     out: Maybe[PathText] = None
     """The run folder. By default it is a new folder under `runs/`."""
-    workers: Annotated[Whole, Field(ge=0, le=4096)] = 0
-    """Number of Ray rollout workers. 0 trains in this process, without Ray."""
     max_workers: Maybe[Annotated[Whole, Field(ge=1, le=4096)]] = None
     """Most workers to ask the cluster for. Training starts with those that fit, and uses each
     further one as it arrives."""
@@ -182,26 +67,15 @@ class Settings(Section):
     learners: Annotated[Whole, Field(ge=1, le=64)] = 1
     """Number of data-parallel learners, each with a GPU if there are enough. They divide every
     batch, every minibatch and the replay between them."""
-    step_timeout_s: Seconds = 300.0
-    """A worker is replaced if one step or reset of an environment takes more than this many
-    seconds. With `workers` 0 the run ends instead, and only a value other than the default
-    applies."""
     wait_timeout_s: Seconds = 900.0
     """The run ends if it has waited this many seconds for a cluster's resources. A learner waits
     this long for the others, and then all restart."""
     address: Maybe[str] = None
     """Address of the Ray cluster to join. By default it is `RAY_ADDRESS`, else a live cluster on
     this machine, else a new local Ray. `local` always starts a new one."""
-    envs_per_worker: Annotated[Whole, Field(ge=1, le=65_536)] = 1
-    """Number of environments in each worker, or of copies in its batched simulator. With 1,
-    evaluation plays in the training environment itself, unless it has an environment or `eval.envs`
-    of its own."""
     unroll: Annotated[Whole, Field(ge=1, le=65_536)] = 32
     """Rollout length: the steps of each environment in one rollout. It is also the sequence length
     for training `model.memory`."""
-    vectorize: Choice[Literal["auto", "loop", "native"]] = "auto"
-    """How a worker steps its environments: `loop` one after another, `native` as the id's own
-    vector environment. `auto` is `native` from 8 environments up, if both behave the same."""
     device: Choice[Literal["auto", "cpu", "cuda"]] = "auto"
     """The learner's device. `auto` takes a GPU if one is free and works. The log gives the choice
     and the reason."""
@@ -221,7 +95,6 @@ class Settings(Section):
     threads: Maybe[Annotated[Whole, Field(ge=1, le=1024)]] = None
     """Number of CPU threads of the learner. By default it is one for a small network and
     minibatch, and otherwise the number of idle cores."""
-    model: MayBeEmpty[ModelSettings] = ModelSettings()
     lr: Positive = 1e-3
     """Adam's learning rate at the start of training."""
     lr_final: Proportion = 0.0
@@ -252,7 +125,6 @@ class Settings(Section):
     run, if it has 10 or more. The second half learns from them too. It does not apply beside a
     replay."""
     bc: MayBeEmpty[CloningSettings] = CloningSettings()
-    eval: MayBeEmpty[EvalSettings] = EvalSettings()
     checkpoint_every_s: Seconds = 60.0
     """Seconds between checkpoints."""
     checkpoint_every_steps: Maybe[Steps] = None

@@ -3,7 +3,7 @@
 import os
 import re
 from decimal import Decimal
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -120,6 +120,7 @@ Proportion = Annotated[Real, Field(ge=0, le=1)]
 Rate = Annotated[Real, Field(gt=0, le=1)]
 Bins = Annotated[Whole, Field(ge=2, le=1001)]
 Steps = Annotated[Whole, Field(ge=1, le=10**15)]
+Seed = Annotated[Whole, Field(ge=0, lt=2**63)]
 Rows = Annotated[Whole, Field(ge=1, le=2**24)]
 Width = Annotated[Whole, Field(ge=1, le=16_384)]
 Layers = Annotated[tuple[Width, ...], Field(max_length=32)]
@@ -143,6 +144,13 @@ class Section(BaseModel):
             for name, value in self
             if not given_only or name in self.model_fields_set
         }
+
+    def with_value(self, key: str, value: Any) -> Self:
+        """A copy with `value` at the dotted `key`. It is not checked, so it must be our own."""
+        name, _, rest = key.partition(".")
+        if rest:
+            value = dict(self)[name].with_value(rest, value)
+        return self.model_copy(update={name: value})
 
 
 def _as_plain(value: Any, given_only: bool) -> Any:

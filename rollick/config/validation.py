@@ -3,15 +3,16 @@
 import difflib
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 
 from policies.errors import UsageError, nearest
 from rollick.config import credentials
 from rollick.config.reward_schema import RewardSettings
-from rollick.config.schema import Settings
 from rollick.config.types import Section
+
+S = TypeVar("S", bound=Section)
 
 
 class BadSetting(UsageError):
@@ -44,9 +45,7 @@ def given_settings(settings: Mapping[str, Any] | None, **options: Any) -> dict[s
     return {**(settings or {}), **{key: x for key, x in options.items() if x is not None}}
 
 
-def validate(
-    schema: type[Settings], values: Mapping[str, Any], others: Iterable[type[Section]] = ()
-) -> Settings:
+def validate(schema: type[S], values: Mapping[str, Any], others: Iterable[type[Section]] = ()) -> S:
     """`others` are the schemas of other algorithms, whose keys are not taken for typing errors."""
     credentials.refuse_literals({"out": values.get("out")})  # which is used before any plan is made
     try:
@@ -61,7 +60,7 @@ def validate(
         inner, value = next(iter(value.items()))
         key += f".{inner}"
     if error["type"] == "extra_forbidden" and not _has_variable(error, key):
-        message = _unknown(key, schema, values["algo"], others)
+        message = _unknown(key, schema, values.get("algo"), others)
     else:
         message = explained(error, key)
     raise BadSetting(credentials.hidden(message), key)
@@ -182,7 +181,9 @@ SYNONYMS = {
 }
 
 
-def _unknown(key: str, schema: type[Section], algo: str, others: Iterable[type[Section]]) -> str:
+def _unknown(
+    key: str, schema: type[Section], algo: str | None, others: Iterable[type[Section]]
+) -> str:
     known = list(keys(schema))
     names = {name.rpartition(".")[2]: name for name in known} | {name: name for name in known}
     names |= {theirs: ours for theirs, ours in SYNONYMS.items() if ours in known}

@@ -1,6 +1,7 @@
 """Which environment each stage of training plays, and which one evaluation does.
 
-The functions take a run's settings in plain form, and give `env`, `env_args` and `wrappers`.
+`trained` and `evaluated` take a run's settings in plain form, and give `env`, `env_args` and
+`wrappers`.
 """
 
 import dataclasses
@@ -8,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rollick.config import values
+from rollick.config.env_schema import EnvSettings
 from rollick.loading.env_settings import (
     ChosenEnv,
     choose_env,
@@ -15,6 +17,7 @@ from rollick.loading.env_settings import (
     task_of,
     with_env,
 )
+from rollick.loading.environments import Env
 
 Values = Mapping[str, Any]
 
@@ -55,29 +58,22 @@ def chosen(role: Values) -> ChosenEnv:
     return choose_env(role["env"], role["env_args"], role["wrappers"])
 
 
-def is_evaluated_apart(settings: Values) -> bool:
-    section = settings["eval"]
-    own = section["env"] is not None or section["wrappers"] is not None or section["env_args"]
-    return bool(own or settings["curriculum"])
-
-
-def stored(settings: Values, evaluation: ChosenEnv | None) -> dict[str, Any]:
+def stored(settings: EnvSettings, env: Env, evaluation: ChosenEnv | None) -> dict[str, Any]:
     """By dotted key, the form to store of the settings that add to training's environment."""
-    env, section = settings["env"], settings["eval"]
     found: dict[str, Any] = {}
-    if settings["curriculum"]:
-        found["env_args"] = stored_arguments("env_args", settings["env_args"], env)
-        found["curriculum"] = [
-            stage | {"env_args": stored_arguments("curriculum.env_args", stage["env_args"], env)}
-            for stage in settings["curriculum"]
-        ]
+    if settings.curriculum:
+        found["env_args"] = stored_arguments("env_args", settings.env_args, env)
+        found["curriculum"] = []
+        for stage in settings.curriculum:
+            args = stored_arguments("curriculum.env_args", stage.env_args, env)
+            found["curriculum"].append(stage.with_value("env_args", args))
     if evaluation is None:
         return found
-    if section["env"] is not None:
-        env = section["env"]
+    if settings.eval.env is not None:
+        env = settings.eval.env
         found["eval.env"] = evaluation.stored["env"] or {values.MISSING: evaluation.source.name}
-    found["eval.env_args"] = stored_arguments("eval.env_args", section["env_args"], env)
-    if section["wrappers"] is not None:
+    found["eval.env_args"] = stored_arguments("eval.env_args", settings.eval.env_args, env)
+    if settings.eval.wrappers is not None:
         found["eval.wrappers"] = evaluation.stored["wrappers"]
     return found
 

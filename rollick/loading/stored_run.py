@@ -18,9 +18,11 @@ from policies.errors import UsageError
 from rollick.algorithms import resolve
 from rollick.code.stored_code import Code, StoredClass
 from rollick.config import arguments, scalars
+from rollick.config.env_schema import EnvSettings
 from rollick.config.files import naming_lines, read_run_settings
 from rollick.config.nested import KeyPath, dotted, is_arguments, joined, merge, walk
 from rollick.config.schema import Settings
+from rollick.config.validation import validate
 from rollick.loading import trust as trusting
 from rollick.store import checkpoints, places
 from rollick.store.checkpoints import Checkpoint
@@ -62,7 +64,7 @@ def open_without_run(env: Env | None, asked: Values) -> dict[str, Any]:
     """The settings under which a scripted policy plays."""
     values = merge(_to_play(asked))
     named = values.pop("env", None)
-    checked = resolve.check({"algo": "ppo"} | values)
+    checked = validate(EnvSettings, values)
     return checked.to_dict() | {"env": named if env is None else env}
 
 
@@ -151,8 +153,8 @@ def settings_of(run: Path) -> dict[str, Any]:
 
 
 def apart_from_seed(settings: Values) -> tuple[tuple[str, str], ...]:
-    """A key that is equal for runs that differ only in their seed."""
-    return tuple((key, str(value)) for key, value in dotted(settings) if key != "seed")
+    """A key that is equal for runs that differ only in their seed. Key order does not count."""
+    return tuple(sorted((key, str(value)) for key, value in dotted(settings) if key != "seed"))
 
 
 def required_env(env: Env | None) -> Env:
@@ -252,7 +254,8 @@ def _with_call(
         if env is not None:
             from rollick.loading.env_settings import with_env  # `load` does without gymnasium
 
-            resolve.check_env_settings(stored)
+            # `with_env` reads these two, and the run's file may hold anything.
+            validate(EnvSettings, {k: stored[k] for k in ("env_args", "wrappers") if k in stored})
             stored = with_env(stored, env)
         values = merge(stored, asked)
         env = values.pop("env", None)

@@ -14,7 +14,7 @@ from policies.errors import UsageError
 from policies.roles import Roles
 from policies.spaces import read_spec
 from policies.spec import EnvSpec
-from rollick.config.schema import Settings
+from rollick.config.env_schema import EnvSettings
 from rollick.loading.environments import EnvSource
 from rollout.envs.atari import make_atari_vector
 from rollout.envs.copies import own_copy
@@ -31,7 +31,7 @@ log = logging.getLogger("rollick")
 
 
 def find_vector_env(
-    settings: Settings, source: EnvSource, env_spec: EnvSpec, steered: bool = False
+    settings: EnvSettings, source: EnvSource, env_spec: EnvSpec, steered: bool = False
 ) -> MakeVector | None:
     """A run is `steered` if a callback may change or call its environments."""
     if env_spec.batched:

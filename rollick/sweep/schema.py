@@ -16,10 +16,11 @@ from rollick.config.types import (
     Proportion,
     Real,
     Section,
+    Seed,
     Steps,
     Whole,
 )
-from rollick.config.validation import BadSetting, explained, keys
+from rollick.config.validation import BadSetting, explained, keys, validate
 
 MOST_TRIALS = 10_000
 KINDS = "uniform", "log_uniform", "integers", "choice"
@@ -30,7 +31,7 @@ NOT_SWEPT = {
 }
 
 Count = Annotated[Whole, Field(ge=1, le=MOST_TRIALS)]
-Seed = Annotated[Whole, Field(ge=0, lt=2**62)]
+ListedSeed = Annotated[Whole, Field(ge=0, lt=2**62)]
 # `true` turns a section on with its defaults.
 Switch = BeforeValidator(lambda value: {} if value is True else None if value is False else value)
 
@@ -64,7 +65,7 @@ class Population(Section):
 class SweepSettings(Section):
     """docs/sweeps.md describes each of these."""
 
-    seeds: Annotated[list[Seed], Field(min_length=1)] | None = None
+    seeds: Annotated[list[ListedSeed], Field(min_length=1)] | None = None
     grid: MayBeEmpty[dict[str, Any]] = Field({})
     random: MayBeEmpty[dict[str, Any]] = Field({})
     samples: Count = 10
@@ -107,6 +108,15 @@ def read_sweep(path: Path, overrides: Mapping[str, Any]) -> tuple[dict[str, Any]
                 f"Set `sweep.{'seeds' if key == 'seed' else where}` instead."
             )
     return base, section
+
+
+class _Seeded(Section):
+    seed: Seed
+
+
+def seed_of(base: Mapping[str, Any]) -> int:
+    """The shared settings' seed. It draws the trials, so it is read before they are checked."""
+    return validate(_Seeded, {"seed": base.get("seed", 0)}).seed
 
 
 def _validate(given: Mapping[str, Any]) -> SweepSettings:

@@ -14,7 +14,7 @@ from rollick.config.validation import BadSetting
 from rollick.loading import trust
 from rollick.sweep import search
 from rollick.sweep.folder import VERSION
-from rollick.sweep.schema import MOST_TRIALS, SweepSettings
+from rollick.sweep.schema import MOST_TRIALS, SweepSettings, seed_of
 from rollick.training import tasks
 from rollick.training.plan import Plan, make_plan
 
@@ -78,7 +78,7 @@ def plan_sweep(base: Values, section: SweepSettings, begun_in: int = VERSION) ->
     count = math.prod(map(len, section.lists.values())) * draws * len(section.seeds or [0])
     if count > MOST_TRIALS:
         raise UsageError(f"The sweep has {count:,} trials. Narrow it to at most {MOST_TRIALS:,}.")
-    seed = resolve.check({"algo": "ppo", "seed": base.get("seed", 0)}).seed
+    seed = seed_of(base)
     if section.population:
         trials = _members(base, section, seed, section.population.size)
     else:

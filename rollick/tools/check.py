@@ -18,8 +18,8 @@ from gymnasium import spaces
 from policies.parts import Part, follow, name_of
 from policies.spaces import read_controls
 from policies.spec import EnvSpec, Spec
-from rollick.algorithms import resolve
 from rollick.algorithms.registry import find_algorithm
+from rollick.config.env_schema import EnvSettings
 from rollick.config.schema import Settings
 from rollick.loading.environments import EnvSource
 from rollick.loading.probing import read_env
@@ -69,8 +69,8 @@ class EnvCheck:
     `unchecked` says what there was no time for.
     """
 
-    def __init__(self, source: EnvSource, settings: Settings | None = None) -> None:
-        self.source, self.settings = source, settings or resolve.check({"algo": "ppo"})
+    def __init__(self, source: EnvSource, settings: EnvSettings | None = None) -> None:
+        self.source, self.settings = source, settings or EnvSettings()
         if "envs_per_worker" not in self.settings.model_fields_set:
             self.settings = self.settings.model_copy(update={"envs_per_worker": FEWEST_ENVS})
         self.facts: list[str] = []
@@ -84,7 +84,7 @@ class EnvCheck:
             values = settings.to_dict() | {"workers": None}
             slot = Slot(settings.envs_per_worker)
             log.info("Making %s.", name)
-            team = find_algorithm(settings.algo)[1].for_teams
+            team = isinstance(settings, Settings) and find_algorithm(settings.algo)[1].for_teams
             self.env_spec = read_env(self.source, settings.model.roles(), values, slot, True, team)
             self.facts += _described(name, self.env_spec)
             self._play()

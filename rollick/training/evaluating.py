@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, cast
 
 from policies.errors import RunError
 from rollick.code import user_code
-from rollick.config.schema import STAGE_EVAL
+from rollick.config.env_schema import STAGE_EVAL
 from rollick.loading.environments import EnvSource
 from rollick.runtime import POLL_S, Future, Handle, Lost, Runtime
 from rollick.store.checkpoints import Checkpoint

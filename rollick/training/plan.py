@@ -19,7 +19,6 @@ from rollick.code import shipping, stored_code, user_code
 from rollick.config import credentials
 from rollick.config.nested import merge
 from rollick.config.schema import ReplaySettings, Settings
-from rollick.config.validation import validate
 from rollick.demos import fitting
 from rollick.loading import env_roles
 from rollick.loading.custom_model import find_custom
@@ -66,7 +65,7 @@ class Environments:
         count = max(len(settings.curriculum), 1)
         stages = [env_roles.chosen(env_roles.trained(given, stage)) for stage in range(count)]
         evaluation = None
-        if env_roles.is_evaluated_apart(given):
+        if settings.is_evaluated_apart:
             evaluation = env_roles.chosen(env_roles.evaluated(given))
         stage_evaluations = {
             number: env_roles.chosen(env_roles.evaluated(given, number))
@@ -112,19 +111,20 @@ class Plan:
     def is_self_play(self) -> bool:
         return bool(self.players and self.players.self_play)
 
+    def _as_stored(self) -> Settings:
+        """With names and plain data in place of the user's objects."""
+        settings = self.settings.with_value("out", None)
+        for key, value in (self.env.stored | self.learner_inputs.stored).items():
+            settings = settings.with_value(key, value)
+        if settings.observation_statistics == "reset":  # which happens once
+            settings = settings.with_value("observation_statistics", "update")
+        return settings
+
     def stored_settings(self) -> dict[str, Any]:
         """What `config.yaml` holds. `env` or a `signal` is null where only Python can supply it."""
-        values = self.settings.to_dict() | self.env.stored
+        values = self._as_stored().to_dict()
         del values["out"]
-        for key, value in self.learner_inputs.stored.items():
-            *sections, name = key.split(".")
-            section = values
-            for one in sections:
-                section = section[one]
-            section[name] = value
-        if values["observation_statistics"] == "reset":  # which happens once
-            values["observation_statistics"] = "update"
-        return values
+        return {"algo": self.settings.algo} | values  # so that the file begins with it
 
     def checkpoint(self, learner: dict[str, Any], counters: dict[str, Any]) -> Checkpoint:
         described = self.stored_settings(), self.env_spec, self.model_config
@@ -133,7 +133,7 @@ class Plan:
 
     def builder(self, steered: bool = False) -> Builder:
         """A run is `steered` if a callback may change or call its environments."""
-        stored = validate(type(self.settings), self.stored_settings())
+        stored = self._as_stored()
         described = self.algorithm, stored, self.env_spec, self.model_config, self.source.name
         if self.env is NO_ENV:
             return Builder(*described, None, None)
@@ -252,9 +252,9 @@ def make_plan(checked: Settings, env: Env | None, trust: bool = False) -> Plan:
 
 def _fit_workers(checked: Settings, source: EnvSource) -> Settings:
     if source is NO_ENV.source:  # its one worker only counts steps
-        given, remote = checked.to_dict(given_only=True), checked.workers or checked.learners > 1
-        pace = {"workers": int(bool(remote)), "max_workers": None, "updates_per_step": 1}
-        return resolve.check(given | pace)
+        is_remote = checked.workers > 0 or checked.learners > 1
+        pace = {"workers": int(is_remote), "max_workers": None, "updates_per_step": 1.0}
+        return checked.model_copy(update=pace)
     if not source.is_ready_made:
         return checked
     if checked.workers or checked.max_workers:
@@ -262,7 +262,7 @@ def _fit_workers(checked: Settings, source: EnvSource) -> Settings:
             f"`env` is a ready-made {source.name}, which only this process can step. Set `workers` "
             "to 0, or give a callable that makes it."
         )
-    return resolve.check(checked.to_dict(given_only=True) | {"workers": 0})
+    return checked.with_value("workers", 0)
 
 
 def _known(checked: Settings) -> dict[str, Any]:
@@ -322,7 +322,7 @@ def _plan(checked: Settings, env: Environments, env_spec: EnvSpec, trust: bool) 
     trackers.refuse_missing(settings.tracker)
     env.refuse_other_spaces(env_spec, settings.to_dict())
     given, own = learner_inputs.gather(settings, env_spec), find_custom(vars(settings.model))
-    given.stored.update(own.stored | env_roles.stored(env.given, env.evaluation))
+    given.stored.update(own.stored | env_roles.stored(settings, env.given["env"], env.evaluation))
     if settings.workers:
         given.stored["env_files"] = shipping.data_files(settings.env_files)[0]
     if settings.callback:

@@ -11,13 +11,9 @@ from policies.errors import UsageError, nearest
 from rollick.algorithms.actor_critic import ActorCriticSettings
 from rollick.algorithms.q_learning import EpsilonSettings, QSettings
 from rollick.config import arguments, credentials, values
+from rollick.config.env_schema import STAGE_EVAL
 from rollick.config.nested import merge
-from rollick.config.schema import (
-    STAGE_EVAL,
-    OffPolicySettings,
-    OnPolicySettings,
-    Settings,
-)
+from rollick.config.schema import OffPolicySettings, OnPolicySettings, Settings
 from rollick.config.validation import validate
 from rollick.loading import env_roles
 from rollick.loading.environments import EnvSource

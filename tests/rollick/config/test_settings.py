@@ -12,9 +12,11 @@ from docs.settings_reference import page
 from rollick import UsageError
 from rollick.algorithms import resolve
 from rollick.config import arguments
+from rollick.config.env_schema import EnvSettings
 from rollick.config.files import read_assignment, read_settings
 from rollick.config.nested import merge
 from rollick.loading.env_settings import choose_env
+from rollick.loading.stored_run import apart_from_seed
 from rollick.training.plan import make_plan
 from rollout.envs.draws import OneOf
 from tests.helpers import ROOT, train
@@ -359,6 +361,34 @@ def test_large_images_take_one_gradient_step_for_a_batch(algo):
 
     settings = make_plan(resolve.check({"algo": algo, "workers": 0}), make).settings
     assert settings.minibatch == settings.batch == 512 and settings.epochs == 1
+
+
+def test_an_environment_s_settings_need_no_algorithm():
+    found = resolve.check_for_env({"env_args": {"size": 3}, "lr": 0.1, "warmup": 5})
+    assert type(found) is EnvSettings and found.env_args == {"size": 3}
+    assert resolve.check_for_env({"algo": "QMIX"}).algo == "qmix"
+    with pytest.raises(UsageError, match=r"no setting `wrapers`\. Did you mean `wrappers`"):
+        resolve.check_for_env({"wrapers": []})
+
+
+def test_actors_get_the_settings_that_the_run_stores():
+    given = {
+        "workers": 0,
+        "env_args": {"size": (1, 2)},
+        "curriculum": [{"env_args": {"size": range(3)}, "until": {"steps": 5}}, {}],
+        "eval.env_args": {"size": Path("a")},
+        "observation_statistics": "reset",
+        "out": "somewhere",
+    }
+    plan = make_plan(
+        resolve.check(merge(given, {"algo": "ppo"})), lambda size: gymnasium.make("CartPole-v1")
+    )
+    stored = plan.stored_settings()
+    assert stored["curriculum"][0]["env_args"] == {"size": {"$range": [0, 3, 1]}}
+    assert stored["eval"]["env_args"] == {"size": {"$path": "a"}}
+    assert plan.builder().settings.to_dict() == resolve.check(stored).to_dict()
+    assert plan.settings.env_args == {"size": (1, 2)}
+    assert apart_from_seed(stored) == apart_from_seed(dict(reversed(stored.items())))
 
 
 def test_the_settings_reference_is_current():

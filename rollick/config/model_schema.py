@@ -1,0 +1,73 @@
+"""The section `model`: how observations are read, and the shape of the networks."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from policies.roles import USUAL_MAX_ITEMS, Roles
+from rollick.config.types import (
+    Arguments,
+    CallableOrName,
+    Choice,
+    Keys,
+    Layers,
+    Maybe,
+    Section,
+    Sets,
+    Whole,
+    Width,
+)
+
+Layout = Choice[Literal["auto", "channels_first", "channels_last", "table"]]
+
+
+class ModelSettings(Section):
+    hidden: Layers = (64, 64)
+    """Sizes of the hidden layers of the policy and of each critic, after the encoder and the
+    memory."""
+    critic_hidden: Maybe[Layers] = None
+    """Sizes of the hidden layers of each critic, if they are not those of `model.hidden`."""
+    layer_norm: bool = False
+    """Layer normalisation before the activation of each hidden layer, and of a CNN's features."""
+    activation: Choice[Literal["tanh", "relu"]] = "tanh"
+    """Activation function of the hidden layers."""
+    memory: Choice[Literal["none", "gru", "lstm"]] = "none"
+    """Recurrent layer after the encoder. It also gets the previous action."""
+    memory_size: Width = 64
+    """Number of units in the recurrent layer."""
+    image_layout: Layout | dict[str, Layout] = "auto"
+    """How a Box of two or more axes is read: as an image with `channels_first` or `channels_last`,
+    or as a `table` of numbers. A mapping gives this by key of a Dict observation, as
+    `{jobs: table}`."""
+    board: Maybe[bool] = None
+    """Convolve images of 4 to 19 cells a side as boards, cell by cell. By default it is on in
+    turn-based games."""
+    sets: Sets = Field(default={})
+    """Keys of the observation whose value is `[items, features]`, in no order. In a list of keys, a
+    row of zeros is absent. `{jobs: present}` names the key that says which rows are there."""
+    pick: Maybe[str] = None
+    """The set whose rows the first discrete choices stand for. Further choices, such as waiting,
+    are ordinary ones."""
+    max_items: Annotated[Whole, Field(ge=1, le=4096)] = USUAL_MAX_ITEMS
+    """Most items in an observation's `Sequence`, which is read as a set with this many rows."""
+    critic_only: Maybe[Keys] = None
+    """Keys of a Dict observation that critics see, and the policy neither sees nor needs. By
+    default there are none, but for the group `critic` of an rsl_rl simulator."""
+    clock: bool = False
+    """Give the episode's step count to the critics and the dueling value from the start. Without
+    it, a horizon that the observation does not show is found during training."""
+    share: bool = True
+    """Agents with equal spaces share one network. `false` gives each agent its own."""
+    encoder: CallableOrName = None
+    """Custom module that turns the observation's parts into features, as
+    `path/to/file.py:Class`."""
+    encoder_args: Arguments = Field(default={})
+    """Keyword arguments for `model.encoder`."""
+    network: CallableOrName = None
+    """Custom module that replaces the `model.hidden` layers, as `path/to/file.py:Class`."""
+    network_args: Arguments = Field(default={})
+    """Keyword arguments for `model.network`."""
+
+    def roles(self) -> Roles:
+        named = self.sets, self.pick, self.max_items, self.critic_only
+        return Roles(self.image_layout, *named, False if self.encoder else self.board)
