@@ -25,7 +25,8 @@ WORTH_THREADS = 100_000
 
 
 # The user's modules that the `model` settings name. The others come from their algorithm.
-NAMED_MODULES = "encoder", "network"
+NAMED_MODULES = "encoder", "network", "memory"
+BUILT_IN_MEMORIES = "none", "gru", "lstm"
 # A checkpoint of version 1 names a family, which stands for a head and a critic.
 FAMILIES = {
     "actor_critic": ("stochastic", "value"),

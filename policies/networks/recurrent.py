@@ -120,6 +120,8 @@ class CustomCore(Core):
 
 
 def make_core(config: ModelConfig, inputs: int) -> Core:
+    if (config.memory == "custom") != bool(config.custom.memory):
+        raise UsageError("`model.memory` cannot change once a run has saved it. Put it back.")
     if config.custom.memory:
         return CustomCore(config.custom.memory, inputs, config.memory_size)
     return RecurrentCore(config.memory, inputs, config.memory_size)

@@ -5,7 +5,7 @@ import numpy as np
 from policies.errors import UsageError
 from policies.spec import EnvSpec
 from rollick.algorithms.spec import Algorithm
-from rollick.config.schema import ReplaySettings, RewardedSettings, Settings
+from rollick.config.schema import OnPolicySettings, ReplaySettings, RewardedSettings, Settings
 
 # These say how to make, read or play an environment.
 NEED_ENV = "env_args", "wrappers", "curriculum", "stop_return", "self_play", "opponents"
@@ -57,6 +57,8 @@ def refuse_data(checked: Settings, algorithm: Algorithm, name: str) -> None:
         raise UsageError(f"{name} learns from logs. Set `data` to their file.")
     if not checked.data:
         return
+    if checked.info_shapes():
+        raise UsageError("Logged `data` has no `info`. Leave out one of the two settings.")
     if name == "iql":
         raise UsageError(
             "iql is independent Q-learning, for several agents. For implicit Q-learning from "
@@ -82,6 +84,23 @@ def refuse_hindsight(settings: Settings) -> None:
     ):
         if is_set:
             raise UsageError(f"`her` cannot go with `{key}`: {why}. Leave one out.")
+
+
+def refuse_whole_episodes(settings: Settings, env_spec: EnvSpec) -> None:
+    if not (isinstance(settings, OnPolicySettings) and (together := settings.episodes_per_start)):
+        return
+    if env_spec.batched:
+        raise UsageError(
+            "A batched simulator cannot seed its copies one by one, as `episodes_per_start` needs. "
+            "Give a single environment."
+        )
+    if settings.envs_per_worker % together:
+        raise UsageError(
+            f"`envs_per_worker` is {settings.envs_per_worker}. Make it a multiple of "
+            f"`episodes_per_start`, which is {together}."
+        )
+    if settings.learners > 1:
+        raise UsageError("Several `learners` would part the episodes of one start. Set it to 1.")
 
 
 def refuse_without_env(checked: Settings) -> None:

@@ -121,7 +121,8 @@ def resolve(checked: Settings, env_spec: EnvSpec, atari: bool = False) -> Settin
             "without. Set `learners` to 1, or `workers` to 1 or more."
         )
     envs_each = max(envs // workers, min(envs, FEWEST_DEFAULT_ENVS))
-    values.setdefault("envs_per_worker", envs_each + -envs_each % checked.learners)
+    multiple = values.get("episodes_per_start") or checked.learners
+    values.setdefault("envs_per_worker", envs_each + -envs_each % multiple)
     if algorithm.data == "rollouts":
         fit_batch(values, given, algorithm, workers, usual=envs * defaults["unroll"])
         if env_spec.batched and "minibatch" not in given:
@@ -146,6 +147,7 @@ def resolve(checked: Settings, env_spec: EnvSpec, atari: bool = False) -> Settin
         )
         raise UsageError(f"`lr_schedule` adaptive follows `target_kl`. {fix}.")
     pairings.refuse_hindsight(settings)
+    pairings.refuse_whole_episodes(settings, env_spec)
     return settings
 
 
@@ -212,7 +214,7 @@ def model_config(settings: Settings, algorithm: Algorithm, custom: CustomModules
         critic=critic if isinstance(critic, str) else "custom",
         hidden=model.hidden,
         activation=model.activation,
-        memory=model.memory,
+        memory="custom" if custom.memory else model.memory,
         memory_size=model.memory_size,
         normalize_observations=settings.normalize_observations,
         streams=tuple(settings.streams()),

@@ -21,7 +21,7 @@ HEADER = f"{HEADER_START} {FORMAT}\n"
 LARGEST_FILE = 100_000
 # The stored form of an argument takes up to three levels for each of its own.
 DEEPEST_IN_A_RUN = 120
-PATH_KEYS = ".demos", ".signal", "model.encoder", "model.network"
+PATH_KEYS = ".demos", ".signal", "model.encoder", "model.network", "model.memory"
 
 
 def read_settings(path: Path) -> dict[str, Any]:

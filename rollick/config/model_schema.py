@@ -1,8 +1,9 @@
 """The section `model`: how observations are read, and the shape of the networks."""
 
-from typing import Annotated, Literal
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, WrapValidator
 
 from policies.roles import USUAL_MAX_ITEMS, Roles
 from rollick.config.types import (
@@ -21,6 +22,11 @@ from rollick.config.types import (
 Layout = Choice[Literal["auto", "channels_first", "channels_last", "table"]]
 
 
+def _or_module(value: Any, as_word: Callable[[Any], Any]) -> Any:
+    is_module = callable(value) or (isinstance(value, str) and ":" in value)
+    return value if is_module else as_word(value)
+
+
 class ModelSettings(Section):
     hidden: Layers = (64, 64)
     """Sizes of the hidden layers of the policy and of each critic, after the encoder and the
@@ -31,8 +37,11 @@ class ModelSettings(Section):
     """Layer normalisation before the activation of each hidden layer, and of a CNN's features."""
     activation: Choice[Literal["tanh", "relu"]] = "tanh"
     """Activation function of the hidden layers."""
-    memory: Choice[Literal["none", "gru", "lstm"]] = "none"
-    """Recurrent layer after the encoder. It also gets the previous action."""
+    memory: Annotated[Choice[Literal["none", "gru", "lstm"]], WrapValidator(_or_module)] = "none"
+    """Recurrent layer after the encoder, which also gets the previous action. It may be a custom
+    module, as `path/to/file.py:Class`."""
+    memory_args: Arguments = Field(default={})
+    """Keyword arguments for a custom `model.memory`."""
     memory_size: Width = 64
     """Number of units in the recurrent layer."""
     image_layout: Layout | dict[str, Layout] = "auto"

@@ -39,7 +39,8 @@ def dotted(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 def is_arguments(name: object) -> bool:
     """Whether the setting holds keyword arguments for the user's code, or other names of theirs."""
-    return name in ("env_args", "encoder_args", "network_args", "args", "worker_resources")
+    of_modules = "encoder_args", "network_args", "memory_args"
+    return name in ("env_args", *of_modules, "args", "worker_resources")
 
 
 def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from policies.config import BUILT_IN_MEMORIES
 from policies.spec import EnvSpec
 from rollick.config.env_schema import EnvSettings
 from rollick.config.reward_schema import (
@@ -18,6 +19,7 @@ from rollick.config.reward_schema import (
 )
 from rollick.config.types import (
     Choice,
+    Entries,
     Items,
     Maybe,
     MayBeEmpty,
@@ -138,6 +140,9 @@ class Settings(EnvSettings):
     def streams(self) -> dict[str, StreamSettings]:
         return {}
 
+    def info_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {}
+
     def derived_defaults(self) -> dict[str, Any]:
         """The defaults that follow from other settings."""
         return {"graphs": self.backend != "torch"}
@@ -146,6 +151,8 @@ class Settings(EnvSettings):
         """The settings that have no effect, given the others and the environment."""
         if self.model.memory == "none":
             yield "model.memory_size bc.sequence", "without `model.memory`"
+        if self.model.memory in BUILT_IN_MEMORIES:
+            yield "model.memory_args", "without a custom `model.memory`"
         if not self.model.encoder:
             yield "model.encoder_args", "without `model.encoder`"
         if self.model.network:
@@ -211,6 +218,9 @@ class RewardedSettings(Settings):
     ones."""
     self_play_every_steps: Maybe[Steps] = None
     """Environment steps between additions to the opponent pool. By default it is `steps` / 40."""
+    info: Entries = Field([])
+    """Keys of each step's `info` that reach a custom loss or update. Each is a number, or with a
+    shape, as `{target: [3]}`, an array."""
     rewards: MayBeEmpty[RewardSettings] = RewardSettings()
     bc: MayBeEmpty[CloningLossSettings] = CloningLossSettings()
 
@@ -220,6 +230,12 @@ class RewardedSettings(Settings):
 
     def streams(self) -> dict[str, StreamSettings]:
         return self.rewards.streams()
+
+    def info_shapes(self) -> dict[str, tuple[int, ...]]:
+        shapes: dict[str, Any] = {}
+        for entry in self.info:
+            shapes |= {entry: ()} if isinstance(entry, str) else entry
+        return {key: tuple(shape) for key, shape in shapes.items()}
 
     def derived_defaults(self) -> dict[str, Any]:
         defaults = super().derived_defaults()
@@ -266,6 +282,9 @@ class OnPolicySettings(RewardedSettings):
     target_kl: Maybe[Positive] = None
     """A batch's remaining epochs are skipped once an epoch's mean `approx_kl` is above this
     value."""
+    episodes_per_start: Maybe[Annotated[Whole, Field(ge=1, le=65_536)]] = None
+    """Makes each rollout one whole episode of each environment, and begins this many neighbouring
+    environments from the same seed. `unroll` must hold the longest episode."""
 
     def unused(self, env_spec: EnvSpec) -> Iterator[Unused]:
         yield from super().unused(env_spec)

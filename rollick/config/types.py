@@ -123,6 +123,7 @@ Steps = Annotated[Whole, Field(ge=1, le=10**15)]
 Seed = Annotated[Whole, Field(ge=0, lt=2**63)]
 Rows = Annotated[Whole, Field(ge=1, le=2**24)]
 Width = Annotated[Whole, Field(ge=1, le=16_384)]
+Entries = Annotated[list[str | dict[str, list[Width]]], BeforeValidator(_several)]
 Layers = Annotated[tuple[Width, ...], Field(max_length=32)]
 
 

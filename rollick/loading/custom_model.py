@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-from policies.config import NAMED_MODULES, CustomModules
+from policies.config import BUILT_IN_MEMORIES, NAMED_MODULES, CustomModules
 from policies.errors import UsageError
 from rollick.code import stored_code, user_code
 from rollick.code.stored_code import StoredClass
@@ -26,14 +26,14 @@ def find_custom(model: Mapping[str, Any]) -> CustomModel:
     makers, stored, code = {}, dict[str, Any](), {}
     for name in NAMED_MODULES:
         key, given = f"model.{name}", model.get(name)
-        if not given:
+        if not given or given in BUILT_IN_MEMORIES:
             stored[f"{key}_args"] = {}
             continue
         reference, make = _find(key, given)
         function, find = make, None
         if isinstance(make, StoredClass):
             function, find = make.code.named(reference), make.code.named
-        args = arguments.to_pass(f"{key}_args", model[f"{name}_args"], function, find)
+        args = arguments.to_pass(f"{key}_args", model.get(f"{name}_args", {}), function, find)
         plain = arguments.to_store(args)
         places = _places(reference, f"{key}_args", plain)
         if isinstance(make, StoredClass):
@@ -84,5 +84,5 @@ def _places(reference: str, key: str, plain: dict[str, Any]) -> list[str]:
     return [one.rpartition(":")[0] for one in references]
 
 
-def _make_stored(make: StoredClass, key: str, plain: dict[str, Any], given: Any) -> Any:
-    return make(given, **arguments.to_pass(f"{key}_args", plain, None, make.code.named))
+def _make_stored(make: StoredClass, key: str, plain: dict[str, Any], *given: Any) -> Any:
+    return make(*given, **arguments.to_pass(f"{key}_args", plain, None, make.code.named))

@@ -52,7 +52,7 @@ def open_run(
     """The policy that a user means, with the settings under which it plays.
 
     `run` is a folder, or a checkpoint file, which stands alone. In the result, `env` may be a
-    callable, and `model.encoder` and `model.network` a StoredClass. If it is to be `evaluated`,
+    callable, and each of the model's custom modules a StoredClass. If it is to be `evaluated`,
     `env`, `env_args` and `wrappers` are those of the run's evaluation, and the call's over them.
     Only then may they be used: otherwise just the policy's own code is checked, or given `trust`.
     """
@@ -105,8 +105,9 @@ def _open(
         trusting.require(path, trusting.items_of({"eval": {"env": checked.eval.env}}), trust)
         values |= env_roles.evaluated(checked.to_dict())
     # The best policy may be older than a change of the model's code, and then keeps its own.
-    changed = [key for key in MODEL_KEYS if not _equal(edited["model"][key], saved["model"][key])]
-    values["model"] = chosen.settings["model"] | {key: edited["model"][key] for key in changed}
+    was, now = saved["model"], edited["model"]
+    changed = [key for key in MODEL_KEYS if not _equal(now.get(key), was.get(key))]
+    values["model"] = chosen.settings["model"] | {key: now[key] for key in changed}
     checked, found = _with_call(path, _with_code(values, chosen), env, asked, resolve.check_to_play)
     settings = checked.to_dict() | {"env": found}
     keys = ["model", "env", "env_args", "wrappers"] if evaluated else ["model"]

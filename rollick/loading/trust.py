@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from policies.config import NAMED_MODULES
+from policies.config import BUILT_IN_MEMORIES, NAMED_MODULES
 from policies.errors import UsageError
 from rollick.code import user_code
 from rollick.code.stored_code import Code, StoredClass, files_at
@@ -111,6 +111,7 @@ def items_of(
     items: list[Item] = []
     for name in NAMED_MODULES:
         key, given, args = f"model.{name}", model.get(name), model.get(f"{name}_args")
+        given = None if given in BUILT_IN_MEMORIES else given
         source = Code(**code[name]) if name in code else None
         if isinstance(given, StoredClass):
             source = given.code

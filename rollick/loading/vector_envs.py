@@ -43,6 +43,8 @@ def find_vector_env(
     try:
         if steered or settings.curriculum or source.varies:
             raise UsageError("is changed by a curriculum, a callback or drawn arguments")
+        if getattr(settings, "episodes_per_start", None):
+            raise UsageError("would not seed its copies one by one, for `episodes_per_start`")
         make = _candidate(source, env_spec)
         with ProcessState():
             _compare(make, env_spec)

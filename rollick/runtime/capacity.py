@@ -102,7 +102,7 @@ def model_needs(
     networks = {"value": 2, "twin": 3, "twin_q": 3}.get(model_config.critic, 1)
     networks = networks if model_config.critic_hidden is None else 1
     networks = networks if trained and model_config.team == "none" else 1
-    gates = {"none": 0, "gru": 3, "lstm": 4}[model_config.memory]
+    gates = {"gru": 3, "lstm": 4}.get(model_config.memory, 0)
     dense = cells = 0
     for spec in env_spec.groups.values():
         inputs = 0 if model_config.custom.encoder else _vector_size(spec.inputs)

@@ -113,7 +113,7 @@ class Builder:
             needs_final_masks=self._bootstraps_over_actions,
             keeps_on=self._shared_device(),
             marks_waits=self.marks_waits,
-            info=entry_parts(self.info_shapes),
+            info=entry_parts(settings.info_shapes()),
             episodes_per_start=getattr(settings, "episodes_per_start", None),
         )
 
@@ -122,12 +122,6 @@ class Builder:
         """A team's rows hold the steps that an agent waits, and a burn-in reads over padding."""
         reads_on = self.model_config.remembered and getattr(self.settings, "burn_in", 0)
         return self.env_spec.has_waiting and bool(reads_on or self.model_config.team != "none")
-
-    @property
-    def info_shapes(self) -> dict[str, tuple[int, ...]]:
-        """The entries of `info` that reach the update."""
-        named = getattr(self.settings, "info", ())
-        return dict(named) if isinstance(named, Mapping) else dict.fromkeys(named, ())
 
     @property
     def _bootstraps_over_actions(self) -> bool:

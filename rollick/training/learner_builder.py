@@ -207,7 +207,7 @@ def _replay(builder: Builder, device: str, share: Share) -> Replay | None:
         share=share,
         is_copy=not share.own(envs),
         marks_waits=builder.marks_waits,
-        info=builder.info_shapes,
+        info=settings.info_shapes(),
         extras=_example_extras(builder),
     )
     return Replay(builder.env_spec, builder.model_config, config, _seed_of(share.rank))
