@@ -1,3 +1,5 @@
+import compileall
+import gc
 import os
 import shutil
 import signal
@@ -7,6 +9,7 @@ import pytest
 import torch
 
 from policies.backends import compiled
+from tests import warm
 
 os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side
 torch.set_num_threads(1)
@@ -29,11 +32,38 @@ def seeded():
 
 
 @pytest.fixture
+def warm_starts():
+    """The actors and commands that this test starts find torch and Ray imported."""
+    with warm.starts():
+        yield
+
+
+@pytest.fixture(scope="class")
+def local_ray():
+    """A Ray in local mode for the tests of one class. Its actors start warm."""
+    from rollick.runtime.cluster import connected
+
+    with warm.starts(), connected("local", 3):
+        yield
+
+
+@pytest.fixture
 def s3(monkeypatch):
     from tests.s3 import serving
 
     with serving(monkeypatch) as server:
         yield server
+
+
+def pytest_configure(config):
+    """Under PYTHONDONTWRITEBYTECODE, as in many containers, each process would compile Rollick."""
+    if not hasattr(config, "workerinput"):
+        for package in ("policies", "rollout", "learner", "rollick"):
+            compileall.compile_dir(config.rootpath / package, quiet=2)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection goes through every library that the tests import
 
 
 def pytest_addoption(parser):

@@ -12,6 +12,7 @@ import torch
 import rollick
 from rollick import algorithms
 from rollout.batch import map_arrays
+from tests import warm
 
 ROOT = Path(__file__).parent.parent
 ENVS = f"{ROOT}/tests/envs.py"
@@ -88,9 +89,10 @@ def metrics(out):
     return list(map(json.loads, Path(out, "metrics.jsonl").read_text().split("\n")[:-1]))
 
 
-def cli(*arguments, env=None, **options):
+def cli(*arguments, env=None, cold=False, **options):
+    """Unless `cold`, it starts with torch and Ray imported, and so do its actors."""
     command = [*ROLLICK, *map(str, arguments)]
-    environment = os.environ | (env or {})
+    environment = os.environ | ({} if cold else warm.variables()) | (env or {})
     return subprocess.run(command, env=environment, capture_output=True, text=True, **options)
 
 

@@ -24,8 +24,8 @@ def run(tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     shutil.copy(ROOT / "Makefile", tmp_path)
     (tmp_path / ".venv").symlink_to(sys.prefix)
-    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    return lambda *command: subprocess.run(command, cwd=tmp_path, env=environment, check=True)
+    path = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    return lambda *command: subprocess.run(command, cwd=tmp_path, env=os.environ | path, check=True)
 
 
 @pytest.mark.cluster
@@ -39,6 +39,7 @@ def test_the_readmes_commands_run(run, tmp_path):
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/rewards.md"])
+@pytest.mark.usefixtures("warm_starts")
 def test_whole_programs_run(page, run):
     programs = [code for code in blocks(page, "python") if code.startswith("import")]
     assert programs
@@ -47,6 +48,7 @@ def test_whole_programs_run(page, run):
 
 
 @pytest.mark.cluster
+@pytest.mark.usefixtures("warm_starts")
 def test_the_logs_example_learns_to_order_for_the_season(run, capfd):
     run("bash", "-ec", "".join(blocks("docs/offline.md", "sh")).replace("5000", "2000"))
     said = capfd.readouterr().out
@@ -58,6 +60,7 @@ def test_the_logs_example_learns_to_order_for_the_season(run, capfd):
 
 
 @pytest.mark.cluster
+@pytest.mark.usefixtures("warm_starts")
 def test_the_commands_for_runs_run(run, tmp_path):
     script = re.sub(
         r"--steps (\d)e5", r"--steps \1e3 --workers 0", "".join(blocks("docs/runs.md", "sh"))
@@ -68,6 +71,7 @@ def test_the_commands_for_runs_run(run, tmp_path):
 
 
 @pytest.mark.cluster
+@pytest.mark.usefixtures("warm_starts")
 def test_the_tutorial_ends_with_a_policy_that_beats_the_rule_on_held_out_data(run, tmp_path):
     script = "".join(blocks("docs/tutorial.md", "sh")).replace("steps=100000", "steps=4000")
     script = script.replace("--steps 200000", "--steps 100000 --set gamma=0.8")

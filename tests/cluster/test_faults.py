@@ -9,7 +9,6 @@ import psutil
 import pytest
 
 import rollick
-from rollick.runtime.cluster import connected
 from rollick.store import checkpoints
 from tests.cluster.runs import (
     SIMULATOR,
@@ -23,12 +22,6 @@ from tests.cluster.runs import (
 from tests.helpers import ROLLICK, assert_all_end, cli, metrics, wait_for
 
 pytestmark = pytest.mark.cluster
-
-
-@pytest.fixture(scope="class")
-def local_ray():
-    with connected("local", 3):
-        yield
 
 
 def train_until_replaced(folder, algo, trouble, **more):
@@ -142,6 +135,7 @@ def test_after_kill_9_no_process_is_left_and_resume_goes_on(phase, tmp_path):
     assert_sound(run, done + 3000)
 
 
+@pytest.mark.usefixtures("warm_starts")
 def test_a_full_disk_gets_a_clear_error_and_the_last_checkpoint_is_whole(tmp_path):
     run = tmp_path / "run"
     run.mkdir()

@@ -12,6 +12,7 @@ from ray.cluster_utils import Cluster
 
 import rollick
 from rollick.runtime import placement
+from tests import warm
 from tests.cluster.runs import (
     SIMULATOR,
     as_arguments,
@@ -42,6 +43,7 @@ def add_node(cluster, name, variables=(), **resources):
         return cluster.add_node(object_store_memory=STORE, **resources)
 
 
+@pytest.mark.usefixtures("warm_starts")
 def test_a_run_goes_on_when_a_whole_node_is_lost(cluster, tmp_path):
     spot = add_node(cluster, "spot", num_cpus=1)
     add_node(cluster, "other", num_cpus=1)
@@ -80,6 +82,7 @@ def test_the_learner_lands_on_the_gpu_node_and_gets_its_demonstrations_there(clu
     assert_sound(tmp_path / "run", 2000)
 
 
+@pytest.mark.usefixtures("warm_starts")
 def test_an_own_algorithm_and_loss_reach_nodes_that_lack_their_files(cluster, tmp_path):
     add_node(cluster, "far", num_cpus=2)
     mine = shutil.copytree(ROOT / "examples", tmp_path / "mine")
@@ -113,6 +116,7 @@ def test_two_learners_on_two_nodes_outlive_one_of_them(cluster, tmp_path, caplog
     assert_sound(tmp_path / "run", 6000)
 
 
+@pytest.mark.usefixtures("warm_starts")
 def test_workers_go_where_their_resources_are(cluster, tmp_path, monkeypatch):
     add_node(cluster, "plain", num_cpus=6)
     add_node(cluster, "licensed", num_cpus=5, num_gpus=1, resources={"licence": 3})
@@ -140,6 +144,7 @@ def make():
 """
 
 
+@pytest.mark.usefixtures("warm_starts")
 def test_data_files_reach_a_node_that_lacks_them_or_has_old_ones(cluster, tmp_path, monkeypatch):
     add_node(cluster, "far", num_cpus=2)
     monkeypatch.chdir(tmp_path)
@@ -185,6 +190,7 @@ def test_a_missing_package_is_named_with_its_node(cluster, tmp_path, package):
     assert re.search(rf"Error: .* on the node .*127.0.0.1.* cannot import '{package}'", done.stderr)
 
 
+@pytest.mark.usefixtures("warm_starts")
 def test_two_runs_share_a_cluster_which_stays_up(cluster, tmp_path):
     add_node(cluster, "shared", num_cpus=2)
     drivers = []
@@ -244,7 +250,7 @@ def test_the_autoscaler_raises_the_workers_from_1_to_4_and_takes_its_nodes_back(
     config.write_text(yaml.safe_dump(FAKE_NODES | {"max_workers": 0}))
     start = "start", "--head", "--num-cpus=1", "--include-dashboard=false"
     fake = {"RAY_FAKE_CLUSTER": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "1"}
-    ray_command(*start, f"--autoscaling-config={config}", env=fake)
+    ray_command(*start, f"--autoscaling-config={config}", env=fake | warm.variables())
     given = as_arguments(settings("appo", machine, delay=0.005, max_workers=4))
     run = machine / "run"
     driver = subprocess.Popen([*ROLLICK, "train", "appo", SIMULATOR, "--out", run, *given])

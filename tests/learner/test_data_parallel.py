@@ -18,6 +18,7 @@ from rollick.config.nested import merge
 from rollick.runtime.cluster import connected
 from rollick.runtime.host import Learner
 from rollick.training.plan import make_plan
+from tests import warm
 from tests.envs import Crowd, Turns
 from tests.helpers import ALGORITHMS, DDPG, HABIT, demonstrate, small
 
@@ -47,7 +48,7 @@ class Exact(Learner):
 
 @pytest.fixture(scope="module")
 def actors():
-    with connected("local", 3):
+    with warm.starts(), connected("local", 3):
         yield [ray.remote(Exact).remote() for _ in range(3)]
 
 

@@ -34,7 +34,7 @@ def test_train_resume_and_eval(tmp_path):
     sets = ["lr=3e-4", "seed=2", "env_args.g=9.8", "envs_per_worker=2", "epochs=1"]
     options = [word for one in sets for word in ("--set", one)]
     options += ["--seed", 3, "--steps", "5e2", "--workers", 0]
-    done = cli("train", "a.yaml", *options, cwd=tmp_path)
+    done = cli("train", "a.yaml", *options, cwd=tmp_path, cold=True)
     (run,) = (tmp_path / "runs").iterdir()
     assert done.returncode == 0 and done.stdout.endswith(f"Run folder: {run}\n")
     assert "\x1b" not in done.stderr
@@ -154,7 +154,8 @@ def test_threads_spin_briefly_unless_told_otherwise(given, spins, tmp_path, monk
     monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
     monkeypatch.delenv("GOMP_SPINCOUNT", raising=False)
     options = "--steps", 1, "--workers", 0, "--out", tmp_path
-    done = cli("train", "a3c", "CartPole-v1", *options, env=given | {"OMP_DISPLAY_ENV": "VERBOSE"})
+    shown = {"OMP_DISPLAY_ENV": "VERBOSE"}
+    done = cli("train", "a3c", "CartPole-v1", *options, env=given | shown, cold=True)
     assert f"GOMP_SPINCOUNT = '{spins}'" in done.stderr
 
 

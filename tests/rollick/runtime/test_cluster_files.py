@@ -1,7 +1,7 @@
 """The cluster files, as Ray's own validator reads them."""
 
 import json
-import subprocess
+import runpy
 import sys
 
 import pytest
@@ -59,17 +59,20 @@ def test_only_the_head_installs_the_store_and_only_workers_the_cpu_torch():
     assert "/whl/cpu" in worker and "/whl/cpu" not in head
 
 
-def test_the_submitted_script_continues_a_run_only_when_asked(tmp_path):
+def test_the_submitted_script_continues_a_run_only_when_asked(tmp_path, monkeypatch):
     def submit(*pairs):
         given = "algo=ppo", "env=CartPole-v1", "workers=0", "out=run", *pairs
-        command = [sys.executable, ROOT / "examples/submit.py", *given]
-        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        monkeypatch.setattr(sys, "argv", ["submit.py", *given])
+        runpy.run_path(str(ROOT / "examples/submit.py"), run_name="__main__")
 
-    assert submit("steps=1", "resume=true").returncode == 0
+    monkeypatch.chdir(tmp_path)
+    submit("steps=1", "resume=true")
     before = metrics(tmp_path / "run")
-    assert "already holds a run" in submit("resume=false").stderr
-    assert "`resume` is true or false" in submit("resume=night").stderr
-    assert submit(f"steps={before[-1]['steps'] + 1}", "resume=true").returncode == 0
+    with pytest.raises(SystemExit, match="already holds a run"):
+        submit("resume=false")
+    with pytest.raises(SystemExit, match="`resume` is true or false"):
+        submit("resume=night")
+    submit(f"steps={before[-1]['steps'] + 1}", "resume=true")
     assert metrics(tmp_path / "run")[:-1][: len(before)] == before
 
 

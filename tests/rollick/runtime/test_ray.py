@@ -15,8 +15,8 @@ import pytest
 import ray
 
 import rollick
-from rollick.runtime.cluster import connected
 from rollick.store import checkpoints
+from tests import warm
 from tests.envs import Counter, Crowd, Faulty, Recorded
 from tests.helpers import (
     ROLLICK,
@@ -31,10 +31,9 @@ from tests.quitters import Signed
 
 
 @pytest.fixture(scope="class")
-def users_ray():
-    with connected("local", 3):
-        yield
-        assert ray.is_initialized()
+def users_ray(local_ray):
+    yield
+    assert ray.is_initialized()
 
 
 @pytest.mark.usefixtures("users_ray")
@@ -80,9 +79,11 @@ class TestOnTheUsersRay:
 
     def test_a_seed_repeats_and_every_environment_is_closed(self, tmp_path):
         env = partial(Recorded, str(tmp_path))
-        for name in "ab":
+        # Processes that start warm share the seed of Python's hashes, which must not matter.
+        for name, starts in ("a", contextlib.nullcontext()), ("b", warm.paused()):
             out = tmp_path / name
-            rollick.train("ppo", env, steps=1000, workers=2, out=out, settings=small("ppo"))
+            with starts:
+                rollick.train("ppo", env, steps=1000, workers=2, out=out, settings=small("ppo"))
             assert metrics(out)[-1]["policy_lag"] <= 1
         assert_same(*(checkpoints.latest(tmp_path / name).learner["model"] for name in "ab"))
         assert len(list(tmp_path.glob("closed-*"))) == len(list(tmp_path.glob("opened-*"))) > 12

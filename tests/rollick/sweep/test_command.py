@@ -69,6 +69,7 @@ sweep:
     assert rollick.train(settings=best, steps=50, out=tmp_path / "a").metrics["lr"] == 0.002
 
 
+@pytest.mark.usefixtures("warm_starts")
 def test_a_population_replaces_its_worst_member(tmp_path):
     command = prepare(
         tmp_path,

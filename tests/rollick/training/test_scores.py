@@ -100,6 +100,7 @@ def test_a_worker_that_has_fallen_silent_is_not_waited_for():
     assert len(recent.returns) == 20
 
 
+@pytest.mark.usefixtures("warm_starts")
 def test_crashed_episodes_count_and_many_end_the_run(tmp_path):
     def run(name, every):
         settings = small("ppo", envs_per_worker=64)

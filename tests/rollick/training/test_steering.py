@@ -10,7 +10,6 @@ import pytest
 from gymnasium import spaces
 
 import rollick
-from rollick.runtime.cluster import connected
 from rollick.store import checkpoints
 from rollick.tools.plot import curves
 from tests.helpers import assert_same, metrics, small, train
@@ -203,12 +202,6 @@ def test_mistakes_of_a_callback_are_named_and_change_nothing(tmp_path):
 
     follow(tmp_path, act, steps=20, env_args__level=1)
     assert rollick.resume(tmp_path, steps=100).metrics["return_mean"] == 1
-
-
-@pytest.fixture(scope="class")
-def local_ray():
-    with connected("local", 4):
-        yield
 
 
 @pytest.mark.usefixtures("local_ray")

@@ -1,0 +1,58 @@
+"""Starts Ray's workers and the `rollick` command without importing torch and Ray each time.
+
+Those imports take most of a short process's time. Under `variables()`, such a process hands its
+arguments, environment and streams to a fork of a server that has done them, and waits for its end.
+Rollick itself is imported anew in each fork.
+
+The fork is outside its starter's process tree, and gets none of its signals. So tests of signals,
+orphans, connections, and of what is imported when, start their processes plainly.
+"""
+
+import atexit
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from unittest import mock
+
+HERE = Path(__file__).parent
+
+
+@cache
+def _address():
+    folder = tempfile.mkdtemp(dir="/tmp")  # a socket's path has a limit
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    with socket.create_server(f"{folder}/server", family=socket.AF_UNIX) as listener:
+        server = subprocess.Popen(
+            [sys.executable, "-P", HERE / "serve.py", str(listener.fileno())],
+            pass_fds=[listener.fileno()],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            cwd=folder,
+        )
+    atexit.register(server.communicate)  # it ends once its input is closed
+    return Path(folder, "server")
+
+
+def variables():
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(HERE / "site")]))
+    return {"TEST_WARM_SERVER": str(_address()), "PYTHONPATH": path}
+
+
+def starts():
+    return mock.patch.dict(os.environ, variables())
+
+
+@contextmanager
+def paused():
+    """Meanwhile processes start plainly, even those of a Ray that is running."""
+    away = _address().rename(_address().with_name("away"))
+    try:
+        yield
+    finally:
+        away.rename(_address())
