@@ -1,8 +1,10 @@
 """What the tests of the GPU path share. `Tracer` stands in for CUDA graphs on the CPU."""
 
+from unittest import mock
+
 import pytest
 import torch
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental import proxy_tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -21,7 +23,9 @@ class Tracer:
 
     def record(self, step):
         found = []
-        graph = make_fx(lambda: found.append(step()) or tensors_in(found[0]))()
+        # Most of a trace's time would go on a fake copy of each tensor, which only compilers read.
+        with mock.patch.object(proxy_tensor, "extract_val", lambda *_, **__: None):
+            graph = proxy_tensor.make_fx(lambda: found.append(step()) or tensors_in(found[0]))()
         places, self.recorded = tensors_in(found[0]), self.recorded + 1
 
         @torch.no_grad()
