@@ -13,6 +13,7 @@ from moto.server import ThreadedMotoServer
 from tests.cluster.hosts import BRIDGE_ADDRESS, NETWORK
 
 PORT = 5000
+STORAGE_EXTRA = "boto3", "botocore", "obstore"
 VARIABLES = {
     "AWS_ENDPOINT_URL": f"http://{BRIDGE_ADDRESS}:{PORT}",
     "AWS_ACCESS_KEY_ID": "dummy",
@@ -45,15 +46,19 @@ class Cloud:
 
     def launch(self, backend, image_id, *args, **options):
         """moto knows neither `resolve:ssm:` nor that the head's role may not use it."""
+        is_head = options["tags"]["instance"]["ray-node-type"] == "head"
         if image_id.startswith("resolve:ssm:"):
-            if options["tags"]["instance"]["ray-node-type"] != "head":
+            if not is_head:
                 raise EC2ClientError("SsmAccessDenied", "The head may not read SSM parameters.")
             image_id = self.newest_image
         reservation = run_instances(backend, image_id, *args, **options)
         for instance in reservation.instances:
             instance.nics[0].public_ip = None  # moto makes one up, and Ray must not use it
             key = backend.describe_key_pairs([instance.key_name])[0].material_public.decode()
-            self.host_of[instance.id] = self._hosts.boot(instance.private_ip, key, **VARIABLES)
+            host = self._hosts.boot(instance.private_ip, key, **VARIABLES)
+            self.host_of[instance.id] = host
+            if not is_head:  # which installs everything from wheels
+                host.prepare(without=STORAGE_EXTRA)
         return reservation
 
     def terminate(self, backend, instance_ids):

@@ -9,6 +9,7 @@ import os
 import shlex
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from pathlib import Path
 
@@ -138,6 +139,22 @@ class Host:
         for name in ("work", "tmp"):
             (self.folder / name).mkdir()
         (self.folder / "tmp").chmod(0o1777)
+
+    def prepare(self, without=()):
+        """Lends `~/rollick-venv` the tests' libraries, but for the modules in `without`.
+
+        A cluster file's commands then find them installed, and pip installs only Rollick.
+        """
+        folder = self.home / "rollick-venv"
+        site = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
+        site.mkdir(parents=True)
+        hiding = f"import sys; sys.modules.update(dict.fromkeys({list(without)}))"
+        (site / "borrowed.pth").write_text(f"{sysconfig.get_path('purelib')}\n{hiding}\n")
+        (folder / "bin").mkdir()
+        for name, module in ("pip", "pip._internal.cli.main"), ("ray", "ray.scripts.scripts"):
+            program = f"from {module} import main\nraise SystemExit(main())\n"
+            (folder / "bin" / name).write_text(f"#!{HOME}/{folder.name}/bin/python\n{program}")
+            (folder / "bin" / name).chmod(0o755)
 
     def _listens(self):
         said = (self.folder / "boot.log").read_text()

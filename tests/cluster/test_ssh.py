@@ -23,7 +23,9 @@ def test_up_submit_and_down(hosts, machine):
 
     def boot(address, cpus):
         """It has no compiler, which the file allows, and which saves time."""
-        return hosts.boot(address, key, CC="absent", RAY_OVERRIDE_RESOURCES=f'{{"CPU": {cpus}}}')
+        host = hosts.boot(address, key, CC="absent", RAY_OVERRIDE_RESOURCES=f'{{"CPU": {cpus}}}')
+        host.prepare()
+        return host
 
     head = boot(provider["head_ip"], cpus=0)
     workers = [boot(address, cpus=1) for address in provider["worker_ips"]]
