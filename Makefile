@@ -15,19 +15,19 @@ GPU_PYTHON := $(if $(wildcard .venv),$(BIN)/python,$(PYTHON))
 OLDEST ?= .venv-oldest
 BUILT_FROM := pyproject.toml constraints.txt setup.py $(wildcard policies/backends/csrc/*)
 EVERYTHING := '.[atari,cluster,minari,mlflow,mujoco,onnx,storage,sweep,tables,view,wandb,envs,dev]'
-ON_HOSTS := $(foreach name,aws rayjob slurm ssh,tests/cluster/test_$(name).py)
-WAITING := tests/cluster/test_storage.py tests/rollick/algorithms
 
-.PHONY: test-cluster-hosts test-cluster-waiting test-cluster-rest
-.PHONY: install train test lint test-cluster test-gpu test-oldest learn learn-quick results
-.PHONY: bench bench-against bench-offline bench-gpu soak docs
+.PHONY: install train test test-local lint test-cluster test-envpool test-gpu test-oldest
+.PHONY: learn learn-quick results bench bench-against bench-offline bench-gpu soak docs
 
 install: .venv/.all
 
 train: .venv/.base
 	$(BIN)/rollick train examples/cartpole.yaml
 
-test: lint
+test: .venv/.all
+	$(MAKE) --jobs --no-print-directory --assume-old=$< lint test-local
+
+test-local: .venv/.all
 	$(BIN)/pytest -m "not cluster" --numprocesses 2
 
 lint: .venv/.all
@@ -36,18 +36,15 @@ lint: .venv/.all
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Much of their time is spent waiting, so three processes take them, each in its own namespace.
 test-cluster: .venv/.all .wheels/.all
-	$(MAKE) --jobs --output-sync test-cluster-hosts test-cluster-waiting test-cluster-rest
+	$(BIN)/pytest -m "cluster or gpu" --gpu cpu --dist load --maxschedchunk 1 \
+		--tx "3*popen//python='$(CURDIR)/.ci/isolated' '$(CURDIR)/$(BIN)/python'"
 
-# Much of their time is spent waiting, so the three run side by side, each in its own namespace.
-test-cluster-hosts:
-	.ci/isolated $(BIN)/pytest -m cluster $(ON_HOSTS)
-
-test-cluster-waiting:
-	.ci/isolated $(BIN)/pytest -m cluster $(WAITING)
-
-test-cluster-rest:
-	.ci/isolated $(BIN)/pytest -m cluster $(addprefix --ignore=,$(ON_HOSTS) $(WAITING))
+# The test skips itself where the import fails.
+test-envpool: .venv/.all .venv-peers/envpool
+	PYTHONPATH=.venv-peers/envpool $(BIN)/python -c 'import envpool'
+	PYTHONPATH=.venv-peers/envpool $(BIN)/pytest tests/rollout/envs -k envpool
 
 test-gpu:
 	$(GPU_PYTHON) -m benchmarks.gpu_report --device $(DEVICE) --report '$(REPORT)'
@@ -118,3 +115,8 @@ $(OLDEST)/.all: $(BUILT_FROM) .ci/oldest.py
 .venv-peers/d3rlpy: benchmarks/d3rlpy.txt | .venv/.all
 	rm -rf $@
 	$(BIN)/python $(PIP) --no-deps --target $@ --requirement $<
+
+# It stays out of .venv, where it would take the place of Gymnasium's own environments.
+.venv-peers/envpool: .ci/envpool.txt | .venv/.all
+	rm -rf $@
+	$(BIN)/python $(PIP) --no-deps --no-compile --target $@ --requirement $<
