@@ -5,7 +5,8 @@ arguments, environment and streams to a fork of a server that has done them, and
 Rollick itself is imported anew in each fork.
 
 The fork is outside its starter's process tree, and gets none of its signals. So tests of signals,
-orphans, connections, and of what is imported when, start their processes plainly.
+orphans, connections, and of what is imported when, start their processes plainly. So do those that
+set a variable that a library reads on import, as Ray does CUDA_VISIBLE_DEVICES.
 """
 
 import atexit

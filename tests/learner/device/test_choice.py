@@ -134,7 +134,6 @@ with ExitStack() as stack:
 """
 
 
-@pytest.mark.usefixtures("warm_starts")
 def test_actors_use_the_gpus_that_ray_gave_them_and_no_other(tmp_path):
     command = [sys.executable, "-c", SHARED_GPU, tmp_path]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
