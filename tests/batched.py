@@ -11,7 +11,7 @@ from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from rollout.batch import map_arrays
-from rollout.envs.simulators import map_leaves, stacked
+from rollout.envs.by_copy import map_leaves, stacked
 from tests.helpers import only, parts
 
 

@@ -117,7 +117,7 @@ class Dataset:
             clock = seen - firsts[firsts.searchsorted(seen, "right") - 1]
             obs[CLOCK_PART] = clock[..., None].astype(np.float32)
         first, live = own.first[seen], own.followed[acted]
-        if len(drawn) > 1:  # the next episode may be another agent's
+        if AGENT_PART in own.obs:  # the next episode may be another agent's
             live &= own.obs[AGENT_PART][acted, 0] == np.arange(len(drawn))
         if self.burn_in:
             live &= self._is_warm(row[:-1], first[:-1])
@@ -139,5 +139,8 @@ class Dataset:
 
 
 def _followed_by_agent(demos: Demos, agents: int) -> list[np.ndarray]:
-    owner = demos.obs[AGENT_PART][:, 0] if agents > 1 else 0
+    """Where agents have no index, each column draws from all their steps."""
+    if AGENT_PART not in demos.obs:
+        return [np.flatnonzero(demos.followed)] * agents
+    owner = demos.obs[AGENT_PART][:, 0]
     return [np.flatnonzero(demos.followed & (owner == agent)) for agent in range(agents)]

@@ -55,7 +55,7 @@ def load(reference: str, env_spec: EnvSpec, needs_values: bool = False) -> dict[
         raise UsageError(f"{reference} holds no episode. Record some with `rollick record`.")
     demos = {}
     for group, spec in env_spec.groups.items():
-        of_group = [track for track in tracks if track.agent in spec.agents]
+        of_group = [track for track in tracks if _is_of(group, track.agent, env_spec)]
         if not of_group:
             raise UsageError(
                 f"{reference} was made for {_who(list({t.agent: 0 for t in tracks}))}, and has no "
@@ -171,7 +171,7 @@ def _as_rows(reference: str, track: Track, theirs: Spec, spec: Spec) -> Demos:
         has_final = np.hstack(moved).any(1)
     has_mask = mask is None or track.mask is None or track.final_mask is not None
     followed[finals - 1] = track.terminated | (has_final & has_mask)
-    if len(spec.agents) > 1:
+    if spec.has_identity:
         obs[AGENT_PART] = np.full((len(live), 1), spec.agents.index(track.agent))
     steps = by_row(track.continuous), by_row(track.discrete), by_row(track.reward)
     return Demos(obs, mask, np.roll(~live, 1), live, *steps, terminated, followed)
@@ -218,6 +218,13 @@ def _refuse_other_spaces(reference: str, theirs: Spec, spec: Spec) -> None:
 
 def _listed(leaves: Any) -> str:
     return "; ".join(map(str, leaves))
+
+
+def _is_of(group: str, agent: Any, env_spec: EnvSpec) -> bool:
+    """A pooled agent is stored under the name of its column, which says only its kind."""
+    if agent in env_spec.groups[group].agents:
+        return True
+    return env_spec.pooled and agent not in env_spec.agents and env_spec.group_of(agent) == group
 
 
 def _who(agents: list[object]) -> str:

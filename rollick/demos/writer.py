@@ -57,6 +57,8 @@ class DemoWriter:
         `observations` and `masks` may end with the final one. `terminated` is false if a time limit
         ended it. Without `rewards`, it can only be imitated.
         """
+        if self._env_spec.pooled and (group := self._env_spec.group_of(agent)):
+            agent = self._env_spec.groups[group].agents[0]
         if agent not in self._env_spec.agents:
             raise UsageError(f"`agent` is {agent!r}, but must be one of {self._env_spec.agents}.")
         spec = self._env_spec.spec_of(agent)

@@ -10,8 +10,7 @@ from policies.parts import snapshot
 from rollout.batch import map_arrays
 from rollout.device.tensors import TensorEnvs
 from rollout.envs.base import GroupStep, TimeStep
-from rollout.envs.returned import numbers_in
-from rollout.envs.simulators import info_by_copy
+from rollout.envs.by_copy import last_numbers
 from rollout.episodes import Episode, EpisodeTracker
 
 
@@ -44,9 +43,9 @@ class DeviceEpisodes(EpisodeTracker):
         host: Any = map_arrays(lambda *steps: snapshot(torch.stack(steps)), *played)
         episodes = []
         for row, time_step in enumerate(rest):
-            live, infos = host.live[row], {}
-            if not live.all() and (info_of := info_by_copy(time_step.infos, len(live))):
-                infos = {env: numbers_in(info_of(env)) for env in np.flatnonzero(~live).tolist()}
+            live = host.live[row]
+            ends = np.flatnonzero(~live).tolist()
+            infos = last_numbers(time_step.infos, ends, len(live)) if ends else {}
             groups = {group: _paid(reward[row]) for group, reward in host.rewards.items()}
             time_step = time_step._replace(groups=groups, live=live, infos=infos)
             episodes += super().add(host.stepped[row], time_step)

@@ -23,16 +23,17 @@ from rollout.envs.batched import (
     joint_action,
     own_values,
 )
+from rollout.envs.by_copy import entry
 from rollout.envs.entries import GIVE_IT
 from rollout.envs.masks import NO_FINAL_MASK
-from rollout.envs.simulators import RawStep, View
+from rollout.envs.simulators import Stepped, View, ended_of, last_info_of
 
 
 def can_step(host: BatchedEnvs, device: torch.device) -> bool:
     is_listed = any(part.sequence for part in host.env_spec.parts)
     has_constants = any(spec.left_out for spec in host.env_spec.groups.values())
     is_tensors = host.simulator.device == device and not (is_listed or has_constants)
-    return is_tensors and host.simulator.steps_raw
+    return is_tensors and host.simulator.stays_on_device
 
 
 class TensorEnvs:
@@ -70,17 +71,16 @@ class TensorEnvs:
         self.host.pool.watchdog.beats += 1
         try:
             action = joint_action(self.env_spec, actions, self._decode)
-            after = self._after(self.host.simulator.step_raw(action))
+            after = self._after(self.host.simulator.step(action, self._flags))
         except FAILURES as error:
             after = self._uploaded(self.host.replace(error))
         self.current = after.restarted or after
         return after
 
-    def _after(self, raw: RawStep) -> TimeStep:
+    def _after(self, raw: Stepped) -> TimeStep:
         simulator, before = self.host.simulator, self.current
-        terminated, truncated = (self._flags(one) for one in (raw.terminated, raw.truncated))
-        ended = (terminated | truncated).all(1)
-        terminated = terminated & ended[:, None]
+        ended = ended_of(raw)
+        terminated = raw.terminated & ended[:, None]
         view = raw.view._replace(state=simulator.state() if self.env_spec.state else None)
         if simulator.masks_by_method:
             view = view._replace(mask=simulator.raw_masks())
@@ -102,11 +102,12 @@ class TensorEnvs:
                 mask=None if step.mask is None else step.mask | ends[:, None],
                 reward=self._rewards(spec, raw.reward) * chose,
                 terminated=ends,
-                info=self._entries(spec, raw.entries, chose) if raw.entries else None,
+                info=self._entries(spec, raw, chose) if self.host.info else None,
             )
+        info = last_info_of(raw)
         infos = {
             key: value.detach().clone()
-            for key, value in raw.info.items()
+            for key, value in (info if isinstance(info, Mapping) else raw.info).items()
             if isinstance(value, Tensor) and value.shape in ((self.count,), (self.count, 1))
         }
         return after._replace(groups=groups, terminated=terminated.all(1), infos=infos)
@@ -134,12 +135,17 @@ class TensorEnvs:
         self._note("the reward is NaN or infinite", ~reward.isfinite())
         return reward
 
-    def _entries(self, spec: Spec, given: Mapping[str, Any], chose: Tensor) -> dict[str, Tensor]:
+    def _entries(self, spec: Spec, raw: Stepped, chose: Tensor) -> dict[str, Tensor]:
+        def floats(values: Any) -> Tensor:
+            return self._tensor(values).float()
+
         entries = {}
-        for part, (key, values) in zip(self.host.info, given.items(), strict=True):
+        for part in self.host.info:
+            key = str(part.path[0])
+            values = entry(key, raw.info, raw.last_info, ended_of(raw), floats)
             if values is None:
                 values = torch.full((self.count, *part.shape), torch.nan, device=self.device)
-            entries[key] = entry_by_agent(part, self._tensor(values), spec, self._own, chose)
+            entries[key] = entry_by_agent(part, values, spec, self._own, chose)
             self._note(f"{part.name} is missing or not finite. {GIVE_IT}", ~entries[key].isfinite())
         return entries
 
@@ -175,7 +181,7 @@ class TensorEnvs:
                 "`worker_device` cpu, other forms are read too)",
             ) from None
 
-    def _flags(self, value: Any) -> Tensor:
+    def _flags(self, name: str, value: Any) -> Tensor:
         """`[B, 1]`, or `[B, A]` if each agent has its own."""
         if isinstance(value, Mapping):
             value = [value[agent] for agent in agent_order(self.env_spec, self.host.simulator)]

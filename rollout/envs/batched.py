@@ -10,11 +10,12 @@ from policies.parts import BadValue, Part, all_true, snapshot
 from policies.spec import MASK_KEY, Control, Decode, EnvSpec, Spec
 from rollout.arrays import side_by_side, where
 from rollout.envs.base import FAILURES, Actions, GroupStep, TimeStep, blamed
+from rollout.envs.by_copy import entry, last_numbers, take
 from rollout.envs.entries import GIVE_IT
 from rollout.envs.masks import NO_FINAL_MASK
 from rollout.envs.pool import Pool
-from rollout.envs.returned import finite_rewards, numbers_in, shown
-from rollout.envs.simulators import Simulator, Stepped, View, ended_of, simulator_of, take
+from rollout.envs.returned import finite_rewards, shown
+from rollout.envs.simulators import Simulator, Stepped, View, ended_of, last_info_of, simulator_of
 
 
 class BatchedEnvs:
@@ -39,7 +40,7 @@ class BatchedEnvs:
     def step(self, actions: Actions) -> TimeStep:
         self.pool.watchdog.beats += 1
         try:
-            after = self._after(self.simulator.step(joint_action(self.env_spec, actions)))
+            after = self._after(self.simulator.step_on_host(joint_action(self.env_spec, actions)))
         except FAILURES as error:
             return self.replace(error)
         self.current = after.restarted or after
@@ -51,7 +52,7 @@ class BatchedEnvs:
 
     def _start(self, env: Any, seed: int) -> TimeStep:
         self.simulator = simulator_of(env)
-        self.simulator.read_as(self.env_spec, [str(part.path[0]) for part in self.info])
+        self.simulator.read_as(self.env_spec)
         view = self.simulator.reset(seed % 2**30)  # ALE counts on from it, in 32 signed bits
         every = np.ones(self.simulator.count, bool)
         groups = self._groups(self._with_method_masks(view), every, every)
@@ -77,12 +78,11 @@ class BatchedEnvs:
             if ends:
                 step = step._replace(terminated=self._terminated(spec, stepped, ended))
                 step = step if step.mask is None else self._with_final_masks(spec, step)
-            if stepped.entries:
-                step = step._replace(info=self._entries(spec, stepped.entries, chose))
+            if self.info:
+                step = step._replace(info=self._entries(spec, stepped, chose))
             np.multiply(self._rewards(spec, stepped.reward), chose, out=step.reward)
             groups[group] = step
-        info_of = stepped.info_of
-        infos = {env: numbers_in(info_of(env)) for env in ends} if info_of else {}
+        infos = last_numbers(last_info_of(stepped), ends, len(live)) if ends else {}
         return TimeStep(groups, state, live, terminated, (), infos, restarted)
 
     def _terminated(self, spec: Spec, stepped: Stepped, ended: np.ndarray) -> np.ndarray:
@@ -106,11 +106,11 @@ class BatchedEnvs:
             state[part.name][ended] = part.encode_batch(final.state, np.count_nonzero(ended))
         return state
 
-    def _entries(
-        self, spec: Spec, given: Mapping[str, Any], chose: np.ndarray
-    ) -> dict[str, np.ndarray]:
+    def _entries(self, spec: Spec, stepped: Stepped, chose: np.ndarray) -> dict[str, np.ndarray]:
         entries = {}
-        for part, (key, values) in zip(self.info, given.items(), strict=True):
+        for part in self.info:
+            key = str(part.path[0])
+            values = entry(key, stepped.info, stepped.last_info, ended_of(stepped), _floats)
             if values is None:
                 values = np.full((self.simulator.count, *part.shape), np.nan, np.float32)
             entries[key] = entry_by_agent(part, values, spec, self._own, chose)
@@ -227,6 +227,10 @@ class _Given:
     def __getitem__(self, row: int) -> Any:
         env, agent = divmod(row, len(self._by_agent))
         return take(self._by_agent[agent][0], env)
+
+
+def _floats(values: Any) -> np.ndarray:
+    return np.asarray(snapshot(values), np.float32)
 
 
 def is_whole(final: View | None, env_spec: EnvSpec) -> bool:

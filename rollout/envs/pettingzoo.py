@@ -27,8 +27,8 @@ from rollout.envs.returned import (
 )
 
 NOTHING: Mapping[Any, Any] = MappingProxyType({})
-# An episode whose `agents` has been empty for this many steps was meant to be over.
-MOST_EMPTY_STEPS = 10_000
+# An episode in which no agent has been asked for this many steps was meant to be over.
+MOST_IDLE_STEPS = 100_000
 
 
 class GameStep(NamedTuple):
@@ -202,7 +202,7 @@ class ParallelGame(Game):
     Otherwise it waits, until a flag ends it.
     """
 
-    _empty_steps = 0
+    _idle_steps = 0
 
     def reset(self, seed: int | None) -> GameStep:
         obs, infos = reset_values(call_reset(self.env, seed))
@@ -218,7 +218,12 @@ class ParallelGame(Game):
         ended = self._flagged("terminations", terminations)
         cut = self._flagged("truncations", truncations) - ended
         listed, rest = set(self.env.agents) - ended - cut, self.playing - ended - cut
-        self._empty_steps = 0 if listed else self._empty_steps + 1
+        self._idle_steps = 0 if chose else self._idle_steps + 1
+        if self._idle_steps > MOST_IDLE_STEPS:
+            raise RunError(
+                f"No agent has had a turn for {MOST_IDLE_STEPS:,} steps. One that is to act needs "
+                "an observation, and an episode ends with `terminations` or `truncations`."
+            )
         if listed or self._all_wait(rest, obs, terminations):
             return self._step(obs, infos, rewards, listed & obs.keys(), ended, cut, False)
         cut |= rest - chose if cut else set()  # those that were waiting end as the others do
@@ -232,11 +237,6 @@ class ParallelGame(Game):
         """
         if not rest or not rest.isdisjoint(obs):
             return False
-        if self._empty_steps > MOST_EMPTY_STEPS:
-            raise RunError(
-                f"`agents` has been empty for {MOST_EMPTY_STEPS:,} steps, and {shown(list(rest))} "
-                "have not ended. To end an episode, set their `terminations` or `truncations`."
-            )
         is_flagged = isinstance(terminations, Mapping) and rest <= terminations.keys()
         return rest == self.playing or is_flagged
 

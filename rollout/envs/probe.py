@@ -16,6 +16,7 @@ from policies.spaces import PLAIN, read_parts, read_spec
 from policies.spec import MASK_KEY, Batching, EnvSpec, Spec, Stack, flatten_mask, kind_of
 from rollout.envs.base import FAILURES, MakeEnv, blame, crashed
 from rollout.envs.batched import joint_action
+from rollout.envs.by_copy import take
 from rollout.envs.copies import is_pettingzoo
 from rollout.envs.entries import state_method
 from rollout.envs.masks import find_mask, mask_source, read_mask, split_team_mask
@@ -28,7 +29,7 @@ from rollout.envs.returned import (
     reset_values,
     step_values,
 )
-from rollout.envs.simulators import Simulator, View, protocol_of, simulator_of, take
+from rollout.envs.simulators import Simulator, View, protocol_of, simulator_of
 from rollout.envs.watchdog import Watchdog
 from rollout.process_state import ProcessState
 
@@ -135,7 +136,7 @@ def _pays_each_agent(simulator: Simulator, env_spec: EnvSpec, view: View) -> boo
             branches = np.split(spec.read_masks(own), spec.branch_starts[1:], axis=1)
             discrete = np.stack([legal.argmax(1) for legal in branches], axis=1)
         actions[group] = np.zeros((count, spec.continuous)), discrete
-    reward = simulator.step(joint_action(env_spec, actions)).reward
+    reward = simulator.step_on_host(joint_action(env_spec, actions)).reward
     return isinstance(reward, dict) or np.size(reward) > count
 
 

@@ -19,6 +19,7 @@ NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 LARGEST_SIGNED_SEED = 2**31 - 1
 FEW_REWARDS = 128
 FINAL_KEYS = "final_obs", "final_observation"
+FINAL_STATE = "final_state"
 MOST_INFO_NUMBERS = 1000
 
 

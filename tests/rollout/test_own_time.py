@@ -282,6 +282,15 @@ def test_agents_under_new_names_learn_and_then_play_in_any_number(algo, env, set
     assert actions == {"any": 0, "name": 1}
 
 
+@pytest.mark.parametrize("algo", ["bc", "cql"])
+def test_agents_under_new_names_are_recorded_and_learned_from(algo, tmp_path):
+    env, logs = partial(Traffic, rate=2, vans=True), tmp_path / "logs.msgpack"
+    assert rollick.record(lambda obs: int(obs[0] > 0), 10, logs, env=env)["return_mean"] == 2
+    settings = {"data": str(logs), "model.hidden": [16], "lr": 1e-2, "minibatch": 32}
+    rollick.train(algo, steps=200, workers=0, out=tmp_path / "run", settings=settings)
+    assert rollick.evaluate(tmp_path / "run", 3, env=env, greedy=True)["return_mean"] == 2
+
+
 def test_a_team_that_outgrows_its_networks_is_refused():
     worker, learner = parts("qmix", partial(Traffic, rate=9))
     with pytest.raises(RunError, match="List all agents in `possible_agents`"):
