@@ -1,7 +1,8 @@
-"""A job whose run is in an object store. The lease and the outage take their real times."""
+"""A job whose run is in an object store."""
 
 import json
 import os
+import re
 import shutil
 import tempfile
 import time
@@ -15,7 +16,19 @@ from tests.cluster.runs import SIMULATOR_FILE, as_arguments, assert_sound, ray_c
 from tests.helpers import metrics, wait_for
 
 pytestmark = pytest.mark.cluster
-EVERY_S, AWAY_S = 5, 60
+EVERY_S, AWAY_S = 5, 10
+# The command gives up on a request sooner, and cuts a lease short once it has said that it waits.
+HURRIED = """
+import rollick.cli
+from rollick.store import lease, object_store
+def shorten(record):
+    if "its lease ends" in record.getMessage():
+        lease.LASTS_S = 10
+    return True
+lease.log.addFilter(shorten)
+object_store.RETRY_FOR_S = 2
+rollick.cli.main()
+"""
 
 
 class Head:
@@ -56,9 +69,10 @@ def test_the_same_command_goes_on_after_the_head_and_its_disk_are_destroyed(mach
         f"import os\ndef asked(line): return os.path.exists({str(machine / 'stop')!r})"
     )
     given = settings("ppo", machine, 0.005, checkpoint_every_s=EVERY_S)
-    train = "rollick", "train", "ppo", "simulator.py:Simulator", "--workers", 1, "--resume"
+    (app / "hurried.py").write_text(HURRIED)
+    train = "python", "hurried.py", "train", "ppo", "simulator.py:Simulator", "--workers", 1
     submit = "job", "submit", "--working-dir", ".", "--no-wait", "--submission-id", "job", "--"
-    command = *submit, *train, "--out", s3.url("night"), *as_arguments(given)
+    command = *submit, *train, "--resume", "--out", s3.url("night"), *as_arguments(given)
     command += "--set", "callback=stop.py:asked"
 
     def stored_steps():
@@ -69,7 +83,8 @@ def test_the_same_command_goes_on_after_the_head_and_its_disk_are_destroyed(mach
         head.ray(*command, cwd=app)
         before = wait_for(lambda: head.log() and stored_steps(), 240)
         s3.stop()
-        time.sleep(AWAY_S)
+        wait_for(lambda: "the uploads will catch up" in head.log())
+        time.sleep(AWAY_S)  # for more of them to fail
         s3.start()
         wait_for(lambda: "up to date again" in head.log())
         assert head.log().count("the uploads will catch up") == 1
@@ -82,16 +97,16 @@ def test_the_same_command_goes_on_after_the_head_and_its_disk_are_destroyed(mach
     finally:
         head.destroy()
     died, saved = time.monotonic(), stored_steps()
+    holder = json.loads(s3.read("night/.lease"))["token"]
     at_save = next(line for line in reached if line["steps"] >= saved)
     assert reached[-1]["time_s"] - at_save["time_s"] <= EVERY_S + 1
 
     head = Head()
     try:
         head.ray(*command, cwd=app)
-        wait_for(lambda: "If that is dead, its lease ends" in head.log())
-        host = json.loads(s3.read("night/.lease"))["token"]
-        wait_for(lambda: json.loads(s3.read("night/.lease"))["token"] != host)
-        assert time.monotonic() - died < 120
+        left = wait_for(lambda: re.search(r"If that is dead, its lease ends in (\d+)", head.log()))
+        assert 60 < time.monotonic() - died + int(left[1]) < 120
+        wait_for(lambda: json.loads(s3.read("night/.lease"))["token"] != holder)
         wait_for(lambda: stored_steps() > saved)
         (machine / "stop").touch()
         wait_for(lambda: f"Run folder: {s3.url('night')}" in head.log())
