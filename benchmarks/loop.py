@@ -61,7 +61,8 @@ def measure(env, copies):
     worker, learner = rollick.build("ppo", env, {"envs_per_worker": copies, "unroll": UNROLL})
     weights, dense = learner.weights(), worker.policies["group_0"].head.dense
     features, simulators = np.zeros((copies, 4), np.float32), worker.pool.envs
-    whole = microseconds(lambda: worker.collect(weights), UNROLL)
+    with worker.process:  # as in a worker's own process, no caller's state is saved each time
+        whole = microseconds(lambda: worker.collect(weights), UNROLL)
     network = microseconds(lambda: [dense(features) for _ in range(UNROLL)], UNROLL)
     simulator = microseconds(lambda: [s.step(0) for s in simulators * UNROLL], UNROLL)
     worker.close()

@@ -48,6 +48,10 @@ class Control:
         half = np.where(bounded & (upper > lower), (upper - lower) / 2, 1)
         return np.stack([centre, half, low, high])
 
+    @cached_property
+    def _scaling_rows(self) -> tuple[np.ndarray, ...]:
+        return tuple(self.scaling)
+
     def decode(self, values: np.ndarray) -> list[Any]:
         """Our `[N, size]` values as the `N` that the environment takes."""
         if self.plain:
@@ -61,7 +65,7 @@ class Control:
         if self.sizes:
             values = values + self.start if any(self.start) else values
         else:
-            centre, half, low, high = self.scaling
+            centre, half, low, high = self._scaling_rows
             values = np.minimum(np.maximum(centre + half * values, low), high)
         return values.astype(self.dtype).reshape(len(values), *self.shape)
 

@@ -97,8 +97,13 @@ def map_arrays(function: Callable[..., Any], tree: Tree, *others: Any) -> Tree:
     """Applies `function` to the matching arrays of named tuples and dicts of one structure."""
     node: Any = tree
     if isinstance(node, tuple):
-        columns = zip(node, *others, strict=True)
-        node = type(node)(*[map_arrays(function, *children) for children in columns])
+        # Most fields are None, and a call for each is measurably slower.
+        if others:
+            fields = zip(node, *others, strict=True)
+            children = [None if one[0] is None else map_arrays(function, *one) for one in fields]
+        else:
+            children = [None if one is None else map_arrays(function, one) for one in node]
+        node = tuple.__new__(type(node), children)
     elif isinstance(node, dict):
         node = {k: map_arrays(function, v, *[o[k] for o in others]) for k, v in node.items()}
     elif node is not None:

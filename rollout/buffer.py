@@ -1,6 +1,5 @@
 """Writes one group's steps into a Batch, in numpy arrays or in a device's tensors."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,9 +11,6 @@ from rollout.arrays import arange, library, where, widened, zeros
 from rollout.batch import Array, Batch, leaves, map_arrays
 from rollout.envs.base import GroupStep
 from rollout.inference import RecurrentState
-
-# Writes `[N, ...]` into one row of each column of `[rows, N, ...]`.
-Put = Callable[[Array, Array], None]
 
 
 class Buffer:
@@ -42,7 +38,7 @@ class Buffer:
         self.furthest = 0
         self._columns = arange(row.live, len(row.live))
         self._under_way: Any = None  # the last step's choice, reward and info
-        map_arrays(self._put_at(0), _seen(self.rows), _seen(row))
+        map_arrays(partial(_put, 0), _seen(self.rows), _seen(row))
 
     @property
     def full(self) -> bool:
@@ -56,7 +52,11 @@ class Buffer:
         if (count := len(after.live)) > len(live):
             self._widen(count)
             wider = partial(widened, count=count)
-            live, waiting, choice = (map_arrays(wider, one) for one in (live, waiting, choice))
+            live, waiting, choice = (
+                wider(live),
+                map_arrays(wider, waiting),
+                map_arrays(wider, choice),
+            )
         reward, info, playing = after.reward, after.info, live
         if waiting is not None:
             choice, reward, info = self._with_under_way(waiting, choice, reward, info)
@@ -65,21 +65,21 @@ class Buffer:
             live = playing if after.present is None else playing & after.present
         self._under_way = choice, reward, info
 
-        rows, put = self.rows, self._put_at(self.at)
-        put(rows.live, live)
-        put(rows.reward, reward)
-        put(rows.terminated, after.terminated & playing)
+        rows, cells = self.rows, self._cells(self.at)
+        rows.live[cells] = live
+        rows.reward[cells] = reward
+        rows.terminated[cells] = after.terminated & playing
         if self._has_continuous:
-            put(rows.continuous, choice.continuous)
+            rows.continuous[cells] = choice.continuous
         if self._has_discrete:
-            put(rows.discrete, choice.discrete)
+            rows.discrete[cells] = choice.discrete
         if choice.log_prob is not None:
-            put(rows.log_prob, choice.log_prob)
+            rows.log_prob[cells] = choice.log_prob
         if rows.extras or rows.info:
-            map_arrays(put, rows.extras, choice.extras)
-            map_arrays(put, rows.info, info)
+            map_arrays(partial(_put, cells), rows.extras, choice.extras)
+            map_arrays(partial(_put, cells), rows.info, info)
         if after.unobserved is not None:
-            put(self.unobserved, after.unobserved & live)
+            self.unobserved[cells] = after.unobserved & live
         self.furthest += 1
         self.observe(after, state)
 
@@ -104,36 +104,31 @@ class Buffer:
         """
         if len(step.live) > len(self._columns):
             self._widen(len(step.live))
-        moving = None if self.joint else step.present
-        if moving is None:
-            self.at = self.at + 1
-            put = self._put_at(self.at)
-        else:
-            self.at = self.at + moving
-            put = self._put_at(self.at, moving)
-        rows = self.rows
+        at, moving = self.at + 1, None if self.joint else step.present
+        self.at = at if moving is None else self.at + moving
+        # On a device, a column that does not move writes its next row too, which nothing reads.
+        rows, cells = self.rows, self._cells(at)
+        some: Any = ...
+        if moving is not None and self._on_host:
+            some = moving.nonzero()[0]
+            cells = self.at[some], some
         for name, part in step.obs.items():
-            put(rows.obs[name], part)
-        put(rows.first, step.first)
-        if rows.mask is not None:
-            put(rows.mask, step.mask)
+            rows.obs[name][cells] = part[some]
+        rows.first[cells] = step.first[some]
+        if rows.mask is not None and step.mask is not None:
+            rows.mask[cells] = step.mask[some]
         if self._remembers:
-            put(rows.memory, state.memory)
-            put(rows.previous_continuous, state.continuous)
-            put(rows.previous_discrete, state.discrete)
-        if self.joint and step.waiting is not None:
-            put(rows.waits, step.waiting)
+            rows.memory[cells] = state.memory[some]
+            rows.previous_continuous[cells] = state.continuous[some]
+            rows.previous_discrete[cells] = state.discrete[some]
+        if self.joint and rows.waits is not None and step.waiting is not None:
+            rows.waits[cells] = step.waiting
         if self._on_host:
             self.furthest = self.at if type(self.at) is int else int(self.at.max())
 
-    def _put_at(self, at: Any, among: Array | None = None) -> Put:
-        if type(at) is int:
-            return partial(_put_row, at)
-        if not self._on_host:  # the others write into their next row, which nothing reads
-            return partial(_put_tensor, at if among is None else at + ~among, self._columns)
-        cells = at * len(at) + self._columns
-        columns = slice(None) if among is None else np.flatnonzero(among)
-        return partial(_put_cells, cells[columns], columns)
+    def _cells(self, at: Any) -> Any:
+        """The index of these rows, one for each column."""
+        return at if type(at) is int else (at, self._columns)
 
     def _widen(self, count: int) -> None:
         """Adds columns for more pooled agents."""
@@ -156,9 +151,7 @@ class Buffer:
         self.unobserved = zeros(unobserved, *unobserved.shape)
         if type(self.at) is int and self.at == unroll:
             self.at = self.furthest = 0
-            map_arrays(
-                lambda new, rows: _put_row(0, new, rows[unroll]), _seen(self.rows), _seen(old)
-            )
+            map_arrays(lambda new, rows: _put(0, new, rows[unroll]), _seen(self.rows), _seen(old))
         else:
             at = snapshot(self.at + 0 * self._columns)
             self._carry([*leaves(old), unobserved], at)
@@ -209,18 +202,5 @@ def _seen(batch: Batch) -> dict[str, Any]:
 _SEEN = "obs", "mask", "first", "waits", "memory", "previous_continuous", "previous_discrete"
 
 
-def _put_row(row: int, rows: Array, values: Array) -> None:
-    rows[row] = values
-
-
-def _put_cells(cells: np.ndarray, columns: Any, rows: np.ndarray, values: np.ndarray) -> None:
-    """numpy moves a cell several times quicker as one opaque item."""
-    if values.size:
-        item = np.dtype((np.void, rows[0, 0].nbytes))
-        values = np.ascontiguousarray(values[columns], rows.dtype)
-        rows.reshape(-1).view(item)[cells] = values.reshape(-1).view(item)
-
-
-def _put_tensor(at: Array, columns: Array, rows: Array, values: Array) -> None:
-    if values.numel():
-        rows.index_put_((at, columns), values)
+def _put(cells: Any, rows: Array, values: Array) -> None:
+    rows[cells] = values

@@ -42,7 +42,10 @@ class Chooser:
     def __init__(self, policy: Any, noise: Noise, epsilon: np.ndarray, samples: bool) -> None:
         self.noise, self.rows, self.epsilon = noise, len(epsilon), epsilon
         self.choose = self._sample if samples else self._epsilon_greedy
-        self.dense, self.sizes = policy.head.dense, policy.branches.sizes.numpy()
+        self.dense, self.sizes = (
+            policy.head.dense.for_rows(self.rows),
+            policy.branches.sizes.numpy(),
+        )
         self.choices, self.dims, self.squashed = policy.choices, policy.continuous, policy.squashed
         branches, widest = policy.branches.shapes[0]
         self.noise_shape = widest, self.rows, branches

@@ -11,6 +11,8 @@ from rollout.envs.base import TimeStep
 
 # Up to this many are closed quicker one by one than as arrays.
 FEW_EPISODES = 8
+# The rewards of at most this many steps wait to be added up.
+MOST_UNPAID = 256
 # Episodes that crash are no accident once they are this many, and over this share of all.
 MANY_CRASHES, LARGE_SHARE = 10, 0.25
 
@@ -85,22 +87,30 @@ def refuse_crashes(episodes: Collection[Episode], cause: str = "") -> None:
 
 
 class EpisodeTracker:
-    """Its clock orders episodes by their start. It counts steps, and never runs backwards."""
+    """Its clock orders episodes by their start. It counts steps, and never runs backwards.
+
+    A step in which nothing ends costs no arithmetic: its rewards are added up later.
+    """
 
     def __init__(self, env_spec: EnvSpec, envs: int) -> None:
-        self.returns = {g: np.zeros(envs * len(spec.agents)) for g, spec in env_spec.groups.items()}
-        self._by_env = [totals.reshape(envs, -1) for totals in self.returns.values()]
-        self._widths = [len(spec.agents) for spec in env_spec.groups.values()]
-        self._born = np.zeros(envs, np.int64) if env_spec.pooled else None
         self.steps = 0  # of all environments together
-        self.lengths = np.zeros(envs, dtype=np.int64)
+        specs = env_spec.groups.items()
+        self._returns = {group: np.zeros((envs, len(spec.agents))) for group, spec in specs}
+        self._unpaid: dict[str, list[np.ndarray]] = {group: [] for group in env_spec.groups}
+        self._born = np.zeros(envs, np.int64) if env_spec.pooled else None
+        # An episode's length is the number of passes since its own `_since`.
+        self._passes, self._since = 0, np.zeros(envs, np.int64)
         self._midway: set[int] = set()
         self._now, self._began, self._cuts = 0, np.zeros(envs, dtype=np.int64), 0
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self._passes - self._since
 
     def catch_up(self, steps: int) -> None:
         """Moves the clock on to the run's `steps`, so that all workers' clocks stay together."""
         self._now = max(self._now, steps)
-        self._began[self.lengths == 0] = self._now
+        self._began[self._since == self._passes] = self._now
 
     def under_way(self, worker: int, seed: tuple[int, ...]) -> UnderWay:
         seen = np.delete(self._began, list(self._midway)) if self._midway else self._began
@@ -109,7 +119,7 @@ class EpisodeTracker:
     def cut(self) -> None:
         """Abandons the unfinished episodes."""
         self._cuts += 1
-        self._close_many(list(range(len(self.lengths))), {})
+        self._close_many(list(range(len(self._since))), {})
 
     def flush(self) -> list[Episode]:
         """The episodes that `add` has held back, which here are none."""
@@ -117,27 +127,31 @@ class EpisodeTracker:
 
     def begin(self, time_step: TimeStep) -> None:
         """After a reset. An episode whose beginning was not seen is not reported."""
-        self._close_many(list(range(len(self.lengths))), {})
+        self._close_many(list(range(len(self._since))), {})
         self._note_beginnings(time_step)
 
     def _note_beginnings(self, time_step: TimeStep) -> None:
         if self._born is not None:
-            for step, width in zip(time_step.groups.values(), self._widths, strict=True):
-                self._born += step.first.reshape(-1, len(self._born), width).sum((0, 2))
+            for group, totals in self._returns.items():
+                self._born += time_step.groups[group].first.reshape(-1, *totals.shape).sum((0, 2))
         if time_step.midway is not None:
             self._midway = set(np.flatnonzero(time_step.midway).tolist())
 
     def add(self, stepped: np.ndarray, time_step: TimeStep) -> list[Episode]:
         """Counts a step of the environments that `stepped`, and returns the episodes it ended."""
-        self.lengths += stepped
-        self._now += 1
-        self.steps += int(np.count_nonzero(stepped))
-        for group, totals in self.returns.items():
-            reward = time_step.groups[group].reward
-            totals += reward if time_step.lanes == 1 else reward.reshape(-1, len(totals)).sum(0)
+        steps, envs = int(np.count_nonzero(stepped)), len(stepped)
+        self.steps, self._passes, self._now = self.steps + steps, self._passes + 1, self._now + 1
+        if steps < envs:
+            self._since[~stepped] += 1
+        for group, unpaid in self._unpaid.items():
+            unpaid.append(time_step.groups[group].reward)
+        if len(unpaid) > MOST_UNPAID:
+            self._pay()
         crashed = self._close_broken(time_step) if time_step.broken else []
         if self._born is not None or time_step.midway is not None:
             self._note_beginnings(time_step)
+        if np.count_nonzero(time_step.live) == envs:
+            return crashed
         ended = (stepped > time_step.live).nonzero()[0].tolist()
         if self._midway:
             for env in (partial := self._midway.intersection(ended)):
@@ -146,9 +160,15 @@ class EpisodeTracker:
             self._midway -= partial
         if len(ended) > FEW_EPISODES:
             return crashed + self._close_many(ended, time_step.infos)
-        if not ended:
-            return crashed
         return crashed + [self.close(env, time_step.infos.get(env)) for env in ended]
+
+    def _pay(self) -> None:
+        for unpaid, totals in zip(self._unpaid.values(), self._returns.values(), strict=True):
+            if len(unpaid) == 1 and unpaid[0].size == totals.size:
+                totals += unpaid[0].reshape(totals.shape)
+            elif unpaid:  # a step may have several lanes
+                totals += np.concatenate(unpaid, dtype=float).reshape(-1, *totals.shape).sum(0)
+            unpaid.clear()
 
     def _close_broken(self, time_step: TimeStep) -> list[Episode]:
         """An environment that raised in its reset had no episode."""
@@ -158,25 +178,27 @@ class EpisodeTracker:
         return seen
 
     def _close_many(self, envs: list[int], infos: Mapping[int, Any]) -> list[Episode]:
+        self._pay()
         rows = np.array(envs)
-        returns = np.concatenate([totals[rows] for totals in self._by_env], axis=1)
+        returns = np.concatenate([totals[rows] for totals in self._returns.values()], axis=1)
         if self._born is not None:
             returns = returns.sum(1, keepdims=True) / np.maximum(self._born[rows, None], 1)
             self._born[rows] = 0
-        lengths, began = self.lengths[rows].tolist(), self._began[rows].tolist()
-        self._began[rows] = self._now
-        for counts in (self.lengths, *self._by_env):
-            counts[rows] = 0
-        totals = map(tuple, returns.tolist())
-        return list(map(Episode, envs, lengths, totals, map(infos.get, envs), began))
+        lengths, began = (self._passes - self._since[rows]).tolist(), self._began[rows].tolist()
+        self._since[rows], self._began[rows] = self._passes, self._now
+        for totals in self._returns.values():
+            totals[rows] = 0
+        by_agent = map(tuple, returns.tolist())
+        return list(map(Episode, envs, lengths, by_agent, map(infos.get, envs), began))
 
     def close(self, env: int, info: dict[str, float] | None = None) -> Episode:
         if self._born is not None:
             return self._close_many([env], {env: info})[0]
+        self._pay()
         returns: list[float] = []
-        for totals in self._by_env:
+        for totals in self._returns.values():
             returns += totals[env].tolist()
             totals[env] = 0.0
-        length, self.lengths[env] = self.lengths.item(env), 0
+        length, self._since[env] = self._passes - self._since.item(env), self._passes
         began, self._began[env] = self._began.item(env), self._now
         return Episode(env, length, tuple(returns), info, began)

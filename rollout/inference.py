@@ -124,9 +124,9 @@ class PolicyRunner:
 
         inputs = to_inputs(step.obs | self._identity, step.mask, step.first, self.state)
         if compiled:
-            features, memory = self.policy.features(inputs)
+            features, remembered = self.policy.features(inputs)
             choice = compiled.choose(as_array(features), step.mask)
-            memory = None if memory is None else memory.numpy()
+            memory = None if remembered is None else remembered.numpy()
         else:
             choice, memory = self._in_torch(inputs)
         if memory is not None:

@@ -23,6 +23,9 @@ BUILT_IN = algorithms.ALGORITHMS
 # Those that learn from logs, and those that take only continuous actions, have tests of their own.
 ONLINE = [algo for algo in BUILT_IN if not BUILT_IN[algo].is_offline]
 ALGORITHMS = [algo for algo in ONLINE if "discrete" not in BUILT_IN[algo].refuses]
+# These differ from another only in their defaults, and in how rollouts reach the learner.
+VARIANTS = "appo", "a2c", "a3c", "apex", "iql"
+DISTINCT = [algo for algo in ALGORITHMS if algo not in VARIANTS]
 ON_POLICY = [algo for algo in BUILT_IN if BUILT_IN[algo].data == "rollouts"]
 ACTOR_CRITIC = [algo for algo in ON_POLICY if BUILT_IN[algo].head != "q"]
 

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from rollout.arrays import widened
 from rollout.batch import Rollout
 
 # From here on, a loop over the rows is faster than numpy's accumulation down the columns.
@@ -40,7 +39,9 @@ class RolloutClocks:
         batch, key = rollout.rows.groups[group], (rollout.source, group)
         serial, clock = self._last.get(key, (None, None))
         if clock is None or serial != rollout.serial:
-            start = 0 if clock is None else widened(clock[-1], batch.first.shape[1])
+            start = np.zeros(batch.first.shape[1:], np.int32)
+            if clock is not None:  # a rollout may have more columns than the one before
+                start[: clock.shape[1]] = clock[-1]
             clock = count_steps(start, on_host(batch.first), on_host(batch.live))
             self._last[key] = rollout.serial, clock
         return clock

@@ -3,7 +3,7 @@
 import functools
 import logging
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -110,6 +110,17 @@ class Dense:
         output = empty(len(x), self.outputs)
         kernels.forward(self._views.arrays(), self._tanh, x, output, None, torch.get_num_threads())
         return output
+
+    def for_rows(self, rows: int) -> Callable[[np.ndarray], np.ndarray]:
+        """A quicker call, for as long as the weights stay where they are. It reuses its output."""
+        layers, output = self._views.arrays(), empty(rows, self.outputs)
+        tanh, threads = self._tanh, torch.get_num_threads()
+
+        def forward(x: np.ndarray) -> np.ndarray:
+            kernels.forward(layers, tanh, x, output, None, threads)
+            return output
+
+        return forward
 
     def forward(self, x: np.ndarray, output: np.ndarray | None = None) -> Pass:
         output = empty(len(x), self.outputs) if output is None else output

@@ -9,7 +9,7 @@ from typing import Any
 from policies.errors import UsageError
 from policies.parts import Part
 from policies.roles import Roles
-from policies.spec import Control, EnvSpec
+from policies.spec import Control, EnvSpec, Spec
 from rollick.config.arguments import shown
 from rollick.loading.environments import EnvSource
 from rollick.loading.probing import read_env
@@ -86,7 +86,7 @@ def with_others(trained: EnvSpec, found: EnvSpec) -> tuple[EnvSpec, EnvSpec]:
     They have no state, which only training reads. They stay as they are if an agent is like none.
     """
     agents: dict[str, list[Any]] = {}
-    specs = {}
+    specs: dict[str, Spec] = {}
     for agent in found.agents:
         group, spec = trained.group_of(agent), found.spec_of(agent)
         if group is None:

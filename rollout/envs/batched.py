@@ -102,8 +102,9 @@ class BatchedEnvs:
     ) -> dict[str, np.ndarray]:
         """As it would be, had the copies that ended not been reset, if that is known."""
         state = {name: part.copy() for name, part in state.items()}
-        for part in self.env_spec.state if final and final.state is not None else ():
-            state[part.name][ended] = part.encode_batch(final.state, np.count_nonzero(ended))
+        if final and final.state is not None:
+            for part in self.env_spec.state:
+                state[part.name][ended] = part.encode_batch(final.state, int(ended.sum()))
         return state
 
     def _entries(self, spec: Spec, stepped: Stepped, chose: np.ndarray) -> dict[str, np.ndarray]:
@@ -284,7 +285,7 @@ def agent_order(env_spec: EnvSpec, simulator: Simulator) -> list[Any]:
 def joint_action(env_spec: EnvSpec, actions: Actions, decode: Decode = Control.decode_batch) -> Any:
     if env_spec.kind == "single":
         ((group, spec),) = env_spec.groups.items()
-        return spec.decode_batch(*actions[group][:2], decode)
+        return spec.decode_batch(actions[group][0], actions[group][1], decode)
     by_agent = {}
     for group, spec in env_spec.groups.items():
         continuous, discrete, *_ = actions[group]

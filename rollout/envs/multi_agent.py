@@ -107,9 +107,9 @@ class MultiAgentEnvs:
             kept = np.flatnonzero((present if waiting is None else present | waiting) & ~seen)
             for name, part in obs.items() if len(kept) else ():
                 part[kept] = self._groups[group].obs[name][kept]
-            if len(kept) and (last_mask := self._groups[group].mask) is not None:
-                mask[kept] = last_mask[kept]
-        told = [step.entries.get(agent, {}) for step, agent in cells] if self.info else None
+            if len(kept) and mask is not None:
+                mask[kept] = np.asarray(self._groups[group].mask)[kept]
+        told = [step.entries.get(agent, {}) for step, agent in cells] if self.info else []
         return GroupStep(
             obs=obs,
             mask=mask,
@@ -122,7 +122,7 @@ class MultiAgentEnvs:
             given=[step.obs.get(agent) for step, agent in cells],
             unobserved=unobserved,
             unmasked=unmasked,
-            info=told and entries.encoded(self.info, told),
+            info=entries.encoded(self.info, told) if told else None,
         )
 
     def _masks(self, spec: Spec, cells: Cells) -> tuple[Any, np.ndarray | None]:

@@ -16,6 +16,7 @@ from policies.parts import LARGEST_FLOAT32, BadValue, snapshot
 # These are built once, as a union is slow to build. `dict` is quicker to test than Mapping.
 MAPPINGS, SEQUENCES, TRUTH_VALUES = (dict, Mapping), (tuple, list), (bool, np.bool_)
 NUMBERS = (int, float, np.integer, np.floating, np.bool_)
+FLOATS = frozenset([float, np.float64, np.float32])
 LARGEST_SIGNED_SEED = 2**31 - 1
 FEW_REWARDS = 128
 FINAL_KEYS = "final_obs", "final_observation"
@@ -111,9 +112,12 @@ def is_one_reward(value: Any) -> bool:
 
 
 def finite_rewards(rewards: Sequence[Any]) -> np.ndarray:
+    # The norm bounds every entry, is NaN if one is, and for a few is quicker than numpy.
+    are_floats = type(rewards) is list and FLOATS.issuperset(map(type, rewards))
+    if are_floats and math.hypot(*rewards) <= LARGEST_FLOAT32:
+        return np.array(rewards, np.float32)
     try:
         array = np.asarray(rewards).reshape(len(rewards))
-        # The norm bounds every entry, is NaN if one is, and for a few is quicker than numpy.
         if array.dtype.kind in "biuf":
             few = len(array) <= FEW_REWARDS
             if (math.hypot(*array.tolist()) if few else np.abs(array).max()) <= LARGEST_FLOAT32:

@@ -1,6 +1,6 @@
 """Steps Gymnasium environments of one agent. This loop is the hottest in a worker."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from itertools import count
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from policies.errors import RunError
-from policies.parts import BadValue, Part, snapshot
+from policies.parts import FLOAT32, BadValue, Part, snapshot
 from policies.spec import MASK_KEY, EnvSpec
 from rollout.envs import entries
 from rollout.envs.base import FAILURES, Actions, GroupStep, TimeStep, blamed
@@ -32,25 +32,30 @@ class SingleAgentEnvs:
         self.pool, self.env_spec, self.info = pool, env_spec, info
         ((self.group, self.spec),) = env_spec.groups.items()
         self.all_legal = np.ones(sum(self.spec.branches), dtype=bool)
-        self.restarting: list[bool] = []
-        self._observations: list[Any] = []
+        self._last = _Rows(0, self.all_legal)
+        # The shape of an observation that is one vector. Such a one is kept as its bytes, which
+        # are copied and joined several times quicker than arrays.
+        part, *others = self.spec.parts
+        self._shape = None if others or part.path or part.kind != "vector" else part.shape
 
     def reset(self, seeds: Sequence[int]) -> TimeStep:
         self.spec = self.env_spec.afresh().groups[self.group]
         rows = _Rows(len(seeds), self.all_legal)
+        # Steps share these two, so nothing may write to them.
+        self._none, self._all = np.zeros(len(seeds), bool), np.ones(len(seeds), bool)
         for index, seed in enumerate(seeds):
             rows.begin(index, *self.pool.begin(index, self._start, seed))
         return self._time_step(rows)
 
     def step(self, actions: Actions) -> TimeStep:
-        spec, watchdog, array_type = self.spec, self.pool.watchdog, np.ndarray
+        spec, watchdog, array_type, shape = self.spec, self.pool.watchdog, np.ndarray, self._shape
         masked, chosen = bool(spec.mask), spec.decode(*actions[self.group][:2])
-        rows = _Rows(len(self.restarting), self.all_legal)
+        rows, ended = _Rows(len(chosen), self.all_legal), self._last.ended
         observations, rewards, kept = rows.observations, rows.rewards, self.info
-        for index, env, action, restarts in zip(count(), self.pool.envs, chosen, self.restarting):
+        for index, env, action in zip(count(), self.pool.envs, chosen):
             watchdog.beats += 1
             try:
-                if restarts:
+                if index in ended:
                     self._restart(rows, index)
                     continue
                 # The usual types are tested in line, as a call for each value is measurably slower.
@@ -58,7 +63,10 @@ class SingleAgentEnvs:
                 if type(returned) is not tuple or len(returned) != 5:
                     returned = step_values(returned)
                 obs, reward, terminated, truncated, info = returned
-                observations[index] = obs = obs.copy() if type(obs) is array_type else snapshot(obs)
+                if type(obs) is array_type and obs.dtype is FLOAT32 and obs.shape == shape:
+                    observations[index] = obs.tobytes()
+                else:
+                    observations[index] = obs = snapshot(obs)
                 rewards[index] = reward if type(reward) is float else read_reward(reward)
                 if type(info) is not dict:
                     info = read_info(info)
@@ -82,7 +90,7 @@ class SingleAgentEnvs:
         if self.pool.restarts:
             rows.begin(index, *self.pool.restart(index, self._start))
         else:
-            rows.observations[index], rows.ended[index] = self._observations[index], True
+            rows.observations[index], rows.ended[index] = self._last.observations[index], {}
 
     def _truncate(self, rows: "_Rows", index: int, env: Any, info: Any) -> None:
         """An environment that has reset itself, as gymnax's does, has its last state in `info`."""
@@ -101,49 +109,64 @@ class SingleAgentEnvs:
     def _start(self, env: Any, seed: int | None) -> tuple[Any, Any]:
         """The first observation of an episode, and its mask."""
         obs, info = reset_values(call_reset(env, seed))
-        return snapshot(obs), find_mask(self.spec, env, obs, read_info(info))
+        return self._kept(obs), find_mask(self.spec, env, obs, read_info(info))
+
+    def _kept(self, obs: Any) -> Any:
+        is_vector = type(obs) is np.ndarray and obs.dtype is FLOAT32 and obs.shape == self._shape
+        return obs.tobytes() if is_vector else snapshot(obs)
+
+    def _joined(self, kept: list[Any]) -> Any:
+        """The observations, each as the environment gave it."""
+        if self._shape is None:
+            return kept
+        if set(map(type, kept)) == {bytes}:
+            return np.ndarray((len(kept), *self._shape), FLOAT32, bytearray().join(kept))
+        return [self._joined([one])[0] if type(one) is bytes else one for one in kept]
 
     def _time_step(self, rows: "_Rows") -> TimeStep:
-        spec, live = self.spec, ~rows.ended
-        self.restarting, self._observations = rows.ended.tolist(), rows.observations
+        spec, self._last = self.spec, rows
+        live = ~self._flags(rows.ended) if rows.ended else self._all
+        first, terminated = self._flags(rows.first), self._flags(rows.terminated)
+        given = self._joined(rows.observations)
         try:
             mask = spec.encode_masks(rows.masks) if spec.mask else None
-            obs, rewards = spec.encode(rows.observations), finite_rewards(rows.rewards)
+            obs, rewards = spec.encode(given), finite_rewards(rows.rewards)
             info = entries.encoded(self.info, rows.entries) if self.info else None
         except BadValue as error:
             raise RunError(blamed(self.pool.name, spec.agents, error)) from None
-        group_step = GroupStep(
-            obs,
-            mask,
-            rows.first,
-            live,
-            rewards,
-            rows.terminated,
-            given=rows.observations,
-            info=info,
-        )
-        if rows.unmasked:
-            group_step = group_step._replace(unmasked=np.isin(range(len(live)), rows.unmasked))
-        groups = {self.group: group_step}
-        return TimeStep(groups, {}, live, rows.terminated, rows.broken, rows.infos)
+        group_step = GroupStep(obs, mask, first, live, rewards, terminated, None, given)
+        if info or rows.unmasked:
+            unmasked = self._flags(rows.unmasked) if rows.unmasked else None
+            group_step = group_step._replace(info=info, unmasked=unmasked)
+        return TimeStep({self.group: group_step}, {}, live, terminated, rows.broken, rows.ended)
+
+    def _flags(self, indices: Collection[int]) -> np.ndarray:
+        if not indices:
+            return self._none
+        flags = self._none.copy()
+        for index in indices:
+            flags[index] = True
+        return flags
 
 
 class _Rows:
-    """One step of `envs` environments. The flags start as those of an episode that goes on."""
+    """One step of `envs` environments. The lists of indices are empty if all episodes go on."""
 
     def __init__(self, envs: int, all_legal: np.ndarray) -> None:
         self.observations: list[Any] = [None] * envs
         self.masks, self.rewards = [all_legal] * envs, [0.0] * envs
         self.entries: list[dict[str, Any]] = [{}] * envs
-        self.first, self.ended = np.zeros(envs, bool), np.zeros(envs, bool)
-        self.terminated = np.zeros(envs, bool)
+        self.first: list[int] = []
+        self.terminated: list[int] = []
         self.broken: list[int] = []
         self.unmasked: list[int] = []
-        self.infos: dict[int, dict[str, float]] = {}
+        self.ended: dict[int, dict[str, float]] = {}  # with the numbers in their last info
 
     def begin(self, index: int, obs: Any, mask: Any) -> None:
-        self.observations[index], self.masks[index] = obs, mask
-        self.rewards[index], self.first[index] = 0.0, True
+        self.observations[index], self.masks[index], self.rewards[index] = obs, mask, 0.0
+        self.first.append(index)
 
     def end(self, index: int, terminated: bool, info: dict[str, float]) -> None:
-        self.ended[index], self.terminated[index], self.infos[index] = True, terminated, info
+        self.ended[index] = info
+        if terminated:
+            self.terminated.append(index)

@@ -20,7 +20,7 @@ from rollick.runtime.host import Learner
 from rollick.training.plan import make_plan
 from tests import warm
 from tests.envs import Crowd, Turns
-from tests.helpers import ALGORITHMS, DDPG, HABIT, demonstrate, small
+from tests.helpers import DDPG, DISTINCT, HABIT, demonstrate, small
 
 CROWD = partial(Crowd, "branches", "info", "nested")
 UNROLL, BATCHES = 8, 3
@@ -107,7 +107,7 @@ def assert_equals_one_learner(actors, algo, env, learners=2, envs=4, **settings)
             np.testing.assert_array_equal(other[name], first[name], err_msg=name)
 
 
-@pytest.mark.parametrize("algo", ALGORITHMS)
+@pytest.mark.parametrize("algo", DISTINCT)
 def test_two_learners_on_halves_equal_one_on_the_whole(actors, algo):
     """The agents come and go, so the halves have different numbers of live samples."""
     more = {"prioritized": False} if "warmup" in small(algo) else {}

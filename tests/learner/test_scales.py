@@ -14,7 +14,7 @@ from policies.model import pack
 from policies.networks.normalizer import ObservationNormalizer, RewardScale
 from policies.parts import Part
 from tests.envs import Counter
-from tests.helpers import ALGORITHMS, ON_POLICY, only, parts, rounds, train
+from tests.helpers import DISTINCT, ON_POLICY, only, parts, rounds, train
 
 
 def cartpole(reward=1.0, seen=1.0, constant=0.0):
@@ -31,7 +31,7 @@ def parameters_after_training(algo, **env_args):
     return pack(list(learner.model.parameters()))
 
 
-@pytest.mark.parametrize("algo", ALGORITHMS)
+@pytest.mark.parametrize("algo", DISTINCT)
 def test_rewards_of_any_size_give_the_same_weights(algo):
     """Powers of two change no rounding. These are about 1e-8 and 1e8."""
     usual = parameters_after_training(algo)

@@ -16,7 +16,7 @@ from torch import nn
 import rollick
 from rollick import UsageError, extend
 from tests.envs import Crowd, Relay, Strict
-from tests.helpers import ALGORITHMS, DDPG, HABIT, assert_same, cli, parts, rounds, small, train
+from tests.helpers import DDPG, DISTINCT, HABIT, assert_same, cli, parts, rounds, small, train
 
 EXAMPLE = Path(DDPG.rpartition(":")[0])
 PENDULUM = "Pendulum-v1"
@@ -173,7 +173,7 @@ def test_the_example_loss_makes_a_policy_ignore_its_observation():
     assert spreads[1] < spreads[0] / 4
 
 
-@pytest.mark.parametrize("algo", [*ALGORITHMS, DDPG])
+@pytest.mark.parametrize("algo", [*DISTINCT, DDPG])
 def test_an_added_loss_s_weights_are_trained_and_saved(algo):
     env = partial(Strict, "box") if algo == DDPG else partial(Crowd, "branches", "info")
     (worker, learner), (_, restored) = (parts(algo, env, losses=[HABIT]) for _ in range(2))

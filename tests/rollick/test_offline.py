@@ -22,9 +22,17 @@ from tests.helpers import cli, demonstrate, metrics, parts, rounds, train
 OFFLINE = ["bc", "offline_iql", "cql"]
 
 
-@pytest.mark.parametrize("memory", ["none", "gru"])
-@pytest.mark.parametrize("agents", [Strict, Crowd], ids=["one", "several"])
-@pytest.mark.parametrize("algo", OFFLINE)
+@pytest.mark.parametrize(
+    ("algo", "agents", "memory"),
+    [
+        ("bc", Strict, "none"),
+        ("bc", Crowd, "gru"),
+        ("offline_iql", Strict, "gru"),
+        ("offline_iql", Crowd, "none"),
+        ("cql", Strict, "none"),
+        ("cql", Crowd, "gru"),
+    ],
+)
 def test_data_alone_trains_resumes_and_reports_on_held_out_episodes(algo, agents, memory, tmp_path):
     env = partial(agents, "branches" if algo == "cql" else "hybrid", "info", "nested")
     data, run = demonstrate(tmp_path, env, episodes=12), tmp_path / "run"

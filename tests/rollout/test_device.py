@@ -13,7 +13,7 @@ from rollout.device.tensors import TensorEnvs
 from rollout.gathering import Gatherer
 from tests.batched import Reach, Teams, TensorWalks, Walk, transitions
 from tests.envs import Crowd
-from tests.helpers import ALGORITHMS, parts, rounds, train
+from tests.helpers import DISTINCT, parts, rounds, train
 from tests.learner.devices import OnlyMeta
 
 
@@ -27,7 +27,7 @@ def test_the_transitions_equal_those_of_separate_environments(mode, unroll, requ
     assert transitions(env, unroll=unroll, minibatch=3) == wanted
 
 
-@pytest.mark.parametrize("algo", ALGORITHMS)
+@pytest.mark.parametrize("algo", DISTINCT)
 def test_every_algorithm_learns_from_tensors_and_evaluates_between(algo, on_cpu, tmp_path):
     env = partial(Teams, keyed=len(algo) % 2 == 0)
     last = train(tmp_path, algo, env, model__clock=algo != "rainbow", eval__every_steps=40).metrics

@@ -7,10 +7,10 @@ import pytest
 
 import rollick
 from tests.envs import Counter, Crowd
-from tests.helpers import ALGORITHMS, ON_POLICY, parts, rounds, train
+from tests.helpers import DISTINCT, ON_POLICY, parts, rounds, train
 
 
-@pytest.mark.parametrize("algo", [algo for algo in ALGORITHMS if algo not in ("qmix", "rainbow")])
+@pytest.mark.parametrize("algo", [algo for algo in DISTINCT if algo not in ("qmix", "rainbow")])
 def test_values_fall_as_an_unseen_horizon_nears(algo, tmp_path):
     settings = {"model.clock": True, "model.memory": "none", "gamma": 1, "lr": 0.02}
     if algo == "sac":

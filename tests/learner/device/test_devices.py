@@ -20,6 +20,7 @@ from tests.helpers import (
     ALGORITHMS,
     DDPG,
     HABIT,
+    VARIANTS,
     assert_same,
     demonstrate,
     parts,
@@ -36,6 +37,7 @@ TAKING = {"continuous": MASKED, "discrete": BOX}
 CASES = [
     pytest.param(name, next((TAKING[k] for k in TAKING if k in one.refuses), HYBRID), id=name)
     for name, one in algorithms.ALGORITHMS.items()
+    if name not in VARIANTS
 ]
 CASES.append(pytest.param(DDPG, BOX, id="own"))
 every_algorithm = pytest.mark.parametrize(("algo", "env"), CASES)

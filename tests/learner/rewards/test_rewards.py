@@ -13,7 +13,7 @@ from learner.returns import across_episodes, gae
 from rollick import UsageError, algorithms
 from tests.envs import NUMBER, Counter, Crowd, Strict
 from tests.helpers import (
-    ALGORITHMS,
+    DISTINCT,
     ROOT,
     assert_same,
     demonstrate,
@@ -52,7 +52,7 @@ def steps_of(learner, rollout):
 
 
 @pytest.mark.parametrize(("agents", "memory"), [(Strict, "none"), (Crowd, "gru")])
-@pytest.mark.parametrize("algo", ALGORITHMS)
+@pytest.mark.parametrize("algo", DISTINCT)
 def test_every_algorithm_takes_every_stream_and_cloning(algo, agents, memory, tmp_path):
     action = "branches" if "continuous" in algorithms.ALGORITHMS[algo].refuses else "hybrid"
     env = partial(agents, action, "info", "nested")

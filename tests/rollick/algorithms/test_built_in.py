@@ -7,13 +7,12 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
-from pettingzoo.classic.tictactoe.tictactoe import env as tictactoe
 
 import rollick
 from examples.two_step import TwoStep
 from examples.vault import Vault
 from tests.envs import ACTIONS, Counter, Crowd, Pair, Strict
-from tests.helpers import ALGORITHMS, ON_POLICY, ONLINE, only, parts, rounds, train
+from tests.helpers import DISTINCT, ON_POLICY, ONLINE, only, parts, rounds, train
 from tests.rollick.algorithms.test_pairs import is_refused
 
 
@@ -25,20 +24,14 @@ def test_actions_that_an_algorithm_cannot_take_are_refused(algo, action, tmp_pat
         train(tmp_path, algo, partial(Strict, action))
 
 
-@pytest.mark.parametrize("algo", ["mappo", "vdn", "qmix"])
-def test_a_team_is_refused_a_turn_based_game(algo, tmp_path):
-    with pytest.raises(rollick.UsageError, match=r"turn-based. Use (ppo|iql)"):
-        train(tmp_path, algo, tictactoe)
-
-
-@pytest.mark.parametrize("algo", ALGORITHMS)
+@pytest.mark.parametrize("algo", DISTINCT)
 def test_like_agents_learn_to_act_differently(algo, tmp_path):
     train(tmp_path, algo, Pair, steps=600, lr=0.02)
     assert rollick.evaluate(tmp_path, 2)["return_by_agent"] == {"0": 1, "1": 1}
 
 
 @pytest.mark.parametrize(("ending", "expected"), [("truncated", 2), ("terminated", 1), ("both", 1)])
-@pytest.mark.parametrize("algo", ALGORITHMS)
+@pytest.mark.parametrize("algo", DISTINCT)
 def test_values_bootstrap_at_truncation_only(algo, ending, expected, tmp_path):
     settings = {"gamma": 0.5, "lr": 0.03, "model.memory": "none", "unroll": 4, "minibatch": 12}
     if algo == "sac":

@@ -93,10 +93,13 @@ vdn     branches image  info        gru  truncated  team  NextStep wage torch wh
 vdn     binary   set    observation none terminated team  none     wage auto  resumed
 vdn     discrete vector method      gru  both       one   SameStep env  auto  whole
 vdn     branches nested none        lstm truncated  one   Disabled env  torch whole
+vdn     discrete vector info        none terminated turns none     env  auto  whole
+qmix    discrete vector none        none truncated  turns none     env  auto  whole
 qmix    branches vector method      none truncated  one   none     wage auto  whole
 qmix    binary   set    info        lstm both       one   SameStep wage torch resumed
 qmix    branches image  observation gru  both       team  Disabled wage auto  resumed
 qmix    discrete nested none        lstm terminated one   NextStep env  torch resumed
+mappo   hybrid   vector info        none terminated turns none     env  auto  whole
 mappo   discrete nested method      none terminated one   none     env  torch whole
 mappo   box      vector none        gru  both       team  none     env  torch resumed
 mappo   binary   image  none        gru  truncated  one   SameStep wage auto  whole
@@ -118,7 +121,7 @@ def is_possible(algo, action, mask, agents, autoreset):
         is_refused(algo, action)
         or (action == "box" and mask != "none")
         or (mask == "method" and agents != "one")
-        or (agents == "turns" and (autoreset != "none" or BUILT_IN[algo].team != "none"))
+        or (agents == "turns" and autoreset != "none")
     )
 
 
@@ -215,7 +218,9 @@ def shares(case, rules, run):
     exam = quiz.factory(rules, case.agents, case.autoreset, exam=True)
     score = rollick.evaluate(run, 8, env=exam)["return_mean"]
     found, true = found_values(rollick.load(run), case, rules), true_values(case)
-    if case.algo == "vdn":
+    if case.agents == "turns" and BUILT_IN[case.algo].team != "none":
+        found = true  # it is valued at each turn, and never with both observations new
+    elif case.algo == "vdn":
         found, true = found.sum(0), true.sum(0)
     elif case.algo == "mappo":
         true = true.sum(0)

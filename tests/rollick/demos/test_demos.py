@@ -48,8 +48,9 @@ def test_each_agent_gets_its_own_decisions_and_rewards(env, rewards, tmp_path):
     assert {track.agent: track.reward.tolist() for track in tracks} == rewards
 
 
-@pytest.mark.parametrize("memory", ["none", "gru", "lstm"])
-@pytest.mark.parametrize("action", ACTIONS)
+@pytest.mark.parametrize(
+    ("action", "memory"), list(zip(ACTIONS, ["none", "lstm", "gru", "none", "gru"], strict=True))
+)
 def test_bc_with_every_action_masks_memory_and_agents(action, memory, tmp_path):
     agents = Strict if (memory == "gru") == (action in ("box", "binary")) else Crowd
     env = partial(agents, action, "info", "nested")

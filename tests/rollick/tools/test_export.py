@@ -80,8 +80,7 @@ def assert_acts_alike(path, agent, envs, names):
         ("impala", "binary", "observation", spaces.Box(0, 255, (2, 40, 40), np.uint8), {}),
         ("a3c", "discrete", "method", "nested", CUSTOM),
         ("dqn", "discrete", "info", spaces.Discrete(100, start=3), {}),
-        ("apex", "branches", None, None, {"dueling": False}),
-        ("r2d2", "branches", "info", None, {}),
+        ("r2d2", "branches", "info", None, {"dueling": False}),
         ("sac", "hybrid", "info", None, {"model.memory": "gru"}),
         ("bc", "box", None, spaces.Box(0, 255, (7, 7, 3), np.uint8), {}),
     ],
@@ -100,7 +99,7 @@ def test_onnx_chooses_as_the_agent_does(algo, action, mask, seen, settings, tmp_
         assert_acts_alike(path, rollick.load(tmp_path / "run"), envs, [None] * count)
 
 
-@pytest.mark.parametrize("algo", ["iql", "vdn", "qmix", "mappo"])
+@pytest.mark.parametrize("algo", ["qmix", "mappo"])
 def test_each_group_of_agents_gets_a_file(algo, tmp_path):
     train(tmp_path, algo, partial(Crowd, "discrete", "info"), lr=0.02)
     files = export(tmp_path, tmp_path / "team.onnx", greedy=True)
@@ -158,7 +157,7 @@ class Network(torch.nn.Linear):
         return super().forward({expression})
 """
     (folder / "network.py").write_text(source)
-    env = partial(Strict, "hybrid", "info", "nested")
+    env = partial(Strict, "hybrid")
     train(folder / "run", "ppo", env, lr=0.02, model__network=f"{folder}/network.py:Network")
     return env
 

@@ -10,7 +10,7 @@ import rollick
 from rollick.loading.environments import find_env
 from rollick.tools.check import EnvCheck
 from tests.batched import Reach, Sb3Walks, Teams, Walk, gymnasium_walks, transitions
-from tests.helpers import ALGORITHMS, ROOT, cli, only, parts, small, train
+from tests.helpers import DISTINCT, ROOT, cli, only, parts, small, train
 
 BATCHED = f"{ROOT}/tests/batched.py"
 FORMS = {mode.value: partial(gymnasium_walks, mode=mode) for mode in AutoresetMode}
@@ -40,7 +40,7 @@ def test_masks_may_come_from_a_method_of_each_copy():
     assert transitions(env) == transitions(Walk)
 
 
-@pytest.mark.parametrize("algo", ALGORITHMS)
+@pytest.mark.parametrize("algo", DISTINCT)
 def test_every_algorithm_learns_from_a_batched_team(algo, tmp_path):
     env = partial(Teams, keyed=len(algo) % 2 == 0)
     last = train(tmp_path, algo, env, model__clock=algo != "rainbow").metrics
