@@ -101,7 +101,7 @@ def table(names, results):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", default=["*"], help="names or patterns, as 'ppo-*'")
-    parser.add_argument("--quick", action="store_true", help="one row per algorithm, on seed 0")
+    parser.add_argument("--quick", action="store_true", help="a row for each algorithm, on seed 0")
     parser.add_argument("--seeds", type=int, nargs="+", help="these seeds, however long they take")
     parser.add_argument("--set", action="append", default=[], help="try KEY=VALUE; not saved")
     parser.add_argument("--results", type=Path, default=Path("results/learn.jsonl"))

@@ -12,7 +12,7 @@ from benchmarks.teachers import Demos, Teacher, brake
 class Row:
     """A `control` must stay under `target`, and a row that `settles` must end at exactly that.
 
-    `quick` rows, one per algorithm, are `--quick`. A `normalised` score is 0 for random play and
+    `quick` rows, which cover every algorithm, are `--quick`. A `normalised` score is 0 for random play and
     1 for the teacher of `demos`. With `unbeaten`, it is the share of 1,000 games against random
     play that are not lost. Against an `opponent` it is the share that are won. Returns are divided
     by `unit`, and `metric` is what stands for them. With a `rival`, the policy must also lead that
@@ -43,6 +43,7 @@ TAXI = "benchmarks/tasks.py:strict_taxi"
 REPEAT = "popgym:popgym-RepeatPreviousEasy-v0"
 VAULT = "examples/vault.py:Vault"
 LOCK = yaml.safe_load((Path(__file__).parent.parent / "examples/lock.yaml").read_text())
+PREDICTING = "examples/next_observation.py:NextObservation"
 GRU = {"model.memory": "gru"}
 ALONE = {"workers": 0}
 TWO = {"workers": 2}
@@ -109,6 +110,8 @@ ROWS = {
     "impala-cartpole": Row("impala", CARTPOLE, 475, 1_000_000, TWO, quick=True),
     "a2c-cartpole": Row("a2c", CARTPOLE, 475, 1_000_000, quick=True),
     "own-pendulum": Row("examples/own_algorithm.py:DDPG", "Pendulum-v1", -200, 30_000),
+    "grpo-cartpole": Row("examples/grpo.py:GRPO", CARTPOLE, 475, 1_000_000),
+    "ppo-next-observation": Row("ppo", CARTPOLE, 475, 200_000, GRU | {"losses": [PREDICTING]}),
     "a3c-cartpole": Row("a3c", CARTPOLE, 475, 1_000_000, TWO, quick=True),
     "ppo-acrobot": Row("ppo", "Acrobot-v1", -100, 500_000),
     "ppo-pendulum": Row("ppo", "Pendulum-v1", -250, 1_000_000),
@@ -117,7 +120,7 @@ ROWS = {
     "ppo-repeat": Row("ppo", REPEAT, 0.9, 1_000_000, GRU),
     "ppo-repeat-control": Row("ppo", REPEAT, 0, 1_000_000, control=True),
     "ppo-doorkey": Row("ppo", "minigrid:MiniGrid-DoorKey-5x5-v0", 0.9, 300_000),
-    "ppo-vault": Row("ppo", VAULT, 0.9, 300_000, GRU),
+    "ppo-vault": Row("ppo", VAULT, 0.9, 300_000, GRU, quick=True),
     "appo-vault": Row("appo", VAULT, 0.9, 300_000, GRU),
     "impala-vault": Row("impala", VAULT, 0.9, 300_000, GRU),
     "a3c-vault": Row("a3c", VAULT, 0.9, 300_000, GRU),

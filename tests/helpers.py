@@ -72,6 +72,18 @@ def only(rollout):
     return batch
 
 
+def decisions(worker, learner, count):
+    """Each column's live rows over several rollouts: seen, reward, terminated, seen next."""
+    columns = {}
+    for _ in range(count):
+        batch = only(worker.collect(learner.weights())[0])
+        (obs,) = batch.obs.values()
+        for t, b, a in np.argwhere(batch.live):
+            row = obs[t, b, a], batch.reward[t, b, a], batch.terminated[t, b, a], obs[t + 1, b, a]
+            columns.setdefault((b, a), []).append(tuple(np.hstack([np.ravel(one) for one in row])))
+    return columns
+
+
 def tensors(rollout):
     return map_arrays(torch.tensor, rollout.rows)
 

@@ -303,10 +303,10 @@ class Replay:
     def load_arrays(self, saved: Mapping[str, Any]) -> bool:
         """Says whether they fitted: the ring's settings may have changed since.
 
-        Several learners save theirs as `parts`.
+        Several learners save theirs as `parts`. Those that this one does not need may be None.
         """
         parts, share = saved.get("parts", [saved]), self.config.share
-        if _carried(parts[0].get("named", ())) != _carried(self._named()):
+        if _carried(next(filter(None, parts)).get("named", ())) != _carried(self._named()):
             return False
         if len(parts) == share.learners and tuple(parts[share.rank]["shape"]) == self._shape():
             saved = self._current(parts[share.rank])

@@ -16,7 +16,7 @@ from rollick.demos import file
 from rollout.batch import map_arrays
 from tests.batched import Teams
 from tests.envs import NUMBER, Pair, Turns
-from tests.helpers import only, parts, rounds, tensors, train
+from tests.helpers import decisions, parts, rounds, tensors, train
 
 SIGN = spaces.Box(-1, 1, (2,))
 
@@ -63,18 +63,6 @@ class Timetable(ParallelEnv):
         ]
         infos = {agent: {"cost": 0.5} for agent in self.possible_agents}
         return obs, dict.fromkeys(self.possible_agents, float(self.time)), *flags, infos
-
-
-def decisions(worker, learner, count):
-    """Each column's live rows over several rollouts: seen, reward, terminated, seen next."""
-    columns = {}
-    for _ in range(count):
-        batch = only(worker.collect(learner.weights())[0])
-        (obs,) = batch.obs.values()
-        for t, b, a in np.argwhere(batch.live):
-            row = obs[t, b, a], batch.reward[t, b, a], batch.terminated[t, b, a], obs[t + 1, b, a]
-            columns.setdefault((b, a), []).append(tuple(np.hstack(row)))
-    return columns
 
 
 def assert_repeats(found, episode):

@@ -141,6 +141,8 @@ def test_a_gpu_computes_what_the_cpu_does(algo, env, memory, gpu, tmp_path, monk
     (worker, cpu), (_, other) = (parts(algo, env, device=d, **settings) for d in ("cpu", gpu))
     rollout = rounds(worker, cpu, 3)
     other.restore(cpu.state())
+    for data in filter(None, (cpu.update.data, other.update.data)):
+        data._rng = np.random.default_rng(0)
     with monkeypatch.context() as patch:  # the two devices draw other numbers
         patch.setattr(torch, "randn_like", torch.zeros_like)
         patch.setattr(

@@ -10,7 +10,6 @@ from gymnasium import spaces
 
 import rollick
 from examples.two_step import TwoStep
-from examples.vault import Vault
 from tests.envs import ACTIONS, Counter, Crowd, Pair, Strict
 from tests.helpers import DISTINCT, ON_POLICY, ONLINE, only, parts, rounds, train
 from tests.rollick.algorithms.test_pairs import is_refused
@@ -119,8 +118,6 @@ def test_a_softmax_over_q_values_explores_legally(tmp_path):
     ("algo", "env", "steps", "settings", "target"),
     [
         ("ppo", "CartPole-v1", 200_000, {"stop_return": 475}, 475),
-        ("ppo", Vault, 150_000, {"model.memory": "gru"}, 0.9),
-        ("r2d2", partial(Vault, pixels=False, dial=False), 30_000, {}, 0.9),
         ("qmix", TwoStep, 20_000, {"epsilon_end": 1, "n_step": 1}, 8),
         ("vdn", TwoStep, 20_000, {"epsilon_end": 1, "n_step": 1}, 7),
     ],

@@ -1,13 +1,12 @@
 from functools import partial
 
-import numpy as np
 import pytest
 from pettingzoo.classic.tictactoe.tictactoe import env as tictactoe
 
 from rollick import RunError
 from rollout.envs.probe import probe
 from tests.envs import Crowd, Pair, Relay, Strict, Turns
-from tests.helpers import only, parts
+from tests.helpers import decisions, only, parts
 
 
 def test_like_agents_share_a_group_unless_told_not_to():
@@ -42,18 +41,6 @@ def test_agents_die_join_late_or_never_act(ending):
     assert rollout_stats.steps == 3 * 4 and rollout_stats.episodes[0].returns == (5, 2, 0)
 
 
-def decisions(worker, learner, count):
-    """Each column's live rows over several rollouts: seen, reward, terminated, seen next."""
-    columns = {}
-    for _ in range(count):
-        batch = only(worker.collect(learner.weights())[0])
-        (obs,) = batch.obs.values()
-        for t, b, a in np.argwhere(batch.live):
-            row = obs[t, b, a], batch.reward[t, b, a], batch.terminated[t, b, a], obs[t + 1, b, a]
-            columns.setdefault((b, a), []).append(row)
-    return columns
-
-
 @pytest.mark.parametrize("unroll", [1, 2, 5, 16])
 def test_a_turn_is_completed_with_the_rewards_since_whatever_the_unroll(unroll):
     worker, learner = parts("ppo", Turns, unroll=unroll, minibatch=1)
@@ -61,18 +48,21 @@ def test_a_turn_is_completed_with_the_rewards_since_whatever_the_unroll(unroll):
     a = [(0, 0, 0, 1), (1, 3, 0, 3), (3, 0, 0, 4), (4, 6, 0, 6), (6, 0, 1, 7)]
     b = [(2, 4 + 5, 0, 5), (5, 7, 1, 7)]
     for agent, expected in enumerate([a, b]):
-        found = [tuple(np.hstack(row)) for row in columns[0, agent]]
+        found = columns[0, agent]
         assert len(found) >= 4 * len(expected)
         assert found == (expected * 20)[: len(found)]
+
+
+PAID, ENDS = 18, 19  # in a decision, they follow the board's 18 numbers
 
 
 def test_in_tic_tac_toe_the_losers_last_move_gets_minus_one():
     worker, learner = parts("ppo", tictactoe)
     columns = decisions(worker, learner, 12)
-    crosses, noughts = ([row[1] for row in columns[0, agent] if row[2]] for agent in (0, 1))
+    crosses, noughts = ([row[PAID] for row in columns[0, a] if row[ENDS]] for a in (0, 1))
     games = list(zip(crosses, noughts, strict=False))
     assert {sum(game) for game in games} == {0} and {(1, -1), (-1, 1)} <= set(games)
-    assert all(row[2] or row[1] == 0 for column in columns.values() for row in column)
+    assert all(row[ENDS] or row[PAID] == 0 for column in columns.values() for row in column)
 
 
 def test_an_empty_mask_names_the_agent():
