@@ -12,11 +12,11 @@ from benchmarks.teachers import Demos, Teacher, brake
 class Row:
     """A `control` must stay under `target`, and a row that `settles` must end at exactly that.
 
-    `quick` rows, which cover every algorithm, are `--quick`. A `normalised` score is 0 for random play and
-    1 for the teacher of `demos`. With `unbeaten`, it is the share of 1,000 games against random
-    play that are not lost. Against an `opponent` it is the share that are won. Returns are divided
-    by `unit`, and `metric` is what stands for them. With a `rival`, the policy must also lead that
-    script by two standard errors on the same episodes, which are played with `rival_settings`.
+    `quick` rows, which cover every algorithm, are `--quick`. A `normalised` score is 0 for random
+    play and 1 for the teacher of `demos`. With `unbeaten`, it is the share of 1,000 games against
+    random play that are not lost. Against an `opponent` it is the share that are won. Returns are
+    divided by `unit`, and `metric` is what stands for them. With a `rival`, the policy must also
+    lead that script by two standard errors on the same episodes, played with `rival_settings`.
     """
 
     algo: str
