@@ -117,10 +117,10 @@ class Adam:
 
     def compiled_step(self, gradient: np.ndarray, lr: float, loss: float) -> float:
         """`apply` by the kernels, on a gradient that is laid out as `flat` is."""
-        settings = lr, self.weight_decay, self._max_norm, EPSILON
-        return compiled.kernels.adam(
-            self._arrays, gradient, *settings, loss, torch.get_num_threads()
-        )
+        return compiled.kernels.adam(self.for_kernels(gradient, lr), loss, torch.get_num_threads())
+
+    def for_kernels(self, gradient: np.ndarray, lr: float) -> tuple[Any, ...]:
+        return self._arrays, gradient, lr, self.weight_decay, self._max_norm, EPSILON
 
     def to_arrays(self) -> dict[str, np.ndarray]:
         """Without the padding, so that they load on any device."""

@@ -22,6 +22,7 @@ class Statistics:
     def __init__(self) -> None:
         self._waiting: dict[Key, list[tuple[list[Tensor], Tensor | None]]] = {}
         self._sums: dict[Key, Tensor] = {}
+        self._totals: dict[str, dict[str, tuple[float, float]]] = defaultdict(dict)
 
     def add(self, group: str, stats: Stats, live: Tensor | None = None) -> None:
         """The tensors must not be written to afterwards."""
@@ -32,6 +33,12 @@ class Statistics:
         waiting.append(([value.detach() for value in stats.values()], live))
         if len(waiting) >= MOST_WAITING:
             self._add_up(key)
+
+    def add_sums(self, group: str, sums: Mapping[str, float], count: float) -> None:
+        """For values that have been added up already, over `count` live samples."""
+        for name, total in sums.items():
+            before = self._totals[name].get(group, (0.0, 0.0))
+            self._totals[name][group] = before[0] + total, before[1] + count
 
     def _add_up(self, key: Key) -> None:
         values, lives = zip(*self._waiting.pop(key), strict=True)
@@ -48,14 +55,11 @@ class Statistics:
         """By name and group, the sum and the count since the last call. It reads the device."""
         for key in list(self._waiting):
             self._add_up(key)
-        totals: dict[str, dict[str, tuple[float, float]]] = defaultdict(dict)
         numbers = iter(torch.cat(list(self._sums.values())).tolist() if self._sums else ())
         for group, _, *names in self._sums:
             *sums, count = (next(numbers) for _ in range(len(names) + 1))
-            for name, total in zip(names, sums, strict=True):
-                before = totals[name].get(group, (0.0, 0.0))
-                totals[name][group] = before[0] + total, before[1] + count
-        self._sums = {}
+            self.add_sums(group, dict(zip(names, sums, strict=True)), count)
+        totals, self._totals, self._sums = self._totals, defaultdict(dict), {}
         return totals
 
 

@@ -9,15 +9,16 @@ from torch import Tensor
 
 from learner.algorithms.base import TEAM, Loss, LossFunction, Minibatch, Scalar, Update
 from learner.cloning import Cloning
-from learner.device.compiled import CompiledGradient, compiled_gradient
+from learner.device.compiled import CompiledSteps, compiled_steps
+from learner.device.compiled_targets import ReplayTargets, RolloutTargets, compiled_targets
 from learner.device.cuda_graphs import Recorded, Recorder
 from learner.device.upload import to_device
 from learner.inputs import sum_of_means
-from learner.optimizer import MAIN, Optimizer
+from learner.optimizer import Optimizer
 from learner.statistics import NO_GROUP, Stats
 from policies import data_parallel
 from policies.networks.modes import to_evaluation_mode, to_training_mode
-from rollout.batch import map_arrays
+from rollout.batch import MultiAgentBatch, map_arrays
 
 # By group, then by the name of its metric.
 AddedLosses = Mapping[str, Mapping[str, Loss]]
@@ -56,7 +57,8 @@ class GradientStep:
         self.update, self.optimizer, self.cloning, self.added = update, optimizer, cloning, added
         self.notices = notices
         self.recorded: Recorded | None = None
-        self.compiled: CompiledGradient | None = None
+        self.compiled: CompiledSteps | None = None
+        self.targets: RolloutTargets | ReplayTargets | None = None
         self.in_training_mode: list[torch.nn.Module] = []
         self.updates = 0
         self._last: tuple[Any, Any] = None, None
@@ -68,7 +70,8 @@ class GradientStep:
         """The kernels take every optimiser step, and compute the gradient if they know the loss."""
         for adam in self.optimizer.groups.values():
             adam.use_kernels()
-        self.compiled = None if self.added else compiled_gradient(self.update, self.optimizer)
+        self.compiled = None if self.added else compiled_steps(self.update, self.optimizer)
+        self.targets = compiled_targets(self.compiled) if self.compiled else None
 
     def _notify(self, level: int, message: str) -> None:
         self.notices.append((level, message))
@@ -114,22 +117,29 @@ class GradientStep:
         # Among several learners each entry has its own weight, and the kernels write one gradient.
         if not self.compiled or cloning_weight or (data_parallel.current() and len(stack) > 1):
             return None
-        adam, statistics = self.optimizer.groups[MAIN], self.update.statistics
-        gradient = self.compiled.flat.numpy()
-        with self._training_mode():
-            losses = self.compiled.each(stack, count)
-            if peers := data_parallel.current():
-                losses = _added_up(peers, self.compiled.flat, losses, *stack.values())
-            norms = [adam.compiled_step(gradient, lr, loss) for loss in losses]
         self.updates += count
-        statistics.add(
-            NO_GROUP, {"grad_norm": torch.tensor(norms)}, torch.ones(count, dtype=torch.bool)
-        )
-        found: dict[str, Stats] = {}
-        for group, own in self.compiled.statistics().items():
-            statistics.add(group, own, live := stack[group].live.flatten())
-            found[group] = {**own, "live": live}
-        return found
+        with self._training_mode():
+            return self.compiled.learn_each(stack, count, lr)
+
+    def compiled_targets(self, rows: MultiAgentBatch) -> Minibatch | None:
+        if isinstance(self.targets, RolloutTargets) and self._has_usual_targets:
+            return self.targets(rows)
+        return None
+
+    def compiled_draw(
+        self, rows: MultiAgentBatch, weight: Scalar, count: int
+    ) -> dict[str, Stats] | None:
+        _, lr, cloning_weight = self._schedules
+        if cloning_weight or not (
+            isinstance(self.targets, ReplayTargets) and self._has_usual_targets
+        ):
+            return None
+        self.updates += count
+        return self.targets.steps.learn_rows(self.targets(rows, weight, count), count, lr)
+
+    @property
+    def _has_usual_targets(self) -> bool:
+        return not (data_parallel.current() or self.update.horizon.is_found)
 
     @contextmanager
     def _training_mode(self) -> Iterator[None]:
@@ -161,15 +171,6 @@ class GradientStep:
                 stats.added.setdefault(group, {})[name] = term
                 terms.append((term, samples.live))
         return sum_of_means(terms), stats
-
-
-def _added_up(
-    peers: data_parallel.Group, gradient: Tensor, losses: Iterator[float], stack: Any
-) -> Iterator[float]:
-    """Before it passes each loss on, it makes `gradient` that of all learners' samples."""
-    for share, loss in zip(data_parallel.shares(stack.live.sum(1)).tolist(), losses, strict=True):
-        peers.add_up_gradient(gradient.mul_(share), loss)
-        yield loss
 
 
 def _checked(returned: Any, live: Tensor) -> tuple[Tensor, Stats]:

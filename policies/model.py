@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from policies.backends.compiled_normalizer import use_compiled_normalizers
 from policies.backends.forms import swap_in_fast_forms
 from policies.config import ModelConfig, Precision
 from policies.errors import UsageError
@@ -172,17 +173,21 @@ class Model(nn.Module):
         owner = policy if policy.has_q_values else self.critics.get(group, policy)
         return (self.mixer or owner).reward_scale
 
+    def q_layers(self, group: str) -> list[nn.Linear]:
+        """The layers that give those Q-values."""
+        if self.mixer:
+            return [self.mixer.rest.last]
+        policy, critic = self.policies[group], self.critics.get(group)
+        layers = critic.output_layers() if critic else []
+        if isinstance(policy, QPolicy):
+            layers += output_layers(*filter(None, (policy.head, self.state_values.get(group))))
+        return layers
+
     @torch.no_grad()
     def rescale_q(self, group: str, factor: Tensor) -> None:
         """Multiplies those Q-values by `factor`, so that they mean the same in a new unit."""
-        policy, critic = self.policies[group], self.critics.get(group)
-        layers = critic.output_layers() if critic else []
-        if self.mixer:
-            layers = [self.mixer.rest.last]
-        elif isinstance(policy, QPolicy):
-            layers += output_layers(*filter(None, (policy.head, self.state_values.get(group))))
         outputs = slice(MIXER_SIZE if self.mixer else 0, None)  # not its hidden layer's biases
-        for layer in layers:
+        for layer in self.q_layers(group):
             layer.weight[outputs].mul_(factor)
             layer.bias[outputs].mul_(factor)
 
@@ -197,9 +202,6 @@ def make_policies(
     set_precision(together, precision, torch.device("cpu"))
     if compiled:
         use_kernels(together)
-        for part in together.modules():
-            if isinstance(part, VectorEncoder):
-                part.only_acts()
     return policies
 
 
@@ -221,6 +223,7 @@ def set_precision(module: nn.Module, precision: Precision, device: torch.device)
 def use_kernels(module: nn.Module) -> None:
     """From now on the compiled back end computes the parts of `module` that it has a form for."""
     swap_in_fast_forms(module)
+    use_compiled_normalizers(module)
     if isinstance(module, Model):
         module.is_compiled = True
 

@@ -3,16 +3,20 @@
 From the same noise it chooses what `policies.action_selection` does.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 
-from policies import distributions as dist
 from policies.action_selection import Choice, Noise
 from policies.backends import compiled
 from policies.config import Exploration
-from policies.heads import LOG_STD_RANGE, QPolicy, SquashedPolicy, StochasticPolicy
+from policies.heads import QPolicy, SquashedPolicy, StochasticPolicy
 from policies.policy import Policy
+from rollout.batch import Batch
+
+EPSILON_GREEDY, SAMPLE, SAMPLE_SQUASHED = range(3)  # `Rule` of the kernels
 
 
 def compiled_chooser(
@@ -40,67 +44,63 @@ class Chooser:
     """It computes the head and the choice. If it `encodes`, it computes the features too."""
 
     def __init__(self, policy: Any, noise: Noise, epsilon: np.ndarray, samples: bool) -> None:
-        self.noise, self.rows, self.epsilon = noise, len(epsilon), epsilon
-        self.choose = self._sample if samples else self._epsilon_greedy
-        self.dense, self.sizes = (
-            policy.head.dense.for_rows(self.rows),
-            policy.branches.sizes.numpy(),
-        )
-        self.choices, self.dims, self.squashed = policy.choices, policy.continuous, policy.squashed
-        branches, widest = policy.branches.shapes[0]
-        self.noise_shape = widest, self.rows, branches
-        self.no_continuous = compiled.empty(self.rows, 0)
-        if self.dims and not self.squashed:
-            self.log_std = compiled.as_array(policy.log_std)
+        rule = (SAMPLE_SQUASHED if policy.squashed else SAMPLE) if samples else EPSILON_GREEDY
+        dense, sizes, dims = policy.head.dense, policy.branches.sizes.numpy(), policy.continuous
+        log_std = compiled.as_array(policy.log_std) if dims and rule == SAMPLE else None
+        threads = torch.get_num_threads()
+        self.policy = dense.arrays(), dense.is_tanh, sizes, rule, epsilon, log_std, threads
+
+        rows, (branches, widest) = len(epsilon), policy.branches.shapes[0]
+        self._shapes, self._has_log_prob = (rows, dims, branches), rule == SAMPLE
+        self._draw = noise.array
+        self._by_row: Any = ("normal", (rows, dims)) if samples else ("uniform", epsilon.shape)
+        self._by_choice: Any = "gumbel" if samples else "uniform", (widest, rows, branches)
+
         parts = policy.spec.inputs
         is_vector = all(part.kind == "vector" and not part.wide for part in parts)
         self.encodes = is_vector and not (policy.core or policy.encoder.own)
-        self.statistics: list[tuple[Any, ...]] = [
-            (part.name, *(t.numpy() for t in encoder.normalizer.acting_tensors()), not part.legacy)
-            for part, encoder in (
-                zip(parts, policy.encoder.parts, strict=True) if self.encodes else ()
-            )
-        ]
+        self.statistics: dict[str, tuple[Any, ...]] = {}
+        for part, encoder in zip(parts, policy.encoder.parts, strict=True) if self.encodes else ():
+            arrays = (tensor.numpy() for tensor in encoder.normalizer.acting_tensors())
+            self.statistics[part.name] = *arrays, encoder.normalizer.squashes
 
     def features(self, obs: dict[str, np.ndarray]) -> np.ndarray:
         parts = []
-        for name, scale, center, limit, squashes in self.statistics:
+        for name, statistics in self.statistics.items():
             x = np.ascontiguousarray(obs[name])
             parts.append(np.empty_like(x))
-            compiled.kernels.normalize(x, scale, center, limit, squashes, parts[-1])
+            compiled.kernels.normalize(statistics, x, parts[-1])
         return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
 
-    def _head(self, features: np.ndarray, mask: np.ndarray | None) -> tuple[Any, Any, np.ndarray]:
+    def choose(self, features: np.ndarray, mask: np.ndarray | None) -> Choice:
+        rows, dims, branches = self._shapes
+        continuous, discrete = compiled.empty(rows, dims), np.empty((rows, branches), np.int64)
+        log_prob = compiled.empty(rows, dims + branches) if self._has_log_prob else None
         legal = None if mask is None else np.ascontiguousarray(mask)
-        return self.dense(features), legal, self.sizes
+        chosen = continuous, discrete, log_prob
+        compiled.kernels.act(self.policy, None, features, legal, self._noise(), *chosen)
+        return Choice(*chosen)
 
-    def _epsilon_greedy(self, features: np.ndarray, mask: np.ndarray | None) -> Choice:
-        """A dueling head adds the same to all choices of a branch, so that is left out."""
-        explores = self.noise.array("uniform", self.epsilon.shape) < self.epsilon
-        uniform = self.noise.array("uniform", self.noise_shape)
-        discrete = np.empty((self.rows, len(self.sizes)), np.int64)
-        compiled.kernels.epsilon_greedy(self._head(features, mask), explores, uniform, discrete)
-        return Choice(self.no_continuous, discrete)
+    def writer_into(self, rows: Batch) -> Callable[[int], tuple[np.ndarray, np.ndarray] | None]:
+        """If it `encodes`: a function that chooses at one of `rows`, and writes the choice there.
 
-    def _sample(self, features: np.ndarray, mask: np.ndarray | None) -> Choice:
-        head, dims = self._head(features, mask), self.dims
-        continuous, log_probs = self.no_continuous, []
-        discrete = np.empty((self.rows, len(self.sizes)), np.int64)
-        if dims:
-            outputs = head[0][:, self.choices :]
-            normal = self.noise.array("normal", (self.rows, dims))
-            if self.squashed:
-                lowest, highest = LOG_STD_RANGE
-                log_std = np.minimum(np.maximum(outputs[:, dims:], lowest), highest)
-                continuous = np.tanh(outputs[:, :dims] + np.exp(log_std) * normal)
+        That gives the action, or None if the observation is not finite.
+        """
+        act, policy, noise, masks = compiled.kernels.act, self.policy, self._noise, rows.mask
+        (name, statistics), *others = self.statistics.items()
+        obs, continuous, discrete = rows.obs[name], rows.continuous, rows.discrete
+        log_prob = rows.log_prob
+
+        def choose(row: int) -> tuple[np.ndarray, np.ndarray] | None:
+            action, mask = (continuous[row], discrete[row]), None if masks is None else masks[row]
+            if others:  # the adapter has checked these
+                x, by = self.features({key: part[row] for key, part in rows.obs.items()}), None
             else:
-                continuous = outputs + np.exp(self.log_std) * normal
-                log_probs.append(dist.gaussian_log_prob(normal, self.log_std))
-        if self.choices:
-            log_probs.append(compiled.empty(*discrete.shape))
-            gumbel = self.noise.array("gumbel", self.noise_shape)
-            compiled.kernels.softmax_draw(head, gumbel, discrete, log_probs[-1])
-        if self.squashed:
-            return Choice(continuous, discrete)
-        joined = log_probs[0] if len(log_probs) == 1 else np.concatenate(log_probs, axis=1)
-        return Choice(continuous, discrete, joined)
+                x, by = obs[row], statistics
+            return action if act(policy, by, x, mask, noise(), *action, log_prob[row]) else None
+
+        return choose
+
+    def _noise(self) -> tuple[np.ndarray | None, np.ndarray | None]:
+        by_row = self._draw(*self._by_row) if self._by_row[1][1] else None
+        return by_row, self._draw(*self._by_choice) if self._shapes[2] else None

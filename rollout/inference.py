@@ -102,9 +102,9 @@ class PolicyRunner:
         epsilon = exploration.epsilons(steps, places).astype(np.float32).repeat(self._agents)
         epsilon = epsilon[np.arange(self._columns) % len(epsilon), None]
         how = exploration, steps, epsilon, self.noise, with_log_prob
-        self._compiled = compiled_chooser(self.policy, *how)
-        self.needs_torch = not (self._compiled and self._compiled.encodes)
-        if not self._compiled:
+        self.compiled = compiled_chooser(self.policy, *how)
+        self.needs_torch = not (self.compiled and self.compiled.encodes)
+        if not self.compiled:
             self._select = selector(exploration, steps, self._uploaded(epsilon), *how[3:])
 
     def fit(self, columns: int) -> None:
@@ -118,7 +118,7 @@ class PolicyRunner:
         """For all columns, whoever is live. If it `needs_torch`, call it under `torch.no_grad`."""
         if len(step.live) > self._columns:
             self.fit(len(step.live))
-        compiled = self._compiled
+        compiled = self.compiled
         if compiled and compiled.encodes:
             return compiled.choose(compiled.features(step.obs), step.mask)
 

@@ -103,6 +103,14 @@ class Step(Protocol):
     def compiled_steps(self, stack: Minibatch, count: int) -> dict[str, Stats] | None:
         """What `Update.learn_each` does, if the kernels know the update's loss, or else None."""
 
+    def compiled_targets(self, rows: MultiAgentBatch) -> Minibatch | None:
+        """Likewise, what `OnPolicyUpdate.with_targets` does for an update."""
+
+    def compiled_draw(
+        self, rows: MultiAgentBatch, weight: Scalar, count: int
+    ) -> dict[str, Stats] | None:
+        """Likewise, the targets and the steps of `count` minibatches from a replay."""
+
 
 class TrainBatch(NamedTuple):
     """New rows as tensors. Each column has its environment's name, and its rollout's serial.

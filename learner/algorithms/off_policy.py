@@ -177,15 +177,15 @@ class ReplayUpdate(Update):
             sources.append(self.data.draw(count * self.logged))
         if len(sources) > 1:
             sources[1] = _with_waits_like(sources[1], sources[0])
-        rows = self.keeping_rewards(map_arrays(partial(self._dealt, count), *sources))
+        rows = sources[0]
+        if len(sources) > 1 or rows.live.device != self.device:
+            rows = map_arrays(partial(self._dealt, count), *sources)
+        rows = self.keeping_rewards(rows)
         rows = self.streams.summed(rows, learn=self.length)  # only now, so that none is stale
         for group, returns in self._units.items() if self.hindsight else ():
             drawn = rows.groups[group]
             returns.allow_for(drawn.terminated, drawn.live, drawn.reward)
             self.model.q_scale(group).unit.copy_(returns.unit())
-        with torch.no_grad():
-            rows, potentials = self._as_learned(rows, adapt=True)
-            batch = self.targets(rows, self.length)
         weight: Scalar = 1.0
         if replay and replay.tree:  # Schaul et al. 2016
             exponent = np.interp(self.run_progress, [0, 1], [replay.config.priority_correction, 1])
@@ -193,10 +193,21 @@ class ReplayUpdate(Update):
             weights = np.ones((count, self.items), np.float32)
             weights[:, :own] = (odds.min(1, keepdims=True) / odds) ** exponent
             weight = to_device(torch.from_numpy(weights).view(1, -1, 1), self.device)
-        found = self.learn_each(_weighted(batch, weight, partial(split_columns, count=count)))
+        found = self._learn_from_rows(rows, weight, count)
         if replay and replay.tree:
             priorities = self._priorities(found).reshape(count, -1)
             replay.prioritize(draw.items, priorities[:, :own].ravel())
+
+    def _learn_from_rows(
+        self, rows: MultiAgentBatch, weight: Scalar, count: int
+    ) -> list[dict[str, Stats]]:
+        if (joined := self.step.compiled_draw(rows, weight, count)) is not None:
+            self.updates += count
+            return [joined]
+        with torch.no_grad():
+            rows, potentials = self._as_learned(rows, adapt=True)
+            batch = self.targets(rows, self.length)
+        found = self.learn_each(_weighted(batch, weight, partial(split_columns, count=count)))
         for group, potential in potentials.items():
             if "td_error" in found[0].get(key := group if group in found[0] else TEAM, ()):
                 error = self._by_item(found, key, "td_error").transpose(0, 1).flatten(1, 2)
@@ -204,6 +215,7 @@ class ReplayUpdate(Update):
                     error = error.clamp(-1, 1)
                 # The Q-values have just moved by the same error, so this takes half.
                 potential.learn(-error.detach() * weight * self.model.q_scale(group).unit / 2)
+        return found
 
     def _dealt(self, count: int, *tensors: Tensor) -> Tensor:
         """The sources' columns on the device, so that each of `count` minibatches has its share."""

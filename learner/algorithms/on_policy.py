@@ -84,7 +84,8 @@ class OnPolicyUpdate(Update):
         self.value_loss_names = ["value_loss", *(f"{name}_value_loss" for name in others)]
 
     def update(self, train_batch: TrainBatch) -> None:
-        batch = self.with_targets(train_batch.rows, adapt=True)
+        rows = train_batch.rows
+        batch = self.step.compiled_targets(rows) or self.with_targets(rows, adapt=True)
         # A KL target is checked after each epoch. Otherwise all epochs are shuffled in one go.
         at_once = self.settings.epochs if self.settings.target_kl is None else 1
         for _ in range(self.settings.epochs // at_once):

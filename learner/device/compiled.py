@@ -1,13 +1,12 @@
-"""The gradients of the built-in losses by the C kernels, without autograd.
+"""Gradient steps on the built-in losses by the C kernels, without autograd.
 
-Each class computes what the `loss` of its update defines, and tests hold it to that. An encoder or
-a memory with weights of its own gets its part from autograd, through the gradient of the features.
-A call into torch costs as much as a small layer, so a whole stack of minibatches is turned into
-numpy arrays at once.
+Each class computes what the `loss` of its update defines, and tests hold it to that. A whole stack
+of minibatches, with Adam's steps, is one call. An encoder or a memory with weights of its own gets
+its part from autograd, through the gradient of the features, and then each minibatch is a call.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,13 +20,16 @@ from learner.algorithms.sac import SAC
 from learner.inputs import unbind_tree
 from learner.optimizer import MAIN, Adam, Optimizer
 from learner.schedules import linear
-from learner.statistics import Stats
+from learner.statistics import NO_GROUP, Stats
+from policies import data_parallel
 from policies.backends import compiled
-from policies.backends.compiled import Dense, Pass, as_array, empty
+from policies.backends.compiled import Dense, as_array, empty
 from policies.networks.mlp import MLP
 from rollout.batch import map_arrays
 
+POLICY, VALUE, TD, SOFT_Q, SOFT_POLICY = range(5)  # `TermKind` of the kernels
 NO_CLIP = -1.0
+NO_BRANCHES = np.zeros(0, np.int64)
 
 
 class Features(NamedTuple):
@@ -42,30 +44,45 @@ class Features(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """One entry of one minibatch as arrays. `stats [statistics, N]` receives its statistics."""
+    """One entry of some minibatches, one after another. The arrays are those of Samples."""
 
+    features: Features
+    critic_features: Features
     mask: Any
     live: Any
-    continuous: Any
-    discrete: Any
-    target: Any
-    weight: Any
-    advantage: Any
-    log_prob: Any
-    value: Any
-    stats: Any
+    continuous: Any = None
+    discrete: Any = None
+    target: Any = None
+    weight: Any = None
+    advantage: Any = None
+    log_prob: Any = None
+    value: Any = None
 
 
-# Writes the gradient of one entry of one minibatch, and returns its loss.
-Gradient = Callable[[Rows, Features, Features], float]
+class Term(NamedTuple):
+    """One network's part of a loss. `fields` are what the kernels read and write.
+
+    `names` are those of its `sums`, and `each` that of the statistic that it gives for every row.
+    What is named None is not reported.
+    """
+
+    fields: dict[str, Any]
+    names: Sequence[str | None]
+    each: str | None
+    source: Tensor | None
 
 
-class CompiledGradient:
+# The terms of each entry of the minibatches.
+Terms = dict[str, list[Term]]
+
+
+class CompiledSteps:
     """It writes gradients into `flat`, which is laid out as the weights of `adam` are."""
 
     def __init__(self, update: Any, adam: Adam) -> None:
-        self.update, self.model = update, update.model
+        self.update, self.model, self.adam = update, update.model, adam
         self.flat = torch.zeros_like(adam.flat)
+        self._gradient = self.flat.numpy()
         self._views = dict(zip(adam.parameters.values(), adam.views(self.flat), strict=True))
         self._arrays = {parameter: view.numpy() for parameter, view in self._views.items()}
         denses = [module.dense for module in self.model.modules() if isinstance(module, MLP)]
@@ -75,213 +92,249 @@ class CompiledGradient:
             encoders += [policy.encoder, policy.core, getattr(policy, "recall", None)]
         found = dict.fromkeys(p for module in encoders if module for p in module.parameters())
         self._encoder_weights = [parameter for parameter in found if parameter in self._views]
-        self._features_are_fixed = not (found or self.model.config.custom.encoder)
-        self._by_features: list[tuple[Tensor, Tensor]] = []
+        self.features_are_fixed = not (found or self.model.config.custom.encoder)
 
-    def each(self, stack: Minibatch, count: int) -> Iterator[float]:
-        """Writes the gradient of each minibatch of `stack [count, N, ...]`, and yields its loss."""
-        self._stats: dict[str, np.ndarray] = {}
-        entries = [self._losses(group, samples, count) for group, samples in stack.items()]
-        for losses in zip(*entries, strict=True):
-            if self._by_features:
-                self._through_encoders()
-            yield sum(losses)
-
-    def statistics(self) -> dict[str, Stats]:
-        """Of the last stack, by entry: `[count * N]`."""
-        found: dict[str, Stats] = {}
-        for group, stats in self._stats.items():
-            by_name = stats.transpose(1, 0, 2).reshape(stats.shape[1], -1)
-            pairs = zip(self.names(group), by_name, strict=True)
-            found[group] = {name: torch.from_numpy(values) for name, values in pairs if name}
-        return found
-
-    def names(self, group: str) -> Sequence[str | None]:
-        """The rows of an entry's `stats`. Those named None are not reported."""
+    def terms(self, entries: Mapping[str, Rows], count: int) -> Terms:
         raise NotImplementedError
 
-    def gradient(self, group: str) -> Gradient:
-        raise NotImplementedError
+    def learn_each(self, stack: Minibatch, count: int, lr: float) -> dict[str, Stats]:
+        """A step on each minibatch of `stack [count, N, ...]`. Several learners step on the sum of
+        their gradients.
+        """
+        peers = data_parallel.current()
+        if self.features_are_fixed and not peers:
+            joined = map_arrays(lambda tensor: tensor.flatten(0, 1), stack)
+            return self.learn_rows(self.rows_of(joined), count, lr)
+        shares = [1.0] * count
+        if peers:
+            (samples,) = stack.values()
+            shares = data_parallel.shares(samples.live.sum(1)).tolist()
+        done, norms = [], 0.0
+        for minibatch, share in zip(unbind_tree(stack, count), shares, strict=True):
+            loss, terms = self.gradient(minibatch)
+            if peers:
+                peers.add_up_gradient(self.flat.mul_(share), loss)
+            norms += self.adam.compiled_step(self._gradient, lr, loss)
+            done.append(terms)
+        return self._report(done, norms, count)
 
-    def _losses(self, group: str, samples: Any, count: int) -> Iterator[float]:
-        inputs, gradient = samples.state if group == TEAM else samples.inputs, self.gradient(group)
-        tensors = [getattr(samples, name, None) for name in Rows._fields[1:-1]]
-        tensors.insert(0, None if group == TEAM else inputs.mask)
-        columns = [[None] * count if tensor is None else as_array(tensor) for tensor in tensors]
-        stats = self._stats[group] = empty(count, len(self.names(group)), samples.live.shape[1])
-        each_rows = map(Rows, *columns, stats)
-        if self._features_are_fixed:
-            whole = self._features(group, map_arrays(lambda tensor: tensor.flatten(0, 1), inputs))
-            arrays = (f.array.reshape(count, -1, f.array.shape[1]) for f in whole)
-            yield from map(gradient, each_rows, *(map(Features, array) for array in arrays))
-        else:
-            for rows, own in zip(each_rows, unbind_tree(inputs, count), strict=True):
-                yield gradient(rows, *self._features(group, own))
+    def learn_rows(self, entries: Mapping[str, Rows], count: int, lr: float) -> dict[str, Stats]:
+        """The same in one call, for one learner and features that need no gradient."""
+        terms = self.terms(entries, count)
+        adam = self.adam.for_kernels(self._gradient, lr)
+        norms = compiled.kernels.steps(_fields(terms), count, adam, torch.get_num_threads())
+        return self._report([terms], norms, count)
 
-    def _features(self, group: str, inputs: Any) -> tuple[Features, Features]:
+    def gradient(self, minibatch: Minibatch) -> tuple[float, Terms]:
+        """Writes it into `flat`, and returns the loss."""
+        terms = self.terms(self.rows_of(minibatch), 1)
+        loss = compiled.kernels.steps(_fields(terms), 1, None, torch.get_num_threads())
+        sources, by_sources = [], []
+        for fields, _, _, source in (term for own in terms.values() for term in own):
+            if source is not None:  # it began the network's input
+                sources.append(source)
+                by_sources.append(torch.from_numpy(fields["by_features"][:, : source.shape[1]]))
+        if sources:
+            weights = self._encoder_weights
+            found = torch.autograd.grad(sources, weights, by_sources, allow_unused=True)
+            for parameter, gradient in zip(weights, found, strict=True):
+                self._views[parameter][...] = 0 if gradient is None else gradient
+        # Without their inputs, which would keep each minibatch's graph alive.
+        return loss, {key: list(map(_results, own)) for key, own in terms.items()}
+
+    def rows_of(self, minibatch: Minibatch) -> dict[str, Rows]:
+        entries = {}
+        for key, samples in minibatch.items():
+            if key == TEAM:
+                state = Features.of(self.model.state_features(samples.state))
+                features, mask = (state, state), None
+            else:
+                features, mask = self.features(key, samples.inputs), samples.inputs.mask
+            tensors = mask, *(getattr(samples, name, None) for name in Rows._fields[3:])
+            entries[key] = Rows(*features, *(None if t is None else as_array(t) for t in tensors))
+        return entries
+
+    def features(self, group: str, inputs: Any) -> tuple[Features, Features]:
         """The head's, and the critic's."""
-        if group == TEAM:
-            return (state := Features.of(self.model.state_features(inputs))), state
         features, _ = self.model.policies[group].features(inputs)
         own = Features.of(features)
         seen = self.model.critic_features(group, features, inputs.obs)
         return own, own if seen is features else Features.of(seen)
 
-    def backward(self, dense: Dense, done: Pass, by_output: np.ndarray, source: Any = None) -> None:
-        """Into the layers' gradients, and on to the features `source` that began their input."""
-        by_input = dense.backward(done, by_output, self._layers[dense], source is not None)
-        if source is not None:
-            self._by_features.append((source, torch.from_numpy(by_input)[:, : source.shape[1]]))
+    def term(
+        self,
+        dense: Dense,
+        features: Features,
+        rows: Rows,
+        names: Sequence[str | None],
+        each: str | None = None,
+        **fields: Any,
+    ) -> Term:
+        """`fields` are those of its kind, beside the arrays of `rows`."""
+        array, source = features
+        common = {
+            "layers": dense.arrays(),
+            "tanh": dense.is_tanh,
+            "by_layers": self._layers[dense],
+            "features": array,
+            "by_features": None if source is None else np.empty_like(array),
+            "sums": np.zeros(len(names)),
+            "each": empty(len(array)),
+        }
+        return Term(rows._asdict() | common | fields, names, each, source)
 
-    def _through_encoders(self) -> None:
-        features, by_features = zip(*self._by_features, strict=True)
-        weights, self._by_features = self._encoder_weights, []
-        found = torch.autograd.grad(features, weights, by_features, allow_unused=True)
-        for parameter, gradient in zip(weights, found, strict=True):
-            self._views[parameter][...] = 0 if gradient is None else gradient
+    def _report(self, done: Sequence[Terms], norms: float, count: int) -> dict[str, Stats]:
+        """Adds to the metrics, and returns by entry `live` and the statistics of every row."""
+        statistics, found = self.update.statistics, {}
+        statistics.add_sums(NO_GROUP, {"grad_norm": norms}, count)
+        for key in done[0]:
+            sums, by_row = sums_of([terms[key] for terms in done])
+            statistics.add_sums(key, sums, int(np.count_nonzero(by_row["live"])))
+            found[key] = {name: torch.from_numpy(array) for name, array in by_row.items()}
+        return found
 
 
-class PPOGradient(CompiledGradient):
-    POLICY_STATS = "approx_kl", "clip_fraction", "policy_gain", "entropy", "action_std"
+def sums_of(done: Sequence[list[Term]]) -> tuple[dict[str, float], dict[str, np.ndarray]]:
+    """Of one entry's terms in several calls: its statistics' sums, and what it has for each row."""
+    sums: dict[str, float] = defaultdict(float)
+    pieces = defaultdict(list)
+    for terms in done:
+        pieces["live"].append(terms[0].fields["live"])
+        for fields, names, each, _ in terms:
+            for name, total in zip(names, fields["sums"].tolist(), strict=True):
+                if name:
+                    sums[name] += total
+            if each:
+                pieces[each].append(fields["each"])
+    return sums, {name: np.concatenate(arrays) for name, arrays in pieces.items()}
 
-    def names(self, group: str) -> Sequence[str | None]:
-        names: list[str | None] = []
-        if policy := self.model.policies.get(group):
-            names = [*self.POLICY_STATS] if policy.continuous else [*self.POLICY_STATS[:-1], None]
-        has_critic = group == TEAM or group in self.model.critics
-        return names + self.update.value_loss_names if has_critic else names
 
-    def gradient(self, group: str) -> Gradient:
-        settings, progress = self.update.settings, self.update.progress
-        critic = self.model.team.critic if group == TEAM else self.model.critics.get(group)
-        value = critic and partial(
-            self._value, critic.tower.dense, self.update.streams.active.numpy()
-        )
-        if group == TEAM:
-            return lambda rows, _, state: value(rows, state, rows.stats)
+def _fields(terms: Terms) -> list[dict[str, Any]]:
+    return [term.fields for own in terms.values() for term in own]
 
-        policy, first_value = self.model.policies[group], len(self.POLICY_STATS)
-        dense, sizes = policy.head.dense, policy.branches.sizes.numpy()
+
+def _results(term: Term) -> Term:
+    kept = {name: term.fields[name] for name in ("live", "sums", "each")}
+    return Term(kept, term.names, term.each, None)
+
+
+class PPOSteps(CompiledSteps):
+    def terms(self, entries: Mapping[str, Rows], count: int) -> Terms:
+        terms: Terms = {}
+        for key, rows in entries.items():
+            terms[key] = [] if key == TEAM else [self._policy_term(key, rows)]
+            if critic := self.model.team.critic if key == TEAM else self.model.critics.get(key):
+                terms[key].append(self._value_term(critic.tower.dense, rows))
+        return terms
+
+    def _policy_term(self, group: str, rows: Rows) -> Term:
+        policy, settings = self.model.policies[group], self.update.settings
+        progress, clip = self.update.progress, NO_CLIP
+        if settings.clip is not None:
+            clip = linear(settings.clip, settings.clip_final, progress)
         log_std = by_log_std = empty(0)
         if policy.continuous:
             log_std, by_log_std = as_array(policy.log_std), self._arrays[policy.log_std]
-        clip = NO_CLIP
-        if settings.clip is not None:
-            clip = linear(settings.clip, settings.clip_final, progress)
-        entropy_weight = linear(settings.entropy_weight, settings.entropy_final, progress)
-
-        def gradient(rows: Rows, features: Features, critic_features: Features) -> float:
-            done = dense.forward(features.array)
-            loss = compiled.kernels.policy_loss(
-                (done.output, rows.mask, sizes), log_std, rows.live, rows.continuous, rows.discrete,
-                rows.log_prob, rows.advantage, clip, settings.clip_each_part, entropy_weight,
-                by_raw := np.empty_like(done.output), by_log_std, rows.stats[:first_value],
-            )  # fmt: skip
-            self.backward(dense, done, by_raw, features.source)
-            del done  # so that the critic gets the same memory, which is in the cache
-            return loss + value(rows, critic_features, rows.stats[first_value:]) if value else loss
-
-        return gradient
-
-    def _value(
-        self, dense: Dense, active: np.ndarray, rows: Rows, features: Features, stats: np.ndarray
-    ) -> float:
-        done, clip = dense.forward(features.array), self.update.settings.value_clip
-        loss = compiled.kernels.value_loss(
-            done.output, rows.live, rows.target, rows.value, active,
-            NO_CLIP if clip is None else clip, self.update.settings.value_weight,
-            by_value := np.empty_like(done.output), stats,
-        )  # fmt: skip
-        self.backward(dense, done, by_value, features.source)
-        return loss
-
-
-class QGradient(CompiledGradient):
-    def names(self, group: str) -> Sequence[str | None]:
-        return "q_loss", "q_mean", "td_error"
-
-    def gradient(self, group: str) -> Gradient:
-        policy, huber = self.model.policies[group], self.update.settings.huber
-        dense, sizes = policy.head.dense, policy.branches.sizes.numpy()
-
-        def gradient(rows: Rows, features: Features, _: Features) -> float:
-            done = dense.forward(features.array)
-            head, by_raw = (done.output, rows.mask, sizes), np.empty_like(done.output)
-            replayed = rows.live, rows.discrete, rows.target, rows.weight
-            loss = compiled.kernels.td_loss(head, replayed, huber, by_raw, rows.stats)
-            self.backward(dense, done, by_raw, features.source)
-            return loss
-
-        return gradient
-
-
-class SACGradient(CompiledGradient):
-    def names(self, group: str) -> Sequence[str | None]:
-        deviation = "action_std" if self.model.policies[group].continuous else None
-        return "q_loss", "td_error", "q_mean", "entropy", "temperature", None, deviation
-
-    def gradient(self, group: str) -> Gradient:
-        kernels, policy, critics = (
-            compiled.kernels,
-            self.model.policies[group],
-            self.model.critics[group],
+        deviation = "action_std" if policy.continuous else None
+        return self.term(
+            policy.head.dense,
+            rows.features,
+            rows,
+            names=["approx_kl", "clip_fraction", "policy_gain", "entropy", deviation],
+            each="approx_kl",
+            kind=POLICY,
+            sizes=policy.branches.sizes.numpy(),
+            learned=log_std,
+            by_learned=by_log_std,
+            clip=clip,
+            clip_each_part=settings.clip_each_part,
+            entropy_weight=linear(settings.entropy_weight, settings.entropy_final, progress),
         )
-        dense, sizes, dims = policy.head.dense, policy.branches.sizes.numpy(), policy.continuous
+
+    def _value_term(self, dense: Dense, rows: Rows) -> Term:
+        settings = self.update.settings
+        return self.term(
+            dense,
+            rows.critic_features,
+            rows,
+            names=self.update.value_loss_names,
+            kind=VALUE,
+            sizes=NO_BRANCHES,
+            mask=None,
+            active=self.update.streams.active.numpy(),
+            clip=NO_CLIP if settings.value_clip is None else settings.value_clip,
+            value_weight=settings.value_weight,
+        )
+
+
+class QSteps(CompiledSteps):
+    def terms(self, entries: Mapping[str, Rows], count: int) -> Terms:
+        return {group: [self._term(group, rows)] for group, rows in entries.items()}
+
+    def _term(self, group: str, rows: Rows) -> Term:
+        policy = self.model.policies[group]
+        return self.term(
+            policy.head.dense,
+            rows.features,
+            rows,
+            names=["q_loss", "q_mean", "td_error"],
+            each="td_error",
+            kind=TD,
+            sizes=policy.branches.sizes.numpy(),
+            huber=self.update.settings.huber,
+        )
+
+
+class SACSteps(CompiledSteps):
+    def terms(self, entries: Mapping[str, Rows], count: int) -> Terms:
+        shapes = [(len(r.live) // count, r.continuous.shape[1]) for r in entries.values()]
+        drawn = [[torch.randn(shape) for shape in shapes] for _ in range(count)]  # as `loss` does
+        noises = [torch.cat(own).numpy() for own in zip(*drawn, strict=True)]
+        pairs = zip(entries.items(), noises, strict=True)
+        return {group: self._terms(group, rows, noise) for (group, rows), noise in pairs}
+
+    def _terms(self, group: str, rows: Rows, noise: np.ndarray) -> list[Term]:
+        policy, critics = self.model.policies[group], self.model.critics[group]
         first, second = critics.first.dense, critics.second.dense
-        log_temperature, entropy_share = (
-            as_array(critics.log_temperature),
-            self.update.settings.entropy_share,
+        sizes, (features, source) = policy.branches.sizes.numpy(), rows.critic_features
+        inputs = Features(np.concatenate([features, rows.continuous], axis=1), source)
+        actor = self.term(
+            policy.head.dense,
+            Features(rows.features.array),  # only the critics train the encoder
+            rows,
+            names=["q_mean", "entropy", "temperature", "action_std" if policy.continuous else None],
+            kind=SOFT_POLICY,
+            sizes=sizes,
+            first=first.arrays(),
+            second=second.arrays(),
+            critics_tanh=first.is_tanh,
+            critic_inputs=inputs.array,
+            noise=noise,
+            learned=as_array(critics.log_temperature),
+            by_learned=self._arrays[critics.log_temperature],
+            entropy_share=self.update.settings.entropy_share,
         )
-        by_log_temperature = self._arrays[critics.log_temperature]
-
-        def gradient(rows: Rows, features: Features, critic_features: Features) -> float:
-            count, stats, done = len(rows.live), rows.stats, dense.forward(features.array)
-            head, by_raw = (done.output, rows.mask, sizes), np.empty_like(done.output)
-            q, by_q = empty(2, count, first.outputs), empty(2, count, first.outputs)
-
-            x = np.concatenate([critic_features.array, rows.continuous], axis=1)
-            one, two = first.forward(x, q[0]), second.forward(x, q[1])
-            replayed = rows.live, rows.discrete, rows.target, rows.weight
-            loss = kernels.soft_q_loss(head, replayed, q, by_q, stats[:2])
-            self.backward(first, one, by_q[0], critic_features.source)
-            self.backward(second, two, by_q[1], critic_features.source)
-
-            noise, action = torch.randn(count, dims).numpy(), empty(count, dims)
-            kernels.squash(head, noise, action, entropy := stats[5:])
-            if dims:  # otherwise the critics have scored every action already
-                x[:, -dims:] = action
-                del one, two  # so that their memory, which is in the cache, is used again
-                one, two = first.forward(x, q[0]), second.forward(x, q[1])
-            loss += kernels.soft_policy_loss(
-                head, rows.live, q, entropy, log_temperature, entropy_share,
-                by_q, by_raw, by_log_temperature, stats[2:5],
-            )  # fmt: skip
-            if dims:
-                by_one = first.backward(one, by_q[0], None, to_input=True)
-                by_two = second.backward(two, by_q[1], None, to_input=True)
-                by_action, temperature = by_one[:, -dims:] + by_two[:, -dims:], stats[4, 0]
-                kernels.squash_backward(
-                    head, rows.live, noise, action, by_action, temperature, by_raw
-                )
-            self.backward(dense, done, by_raw)
-            return loss
-
-        return gradient
+        names, critic = ["q_loss", "td_error"], {"kind": SOFT_Q, "sizes": sizes}
+        return [
+            actor,
+            self.term(first, inputs, rows, names, "td_error", **critic),
+            self.term(second, inputs, rows, ["q_loss", None], None, **critic),
+        ]
 
 
-# By the update's class: its gradient, and the head and the critic that this is written for.
-GRADIENTS: dict[type, tuple[type[CompiledGradient], str, str]] = {
-    PPO: (PPOGradient, "stochastic", "value"),
-    QLearning: (QGradient, "q", "none"),
-    SAC: (SACGradient, "squashed", "twin"),
+# By the update's class: its steps, and the head and the critic that these are written for.
+STEPS: dict[type, tuple[type[CompiledSteps], str, str]] = {
+    PPO: (PPOSteps, "stochastic", "value"),
+    QLearning: (QSteps, "q", "none"),
+    SAC: (SACSteps, "squashed", "twin"),
 }
 
 
-def compiled_gradient(update: Update, optimizer: Optimizer) -> CompiledGradient | None:
+def compiled_steps(update: Update, optimizer: Optimizer) -> CompiledSteps | None:
     """None unless the update and its networks are just those that the kernels were written for."""
-    if type(update) not in GRADIENTS:
+    if type(update) not in STEPS:
         return None
-    (make, head, critic), model = GRADIENTS[type(update)], update.model
+    (make, head, critic), model = STEPS[type(update)], update.model
     mlps = [module for module in model.modules() if isinstance(module, MLP)]
     fits = (
         model.config.head == head

@@ -10,6 +10,7 @@ A block is always newer than the one that points to it, so the ring never leaves
 import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +19,6 @@ from torch import Tensor
 
 from learner.device.upload import to_device
 from learner.horizon.clock import count_steps, on_host
-from learner.inputs import take_rows
 from learner.replay import frame_stack
 from learner.replay.parts import deal
 from learner.replay.sum_tree import SumTree
@@ -96,6 +96,8 @@ class Replay:
         self.row_bytes = self.nbytes / (self.blocks * self.unroll)
         _refuse_too_large(self.nbytes, config)
         self.ring, self.stacked = map_arrays(self._zeros, layout), map_arrays(self._zeros, stacked)
+        # On a CPU the ring is indexed through numpy, which is several times quicker at it.
+        self._cells = map_arrays(self._local, self.ring)
         self.frames = (
             frame_stack.Frames(self.stacked, env_spec.stack, self.unroll)
             if env_spec.stack
@@ -115,8 +117,15 @@ class Replay:
         """numpy's zeros take memory only once they are written to."""
         return torch.from_numpy(np.zeros(like.shape, like.dtype)).to(self.device)
 
-    def _index(self, array: np.ndarray) -> Tensor:
+    def _tensor(self, array: np.ndarray) -> Tensor:
         return to_device(torch.from_numpy(np.ascontiguousarray(array)), self.device)
+
+    def _local(self, tensor: Tensor) -> Any:
+        """A tensor of the CPU, as the kind of array that `_cells` are."""
+        return tensor.numpy() if self.device.type == "cpu" else to_device(tensor, self.device)
+
+    def _index(self, array: np.ndarray) -> Any:
+        return array if self.device.type == "cpu" else self._tensor(array)
 
     def add(
         self, rows: MultiAgentBatch, columns: Sequence[tuple[Hashable, int]], steps: int
@@ -137,13 +146,13 @@ class Replay:
         self.following[blocks] = np.array(onward) % self.blocks
 
         live = rows.live.numpy().T
-        rows = map_arrays(lambda tensor: to_device(tensor, self.device), rows)
         own, following = self._index(blocks), self._index(self.following[blocks])
         inside, after = self._index(self._rows_of(blocks).T), following * self.unroll
 
-        def write(ring: Tensor, new: Tensor) -> None:
-            if not ring.numel():
+        def write(ring: Any, given: Tensor) -> None:
+            if 0 in ring.shape:
                 return
+            new = self._local(given)
             if len(ring) == self.blocks and len(new) == 1:  # what came before row 0
                 ring[own] = new[0]
                 return
@@ -151,11 +160,13 @@ class Replay:
             if len(new) > self.unroll:
                 ring[after] = new[-1]
 
-        map_arrays(write, self.ring, rows)
+        map_arrays(write, self._cells, rows)
         if self.frames:
             (batch,) = rows.groups.values()
-            self.frames.write(own, batch.obs[self.stacked_part][:-1], batch.first[:-1])
-            self.frames.write(following, batch.obs[self.stacked_part][-1:], batch.first[-1:])
+            stacks = to_device(batch.obs[self.stacked_part], self.device)
+            first = to_device(batch.first, self.device)
+            self.frames.write(self._tensor(blocks), stacks[:-1], first[:-1])
+            self.frames.write(self._tensor(self.following[blocks]), stacks[-1:], first[-1:])
         self._mark(blocks, live.any(1) if self.sequences else live.ravel())
         self.steps += steps
         if self.clocks:
@@ -182,7 +193,7 @@ class Replay:
         """The blocks before these have been counted, and have left the count of their row 0."""
         rows = np.vstack([self._rows_of(blocks).T, self.following[blocks] * self.unroll])
         index = self._index(rows)
-        for group, batch in self.ring.groups.items():
+        for group, batch in self._cells.groups.items():
             first, live = on_host(batch.first[index]), on_host(batch.live[index[:-1]])
             self.clocks[group][rows] = count_steps(self.clocks[group][rows[0]], first, live)
 
@@ -194,10 +205,10 @@ class Replay:
         serials = range(self.allocated, self.allocated + count)
         self.allocated += count
         if count:
-            blocks = np.array(serials) % self.blocks
+            blocks = np.arange(serials.start, serials.stop) % self.blocks
             rows = self._index(self._rows_of(blocks).ravel())
-            self.ring.live[rows] = False
-            for batch in self.ring.groups.values():
+            self._cells.live[rows] = False
+            for batch in self._cells.groups.values():
                 batch.live[rows] = False
                 if batch.mask is not None:
                     batch.mask[rows] = True
@@ -222,35 +233,38 @@ class Replay:
         rows = np.empty((self.window + 1, count), dtype=np.int64)
         rows[0] = items * self.unroll if self.sequences else items
         for row in range(self.window):
-            block, offset = np.divmod(rows[row], self.unroll)
-            onward = self.following[block] * self.unroll
-            rows[row + 1] = np.where(offset == self.unroll - 1, onward, rows[row] + 1)
+            after = rows[row + 1] = rows[row] + 1
+            leaves_block = np.flatnonzero(after // self.unroll * self.unroll == after)
+            onward = self.following[after[leaves_block] // self.unroll - 1]
+            rows[row + 1, leaves_block] = onward * self.unroll
         seen, acted = self._index(rows), self._index(rows[:-1])
         start = self._index(rows[:1] // self.unroll)
 
-        def take(tree: Any, index: Tensor) -> Any:
-            return map_arrays(lambda t: take_rows(t, 1, index, index.shape + t.shape[1:]), tree)
+        def take(tree: Any, index: Any) -> Any:
+            return None if tree is None else map_arrays(partial(_rows_at, index), tree)
 
         at = dict.fromkeys(("obs", "mask", "first", "waits"), seen)
         at |= dict.fromkeys(("memory", "previous_continuous", "previous_discrete"), start)
         groups = {
             group: Batch(*(take(t, at.get(name, acted)) for name, t in ring._asdict().items()))
-            for group, ring in self.ring.groups.items()
+            for group, ring in self._cells.groups.items()
         }
         if self.frames:
-            next(iter(groups.values())).obs[self.stacked_part] = self.frames.read(seen)
+            next(iter(groups.values())).obs[self.stacked_part] = self.frames.read(
+                self._tensor(rows)
+            )
         for group, clock in self.clocks.items():
-            groups[group].obs[CLOCK_PART] = self._index(clock[rows, :, None])
-        live, terminated = take(self.ring.live, acted), take(self.ring.terminated, acted)
+            groups[group].obs[CLOCK_PART] = self._tensor(clock[rows, :, None])
+        live, terminated = take(self._cells.live, acted), take(self._cells.terminated, acted)
         if self.sequences:
             # These rows only warm the memory. The window before learns from them, if there is one.
-            opens = self._index(self.opens[items])
+            opens = self._tensor(self.opens[items])
             live[: self.config.burn_in] &= opens
             for batch in groups.values():
                 batch.live[: self.config.burn_in] &= opens.unsqueeze(1)
         odds = self.tree.leaves[items] if self.tree else np.ones(count)
         return Draw(
-            MultiAgentBatch(groups, take(self.ring.state, seen), live, terminated), items, odds
+            MultiAgentBatch(groups, take(self._cells.state, seen), live, terminated), items, odds
         )
 
     def later_rows(self, items: np.ndarray, furthest: int) -> np.ndarray:
@@ -273,10 +287,11 @@ class Replay:
 
     def _uniform(self, count: int) -> np.ndarray:
         used = len(self.drawable) // self.blocks * min(self.allocated, self.blocks)
-        items = self.rng.integers(used, size=count)
-        while len(empty := np.flatnonzero(~self.drawable[items])):
-            items[empty] = self.rng.integers(used, size=len(empty))
-        return items
+        items = np.zeros(0, np.int64)
+        while len(items) < count:  # a quarter more than are needed are usually enough
+            tried = self.rng.integers(used, size=count + count // 4 + 8)
+            items = np.concatenate([items, tried[self.drawable.take(tried)]])
+        return items[:count]
 
     def prioritize(self, items: np.ndarray, errors: np.ndarray) -> None:
         """An error that is not finite leaves its item's priority as it was."""
@@ -357,6 +372,14 @@ class Replay:
         named = list(self._named().values())
         ring = [one for one in leaves(self.ring) if not any(one is other for other in named)]
         return [*map(torch.from_numpy, arrays), *ring, *leaves(self.stacked), *named]
+
+
+def _rows_at(index: Any, cells: Any) -> Tensor:
+    if not isinstance(cells, np.ndarray):
+        return cells.index_select(0, index.flatten()).view(index.shape + cells.shape[1:])
+    if not cells.size:
+        return torch.from_numpy(np.empty(index.shape + cells.shape[1:], cells.dtype))
+    return torch.from_numpy(cells.take(index, axis=0))
 
 
 def _carried(names: Iterable[str]) -> set[str]:

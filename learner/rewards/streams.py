@@ -62,7 +62,7 @@ class _Source(nn.Module):
         self.finite &= reward.isfinite().all()
         reward = reward.nan_to_num(0, 0, 0)
         if self.signal.novelty and adapt:
-            self.deviation.update(reward.unsqueeze(1), steps.live)
+            self.deviation.pool(reward.unsqueeze(1), steps.live)
         return reward * self.deviation.scale
 
     def learn(self, steps: Transitions, count: int, report: Callable[..., None]) -> None:

@@ -3,13 +3,22 @@
 `csrc/kernels.h` has their shapes. An array of another type or size raises an error.
 """
 
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from numpy import ndarray as Array
 
 Arrays: TypeAlias = tuple[Array, ...]
 # A head's raw output, its mask, and the sizes of its branches.
 Head: TypeAlias = tuple[Array, Array | None, Array]
+# A normaliser's scale, center and limit, and whether it squashes.
+Standardizer: TypeAlias = tuple[Any, ...]
+# Its count, mean, variance, scale, center, `held` and floor.
+Moments: TypeAlias = tuple[Any, ...]
+# Rewards, `terminated`, `live` and gamma.
+Outcome: TypeAlias = tuple[Any, ...]
+# The weights, both moments and the counts of steps taken and skipped. Then the gradient, the rate,
+# the weight decay, the largest norm and epsilon.
+Adam: TypeAlias = tuple[Any, ...]
 # The norms' weights and biases, their running means and variances, `live`, momentum and epsilon.
 BatchNorms: TypeAlias = tuple[Arrays, Arrays, Array | None, float, float]
 # Images, whether they are bytes, their channels' scale, center and limit with whether to squash,
@@ -61,77 +70,52 @@ def convolve(
 def convolve_backward(
     network: Convolutions, saved: Array, gradient: Array, by_layers: Array, threads: int, /
 ) -> None: ...
-def adam(
-    state: Arrays,
-    gradient: Array,
-    lr: float,
-    weight_decay: float,
-    max_norm: float,
-    epsilon: float,
-    loss: float,
-    threads: int,
-    /,
-) -> float:
-    """`state` is the weights, both moments, and the counts of steps taken and skipped."""
-
-def policy_loss(
-    head: Head,
-    log_std: Array,
-    live: Array,
+def normalize(statistics: Standardizer, x: Array, y: Array, /) -> None: ...
+def act(
+    policy: tuple[Arrays, bool, Array, int, Array, Array | None, int],
+    statistics: Standardizer | None,
+    x: Array,
+    mask: Array | None,
+    noise: tuple[Array | None, Array | None],
     continuous: Array,
     discrete: Array,
-    log_prob: Array,
-    advantage: Array,
-    clip: float,
-    clip_each_part: bool,
-    entropy_weight: float,
-    by_raw: Array,
-    by_log_std: Array,
-    stats: Array,
+    log_prob: Array | None,
     /,
-) -> float: ...
-def value_loss(
-    value: Array,
-    live: Array,
-    target: Array,
-    before: Array,
-    active: Array,
-    clip: float,
-    weight: float,
-    by_value: Array,
-    stats: Array,
-    /,
-) -> float: ...
-def td_loss(head: Head, replayed: Arrays, huber: bool, by_raw: Array, stats: Array, /) -> float:
-    """`replayed` is the samples' `live`, `discrete`, `target` and `weight`."""
+) -> bool:
+    """Writes a choice. `policy` is the layers, `tanh`, the branches' sizes, the rule, epsilon,
+    log_std and the threads. With `statistics`, `x` is an observation, and if that is not finite
+    nothing is written and the result is False.
+    """
 
-def soft_q_loss(head: Head, replayed: Arrays, q: Array, by_q: Array, stats: Array, /) -> float: ...
+def adam(adam: Adam, loss: float, threads: int, /) -> float:
+    """Returns the gradient's norm."""
+
+def steps(terms: list[dict[str, Any]], count: int, adam: Adam | None, threads: int, /) -> float:
+    """Takes a step on each of `count` minibatches, and returns the sum of the gradients' norms.
+    Without `adam` it only writes the gradient, and returns the loss.
+    """
+
+def pool_moments(moments: Moments, x: Array, counts: Array, /) -> None: ...
+def follow_rewards(scale: Arrays, outcome: Outcome, /) -> float: ...
+def n_step(outcome: Outcome, unit: float, total: Array, discount: Array, end: Array, /) -> None: ...
+def best_values(head: Head, chooser: Array, value: Array, /) -> None: ...
 def squash(head: Head, noise: Array, action: Array, entropy: Array, /) -> None: ...
-def soft_policy_loss(
-    head: Head,
-    live: Array,
-    q: Array,
-    entropy: Array,
-    log_temperature: Array,
-    entropy_share: float,
-    by_q: Array,
-    by_raw: Array,
-    by_log_temperature: Array,
-    stats: Array,
-    /,
-) -> float: ...
-def squash_backward(
-    head: Head,
-    live: Array,
-    noise: Array,
-    action: Array,
-    gradient: Array,
-    temperature: float,
-    by_raw: Array,
-    /,
+def soft_values(
+    head: Head, q: Array, entropy: Array, log_temperature: Array, expected: Array, bonus: Array, /
 ) -> None: ...
-def epsilon_greedy(head: Head, explores: Array, uniform: Array, chosen: Array, /) -> None: ...
-def softmax_draw(head: Head, gumbel: Array, chosen: Array, log_prob: Array, /) -> None: ...
-def normalize(
-    x: Array, scale: Array, center: Array, limit: Array, squashes: bool, y: Array, /
-) -> None: ...
+def log_probs(head: Head, log_std: Array, /, *arrays: Array) -> None:
+    """`arrays` are `live`, `continuous`, `discrete` and the acting policy's `log_prob`, and then
+    the new `log_prob` and the `ratio`, which it writes.
+    """
+
+def estimate(
+    outcome: Outcome,
+    how: tuple[Any, ...],
+    critic: tuple[Any, ...],
+    ratio: Array,
+    value: Array,
+    advantage: Array,
+    target: Array,
+    /,
+) -> float:
+    """`how` and `critic` have the fields of an `Estimator` and of a `ValueScale`."""

@@ -3,7 +3,7 @@
 import functools
 import logging
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -103,31 +103,21 @@ class Dense:
     def __init__(self, tensors: Sequence[Tensor], activation: Activation) -> None:
         self.tensors, self.activation, self._views = tensors, activation, Views(tensors)
         self.inputs, self.outputs = tensors[0].shape[1], len(tensors[-1])
-        self._tanh = activation == "tanh"
+        self.is_tanh = activation == "tanh"
         self._slot = kernels.PANEL * (self.inputs + sum(map(len, tensors[1::2])))
+
+    def arrays(self) -> tuple[np.ndarray, ...]:
+        return self._views.arrays()
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
         output = empty(len(x), self.outputs)
-        kernels.forward(self._views.arrays(), self._tanh, x, output, None, torch.get_num_threads())
+        kernels.forward(self.arrays(), self.is_tanh, x, output, None, torch.get_num_threads())
         return output
 
-    def for_rows(self, rows: int) -> Callable[[np.ndarray], np.ndarray]:
-        """A quicker call, for as long as the weights stay where they are. It reuses its output."""
-        layers, output = self._views.arrays(), empty(rows, self.outputs)
-        tanh, threads = self._tanh, torch.get_num_threads()
-
-        def forward(x: np.ndarray) -> np.ndarray:
-            kernels.forward(layers, tanh, x, output, None, threads)
-            return output
-
-        return forward
-
-    def forward(self, x: np.ndarray, output: np.ndarray | None = None) -> Pass:
-        output = empty(len(x), self.outputs) if output is None else output
+    def forward(self, x: np.ndarray) -> Pass:
+        layers, output = self.arrays(), empty(len(x), self.outputs)
         saved = empty(-(-len(x) // kernels.PANEL) * self._slot + kernels.ALIGNMENT)
-        kernels.forward(
-            layers := self._views.arrays(), self._tanh, x, output, saved, torch.get_num_threads()
-        )
+        kernels.forward(layers, self.is_tanh, x, output, saved, torch.get_num_threads())
         return Pass(output, layers, saved)
 
     def backward(
@@ -136,7 +126,7 @@ class Dense:
         """Writes the layers' gradients `into` arrays. With `to_input` it returns the input's."""
         by_input = empty(len(by_output), self.inputs) if to_input else None
         threads = torch.get_num_threads()
-        kernels.backward(done.layers, self._tanh, done.saved, by_output, into, by_input, threads)
+        kernels.backward(done.layers, self.is_tanh, done.saved, by_output, into, by_input, threads)
         return by_input
 
 

@@ -82,7 +82,7 @@ class StateValue(Critic):
         last, scale = self.tower.last, self.returns.scale.clone()
         bias = self.returns.restore(last.bias)
         fitted = self.returns.count > 1  # before that, the predictions are not worth keeping
-        self.returns.update(returns, counts)
+        self.returns.pool(returns, counts)
         last.weight.mul_(torch.where(fitted, self.returns.scale / scale, 1).unsqueeze(1))
         last.bias.copy_(torch.where(fitted, self.returns.forward(bias), last.bias))
 

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -38,20 +37,9 @@ class VectorEncoder(nn.Module):
         super().__init__()
         self.size = part.stored_shape[0]
         self.normalizer = ObservationNormalizer(part, self.size, clip)
-        self._arrays: list[np.ndarray] = []
-
-    def only_acts(self) -> None:
-        """From now on a kernel normalises, with no gradient. Statistics change only in place."""
-        if not self.normalizer.wide:
-            self._arrays = [tensor.numpy() for tensor in self.normalizer.acting_tensors()]
 
     def forward(self, x: Tensor) -> Tensor:
-        if not self._arrays:
-            return self.normalizer.forward(x)
-        scale, center, limit = self._arrays
-        rows, normalized = compiled.as_array(x), compiled.empty(*x.shape)
-        compiled.kernels.normalize(rows, scale, center, limit, self.normalizer.squashes, normalized)
-        return torch.from_numpy(normalized)
+        return self.normalizer.forward(x)
 
     def observe(self, x: Tensor, counts: Tensor) -> None:
         _observe_entries(self.normalizer, x, counts)
@@ -59,8 +47,8 @@ class VectorEncoder(nn.Module):
 
 def _observe_entries(normalizer: ObservationNormalizer, x: Tensor, counts: Tensor) -> None:
     rows = max(1, OBSERVED_AT_ONCE // x.shape[1])
-    for chunk in zip(x.split(rows), counts.split(rows), strict=True):
-        normalizer.update(*chunk)
+    for start in range(0, len(x), rows):
+        normalizer.update(x[start : start + rows], counts[start : start + rows])
 
 
 class ImageEncoder(nn.Module):

@@ -53,7 +53,7 @@ class Normalizer(nn.Module):
         return x / self.scale + self.center
 
     @torch.no_grad()
-    def update(self, x: Tensor, counts: Tensor, spread: Tensor | float = 0.0) -> None:
+    def pool(self, x: Tensor, counts: Tensor, spread: Tensor | float = 0.0) -> None:
         """Pools in the rows of `x [N, size]` where `counts [N]` is true (Chan et al. 1979).
 
         A row that is itself a mean, as of an image's pixels, gives its variance as `spread`.
@@ -145,13 +145,14 @@ class ObservationNormalizer(Normalizer):
             return cut
         return cut * (x.abs().div_(limit).clamp_(1.0, LARGEST_FLOAT32).log_().add_(1))
 
-    @torch.no_grad()
     def update(self, x: Tensor, counts: Tensor, spread: Tensor | float = 0.0) -> None:
+        """As `pool`, after a look at the first data."""
         if not self._updated:
             self._updated = True
             self._hold_if_shifted(x, counts, spread)
-        super().update(x, counts, spread)
+        self.pool(x, counts, spread)
 
+    @torch.no_grad()
     def _hold_if_shifted(self, x: Tensor, counts: Tensor, spread: Tensor | float) -> None:
         squares = (x.double() - self.mean).square_().add_(spread)
         squares = torch.where(counts.unsqueeze(1), squares, 0) / (self.variance + self._rounding())

@@ -13,6 +13,7 @@ from gymnasium import spaces
 
 import rollick
 from policies.backends import compiled
+from policies.model import use_kernels
 from policies.networks.encoders import ImageEncoder, VectorEncoder
 from policies.parts import BadValue, Part
 from policies.roles import Roles
@@ -118,7 +119,7 @@ def test_tails_are_squashed_alike_in_torch_and_c(legacy):
     wanted = [[3, 10, 10, -10, 10]] if legacy else [[3, 10, 20, -30, 897.228]]
     np.testing.assert_allclose(encoder(torch.from_numpy(x)), wanted, 1e-5)
     if not compiled.obstacle():
-        encoder.only_acts()
+        use_kernels(encoder)
         np.testing.assert_allclose(encoder(torch.from_numpy(x)), wanted, 1e-5)
 
 

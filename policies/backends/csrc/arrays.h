@@ -1,6 +1,7 @@
 /* Reads a kernel's arguments. Every array's type, layout and size is checked before it is used.
 
 After a mistake an exception is set and all further calls do nothing, so a caller checks just once.
+The arguments own their arrays and the GIL is held, so the data stay in place during the call.
 */
 #pragma once
 
@@ -9,59 +10,75 @@ After a mistake an exception is set and all further calls do nothing, so a calle
 
 #include "kernels.h"
 
-typedef enum { FLOATS, INTEGERS, FLAGS, BYTES } Kind;
-enum { OUT = 1, OPTIONAL = 2, ANY = -1 };
+#define PARSE(format, ...) \
+    if (!PyArg_ParseTuple(args, format, __VA_ARGS__)) return NULL
+#define UNLESS_FAILED(call) finish(PyErr_Occurred() ? 0 : (call))
+#define FUNCTION(name) {#name, py_##name, METH_VARARGS, NULL}
+
+typedef enum { FLOATS, INTEGERS, FLAGS, BYTES, DOUBLES } Kind;
+enum { OUT = 1, OPTIONAL = 2, ANY = -1, MOST_AXES = 4 };
 
 static struct {
-    Py_buffer views[10 * MOST_LAYERS + 16];
-    int count;
-} held;
+    Size shape[MOST_AXES];
+    int axes;
+} last_read;
 
 /* The data of a contiguous array of `count` entries. An OPTIONAL one may be None. */
-static void *array(PyObject *object, Kind kind, Size count, int flags) {
-    static const char *const formats[] = {"f", "lq", "?", "B"};
-    static const Size sizes[] = {4, 8, 1, 1};
+static inline void *array(PyObject *object, Kind kind, Size count, int flags) {
+    static const char *const formats[] = {"f", "lq", "?", "B", "d"};
+    static const Size sizes[] = {4, 8, 1, 1, 8};
     if (PyErr_Occurred() || (object == Py_None && flags & OPTIONAL)) return NULL;
-    Py_buffer *view = &held.views[held.count];
+    Py_buffer view;
     int wanted = PyBUF_C_CONTIGUOUS | PyBUF_FORMAT | (flags & OUT ? PyBUF_WRITABLE : 0);
-    if (PyObject_GetBuffer(object, view, wanted)) return NULL;
-    held.count++;
-    if (view->format[1] || !strchr(formats[kind], view->format[0]) || view->itemsize != sizes[kind])
+    if (PyObject_GetBuffer(object, &view, wanted)) return NULL;
+    if (view.format[1] || !strchr(formats[kind], view.format[0]) || view.itemsize != sizes[kind])
         PyErr_Format(PyExc_TypeError, "expected the type '%s', got '%s'", formats[kind],
-                     view->format);
-    else if (count != ANY && view->len != count * sizes[kind])
+                     view.format);
+    else if (count != ANY && view.len != count * sizes[kind])
         PyErr_Format(PyExc_ValueError, "expected an array of %zd entries, got %zd", count,
-                     view->len / sizes[kind]);
-    return view->buf;
+                     view.len / sizes[kind]);
+    else if (count == ANY && view.ndim > MOST_AXES)
+        PyErr_SetString(PyExc_ValueError, "an array has too many axes");
+    last_read.axes = view.ndim;
+    for (int axis = 0; axis < MOST_AXES; axis++)
+        last_read.shape[axis] = axis < view.ndim ? view.shape[axis] : 1;
+    void *data = view.buf;
+    PyBuffer_Release(&view);
+    return data;
 }
 
 /* Of the array that was read last. An axis that it lacks has the length 1. */
-static Size length(int axis) {
-    if (PyErr_Occurred()) return 0;
-    const Py_buffer *view = &held.views[held.count - 1];
-    return axis < view->ndim ? view->shape[axis] : 1;
-}
+static inline Size length(int axis) { return PyErr_Occurred() ? 0 : last_read.shape[axis]; }
 
-static void require(bool condition, const char *message) {
+static inline void require(bool condition, const char *message) {
     if (!condition && !PyErr_Occurred()) PyErr_SetString(PyExc_ValueError, message);
 }
 
-static float *matrix(PyObject *object, Size *rows, Size *columns, int flags) {
+static inline float *matrix(PyObject *object, Size *rows, Size *columns, int flags) {
     float *data = array(object, FLOATS, ANY, flags);
-    require(PyErr_Occurred() || held.views[held.count - 1].ndim == 2, "expected a matrix");
+    require(PyErr_Occurred() || last_read.axes == 2, "expected a matrix");
     *rows = length(0);
     *columns = length(1);
     return data;
 }
 
-/* Lets go of the arrays, and returns `result` unless an exception is set. */
-static PyObject *finish(double result) {
-    while (held.count) PyBuffer_Release(&held.views[--held.count]);
+static inline PyObject *finish(double result) {
     return PyErr_Occurred() ? NULL : PyFloat_FromDouble(result);
 }
 
+static inline bool has_memory(bool enough) {
+    if (!enough) PyErr_NoMemory();
+    return enough;
+}
+
+static inline float *work(Size floats) {
+    float *memory = PyErr_Occurred() ? NULL : outer_scratch(floats);
+    if (!PyErr_Occurred()) has_memory(memory);
+    return memory;
+}
+
 /* From a tuple of each layer's weight and bias in turn. */
-static Network network_of(PyObject *tensors, bool tanh, int flags) {
+static inline Network network_of(PyObject *tensors, bool tanh, int flags) {
     Network net = {.tanh = tanh};
     Size count = PyErr_Occurred() ? 0 : PyTuple_Size(tensors), inputs;
     require(count > 0 && count % 2 == 0 && count <= 2 * MOST_LAYERS, "wrong number of layers");
@@ -75,7 +92,7 @@ static Network network_of(PyObject *tensors, bool tanh, int flags) {
     return net;
 }
 
-static Network gradient_of(PyObject *tensors, const Network *net) {
+static inline Network gradient_of(PyObject *tensors, const Network *net) {
     Network gradient = network_of(tensors, net->tanh, OUT);
     require(gradient.layers == net->layers &&
                 !memcmp(gradient.width, net->width, sizeof net->width),
@@ -84,7 +101,7 @@ static Network gradient_of(PyObject *tensors, const Network *net) {
 }
 
 /* From a tuple of two arrays for each layer in turn, with an entry for each of its inputs. */
-static void pairs_of(PyObject *tuple, const Network *net, float **first, float **second,
+static inline void pairs_of(PyObject *tuple, const Network *net, float **first, float **second,
                      int flags) {
     require(PyErr_Occurred() || PyTuple_Size(tuple) == 2 * net->layers, "wrong number of norms");
     for (int layer = 0; !PyErr_Occurred() && layer < net->layers; layer++) {
@@ -95,7 +112,7 @@ static void pairs_of(PyObject *tuple, const Network *net, float **first, float *
 }
 
 /* From the tuple (weights and biases, means and variances, live, momentum, epsilon). */
-static BatchNorms norms_of(PyObject *tuple, const Network *net, Size rows) {
+static inline BatchNorms norms_of(PyObject *tuple, const Network *net, Size rows) {
     BatchNorms norms = {0};
     PyObject *learned, *running, *live;
     if (PyErr_Occurred() || !PyArg_ParseTuple(tuple, "OOOff", &learned, &running, &live,
@@ -109,7 +126,7 @@ static BatchNorms norms_of(PyObject *tuple, const Network *net, Size rows) {
 
 /* From the tuple (images, is_bytes, (scale, center, limit, squashes), layers), where a layer is
    (kernel, stride, bias, weight). */
-static Convolutions convolutions_of(PyObject *tuple) {
+static inline Convolutions convolutions_of(PyObject *tuple) {
     Convolutions net = {0};
     PyObject *images, *scale, *center, *limit, *layers, *bias, *weight;
     int is_bytes, squashes;
@@ -146,30 +163,48 @@ static Convolutions convolutions_of(PyObject *tuple) {
     return net;
 }
 
-/* From the tuple (raw, mask, sizes). Each continuous dimension takes `columns` of `raw`. */
-static Head head_of(PyObject *tuple, Size columns) {
-    Head head = {0};
-    PyObject *raw, *mask, *sizes;
-    if (!PyArg_ParseTuple(tuple, "OOO", &raw, &mask, &sizes)) return head;
-    head.raw = matrix(raw, &head.rows, &head.width, 0);
-    head.sizes = array(sizes, INTEGERS, ANY, 0);
+/* With no `raw` or `mask` yet. Each continuous dimension takes `columns` of a row. */
+static inline Head head_like(PyObject *sizes, Size rows, Size width, Size columns) {
+    Head head = {.rows = rows, .width = width, .sizes = array(sizes, INTEGERS, ANY, 0)};
     head.branches = length(0);
     for (Size b = 0; b < head.branches; b++) {
-        require(head.sizes[b] > 0 && head.sizes[b] <= head.width, "a branch has a wrong size");
+        require(head.sizes[b] > 0 && head.sizes[b] <= width, "a branch has a wrong size");
         head.choices += head.sizes[b];
     }
-    require(head.choices <= head.width, "the head has fewer outputs than choices");
-    head.continuous = (head.width - head.choices) / columns;
-    head.mask = array(mask, FLAGS, head.rows * head.choices, OPTIONAL);
+    require(head.choices <= width, "the head has fewer outputs than choices");
+    head.continuous = (width - head.choices) / columns;
     return head;
 }
 
-static const int64_t *choices_of(PyObject *object, const Head *head) {
-    const int64_t *chosen = array(object, INTEGERS, head->rows * head->branches, 0);
+/* From the tuple (raw, mask, sizes). */
+static inline Head head_of(PyObject *tuple, Size columns) {
+    PyObject *raw, *mask, *sizes;
+    if (PyErr_Occurred() || !PyArg_ParseTuple(tuple, "OOO", &raw, &mask, &sizes)) return (Head){0};
+    Size rows, width;
+    const float *outputs = matrix(raw, &rows, &width, 0);
+    Head head = head_like(sizes, rows, width, columns);
+    head.raw = outputs;
+    head.mask = array(mask, FLAGS, rows * head.choices, OPTIONAL);
+    return head;
+}
+
+static inline const int64_t *choices_of(PyObject *object, const Head *head, Size rows) {
+    const int64_t *chosen = array(object, INTEGERS, rows * head->branches, 0);
     if (PyErr_Occurred()) return NULL;
-    for (Size at = 0; at < head->rows * head->branches; at += head->branches)
-        for (Size b = 0; b < head->branches; b++)
-            require(chosen[at + b] >= 0 && chosen[at + b] < head->sizes[b],
-                    "an action is outside its branch");
+    bool fit = true;
+    for (Size b = 0; b < head->branches; b++)
+        for (Size at = b; at < rows * head->branches; at += head->branches)
+            fit &= (uint64_t)chosen[at] < (uint64_t)head->sizes[b];
+    require(fit, "an action is outside its branch");
     return chosen;
+}
+
+/* From the tuple (scale, center, limit, squashes). */
+static inline Standardizer standardizer_of(PyObject *tuple, Size size) {
+    PyObject *scale, *center, *limit;
+    int squashes;
+    if (PyErr_Occurred() || !PyArg_ParseTuple(tuple, "OOOp", &scale, &center, &limit, &squashes))
+        return (Standardizer){0};
+    return (Standardizer){array(scale, FLOATS, size, 0), array(center, FLOATS, size, 0),
+                          array(limit, FLOATS, size, 0), squashes};
 }

@@ -118,7 +118,7 @@ static void gradient_of_outputs(void *given, Size task, int thread) {
 }
 
 bool dense_backward(const Network *network, float *saved, const float *by_output, Size rows,
-                    const Network *gradient, float *by_input, int threads) {
+                    const Network *gradient, bool add, float *by_input, int threads) {
     Job job = plan(network, rows);
     if (!(job.work = scratch(parts(MIN(rows, BLOCK), PANEL) * job.slot))) return false;
     job.gradient = gradient;
@@ -130,7 +130,7 @@ bool dense_backward(const Network *network, float *saved, const float *by_output
         job.saved = aligned(saved) + first / PANEL * job.slot;
         job.from = by_output + first * network->width[network->layers];
         job.to = by_input ? by_input + first * network->width[0] : NULL;
-        job.add = first > 0;
+        job.add = add || first > 0;
         int useful = useful_threads(network, job.rows, threads);
         run_tasks(deltas_of_panel, &job, parts(job.rows, PANEL), useful);
         if (gradient) run_tasks(gradient_of_outputs, &job, tasks, useful);

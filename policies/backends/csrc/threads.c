@@ -25,6 +25,8 @@ static struct {
     int helpers;
 } pool;
 
+static _Thread_local int own_thread; /* 0 for all of Python's, which take turns */
+
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t begun = PTHREAD_COND_INITIALIZER, finished = PTHREAD_COND_INITIALIZER;
 
@@ -60,7 +62,7 @@ static void work(int thread) {
 }
 
 static void *helper(void *place) {
-    int thread = (int)(intptr_t)place;
+    int thread = own_thread = (int)(intptr_t)place;
     for (;;) {
         for (int spin = 0; spin < SPINS && !has_work(thread); spin++) relax();
         if (!has_work(thread)) {
@@ -126,17 +128,30 @@ void run_tasks(Task *task, void *job, Size count, int threads) {
     }
 }
 
-float *scratch(Size floats) {
-    static void *memory;
-    static Size size = -1;
+typedef struct {
+    void *memory;
+    Size size;
+} Arena;
+
+static float *grown(Arena *arena, Size floats) {
 #ifdef __SANITIZE_ADDRESS__
-    size = -1; /* so that an overrun is not hidden by what an earlier call asked for */
+    arena->size = 0; /* so that an overrun is not hidden by what an earlier call asked for */
 #endif
-    if (floats > size) {
-        free(memory);
-        if (posix_memalign(&memory, ALIGNMENT * sizeof(float), (floats + 1) * sizeof(float)))
-            memory = NULL;
-        size = memory ? floats : -1;
+    if (floats >= arena->size) {
+        free(arena->memory);
+        if (posix_memalign(&arena->memory, ALIGNMENT * sizeof(float), (floats + 1) * sizeof(float)))
+            arena->memory = NULL;
+        arena->size = arena->memory ? floats + 1 : 0;
     }
-    return memory;
+    return arena->memory;
+}
+
+float *scratch(Size floats) {
+    static Arena arenas[MOST_THREADS];
+    return grown(&arenas[own_thread], floats);
+}
+
+float *outer_scratch(Size floats) {
+    static Arena arenas[MOST_THREADS];
+    return grown(&arenas[own_thread], floats);
 }

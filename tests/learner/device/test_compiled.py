@@ -7,6 +7,7 @@ from gymnasium import spaces
 
 import rollick
 from learner.algorithms.base import TEAM
+from learner.device.compiled import sums_of
 from policies.backends import compiled
 from policies.errors import UsageError
 from rollout.batch import map_arrays
@@ -59,11 +60,11 @@ def random_case(algo, seed):
 
 
 def by_kernels(learner, minibatch):
-    gradient = learner.step.compiled
+    steps = learner.step.compiled
     torch.manual_seed(0)
-    (loss,) = gradient.each(map_arrays(lambda tensor: tensor.unsqueeze(0), minibatch), 1)
-    views = learner.optimizer.groups["main"].views(gradient.flat.clone())
-    return torch.tensor(loss), views, gradient.statistics()
+    loss, terms = steps.gradient(minibatch)
+    views = learner.optimizer.groups["main"].views(steps.flat.clone())
+    return torch.tensor(loss), views, {key: sums_of([own]) for key, own in terms.items()}
 
 
 def by_autograd(learner, minibatch):
@@ -76,14 +77,17 @@ def assert_agree(fast, plain, minibatch):
     (loss, gradients, stats), wanted = by_kernels(fast, minibatch), by_autograd(plain, minibatch)
     torch.testing.assert_close(loss, wanted[0], rtol=1e-5, atol=1e-5)
     assert_near(gradients, wanted[1], floor=1e-6)
-    assert {group: set(own) for group, own in stats.items()} == {
-        group: set(own) for group, own in wanted[2].items()
-    }
-    for group, own in stats.items():
+    assert stats.keys() == wanted[2].keys()
+    for group, (sums, by_row) in stats.items():
         live = minibatch[group].live
-        for name, values in own.items():
-            expected = wanted[2][group][name].detach().float().expand_as(live)
-            assert_near([values[live]], [expected[live]], floor=1e-6)
+        expected = {
+            k: x.detach().float().expand_as(live)[live] for k, x in wanted[2][group].items()
+        }
+        assert sums.keys() == expected.keys()
+        for name, values in expected.items():
+            assert abs(sums[name] - values.sum()) <= 2e-5 * values.abs().sum() + 1e-5
+            if name in by_row:
+                assert_near([torch.from_numpy(by_row[name])[live]], [values], floor=1e-6)
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -129,6 +133,28 @@ def test_a_number_that_is_not_finite_skips_the_step_in_both(algo, value):
             learner.update.learn_each(map_arrays(lambda tensor: tensor.unsqueeze(0), minibatch))
             assert learner.optimizer.counts() == [0, 1]
             assert_same(learner.weights().vector, before)
+
+
+@pytest.mark.parametrize("algo", ["ppo", "dqn", "sac"])
+def test_a_minibatch_of_several_blocks_is_right_and_the_same_on_any_number_of_threads(algo):
+    action = BRANCHES if algo == "dqn" else spaces.Tuple((BOX, BRANCHES))
+    settings = {"model.hidden": [150, 150], "unroll": 200, "replay_size": 2000}
+    if algo == "ppo":
+        del settings["replay_size"]
+    (worker, fast), (_, plain) = (
+        parts(algo, lambda: Strict(action, "info"), backend=backend, **settings)
+        for backend in ("compiled", "torch")
+    )
+    minibatch = plain.update.whole_batch(tensors(worker.collect(fast.weights())[0]))
+    assert_agree(fast, plain, minibatch)
+    alone = by_kernels(fast, minibatch)
+    try:
+        for threads in (2, 5):  # which share the terms, and each pass
+            torch.set_num_threads(threads)
+            loss, gradients, _ = by_kernels(fast, minibatch)
+            assert loss == alone[0] and all(map(torch.equal, gradients, alone[1]))
+    finally:
+        torch.set_num_threads(1)
 
 
 def test_sacs_deviation_gets_no_gradient_past_its_bounds():

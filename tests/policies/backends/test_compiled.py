@@ -270,6 +270,6 @@ def test_an_array_that_does_not_fit_is_refused():
         with pytest.raises((TypeError, ValueError)):
             compiled.kernels.forward(layers, True, given, output, None, 1)
     head, numbers = (y, None, np.array([3])), np.zeros(5, np.float32)
-    replayed = np.ones(5, bool), np.full((5, 1), 3), numbers, numbers
+    nothing, live, outside = y[:, :0], np.ones(5, bool), np.full((5, 1), 3)
     with pytest.raises(ValueError, match="outside its branch"):
-        compiled.kernels.td_loss(head, replayed, False, y.copy(), y.copy())
+        compiled.kernels.log_probs(head, bias[:0], live, nothing, outside, *[numbers] * 3)
