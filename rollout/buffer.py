@@ -83,6 +83,20 @@ class Buffer:
         self.furthest += 1
         self.observe(after, state)
 
+    def complete(self, live: np.ndarray, ended: np.ndarray) -> np.ndarray:
+        """Moves on over steps that were written straight into `rows`, and returns who was live.
+
+        `live [N]` says who was in the first, and `ended [steps, N]` whose episodes they ended.
+        """
+        rows, start, end = self.rows, self.at, self.at + len(ended)
+        rows.live[start], rows.live[start + 1 : end] = live, ~ended[:-1]
+        played = rows.live[start:end]
+        rows.first[start + 1 : end + 1] = ~played
+        rows.reward[start:end] *= played
+        rows.terminated[start:end] &= played
+        self.at = self.furthest = end
+        return played
+
     def _with_under_way(
         self, waiting: Array, choice: Choice, reward: Array, info: Any
     ) -> tuple[Choice, Array, Any]:

@@ -162,6 +162,40 @@ class EpisodeTracker:
             return crashed + self._close_many(ended, time_step.infos)
         return crashed + [self.close(env, time_step.infos.get(env)) for env in ended]
 
+    def add_stretch(
+        self,
+        stepped: np.ndarray,
+        reward: np.ndarray,
+        ended: np.ndarray,
+        infos: Mapping[tuple[int, int], dict[str, float]],
+    ) -> list[Episode]:
+        """As `add` does for each of some steps of one agent, `[T, B]`."""
+        self._pay()
+        (totals,), (passes, envs) = self._returns.values(), stepped.shape
+        ends, columns = ended & stepped, np.arange(envs)
+        # Episode k of an environment has the place `k * envs + env`.
+        places = np.zeros((passes + 1, envs), np.int64)
+        np.cumsum(ends, axis=0, out=places[1:])
+        places = places * envs + columns
+        during, last, size = places[:-1].ravel(), places[-1], int(places[-1].max()) + 1
+        returns = np.bincount(during, reward.ravel(), size)
+        lengths = np.bincount(during[stepped.ravel()], minlength=size)
+        began = np.empty(size, np.int64)
+        returns[:envs] += totals[:, 0]
+        lengths[:envs] += self.lengths
+        rows, over = ends.nonzero()
+        done = places[rows, over]
+        began[:envs], began[done + envs] = self._began, self._now + rows + 1
+
+        self.steps += int(np.count_nonzero(stepped))
+        self._passes, self._now = self._passes + passes, self._now + passes
+        totals[:, 0], self._began = returns[last], began[last]
+        self._since = self._passes - lengths[last]
+        numbers = map(infos.get, zip(rows.tolist(), over.tolist(), strict=True))
+        by_agent = zip(returns[done].tolist(), strict=True)
+        fields = over.tolist(), lengths[done].tolist(), by_agent, numbers, began[done].tolist()
+        return list(map(Episode, *fields))
+
     def _pay(self) -> None:
         for unpaid, totals in zip(self._unpaid.values(), self._returns.values(), strict=True):
             if len(unpaid) == 1 and unpaid[0].size == totals.size:

@@ -6,9 +6,11 @@ from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 
+from policies.action_selection import Choice
 from policies.errors import RunError
 from rollout.batch import MultiAgentBatch
-from rollout.envs.base import Envs, TimeStep
+from rollout.direct import play_directly
+from rollout.envs.base import Actions, DirectEnvs, Envs, TimeStep
 from rollout.envs.pool import Pool
 from rollout.episodes import Episode, EpisodeTracker, any_whole
 from rollout.hidden_information import GameWatch
@@ -47,6 +49,8 @@ class Gatherer:
         self._acting = Acting(acting_threads(runner.policy for runner in runners.values()))
         self._reseeding = np.random.default_rng(seed)
         self._is_cut = False
+        is_plain = not (opponents or episodes_per_start) and self.rows.are_plain
+        self.direct = envs if is_plain and isinstance(envs, DirectEnvs) else None
         tracker.begin(time_step)
 
     def gather(self, exploring: Exploring) -> tuple[MultiAgentBatch, list[Episode]]:
@@ -62,8 +66,24 @@ class Gatherer:
             if self._is_cut:
                 self.rows.restart(self.reset())
                 self._is_cut = False
-            episodes = self._play(lambda: self.rows.full)
+            episodes = self._play_directly() + self._play(lambda: self.rows.full)
         return self.rows.take(), episodes
+
+    def _play_directly(self) -> list[Episode]:
+        """Fills the rollout the quick way, if the environment and the policy allow that."""
+        ((group, runner), *_), envs, episodes = self.runners.items(), self.direct, []
+        chooser, buffer = runner.compiled, self.rows.buffers[group]
+        if not (envs and envs.steps_directly and chooser and chooser.encodes):
+            return []
+        while not buffer.full:
+            played = play_directly(envs, chooser, buffer, self.tracker, self.time_step)
+            self.time_step, ended = played.time_step, played.episodes
+            self.stepping_s += played.stepping_s
+            if played.crash:
+                choices = {group: played.crash[0]}
+                ended += self._write(choices, choices, played.crash[1])
+            episodes += self._finished(ended)
+        return episodes
 
     def _play(self, is_done: Callable[[], bool]) -> list[Episode]:
         needs_torch = self.opponents or any(one.needs_torch for one in self.runners.values())
@@ -83,7 +103,12 @@ class Gatherer:
         began = time.perf_counter()
         after = self.envs.step(actions)
         self.stepping_s += time.perf_counter() - began
+        return self._write(choices, actions, after)
 
+    def _write(
+        self, choices: Mapping[str, Choice], actions: Actions, after: TimeStep
+    ) -> list[Episode]:
+        before, opponents = self.time_step, self.opponents
         if after.broken:
             before = before.without(after.broken)
         self.rows.write(opponents.only_ours(before) if opponents else before, choices, after)

@@ -29,7 +29,6 @@ class Rows:
         time_step: TimeStep,
     ) -> None:
         self.env_spec, self.config, self.runners = env_spec, model_config, runners
-        self.full = False
         self._envs, self._is_team = len(time_step.live), model_config.team != "none"
         self._clock = zeros(time_step.live, self._envs, 1, dtype="float32")
         may_lack_finals = env_spec.kind == "parallel" or (
@@ -54,6 +53,15 @@ class Rows:
             row = _first_row(self._team_step(time_step), self._no_state, {}, ())
             self._team = Buffer(config.unroll, row, joint)
 
+    @property
+    def full(self) -> bool:
+        return any(buffer.full for buffer in self.buffers.values())
+
+    @property
+    def are_plain(self) -> bool:
+        """Whether they hold only the steps of a single agent."""
+        return self.env_spec.kind == "single" and not (self._is_team or self.config.clock)
+
     def write(self, before: TimeStep, choices: Mapping[str, Choice], after: TimeStep) -> None:
         if self.config.clock:
             self._clock = (self._clock + 1) * before.live[:, None]
@@ -63,7 +71,6 @@ class Rows:
             if after.lanes > 1:
                 runner.fit(len(step.live))
             buffer.write(before.groups[group], choices[group], step, runner.state)
-            self.full |= buffer.full
         if self._team:
             steps = self._team_step(before), self._team_step(after)
             self._team.write(steps[0], self._no_choice, steps[1], self._no_state)
@@ -79,7 +86,6 @@ class Rows:
             step, runner = time_step.groups[group], self.runners[group]
             runner.fit(len(step.live))
             buffer.observe(step, runner.state)
-            self.full |= buffer.full
         if self._team:
             present = None if going_on is None else ~going_on
             self._team.observe(self._team_step(time_step)._replace(present=present), self._no_state)
@@ -110,7 +116,6 @@ class Rows:
                 return array.reshape(len(array), array.shape[1] // agents, agents, *array.shape[2:])
 
             groups[group], unobserved[group] = map_arrays(by_agent, batch), by_agent(lacking)
-        self.full = any(buffer.full for buffer in self.buffers.values())
         if self._team:
             team = self._team.take()[0]
             rows = MultiAgentBatch(groups, team.obs, team.live, team.terminated)

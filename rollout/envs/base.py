@@ -5,12 +5,13 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import MappingProxyType
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
 from policies.errors import RunError, UsageError
 from policies.parts import BadValue
+from policies.spec import EnvSpec
 from rollout.arrays import for_columns, zeros
 from rollout.batch import Array
 
@@ -93,6 +94,40 @@ class Envs(Protocol):
 
     def step(self, actions: Actions) -> TimeStep:
         """The actions of agents that are not live are ignored."""
+
+
+class Stretch(NamedTuple):
+    """Rows `[T, B, ...]` of a rollout for one agent's steps to be written into.
+
+    `infos` has by row and environment the numbers in an episode's last `info`.
+    """
+
+    obs: dict[str, np.ndarray]
+    mask: np.ndarray | None
+    reward: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    infos: dict[tuple[int, int], dict[str, float]]
+
+
+@runtime_checkable
+class DirectEnvs(Protocol):
+    """An adapter that, if it `steps_directly`, can write a step into a Stretch.
+
+    It then leaves float32 values unchecked.
+    """
+
+    pool: Any
+    env_spec: EnvSpec
+
+    @property
+    def steps_directly(self) -> bool: ...
+
+    def step_into(self, action: tuple[Array, Array], stretch: Stretch, row: int) -> TimeStep | None:
+        """Writes what comes of the action at `row`. If an environment raises, it gives the step."""
+
+    def go_on_from(self, time_step: TimeStep) -> None:
+        """Tells it where a stretch has ended, before the next `step`."""
 
 
 @contextmanager

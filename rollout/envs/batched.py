@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from policies.errors import RunError, UsageError
-from policies.parts import BadValue, Part, all_true, snapshot
+from policies.parts import FLOAT32, BadValue, Part, all_true, snapshot
 from policies.spec import MASK_KEY, Control, Decode, EnvSpec, Spec
 from rollout.arrays import side_by_side, where
-from rollout.envs.base import FAILURES, Actions, GroupStep, TimeStep, blamed
+from rollout.envs.base import FAILURES, Actions, GroupStep, Stretch, TimeStep, blamed
 from rollout.envs.by_copy import entry, last_numbers, take
 from rollout.envs.entries import GIVE_IT
 from rollout.envs.masks import NO_FINAL_MASK
@@ -45,6 +45,42 @@ class BatchedEnvs:
             return self.replace(error)
         self.current = after.restarted or after
         return after
+
+    @property
+    def steps_directly(self) -> bool:
+        (spec, *others), simulator = self.env_spec.groups.values(), self.simulator
+        is_alone = spec.agents == (None,) and not (others or self.env_spec.state)
+        return is_alone and not (spec.mask or self.info or simulator.restarts or simulator.device)
+
+    def step_into(self, action: tuple[Any, Any], stretch: Stretch, row: int) -> TimeStep | None:
+        (spec,), simulator = self.env_spec.groups.values(), self.simulator
+        self.pool.watchdog.beats += 1
+        try:
+            stepped = simulator.step(spec.decode_batch(*action), simulator.read_flags)
+            (obs, mask, _), reward, terminated, truncated, info, _, _ = stepped
+            part, count = spec.parts[0], simulator.count
+            is_usual = mask is None and not part.path and terminated.ndim == truncated.ndim == 1
+            if is_usual and _is_floats(obs, (count, *part.shape)) and part.kind == "vector":
+                stretch.obs[part.name][row + 1] = obs.reshape(count, -1)
+            else:
+                stepped = simulator.on_host(stepped)
+                truncated = ended_of(stepped)
+                terminated = terminated.reshape(count, -1).all(1)
+                for name, values in self._seen_by(None, spec, stepped.view, truncated)[1].items():
+                    stretch.obs[name][row + 1] = values
+            if not _is_floats(reward, (count,)):
+                reward = self._rewards(spec, snapshot(reward))
+            stretch.reward[row] = reward
+            stretch.terminated[row], stretch.truncated[row] = terminated, truncated
+            if info and (ends := (terminated | truncated).nonzero()[0].tolist()):
+                for env, numbers in last_numbers(info, ends, count).items():
+                    stretch.infos[row, env] = numbers
+        except FAILURES as error:
+            return self.replace(error)
+        return None
+
+    def go_on_from(self, time_step: TimeStep) -> None:
+        self.current = time_step
 
     def replace(self, error: BaseException) -> TimeStep:
         self.current = self.pool.replace(0, self._start, error)
@@ -228,6 +264,10 @@ class _Given:
     def __getitem__(self, row: int) -> Any:
         env, agent = divmod(row, len(self._by_agent))
         return take(self._by_agent[agent][0], env)
+
+
+def _is_floats(values: Any, shape: tuple[int, ...]) -> bool:
+    return type(values) is np.ndarray and values.dtype is FLOAT32 and values.shape == shape
 
 
 def _floats(values: Any) -> np.ndarray:

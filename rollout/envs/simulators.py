@@ -105,14 +105,16 @@ class Simulator:
         raise NotImplementedError
 
     def step_on_host(self, action: Any) -> Stepped:
+        return self.on_host(self.step(self._given(action), self.read_flags))
+
+    def on_host(self, stepped: Stepped) -> Stepped:
         """With copies in numpy arrays, and in `final` only the rows of the copies that ended."""
-        stepped = self.step(self._given(action), self._read_flags)
         (obs, mask, _), reward, terminated, truncated, info, final, last_info = stepped
         view = View(self._by_copy(snapshot(obs)), snapshot(mask))
         final = final and self._of_ended(final, ended_of(stepped))
         return Stepped(view, snapshot(reward), terminated, truncated, info, final, last_info)
 
-    def _read_flags(self, name: str, flags: Any) -> np.ndarray:
+    def read_flags(self, name: str, flags: Any) -> np.ndarray:
         return read_flag_array(name, flags, self.count)
 
     def _of_ended(self, final: View, ended: np.ndarray) -> View | None:
@@ -200,7 +202,9 @@ class GymnasiumVector(Simulator):
         flags = read_flags("terminated", terminated), read_flags("truncated", truncated)
         info = read_info(info)
         stepped = Stepped(View(obs, info.get(MASK_KEY)), reward, *flags, info)
-        final_obs = final_obs_in(info) if info else None
+        if not (info or self.restarts):
+            return stepped
+        final_obs = final_obs_in(info)
         if self.mode == AutoresetMode.SAME_STEP:
             last_info = info.get("final_info")
             mask = last_info.get(MASK_KEY) if isinstance(last_info, Mapping) else None

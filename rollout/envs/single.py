@@ -11,7 +11,7 @@ from policies.errors import RunError
 from policies.parts import FLOAT32, BadValue, Part, snapshot
 from policies.spec import MASK_KEY, EnvSpec
 from rollout.envs import entries
-from rollout.envs.base import FAILURES, Actions, GroupStep, TimeStep, blamed
+from rollout.envs.base import FAILURES, Actions, GroupStep, Stretch, TimeStep, blamed
 from rollout.envs.masks import NO_FINAL_MASK, final_mask, find_mask
 from rollout.envs.pool import Pool
 from rollout.envs.returned import (
@@ -33,6 +33,7 @@ class SingleAgentEnvs:
         ((self.group, self.spec),) = env_spec.groups.items()
         self.all_legal = np.ones(sum(self.spec.branches), dtype=bool)
         self._last = _Rows(0, self.all_legal)
+        self.steps_directly = not info
         # The shape of an observation that is one vector. Such a one is kept as its bytes, which
         # are copied and joined several times quicker than arrays.
         part, *others = self.spec.parts
@@ -48,8 +49,35 @@ class SingleAgentEnvs:
         return self._time_step(rows)
 
     def step(self, actions: Actions) -> TimeStep:
+        return self._time_step(self._step_each(actions[self.group]))
+
+    def step_into(self, action: tuple[Any, Any], stretch: Stretch, row: int) -> TimeStep | None:
+        spec, rows = self.spec, self._step_each(action)
+        if rows.broken:
+            return self._time_step(rows)
+        self._last, given = rows, self._joined(rows.observations)
+        try:
+            if type(given) is np.ndarray:
+                stretch.obs[spec.parts[0].name][row + 1] = given.reshape(len(given), -1)
+            else:
+                for name, part in spec.encode(given).items():
+                    stretch.obs[name][row + 1] = part
+            if stretch.mask is not None:
+                stretch.mask[row + 1] = spec.encode_masks(rows.masks)
+            stretch.reward[row] = finite_rewards(rows.rewards)
+        except BadValue as error:
+            raise RunError(blamed(self.pool.name, spec.agents, error)) from None
+        for index, info in rows.ended.items():
+            ends = stretch.terminated if index in rows.terminated else stretch.truncated
+            ends[row, index], stretch.infos[row, index] = True, info
+        return None
+
+    def go_on_from(self, time_step: TimeStep) -> None:
+        """It knows which episodes have ended."""
+
+    def _step_each(self, action: tuple[Any, ...]) -> "_Rows":
         spec, watchdog, array_type, shape = self.spec, self.pool.watchdog, np.ndarray, self._shape
-        masked, chosen = bool(spec.mask), spec.decode(*actions[self.group][:2])
+        masked, chosen = bool(spec.mask), spec.decode(action[0], action[1])
         rows, ended = _Rows(len(chosen), self.all_legal), self._last.ended
         observations, rewards, kept = rows.observations, rows.rewards, self.info
         for index, env, action in zip(count(), self.pool.envs, chosen):
@@ -84,7 +112,7 @@ class SingleAgentEnvs:
             except FAILURES as error:
                 rows.broken.append(index)
                 rows.begin(index, *self.pool.replace(index, self._start, error))
-        return self._time_step(rows)
+        return rows
 
     def _restart(self, rows: "_Rows", index: int) -> None:
         if self.pool.restarts:
@@ -157,7 +185,7 @@ class _Rows:
         self.masks, self.rewards = [all_legal] * envs, [0.0] * envs
         self.entries: list[dict[str, Any]] = [{}] * envs
         self.first: list[int] = []
-        self.terminated: list[int] = []
+        self.terminated: set[int] = set()
         self.broken: list[int] = []
         self.unmasked: list[int] = []
         self.ended: dict[int, dict[str, float]] = {}  # with the numbers in their last info
@@ -169,4 +197,4 @@ class _Rows:
     def end(self, index: int, terminated: bool, info: dict[str, float]) -> None:
         self.ended[index] = info
         if terminated:
-            self.terminated.append(index)
+            self.terminated.add(index)
