@@ -29,7 +29,7 @@ from policies.config import Game, Weights
 from policies.errors import RunError
 from policies.model import acting_tensors, load_arrays, pack, to_arrays, use_kernels
 from policies.networks.normalizer import ObservationNormalizer
-from rollout.batch import MultiAgentBatch, Rollout, join, map_arrays
+from rollout.batch import MultiAgentBatch, Rollout, Series, join, map_arrays
 
 MOST_SKIPPED_IN_A_ROW = 100
 STATISTICS_EVERY_S = 0.5
@@ -121,17 +121,23 @@ class Learner:
             opponent = self.opponent_pool.opponent(self.version)
         return Weights(self.version, self.steps, vector, opponent)
 
-    def stage(self, rollout: Rollout) -> None:
+    def stage(self, rollout: Rollout | Series) -> None:
         """Uploads a rollout ahead of `learn`. Another thread may call this."""
-        self.uploader.stage(rollout)
+        for one in rollout if isinstance(rollout, list) else [rollout]:
+            self.uploader.stage(one)
 
     def learn(self, *rollouts: Rollout) -> tuple[Weights, Report]:
         """Learns from the rollouts, joined in the order given."""
         report = self.learn_share(*rollouts)
         return self.weights(), report
 
-    def learn_share(self, *rollouts: Rollout) -> Report:
-        """The same without the weights. Several learners are all given the same rollouts."""
+    def learn_share(self, *rollouts: Any) -> Report:
+        """The same without the weights. Several learners are all given the same rollouts.
+
+        In their place, both methods take one Series.
+        """
+        if isinstance(rollouts[0], list):
+            return Report.of_series([self.learn_share(rollout) for rollout in rollouts[0]])
         began = time.perf_counter()
         lag = self.version - sum(rollout.version for rollout in rollouts) / len(rollouts)
         self._watch_horizon(rollouts)

@@ -1,5 +1,6 @@
 """What the driver hears from the learner. No torch here: the driver does without it."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 
@@ -41,3 +42,15 @@ class Report(NamedTuple):
     seconds: dict[str, float]
     statistics: Means
     notices: list[tuple[int, str]]
+
+    @staticmethod
+    def of_series(reports: Sequence["Report"]) -> "Report":
+        statistics, last = Means(), reports[-1]
+        for report in reports:
+            statistics.pool(report.statistics)
+        return last._replace(
+            lag=sum(report.lag for report in reports) / len(reports),
+            seconds={stage: sum(one.seconds[stage] for one in reports) for stage in last.seconds},
+            statistics=statistics,
+            notices=[notice for report in reports for notice in report.notices],
+        )

@@ -76,6 +76,10 @@ class Rollout(NamedTuple):
     env_version: int = 0
 
 
+# One worker's rollouts in a row, which travel together and are learned from in turn.
+Series = list[Rollout]
+
+
 class Demos(NamedTuple):
     """One group's demonstrations, one episode after another, as `[R, ...]` rows like a Batch's.
 

@@ -71,6 +71,16 @@ class RolloutStats(NamedTuple):
     under_way: UnderWay = UnderWay()
     hidden_information: bool = False
 
+    def then(self, later: "RolloutStats") -> "RolloutStats":
+        """Those of this rollout and of its worker's next, which had the same weights."""
+        return later._replace(
+            steps=self.steps + later.steps,
+            episodes=self.episodes + later.episodes,
+            seconds={stage: s + later.seconds[stage] for stage, s in self.seconds.items()},
+            crashes=self.crashes + later.crashes,
+            notices=self.notices + later.notices,
+        )
+
 
 def any_whole(episodes: Collection[Episode]) -> bool:
     return not all(episode.crashed for episode in episodes)

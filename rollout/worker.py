@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from policies.action_selection import Noise
 from policies.config import Exploration, ModelConfig, Weights
 from policies.parts import snapshot
 from policies.spec import EnvSpec
-from rollout.batch import Rollout, map_arrays
+from rollout.batch import Rollout, Series, map_arrays
 from rollout.config import WorkerConfig
 from rollout.device.episodes import DeviceEpisodes
 from rollout.device.policies import DevicePolicies, acting_device
@@ -174,6 +174,12 @@ class Worker(PolicyHolder):
             under_way=tracker.under_way(config.index, config.seed),
             hidden_information=bool(gatherer.game and gatherer.game.found),
         )
+
+    def collect_series(
+        self, weights: Weights, rank: tuple[int, int], count: int
+    ) -> tuple[Series, RolloutStats]:
+        rollouts, stats = zip(*(self.collect(weights, rank) for _ in range(count)), strict=True)
+        return list(rollouts), reduce(RolloutStats.then, stats)
 
     def evaluate(
         self,

@@ -15,6 +15,7 @@ from rollick.config.schema import Settings
 from rollick.runtime import Lost, Role
 from rollick.runtime.cluster import connected
 from rollick.runtime.host import Evaluator, Learner, Worker, lacks_module
+from rollick.runtime.packing import packed, unpacked
 from rollick.runtime.placement import Placement, local_workers
 
 CLOSE_TIMEOUT_S = 5.0
@@ -32,7 +33,7 @@ class Actors:
 
     def start(self, role: Role, build: Callable[[], Any]) -> tuple[Any, Any]:
         try:
-            packed = cloudpickle.dumps(build)
+            recipe = cloudpickle.dumps(build)
         except Exception as error:
             raise UsageError(
                 f"What the {role} needs cannot be sent to it: {error}. Create that inside the "
@@ -41,7 +42,7 @@ class Actors:
         args = [self._placement.learners] if role == "learner" else []
         actor = self._hosts[role].options(**self._placement.options(role)).remote(*args)
         self._actors[actor] = role, actor.__ray_ready__.remote()
-        return actor, actor.build.remote(self._code, packed)
+        return actor, actor.build.remote(self._code, recipe)
 
     def stop(self, handle: Any) -> None:
         del self._actors[handle]
@@ -60,7 +61,8 @@ class Actors:
         return handle.call.remote(method, *args)
 
     def call_pair(self, handle: Any, method: str, *args: Any) -> tuple[Any, Any]:
-        large, small = handle.call_pair.remote(method, *args)
+        given = [arg if isinstance(arg, ray.ObjectRef) else packed(arg) for arg in args]
+        large, small = handle.call_pair.remote(method, *given)
         return large, small
 
     def announce(self, learner: Any, rollout: Any) -> None:
@@ -73,7 +75,7 @@ class Actors:
 
     def get(self, future: Any) -> Any:
         try:
-            return ray.get(future)
+            return unpacked(ray.get(future))
         except RayTaskError as error:
             cause: BaseException = error
             while isinstance(cause, RayTaskError):

@@ -18,6 +18,7 @@ from rollick.runtime import Lost, Role, explaining_exits
 from rollick.runtime.capacity import explaining_out_of_memory
 from rollick.runtime.cluster import OWN_RAY, hide_gpus_of_others
 from rollick.runtime.learner_group import Rendezvous
+from rollick.runtime.packing import packed, unpacked
 from rollick.runtime.placement import session_folder
 from rollick.system.process import import_torch, keep_freed_memory
 
@@ -40,18 +41,18 @@ class Host:
     role: Role
     part: Any = None
 
-    def build(self, bundle: shipping.Bundle, packed: bytes) -> None:
+    def build(self, bundle: shipping.Bundle, recipe: bytes) -> None:
         with explaining_exits(self.role), self._naming_node():
-            self._build(bundle, packed)
+            self._build(bundle, recipe)
 
-    def _build(self, bundle: shipping.Bundle, packed: bytes) -> None:
+    def _build(self, bundle: shipping.Bundle, recipe: bytes) -> None:
         shipping.unbundle(bundle, session_folder())
         import_torch()
         import torch
 
         torch.set_num_threads(1)
         self._prepare()
-        self.part = cloudpickle.loads(packed)()
+        self.part = cloudpickle.loads(recipe)()
         keep_freed_memory()
         if self.role != "learner" and hasattr(os, "nice"):
             os.nice(WORKER_NICENESS)  # where cores are short, the learner goes first
@@ -61,7 +62,7 @@ class Host:
 
     def call(self, method: str, *args: Any) -> Any:
         with explaining_exits(self.role), explaining_out_of_memory(self.role), self._naming_node():
-            return getattr(self.part, method)(*args)
+            return getattr(self.part, method)(*map(unpacked, args))
 
     @contextmanager
     def _naming_node(self) -> Iterator[None]:
@@ -93,7 +94,8 @@ class Host:
 
     @ray.method(num_returns=2)
     def call_pair(self, method: str, *args: Any) -> Any:
-        return self.call(method, *args)
+        large, small = self.call(method, *args)
+        return packed(large), packed(small)
 
 
 # These names show in Ray's dashboard and logs, and in `ps`.
@@ -173,7 +175,7 @@ class Learner(Host):
 
     def _stage(self, arrived: Future[Any]) -> None:
         try:
-            self.part.stage(arrived.result())
+            self.part.stage(unpacked(arrived.result()))
         except RayError:
             pass  # the worker failed or was lost, which the driver learns from its RolloutStats
         except Exception as error:

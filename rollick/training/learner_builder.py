@@ -51,6 +51,8 @@ from rollout.batch import Demos
 
 NEVER = 10**15
 LARGE_MINIBATCH = 512
+# With this many uses of a weight for each step, even a small network keeps the workers waiting.
+WORTH_THREADS_BY_STEP = 10**6
 
 
 def build_learner(
@@ -167,7 +169,9 @@ def _threads(builder: Builder, model: Model) -> int:
     """A weight counts once for each item of a set, and more often in a very large minibatch."""
     items = max([1, *(part.shape[0] for part in builder.env_spec.parts if part.kind == "set")])
     uses = items * max(builder.settings.minibatch // LARGE_MINIBATCH, 1)
-    if uses * sum(parameter.numel() for parameter in model.parameters()) < WORTH_THREADS:
+    weights = sum(parameter.numel() for parameter in model.parameters())
+    replayed = getattr(builder.settings, "updates_per_step", 0) * builder.settings.minibatch
+    if uses * weights < WORTH_THREADS and replayed * weights < WORTH_THREADS_BY_STEP:
         return 1
     # With a replay, sets or very large minibatches, the workers wait most of the time.
     is_even = builder.algorithm.data == "rollouts" and uses == 1

@@ -8,6 +8,7 @@ from collections import deque
 
 from rollick.config.schema import OnPolicySettings
 from rollick.runtime import Future
+from rollick.training.series import series_length
 from rollick.training.trainer import RolloutRequest, Trainer
 from rollick.training.workers import WorkerHandle
 from rollout.episodes import RolloutStats
@@ -17,7 +18,7 @@ def run_schedule(trainer: Trainer) -> None:
     """Chooses the schedule that suits the algorithm, and runs it until the trainer stops."""
     settings = trainer.plan.settings
     if not isinstance(settings, OnPolicySettings):
-        AsTheyArrive(trainer, 1, overlap=True, max_lag=None).run()
+        AsTheyArrive(trainer, 1, overlap=True, max_lag=None, in_series=True).run()
         return
     rollouts = settings.batch // (settings.envs_per_worker * settings.unroll)
     rounds, workers = trainer.plan.algorithm.rounds, trainer.runtime.workers
@@ -70,10 +71,18 @@ class AsTheyArrive:
     """Each worker goes on with the newest weights there are, so a slow one holds up nobody.
 
     A batch is the next `rollouts` that arrive. A rollout that is over `max_lag` versions older
-    than usual is dropped.
+    than usual is dropped. With `in_series`, short rollouts travel several at a time.
     """
 
-    def __init__(self, trainer: Trainer, rollouts: int, overlap: bool, max_lag: int | None) -> None:
+    def __init__(
+        self,
+        trainer: Trainer,
+        rollouts: int,
+        overlap: bool,
+        max_lag: int | None,
+        in_series: bool = False,
+    ) -> None:
+        self._in_series, self._received = in_series, 0
         self._trainer, self._learner = trainer, trainer.learner
         self._rollouts, self._max_lag = rollouts, max_lag
         self._request_more = self._request_with_overlap if overlap else self._request_in_turns
@@ -131,13 +140,23 @@ class AsTheyArrive:
 
     def _request(self, worker: WorkerHandle) -> None:
         self._last_weights = self._learner.weights
-        request = self._trainer.request_rollout(worker, self._last_weights)
+        request = self._trainer.request_rollout(worker, self._last_weights, self._series_length())
         self._requests[request.rollout_stats] = request
         self._idle_since.pop(worker, None)
+
+    def _series_length(self) -> int:
+        if not self._in_series:
+            return 1
+        trainer, under_way = self._trainer, sum(one.length for one in self._requests.values())
+        workers = len(trainer.worker_pool.ready)
+        return series_length(
+            trainer.plan.settings, trainer.metrics, self._received, under_way, workers
+        )
 
     def _receive(self, request: RolloutRequest) -> None:
         if (rollout_stats := self._trainer.receive_rollout(request)) is None:
             return
+        self._received += request.length
         lag = self._trainer.metrics.version - rollout_stats.version
         # Usually, every other worker delivers once while a rollout is gathered.
         usual_lag = len(self._trainer.worker_pool.ready) // self._rollouts

@@ -36,11 +36,12 @@ log = logging.getLogger("rollick")
 
 
 class RolloutRequest(NamedTuple):
-    """A rollout that a worker has been asked for."""
+    """A rollout that a worker has been asked for, or a series of that `length`."""
 
     worker: WorkerHandle
     rollout: Future
     rollout_stats: Future
+    length: int
 
 
 class Trainer:
@@ -193,13 +194,18 @@ class Trainer:
         self._handle_events_until(lambda: bool(self.worker_pool.ready))
         return self.worker_pool.ready
 
-    def request_rollout(self, worker: WorkerHandle, weights: Future) -> RolloutRequest:
+    def request_rollout(
+        self, worker: WorkerHandle, weights: Future, length: int = 1
+    ) -> RolloutRequest:
         ready = self.worker_pool.ready
         rank = sum(one.index < worker.index for one in ready), len(ready)
+        call: tuple[Any, ...] = "collect", weights, rank
+        if length > 1:
+            call = "collect_series", weights, rank, length
         with self.interrupts.abandoning():  # with `workers` 0, the environments step in this call
-            rollout, rollout_stats = self.runtime.call_pair(worker.handle, "collect", weights, rank)
+            rollout, rollout_stats = self.runtime.call_pair(worker.handle, *call)
         self.learner.announce(rollout)
-        request = RolloutRequest(worker, rollout, rollout_stats)
+        request = RolloutRequest(worker, rollout, rollout_stats, length)
         if not self.metrics.recent.returns:
             self._uncounted.append(request)
         return request
