@@ -57,11 +57,16 @@ worker_setup_commands:
   - cd ~/checkout && ~/rollick-venv/bin/pip install --constraint constraints.txt
     --extra-index-url https://download.pytorch.org/whl/cpu '.[cluster]'
 
+# `ray start` fails if its agents take over 15 seconds to load, so it gets three attempts.
 head_start_ray_commands:
   - ray stop
   - python ~/checkout/examples/prepare_head.py ~/ray_bootstrap_config.yaml
-  - ulimit -n hard; ray start --head --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats
+  - ulimit -n hard; for attempt in 1 2 3; do
+    ray start --head --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats
     --autoscaling-config=~/ray_bootstrap_config.yaml
+    && exit; ray stop; done; exit 1
 worker_start_ray_commands:
   - ray stop
-  - ulimit -n hard; ray start --address=$RAY_HEAD_IP:6379 --disable-usage-stats
+  - ulimit -n hard; for attempt in 1 2 3; do
+    ray start --address=$RAY_HEAD_IP:6379 --disable-usage-stats
+    && exit; ray stop; done; exit 1

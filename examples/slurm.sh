@@ -21,20 +21,28 @@ RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex())')
 export RAY_AUTH_TOKEN RAY_ADDRESS=auto
 export RAY_TMPDIR=/tmp/rollick-$SLURM_JOB_ID-${SLURM_RESTART_COUNT:-0}
 
-# With --block, Ray stays a child of this script, and so ends with the job.
-trap 'kill $(jobs -p) 2>/dev/null || true; wait' EXIT
+# Returns once this node's Ray is up. With --block, Ray stays a child, and so ends with the job.
+# `ray start` fails if its agents take over 15 seconds to load, as they can from a shared disk.
+# The next attempt finds their files cached.
+start_ray() {
+  trap 'kill $(jobs -p) 2>/dev/null || true; wait' EXIT
+  for attempt in 1 2 3; do
+    ray start "$@" --disable-usage-stats --block &
+    while kill -0 $! 2>/dev/null; do
+      [[ -e $RAY_TMPDIR/ray/ray_current_cluster ]] && return
+      sleep 1
+    done
+    echo "Ray did not start on $(hostname), in attempt $attempt of 3." >&2
+  done
+  return 1
+}
 
 # This script runs on the job's first node, which becomes the head.
-ray start --head --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats --block &
-head=$!
-until ray status &>/dev/null; do
-  kill -0 $head # ends the job if the head has failed
-  sleep 2
-done
+start_ray --head --port=6379 --dashboard-host=127.0.0.1
 others=$((SLURM_JOB_NUM_NODES - 1))
 if ((others)); then
   srun --nodes=$others --ntasks=$others --exclude="$SLURMD_NODENAME" --cpu-bind=none \
-    ray start --address="$(hostname):6379" --disable-usage-stats --block &
+    bash -c "$(declare -f start_ray); start_ray --address=$(hostname):6379 && wait" &
 fi
 
 python - "$SLURM_JOB_NUM_NODES" <<'PYTHON'

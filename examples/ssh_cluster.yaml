@@ -26,13 +26,18 @@ setup_commands:
     '.[cluster,storage]'
 
 # SSH_CONNECTION's third word is the address at which a machine was reached.
+# `ray start` fails if its agents take over 15 seconds to load, so it gets three attempts.
 head_start_ray_commands:
   - ray stop
   - python ~/checkout/examples/prepare_head.py ~/ray_bootstrap_config.yaml
-  - ray start --head --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats
+  - for attempt in 1 2 3; do
+    ray start --head --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats
     --node-ip-address=$(echo $SSH_CONNECTION | cut -d' ' -f3)
     --autoscaling-config=~/ray_bootstrap_config.yaml
+    && exit; ray stop; done; exit 1
 worker_start_ray_commands:
   - ray stop
-  - ray start --address=$RAY_HEAD_IP:6379 --disable-usage-stats
+  - for attempt in 1 2 3; do
+    ray start --address=$RAY_HEAD_IP:6379 --disable-usage-stats
     --node-ip-address=$(echo $SSH_CONNECTION | cut -d' ' -f3)
+    && exit; ray stop; done; exit 1
