@@ -111,11 +111,11 @@ def cli(*arguments, env=None, cold=False, **options):
     return subprocess.run(command, env=environment, capture_output=True, text=True, **options)
 
 
-def wait_for(condition, seconds=120):
+def wait_for(condition, seconds=120, every=0.1):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline, "it did not happen in time"
-        time.sleep(0.1)
+        time.sleep(every)
     return found
 
 

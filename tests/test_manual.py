@@ -29,6 +29,7 @@ def run(tmp_path):
 
 
 @pytest.mark.cluster
+@pytest.mark.usefixtures("warm_starts")
 def test_the_readmes_commands_run(run, tmp_path):
     make = "make --assume-old=.venv/.base --assume-old=.venv/.all"
     script = "".join(blocks("README.md", "sh")).replace("make train", f"{make} train")

@@ -10,7 +10,8 @@ from moto.ec2.exceptions import EC2ClientError
 from moto.ec2.models.instances import InstanceBackend
 from moto.server import ThreadedMotoServer
 
-from tests.cluster.hosts import BRIDGE_ADDRESS, NETWORK
+from tests import warm
+from tests.cluster.hosts import BRIDGE_ADDRESS, INSTALLED, NETWORK
 
 PORT = 5000
 STORAGE_EXTRA = "boto3", "botocore", "obstore"
@@ -55,7 +56,8 @@ class Cloud:
         for instance in reservation.instances:
             instance.nics[0].public_ip = None  # moto makes one up, and Ray must not use it
             key = backend.describe_key_pairs([instance.key_name])[0].material_public.decode()
-            host = self._hosts.boot(instance.private_ip, key, **VARIABLES)
+            variables = VARIABLES | ({} if is_head else warm.variables(INSTALLED))
+            host = self._hosts.boot(instance.private_ip, key, **variables)
             self.host_of[instance.id] = host
             if not is_head:  # which installs everything from wheels
                 host.prepare(without=STORAGE_EXTRA)

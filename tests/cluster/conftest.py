@@ -10,7 +10,7 @@ from tests.cluster.runs import ray_command
 
 
 @pytest.fixture
-def machine(tmp_path, monkeypatch):
+def machine(tmp_path, monkeypatch, warm_starts):
     """A home and a Ray folder of this test's own. Whatever Ray it starts there is stopped.
 
     Ray reads its token once in a process, so all homes have the same.

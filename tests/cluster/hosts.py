@@ -61,6 +61,15 @@ PasswordAuthentication no
 PermitRootLogin prohibit-password
 StrictModes no
 """
+# On a host with an installation of its own, these programs must start from that, and not warm.
+INSTALLED = "rollick", "worker", "ray start"
+# For `warm.variables`. As on a slow disk, one agent misses Ray's deadline after `Host.slow_down`.
+SLOW_AGENT = """
+import os, sys, time
+if any(x.endswith("/dashboard/agent.py") for x in sys.orig_argv) and os.path.exists("/tmp/slow"):
+    os.remove("/tmp/slow")
+    time.sleep(20)
+"""
 
 
 def ip(*arguments):
@@ -101,6 +110,8 @@ class Host:
         (self.home / "bin").mkdir()
         (self.home / "bin/python3").symlink_to(python)
         needed = {shared, ROOT, Path(sys.prefix), Path(sys.base_prefix)}
+        if server := variables.get("TEST_WARM_SERVER"):
+            needed.add(Path(server).parent)
         kept = [path for path in sorted(needed) if path.parts[1] in ("tmp", "home")]
         apart = ["unshare", "--net", "--uts", "--pid", "--fork", "--kill-child", "--mount-proc"]
         given = {"NAME": self.name, "ADDRESS": f"{address}/{NETWORK.prefixlen}"}
@@ -155,6 +166,9 @@ class Host:
             program = f"from {module} import main\nraise SystemExit(main())\n"
             (folder / "bin" / name).write_text(f"#!{HOME}/{folder.name}/bin/python\n{program}")
             (folder / "bin" / name).chmod(0o755)
+
+    def slow_down(self):
+        (self.folder / "tmp/slow").touch()
 
     def _listens(self):
         said = (self.folder / "boot.log").read_text()

@@ -82,7 +82,7 @@ def test_workers_come_from_zero_are_replaced_and_go_again(config, cloud, hosts, 
     short = "algo=ppo", "env=CartPole-v1", "workers=0", "steps=1", f"out={stored}", "resume=true"
     ray_command(*submit, *short, cwd=ROOT, timeout=300)
 
-    wait_for(lambda: not cloud.running("worker"), 300)
+    wait_for(lambda: not cloud.running("worker"), 300, every=2)
     assert "autoscaler v2" in head.log("monitor.log") and len(hosts.all) == 3
     ray_command("rsync-down", file, "night/", machine / "night", cwd=ROOT, timeout=300)
     ray_command("down", "-y", file, cwd=ROOT, timeout=300)

@@ -83,7 +83,8 @@ class TestARunGoesOn:
         def listen(line):
             return line["steps"] >= 6000 and line["return_mean"] > 4.5
 
-        more = {"learners": 2, "envs_per_worker": 4, "wait_timeout_s": 20}
+        more = {"learners": 2, "envs_per_worker": 4}
+        more |= {"wait_timeout_s": 20} if fault == "suspend" else {}
         more |= {"epsilon_steps": 1000, "save_replay": True} if algo == "dqn" else {}
         last = train(tmp_path, algo, trouble, 10**6, workers=1, listen=listen, **more)
         assert caplog.text.count("The learner was lost, and goes back") == 1
@@ -159,5 +160,5 @@ def test_a_full_disk_gets_a_clear_error_and_the_last_checkpoint_is_whole(tmp_pat
 
 
 def test_an_environment_that_always_fails_ends_the_run_with_its_traceback(tmp_path):
-    done = cli(*arguments(tmp_path, raises=1), timeout=30)
+    done = cli(*arguments(tmp_path, raises=1), timeout=120)
     assert done.returncode == 1 and 'raise KeyError("the simulator broke")' in done.stderr

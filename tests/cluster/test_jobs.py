@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from rollick.store import checkpoints
+from tests import warm
 from tests.cluster.runs import (
     SIMULATOR_FILE,
     as_arguments,
@@ -22,8 +23,9 @@ def test_a_job_trains_is_stopped_and_resumes_in_a_folder_that_outlives_it(machin
     app, run = machine / "my app", machine / "rollick-runs/night"
     app.mkdir()
     shutil.copy(SIMULATOR_FILE, app)
-    ray_command("start", "--head", "--num-cpus=1", "--port=6379", env={"TEST_NODE": "head"})
-    ray_command("start", "--address=127.0.0.1:6379", "--num-cpus=1", env={"TEST_NODE": "second"})
+    variables = warm.variables(cold=["rollick"])  # `ray job stop` sends it a signal
+    for name, option in ("head", "--head"), ("second", "--address=127.0.0.1:6379"):
+        ray_command("start", option, "--num-cpus=1", env=variables | {"TEST_NODE": name})
     submit = "job", "submit", "--working-dir", "."
     train = "rollick", "train", "ppo", "simulator.py:Simulator", "--workers", 2, "--out", "night"
     given = as_arguments(settings("ppo", machine))
@@ -34,7 +36,7 @@ def test_a_job_trains_is_stopped_and_resumes_in_a_folder_that_outlives_it(machin
         assert "failed" not in status, ray_command("job", "logs", "first")
         return (run / "metrics.jsonl").exists() and metrics(run)
 
-    wait_for(has_reported, 240)
+    wait_for(has_reported, 240, every=2)
     ray_command("job", "stop", "first")
     stopped = metrics(run)[-1]["steps"]
     assert checkpoints.latest(run).learner["steps"] == stopped > 0

@@ -1,5 +1,6 @@
 """A running cluster of several nodes, which come and go."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -17,7 +18,6 @@ from tests.cluster.runs import (
     SIMULATOR,
     as_arguments,
     assert_sound,
-    learners,
     ray_command,
     seeded,
     settings,
@@ -40,10 +40,15 @@ def cluster(machine, monkeypatch):
 
 def add_node(cluster, name, variables=(), **resources):
     with mock.patch.dict("os.environ", variables, TEST_NODE=name):
-        return cluster.add_node(object_store_memory=STORE, **resources)
+        return cluster.add_node(object_store_memory=STORE, labels={"name": name}, **resources)
 
 
-@pytest.mark.usefixtures("warm_starts")
+def nodes_of_learners():
+    names = {node["NodeID"]: node["Labels"].get("name") for node in ray.nodes()}
+    alive = ray._private.state.actors(actor_state_name="ALIVE").values()
+    return [names[x["Address"]["NodeID"]] for x in alive if "Learner" in x["ActorClassName"]]
+
+
 def test_a_run_goes_on_when_a_whole_node_is_lost(cluster, tmp_path):
     spot = add_node(cluster, "spot", num_cpus=1)
     add_node(cluster, "other", num_cpus=1)
@@ -72,7 +77,7 @@ def test_the_learner_lands_on_the_gpu_node_and_gets_its_demonstrations_there(clu
         writer.add_episode([0, 1], [0, 1])
 
     def look():
-        nodes.extend(learner.environ()["TEST_NODE"] for learner in learners())
+        nodes.extend(nodes_of_learners())
 
     # The file is gone before any actor starts, as it would be absent on another machine.
     connect = ray.init
@@ -82,7 +87,6 @@ def test_the_learner_lands_on_the_gpu_node_and_gets_its_demonstrations_there(clu
     assert_sound(tmp_path / "run", 2000)
 
 
-@pytest.mark.usefixtures("warm_starts")
 def test_an_own_algorithm_and_loss_reach_nodes_that_lack_their_files(cluster, tmp_path):
     add_node(cluster, "far", num_cpus=2)
     mine = shutil.copytree(ROOT / "examples", tmp_path / "mine")
@@ -99,7 +103,7 @@ def test_two_learners_on_two_nodes_outlive_one_of_them(cluster, tmp_path, caplog
     nodes, found = {name: add_node(cluster, name, num_cpus=0, num_gpus=1) for name in "ab"}, []
 
     def trouble():
-        found.append({learner.environ()["TEST_NODE"] for learner in learners()})
+        found.append(set(nodes_of_learners()))
         # The driver itself may use one of the nodes.
         own = ray.get_runtime_context().get_node_id()
         cluster.remove_node(next(n for n in nodes.values() if n.node_id != own), False)
@@ -107,7 +111,7 @@ def test_two_learners_on_two_nodes_outlive_one_of_them(cluster, tmp_path, caplog
 
     def listen(line):
         if done := line["steps"] >= 6000 and line["return_mean"] > 4.5:
-            found.append({learner.environ()["TEST_NODE"] for learner in learners()})
+            found.append(set(nodes_of_learners()))
         return done
 
     train(tmp_path, "ppo", trouble, 10**6, workers=1, listen=listen, learners=2)
@@ -116,7 +120,6 @@ def test_two_learners_on_two_nodes_outlive_one_of_them(cluster, tmp_path, caplog
     assert_sound(tmp_path / "run", 6000)
 
 
-@pytest.mark.usefixtures("warm_starts")
 def test_workers_go_where_their_resources_are(cluster, tmp_path, monkeypatch):
     add_node(cluster, "plain", num_cpus=6)
     add_node(cluster, "licensed", num_cpus=5, num_gpus=1, resources={"licence": 3})
@@ -144,7 +147,6 @@ def make():
 """
 
 
-@pytest.mark.usefixtures("warm_starts")
 def test_data_files_reach_a_node_that_lacks_them_or_has_old_ones(cluster, tmp_path, monkeypatch):
     add_node(cluster, "far", num_cpus=2)
     monkeypatch.chdir(tmp_path)
@@ -183,14 +185,13 @@ sys.meta_path.insert(0, Absent())
 
 @pytest.mark.parametrize("package", ["Box2D", "rollick"])
 def test_a_missing_package_is_named_with_its_node(cluster, tmp_path, package):
-    (tmp_path / "sitecustomize.py").write_text(WITHOUT.format(package))
-    add_node(cluster, "bare", {"PYTHONPATH": str(tmp_path)}, num_cpus=1)
+    lacking = warm.variables(cold=["worker"], first=WITHOUT.format(package))
+    add_node(cluster, "bare", lacking, num_cpus=1)
     done = cli("train", "ppo", "LunarLander-v3", "--workers", 1, cwd=tmp_path, timeout=120)
     assert done.returncode == 2
     assert re.search(rf"Error: .* on the node .*127.0.0.1.* cannot import '{package}'", done.stderr)
 
 
-@pytest.mark.usefixtures("warm_starts")
 def test_two_runs_share_a_cluster_which_stays_up(cluster, tmp_path):
     add_node(cluster, "shared", num_cpus=2)
     drivers = []
@@ -250,10 +251,11 @@ def test_the_autoscaler_raises_the_workers_from_1_to_4_and_takes_its_nodes_back(
     config.write_text(yaml.safe_dump(FAKE_NODES | {"max_workers": 0}))
     start = "start", "--head", "--num-cpus=1", "--include-dashboard=false"
     fake = {"RAY_FAKE_CLUSTER": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "1"}
-    ray_command(*start, f"--autoscaling-config={config}", env=fake | warm.variables())
+    ray_command(*start, f"--autoscaling-config={config}", env=fake)
     given = as_arguments(settings("appo", machine, delay=0.005, max_workers=4))
     run = machine / "run"
-    driver = subprocess.Popen([*ROLLICK, "train", "appo", SIMULATOR, "--out", run, *given])
+    command = [*ROLLICK, "train", "appo", SIMULATOR, "--out", run, *given]
+    driver = subprocess.Popen(command, env=os.environ | warm.variables(cold=["rollick"]))
     wait_for(lambda: (run / "metrics.jsonl").exists() and metrics(run))
     config.write_text(yaml.safe_dump(FAKE_NODES))
     wait_for(lambda: metrics(run)[-1]["workers"] == 4 and metrics(run)[-1]["steps"] > 4000, 240)

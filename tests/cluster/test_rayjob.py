@@ -6,6 +6,7 @@ import pytest
 import yaml
 
 from rollick.store import checkpoints
+from tests import warm
 from tests.helpers import ROOT, metrics, wait_for
 
 pytestmark = pytest.mark.cluster
@@ -20,7 +21,8 @@ def options(group):
 
 def start_pods(hosts, addresses):
     """Returns the head."""
-    head, worker = (hosts.boot_installed(one, RAY_AUTH_TOKEN="dummy") for one in addresses)
+    variables = warm.variables() | {"RAY_AUTH_TOKEN": "dummy"}
+    head, worker = (hosts.boot_installed(one, **variables) for one in addresses)
     cluster = JOB["rayClusterSpec"]
     (workers,) = cluster["workerGroupSpecs"]
     head.run("ray", "start", "--head", *options(cluster["headGroupSpec"]))

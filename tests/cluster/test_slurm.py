@@ -6,6 +6,8 @@ import re
 import pytest
 
 from rollick.store import checkpoints
+from tests import warm
+from tests.cluster.hosts import SLOW_AGENT
 from tests.cluster.runs import SIMULATOR, as_arguments, assert_sound, seeded, settings
 from tests.helpers import ROOT, metrics, wait_for
 
@@ -22,6 +24,8 @@ SlurmdSpoolDir=/tmp/slurmd
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 TaskProlog={prolog}
+MessageTimeout=60
+BatchStartTimeout=60
 MpiDefault=none
 MailProg=/bin/true
 SlurmdParameters=config_overrides
@@ -36,6 +40,7 @@ def login(hosts):
     """The first of two nodes, each of which gives Ray one CPU."""
     variables = {"SLURM_CONF": str(hosts.shared / "slurm.conf")}
     variables["RAY_OVERRIDE_RESOURCES"] = '{"CPU": 1}'
+    variables |= warm.variables(cold=["ray start", "rollick"], first=SLOW_AGENT)  # they get signals
     first, second = (hosts.boot_installed(f"192.0.2.{n}", **variables) for n in (10, 11))
     prolog = hosts.shared / "prolog"  # srun would hand on the first node's variable
     prolog.write_text("#!/bin/sh\necho export TEST_NODE=$(hostname)\n")
@@ -59,7 +64,9 @@ def test_a_job_trains_on_every_node_and_goes_on_after_its_time_is_up(login, host
     run, log = hosts.shared / "my night", hosts.shared / "job.log"
     sbatch = "sbatch", "--parsable", "--nodes=2", f"--output={log}", ROOT / "examples/slurm.sh"
     given = "ppo", SIMULATOR, "--workers", 2, "--out", run
-    given += tuple(as_arguments(settings("ppo", hosts.shared)))
+    given += tuple(as_arguments(settings("ppo", hosts.shared, delay=0.004)))
+    for host in hosts.all:
+        host.slow_down()
     job = login.run(*sbatch, *given, "--steps", 10**8).strip()
 
     def shown(field):
@@ -70,24 +77,32 @@ def test_a_job_trains_on_every_node_and_goes_on_after_its_time_is_up(login, host
         lines = metrics(run) if (run / "metrics.jsonl").exists() else []
         return lines and lines[-1]["steps"] > steps
 
-    wait_for(lambda: is_past(0), 300)
+    def ray_has_ended():
+        return not any({"raylet", "gcs_server"} & host.programs() for host in hosts.all)
+
+    def until(condition):
+        wait_for(condition, 600, every=1)
+
+    until(lambda: is_past(0))
+    assert all(f"did not start on {host.name}" in log.read_text() for host in hosts.all)
     assert {one.node for one in seeded(hosts.shared)} == {host.name for host in hosts.all}
     # Less is then left than the two minutes of the script's `--signal`.
     minutes = int(shown("RunTime").split(":")[1]) + 2
     login.run("scontrol", "update", f"JobId={job}", f"TimeLimit={minutes}")
-    wait_for(lambda: shown("Restarts") == "1")
+    until(lambda: shown("Restarts") == "1")
     login.run("scontrol", "update", f"JobId={job}", "TimeLimit=60")
     saved = checkpoints.latest(run).learner["steps"]
     assert saved == metrics(run)[-1]["steps"]
 
-    wait_for(lambda: is_past(saved) and (metrics(run)[-1]["return_mean"] or 0) > 4.8, 300)
+    until(lambda: is_past(saved) and (metrics(run)[-1]["return_mean"] or 0) > 4.8)
     assert log.read_text().count("Joining the Ray cluster") == 2
     login.run("scancel", job)
-    wait_for(lambda: shown("JobState") == "CANCELLED")
+    until(lambda: shown("JobState") == "CANCELLED")
+    assert ray_has_ended()  # or it would hold the ports of the next job
 
     steps = metrics(run)[-1]["steps"] + 1000
     job = login.run(*sbatch, *given, "--steps", steps).strip()
-    wait_for(lambda: shown("JobState") in ("FAILED", "COMPLETED"), 300)
+    until(lambda: shown("JobState") in ("FAILED", "COMPLETED"))
     assert shown("JobState") == "COMPLETED" and shown("Restarts") == "0", log.read_text()
     assert_sound(run, steps)
-    wait_for(lambda: not any({"raylet", "gcs_server"} & host.programs() for host in hosts.all))
+    wait_for(ray_has_ended)

@@ -6,7 +6,8 @@ import uuid
 import pytest
 import yaml
 
-from tests.cluster.hosts import new_key
+from tests import warm
+from tests.cluster.hosts import INSTALLED, SLOW_AGENT, new_key
 from tests.cluster.runs import SIMULATOR_FILE, as_pairs, assert_sound, ray_command, seeded
 from tests.helpers import ROOT, wait_for
 
@@ -23,20 +24,23 @@ def test_up_submit_and_down(hosts, machine):
 
     def boot(address, cpus):
         """It has no compiler, which the file allows, and which saves time."""
-        host = hosts.boot(address, key, CC="absent", RAY_OVERRIDE_RESOURCES=f'{{"CPU": {cpus}}}')
+        variables = {"CC": "absent", "RAY_OVERRIDE_RESOURCES": f'{{"CPU": {cpus}}}'}
+        host = hosts.boot(address, key, **variables, **warm.variables(INSTALLED, SLOW_AGENT))
         host.prepare()
         return host
 
     head = boot(provider["head_ip"], cpus=0)
     workers = [boot(address, cpus=1) for address in provider["worker_ips"]]
     shutil.copy(SIMULATOR_FILE, head.home)  # the workers lack it
+    head.slow_down()
 
     def up():
         ray_command("up", "-y", file, cwd=ROOT, timeout=900)
-        wait_for(lambda: "/2.0 CPU" in head.run("bash", "-ic", "ray status"), 900)
+        wait_for(lambda: "/2.0 CPU" in head.run("bash", "-ic", "ray status"), 900, every=3)
 
     up()
     assert "autoscaler v2" in head.log("monitor.log")
+    assert "Timed out waiting for file" in head.log("raylet.*")
     given = {"algo": "ppo", "env": "simulator.py:Simulator", "env_args.folder": str(hosts.shared)}
     given |= {"workers": 2, "steps": 10**7, "stop_return": 4.9, "out": "run"}
     submit = "submit", file, "examples/submit.py", "--"

@@ -1,8 +1,9 @@
-"""Starts Ray's workers and the `rollick` command without importing torch and Ray each time.
+"""Starts Ray's programs and the `rollick` command without importing torch and Ray each time.
 
 Those imports take most of a short process's time. Under `variables()`, such a process hands its
-arguments, environment and streams to a fork of a server that has done them, and waits for its end.
-Rollick itself is imported anew in each fork.
+arguments, environment, streams and namespaces to a fork of a server that has done them, and waits
+for its end. Rollick itself is imported anew in each fork. It also keeps Ray's agents, on a busy
+machine, far from the 15 seconds that a starting node gives them.
 
 The fork is outside its starter's process tree, and gets none of its signals. So tests of signals,
 orphans, connections, and of what is imported when, start their processes plainly. So do those that
@@ -22,6 +23,8 @@ from pathlib import Path
 from unittest import mock
 
 HERE = Path(__file__).parent
+# A forked agent is not the raylet's child, and would take that for the raylet's death.
+BY_PIPE = {"RAY_enable_pipe_based_agent_to_parent_health_check": "1"}
 
 
 @cache
@@ -35,14 +38,19 @@ def _address():
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             cwd=folder,
+            env=os.environ | BY_PIPE,
         )
     atexit.register(server.communicate)  # it ends once its input is closed
     return Path(folder, "server")
 
 
-def variables():
+def variables(cold=(), first=""):
+    """The kinds of program in `cold` start plainly: "rollick", "worker", "ray start", or "ray" for
+    Ray's other commands and its daemons. `first` is code that every new Python runs.
+    """
     path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(HERE / "site")]))
-    return {"TEST_WARM_SERVER": str(_address()), "PYTHONPATH": path}
+    ours = {"SERVER": str(_address()), "COLD": ",".join(cold), "FIRST": first}
+    return {f"TEST_WARM_{key}": x for key, x in ours.items()} | BY_PIPE | {"PYTHONPATH": path}
 
 
 def starts():

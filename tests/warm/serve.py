@@ -1,5 +1,6 @@
 """Imports the large libraries, and forks for each process that `sitecustomize.py` hands over."""
 
+import ctypes
 import gc
 import importlib
 import os
@@ -12,7 +13,22 @@ import sys
 import tempfile
 from contextlib import suppress
 
-LIBRARIES = "torch", "ray", "gymnasium", "pydantic.main", "rich.progress", "tensorboard.summary"
+LIBRARIES = (
+    "torch",
+    "torch.fx.experimental.symbolic_shapes",  # which torch imports in the first backward pass
+    "ray",
+    "gymnasium",
+    "pydantic.main",
+    "rich.progress",
+    "tensorboard.summary",
+)
+# Not the agent's aggregator: it starts a thread in each fork, and `enter` then fails.
+RAY_PROGRAMS = (
+    "ray.scripts.scripts",
+    "ray.dashboard.modules.reporter.reporter_agent",
+    "ray.dashboard.modules.job.job_agent",
+    "ray._private.runtime_env.agent.runtime_env_agent",
+)
 
 
 def accept(listener):
@@ -26,6 +42,15 @@ def accept(listener):
             return client
         client.close()
     os._exit(0)
+
+
+def enter(namespaces):
+    """The client may be on a test host. Only the next fork joins that host's processes."""
+    own = {entry.stat().st_ino for entry in os.scandir("/proc/self/ns")}
+    for namespace in namespaces:
+        if os.fstat(namespace).st_ino not in own:
+            assert ctypes.CDLL(None).setns(namespace, 0) == 0
+        os.close(namespace)
 
 
 def supervise(client):
@@ -55,6 +80,7 @@ def become(streams, arguments, folder, environment, path, cores):
     tempfile.tempdir = None
     importlib.invalidate_caches()
     importlib.reload(sys.modules["ray._private.ray_constants"])
+    sys.modules["ray._raylet"].Config.initialize("")
     sys.modules["torch"].seed()
     importlib.import_module("numpy.random").seed()
 
@@ -67,13 +93,19 @@ def become(streams, arguments, folder, environment, path, cores):
 
 
 gc.disable()
+sys.modules["ray.serve"] = None  # it would bring in pandas, and with that a thread
 for library in LIBRARIES:
     importlib.import_module(library)
+with suppress(ImportError):  # they need the `cluster` extra
+    for library in RAY_PROGRAMS:
+        importlib.import_module(library)
+del sys.modules["ray.serve"]
 gc.freeze()
 gc.enable()
 client = accept(socket.socket(fileno=int(sys.argv[1])))
-streams = socket.recv_fds(client, 1, 3)[1]
+files = socket.recv_fds(client, 1, 7)[1]
 with client.makefile("rb") as request:
     process = pickle.load(request)
+enter(files[3:])
 supervise(client)
-become(streams, *process)
+become(files[:3], *process)

@@ -161,6 +161,8 @@ def test_a_gpu_computes_what_the_cpu_does(algo, env, memory, gpu, tmp_path, monk
 @pytest.mark.parametrize("order", [1, -1], ids=["to_gpu", "to_cpu"])
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_a_checkpoint_resumes_on_the_other_device(algo, order, gpu, tmp_path):
+    if gpu == "cpu" and order == -1:
+        pytest.skip("on the CPU, both orders are the same test")
     devices = ["cpu", gpu][::order]
     before = train(tmp_path, algo, MASKED, device=devices[0], threads=1).metrics
     after = rollick.resume(tmp_path, steps=300, env=MASKED, settings={"device": devices[1]}).metrics
