@@ -98,7 +98,7 @@ def test_a_job_trains_on_every_node_and_goes_on_after_its_time_is_up(login, host
     assert log.read_text().count("Joining the Ray cluster") == 2
     login.run("scancel", job)
     until(lambda: shown("JobState") == "CANCELLED")
-    assert ray_has_ended()  # or it would hold the ports of the next job
+    wait_for(ray_has_ended)
 
     steps = metrics(run)[-1]["steps"] + 1000
     job = login.run(*sbatch, *given, "--steps", steps).strip()

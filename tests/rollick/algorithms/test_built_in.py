@@ -29,9 +29,12 @@ def test_like_agents_learn_to_act_differently(algo, tmp_path):
     assert rollick.evaluate(tmp_path, 2)["return_by_agent"] == {"0": 1, "1": 1}
 
 
-@pytest.mark.parametrize(("ending", "expected"), [("truncated", 2), ("terminated", 1), ("both", 1)])
-@pytest.mark.parametrize("algo", DISTINCT)
-def test_values_bootstrap_at_truncation_only(algo, ending, expected, tmp_path):
+@pytest.mark.parametrize(
+    ("algo", "ending"),
+    [*product(DISTINCT, ["truncated", "terminated"]), ("ppo", "both"), ("dqn", "both")],
+)
+def test_values_bootstrap_at_truncation_only(algo, ending, tmp_path):
+    """A step with both endings is terminated before any algorithm sees it."""
     settings = {"gamma": 0.5, "lr": 0.03, "model.memory": "none", "unroll": 4, "minibatch": 12}
     if algo == "sac":
         settings |= {"tau": 0.5, "entropy_weight": 1e-6, "updates_per_step": 0.3}
@@ -42,7 +45,7 @@ def test_values_bootstrap_at_truncation_only(algo, ending, expected, tmp_path):
     last = train(tmp_path, algo, partial(Counter, 1, ending, blind=True), 600, **settings).metrics
     # An agent's own Q has no unit once it is mixed.
     found = last["q_mean"] if algo == "qmix" else rollick.load(tmp_path).value(np.zeros(1))
-    assert found == pytest.approx(expected, rel=0.1)
+    assert found == pytest.approx(2 if ending == "truncated" else 1, rel=0.1)
 
 
 class Exit(gymnasium.Env):
