@@ -13,7 +13,7 @@ import importlib.abc
 import importlib.util
 import linecache
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec, PathFinder
@@ -143,16 +143,19 @@ def _text(spec: ModuleSpec, path: str) -> bytes:
     return _imported[spec.name][1]
 
 
-def _imports(text: bytes, package: str | None) -> Iterator[str]:
+@functools.cache
+def _imports(text: bytes, package: str | None) -> tuple[str, ...]:
+    names: list[str] = []
     with suppress(SyntaxError):
         for node in ast.walk(ast.parse(text)):
             if isinstance(node, ast.Import):
-                yield from (alias.name for alias in node.names)
+                names += [alias.name for alias in node.names]
             elif isinstance(node, ast.ImportFrom):
                 with suppress(ImportError):  # a relative import outside a package
                     name = "." * node.level + (node.module or "")
-                    yield (name := importlib.util.resolve_name(name, package))
-                    yield from (f"{name}.{alias.name}" for alias in node.names)
+                    name = importlib.util.resolve_name(name, package)
+                    names += [name, *(f"{name}.{alias.name}" for alias in node.names)]
+    return tuple(names)
 
 
 class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):

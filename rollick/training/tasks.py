@@ -4,6 +4,7 @@ A task is told by a run's stored settings, and by the contents of what those nam
 """
 
 import ast
+import functools
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -67,4 +68,9 @@ def _code_of(callables: Iterable[Any]) -> Iterator[bytes]:
     modules = (user_code.module_of(user_code.loaded(one)) for one in callables)
     names = {one.__name__ for one in modules if one and user_code.is_users(one)} - {"__main__"}
     texts = (text for _, text in stored_code.collect(names).modules.values())
-    yield from sorted(ast.unparse(ast.parse(text)).encode() for text in texts)
+    yield from sorted(map(_without_layout, texts))
+
+
+@functools.cache
+def _without_layout(text: bytes) -> bytes:
+    return ast.unparse(ast.parse(text)).encode()
