@@ -7,9 +7,7 @@ when a worker is replaced, the row stays not live, and returns stop there as at 
 A block is always newer than the one that points to it, so the ring never leaves a stale pointer.
 """
 
-import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,46 +18,16 @@ from torch import Tensor
 from learner.device.upload import to_device
 from learner.horizon.clock import count_steps, on_host
 from learner.replay import frame_stack
+from learner.replay.layout import ReplayConfig, refuse_too_large, ring_layout
 from learner.replay.parts import deal
 from learner.replay.sum_tree import SumTree
-from learner.sharing import Share
 from policies.config import ModelConfig
-from policies.errors import RunError, UsageError
-from policies.parts import Part
+from policies.errors import RunError
 from policies.spec import CLOCK_PART, EnvSpec
 from rollout.batch import Batch, MultiAgentBatch, leaves, map_arrays
 
 SMALLEST_PRIORITY = 1e-6
-LARGEST_SAVED = 2 * 2**30
 WAITS = "/waits"
-
-
-@dataclass(frozen=True)
-class ReplayConfig:
-    """`free_bytes` is the memory that `device` has, and `all_envs` counts all environments.
-
-    Among several learners, the sizes are those of one `share`. It `is_copy` if it stores the
-    same rows as another's. It keeps `waits` if the workers `marks_waits`, the entries of `info`
-    with these shapes, and by group `extras` like these single rows.
-    """
-
-    replay_size: int
-    unroll: int
-    n_step: int
-    burn_in: int = 0
-    prioritized: bool = False
-    priority_exponent: float = 0.6
-    priority_correction: float = 0.4
-    warmup: int = 0
-    save_replay: bool = False
-    all_envs: int = 1
-    free_bytes: float = math.inf
-    device: str = "cpu"
-    share: Share = field(default_factory=Share)
-    is_copy: bool = False
-    marks_waits: bool = False
-    info: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
-    extras: Mapping[str, dict[str, np.ndarray]] = field(default_factory=dict)
 
 
 class Draw(NamedTuple):
@@ -84,7 +52,7 @@ class Replay:
         self.window = config.burn_in + config.unroll if self.sequences else config.n_step
         # Every environment keeps one block reserved, and needs another to fill.
         self.blocks = max(-(-config.replay_size // self.unroll), config.all_envs) + config.all_envs
-        layout = _layout(env_spec, model_config, config, self.blocks)
+        layout = ring_layout(env_spec, model_config, config, self.blocks)
         self.device = torch.device(config.device)
         stacked: dict[str, Any] = {}
         if env_spec.stack:
@@ -94,7 +62,7 @@ class Replay:
             del layout.groups[group].obs[self.stacked_part]
         self.nbytes = sum(array.nbytes for array in leaves(layout) + leaves(stacked))
         self.row_bytes = self.nbytes / (self.blocks * self.unroll)
-        _refuse_too_large(self.nbytes, config)
+        refuse_too_large(self.nbytes, config)
         self.ring, self.stacked = map_arrays(self._zeros, layout), map_arrays(self._zeros, stacked)
         # On a CPU the ring is indexed through numpy, which is several times quicker at it.
         self._cells = map_arrays(self._local, self.ring)
@@ -385,53 +353,3 @@ def _rows_at(index: Any, cells: Any) -> Tensor:
 def _carried(names: Iterable[str]) -> set[str]:
     """Those of the named arrays that cannot be made up for."""
     return {name for name in names if not name.endswith(WAITS)}
-
-
-def _layout(
-    env_spec: EnvSpec, model_config: ModelConfig, config: ReplayConfig, blocks: int
-) -> MultiAgentBatch:
-    """Arrays of the ring's shapes and types that take no memory."""
-    rows = blocks * config.unroll
-
-    def like(dtype: Any, *shape: int) -> np.ndarray:
-        return np.broadcast_to(np.zeros((), dtype), shape)
-
-    def parts(described: Sequence[Part], *lead: int) -> dict[str, np.ndarray]:
-        arrays = {part.name: like(part.dtype, *lead, *part.stored_shape) for part in described}
-        return arrays | ({CLOCK_PART: like(np.float32, *lead, 1)} if model_config.clock else {})
-
-    groups, memory_size = {}, model_config.remembered
-    for group, spec in env_spec.groups.items():
-        each, start = (rows, len(spec.agents)), (blocks, len(spec.agents))
-        remembers, extras = memory_size > 0, config.extras.get(group, {})
-        groups[group] = Batch(
-            obs=parts(spec.parts, *each),
-            mask=like(bool, *each, sum(spec.branches)) if spec.mask else None,
-            first=like(bool, *each),
-            live=like(bool, *each),
-            continuous=like(np.float32, *each, spec.continuous),
-            discrete=like(np.int64, *each, len(spec.branches)),
-            log_prob=None,
-            reward=like(np.float32, *each),
-            terminated=like(bool, *each),
-            memory=like(np.float32, *start, memory_size),
-            previous_continuous=like(np.float32, *start, spec.continuous * remembers),
-            previous_discrete=like(np.int64, *start, len(spec.branches) * remembers),
-            waits=like(bool, *each) if config.marks_waits else None,
-            extras={k: like(x.dtype, *each, *x.shape) for k, x in extras.items()} or None,
-            info={k: like(np.float32, *each, *shape) for k, shape in config.info.items()} or None,
-        )
-    state = parts(env_spec.state, rows) if model_config.reads_state else {}
-    return MultiAgentBatch(groups, state, like(bool, rows), like(bool, rows))
-
-
-def _refuse_too_large(nbytes: int, config: ReplayConfig) -> None:
-    room, what = config.free_bytes, "of memory are free"
-    if config.save_replay and room > LARGEST_SAVED:
-        room, what = LARGEST_SAVED, "is the most that `save_replay` writes"
-    if nbytes > room:
-        raise UsageError(
-            f"A replay of {config.replay_size:,} rows takes {nbytes / 1e9:.1f} GB, and "
-            f"{room / 1e9:.1f} GB {what}. Lower `replay_size` to about "
-            f"{int(0.8 * config.replay_size * room / nbytes):,}."
-        )

@@ -16,8 +16,9 @@ from learner.cloning import Cloning, CloningConfig
 from learner.device.choice import choose_device
 from learner.device.cuda_graphs import CudaRecorder
 from learner.learner import Learner, LearnerConfig
-from learner.replay.buffer import Replay, ReplayConfig
+from learner.replay.buffer import Replay
 from learner.replay.dataset import Dataset
+from learner.replay.layout import ReplayConfig
 from learner.rewards.curiosity import Curiosity
 from learner.rewards.gail import Gail, GailConfig
 from learner.rewards.rnd import Rnd
