@@ -14,9 +14,9 @@ REPORT ?= results/gpu.md
 GPU_PYTHON := $(if $(wildcard .venv),$(BIN)/python,$(PYTHON))
 OLDEST ?= .venv-oldest
 BUILT_FROM := pyproject.toml constraints.txt setup.py $(wildcard policies/backends/csrc/*)
-EVERYTHING := '.[atari,cluster,minari,mlflow,mujoco,onnx,storage,sweep,tables,view,wandb,envs,dev]'
+EVERYTHING := '.[atari,cluster,jax,minari,mlflow,mujoco,onnx,storage,sweep,tables,view,wandb,envs,dev]'
 
-.PHONY: install train test test-local lint test-cluster test-envpool test-gpu test-oldest
+.PHONY: install train test test-local lint test-cluster test-envpool test-gymnax test-gpu test-oldest
 .PHONY: learn learn-quick results bench bench-against bench-offline bench-gpu soak docs
 
 install: .venv/.all
@@ -45,6 +45,10 @@ test-cluster: .venv/.all .wheels/.all
 test-envpool: .venv/.all .venv-peers/envpool
 	PYTHONPATH=.venv-peers/envpool $(BIN)/python -c 'import envpool'
 	PYTHONPATH=.venv-peers/envpool $(BIN)/pytest tests/rollout/envs -k envpool
+
+test-gymnax: .venv/.all .venv-peers/gymnax
+	PYTHONPATH=.venv-peers/gymnax $(BIN)/python -c 'import gymnax'
+	PYTHONPATH=.venv-peers/gymnax $(BIN)/pytest tests/rollout/envs/test_jax.py
 
 test-gpu:
 	$(GPU_PYTHON) -m benchmarks.gpu_report --device $(DEVICE) --report '$(REPORT)'
@@ -120,3 +124,8 @@ $(OLDEST)/.all: $(BUILT_FROM) .ci/oldest.py
 .venv-peers/envpool: .ci/envpool.txt | .venv/.all
 	rm -rf $@
 	$(BIN)/python $(PIP) --no-deps --no-compile --target $@ --requirement $<
+
+# It stays out of .venv, as it asks for an older Gymnasium than the one that is tested.
+.venv-peers/gymnax: .ci/gymnax.txt | .venv/.all
+	rm -rf $@
+	$(BIN)/python $(PIP) --no-deps --target $@ --requirement $<

@@ -227,7 +227,7 @@ def follow(value: Any, path: Path) -> Any:
 
 
 def snapshot(value: Any) -> Any:
-    """A copy that its giver cannot overwrite, with torch's tensors as numpy arrays."""
+    """A copy that its giver cannot overwrite, with torch's and JAX's arrays as numpy arrays."""
     if isinstance(value, np.ndarray):
         return value.copy()
     if type(value) is dict:  # arrays are copied in line, as a call for each is measurably slower
@@ -244,6 +244,8 @@ def snapshot(value: Any) -> Any:
         tensor = value.detach().cpu()
         is_short = tensor.is_floating_point() and tensor.element_size() < 4  # numpy has no bfloat16
         return (tensor.float() if is_short else tensor).numpy().copy()
+    if hasattr(value, "block_until_ready") and isinstance(value.dtype, np.dtype):  # not a key
+        return np.array(value, np.float32 if value.dtype.kind == "V" else None)  # as bfloat16 is
     return list(value) if isinstance(value, deque) else value
 
 

@@ -21,6 +21,7 @@ from rollick.loading.running_statistics import refuse_running_statistics
 from rollout.envs.atari import is_atari, make_atari
 from rollout.envs.copies import held_by, is_env, own_copy
 from rollout.envs.draws import drawn, has_draws
+from rollout.envs.jax import library_of, presented
 from rollout.envs.pool import ALONE, Slot
 from rollout.envs.simulators import protocol_of
 
@@ -93,6 +94,7 @@ class EnvSource:
 
     def _wrapped_at(self, slot: Slot) -> Any:
         env = self._make(own_copy(drawn(self.args)) | self.placing(slot))
+        env = presented(env, slot.num_envs)
         for wrap in self.wrappers:
             env = wrap(env)
         return env
@@ -166,6 +168,11 @@ def find_env(env: Env | None, args: Mapping[str, Any], wrappers: Sequence[Any] =
     elif isinstance(env, str) and env.strip():
         name = env.strip()
         reference, target = look_up(name)
+    elif library_of(env):
+        raise UsageError(
+            "`env` is a JAX environment. Give a callable that returns it, such as "
+            "`lambda: gymnax.make('CartPole-v1')`, so that each worker can make its own."
+        )
     elif is_env(env):
         raise UsageError(
             f"`env` is one {type(env).__name__}, but Rollick makes its own copies. Give the class, "

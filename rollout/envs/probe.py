@@ -90,8 +90,8 @@ def _advice_for_unknown_type(env: Any) -> str:
     if hasattr(env, "step") and not hasattr(env, "num_envs") and not isinstance(env, type):
         return "Derive that from gymnasium.Env, or from PettingZoo's ParallelEnv or AECEnv."
     return (
-        "It must give one Gymnasium or PettingZoo environment, or a batched one of Gymnasium, SB3 "
-        "or rsl_rl."
+        "It must give one Gymnasium or PettingZoo environment, a batched one of Gymnasium, SB3 "
+        "or rsl_rl, or one of gymnax, Brax, Jumanji, pgx or JaxMARL."
     )
 
 
@@ -113,7 +113,11 @@ def _batched(env: Any, roles: Roles, share: bool, team: bool) -> EnvSpec:
         agents = {agent: (seen[agent], done[agent], source(view.obs[agent])) for agent in names[1]}
         kind: Any = "parallel" if isinstance(done, dict) else "tuple"
         blind = {agent: (spaces.Discrete(1), *one[1:]) for agent, one in agents.items()}
-        if team or _pays_each_agent(simulator, EnvSpec(kind, _groups(blind, PLAIN, False)), view):
+        # A JAX environment knows, and its step would have to be compiled.
+        is_team = team or getattr(getattr(env, "unwrapped", env), "is_jax_team", False)
+        if is_team or _pays_each_agent(
+            simulator, EnvSpec(kind, _groups(blind, PLAIN, False)), view
+        ):
             groups = _groups(agents, roles.with_examples(*(view.obs[a] for a in agents)), share)
             declared = getattr(env, "single_state_space", None)
             state = _state_parts(simulator.state, declared, roles, team, batched=True)
