@@ -46,9 +46,9 @@ test-envpool: .venv/.all .venv-peers/envpool
 	PYTHONPATH=.venv-peers/envpool $(BIN)/python -c 'import envpool'
 	PYTHONPATH=.venv-peers/envpool $(BIN)/pytest tests/rollout/envs -k envpool
 
-test-gymnax: .venv/.all .venv-peers/gymnax
-	PYTHONPATH=.venv-peers/gymnax $(BIN)/python -c 'import gymnax'
-	PYTHONPATH=.venv-peers/gymnax $(BIN)/pytest tests/rollout/envs/test_jax.py
+test-gymnax: .venv/.all .venv-peers/gymnax-packages
+	PYTHONPATH=.venv-peers/gymnax-packages $(BIN)/python -c 'import gymnax'
+	PYTHONPATH=.venv-peers/gymnax-packages $(BIN)/pytest tests/rollout/envs/test_jax.py
 
 test-gpu:
 	$(GPU_PYTHON) -m benchmarks.gpu_report --device $(DEVICE) --report '$(REPORT)'
@@ -125,7 +125,8 @@ $(OLDEST)/.all: $(BUILT_FROM) .ci/oldest.py
 	rm -rf $@
 	$(BIN)/python $(PIP) --no-deps --no-compile --target $@ --requirement $<
 
-# It stays out of .venv, as it asks for an older Gymnasium than the one that is tested.
-.venv-peers/gymnax: .ci/gymnax.txt | .venv/.all
+# It stays out of .venv, as it asks for an older Gymnasium than the one that is tested. Without
+# "-packages" in its path, each run would store it as the user's own code.
+.venv-peers/gymnax-packages: .ci/gymnax.txt | .venv/.all
 	rm -rf $@
 	$(BIN)/python $(PIP) --no-deps --target $@ --requirement $<

@@ -5,6 +5,7 @@ JAX is imported only once one of them has been made.
 
 import importlib
 import os
+import warnings
 from typing import Any
 
 # JAX would take most of a GPU's memory, which the learner needs. It reads this with its first
@@ -37,4 +38,6 @@ def presented(made: Any, copies: int) -> Any:
     """
     if (library := library_of(made)) is None:
         return made
+    # JAX warns of every fork. Those that start Ray run another program at once, and so are safe.
+    warnings.filterwarnings("ignore", r"os\.fork\(\) was called", RuntimeWarning, "subprocess")
     return importlib.import_module(f"{__name__}.{library}").present(made, copies)

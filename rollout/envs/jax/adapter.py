@@ -37,6 +37,7 @@ class Adapter:
 
     action_space: Any
     observation_space: Any = None
+    time_limit: int | None = None  # in steps, for `check` to report
     is_team = False
     refusal = ""
 

@@ -1,5 +1,6 @@
 """Brax, whose wrappers add the time limit, the batch and the resets. Only the first is kept."""
 
+import math
 from typing import Any
 
 import jax
@@ -32,6 +33,7 @@ class Brax(Adapter):
                 "brax.envs.create(name, episode_length=1000), or wrap it with "
                 "brax.envs.training.wrap(env, episode_length=1000)."
             )
+        self.time_limit = math.ceil(self.env.episode_length / self.env.action_repeat)
         self.action_space = box(-1, 1, env.action_size, np.float32)
 
     def reset(self, key: jax.Array) -> tuple[Any, Seen]:

@@ -28,6 +28,7 @@ class Gymnax(Adapter):
         self.env, self.params = env, env.default_params if params is None else params
         self.observation_space = converted(env.observation_space(self.params))
         self.action_space = converted(env.action_space(self.params))
+        self.time_limit = getattr(self.params, "max_steps_in_episode", None)
 
     def reset(self, key: jax.Array) -> tuple[Any, Seen]:
         obs, state = self.env.reset(key, self.params)
@@ -38,9 +39,9 @@ class Gymnax(Adapter):
         obs, after, reward, done, info = env.step_env(key, state, action, params)
         if hasattr(env, "is_truncated"):
             terminated, truncated = done, env.is_truncated(after, params)
-        elif limit := getattr(params, "max_steps_in_episode", None):
+        elif self.time_limit:
             # Before gymnax 1, `done` has the limit in it. A termination comes with a later one too.
-            later = dataclasses.replace(params, max_steps_in_episode=limit + 1)
+            later = dataclasses.replace(params, max_steps_in_episode=self.time_limit + 1)
             terminated = jnp.logical_and(done, env.step_env(key, state, action, later)[3])
             truncated = jnp.logical_and(done, ~terminated)
         else:

@@ -47,6 +47,7 @@ class Jumanji(Adapter):
             )
         self.observation_space = _observation_space(self.env.observation_spec)
         self.action_space = _action_space(self.env.action_spec)
+        self.time_limit = getattr(env, "time_limit", None)
         self.joint: tuple[int, ...] = ()
         mask = getattr(first.observation, MASK_KEY, None)
         if mask is not None and _is_joint(name, self.action_space, mask.shape):
@@ -90,20 +91,19 @@ def _one_copy(env: Any, outer: Any = None) -> Any:
 
 
 def _seen(observation: Any) -> Seen:
-    obs = _as_dicts(observation)
+    obs = _plain(observation._asdict() if hasattr(observation, "_asdict") else observation)
     if isinstance(obs, dict) and MASK_KEY in obs:
         obs[MASK_KEY] = obs[MASK_KEY].ravel()
     return Seen(obs)
 
 
-def _as_dicts(value: Any) -> Any:
+def _plain(value: Any) -> Any:
+    """Dicts and tuples that are indexed as `value` is, so that `act` takes Jumanji's own."""
     if dataclasses.is_dataclass(value):
         value = vars(value)
-    elif hasattr(value, "_asdict"):
-        value = value._asdict()
     if isinstance(value, Mapping):
-        return {key: _as_dicts(child) for key, child in value.items() if child is not None}
-    return value
+        return {key: _plain(child) for key, child in value.items() if child is not None}
+    return tuple(map(_plain, value)) if isinstance(value, tuple) else value
 
 
 def _observation_space(spec: Any) -> spaces.Space[Any]:

@@ -19,6 +19,7 @@ class JaxTurnEnv:
         self._game = game
         self.possible_agents = [f"player_{player}" for player in range(players)]
         self.agents: list[str] = []
+        self.agent_selection = self.possible_agents[0]
         both: Any = game.single_observation_space
         views = both["views"]
         self._view_space = spaces.Box(views.low[0], views.high[0], dtype=views.dtype)
@@ -50,7 +51,7 @@ class JaxTurnEnv:
 
     def _begin_turn(self, obs: Any, info: dict[str, Any]) -> None:
         self._views = obs["views"][0]
-        self.agent_selection: str = self.possible_agents[obs["player"][0]]
+        self.agent_selection = self.possible_agents[obs["player"][0]]
         self.infos: dict[str, dict[str, Any]] = {agent: {} for agent in self.agents}
         self.infos[self.agent_selection][MASK_KEY] = info[MASK_KEY][0]
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
@@ -20,6 +21,8 @@ class JaxVectorEnv(VectorEnv[Any, Any, Any]):
         self._programs, adapter = programs, programs.adapter
         self.num_envs, self.is_jax_team = programs.copies, adapter.is_team
         self.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}
+        if adapter.time_limit:
+            self.spec = EnvSpec("jax", max_episode_steps=int(adapter.time_limit))
         self.single_observation_space = space_of(programs.seen.like.obs, adapter.observation_space)
         self.single_action_space = adapter.action_space
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)

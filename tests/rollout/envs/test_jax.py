@@ -92,6 +92,7 @@ def test_cartpole_steps_as_gymnax_does_and_follows_the_seed():
         starts += obs[ended].tolist()
         time, ended = (time + 1) * on, found[1] | found[2]
         counts += found[1].sum(), found[2].sum()
+    assert vector.spec.max_episode_steps == 15
     assert counts.all() and np.abs(starts).max() <= 0.05
     assert len(np.unique(starts, axis=0)) == len(starts) > 32
     assert vector.reset(seed=1)[0].tolist() == starts[:8] != vector.reset(seed=2)[0].tolist()
@@ -183,5 +184,5 @@ def test_a_run_on_ray_is_evaluated_resumed_and_loaded(tmp_path, local_ray):
     run = rollick.train("ppo", CARTPOLE, steps=200, workers=1, out=tmp_path, settings=settings)
     assert run.metrics["return_mean"] == run.metrics["length_mean"] > 8
     assert rollick.resume(tmp_path, steps=400, workers=0).metrics["steps"] >= 400
-    assert rollick.evaluate(tmp_path, episodes=4).mean > 7
+    assert rollick.evaluate(tmp_path, episodes=4)["return_mean"] > 7
     assert rollick.load(tmp_path).act(jnp.zeros(4))[0] in (0, 1)

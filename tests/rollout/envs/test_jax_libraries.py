@@ -78,6 +78,15 @@ def test_jumanjis_joint_mask_is_one_choice_and_it_steps_as_it_does_alone():
     assert terminated[0] and np.flatnonzero(obs["action_mask"]).tolist() == sorted(mines)
 
 
+@pytest.mark.parametrize("name", ["Maze-v0", "Minesweeper-v0"])
+def test_an_agent_takes_jumanjis_own_observation_and_mask(name, tmp_path):
+    jumanji, jax = library("jumanji")
+    train(tmp_path, "ppo", lambda: jumanji.make(name))
+    obs = jax.jit(jumanji.make(name).reset)(jax.random.PRNGKey(0))[1].observation
+    mask = np.arange(obs.action_mask.size).reshape(obs.action_mask.shape) == 3
+    assert rollick.load(tmp_path).act(obs._replace(action_mask=mask)._asdict())[0] == 3
+
+
 def test_jumanjis_team_needs_one_reward_and_is_truncated_where_its_discount_says():
     jumanji, _ = library("jumanji")
     from jumanji.wrappers import MultiToSingleWrapper
@@ -131,9 +140,9 @@ def test_pgxs_players_take_turns_and_each_gets_its_own_view_and_reward():
 
 def test_pgx_trains_by_self_play(tmp_path):
     pgx, _ = library("pgx")
-    train(tmp_path, "ppo", lambda: pgx.make("tic_tac_toe"), self_play=True)
-    mask = np.arange(9) == 7
-    assert rollick.load(tmp_path).act(np.zeros((3, 3, 2), bool), mask=mask)[0] == 7
+    train(tmp_path, "ppo", lambda: pgx.make("tic_tac_toe"), self_play=True, eval__episodes=4)
+    obs, mask = {"player_0": np.zeros((3, 3, 2), bool)}, {"player_0": np.arange(9) == 7}
+    assert rollick.load(tmp_path).act(obs, mask=mask)[0] == {"player_0": 7}
 
 
 def test_jaxmarls_time_limit_is_a_truncation_and_its_other_ends_are_terminations():
@@ -174,6 +183,6 @@ def test_jaxmarls_agents_each_have_a_column_and_its_wrappers_are_refused():
     from jaxmarl.wrappers.baselines import LogWrapper
 
     env = jaxmarl.make("MPE_simple_spread_v3")
-    assert len(decisions(*parts("ppo", lambda: env, envs_per_worker=2), 1)) == 2 * 3
+    assert len(decisions(*parts("ppo", lambda: env, envs_per_worker=4), 1)) == 4 * 3
     with pytest.raises(UsageError, match="without wrappers"):
         presented(LogWrapper(env), 2)
