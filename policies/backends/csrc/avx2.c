@@ -7,4 +7,5 @@
 #define TILE_VECTORS 2
 #define DOT_OUTPUTS 3
 #include "vector.h"
+#include "sets_vector.h"
 #endif

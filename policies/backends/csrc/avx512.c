@@ -12,4 +12,5 @@
 #define TILE_VECTORS 4
 #define DOT_OUTPUTS 4
 #include "vector.h"
+#include "sets_vector.h"
 #endif

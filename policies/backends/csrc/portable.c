@@ -7,3 +7,4 @@
 #define TILE_VECTORS 2
 #define DOT_OUTPUTS 2
 #include "vector.h"
+#include "sets_vector.h"
