@@ -119,3 +119,40 @@ def estimate(
     /,
 ) -> float:
     """`how` and `critic` have the fields of an `Estimator` and of a `ValueScale`."""
+
+# Some columns of a matrix: the memory from their first entry to their last, and the rows' stride.
+Strided: TypeAlias = tuple[Array, int]
+# A set encoder's layers, its prepared items, their shift, and what a backward pass needs.
+SetEncoder: TypeAlias = tuple[Arrays, Array, Array | None, Array | None]
+# The layers of the keys and the scores, the items, and each set's query.
+Scorer: TypeAlias = tuple[Arrays, Strided, Array]
+
+def prepare_items(
+    statistics: Standardizer,
+    items: Array,
+    flagged: Array | None,
+    unless_zero: bool,
+    prepared: Array,
+    /,
+) -> float: ...
+def attended_size(count: int, items: int, features: int, /) -> int: ...
+def attend(encoder: SetEncoder, whole: Array, each: Strided, threads: int, /) -> float: ...
+def attend_backward(
+    encoder: SetEncoder,
+    of_whole: Array,
+    of_each: Strided,
+    by_layers: Arrays,
+    by_shift: Array | None,
+    threads: int,
+    /,
+) -> float: ...
+def score_items(scorer: Scorer, scores: Array, threads: int, /) -> float: ...
+def score_items_backward(
+    scorer: Scorer,
+    gradient: Array,
+    by_layers: Arrays,
+    by_items: Array,
+    by_query: Array,
+    threads: int,
+    /,
+) -> float: ...

@@ -2,7 +2,7 @@
    _kernels.pyi describes them. */
 #include "arrays.h"
 
-extern PyMethodDef learning_functions[];
+extern PyMethodDef learning_functions[], set_functions[];
 
 static const InstructionSet *const SETS[] = {
 #ifdef __x86_64__
@@ -209,6 +209,7 @@ static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_kernels", NULL,
 PyMODINIT_FUNC PyInit__kernels(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddFunctions(module, learning_functions) ||
+                   PyModule_AddFunctions(module, set_functions) ||
                    PyModule_AddIntMacro(module, PANEL) || PyModule_AddIntMacro(module, ALIGNMENT) ||
                    PyModule_AddIntMacro(module, MOST_LAYERS) ||
                    PyModule_AddIntMacro(module, SOURCES_CRC)))
