@@ -11,12 +11,14 @@ from torch import Tensor, nn
 
 from policies.backends.compiled import CompiledMLP, Dense, as_array, can_compute
 from policies.backends.compiled_batch_norm import BatchNormedForward
+from policies.backends.compiled_sets import CompiledAttention, compiled_preparation, compiled_scores
 from policies.backends.cpu_mlp import FusedForward
 from policies.backends.cpu_recurrent import fused_sequence
 from policies.networks.encoders import ImageEncoder
 from policies.networks.layers import Layer
 from policies.networks.mlp import MLP
 from policies.networks.recurrent import RecurrentCore
+from policies.networks.sets import ItemMLP, SetEncoder
 
 
 def swap_in_fast_forms(module: nn.Module) -> None:
@@ -35,6 +37,14 @@ def swap_in_fast_forms(module: nn.Module) -> None:
             vars(module)["sequence"] = partial(fused_sequence, module)
         case ImageEncoder():
             module.use_kernels()
+        case SetEncoder():
+            vars(module)["forward"] = partial(compiled_preparation, module)
+            if hasattr(module, "layers"):
+                vars(module)["attend"] = CompiledAttention(module)
+        case ItemMLP() if module.scores:
+            vars(module)["score_items"] = partial(compiled_scores, module)
+            swap_in_fast_forms(module.rest)
+            swap_in_fast_forms(module.query)
         case _:
             for child in module.children():
                 swap_in_fast_forms(child)

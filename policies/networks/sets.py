@@ -72,9 +72,13 @@ class SetEncoder(nn.Module):
 
     def features(self, prepared: Tensor, context: Tensor | None) -> tuple[Tensor, Tensor]:
         """The whole set's `[N, size]`, and each item's `[N, items, ITEM_SIZE]`."""
+        return self.attend(prepared, None if self.context is None else self.context(context))
+
+    def attend(self, prepared: Tensor, shift: Tensor | None) -> tuple[Tensor, Tensor]:
+        """`features`, where `shift [N, SET_WIDTH]` is added to each item's embedding."""
         x, flags = self.embed(prepared[..., :-1]), prepared[..., -1:].detach()
-        if self.context is not None:
-            x = x + self.context(context).unsqueeze(1)
+        if shift is not None:
+            x = x + shift.unsqueeze(1)
         x = self.mix(x.relu())
         bias = ((1 - flags) * UNSEEN).transpose(1, 2).unsqueeze(1)
         for layer in self.layers:
@@ -115,15 +119,27 @@ class ItemMLP(nn.Module):
     def forward(self, x: Tensor, frozen: bool = False) -> Tensor:
         """With `frozen`, gradients reach the input but not the weights."""
         width = self.items * ITEM_SIZE
+        if not self.scores:
+            return self.rest.forward(x[:, width:], frozen)
         items, x = x.split([width, x.shape[1] - width], dim=1)
         rest = self.rest.forward(x, frozen)
-        if not self.scores:
-            return rest
-        key = self.key.forward(items.unflatten(1, (self.items, ITEM_SIZE)), frozen)
-        hidden = (key + self.query.forward(x, frozen).unsqueeze(1)).relu()
+        items = items.unflatten(1, (self.items, ITEM_SIZE))
         added = rest[:, : self.added].unflatten(1, (-1, self.scores))
-        scores = self.score.forward(hidden, frozen) + added
+        scores = self.score_items(items, self.query.forward(x, frozen), frozen) + added
         return torch.cat([scores.flatten(1), rest[:, self.added :]], dim=1)
+
+    def score_items(self, items: Tensor, query: Tensor, frozen: bool) -> Tensor:
+        tensors = *self.key.weight_and_bias(frozen), *self.score.weight_and_bias(frozen)
+        return item_scores(items, query, *tensors)
+
+
+def item_scores(items: Tensor, query: Tensor, *tensors: Tensor) -> Tensor:
+    """`[N, items, scores]` from `items [N, items, ITEM_SIZE]` and `query [N, SET_WIDTH]`.
+
+    `tensors` are the weight and bias of the keys, and those of the scores.
+    """
+    keys = nn.functional.linear(items, *tensors[:2])
+    return nn.functional.linear((keys + query.unsqueeze(1)).relu(), *tensors[2:])
 
 
 AnyMLP = MLP | CustomMLP | ItemMLP
