@@ -27,6 +27,7 @@ from rollout.envs.base import FAILURES, crashed
 STORED_PREFIX = "rollick_stored_"
 
 SUFFIXES = tuple(importlib.machinery.all_suffixes())
+STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 OUR_FOLDERS = [Path(__file__).resolve().parents[2] / name for name in ("rollick", *PACKAGES)]
 
 
@@ -270,7 +271,7 @@ def is_users(module: ModuleType) -> bool:
 
 def is_users_file(module: str, file: str) -> bool:
     ours = module.partition(".")[0] in ("rollick", *PACKAGES) or module.startswith(STORED_PREFIX)
-    return not (ours or "-packages" in file or file.startswith(sysconfig.get_path("stdlib")))
+    return not (ours or "-packages" in file or file.startswith(STANDARD_LIBRARY))
 
 
 def make_importable(modules: Mapping[str, Path]) -> None:
