@@ -4,6 +4,7 @@ import logging
 import os
 import weakref
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,6 +17,7 @@ from rollick.config.validation import given_settings
 from rollick.loading.environments import Env, find_env
 from rollick.loading.stored_run import open_to_resume
 from rollick.output import console
+from rollick.runtime.head_start import importing_for_actors
 from rollick.store import checkpoints, places
 from rollick.store import folder as run_folder
 from rollick.system.paths import Place
@@ -61,6 +63,18 @@ def train(
     checked, env = _checked(
         settings, env, algo=algo, steps=steps, workers=workers, seed=seed, out=out
     )
+    with _head_start(checked):
+        return _train(checked, env, callback, resume, trust)
+
+
+def _head_start(checked: Settings) -> AbstractContextManager[None]:
+    has_workers = checked.workers > 0 or "workers" not in checked.model_fields_set
+    return importing_for_actors(has_workers, checked.address)
+
+
+def _train(
+    checked: Settings, env: Env | None, callback: Callback | None, resume: bool, trust: bool
+) -> Result:
     if not checked.out:
         if resume:
             raise UsageError("`--resume` needs `--out`, the folder in which to look for the run.")
@@ -134,7 +148,8 @@ def _continue(
                 log.info("The run has reached `stop_return` already. Raise it to go on.")
                 return Result(place.out, {"steps": done}, "stop_return")
         plan.announce(merge(asked), checkpoint)
-        return run_plan(plan, place, checkpoint, callback, default_workers)
+        with _head_start(plan.settings):
+            return run_plan(plan, place, checkpoint, callback, default_workers)
 
 
 def build(

@@ -14,9 +14,10 @@ import click
 import rollick
 from rollick.demos.command import import_table
 from rollick.output import endings, pipes
+from rollick.runtime.head_start import importing_for_actors, server
 from rollick.sweep.command import sweep
 from rollick.system.interrupts import INTERRUPTED
-from rollick.system.process import import_torch, keep_freed_memory
+from rollick.system.process import import_quickly, import_torch, keep_freed_memory
 from rollick.system.shadowing import refuse_shadows
 
 FAILED, MISTAKE = 1, 2
@@ -127,6 +128,9 @@ def train(
     files = [Path(config).expanduser()] if config else []
     if algo and algo.lower().endswith((".yaml", ".yml")):
         files, algo = [Path(algo).expanduser(), *files], None
+    # The actors' imports take longest, so they begin before the settings are read.
+    click.get_current_context().with_resource(importing_for_actors(str(options["workers"]) != "0"))
+    import_quickly("rollick.algorithms.resolve")
     from rollick.algorithms import resolve
     from rollick.config.files import naming_lines, read_settings
     from rollick.config.nested import merge
@@ -137,7 +141,9 @@ def train(
     with naming_lines(files, given):
         checked = resolve.check(merge(*map(read_settings, files), given))
     if "workers" in checked.model_fields_set and not checked.workers:  # else only actors need it
+        server.stop()
         import_torch()
+    import_quickly("rollick.api")
     result = rollick.train(settings=checked.to_dict(given_only=True), resume=resume, trust=trust)
     click.echo(f"Run folder: {result.out}")
 

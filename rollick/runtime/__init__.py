@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from policies.errors import RunError
 from rollick.output import endings
+from rollick.runtime.head_start import server
 
 if TYPE_CHECKING:  # the command line imports this package before it needs the settings
     from rollick.config.schema import Settings
@@ -82,6 +83,7 @@ def open_runtime(settings: "Settings", default_workers: bool) -> AbstractContext
     if settings.workers == 0:
         from rollick.runtime.inline import open_inline
 
+        server.stop()
         return open_inline()
     from rollick.runtime.actors import open_actors
 

@@ -13,20 +13,12 @@ import ray
 
 from policies.errors import UsageError
 from rollick.runtime import private
+from rollick.runtime.head_start import LOCAL_ENVIRONMENT, server
+from rollick.runtime.head_start import OWN_RAY as OWN_RAY
+from rollick.system.fork_server import CLIENT
 
 log = logging.getLogger("rollick")
 
-# Set in the actors of a Ray that Rollick started, which no other job shares.
-OWN_RAY = "ROLLICK_OWN_RAY"
-LOCAL_ENVIRONMENT = {
-    OWN_RAY: "1",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # binds 127.0.0.1, on Linux too
-    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or `uv run` would upload the current folder
-    "RAY_worker_niceness": "0",  # by default actors give way to every other program
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_enable_metrics_collection": "0",
-    "RAY_enable_pipe_based_agent_to_parent_health_check": "1",
-}
 CONSTANTS = "ray._private.ray_constants"
 NODE = "ray._private.node.Node"
 POPEN = "ray._private.services.ConsolePopen"
@@ -36,6 +28,8 @@ AGENTS = "DASHBOARD_AGENT", "RUNTIME_ENV_AGENT"
 # -1 says that there is none. The last must be a port, and is called only for a runtime environment.
 AGENT_PORTS = {"METRICS_AGENT": -1, "METRICS_EXPORT": -1, "DASHBOARD_AGENT_LISTEN": -1}
 AGENT_PORTS |= {"RUNTIME_ENV_AGENT": 1}
+# A fork starts at once, and `ray.init` would wait for prestarted ones until the imports are done.
+NO_PRESTART = {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
 WAIT_FOR_EVER = "while True: __import__('time').sleep(3600)"
 
 
@@ -66,6 +60,7 @@ def connected(address: str | None, actors: int) -> Iterator[None]:
         if address == "local":
             _start_local(stack, actors)
         else:
+            server.stop()
             log.info("Joining the Ray cluster at %s.", address)
             try:
                 ray.init(address=address, logging_level=logging.ERROR)
@@ -80,11 +75,13 @@ def connected(address: str | None, actors: int) -> Iterator[None]:
 def _start_local(stack: ExitStack, actors: int) -> None:
     """Every guard is in place before Ray starts, so a name that has moved starts nothing."""
     stack.enter_context(environment(LOCAL_ENVIRONMENT))
+    if server.is_running:
+        server.start()  # again, if the user's code has set variables
     for name, replacement in _guards().items():
         stack.enter_context(private.replaced(name, replacement))
     log.info("Starting Ray on this machine, on loopback only.")
     stack.callback(ray.shutdown)
-    # Ray starts one process ahead for each CPU, so every actor finds one waiting.
+    # Without the fork server, Ray starts one process ahead for each CPU, and so for each actor.
     ray.init("local", num_cpus=actors, include_dashboard=False, logging_level=logging.ERROR)
 
 
@@ -102,6 +99,8 @@ def _guards() -> dict[str, Any]:
         # neither, they slow the start, and they outlive a killed driver by a minute.
         PYTHON_COMMAND: _command_without_agents(),
         START_RAYLET: _start_raylet_without_agents(),
+        # To choose an option of one agent, this would import all of the dashboard's libraries.
+        "ray._private.utils.get_dashboard_dependency_error": lambda: None,
     }
     if sys.platform == "linux":  # elsewhere, Ray ends its processes through our process group
         # A closing terminal and `timeout` signal the whole group, and the learner must live to
@@ -126,18 +125,26 @@ def _command_without_agents() -> Callable[..., Any]:
 
 
 def _start_raylet_without_agents() -> Callable[..., Any]:
-    """Writes the files of the agents' ports, which the raylet waits for."""
+    """Writes the files of the agents' ports, which the raylet waits for.
+
+    If the fork server runs, the raylet starts its workers through that.
+    """
     start, persist_port = private.find(START_RAYLET), private.find("ray._raylet.persist_port")
     ports = {private.find(f"ray._raylet.{k}_PORT_NAME"): port for k, port in AGENT_PORTS.items()}
     signature = inspect.signature(start)
-    if not {"session_dir", "node_id"} <= signature.parameters.keys():
-        raise private.moved(f"{START_RAYLET}(session_dir, node_id)")
+    if not {"session_dir", "node_id", "worker_path"} <= signature.parameters.keys():
+        raise private.moved(f"{START_RAYLET}(session_dir, node_id, worker_path)")
 
     def start_raylet(*args: Any, **kwargs: Any) -> Any:
-        given = signature.bind(*args, **kwargs).arguments
+        call = signature.bind(*args, **kwargs)
+        given = call.arguments
         for name, port in ports.items():
             persist_port(given["session_dir"], given["node_id"], name, port)
-        return start(*args, **kwargs)
+        if not server.is_running:
+            return start(*args, **kwargs)
+        script, given["worker_path"] = given["worker_path"], CLIENT
+        with environment(server.client_variables(script) | NO_PRESTART):
+            return start(*call.args, **call.kwargs)
 
     return start_raylet
 

@@ -52,16 +52,23 @@ def starting_patient_threads() -> Iterator[None]:
             os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
-def import_torch() -> None:
-    """Imports torch with the garbage collector off: it makes many objects and no garbage.
+def import_quickly(*modules: str) -> None:
+    """Imports with the garbage collector off, as that makes many objects and no garbage.
 
-    That saves a fifth of the import's time, counting the exit.
+    It saves a fifth of the import's time, counting the exit.
     """
-    let_threads_sleep()
     gc.disable()
-    importlib.import_module("torch")
-    gc.freeze()
-    gc.enable()
+    try:
+        for module in modules:
+            importlib.import_module(module)
+        gc.freeze()
+    finally:
+        gc.enable()
+
+
+def import_torch() -> None:
+    let_threads_sleep()
+    import_quickly("torch")
 
 
 def cores() -> int:

@@ -69,5 +69,5 @@ def test_so_is_a_module_that_is_gone(train, monkeypatch):
 
 def test_so_is_an_argument_that_is_gone(train, monkeypatch):
     monkeypatch.setattr(cluster.START_RAYLET, lambda session_dir, node: None)
-    with pytest.raises(rollick.UsageError, match=r"has no .*start_raylet\(session_dir, node_id\)"):
+    with pytest.raises(rollick.UsageError, match=r"has no .*start_raylet\(session_dir, node_id, "):
         train()
