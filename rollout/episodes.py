@@ -188,7 +188,7 @@ class EpisodeTracker:
         np.cumsum(ends, axis=0, out=places[1:])
         places = places * envs + columns
         during, last, size = places[:-1].ravel(), places[-1], int(places[-1].max()) + 1
-        returns = np.bincount(during, reward.ravel(), size)
+        returns: np.ndarray = np.bincount(during, reward.ravel(), size)
         lengths = np.bincount(during[stepped.ravel()], minlength=size)
         began = np.empty(size, np.int64)
         returns[:envs] += totals[:, 0]

@@ -185,7 +185,8 @@ class CompiledSteps:
 
     def _report(self, done: Sequence[Terms], norms: float, count: int) -> dict[str, Stats]:
         """Adds to the metrics, and returns by entry `live` and the statistics of every row."""
-        statistics, found = self.update.statistics, {}
+        statistics = self.update.statistics
+        found: dict[str, Stats] = {}
         statistics.add_sums(NO_GROUP, {"grad_norm": norms}, count)
         for key in done[0]:
             sums, by_row = sums_of([terms[key] for terms in done])

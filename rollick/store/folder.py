@@ -14,12 +14,12 @@ from typing import Any
 import filelock
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from policies.errors import RunError, UsageError
 from rollick.config.files import HEADER, config_path, to_yaml
 from rollick.store import checkpoints, pieces
 from rollick.store.msgpack_files import replacing, write_atomically
-from rollick.store.tf_records import tf_record
 from rollick.system import paths
 from rollick.system.paths import ENDING, METRICS, SUPERSEDED, Place
 
@@ -106,7 +106,7 @@ def locked(path: Path) -> Iterator[None]:
 
 def _append_event(path: Path, event: Event) -> None:
     with path.open("ab") as file:
-        file.write(tf_record(event.SerializeToString()))
+        RecordWriter(file).write(event.SerializeToString())
 
 
 class RunFolder:

@@ -111,7 +111,7 @@ def is_one_reward(value: Any) -> bool:
     return len(value) == 1 if isinstance(value, list) else np.size(value) == 1
 
 
-def finite_rewards(rewards: Sequence[Any]) -> np.ndarray:
+def finite_rewards(rewards: Sequence[Any] | np.ndarray) -> np.ndarray:
     # The norm bounds every entry, is NaN if one is, and for a few is quicker than numpy.
     are_floats = type(rewards) is list and FLOATS.issuperset(map(type, rewards))
     if are_floats and math.hypot(*rewards) <= LARGEST_FLOAT32:

@@ -17,7 +17,10 @@ from tests.helpers import ROOT, metrics
 pytestmark = pytest.mark.cluster
 KERNEL_TESTS = (
     "tests/policies/backends/test_compiled.py",
+    "tests/policies/backends/test_compiled_normalizer.py",
+    "tests/policies/backends/test_compiled_sets.py",
     "tests/learner/device/test_compiled.py",
+    "tests/learner/device/test_compiled_targets.py",
     "tests/rollout/test_compiled_inference.py",
 )
 

@@ -6,7 +6,7 @@ import sys
 # Each kind of program, by how the name of its script or module ends.
 KINDS = {
     "rollick": ("rollick",),
-    "worker": ("/workers/setup_worker.py", "/workers/default_worker.py"),
+    "worker": ("/workers/setup_worker.py", "/workers/default_worker.py", "/system/fork_server.py"),
     "ray": (
         "/bin/ray",
         "/dashboard/agent.py",
