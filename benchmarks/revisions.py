@@ -1,13 +1,14 @@
 """Runs Rollick's side of each speed workload here and at another git revision, in turns."""
 
 import compileall
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.speed_runs import run
+from benchmarks.speed_runs import Failed, run
 from benchmarks.workloads import ROOT, WORKLOADS
 
 LARGEST_LOSS = 0.05
@@ -25,13 +26,17 @@ def compare_with(revision, names, repeats):
             build = [sys.executable, "setup.py", "--quiet", "build_ext", "--inplace"]
             subprocess.run(build, cwd=other, check=True)
         compileall.compile_dir(other, quiet=2)  # as an installed package is
+        newer = _lend_environments(names, other)
         for name in names:
             workload = WORKLOADS[name]
-            file = workload.env.partition(":")[0]
-            if Path(ROOT, file).exists() and not Path(other, file).exists():
-                rows.append(f"| {name} | | has no {file} | not compared | |")
+            try:
+                here, there = _take_turns(name, [ROOT, other], repeats)
+            except Failed as failure:
+                if failure.folder == ROOT or name not in newer:
+                    raise
+                print(f"{revision} cannot run {name}: {failure}", flush=True)
+                rows.append(f"| {name} | | cannot run it | not compared | |")
                 continue
-            here, there = _take_turns(name, [ROOT, other], repeats)
             # Each ratio is of two runs in a row, so that a slow spell of the machine cancels.
             ratios = [workload.speed_ratio(*pair) for pair in zip(here, there, strict=True)]
             ratio = statistics.median(ratios)
@@ -44,6 +49,18 @@ def compare_with(revision, names, repeats):
     print(f"\n| Workload | Here | {revision} | Speed ratio | Range |\n|---|---|---|---|---|")
     print(*rows, sep="\n")
     return kept
+
+
+def _lend_environments(names, other):
+    """Copies the environments' files that `other` lacks, and returns the workloads that use them.
+
+    Those may need a feature that it lacks too.
+    """
+    files = {name: WORKLOADS[name].env.partition(":")[0] for name in names}
+    newer = [n for n, f in files.items() if Path(ROOT, f).exists() and not Path(other, f).exists()]
+    for name in newer:
+        shutil.copy(ROOT / files[name], Path(other, files[name]))
+    return newer
 
 
 def _take_turns(name, trees, repeats):

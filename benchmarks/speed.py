@@ -40,6 +40,8 @@ def chosen_sides(workload, args):
             return False
         if side.variants[0].get("precision") == "bf16" and not has_bf16:  # it would run in fp32
             return False
+        if args.rival and workload.rival and label not in ("Rollick", workload.rival):
+            return False
         return fnmatch(label, args.only or "*") and not fnmatch(label, args.without)
 
     return {label: side for label, side in workload.sides.items() if is_chosen(label, side)}
@@ -156,6 +158,7 @@ def parse_arguments():
     add("--seeds", type=int, nargs="+", default=[0, 1, 2])
     add("--extras", action="store_true", help="add the sides with bf16, intrinsic rewards and more")
     add("--rllib", action="store_true", help="add RLlib, which takes long")
+    add("--rival", action="store_true", help="run only Rollick and the usually fastest peer")
     add("--only", metavar="PATTERN", help="run only these sides, as 'Rollick*', and save nothing")
     add("--without", metavar="PATTERN", default="", help="leave out these sides, as 'SB*'")
     add("--saved", action="store_true", help="run nothing, and show the saved runs")

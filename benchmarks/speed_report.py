@@ -6,6 +6,8 @@ from statistics import median
 from benchmarks.workloads import WORKLOADS
 
 COLUMNS = "Workload", "Side", "Median (range)", "Times as fast (range)", "Start-up", "Final return"
+# A ratio does not count if our return is below the other side's by more than this share of it.
+LARGEST_SHORTFALL = 0.25
 
 
 def table(results):
@@ -66,9 +68,19 @@ def _comparison(workload, label, runs):
     pairs = zip(runs[label], runs[other], strict=True)
     ratios = [workload.speed_ratio(ours.figure, theirs.figure) for ours, theirs in pairs]
     shown = f"{_spread(ratios, '{:.2f}'.format)} x {other}"
+    if not side.beside and _learned_less(workload, runs[label], runs[other]):
+        return f"{shown}; does not count, as the return is well below that of {other}"
     if side.target is None:
         return shown
     return f"{shown}; target {side.target}{'' if median(ratios) >= side.target else ', missed'}"
+
+
+def _learned_less(workload, own, others):
+    """In a race, all sides stop at one return. A short span may end no episode."""
+    ours, theirs = (_median([run.score for run in runs]) for runs in (own, others))
+    if workload.timed or ours is None or theirs is None:
+        return False
+    return theirs - ours > LARGEST_SHORTFALL * abs(theirs)
 
 
 def _spread(values, show):
@@ -83,6 +95,11 @@ def _number(figure):
     return f"{figure:.1f}" if figure < 100 else f"{figure:,.0f}"
 
 
-def _median_of(values, pattern):
+def _median(values):
     known = [value for value in values if value is not None]
-    return pattern.format(median(known)) if known else ""
+    return median(known) if known else None
+
+
+def _median_of(values, pattern):
+    middle = _median(values)
+    return "" if middle is None else pattern.format(middle)

@@ -24,12 +24,21 @@ PEERS = ROOT / ".venv-peers"
 class Run(NamedTuple):
     """`figure` is steps a second, or the seconds to a return, infinite if it was not reached.
 
-    `score` is the mean return of the last 100 episodes. `start_up_s` includes compilation.
+    `score` is the mean return of the last 100 episodes, if any ended. `start_up_s` includes
+    compilation.
     """
 
     figure: float
     score: float | None = None
     start_up_s: float | None = None
+
+
+class Failed(SystemExit):
+    """A process that ran in `folder` failed. Unless this is caught, its errors are shown."""
+
+    def __init__(self, errors, folder):
+        super().__init__(errors)
+        self.folder = folder
 
 
 def run(workload, side, variant, seed, peers=PEERS, tree=ROOT):
@@ -67,7 +76,7 @@ def output_of(arguments, cwd=ROOT, timeout=None, **variables):
             process.communicate()
             raise
     if process.returncode:
-        sys.exit(errors)
+        raise Failed(errors, cwd)
     return output
 
 
@@ -84,11 +93,12 @@ def _run_rollick(workload, given, tree):
     last = lines[-1]
     if not workload.timed:
         last = next(line for line in lines if line["steps"] >= workload.steps)
-    score = last["return_mean"] or 0
+    score = last["return_mean"]
+    is_judged = workload.timed and last["episodes"] >= 100 and score is not None
     return {
         "marks": [(line["steps"], origin + line["time_s"]) for line in lines],
         "return": score,
-        "reached": workload.timed and last["episodes"] >= 100 and score >= workload.stop_return,
+        "reached": is_judged and score >= workload.stop_return,
     }
 
 

@@ -33,6 +33,7 @@ class Workload:
 
     With `stop_return`, the figure is the seconds from process start until the mean return of the
     last 100 episodes reaches it. A run that needs more than `cap_s` has not reached it.
+    `rival` is the side that is usually the fastest peer.
     """
 
     env: str
@@ -42,6 +43,7 @@ class Workload:
     warmup: int = 0
     stop_return: float | None = None
     cap_s: float | None = None
+    rival: str | None = None
 
     @property
     def timed(self):
@@ -80,6 +82,10 @@ def rltools(settings, threads):
     return Side("rltools_sac", [same | {"threads": n} for n in threads])
 
 
+def rejax(settings, threads=(1, 2)):
+    return Side("rejax_train", [settings | {"threads": n} for n in threads])
+
+
 def rllib(envs, settings, runners=(0, 1)):
     variants = [settings | {"runners": n, "envs": envs // max(n, 1)} for n in runners]
     return Side("rllib", variants, flag="rllib")
@@ -100,6 +106,34 @@ def sb3_replay(settings, envs):
     }
 
 
+def rejax_round(settings, envs):
+    """Our on-policy `settings` in the words of rejax."""
+    return {
+        "algo": "ppo",
+        "num_envs": envs,
+        "num_steps": settings["unroll"],
+        "num_epochs": settings["epochs"],
+        "num_minibatches": settings["batch"] // settings["minibatch"],
+        "learning_rate": settings["lr"],
+        "agent_kwargs": {"hidden_layer_sizes": settings["model.hidden"], "activation": "tanh"},
+    }
+
+
+def rejax_replay(settings, envs):
+    """Our off-policy `settings` in the words of rejax, whose DQN always has two layers of 64."""
+    sizes = {"hidden_layer_sizes": settings["model.hidden"]} if settings["algo"] == "sac" else {}
+    return sizes | {
+        "algo": settings["algo"],
+        "num_envs": envs,
+        "batch_size": settings["minibatch"],
+        "num_epochs": round(envs * settings["updates_per_step"]),
+        "fill_buffer": settings["warmup"],
+        "learning_rate": 1e-3,
+        "buffer_size": 100_000,
+        "agent_kwargs": {"activation": "relu"},
+    }
+
+
 def rllib_replay(settings):
     """Our off-policy `settings` in the words of RLlib."""
     return {
@@ -114,12 +148,15 @@ def rllib_replay(settings):
 
 
 BF16, NATIVE = {"precision": "bf16"}, {"vectorize": "native"}
+IO_CALLBACK = {"callback": "io"}
+GYMNAX = "examples/gymnax_cartpole.py:make"
 ROUND = {"unroll": 32, "batch": 2048, "lr": 1e-3, "model.hidden": [64, 64]}
 PPO = ROUND | {"algo": "ppo", "epochs": 4, "minibatch": 512}
 APPO = ROUND | {"algo": "appo", "epochs": 1, "minibatch": 2048}
 SB3_ROUND = {"algo": "PPO", "envs": 64, "n_steps": 32, "learning_rate": 1e-3}
 SB3_PPO = SB3_ROUND | {"n_epochs": 4, "batch_size": 512}
 SB3_ONE_PASS = SB3_ROUND | {"n_epochs": 1, "batch_size": 2048}
+REJAX_PPO, REJAX_ONE_PASS = rejax_round(PPO, envs=64), rejax_round(APPO, envs=64)
 RLLIB_ROUND = {"hidden": [64, 64], "activation": "tanh", "unroll": 32, "lr": 1e-3}
 RLLIB_ROUND |= {"train_batch_size_per_learner": 2048}
 RLLIB_PPO = RLLIB_ROUND | {"algo": "PPO", "num_epochs": 4, "minibatch_size": 512}
@@ -128,6 +165,7 @@ DQN = {"algo": "dqn", "model.hidden": [64, 64], "minibatch": 128, "updates_per_s
 DQN |= {"double": False, "dueling": False, "n_step": 1, "target_every": 50, "unroll": 32}
 DQN |= {"warmup": 1000}
 SB3_DQN = sb3_replay(DQN, envs=16) | {"target_update_interval": 800}
+REJAX_DQN = rejax_replay(DQN, envs=16) | {"ddqn": False, "target_update_freq": 800, "polyak": 0}
 RLLIB_DQN = rllib_replay(DQN) | {"lr": 1e-3, "double_q": False, "dueling": False}
 
 SAC = {"algo": "sac", "model.hidden": [256, 256], "minibatch": 256, "updates_per_step": 1}
@@ -146,6 +184,8 @@ BATCHED |= {"model.hidden": [64, 64]}
 RSL_RL = {"envs": COPIES, "unroll": 24}
 RSL_RL["algorithm"] = {"num_learning_epochs": 5, "num_mini_batches": 4}
 ONE_PASS = {"algo": "ppo", "unroll": 32, "epochs": 1, "minibatch": 8192, "model.hidden": [64, 64]}
+
+SETS = {"algo": "ppo", "model.sets": ["observation"], "model.pick": "observation"}
 
 LSTM = {"model.memory": "lstm", "model.memory_size": 64}
 SB3_LSTM = SB3_PPO | {"package": "sb3_contrib", "algo": "RecurrentPPO", "policy": "MlpLstmPolicy"}
@@ -195,27 +235,40 @@ WORKLOADS = {
         "CartPole-v1",
         skip=8192,
         steps=307_200,
+        rival="rejax",
         sides={
-            "Rollick": ours(64, PPO, target=4),
-            "Rollick, native": ours(64, PPO | NATIVE, [1], target=10),
+            "Rollick": ours(64, PPO, target=2.5),
+            "Rollick, native": ours(64, PPO | NATIVE, [1]),
             "Rollick, with RND": extra(ours(64, PPO | {"rewards.rnd": {}}, [1], 0.5), "Rollick"),
             "Rollick, with curiosity": extra(
                 ours(64, PPO | {"rewards.curiosity": {}}, [1], 0.5), "Rollick"
             ),
             "SB3": sb3(SB3_PPO),
             "SBX": sbx(SB3_PPO),
+            "rejax": rejax(REJAX_PPO),
+            "rejax, io_callback": extra(rejax(REJAX_PPO | IO_CALLBACK)),
             "RLlib": rllib(64, RLLIB_PPO),
         },
+    ),
+    "ppo-gymnax": Workload(
+        GYMNAX,
+        skip=32_768,
+        steps=933_888,
+        rival="rejax",
+        sides={"Rollick": ours(64, PPO, target=2), "rejax": rejax(REJAX_PPO)},
     ),
     "async": Workload(
         "CartPole-v1",
         skip=8192,
         steps=368_640,
+        rival="rejax",
         sides={
-            "Rollick": ours(64, APPO, target=2.7),
+            "Rollick": ours(64, APPO, target=2.3),
             "Rollick, native": ours(64, APPO | NATIVE, [1]),
             "SB3": sb3(SB3_ONE_PASS),
             "SBX": sbx(SB3_ONE_PASS),
+            "rejax": rejax(REJAX_ONE_PASS),
+            "rejax, io_callback": extra(rejax(REJAX_ONE_PASS | IO_CALLBACK)),
             "RLlib": rllib(64, RLLIB_ROUND | {"algo": "APPO"}, runners=[1]),
         },
     ),
@@ -224,22 +277,35 @@ WORKLOADS = {
         warmup=DQN["warmup"],
         skip=4096,
         steps=122_880,
+        rival="rejax",
         sides={
-            "Rollick": ours(16, DQN, [1], target=4),
+            "Rollick": ours(16, DQN, target=3),
             "SB3": sb3(SB3_DQN),
             "SBX": sbx(SB3_DQN),
+            "rejax": rejax(REJAX_DQN),
+            "rejax, io_callback": extra(rejax(REJAX_DQN | IO_CALLBACK)),
             "RLlib": rllib(16, RLLIB_DQN, runners=[0]),
         },
+    ),
+    "dqn-gymnax": Workload(
+        GYMNAX,
+        warmup=DQN["warmup"],
+        skip=32_768,
+        steps=933_888,
+        rival="rejax",
+        sides={"Rollick": ours(16, DQN, target=1.2), "rejax": rejax(REJAX_DQN)},
     ),
     "sac-small": Workload(
         "Pendulum-v1",
         warmup=SMALL_SAC["warmup"],
         skip=512,
         steps=9728,
+        rival="RLtools",
         sides={
-            "Rollick": ours(1, SMALL_SAC, [1], target=1),
+            "Rollick": ours(1, SMALL_SAC, [1], target=1.4),
             "SB3": extra(sb3(sb3_replay(SMALL_SAC, envs=1), threads=[1])),
             "SBX": sbx(sb3_replay(SMALL_SAC, envs=1)),
+            "rejax": rejax(rejax_replay(SMALL_SAC, envs=1)),
             # On two threads its speed is erratic, and in most runs a third lower.
             "RLtools": rltools(SMALL_SAC, threads=[1]),
         },
@@ -249,11 +315,13 @@ WORKLOADS = {
         warmup=LARGE_SAC["warmup"],
         skip=320,
         steps=1216,
+        rival="rejax",
         sides={
             "Rollick": ours(1, LARGE_SAC, [1], target=1.6),
             "Rollick, bf16": extra(ours(1, LARGE_SAC | BF16, [1], target=2)),
             "SB3": sb3(sb3_replay(LARGE_SAC, envs=1)),
             "SBX": sbx(sb3_replay(LARGE_SAC, envs=1), threads=[2]),
+            "rejax": rejax(rejax_replay(LARGE_SAC, envs=1)),
             "RLtools": rltools(LARGE_SAC, threads=[1, 2]),
             "RLlib": rllib(1, rllib_replay(LARGE_SAC), runners=[0]),
         },
@@ -262,6 +330,7 @@ WORKLOADS = {
         "ALE/Pong-v5",
         skip=1024,
         steps=5120,
+        rival="SB3",
         sides={
             "Rollick": ours(16, PONG, target=2),
             "Rollick, native": extra(ours(16, PONG | NATIVE, [1], target=2)),
@@ -273,6 +342,7 @@ WORKLOADS = {
         "benchmarks/point_masses.py:PointMasses",
         skip=2 * ROWS,
         steps=30 * ROWS,
+        rival="rsl_rl",
         sides={
             "Rollick": ours(COPIES, BATCHED, [1], target=3),
             "Rollick, workers 0": ours(COPIES, BATCHED, [0], target=3),
@@ -284,6 +354,12 @@ WORKLOADS = {
         skip=2**19,
         steps=2**23,
         sides={"Rollick, native": ours(COPIES, ONE_PASS | NATIVE)},
+    ),
+    "sets": Workload(
+        "benchmarks/offers.py:Offers",
+        skip=4096,
+        steps=20_480,
+        sides={"Rollick": ours(64, SETS, [1])},
     ),
     "lstm": Workload(
         "CartPole-v1",
