@@ -67,6 +67,7 @@ class OnPolicyConfig(Protocol):
     normalize_advantages: bool
     normalize_rewards: bool
     center_values: bool
+    popart: bool
     target_kl: float | None
     lr_schedule: Schedule
 
@@ -219,7 +220,8 @@ class OnPolicyUpdate(Update):
             advantage = gae(reward, discount, value, counts, lam)
             target = value[:-1] + advantage
         if adapt and settings.normalize_rewards:
-            critic.observe(as_samples(target), live.flatten())
+            observe = critic.observe if settings.popart else critic.returns.update
+            observe(as_samples(target), live.flatten())
         target, value = critic.returns.forward(target), critic.returns.forward(value[:-1])
         if adapt:
             explained = _explained_variance(value[..., 0], target[..., 0], live)

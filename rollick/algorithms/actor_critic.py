@@ -83,12 +83,15 @@ MAPPO = replace(
     ),
 )
 
+# Under PopArt only gradient steps raise the values. With few of them the values lag behind rising
+# returns, and the critic makes up the gap with false slopes, which the policy then follows.
+_FEW_STEPS = {"popart": False}
 APPO = replace(
     PPO,
     update=partial(_update, vtrace=True),
     rounds=False,
     defaults=Defaults(
-        always={"envs": 64, "unroll": 32, "epochs": 2, "minibatch": 256, "lr": 2e-3},
+        always=_FEW_STEPS | {"envs": 64, "unroll": 32, "epochs": 2, "minibatch": 256, "lr": 2e-3},
         continuous={"epochs": 4, "lr": 1e-3, "entropy_weight": 0.0},
         memory={"minibatch": 512},
         pixels=_PIXELS | {"minibatch": 256, "epochs": 1, "clip": 0.1},
@@ -97,7 +100,7 @@ APPO = replace(
 
 # Standardised advantages magnify noise once a task is solved, and under lag the policy collapses.
 _ONE_STEP = {"envs": 32, "unroll": 16, "clip": None, "minibatch": 2**24, "lr": 2e-3}
-_ONE_STEP |= {"normalize_advantages": False}
+_ONE_STEP |= _FEW_STEPS | {"normalize_advantages": False}
 IMPALA = replace(APPO, defaults=Defaults(always=_ONE_STEP, pixels=_PIXELS))
 A2C = replace(PPO, defaults=Defaults(always=_ONE_STEP | {"lam": 1.0}, pixels=_PIXELS))
 A3C = replace(A2C, rounds=False, one_rollout=True)

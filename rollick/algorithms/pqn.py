@@ -22,7 +22,10 @@ class PqnSettings(EpsilonSettings, OnPolicySettings):
 
     def unused(self, env_spec: EnvSpec) -> Iterator[Unused]:
         yield from super().unused(env_spec)
-        yield "value_clip value_weight normalize_advantages center_values", "without a critic"
+        yield (
+            "value_clip value_weight normalize_advantages center_values popart",
+            "without a critic",
+        )
 
 
 def _update(context: "Context", settings: PqnSettings) -> "Update":

@@ -10,6 +10,7 @@ from rollick.config.nested import merge
 BEHAVIOUR = [
     ("normalize_rewards", ("dqn", "apex", "r2d2", "iql", "vdn", "qmix", "sac"), False),
     ("her", ("dqn", "apex", "r2d2", "iql", "vdn", "qmix", "sac"), False),
+    ("popart", ("appo", "impala", "a2c", "a3c"), True),
     ("prior_steps", ("cql", "offline_iql"), None),
 ]
 # Before version 3 this default of `eval.longest` was stored, and it was not the user's limit.

@@ -279,6 +279,9 @@ class OnPolicySettings(RewardedSettings):
     center_values: bool = False
     """Shift the critic's values so that each batch's mean error is 0. It helps where short episodes
     end at a time limit."""
+    popart: bool = True
+    """When the running statistics of returns move, convert the critic so that its values stay the
+    same (PopArt). Without it they move too, which helps a critic that gets few gradient steps."""
     target_kl: Maybe[Positive] = None
     """A batch's remaining epochs are skipped once an epoch's mean `approx_kl` is above this
     value."""
@@ -290,6 +293,8 @@ class OnPolicySettings(RewardedSettings):
         yield from super().unused(env_spec)
         if not any(spec.continuous for spec in env_spec.groups.values()):
             yield "std_start", "without continuous actions"
+        if not self.normalize_rewards:
+            yield "popart", "without `normalize_rewards`"
 
 
 class OffPolicySettings(RewardedSettings):

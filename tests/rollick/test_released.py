@@ -93,6 +93,11 @@ def test_a_setting_that_a_stored_run_lacks_takes_the_released_behaviour(run, nor
     assert not caplog.text
 
 
+@pytest.mark.parametrize("name", [f"{algo}-sample" for algo in ("appo", "impala", "a2c", "a3c")])
+def test_a_stored_run_keeps_popart(run):
+    assert open_to_resume(run, None, {}, trust=True)[0].popart
+
+
 @pytest.mark.parametrize("name", ["memory", "streams", "self-play", "images", "board", "sets"])
 def test_a_stored_run_gives_the_values_and_logits_that_it_did(name, run):
     agent = rollick.load(run)

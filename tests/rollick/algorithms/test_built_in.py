@@ -6,6 +6,7 @@ from itertools import product
 import gymnasium
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
 
 import rollick
@@ -89,6 +90,16 @@ def test_a_centred_critic_finds_a_far_level_at_once(tmp_path):
     settings = {"gamma": 0.99, "center_values": True, "lr": 1e-4, "unroll": 100}
     train(tmp_path, "ppo", partial(Counter, 1, "truncated", blind=True), 50, **settings)
     assert rollick.load(tmp_path).value(np.zeros(1)) == pytest.approx(100, rel=0.02)
+
+
+@pytest.mark.parametrize(("popart", "expected"), [(True, 1), (False, 1.25)])
+def test_without_popart_values_follow_the_mean_of_the_returns(popart, expected):
+    """The first batch's targets are 1, and the second's 1 + 0.5 x 1. No weight is learned."""
+    env = partial(Counter, 1, "truncated", blind=True)
+    worker, learner = parts("ppo", env, gamma=0.5, lr=1e-12, popart=popart)
+    rounds(worker, learner, 2)
+    (critic,) = learner.model.critics.values()
+    assert critic.in_reward_units(torch.zeros(1, 1)).item() == pytest.approx(expected, abs=1e-4)
 
 
 def test_continuous_actions_start_with_the_deviation_asked_for():
