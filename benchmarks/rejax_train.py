@@ -8,10 +8,6 @@ import time
 
 import jax
 import numpy as np
-import rejax
-from rejax.buffers import ReplayBuffer
-
-from benchmarks.rejax_envs import CompiledEnvs, PythonEnvs, Scored
 
 # Steps of each environment between two marks. Those steps and their updates are one program.
 MARK_EVERY = 64
@@ -24,6 +20,9 @@ def draw(buffer, count, key):
 
 
 def create(algo, envs, settings):
+    import rejax
+    from rejax.buffers import ReplayBuffer
+
     class Algorithm(rejax.get_algo(algo)):
         vmap_reset, vmap_step = staticmethod(envs.reset), staticmethod(envs.step)
 
@@ -38,8 +37,10 @@ def create(algo, envs, settings):
 
 
 def main(algo, env, steps, seed, threads, num_envs, callback="buffer", **settings):
-    # JAX starts a thread for each core that the process may use.
+    # JAX starts a thread for each core that the process may use, as soon as rejax is imported.
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])
+    from benchmarks.rejax_envs import CompiledEnvs, PythonEnvs, Scored
+
     envs = CompiledEnvs(env) if ".py:" in env else PythonEnvs(env, num_envs, seed, callback)
     settings |= {"num_envs": num_envs, "total_timesteps": steps}
     trainer = create(algo, Scored(envs, MARK_EVERY), settings)
