@@ -66,11 +66,11 @@ learn-quick: .venv/.all
 results: .venv/.all
 	set -f; $(BIN)/python -m benchmarks.published $(ROWS)
 
-bench: .venv/.all .venv-peers/.peers
+bench: .venv/.all .venv-peers/.peers .venv-peers/gymnax-packages
 	.ci/isolated $(BIN)/python -m benchmarks.speed $(WORKLOADS)
 	$(if $(WORKLOADS),,$(BIN)/python -m benchmarks.growth && $(BIN)/python -m benchmarks.scale)
 
-bench-against: .venv/.all
+bench-against: .venv/.all .venv-peers/gymnax-packages
 	$(BIN)/python -m benchmarks.speed --against '$(REVISION)' $(WORKLOADS)
 
 bench-offline: .venv/.all .venv-peers/d3rlpy

@@ -85,7 +85,8 @@ def _run_rollick(workload, given, tree):
     # themselves. The run goes on past the span to keep those out of it.
     given = given | {"steps": given["steps"] + workload.skip}
     with tempfile.TemporaryDirectory() as out:
-        output_of(train_command(given, out), tree, workload.cap_s, PYTHONPATH=str(tree))
+        path = os.pathsep.join(map(str, [tree, PEERS / "gymnax-packages"]))
+        output_of(train_command(given, out), tree, workload.cap_s, PYTHONPATH=path)
         metrics = Path(out, "metrics.jsonl")
         lines = [json.loads(line) for line in metrics.read_text().splitlines()]
         # The file last changed with its last line, which ties the run's clock to the time of day.

@@ -220,7 +220,7 @@ class OnPolicyUpdate(Update):
             advantage = gae(reward, discount, value, counts, lam)
             target = value[:-1] + advantage
         if adapt and settings.normalize_rewards:
-            observe = critic.observe if settings.popart else critic.returns.update
+            observe = critic.observe if settings.popart else critic.returns.pool
             observe(as_samples(target), live.flatten())
         target, value = critic.returns.forward(target), critic.returns.forward(value[:-1])
         if adapt:

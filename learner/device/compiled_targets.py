@@ -72,7 +72,7 @@ class RolloutTargets:
         advantage, target = empty(*shape), empty(*shape, 1)
         switches = settings.normalize_rewards, settings.center_values, settings.normalize_advantages
         scale = self._scales[group].arrays(), self._returns[group](), *critic.arrays()[-2:]
-        how = settings.lam, update.vtrace, *switches
+        how = settings.lam, update.vtrace, *switches, settings.popart
         explained = compiled.kernels.estimate(outcome, how, scale, ratio, value, advantage, target)
         update.statistics.add_sums(group, {"explained_variance": explained}, 1)
         return Samples(

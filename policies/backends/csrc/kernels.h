@@ -324,7 +324,7 @@ typedef struct {
 
 typedef struct {
     float lam;
-    bool vtrace, normalize_rewards, center_values, normalize_advantages;
+    bool vtrace, normalize_rewards, center_values, normalize_advantages, popart;
 } Estimator;
 
 void n_step(const Outcome *outcome, float unit, float *total, float *discount, int64_t *end);

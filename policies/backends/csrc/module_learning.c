@@ -259,12 +259,11 @@ static PyObject *py_log_probs(PyObject *module, PyObject *args) {
 
 static PyObject *py_estimate(PyObject *module, PyObject *args) {
     PyObject *rows, *rewards, *returns, *weight, *bias, *ratio, *value, *advantage, *target;
-    int vtrace, normalize_rewards, center_values, normalize_advantages;
+    int vtrace, scales, centers, standardizes, popart;
     float lam;
-    PARSE("O(fpppp)(OOOO)OOOO", &rows, &lam, &vtrace, &normalize_rewards, &center_values,
-          &normalize_advantages, &rewards, &returns, &weight, &bias, &ratio, &value, &advantage,
-          &target);
-    Estimator how = {lam, vtrace, normalize_rewards, center_values, normalize_advantages};
+    PARSE("O(fppppp)(OOOO)OOOO", &rows, &lam, &vtrace, &scales, &centers, &standardizes, &popart,
+          &rewards, &returns, &weight, &bias, &ratio, &value, &advantage, &target);
+    Estimator how = {lam, vtrace, scales, centers, standardizes, popart};
     Outcome outcome = outcome_of(rows);
     ValueScale critic = {reward_scale_of(rewards), moments_of(returns, 1)};
     Size outputs, size = outcome.steps * outcome.columns;

@@ -107,15 +107,15 @@ static void trace(const Outcome *outcome, float unit, float lam, const float *ra
     for (Size at = 0; at < size; at++) target[at] += value[at];
 }
 
-/* `StateValue.observe` */
+/* `StateValue.observe`, or without `popart` only its statistics */
 static void observe_returns(const ValueScale *critic, const float *target, const bool *live,
-                            Size size) {
+                            Size size, bool popart) {
     const Moments *returns = &critic->returns;
     float scale = *returns->scale, bias = *critic->bias / scale + *returns->center;
     bool fitted = *returns->count > 1;
     double work[2];
     pool_moments(returns, target, live, size, work);
-    if (!fitted) return;
+    if (!(fitted && popart)) return;
     for (Size k = 0; k < critic->inputs; k++) critic->weight[k] *= *returns->scale / scale;
     *critic->bias = (bias - *returns->center) * *returns->scale;
 }
@@ -156,7 +156,7 @@ double estimate(const Outcome *outcome, const Estimator *how, const ValueScale *
         for (Size at = 0; at < all; at++) value[at] += level;
     }
     trace(outcome, unit, how->lam, how->vtrace ? ratio : NULL, value, advantage, target);
-    if (how->normalize_rewards) observe_returns(critic, target, live, size);
+    if (how->normalize_rewards) observe_returns(critic, target, live, size, how->popart);
 
     scale = *returns->scale, center = *returns->center;
     for (Size at = 0; at < size; at++) {
