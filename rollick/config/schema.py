@@ -95,8 +95,8 @@ class Settings(EnvSettings):
     """On a GPU, replay the gradient step as a CUDA graph, if that agrees with the plain step. With
     `backend` torch it is off by default."""
     threads: Maybe[Annotated[Whole, Field(ge=1, le=1024)]] = None
-    """Number of CPU threads of the learner. By default it is one for a small network and
-    minibatch, and otherwise the number of idle cores."""
+    """Number of CPU threads of the learner. By default it is one where a small network
+    learns little from each step, and otherwise the number of idle cores."""
     lr: Positive = 1e-3
     """Adam's learning rate at the start of training."""
     lr_final: Proportion = 0.0

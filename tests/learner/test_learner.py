@@ -125,13 +125,13 @@ def test_the_normaliser_counts_each_step_once_and_travels_with_the_weights():
 
 def test_without_overlap_each_update_begins_at_the_policy_that_acted(monkeypatch):
     worker, learner = parts("ppo", "CartPole-v1", overlap=False, lr=0.02)
-    with_targets, found = learner.update.with_targets, []
+    learn_epochs, found = learner.update.learn_epochs, []
 
-    def watched(rows, adapt):
-        found.append(with_targets(rows, adapt))
-        return found[-1]
+    def watched(batch, epochs):
+        found.append(batch)
+        return learn_epochs(batch, epochs)
 
-    monkeypatch.setattr(learner.update, "with_targets", watched)
+    monkeypatch.setattr(learner.update, "learn_epochs", watched)
     for _ in range(4):
         batch = only(rounds(worker, learner, 1))
         ratio = np.exp(found[-1]["group_0"].log_prob.numpy() - batch.log_prob)

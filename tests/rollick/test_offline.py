@@ -140,7 +140,7 @@ def test_beside_a_replay_data_is_half_of_each_minibatch(algo, tmp_path, monkeypa
     data = str(tmp_path / "data")
     with rollick.DemoWriter(data, Counter) as writer:
         writer.add_episode([[-1]] * 99, [0] * 99, [1] * 99)
-    worker, learner = parts(algo, Counter, data=data, minibatch=32)
+    worker, learner = parts(algo, Counter, data=data, minibatch=32, backend="torch")
     learn_each, shares = learner.update.learn_each, []
 
     def watched(stack):

@@ -156,8 +156,7 @@ def test_stacked_frames_are_stored_once_and_come_back_whole(algo, unroll, paddin
 
 
 def test_a_million_atari_steps_take_under_8_gb(monkeypatch):
-    monkeypatch.setattr(
-        "learner.replay.buffer._refuse_too_large", lambda *_: None
-    )  # none is written
+    # None of it is written to, so it need not fit this machine.
+    monkeypatch.setattr("learner.replay.buffer.refuse_too_large", lambda *_: None)
     _, learner = rollick.build("dqn", "ALE/Pong-v5", {"replay_size": 10**6, "envs_per_worker": 1})
     assert 84 * 84 * 10**6 < learner.update.replay.nbytes < 8e9

@@ -1,6 +1,6 @@
 """Reward signals, and the streams that carry them to each algorithm."""
 
-from functools import partial
+from functools import cache, partial
 
 import gymnasium
 import numpy as np
@@ -51,12 +51,23 @@ def steps_of(learner, rollout):
     return learner.streams._steps(group, batch)
 
 
+@pytest.fixture(scope="module")
+def shown(tmp_path_factory):
+    """Gives an environment with its demonstrations, which are recorded once."""
+
+    @cache
+    def of(agents, action):
+        env = partial(agents, action, "info", "nested")
+        return env, demonstrate(tmp_path_factory.mktemp("shown"), env)
+
+    return of
+
+
 @pytest.mark.parametrize(("agents", "memory"), [(Strict, "none"), (Crowd, "gru")])
 @pytest.mark.parametrize("algo", DISTINCT)
-def test_every_algorithm_takes_every_stream_and_cloning(algo, agents, memory, tmp_path):
+def test_every_algorithm_takes_every_stream_and_cloning(algo, agents, memory, shown, tmp_path):
     action = "branches" if "continuous" in algorithms.ALGORITHMS[algo].refuses else "hybrid"
-    env = partial(agents, action, "info", "nested")
-    demos = demonstrate(tmp_path, env)
+    env, demos = shown(agents, action)
     settings = {"rewards": every_stream(demos), "bc.demos": demos, "model.memory": memory}
     last = train(tmp_path / "run", algo, env, steps=60, **settings).metrics
     losses = "curiosity_inverse", "curiosity_forward", "rnd_prediction", "gail_discriminator", "bc"
