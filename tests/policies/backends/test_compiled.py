@@ -172,7 +172,7 @@ def image_encoder(channels, height, width, **fields):
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.float32])
 def test_a_cnn_and_its_gradients(shape, dtype):
     encoder, images = image_encoder(*shape[1:]), (torch.rand(shape) * 256).to(dtype)
-    assert "CompiledMLP" in encoder.encode(images).grad_fn.next_functions[0][0].name()
+    assert "CompiledMLP" in type(encoder.encode(images).grad_fn.next_functions[0][0]).__name__
     found = with_gradients(encoder.encode, images, encoder.parameters())
     plain = with_gradients(lambda x: encoder.features(encoder(x)), images, encoder.parameters())
     assert_near(found, plain)
