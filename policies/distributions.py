@@ -1,18 +1,14 @@
 """The maths of an action's continuous part: a Gaussian, which may be squashed."""
 
 import math
-from typing import TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 HALF_LOG_TAU = 0.5 * math.log(2 * math.pi)
 
-Array = TypeVar("Array", Tensor, np.ndarray)
 
-
-def gaussian_log_prob(noise: Array, log_std: Array) -> Array:
+def gaussian_log_prob(noise: Tensor, log_std: Tensor) -> Tensor:
     """The log-density of the point `noise` deviations from the mean, for each dimension."""
     return -0.5 * noise**2 - (log_std + HALF_LOG_TAU)
 

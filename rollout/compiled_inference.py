@@ -53,8 +53,15 @@ class Chooser:
         rows, (branches, widest) = len(epsilon), policy.branches.shapes[0]
         self._shapes, self._has_log_prob = (rows, dims, branches), rule == SAMPLE
         self._draw = noise.array
-        self._by_row: Any = ("normal", (rows, dims)) if samples else ("uniform", epsilon.shape)
-        self._by_choice: Any = "gumbel" if samples else "uniform", (widest, rows, branches)
+        # The kind and the shape of the noise for each row, and of that for each choice.
+        self._by_row: Any = None
+        self._by_choice: Any = None
+        if not samples:
+            self._by_row = "uniform", epsilon.shape
+        elif dims:
+            self._by_row = "normal", (rows, dims)
+        if branches:
+            self._by_choice = "gumbel" if samples else "uniform", (widest, rows, branches)
 
         parts = policy.spec.inputs
         is_vector = all(part.kind == "vector" and not part.wide for part in parts)
@@ -102,5 +109,5 @@ class Chooser:
         return choose
 
     def _noise(self) -> tuple[np.ndarray | None, np.ndarray | None]:
-        by_row = self._draw(*self._by_row) if self._by_row[1][1] else None
-        return by_row, self._draw(*self._by_choice) if self._shapes[2] else None
+        by_row = self._draw(*self._by_row) if self._by_row else None
+        return by_row, self._draw(*self._by_choice) if self._by_choice else None

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Sequence
 from itertools import compress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -70,14 +70,6 @@ def empty(*shape: int) -> np.ndarray:
     return np.empty(shape, np.float32)
 
 
-class Pass(NamedTuple):
-    """A forward pass's `output`, and what the backward pass needs of it."""
-
-    output: np.ndarray
-    layers: tuple[np.ndarray, ...]
-    saved: np.ndarray
-
-
 class Views:
     """The memory of `tensors`, as arrays."""
 
@@ -114,20 +106,12 @@ class Dense:
         kernels.forward(self.arrays(), self.is_tanh, x, output, None, torch.get_num_threads())
         return output
 
-    def forward(self, x: np.ndarray) -> Pass:
-        layers, output = self.arrays(), empty(len(x), self.outputs)
+    def forward(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The output, and what the backward pass needs of the activations."""
+        output = empty(len(x), self.outputs)
         saved = empty(-(-len(x) // kernels.PANEL) * self._slot + kernels.ALIGNMENT)
-        kernels.forward(layers, self.is_tanh, x, output, saved, torch.get_num_threads())
-        return Pass(output, layers, saved)
-
-    def backward(
-        self, done: Pass, by_output: np.ndarray, into: tuple[np.ndarray, ...] | None, to_input: bool
-    ) -> Any:
-        """Writes the layers' gradients `into` arrays. With `to_input` it returns the input's."""
-        by_input = empty(len(by_output), self.inputs) if to_input else None
-        threads = torch.get_num_threads()
-        kernels.backward(done.layers, self.is_tanh, done.saved, by_output, into, by_input, threads)
-        return by_input
+        kernels.forward(self.arrays(), self.is_tanh, x, output, saved, torch.get_num_threads())
+        return output, saved
 
 
 class CompiledMLP(torch.autograd.Function):
@@ -136,8 +120,8 @@ class CompiledMLP(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, dense: Dense, *tensors: Tensor) -> Tensor:
         """`tensors` are those of `dense`, or detached ones."""
-        output, ctx.layers, saved = dense.forward(as_array(x))
-        ctx.dense = dense
+        output, saved = dense.forward(as_array(x))
+        ctx.dense, ctx.layers = dense, dense.arrays()
         ctx.save_for_backward(torch.from_numpy(saved), x, *tensors)
         return torch.from_numpy(output)
 
@@ -149,8 +133,11 @@ class CompiledMLP(torch.autograd.Function):
             output = plain_mlp(x, dense.activation, *tensors)
             return second_derivative(output, x, tensors, needed, grad)
         into = tuple(map(np.empty_like, ctx.layers)) if any(needed[2:]) else None
-        done = Pass(empty(0), ctx.layers, saved.numpy())
-        by_input = dense.backward(done, as_array(grad), into, needed[0])
+        by_input = empty(len(grad), dense.inputs) if needed[0] else None
+        threads = torch.get_num_threads()
+        kernels.backward(
+            ctx.layers, dense.is_tanh, saved.numpy(), as_array(grad), into, by_input, threads
+        )
         found = by_input, None, *(into or [None] * len(dense.tensors))
         return tuple(None if array is None else torch.from_numpy(array) for array in found)
 

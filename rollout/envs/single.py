@@ -75,9 +75,9 @@ class SingleAgentEnvs:
     def go_on_from(self, time_step: TimeStep) -> None:
         """It knows which episodes have ended."""
 
-    def _step_each(self, action: tuple[Any, ...]) -> "_Rows":
+    def _step_each(self, actions: tuple[Any, ...]) -> "_Rows":
         spec, watchdog, array_type, shape = self.spec, self.pool.watchdog, np.ndarray, self._shape
-        masked, chosen = bool(spec.mask), spec.decode(action[0], action[1])
+        masked, chosen = bool(spec.mask), spec.decode(actions[0], actions[1])
         rows, ended = _Rows(len(chosen), self.all_legal), self._last.ended
         observations, rewards, kept = rows.observations, rows.rewards, self.info
         for index, env, action in zip(count(), self.pool.envs, chosen):
