@@ -14,7 +14,7 @@ REPORT ?= results/gpu.md
 GPU_PYTHON := $(if $(wildcard .venv),$(BIN)/python,$(PYTHON))
 OLDEST ?= .venv-oldest
 BUILT_FROM := pyproject.toml constraints.txt setup.py $(wildcard policies/backends/csrc/*)
-EVERYTHING := '.[atari,cluster,jax,minari,mlflow,mujoco,onnx,storage,sweep,tables,view,wandb,envs,dev]'
+EVERYTHING := '.[atari,cluster,jax,minari,mlflow,mujoco,onnx,storage,sweep,tables,unity,view,wandb,envs,dev]'
 
 .PHONY: install train test test-local lint test-cluster test-envpool test-gymnax test-gpu test-oldest
 .PHONY: learn learn-quick results bench bench-against bench-offline bench-gpu soak docs
