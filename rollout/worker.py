@@ -2,8 +2,8 @@
 
 import logging
 import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial, reduce
 from typing import Any
 
@@ -23,8 +23,8 @@ from rollout.envs.base import Envs, MakeEnv
 from rollout.envs.batched import BatchedEnvs
 from rollout.envs.pool import Call, Pool, Slot
 from rollout.episodes import Episode, EpisodeTracker, RolloutStats
-from rollout.evaluate import MOST_COPIES, play_against, play_if_ending
-from rollout.evaluation_worker import PolicyHolder
+from rollout.evaluate import MOST_COPIES, play_against
+from rollout.evaluation_worker import EvaluationWorker
 from rollout.gathering import Gatherer
 from rollout.hidden_information import GameWatch
 from rollout.inference import Exploring, PolicyRunner, ladder_places
@@ -33,8 +33,11 @@ from rollout.process_state import ProcessState
 from rollout.rows import Rows
 from rollout.sampling_trial import EPISODES_PER_COPY, MOST_EPISODES, Trial, sampling_wins
 
+PLAYS_IN_TRAINING = "Evaluation plays in the training environment, whose episode is then cut short."
+CLOSES_TRAINING = "Evaluation cannot open a copy beside training's, so those are closed for it."
 
-class Worker(PolicyHolder):
+
+class Worker(EvaluationWorker):
     """Public: `collect` and `close`. `make_vector(count)` gives a native vector environment."""
 
     def __init__(
@@ -181,50 +184,28 @@ class Worker(PolicyHolder):
         rollouts, stats = zip(*(self.collect(weights, rank) for _ in range(count)), strict=True)
         return list(rollouts), reduce(RolloutStats.then, stats)
 
-    def evaluate(
-        self,
-        weights: Weights,
-        episodes: int,
-        seed: int,
-        longest: int | None,
-        make_env: MakeEnv | None = None,
-        envs: int | None = None,
-        greedy: bool = True,
-    ) -> list[Episode]:
-        """In a game, against the opponents that are for evaluation. If an episode does not end,
-        there are none.
-
-        It plays in up to `envs` new copies. Where only one copy may exist, or no other can be made,
-        it plays in training's own, or for another `make_env` closes those first.
+    @contextmanager
+    def copies_to_play(
+        self, make_env: MakeEnv | None, envs: int | None, seed: int
+    ) -> Iterator[tuple[Pool, int]]:
+        """New copies, beside training's. Where only one may exist, or no other can be made, it
+        lends training's own, or for another `make_env` closes those first.
         """
-        self.load(weights)
-
-        def play(pool: Pool, copies: int) -> list[Episode]:
-            match = self.evaluator(
-                pool, greedy, episodes=episodes, seed=seed, longest=longest, envs=copies
-            )
-            return play_if_ending(match, self.opposition)
-
         with self.process, ProcessState(seed), self.watchdog.watching():
             with self.pool.beside(make_env or self.make_env, MOST_COPIES, seed) as beside:
                 if self._opens(beside, seed, asked=bool(make_env or envs)):
-                    return play(beside, envs or 1)
+                    yield beside, envs or 1
+                    return
             self.gatherer.cut()
-            message = (
-                "Evaluation plays in the training environment, whose episode is then cut short."
-            )
-            if make_env:
-                message = (
-                    "Evaluation cannot open a copy beside training's, so those are closed for it."
-                )
-            self.notices.append((logging.INFO, message))
             if not make_env:
-                return play(self.pool, 1)
+                self.notices.append((logging.INFO, PLAYS_IN_TRAINING))
+                yield self.pool, 1
+                return
+            self.notices.append((logging.INFO, CLOSES_TRAINING))
             self.pool.close()
             with self.pool.beside(make_env, MOST_COPIES, seed) as alone:
-                played = play(alone, envs or 1)
+                yield alone, envs or 1
             self.gatherer.reset()
-            return played
 
     def try_sampling(
         self, weights: Weights, trial: Trial, envs: int, last: bool, may_cut: bool
@@ -296,6 +277,6 @@ class Worker(PolicyHolder):
         self.exploration = exploration
 
     def close(self) -> None:
-        self.watchdog.close()
+        super().close()
         with self.process:
             self.pool.close()
