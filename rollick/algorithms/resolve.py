@@ -105,13 +105,17 @@ def check_for_env(given: Mapping[str, Any]) -> EnvSettings:
     return validate(EnvSettings, {key: given[key] for key in given if key not in of_training})
 
 
-def resolve(checked: Settings, env_spec: EnvSpec, atari: bool = False) -> Settings:
-    """Fills in every setting that the user left out."""
+def resolve(checked: Settings, env_spec: EnvSpec, *, atari: bool, is_vector: bool) -> Settings:
+    """Fills in every setting that the user left out. `is_vector` says that one call can step all
+    copies of the environment, so that a second worker would only add its calls to Ray.
+    """
     algorithm, given = find_algorithm(checked.algo)[1], checked.to_dict(given_only=True)
     pairings.refuse_environment(checked, algorithm, env_spec)
     if env_spec.batched:
         given["envs_per_worker"] = _copies_of_batch(checked, env_spec.batched.copies)
     defaults = _defaults(checked, algorithm, env_spec, atari)
+    if is_vector and not (checked.max_workers or "envs_per_worker" in given):
+        defaults["workers"] = 1
     envs = defaults.pop("envs")
     values = merge(defaults, given)
     workers = checked.max_workers or values["workers"] or 1

@@ -81,7 +81,8 @@ class EnvSettings(Section):
     curriculum: Stages = Field(default=[])
     """A list of stages, through which all workers move together."""
     workers: Annotated[Whole, Field(ge=0, le=4096)] = 0
-    """Number of Ray rollout workers. 0 trains in this process, without Ray."""
+    """Number of Ray rollout workers. 0 trains in this process, without Ray. The default is 1 for a
+    batched simulator, and for an id with a native vector environment other than Atari's."""
     envs_per_worker: Annotated[Whole, Field(ge=1, le=65_536)] = 1
     """Number of environments in each worker, or of copies in its batched simulator. With 1,
     evaluation plays in the training environment itself, unless it has an environment or `eval.envs`

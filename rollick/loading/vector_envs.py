@@ -58,6 +58,17 @@ def find_vector_env(
     return make
 
 
+def is_quick_vector(settings: EnvSettings, source: EnvSource, env_spec: EnvSpec) -> bool:
+    """Whether one call can step all copies, at a cost that hardly grows with their number."""
+    if source.atari or source.varies or settings.curriculum or settings.vectorize == "loop":
+        return False
+    try:
+        _candidate(source, env_spec)
+    except UsageError:
+        return False
+    return True
+
+
 def _candidate(source: EnvSource, env_spec: EnvSpec) -> MakeVector:
     spec = source.target
     if not isinstance(spec, registration.EnvSpec):

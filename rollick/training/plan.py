@@ -27,7 +27,7 @@ from rollick.loading.environments import Env, EnvSource
 from rollick.loading.probing import read_env
 from rollick.loading.same_spaces import same_spaces
 from rollick.loading.stored_run import open_run
-from rollick.loading.vector_envs import find_vector_env
+from rollick.loading.vector_envs import find_vector_env, is_quick_vector
 from rollick.store import checkpoints, places
 from rollick.store.checkpoints import Checkpoint
 from rollick.training import learner_inputs, tasks, trackers
@@ -318,7 +318,9 @@ def _world_of(trained: Checkpoint, checked: Settings, source: EnvSource) -> EnvS
 
 
 def _plan(checked: Settings, env: Environments, env_spec: EnvSpec, trust: bool) -> Plan:
-    settings = resolve.resolve(checked, env_spec, env.stages[0].source.atari)
+    source = env.stages[0].source
+    is_vector = is_quick_vector(checked, source, env_spec)
+    settings = resolve.resolve(checked, env_spec, atari=source.atari, is_vector=is_vector)
     trackers.refuse_missing(settings.tracker)
     env.refuse_other_spaces(env_spec, settings.to_dict())
     given, own = learner_inputs.gather(settings, env_spec), find_custom(vars(settings.model))

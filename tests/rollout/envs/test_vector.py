@@ -8,6 +8,8 @@ import pytest
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import rollick
+from rollick.algorithms import resolve
+from rollick.training.plan import make_plan
 from rollout.envs.batched import BatchedEnvs
 from tests.envs import Counter, Strict
 from tests.helpers import assert_same, only, parts
@@ -133,3 +135,19 @@ def test_auto_takes_the_vector_form_unless_there_are_wrappers():
     wrappers = ["gymnasium.wrappers:FlattenObservation"]
     worker, _ = parts("ppo", "CartPole-v1", envs_per_worker=8, wrappers=wrappers)
     assert not isinstance(worker.envs, BatchedEnvs)
+
+
+@pytest.mark.parametrize(
+    ("env", "given", "workers"),
+    [
+        ("CartPole-v1", {}, 1),
+        ("CartPole-v1", {"vectorize": "loop"}, 7),
+        ("CartPole-v1", {"envs_per_worker": 16}, 7),
+        ("CartPole-v1", {"workers": 3}, 3),
+        ("CartPole-v1", {"max_workers": 3}, 3),
+        ("Pendulum-v1", {}, 7),
+    ],
+)
+def test_copies_that_step_in_one_call_get_one_worker(env, given, workers, monkeypatch):
+    monkeypatch.setattr(resolve, "cores", lambda: 8)
+    assert make_plan(resolve.check({"algo": "ppo"} | given), env).settings.workers == workers
