@@ -8,8 +8,9 @@ import sys
 import tempfile
 from pathlib import Path
 
+from benchmarks.sides import ROOT
 from benchmarks.speed_runs import Failed, run
-from benchmarks.workloads import ROOT, WORKLOADS
+from benchmarks.workloads import WORKLOADS
 
 LARGEST_LOSS = 0.05
 

@@ -21,9 +21,10 @@ from pathlib import Path
 import psutil
 
 from benchmarks.revisions import compare_with
+from benchmarks.sides import ROOT
 from benchmarks.speed_report import draw, table
 from benchmarks.speed_runs import PEERS, Run, output_of, run, train_command
-from benchmarks.workloads import ROOT, WORKLOADS
+from benchmarks.workloads import WORKLOADS
 
 TRIAL_SEED = 3
 # A trial of a variant covers this share of the span.

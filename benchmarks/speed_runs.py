@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.workloads import ROOT
+from benchmarks.sides import ROOT
 
 PEERS = ROOT / ".venv-peers"
 
