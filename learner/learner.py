@@ -14,6 +14,7 @@ from torch import nn
 from learner import sharing
 from learner.algorithms.base import TEAM, TrainBatch, Update
 from learner.cloning import Cloning
+from learner.decisions import DecisionBatches
 from learner.device.upload import Uploader
 from learner.inputs import as_samples, global_state
 from learner.optimizer import Optimizer
@@ -81,6 +82,7 @@ class Learner:
         self.device = self.optimizer.device
         self.steps = self.version = self._replayed_env_version = 0
         self.opponent_pool: OpponentPool | None = None
+        self.batches: DecisionBatches | None = None
         self.uploader = Uploader(self.device)
         self.group: data_parallel.Group | None = None
         self.notices: list[tuple[int, str]] = []  # log levels and messages, for the driver
@@ -115,11 +117,8 @@ class Learner:
         return self.cloning.weight(self.steps) if self.cloning else 0.0
 
     def weights(self) -> Weights:
-        vector, opponent = pack(self._acting), None
-        if self.opponent_pool:
-            self.opponent_pool.enter(self.steps, vector)
-            opponent = self.opponent_pool.opponent(self.version)
-        return Weights(self.version, self.steps, vector, opponent)
+        weights = Weights(self.version, self.steps, pack(self._acting))
+        return self.opponent_pool.with_opponent(weights) if self.opponent_pool else weights
 
     def stage(self, rollout: Rollout | Series) -> None:
         """Uploads a rollout ahead of `learn`. Another thread may call this."""
@@ -140,8 +139,23 @@ class Learner:
             return Report.of_series([self.learn_share(rollout) for rollout in rollouts[0]])
         began = time.perf_counter()
         lag = self.version - sum(rollout.version for rollout in rollouts) / len(rollouts)
+        batch = self.batches.add(rollouts) if self.batches else rollouts
+        learning = self._learn_batch(batch) if batch else began
+        self.steps += sum(rollout.steps for rollout in rollouts)
+        self.version += 1
+        now, statistics = time.perf_counter(), Means()
+        if now > self._reported + STATISTICS_EVERY_S:
+            self._reported, statistics = now, self.statistics()
+        seconds = {"shipping_s": learning - began, "learning_s": now - learning}
+        return self._report(lag, seconds, statistics)
+
+    def _learn_batch(self, rollouts: tuple[Rollout, ...]) -> float:
+        """Returns the time at which the rows were ready, and learning began."""
         self._watch_horizon(rollouts)
         train_batch = self._train_batch(rollouts)
+        if self.batches:
+            in_sequences = self.model.config.memory != "none"
+            self._set({"minibatch": self.batches.minibatch_rows(train_batch.rows, in_sequences)})
         learning = time.perf_counter()
         with data_parallel.learning_in(self.group):
             self._learn(train_batch, [game for rollout in rollouts for game in rollout.games])
@@ -149,13 +163,7 @@ class Learner:
             self.clear_replay(self._replayed_env_version)
         if self.group:
             self._agree(self.group)
-        self.steps += train_batch.steps
-        self.version += 1
-        now, statistics = time.perf_counter(), Means()
-        if now > self._reported + STATISTICS_EVERY_S:
-            self._reported, statistics = now, self.statistics()
-        seconds = {"shipping_s": learning - began, "learning_s": now - learning}
-        return self._report(lag, seconds, statistics)
+        return learning
 
     def _watch_horizon(self, rollouts: Sequence[Rollout]) -> None:
         horizon, data = self.update.horizon, self.update.data
@@ -183,11 +191,14 @@ class Learner:
         """Takes new values of settings that are read anew for each batch."""
         own = {key: value for key, value in changes.items() if key in ("lr", "lr_final")}
         self.config = dataclasses.replace(self.config, **own)
+        self._set(changes)
+        if self.step.recorded and changes.keys() - own.keys():  # a graph holds the old numbers
+            self.step.recorded.graphs.clear()
+
+    def _set(self, changes: Mapping[str, Any]) -> None:
         update: Any = self.update
         if hasattr(update, "settings"):
             update.settings = update.settings.model_copy(update=changes)
-        if self.step.recorded and changes.keys() - own.keys():  # a graph holds the old numbers
-            self.step.recorded.graphs.clear()
 
     def model_arrays(self) -> dict[str, np.ndarray]:
         return to_arrays(self.model)

@@ -1,6 +1,6 @@
 """What the driver hears from the learner. No torch here: the driver does without it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 
@@ -32,7 +32,8 @@ class Report(NamedTuple):
     """Where the learner stands after a call. `lag` is the mean age of the acting weights.
 
     `statistics` are filled in about twice a second, and are empty otherwise. `notices` are
-    log levels and messages for the driver's log.
+    log levels and messages for the driver's log. `group_steps` has the decisions of each group that
+    has `steps` of its own.
     """
 
     steps: int
@@ -42,6 +43,7 @@ class Report(NamedTuple):
     seconds: dict[str, float]
     statistics: Means
     notices: list[tuple[int, str]]
+    group_steps: Mapping[str, int] = {}
 
     @staticmethod
     def of_series(reports: Sequence["Report"]) -> "Report":

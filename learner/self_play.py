@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from policies.config import Game, OpponentWeights
+from policies.config import Game, OpponentWeights, Weights
 from policies.model import from_version_1
 from policies.policy import Policy
 
@@ -53,6 +53,11 @@ class OpponentPool:
             self.entries = steps // self.config.every_steps
             later = [*self.pool[1:], OpponentWeights(self.rating, vector, self.entries)]
             self.pool = [self.pool[0], *later[1 - self.config.size :]]
+
+    def with_opponent(self, weights: Weights) -> Weights:
+        """The newest `weights`, which enter the pool if that is due, and whom they play."""
+        self.enter(weights.steps, weights.vector)
+        return weights._replace(opponent=self.opponent(weights.version))
 
     def opponent(self, version: int) -> OpponentWeights:
         """The newest a quarter of the time, the untrained a quarter, and otherwise by the square of

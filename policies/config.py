@@ -54,6 +54,7 @@ class ModelConfig:
     `team` says how the agents are valued together: by a critic on the global state, by the sum of
     their Q-values, or by a mixer of them. With `team_encoder`, the user's encoder reads that state.
     With `clock`, critics also see the episode's step count. Categorical values have `bins`.
+    `groups` has, for each group whose networks differ, the fields that do.
     """
 
     head: HeadKind | Literal["custom"] = "stochastic"
@@ -72,6 +73,7 @@ class ModelConfig:
     layer_norm: bool = False
     weight_noise: float = 0.0
     bins: int = 101
+    groups: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, hash=False)
     custom: CustomModules = field(default=CustomModules(), compare=False)
 
     def to_data(self) -> dict[str, Any]:
@@ -84,6 +86,9 @@ class ModelConfig:
             fields["head"], critic = FAMILIES[fields.pop("family")]
             fields["critic"] = "none" if fields["team"] == "critic" else critic
         return cls(**fields)
+
+    def of(self, group: str) -> "ModelConfig":
+        return replace(self, groups={}, **self.groups.get(group, {}))
 
     def for_critics(self) -> "ModelConfig":
         hidden = self.hidden if self.critic_hidden is None else self.critic_hidden

@@ -46,7 +46,7 @@ class Model(nn.Module):
         self.env_spec, self.config = env_spec, config
         self.is_compiled = False  # for the networks that are added during a run
         self.policies = {
-            group: make_policy(spec, config) for group, spec in env_spec.groups.items()
+            group: make_policy(spec, config.of(group)) for group, spec in env_spec.groups.items()
         }
         self.clock = Clock(any(part.legacy for part in env_spec.parts)) if config.clock else None
         self.team = TeamValue(env_spec, config) if config.team == "critic" else None
@@ -57,6 +57,7 @@ class Model(nn.Module):
         self.horizon_values: dict[str, HorizonValue] = {}
         self.horizons: dict[str, int] = {}
         for group, policy in self.policies.items():
+            config = policy.config
             make, spec = config.custom.critic or CRITICS.get(config.critic), policy.spec
             size = policy.size + config.clock
             if spec.privileged and (make or policy.has_q_values):
@@ -196,7 +197,7 @@ def make_policies(
     env_spec: EnvSpec, config: ModelConfig, precision: Precision, compiled: bool = False
 ) -> dict[str, Policy]:
     """For acting only. `unpack` gives them their weights."""
-    policies = {group: make_policy(spec, config) for group, spec in env_spec.groups.items()}
+    policies = {g: make_policy(spec, config.of(g)) for g, spec in env_spec.groups.items()}
     together = nn.ModuleDict(policies)
     to_evaluation_mode(together)
     set_precision(together, precision, torch.device("cpu"))

@@ -308,8 +308,8 @@ class Agent:
         if model.has_value(group) and _serves_critics(policy, inputs):
             values = model.value(group, inputs)
             extras["value",] = values[:, 0]
-            streams = zip(model.config.streams, values.unbind(1), strict=False)
-            if values.shape[1] == len(model.config.streams):  # with replay, only their sum is known
+            streams = zip(policy.config.streams, values.unbind(1), strict=False)
+            if values.shape[1] == len(policy.config.streams):  # with replay, only their sum
                 extras |= {("values", name): value for name, value in streams}
         return extras
 

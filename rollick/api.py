@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from policies.errors import UsageError
 from rollick.algorithms import resolve
+from rollick.config.ml_agents.translation import Translation
 from rollick.config.nested import merge
 from rollick.config.schema import Settings
 from rollick.config.validation import given_settings
@@ -60,11 +61,11 @@ def train(
     `resume`, a run that is already in `out` is continued. `trust` accepts the code that such a run
     names, or that `start_from` and the opponents do.
     """
-    checked, env = _checked(
+    checked, env, translation = _checked(
         settings, env, algo=algo, steps=steps, workers=workers, seed=seed, out=out
     )
     with _head_start(checked):
-        return _train(checked, env, callback, resume, trust)
+        return _train(checked, env, translation, callback, resume, trust)
 
 
 def _head_start(checked: Settings) -> AbstractContextManager[None]:
@@ -73,22 +74,29 @@ def _head_start(checked: Settings) -> AbstractContextManager[None]:
 
 
 def _train(
-    checked: Settings, env: Env | None, callback: Callback | None, resume: bool, trust: bool
+    checked: Settings,
+    env: Env | None,
+    translation: Translation | None,
+    callback: Callback | None,
+    resume: bool,
+    trust: bool,
 ) -> Result:
     if not checked.out:
         if resume:
             raise UsageError("`--resume` needs `--out`, the folder in which to look for the run.")
-        plan = make_plan(checked, env, trust)
-        fresh = Place(run_folder.fresh_path(checked.algo, plan.source.name))
+        plan = make_plan(checked, env, trust, translation)
+        fresh = Place(run_folder.fresh_path(plan.settings.algo, plan.source.name))
         return _start(plan, fresh, checked, callback)
     with places.run_to_write(checked.out, exists=None if resume else False) as place:
         if resume and run_folder.holds_run(place.path):
             given = checked.to_dict(given_only=True)
+            if translation and checkpoints.has_any(place.path):
+                given = translation.for_build(checkpoints.latest(place.path).env_spec)
             if given.get("observation_statistics") == "reset" and checkpoints.has_any(place.path):
                 del given["observation_statistics"]  # which happens once
             return _continue(place, env, given_settings(given), callback, trust, repeated=True)
         run_folder.refuse_existing(place.path)
-        return _start(make_plan(checked, env, trust), place, checked, callback)
+        return _start(make_plan(checked, env, trust, translation), place, checked, callback)
 
 
 def _start(plan: Plan, place: Place, checked: Settings, callback: Callback | None) -> Result:
@@ -139,9 +147,17 @@ def _continue(
             is_evaluated = plan.is_evaluated(checkpoint)
             checkpoint = plan.ready_to_resume(path, checkpoint)
             done = checkpoint.learner["steps"]
-            if is_evaluated and done >= checked.steps:
+            by_group = {g: own["steps"] for g, own in checkpoint.learner.get("groups", {}).items()}
+            if is_evaluated and plan.is_complete(done, by_group):
                 log.info("The run has done %s steps already. Raise --steps to go on.", f"{done:,}")
                 return Result(place.out, {"steps": done})
+            limits = plan.group_steps
+            are_done = (g in limits and by_group[g] >= limits[g] for g in plan.env_spec.groups)
+            if done < checked.steps and all(are_done):
+                raise UsageError(
+                    "Every group has done its own steps, so none would learn. Raise "
+                    f"`groups.{next(iter(limits))}.steps` too."
+                )
             last_stage = checkpoint.counters.get("stage", 0) >= len(checked.curriculum) - 1
             reached = last_stage and Metrics(checkpoint).reached(checked.stop_return)
             if is_evaluated and repeated and reached:
@@ -156,9 +172,12 @@ def build(
     algo: "str | Algorithm", env: Env, settings: Values | None = None
 ) -> tuple["Worker", "Learner"]:
     """A worker and a learner in this process, for a training loop of your own."""
-    plan = make_plan(*_checked(settings, env, algo=algo, workers=0))
+    checked, found, translation = _checked(settings, env, algo=algo, workers=0)
+    plan = make_plan(checked, found, translation=translation)
     if plan.settings.curriculum:
         raise UsageError("Only `train` moves through a `curriculum`. In a loop, set `env_args`.")
+    if plan.settings.groups:
+        raise UsageError("Only `train` takes `groups`. In a loop, all share one set of settings.")
     from rollick.runtime.inline import learner_apart  # imports torch, whose threads are now set up
 
     builder = plan.builder()
@@ -190,9 +209,9 @@ def make_env(env: Env, **env_args: Any) -> Any:
     return find_env(env, env_args)()
 
 
-def _checked(values: Values | None, env: Env | None, **options: Any) -> tuple[Settings, Env | None]:
+def _checked(
+    values: Values | None, env: Env | None, **options: Any
+) -> tuple[Settings, Env | None, Translation | None]:
     console.speak_up()
     let_threads_sleep()
-    given = merge(given_settings(values, **options))
-    named = given.pop("env", None)
-    return resolve.check(given), named if env is None else env
+    return resolve.check_layers([given_settings(values, **options)], env)

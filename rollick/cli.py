@@ -105,6 +105,7 @@ def cli() -> None:
 @cli.command()
 @click.argument("algo", metavar="ALGO|FILE.yaml")
 @click.argument("env", required=False)
+@click.option("--env", "named_env", metavar="ENV", help="The same as ENV.")
 @click.option("--config", metavar="FILE", help="A YAML file of settings.")
 @_training
 @click.option("--seed", metavar="N", help="The random seed.")
@@ -113,6 +114,7 @@ def cli() -> None:
 def train(
     algo: str | None,
     env: str | None,
+    named_env: str | None,
     config: str | None,
     settings: dict[str, Any],
     resume: bool,
@@ -121,10 +123,13 @@ def train(
 ) -> None:
     """Train a policy, as in: rollick train ppo CartPole-v1
 
-    ENV is a Gymnasium id, module:callable or path/to/file.py:callable.
+    ENV is a Gymnasium id, module:callable, path/to/file.py:callable or unity:PATH.
+    FILE.yaml may be an ML-Agents trainer file.
     With --set data=FILE, bc, offline_iql and cql need none.
     Options override --set, which overrides the file.
     """
+    if env and named_env:
+        raise click.UsageError("Give the environment once, as ENV or with --env.")
     files = [Path(config).expanduser()] if config else []
     if algo and algo.lower().endswith((".yaml", ".yml")):
         files, algo = [Path(algo).expanduser(), *files], None
@@ -133,18 +138,19 @@ def train(
     import_quickly("rollick.algorithms.resolve")
     from rollick.algorithms import resolve
     from rollick.config.files import naming_lines, read_settings
-    from rollick.config.nested import merge
     from rollick.config.validation import given_settings
 
     # A mistyped setting is answered before anything slow is imported.
-    given = given_settings(settings, algo=algo, env=env, **options)
+    given = given_settings(settings, algo=algo, env=env or named_env, **options)
     with naming_lines(files, given):
-        checked = resolve.check(merge(*map(read_settings, files), given))
+        checked, env, translation = resolve.check_layers([*map(read_settings, files), given])
     if "workers" in checked.model_fields_set and not checked.workers:  # else only actors need it
         server.stop()
         import_torch()
     import_quickly("rollick.api")
-    result = rollick.train(settings=checked.to_dict(given_only=True), resume=resume, trust=trust)
+    values = translation.as_given() if translation else checked.to_dict(given_only=True)
+    with naming_lines(files if translation else [], given):  # some keys are refused by the build
+        result = rollick.train(env=env, settings=values, resume=resume, trust=trust)
     click.echo(f"Run folder: {result.out}")
 
 

@@ -1,5 +1,6 @@
 """Counts the steps that each agent has taken in its episode."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -32,16 +33,23 @@ class RolloutClocks:
     """Carries each worker's counts from one of its rollouts to the next."""
 
     def __init__(self) -> None:
-        self._last: dict[tuple[Any, str], tuple[int, np.ndarray]] = {}
+        self._ends: dict[tuple[Any, str], np.ndarray] = {}
+        self._last_batch: dict[str, dict[tuple[Any, int], np.ndarray]] = {}
 
-    def of(self, rollout: Rollout, group: str) -> np.ndarray:
-        """`[T + 1, B, A]`"""
+    def of(self, rollouts: Sequence[Rollout], group: str) -> list[np.ndarray]:
+        """`[T + 1, B, A]` for each rollout of a batch. The last batch may be asked for again."""
+        known, clocks = self._last_batch.get(group, {}), {}
+        for rollout in rollouts:
+            key = rollout.source, rollout.serial
+            clocks[key] = known[key] if key in known else self._count(rollout, group)
+        self._last_batch[group] = clocks
+        return [clocks[rollout.source, rollout.serial] for rollout in rollouts]
+
+    def _count(self, rollout: Rollout, group: str) -> np.ndarray:
         batch, key = rollout.rows.groups[group], (rollout.source, group)
-        serial, clock = self._last.get(key, (None, None))
-        if clock is None or serial != rollout.serial:
-            start = np.zeros(batch.first.shape[1:], np.int32)
-            if clock is not None:  # a rollout may have more columns than the one before
-                start[: clock.shape[1]] = clock[-1]
-            clock = count_steps(start, on_host(batch.first), on_host(batch.live))
-            self._last[key] = rollout.serial, clock
+        start = np.zeros(batch.first.shape[1:], np.int32)
+        if (end := self._ends.get(key)) is not None:  # it may have more columns than the last
+            start[: len(end)] = end
+        clock = count_steps(start, on_host(batch.first), on_host(batch.live))
+        self._ends[key] = clock[-1]
         return clock

@@ -95,10 +95,9 @@ class Horizon:
 
     def watch(self, rollouts: Sequence[Rollout]) -> list[tuple[int, str]]:
         """Returns what the user should know, as log levels and messages."""
-        for rollout in rollouts:
-            for group in self._watches.keys() & rollout.rows.groups.keys():
-                clock = self.clocks.of(rollout, group)[:-1]
-                self._watches[group].add(rollout.rows.groups[group], clock)
+        for group in self._watches.keys() & rollouts[0].rows.groups.keys():
+            for rollout, clock in zip(rollouts, self.clocks.of(rollouts, group), strict=True):
+                self._watches[group].add(rollout.rows.groups[group], clock[:-1])
         return self._follow_watches()
 
     def watch_data(self, demos: Mapping[str, Demos]) -> list[tuple[int, str]]:
@@ -132,7 +131,7 @@ class Horizon:
         """`rows` are these `columns` of the joined rollouts, and then perhaps padding."""
         groups = {}
         for group, batch in rows.groups.items():
-            joined = np.concatenate([self.clocks.of(one, group) for one in rollouts], axis=1)
+            joined = np.concatenate(self.clocks.of(rollouts, group), axis=1)
             clock = np.zeros((*batch.first.shape, 1), np.float32)
             clock[:, : len(columns), :, 0] = joined[:, columns]
             part = torch.from_numpy(clock).to(batch.first.device)

@@ -33,9 +33,11 @@ def fit_batch(
             f"`batch` is {asked}, but it must be {count} of `envs_per_worker` x `unroll` = "
             f"{rollout} rows. The nearest is {batch}."
         )
-    if given.get("minibatch", 0) > batch:
-        raise UsageError(f"`minibatch` is larger than `batch`. The most it can be is {batch}.")
-    values["batch"], values["minibatch"] = batch, min(values["minibatch"], batch)
+    key = "batch_decisions" if values.get("batch_decisions") else "batch"
+    values["batch"] = batch
+    if given.get("minibatch", 0) > (most := values[key]):
+        raise UsageError(f"`minibatch` is larger than `{key}`. The most it can be is {most}.")
+    values["minibatch"] = min(values["minibatch"], most)
 
 
 def _shape_rollouts(values: dict[str, Any], given: Mapping[str, Any], rollouts: int) -> None:

@@ -3,8 +3,9 @@
 Defaults follow the kind of space and nothing else.
 """
 
+import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from policies.config import NATURE_SIDE, CustomModules, ModelConfig
@@ -15,7 +16,9 @@ from rollick.algorithms import ALGORITHMS, pairings
 from rollick.algorithms.batch import fit_batch
 from rollick.algorithms.registry import find_algorithm
 from rollick.algorithms.spec import Algorithm
+from rollick.config import groups
 from rollick.config.env_schema import EnvSettings
+from rollick.config.ml_agents.translation import Translation, separate
 from rollick.config.nested import merge
 from rollick.config.schema import RewardedSettings, Settings
 from rollick.config.validation import BadSetting, validate
@@ -66,7 +69,40 @@ def check(given: Mapping[str, Any]) -> Settings:
             "`model.encoder`, or `model.pick`."
         )
     _check_curriculum(checked)
+    _check_groups(checked, algorithm)
     return checked
+
+
+def check_layers(
+    layers: Iterable[Mapping[str, Any]], env: Any = None
+) -> tuple[Settings, Any, Translation | None]:
+    """With the environment, which is `env` or else the one that the layers name.
+
+    If they hold an ML-Agents trainer file, the settings only serve to open the build. The rest
+    then comes from the Translation.
+    """
+    sections, given = separate(layers)
+    named = given.pop("env", None)
+    env = named if env is None else env
+    if not sections:
+        return check(given), env, None
+    translation = Translation.of(sections, given, env)
+    return check(translation.to_open()), translation.env, translation
+
+
+def _check_groups(checked: Settings, algorithm: Algorithm) -> None:
+    for what, is_set in (
+        (f"{checked.algo}, which learns for a whole team", algorithm.team != "none"),
+        (f"{checked.algo}, which learns from logs", algorithm.is_offline),
+        ("several `learners`", checked.learners > 1),
+        ("`model.clock`", checked.model.clock),
+        ("`her`", getattr(checked, "her", False)),
+    ):
+        if is_set and checked.groups:
+            raise UsageError(f"`groups` cannot go with {what}. Give all groups the same settings.")
+    for group in checked.groups:
+        own = groups.settings_of(checked, group, given_only=True)
+        check(own.to_dict(given_only=True) | {"curriculum": []})
 
 
 def _check_curriculum(checked: Settings) -> None:
@@ -77,7 +113,8 @@ def _check_curriculum(checked: Settings) -> None:
                 "{return_mean: 0.8}."
             )
         for key in stage.until:
-            if not re.fullmatch(STAGE_METRICS, key):
+            of_groups = [f"{group}/steps" for group, _ in groups.step_limits(checked)]
+            if not (re.fullmatch(STAGE_METRICS, key) or key in of_groups):
                 raise UsageError(
                     f"`curriculum` cannot wait for `{key}`. It takes return_mean, length_mean and "
                     "info_NAME, each also with eval_ before it, eval_wins, win_rate, steps and "
@@ -92,7 +129,7 @@ def check_to_play(given: Mapping[str, Any]) -> Settings:
     """A policy plays without its algorithm's file, so a user's own settings are left out."""
     if ":" not in str(given.get("algo")):
         return check(given)
-    common = Settings.model_fields.keys() - {"bc"}
+    common = Settings.model_fields.keys() - {"bc", "groups"}
     return validate(Settings, {key: value for key, value in given.items() if key in common})
 
 
@@ -143,16 +180,24 @@ def resolve(checked: Settings, env_spec: EnvSpec, *, atari: bool, is_vector: boo
         settings = validate(algorithm.settings, values, BUILT_IN_SCHEMAS)
     except BadSetting as error:  # the user's own were checked before
         raise UsageError(f"In the defaults of {checked.algo}: {error}") from None
-    if settings.lr_schedule == "adaptive" and not values.get("target_kl"):
+    pairings.refuse_hindsight(settings)
+    pairings.refuse_whole_episodes(settings, env_spec)
+    if unknown := [group for group in settings.groups if group not in env_spec.groups]:
+        known = "; ".join(f"{g} of {list(spec.agents)}" for g, spec in env_spec.groups.items())
+        raise UsageError(f"There is no group `groups.{unknown[0]}`. The groups are: {known}.")
+    for own in [settings, *(groups.settings_of(settings, group) for group in settings.groups)]:
+        _refuse_aimless_schedule(own, algorithm)
+    return settings
+
+
+def _refuse_aimless_schedule(settings: Settings, algorithm: Algorithm) -> None:
+    if settings.lr_schedule == "adaptive" and not getattr(settings, "target_kl", None):
         fix = (
             "Set it, to 0.01 for example"
             if algorithm.data == "rollouts"
             else "Only ppo and its relatives have one"
         )
         raise UsageError(f"`lr_schedule` adaptive follows `target_kl`. {fix}.")
-    pairings.refuse_hindsight(settings)
-    pairings.refuse_whole_episodes(settings, env_spec)
-    return settings
 
 
 def first_copies(checked: Settings) -> int:
@@ -212,6 +257,15 @@ def _fit_burn_in(values: dict[str, Any], given: Mapping[str, Any], env_spec: Env
 
 
 def model_config(settings: Settings, algorithm: Algorithm, custom: CustomModules) -> ModelConfig:
+    common, differences = _model_config(settings, algorithm, custom), {}
+    for group in settings.groups:
+        own = _model_config(groups.settings_of(settings, group), algorithm, custom).to_data()
+        if other := {name: x for name, x in own.items() if x != getattr(common, name)}:
+            differences[group] = other
+    return dataclasses.replace(common, groups=differences)
+
+
+def _model_config(settings: Settings, algorithm: Algorithm, custom: CustomModules) -> ModelConfig:
     model, head, critic = settings.model, algorithm.head, algorithm.critic
     return ModelConfig(
         head=head if isinstance(head, str) else "custom",

@@ -57,7 +57,7 @@ class Stage(Section):
     """In each stage of a curriculum, the arguments that replace those of `env_args`."""
     until: MayBeEmpty[dict[str, Real]] = Field(default={})
     """The stage ends when every metric named is at least its value, as `{return_mean: 0.8}`."""
-    min_episodes: Annotated[Whole, Field(ge=1, le=100)] = 100
+    min_episodes: Annotated[Whole, Field(ge=1, le=10**9)] = 100
     """Number of episodes that must have ended in the stage before its training metrics count."""
 
 

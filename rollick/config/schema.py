@@ -127,6 +127,9 @@ class Settings(EnvSettings):
     run, if it has 10 or more. The second half learns from them too. It does not apply beside a
     replay."""
     bc: MayBeEmpty[CloningSettings] = CloningSettings()
+    groups: MayBeEmpty[dict[str, MayBeEmpty[dict[str, Any]]]] = Field({})
+    """Settings that one group of agents has for itself, as `groups.NAME.lr`: those of its networks,
+    its update, its rewards and its cloning. Its own `steps` counts its own decisions."""
     checkpoint_every_s: Seconds = 60.0
     """Seconds between checkpoints."""
     checkpoint_every_steps: Maybe[Steps] = None
@@ -257,6 +260,9 @@ class OnPolicySettings(RewardedSettings):
 
     batch: Rows = 2048
     """Number of samples that are gathered for one update. It must be a whole number of rollouts."""
+    batch_decisions: Maybe[Rows] = None
+    """For agents that come, go and wait, whose rows are partly empty: batches are joined until they
+    hold about this many decisions, and then make one update. `minibatch` counts decisions too."""
     epochs: Annotated[Whole, Field(ge=1, le=1000)] = 1
     """Number of passes over each batch."""
     overlap: bool = True

@@ -41,8 +41,10 @@ def _opened(reference: str) -> AbstractContextManager[Path]:
     return places.file_to_read(reference)
 
 
-def load(reference: str, env_spec: EnvSpec, needs_values: bool = False) -> dict[str, Demos]:
-    """The demonstrations by group. Each of the run's groups needs at least one episode.
+def load(
+    reference: str, env_spec: EnvSpec, needs_values: bool = False, only: str | None = None
+) -> dict[str, Demos]:
+    """The demonstrations by group. Each group, or `only` that one, needs at least one episode.
 
     For `needs_values`, they must have rewards, and steps whose outcome is known.
     """
@@ -54,7 +56,8 @@ def load(reference: str, env_spec: EnvSpec, needs_values: bool = False) -> dict[
     if not tracks:
         raise UsageError(f"{reference} holds no episode. Record some with `rollick record`.")
     demos = {}
-    for group, spec in env_spec.groups.items():
+    for group in [only] if only else env_spec.groups:
+        spec = env_spec.groups[group]
         of_group = [track for track in tracks if _is_of(group, track.agent, env_spec)]
         if not of_group:
             raise UsageError(

@@ -160,6 +160,8 @@ def _in_settings(settings: Values) -> Iterator[Item]:
         if isinstance(stream, Mapping):
             yield from _named(f"rewards.{name}.signal", stream.get("signal"))
             yield from _place(f"rewards.{name}.demos", stream.get("demos"))
+    for own in (settings.get("groups") or {}).values():
+        yield from _in_settings(own or {})
     for key in ("start_from", "address", "tracker"):
         if settings.get(key) not in (None, "local"):
             yield Other(key, str(settings[key]))

@@ -21,7 +21,6 @@ from rollout.envs.pool import Call
 from rollout.pacer import Pacer
 
 if TYPE_CHECKING:
-    from learner.learner import Learner
     from rollick.training.learner_inputs import LearnerInputs
     from rollout.evaluation_worker import EvaluationWorker
     from rollout.opponents import Opposition
@@ -148,8 +147,8 @@ class Builder:
 
     def learner(
         self, inputs: "LearnerInputs", state: Mapping[str, Any] | None = None, rank: int = 0
-    ) -> "Learner":
-        """With `state`, it goes on from a checkpoint."""
+    ) -> Any:
+        """A Learner, or with `groups` SeparateLearners. With `state`, it goes on from there."""
         from rollick.training.learner_builder import build_learner
         from rollout.process_state import TorchModes
 

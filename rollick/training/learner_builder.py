@@ -13,6 +13,7 @@ import torch
 
 from learner.algorithms.base import Context, Loss, Update
 from learner.cloning import Cloning, CloningConfig
+from learner.decisions import DecisionBatches
 from learner.device.choice import choose_device
 from learner.device.cuda_graphs import CudaRecorder
 from learner.learner import Learner, LearnerConfig
@@ -25,6 +26,7 @@ from learner.rewards.rnd import Rnd
 from learner.rewards.signal import RewardSignal
 from learner.rewards.streams import Stream, Streams
 from learner.self_play import OpponentPool, SelfPlayConfig
+from learner.separate import GroupLearner, SeparateLearners, arrays_of_group
 from learner.sharing import Share
 from learner.statistics import Statistics
 from learner.user_errors import naming_files
@@ -34,6 +36,7 @@ from policies.errors import UsageError
 from policies.heads import make_policy
 from policies.model import Model, load_arrays, set_precision, to_arrays, use_kernels
 from rollick.code import user_code
+from rollick.config.groups import settings_of
 from rollick.config.reward_schema import GailSettings, NoveltySettings, SignalSettings
 from rollick.config.schema import (
     BcSettings,
@@ -58,7 +61,7 @@ WORTH_THREADS_BY_STEP = 10**6
 
 def build_learner(
     builder: Builder, inputs: LearnerInputs, state: Mapping[str, Any] | None, rank: int
-) -> Learner:
+) -> Learner | SeparateLearners:
     device = choose_device(
         "cpu" if builder.settings.backend == "compiled" else builder.settings.device
     )
@@ -67,7 +70,11 @@ def build_learner(
     set_seed = torch.manual_seed if device.name == "cuda" else torch.default_generator.manual_seed
     set_seed(seed)
     with capacity.explaining_out_of_memory("learner"), naming_files(_user_files(builder, inputs)):
-        learner = learner_on(device.name, builder, inputs, rank)
+        learner: Learner | SeparateLearners
+        if builder.settings.groups:
+            learner = _separate_learners(device.name, builder, inputs)
+        else:
+            learner = learner_on(device.name, builder, inputs, rank)
         learner.notices.insert(0, device.notice)
         if state:
             learner.restore(state)
@@ -80,8 +87,27 @@ def _seed_of(rank: int) -> int:
     return hash((torch.initial_seed(), rank)) % 2**63 if rank else torch.initial_seed()
 
 
+def _separate_learners(device: str, builder: Builder, inputs: LearnerInputs) -> SeparateLearners:
+    groups, threads = {}, 1
+    for group, spec in builder.env_spec.groups.items():
+        own = dataclasses.replace(
+            builder,
+            settings=settings_of(builder.settings, group).with_value("self_play", False),
+            env_spec=dataclasses.replace(builder.env_spec, groups={group: spec}),
+            model_config=builder.model_config.of(group),
+        )
+        policy = arrays_of_group(inputs.policy, group)
+        learner = learner_on(device, own, dataclasses.replace(inputs.groups[group], policy=policy))
+        groups[group] = GroupLearner(learner, set(builder.settings.groups.get(group, ())))
+        threads = max(threads, torch.get_num_threads())
+    torch.set_num_threads(threads)
+    learners = SeparateLearners(groups)
+    learners.opponent_pool = _opponent_pool(builder.settings, learners.weights().vector)
+    return learners
+
+
 def learner_on(device: str, builder: Builder, inputs: LearnerInputs, rank: int = 0) -> Learner:
-    share = Share(rank, builder.settings.learners)
+    share, batches = Share(rank, builder.settings.learners), _decision_batches(builder.settings)
     builder = dataclasses.replace(builder, settings=_shared(builder.settings, share))
     settings = builder.settings
     compiled, notice = choose_backend(settings.backend) if device == "cpu" else (False, None)
@@ -127,11 +153,23 @@ def learner_on(device: str, builder: Builder, inputs: LearnerInputs, rank: int =
         learner.use_kernels()
     if device == "cuda" and settings.graphs and share.learners == 1:
         learner.step.record_with(CudaRecorder())
-    if isinstance(settings, RewardedSettings) and settings.self_play:
-        every_steps = settings.self_play_every_steps or NEVER
-        pool = SelfPlayConfig(settings.seed, settings.self_play_pool, every_steps)
-        learner.opponent_pool = OpponentPool(pool, learner.weights().vector)
+    learner.batches = batches
+    learner.opponent_pool = _opponent_pool(settings, learner.weights().vector)
     return learner
+
+
+def _decision_batches(settings: Settings) -> DecisionBatches | None:
+    if isinstance(settings, OnPolicySettings) and settings.batch_decisions:
+        return DecisionBatches(settings.batch_decisions, settings.minibatch)
+    return None
+
+
+def _opponent_pool(settings: Settings, untrained: np.ndarray) -> OpponentPool | None:
+    if not (isinstance(settings, RewardedSettings) and settings.self_play):
+        return None
+    every_steps = settings.self_play_every_steps or NEVER
+    config = SelfPlayConfig(settings.seed, settings.self_play_pool, every_steps)
+    return OpponentPool(config, untrained)
 
 
 def _shared(settings: Settings, share: Share) -> Settings:

@@ -15,6 +15,8 @@ from policies.errors import UsageError
 from policies.spec import EnvSpec
 from rollick.code import user_code
 from rollick.config import arguments, values
+from rollick.config.groups import settings_of
+from rollick.config.nested import dotted, merge
 from rollick.config.reward_schema import CustomStreamSettings, GailSettings
 from rollick.config.schema import BcSettings, ReplaySettings, Settings
 from rollick.demos import fitting
@@ -30,6 +32,7 @@ log = logging.getLogger("rollick")
 class LearnerInputs:
     """`demos` is by section (`bc`, `gail`, `data`, `held_out`) and group, and `signals` and
     `losses` have each class with its arguments. `stored` is how the stored settings name all of it.
+    In a run with `groups`, each group has inputs of its own.
     """
 
     demos: dict[str, dict[str, Demos]] = field(default_factory=dict)
@@ -37,16 +40,35 @@ class LearnerInputs:
     losses: list[tuple[Callable[..., Any], dict[str, Any]]] = field(default_factory=list)
     stored: dict[str, Any] = field(default_factory=dict)
     policy: dict[str, np.ndarray] = field(default_factory=dict)
+    groups: dict[str, "LearnerInputs"] = field(default_factory=dict)
 
 
 def gather(settings: Settings, env_spec: EnvSpec) -> LearnerInputs:
+    if not settings.groups:
+        return _gather(settings, env_spec)
+    inputs = LearnerInputs()
+    inputs.stored["groups"] = stored = {g: merge(own) for g, own in settings.groups.items()}
+    for group in env_spec.groups:
+        inputs.groups[group] = own = _gather(settings_of(settings, group), env_spec, group)
+        inputs.signals.update(own.signals)
+        inputs.losses[:] = own.losses
+        own_keys = dict(dotted(stored.get(group, {})))
+        for key, value in own.stored.items():
+            if key in own_keys:
+                stored[group] = merge(stored[group], {key: value})
+            else:
+                inputs.stored[key] = value
+    return inputs
+
+
+def _gather(settings: Settings, env_spec: EnvSpec, only: str | None = None) -> LearnerInputs:
     learner_inputs = LearnerInputs()
 
     def add_demos(section: str, key: str, reference: str) -> None:
         if not reference.startswith(fitting.MINARI):
             reference = places.persistent_path(reference)
         learner_inputs.demos[section], learner_inputs.stored[key] = (
-            fitting.load(reference, env_spec, needs_values=section == "data"),
+            fitting.load(reference, env_spec, needs_values=section == "data", only=only),
             reference,
         )
 

@@ -42,6 +42,7 @@ class Metrics:
         self._ended: deque[Episode] = deque(maxlen=RECENT)
         self.env_failures, self.best = saved.get("env_failures", 0), saved.get("best", -math.inf)
         self.statistics = Means()
+        self.group_steps: Mapping[str, int] = {}
         self._lags: list[float] = []
         self._lag = 0.0
         self.spent: dict[str, float] = defaultdict(float)
@@ -57,6 +58,7 @@ class Metrics:
         """Takes over the learner's counters. Steps that were sent beyond them never arrived."""
         self.steps = self.sent = report.steps
         self.updates, self.version = report.updates, report.version
+        self.group_steps = report.group_steps
 
     def is_best(self, score: float | None) -> bool:
         """Whether no checkpoint so far had a higher score: by default, the mean recent return.
@@ -108,6 +110,7 @@ class Metrics:
 
     def add_report(self, report: Report) -> None:
         self.steps, self.updates, self.version = report.steps, report.updates, report.version
+        self.group_steps = report.group_steps
         self.statistics.pool(report.statistics)
         self._lags.append(report.lag)
         self._spend(report.seconds)
@@ -135,6 +138,7 @@ class Metrics:
             "return_mean": fmean(recent.returns) if recent.returns else None,
             "length_mean": fmean(recent.lengths) if recent.lengths else None,
             **games,
+            **{f"{group}/steps": steps for group, steps in self.group_steps.items()},
         }
 
     def line(self, workers: int) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import dataclasses
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,9 @@ from rollick.algorithms import advice, pairings, resolve
 from rollick.algorithms.registry import find_algorithm
 from rollick.algorithms.spec import Algorithm
 from rollick.code import shipping, stored_code, user_code
-from rollick.config import credentials
-from rollick.config.nested import merge
+from rollick.config import credentials, groups
+from rollick.config.ml_agents.translation import Translation
+from rollick.config.nested import dotted, merge
 from rollick.config.schema import ReplaySettings, Settings
 from rollick.demos import fitting
 from rollick.loading import env_roles
@@ -110,6 +112,16 @@ class Plan:
     @property
     def is_self_play(self) -> bool:
         return bool(self.players and self.players.self_play)
+
+    @cached_property
+    def group_steps(self) -> dict[str, int]:
+        """The decisions to learn from, for each group that has `steps` of its own."""
+        return dict(groups.step_limits(self.settings))
+
+    def is_complete(self, steps: int, group_steps: Mapping[str, int]) -> bool:
+        """Whether that many are all that the run and its groups were asked for."""
+        are_done = (group_steps.get(group, 0) >= own for group, own in self.group_steps.items())
+        return steps >= self.settings.steps and all(are_done)
 
     def _as_stored(self) -> Settings:
         """With names and plain data in place of the user's objects."""
@@ -220,21 +232,42 @@ def _reset_statistics(arrays: dict[str, np.ndarray]) -> None:
             arrays[name] = np.zeros_like(arrays[name])
 
 
-def make_plan(checked: Settings, env: Env | None, trust: bool = False) -> Plan:
+def make_plan(
+    checked: Settings, env: Env | None, trust: bool = False, translation: Translation | None = None
+) -> Plan:
+    """With a `translation`, the settings follow from the behaviours that the environment has."""
     credentials.refuse_literals(checked.to_dict())
-    chosen = Environments.of(checked, checked.env if env is None else env)
+    env = checked.env if env is None else env
+    chosen = Environments.of(checked, env)
     source = chosen.stages[0].source
     credentials.refuse_literals({"env_args": source.args})  # digits may have become text
-    checked = _fit_workers(checked, source)
+    checked, env_spec = _fit_workers(checked, source), None
+    if translation:
+        opened, env_spec = checked, _read_env(checked, source)
+        checked = _fit_workers(resolve.check(translation.for_build(env_spec)), source)
+        whole = Environments.of(checked, env)  # of which the first stage has been opened
+        chosen = dataclasses.replace(whole, stages=[chosen.stages[0], *whole.stages[1:]])
+        if _sides(opened) != _sides(checked):
+            env_spec = None
     if checked.start_from:
         return _plan_from_policy(checked, chosen, checked.start_from, trust)
     if source is NO_ENV.source:
         logged = fitting.spaces_of(checked.data or checked.bc.demos or "")
         return _plan(checked, chosen, logged, trust)
+    env_spec = env_spec or _read_env(checked, source)
+    for spec in env_spec.groups.values():
+        for part in spec.parts:
+            if part.kind == "image":
+                layout = "last" if part.channels_last else "first"
+                log.info("%s %s is an image, channels %s.", part.name, part.shape, layout)
+    return _plan(checked, chosen, env_spec, trust)
+
+
+def _read_env(checked: Settings, source: EnvSource) -> EnvSpec:
     slot = Slot(
         resolve.first_copies(checked), batched="envs_per_worker" in checked.model_fields_set
     )
-    env_spec = read_env(
+    return read_env(
         source,
         checked.model.roles(),
         _known(checked),
@@ -242,12 +275,11 @@ def make_plan(checked: Settings, env: Env | None, trust: bool = False) -> Plan:
         plays_here=_plays_here(checked),
         team=find_algorithm(checked.algo)[1].for_teams,
     )
-    for spec in env_spec.groups.values():
-        for part in spec.parts:
-            if part.kind == "image":
-                layout = "last" if part.channels_last else "first"
-                log.info("%s %s is an image, channels %s.", part.name, part.shape, layout)
-    return _plan(checked, chosen, env_spec, trust)
+
+
+def _sides(checked: Settings) -> tuple[bool, bool]:
+    """Whether agents are read as a team, and as the players of a game."""
+    return find_algorithm(checked.algo)[1].for_teams, getattr(checked, "is_game", False)
 
 
 def _fit_workers(checked: Settings, source: EnvSource) -> Settings:
@@ -287,13 +319,26 @@ def continue_plan(checked: Settings, env: Env | None, checkpoint: Checkpoint, tr
         plan.model_config, team_encoder=checkpoint.model_config.team_encoder
     )
     # The file of a user's algorithm may have moved.
-    was = {
-        "algo": checkpoint.settings["algo"].rpartition(":")[2],
-        **checkpoint.model_config.to_data(),
-    }
-    now = {"algo": checked.algo.rpartition(":")[2], **config.to_data()}
-    _refuse_change(was, now, "when a run resumes")
+    was = {"algo": checkpoint.settings["algo"].rpartition(":")[2]}
+    _refuse_change(was, {"algo": checked.algo.rpartition(":")[2]}, "when a run resumes")
+    for group in plan.env_spec.groups:
+        was, now = checkpoint.model_config.of(group).to_data(), config.of(group).to_data()
+        _refuse_change(was, now, "when a run resumes")
+    _refuse_other_groups(checked, checkpoint)
     return dataclasses.replace(plan, model_config=config, resumed_at=checkpoint.learner["steps"])
+
+
+def _refuse_other_groups(checked: Settings, checkpoint: Checkpoint) -> None:
+    """A group's learner has its own optimiser, and with `steps` its own count."""
+    was, now = (
+        {group for group, own in given.items() if "steps" in own} if given else None
+        for given in (checkpoint.settings.get("groups"), checked.groups)
+    )
+    if was != now:
+        raise UsageError(
+            "A run that resumes cannot gain or lose `groups`, or a group's own `steps`. Put that "
+            "back, or train a new run with `start_from`."
+        )
 
 
 def _world_of(trained: Checkpoint, checked: Settings, source: EnvSource) -> EnvSpec:
@@ -348,6 +393,10 @@ def _plan_from_policy(checked: Settings, env: Environments, run: str, trust: boo
     other = open_run(run, trust=trust)
     taken = {key: other.settings[key] for key in ("model", "normalize_observations")}
     taken["model"] = {key: value for key, value in taken["model"].items() if key != "critic_hidden"}
+    for group, own in other.settings.get("groups", {}).items():
+        networks = {k: x for k, x in dotted(own) if k.startswith(("model.", "normalize_obs"))}
+        networks.pop("model.critic_hidden", None)
+        taken |= {f"groups.{group}.{key}": value for key, value in networks.items()}
     if "dueling" in type(checked).model_fields:
         taken["dueling"] = other.model_config.dueling
     checked = resolve.check(merge(taken, checked.to_dict(given_only=True)))
@@ -363,7 +412,9 @@ def _plan_from_policy(checked: Settings, env: Environments, run: str, trust: boo
         )
     free = dict.fromkeys(("head", "critic", "streams", "team", "team_encoder", "clock"))
     free |= {"critic_hidden": None} | ({} if now.head == "categorical_q" else {"bins": None})
-    _refuse_change(was.to_data() | free, now.to_data() | free, "from that of `start_from`")
+    for group in plan.env_spec.groups:
+        theirs, ours = (config.of(group).to_data() | free for config in (was, now))
+        _refuse_change(theirs, ours, "from that of `start_from`")
     arrays = other.learner["model"].items()
     plan.learner_inputs.policy.update({name: a for name, a in arrays if name.startswith("policy.")})
     if checked.observation_statistics == "reset":

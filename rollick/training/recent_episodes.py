@@ -30,14 +30,16 @@ class _Worker:
 
 
 class RecentEpisodes:
-    """`returns` and `lengths` may begin with a checkpoint's, and so be longer than the others."""
+    """`returns` and `lengths` may begin with a checkpoint's, and so be longer than the others.
+    `count` is the number of episodes that have entered since.
+    """
 
     def __init__(self, returns: Iterable[float] = (), lengths: Iterable[int] = ()) -> None:
         self.returns, self.lengths = deque(returns, RECENT), deque(lengths, RECENT)
         self.infos: deque[dict[str, float] | None] = deque(maxlen=RECENT)
         self.results: deque[float] = deque(maxlen=RECENT)
         self._workers: dict[int, _Worker] = {}
-        self._rollouts = 0
+        self.count = self._rollouts = 0
 
     def add(self, rollout_stats: RolloutStats) -> None:
         self._rollouts += 1
@@ -63,6 +65,7 @@ class RecentEpisodes:
             if found := [one for one in worker.waiting if one.began < start]:
                 complete += found
                 worker.waiting = [one for one in worker.waiting if one.began >= start]
+        self.count += len(complete)
         latest = sorted(complete, key=_by_start)[-RECENT:]
         self.returns.extend(episode.score for episode in latest)
         self.lengths.extend(episode.length for episode in latest)

@@ -152,10 +152,11 @@ class Steering:
             return False
         stage = self._stages[self.stage]
         known: dict[str, Any] = {"steps": metrics.sent, "episodes": metrics.episodes}
+        known |= {f"{group}/steps": steps for group, steps in metrics.group_steps.items()}
         for key in (key for key in self.scores if key.startswith(STAGE_EVAL)):
             known[key.replace(STAGE_EVAL, "eval_", 1)] = self.scores[key]
         # A checkpoint keeps no `info` or results, so after a resume these count the new episodes.
-        if enough := len(metrics.recent.infos) >= stage.min_episodes:
+        if enough := metrics.recent.count >= stage.min_episodes:
             known = metrics.progress() | info_means(metrics.recent.infos) | known
         for key in stage.until.keys() - known.keys():
             if not self._warned and (self.scores if key.startswith("eval_") else enough):

@@ -181,7 +181,7 @@ class Trainer:
             is_new = self.checkpointer.unsaved or self._lacks_evaluation
             if is_new and self.metrics.reached(target):
                 self.reason = "stop_return"
-            elif self.metrics.sent >= self.plan.settings.steps:
+            elif self.plan.is_complete(self.metrics.sent, self.metrics.group_steps):
                 self.reason = "steps"
             elif self.reporter.stop_requested:
                 self.reason = "callback"

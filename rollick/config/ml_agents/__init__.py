@@ -1,0 +1,1 @@
+"""The trainer files of ML-Agents, read as Rollick's settings."""

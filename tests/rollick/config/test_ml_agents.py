@@ -1,0 +1,213 @@
+"""ML-Agents' trainer files, as the settings that they come to."""
+
+import math
+import textwrap
+
+import pytest
+from gymnasium import spaces
+
+from policies.errors import UsageError
+from policies.spaces import read_spec
+from policies.spec import Batching, EnvSpec
+from rollick.algorithms import resolve
+from rollick.config import yaml_text
+from rollick.config.groups import settings_of
+from rollick.store import checkpoints
+from tests.helpers import cli, metrics
+
+VECTOR, CAMERA = spaces.Box(-1, 1, (4,)), spaces.Box(0, 255, (3, 40, 40), "uint8")
+BUILD = {
+    "Walker": (VECTOR, spaces.Box(-1, 1, (3,))),
+    "Picker": (VECTOR, spaces.MultiDiscrete([2, 3])),
+    "Watcher": (CAMERA, spaces.Discrete(2)),
+}
+SHOP = __file__.replace("config/test_ml_agents.py", "training/test_groups.py:Shop")
+
+
+def translated(text, *names, env="unity:game", **own):
+    """For a build with eight agents of each behaviour."""
+    groups = {name: read_spec((f"{name}_0",), *BUILD[name]) for name in names or ["Walker"]}
+    env_spec = EnvSpec("parallel", groups, batched=Batching(8, True))
+    _, _, translation = resolve.check_layers([yaml_text.parse(textwrap.dedent(text), ""), own], env)
+    return resolve.resolve(resolve.check(translation.for_build(env_spec)), env_spec)
+
+
+def assert_has(settings, **wanted):
+    found = {}
+    for key in wanted:
+        found[key] = settings
+        for name in key.split("__"):
+            found[key] = getattr(found[key], name)
+    assert found == {k: pytest.approx(x) if type(x) is float else x for k, x in wanted.items()}
+
+
+def test_keys_left_out_have_the_defaults_of_ml_agents():
+    ppo = translated("behaviors: {Walker: {}}")
+    assert_has(ppo, algo="ppo", steps=500_000, lr=3e-4, lr_schedule="linear", gamma=0.99, lam=0.95)
+    assert_has(ppo, batch_decisions=10_240, minibatch=1024, epochs=3, unroll=64, overlap=False)
+    assert_has(ppo, clip=0.2, clip_final=0.5, entropy_weight=5e-3, entropy_final=2e-3, workers=1)
+    assert_has(ppo, model__hidden=(128, 128), normalize_observations=False, std_start=1 / 3)
+    sac = translated("behaviors: {Walker: {trainer_type: sac}}")
+    assert_has(sac, minibatch=128, replay_size=50_000, lr_schedule="constant", warmup=0, tau=0.005)
+    assert_has(sac, updates_per_step=1.0, entropy_weight=1.0, normalize_rewards=False, n_step=1)
+
+
+def test_every_section_arrives():
+    settings = translated(
+        """
+        behaviors:
+          Picker:
+            max_steps: 1.5e6
+            time_horizon: 1000
+            threaded: true
+            hyperparameters: {batch_size: 64, buffer_size: 512, beta: 0.01, epsilon: 0.3,
+                              learning_rate_schedule: constant}
+            network_settings:
+              {normalize: true, hidden_units: 32, num_layers: 3,
+               memory: {sequence_length: 16, memory_size: 24}}
+            reward_signals:
+              curiosity: {strength: 0.02, gamma: 0.9, encoding_size: 48}
+              gail: {demo_path: a.demo, gamma: 0.8, use_vail: true}
+            behavioral_cloning: {demo_path: b.demo, strength: 0.5, steps: 1000}
+        env_settings: {num_envs: 3, seed: 7, env_args: [--level, 2], timeout_wait: 9}
+        engine_settings: {time_scale: 5, no_graphics: true}
+        checkpoint_settings: {run_id: first}
+        environment_parameters: {wind.speed: 3}
+        """,
+        "Picker",
+    )
+    assert_has(settings, steps=1_500_000, unroll=16, overlap=True, workers=3, seed=7, gamma=0.9)
+    assert_has(settings, clip=0.3, clip_final=1.0, entropy_final=1.0, out="results/first")
+    assert_has(settings, entropy_weight=0.02)  # for each of two branches
+    assert_has(settings, model__memory="lstm", model__memory_size=12, model__hidden=(32, 32, 32))
+    assert_has(settings.rewards, env__weight=0.0, curiosity__weight=0.02, gail__gamma=0.8)
+    assert_has(settings.rewards, curiosity__hidden=(48, 48), gail__actions=False, gail__vail=True)
+    assert_has(settings.bc, demos="b.demo", weight=0.5, steps=1000, minibatch=64, sequence=16)
+    assert settings.env_args == {
+        "time_scale": 5,
+        "no_graphics": True,
+        "arguments": ["--level", "2"],
+        "timeout_s": 9,
+        "parameters": {"wind.speed": 3},
+    }
+
+
+def test_a_buffer_is_cut_into_equal_rollouts_within_the_time_horizon():
+    text = "behaviors: {Walker: {time_horizon: 100, hyperparameters: {buffer_size: 2400}}}"
+    assert translated(text).unroll == 100
+    assert translated(text, workers=2).unroll == 75
+    assert translated(text, workers=6).unroll == 50
+
+
+TWO = """
+    default_settings:
+      hyperparameters: {learning_rate: 0.001}
+      max_steps: 1000
+    behaviors:
+      Walker:
+        hyperparameters: {learning_rate: 0.002, learning_rate_schedule: constant}
+        reward_signals: {rnd: {}}
+        max_steps: 3000
+      Absent: {trainer_type: sac, init_path: old.pt}
+"""
+
+
+def test_behaviours_keep_their_own_settings_over_the_defaults():
+    settings = translated(TWO, "Walker", "Picker")
+    walker, picker = (settings_of(settings, name) for name in ("Walker", "Picker"))
+    assert_has(walker, lr=0.002, lr_schedule="constant", steps=3000, rewards__rnd__lr=1e-4)
+    assert_has(walker, clip_final=0.5, rewards__env__weight=1.0)  # from the defaults, as there
+    assert_has(picker, lr=0.001, lr_schedule="linear", steps=1000, rewards__rnd=None)
+    assert settings.steps == 4000
+
+
+def test_our_own_settings_win_for_every_behaviour():
+    settings = translated(TWO, "Walker", "Picker", lr=0.5, steps="2k")
+    for name in "Walker", "Picker":
+        assert_has(settings_of(settings, name), lr=0.5, steps=2000)
+    assert translated(TWO, **{"behaviors.Walker.max_steps": 9}).steps == 9
+
+
+def test_the_environment_is_the_files_or_else_the_editor():
+    for section, wanted in ({"env_path": "a/b"}, "unity:a/b"), ({}, "unity:editor"):
+        assert (
+            resolve.check_layers([{"default_settings": {}, "env_settings": section}])[1] == wanted
+        )
+
+
+def lessons(values, thresholds, **criteria):
+    ends = [{"behavior": "Walker", "threshold": one, **criteria} for one in thresholds]
+    pairs = zip(values, [*ends, None], strict=True)
+    return {"curriculum": [{"name": "l", "value": v, "completion_criteria": e} for v, e in pairs]}
+
+
+def test_the_lessons_of_several_parameters_become_one_row_of_stages():
+    parameters = {"a": lessons([1, 2, 3], [0.2, 0.6]), "b": lessons([4, 5, 6], [0.4, 0.6]), "c": 7}
+    settings = translated("default_settings: {}", environment_parameters=parameters)
+    assert settings.env_args["parameters"] == {"a": 1, "b": 4, "c": 7}
+    stages = [tuple(one.env_args["parameters"].values()) for one in settings.curriculum]
+    assert stages == [(1, 4), (2, 4), (2, 5), (3, 6)]
+    above = [{"return_mean": math.nextafter(one, 1)} for one in (0.2, 0.4, 0.6)]
+    assert [one.until for one in settings.curriculum] == [*above, {}]
+
+
+def test_progress_is_a_share_of_the_behaviours_own_steps():
+    parameters = {"a": lessons([1, 2], [0.25], measure="progress", min_lesson_length=300)}
+    for names, metric in (["Walker"], "steps"), (["Picker", "Walker"], "Walker/steps"):
+        stage = translated(TWO, *names, environment_parameters=parameters).curriculum[0]
+        assert (stage.until[metric], stage.min_episodes) == (751, 300)
+
+
+@pytest.mark.parametrize(
+    ("section", "message"),
+    [
+        ("{hyperparameters: {lamda: 1}}", "Watcher.hyperparameters.lamda`.*`lambd`"),
+        ("{hyperparameters: {tau: 0.1}}", "no key `behaviors.Watcher.hyperparameters.tau`"),
+        ("{network_settings: {memory: {memory_size: 3}}}", "memory.memory_size` cannot be 3"),
+        ("{reward_signals: {gail: {}}}", "gail.demo_path` is missing"),
+        ("{trainer_type: dqn}", "trainer_type` cannot be 'dqn'"),
+        ("{init_path: a.pt}", "honour `behaviors.Watcher.init_path`"),
+        ("{hyperparameters: {shared_critic: true}}", "honour .*shared_critic"),
+        ("{hyperparameters: {epsilon: 0.05}}", "honour .*epsilon_schedule"),
+        ("{network_settings: {vis_encode_type: resnet}}", "honour .*vis_encode_type"),
+        ("{network_settings: {deterministic: true}}", "honour .*deterministic"),
+        ("{behavioral_cloning: {demo_path: a, samples_per_update: 9}}", "honour .*samples_per"),
+        ("{time_horizon: 5}", "Watcher.time_horizon` is 5, and Walker has 64"),
+        ("{trainer_type: sac}", "Watcher.trainer_type` is sac, and Walker has ppo"),
+        ("{self_play: {}}", "Watcher.self_play` is True"),
+    ],
+)
+def test_a_key_that_is_not_honoured_is_refused_by_name(section, message):
+    with pytest.raises(UsageError, match=message):
+        translated(f"behaviors: {{Walker: {{}}, Watcher: {section}}}", "Walker", "Watcher")
+
+
+def test_a_behaviour_needs_settings():
+    with pytest.raises(
+        UsageError, match="has the behaviour Picker, and the trainer file only Walk"
+    ):
+        translated("behaviors: {Walker: {}}", "Picker")
+
+
+def test_the_command_trains_from_a_file_and_names_the_line_of_a_refusal(tmp_path):
+    file, out = tmp_path / "trainer.yaml", tmp_path / "run"
+    text = """
+        default_settings:
+          hyperparameters: {batch_size: 8, buffer_size: 16, num_epoch: 1}
+          time_horizon: 6
+        behaviors:
+          group_0: {max_steps: 32}
+          group_1:
+            max_steps: 32
+            network_settings: {hidden_units: 9, deterministic: true}
+        """
+    file.write_text(textwrap.dedent(text))
+    command = "train", file, "--env", SHOP, "--workers", 0, "--out", out, "--resume"
+    assert "trainer.yaml, line 9: Rollick cannot honour" in cli(*command).stderr
+    file.write_text(textwrap.dedent(text).replace("true", "false"))
+    assert cli(*command).returncode == 0
+    learner = checkpoints.latest(out).learner
+    assert learner["model"]["policy.group_1.head.last.weight"].shape == (3, 9)
+    assert [own["updates"] for own in learner["groups"].values()] == [4, 4]
+    assert cli(*command, "--set", "behaviors.group_1.max_steps=48").returncode == 0
+    assert metrics(out)[-1]["group_1/steps"] == 48
