@@ -135,12 +135,17 @@ class Learner:
 
         In their place, both methods take one Series.
         """
-        if isinstance(rollouts[0], list):
-            return Report.of_series([self.learn_share(rollout) for rollout in rollouts[0]])
+        if not isinstance(rollouts[0], list):
+            return self._learn_from(rollouts, more_follow=False)
+        *earlier, last = rollouts[0]
+        reports = [self._learn_from((rollout,), more_follow=True) for rollout in earlier]
+        return Report.of_series([*reports, self._learn_from((last,), more_follow=False)])
+
+    def _learn_from(self, rollouts: tuple[Rollout, ...], more_follow: bool) -> Report:
         began = time.perf_counter()
         lag = self.version - sum(rollout.version for rollout in rollouts) / len(rollouts)
         batch = self.batches.add(rollouts) if self.batches else rollouts
-        learning = self._learn_batch(batch) if batch else began
+        learning = self._learn_batch(batch, more_follow) if batch else began
         self.steps += sum(rollout.steps for rollout in rollouts)
         self.version += 1
         now, statistics = time.perf_counter(), Means()
@@ -149,10 +154,10 @@ class Learner:
         seconds = {"shipping_s": learning - began, "learning_s": now - learning}
         return self._report(lag, seconds, statistics)
 
-    def _learn_batch(self, rollouts: tuple[Rollout, ...]) -> float:
+    def _learn_batch(self, rollouts: tuple[Rollout, ...], more_follow: bool) -> float:
         """Returns the time at which the rows were ready, and learning began."""
         self._watch_horizon(rollouts)
-        train_batch = self._train_batch(rollouts)
+        train_batch = self._train_batch(rollouts)._replace(more_follow=more_follow)
         if self.batches:
             in_sequences = self.model.config.memory != "none"
             self._set({"minibatch": self.batches.minibatch_rows(train_batch.rows, in_sequences)})

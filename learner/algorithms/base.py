@@ -117,13 +117,15 @@ class TrainBatch(NamedTuple):
 
     `on_host` gives the same rows on the CPU, and reads back only those that were gathered on a GPU.
     Among several learners, `rows` are this one's share and may end with padding, which `on_host`
-    and `columns` leave out. `steps` counts those of all learners.
+    and `columns` leave out. `steps` counts those of all learners. If `more_follow`, further rows
+    come before any worker gets new weights.
     """
 
     rows: MultiAgentBatch
     on_host: Callable[[], MultiAgentBatch]
     columns: list[tuple[Hashable, int]]
     steps: int
+    more_follow: bool = False
 
 
 class Context(NamedTuple):

@@ -130,9 +130,12 @@ class ReplayUpdate(Update):
         if self.pending < 1 or (replay and not data_parallel.all_learners("a draw", replay.ready)):
             return
         while self.pending >= 1:
-            count = min(int(self.pending), self.at_once)
+            count = self.at_once
             if self.target_every:
                 count = min(count, self.target_every - self.updates % self.target_every)
+            if train_batch.more_follow and self.pending < count:
+                return  # a few large draws cost less than many small ones
+            count = min(count, int(self.pending))
             if not self.updates:
                 self.update_target(1.0)  # the normalisers have been fitted since it was made
             self.pending -= count

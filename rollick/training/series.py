@@ -1,7 +1,7 @@
 """How many rollouts in a row to ask of a worker that feeds a replay.
 
 A round trip through Ray costs milliseconds, which is more than a short rollout of a quick
-simulator does. The learner takes a series one rollout at a time, so only the acting weights differ.
+simulator does. A series gets as many updates as its rollouts would, one at a time.
 """
 
 from rollick.config.schema import Settings

@@ -32,8 +32,11 @@ def test_the_length_of_a_series(settings, sent, seconds, length):
     assert series_length(checked, metrics, delivered=10, under_way=3, workers=2) == length
 
 
-def test_a_series_is_learned_from_as_its_rollouts_are_one_by_one():
-    (worker, learner), (other_worker, other) = (parts("dqn", Strict) for _ in range(2))
+@pytest.mark.parametrize("target_every", [1, 200])
+def test_a_series_gives_the_replay_and_the_updates_of_its_rollouts(target_every):
+    """A draw ends where the target network is copied, so with 1 no update waits for more rows."""
+    both = (parts("dqn", Strict, target_every=target_every) for _ in range(2))
+    (worker, learner), (other_worker, other) = both
     weights = learner.weights()
     series, stats = worker.collect_series(weights, (0, 1), 4)
     _, report = learner.learn(unpacked(packed(series)))
@@ -43,7 +46,9 @@ def test_a_series_is_learned_from_as_its_rollouts_are_one_by_one():
     assert stats.episodes == [episode for one in each for episode in one.episodes]
     assert stats.steps == report.steps == other.steps and report.updates == other.updates > 0
     assert (report.version, report.lag) == (4, 1.5)
-    assert_same(learner.weights().vector, other.weights().vector)
+    assert_same(learner.update.replay.ring, other.update.replay.ring)
+    if target_every == 1:
+        assert_same(learner.weights().vector, other.weights().vector)
 
 
 def test_a_large_array_is_left_for_ray_to_share():
