@@ -73,6 +73,15 @@ def in_play(batch: Batch) -> Tensor:
     return batch.live if batch.waits is None else batch.live | batch.waits[:-1]
 
 
+def who_is_there(batch: Batch) -> Tensor:
+    """Of a team's rows, `[T + 1, B, A]`, those in which an agent counts in the team's value.
+
+    It does if it is still there, or was when a truncation came.
+    """
+    playing = in_play(batch)
+    return torch.cat([playing[:1], batch.first[1:] | (playing & ~batch.terminated)])
+
+
 def mean_where(live: Tensor, values: Tensor) -> Tensor:
     return torch.where(live, values, 0).sum() / live.sum().clamp(min=1)
 

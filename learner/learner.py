@@ -292,7 +292,7 @@ class Learner:
         for group, batch in rows.groups.items():
             obs = map_arrays(lambda part: as_samples(part[:-1]), batch.obs)
             self.model.observe(group, obs, batch.live.flatten())
-        if reader := self.model.team or self.model.mixer:
+        if reader := self.model.state_reader:
             state = map_arrays(lambda part: as_samples(part[:-1]), global_state(rows))
             reader.encoder.observe(state, rows.live.flatten())
 

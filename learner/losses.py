@@ -35,6 +35,27 @@ def value_loss(value: Tensor, target: Tensor, before: Tensor, clip: float | None
     return torch.maximum(error, (near - target).square())
 
 
+def baseline_loss(
+    baseline: Tensor, target: Tensor, before: Tensor, chose: Tensor, clip: float | None
+) -> Tensor:
+    """`value_loss` from each agent's `baseline [N, A, S]` to the team's `target [N, S]`, as a mean
+    over the agents that `chose [N, A]`: `[N, S]` (Cohen et al. 2022).
+    """
+    each = value_loss(baseline, target.unsqueeze(1).expand_as(baseline), before, clip)
+    return torch.where(chose.unsqueeze(2), each, 0).sum(1) / chose.sum(1, keepdim=True).clamp(min=1)
+
+
+def categorical_kl(log_probs: Tensor, others: Tensor) -> Tensor:
+    """KL(p, q) from the log-probabilities `[N, M]` of all choices, summed over the branches."""
+    return (log_probs.exp() * (log_probs - others)).sum(1)
+
+
+def gaussian_kl(mean: Tensor, log_std: Tensor, other_mean: Tensor, other_log_std: Tensor) -> Tensor:
+    """KL(p, q) between Gaussians `[N, C]`, summed over the dimensions."""
+    log_ratio, distance = log_std - other_log_std, (mean - other_mean) / other_log_std.exp()
+    return (((2 * log_ratio).expm1() + distance.square()) / 2 - log_ratio).sum(1)
+
+
 def approximate_kl(log_ratio: Tensor) -> Tensor:
     """An estimate of KL(old, new) that is never negative, from `log(new / old)` (Schulman 2020)."""
     return log_ratio.clamp(max=LARGEST_LOG_RATIO).expm1() - log_ratio

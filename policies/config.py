@@ -10,7 +10,7 @@ HeadKind = Literal["stochastic", "squashed", "deterministic", "q", "categorical_
 CriticKind = Literal["none", "value", "twin", "twin_q", "categorical_q"]
 Activation = Literal["tanh", "relu"]
 Memory = Literal["none", "gru", "lstm", "custom"]
-Team = Literal["none", "critic", "sum", "mixer"]
+Team = Literal["none", "critic", "attention", "sum", "mixer"]
 Backend = Literal["auto", "torch", "compiled"]
 Precision = Literal["auto", "fp32", "bf16"]
 
@@ -51,8 +51,9 @@ class ModelConfig:
     """With an EnvSpec, all that is needed to build a Model. Checkpoints hold all but `custom`.
 
     `streams` names the rewards, the environment's first. A "value" critic has an output for each.
-    `team` says how the agents are valued together: by a critic on the global state, by the sum of
-    their Q-values, or by a mixer of them. With `team_encoder`, the user's encoder reads that state.
+    `team` says how the agents are valued together: by a critic on the global state, by one with
+    attention over the agents, by the sum of their Q-values, or by a mixer of them. With
+    `team_encoder`, the user's encoder reads that state.
     With `clock`, critics also see the episode's step count. Categorical values have `bins`.
     `groups` has, for each group whose networks differ, the fields that do.
     """

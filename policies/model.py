@@ -21,6 +21,7 @@ from policies.networks.modes import to_evaluation_mode
 from policies.networks.normalizer import ObservationNormalizer, RewardScale
 from policies.networks.sets import AnyMLP, mlp_on_features, output_layers
 from policies.networks.team import MIXER_SIZE, Mixer, TeamValue
+from policies.networks.team_attention import TeamAttention
 from policies.parts import Part
 from policies.policy import Inputs, Output, Policy
 from policies.spec import CLOCK_PART, EnvSpec
@@ -49,7 +50,9 @@ class Model(nn.Module):
             group: make_policy(spec, config.of(group)) for group, spec in env_spec.groups.items()
         }
         self.clock = Clock(any(part.legacy for part in env_spec.parts)) if config.clock else None
-        self.team = TeamValue(env_spec, config) if config.team == "critic" else None
+        self.team: TeamValue | TeamAttention | None = (
+            TeamValue(env_spec, config) if config.team == "critic" else None
+        )
         self.mixer = Mixer(env_spec, config) if config.team == "mixer" else None
         self.critics: dict[str, Critic] = {}
         self.state_values: dict[str, AnyMLP] = {}
@@ -60,7 +63,7 @@ class Model(nn.Module):
             config = policy.config
             make, spec = config.custom.critic or CRITICS.get(config.critic), policy.spec
             size = policy.size + config.clock
-            if spec.privileged and (make or policy.has_q_values):
+            if spec.privileged and (make or policy.has_q_values or config.team == "attention"):
                 self.privileged[group] = Encoder(spec.privileged, config.normalize_observations)
                 size += self.privileged[group].size
             if make:
@@ -69,6 +72,9 @@ class Model(nn.Module):
                 self.state_values[group] = mlp_on_features(
                     config.for_critics(), spec, size, 1, 0.01
                 )
+        if config.team == "attention":
+            sizes = {group: self._whole_size(group) + config.clock for group in self.policies}
+            self.team = TeamAttention(self.policies, sizes, self.config)
         # The plain dicts above keep their types and are quick to read; these register them.
         self.policy = nn.ModuleDict(self.policies)
         self.critic = nn.ModuleDict(self.critics | self.state_values)
@@ -78,9 +84,7 @@ class Model(nn.Module):
 
     def set_horizon(self, group: str, horizon: int) -> None:
         if group not in self.horizon_values:
-            policy, privileged = self.policies[group], self.privileged.get(group)
-            size = policy.size - policy.encoder.item_size + (privileged.size if privileged else 0)
-            network = HorizonValue(size).to(policy.limits.device)
+            network = HorizonValue(self._whole_size(group)).to(self.policies[group].limits.device)
             if self.is_compiled:
                 use_kernels(network)
             self.horizon[group] = self.horizon_values[group] = network
@@ -93,7 +97,12 @@ class Model(nn.Module):
                 self.set_horizon(group, int(horizon))
         super()._load_from_state_dict(state, prefix, *rest)
 
-    def horizon_features(self, group: str, inputs: Inputs) -> Tensor:
+    def _whole_size(self, group: str) -> int:
+        """The number of `whole_features`, without the clock."""
+        policy, privileged = self.policies[group], self.privileged.get(group)
+        return policy.size - policy.encoder.item_size + (privileged.size if privileged else 0)
+
+    def whole_features(self, group: str, inputs: Inputs) -> Tensor:
         """What the critics read, without the features of single items."""
         return self.features(group, inputs)[:, self.policies[group].encoder.item_size :]
 
@@ -101,7 +110,7 @@ class Model(nn.Module):
         """`[N]` in reward units: what a hidden horizon has taken from the value since step 0."""
         if group not in self.horizon_values or CLOCK_PART not in inputs.obs:
             return 0.0
-        features = self.horizon_features(group, inputs)
+        features = self.whole_features(group, inputs)
         return self.horizon_values[group].forward(features, inputs.obs[CLOCK_PART])
 
     def observe(self, group: str, obs: Mapping[str, Tensor], counts: Tensor) -> None:
@@ -138,11 +147,25 @@ class Model(nn.Module):
             return features
         return torch.cat([features, self.clock.forward(obs[CLOCK_PART])], dim=1)
 
+    @property
+    def state_reader(self) -> TeamValue | Mixer | None:
+        """The network that reads the global state, if there is one."""
+        return self.team if isinstance(self.team, TeamValue) else self.mixer
+
     def state_features(self, state: Mapping[str, Tensor]) -> Tensor:
         """What a team's critic or mixer sees of the global state."""
-        reader = self.team or self.mixer
+        reader = self.state_reader
         assert reader is not None
         return self._with_clock(reader.encoder.forward(state), state)
+
+    def team_features(self, inputs: Mapping[str, Inputs], there: Tensor) -> Tensor:
+        """What a critic with attention sees of the agents that are `there [N, A]`.
+
+        `inputs` are by group, `[N * A, ...]`, in the order of those agents.
+        """
+        assert isinstance(self.team, TeamAttention)
+        features = {group: self.whole_features(group, own) for group, own in inputs.items()}
+        return self.team.value_features(self.team.tokens(features, len(there)), there)
 
     def q_values(self, group: str, inputs: Inputs) -> Tensor:
         """`[N, M]`. What only critics see adds the same to every choice, so acting needs none."""

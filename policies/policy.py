@@ -75,11 +75,10 @@ class Policy(nn.Module):
         )
         self.size, self.memory_size = self.encoder.size, 0
         self.items, self.core = spec.items, None
+        self.action_sizes = sizes = list(spec.branches)  # of what `without_pick` gives
+        if self.items:
+            sizes[0] -= self.items - 1
         if config.memory != "none":
-            # Items are reordered between steps, so memory records only that one was picked.
-            sizes = list(spec.branches)
-            if self.items:
-                sizes[0] -= self.items - 1
             self.recall = CategoryEncoder(sizes) if sizes else None
             inputs = self.size - self.encoder.item_size + self.continuous
             inputs += self.recall.size if self.recall else 0
@@ -140,17 +139,24 @@ class Policy(nn.Module):
         _, _, first, continuous, discrete, memory, waits = inputs
         assert first is not None and memory is not None
         assert continuous is not None and discrete is not None
-        previous, whole = self.executed(continuous), features
-        if self.items:
-            whole = features[:, self.encoder.item_size :]
-            further = (discrete[:, :1] - self.items + 1).clamp(min=0)
-            discrete = torch.cat([further, discrete[:, 1:]], dim=1)
+        previous = self.executed(continuous)
+        whole = features[:, self.encoder.item_size :] if self.items else features
         if self.recall is not None:
-            previous = torch.cat([previous, self.recall.forward(discrete)], dim=1)
+            chosen = self.recall.forward(self.without_pick(discrete))
+            previous = torch.cat([previous, chosen], dim=1)
         previous = torch.where(first.unsqueeze(1), 0, previous)
         remembered, memory = core.forward(torch.cat([whole, previous], dim=1), first, memory, waits)
         # The head sees the present directly too, and need not wait for the core to relay it.
         return torch.cat([features, remembered], dim=1), memory
+
+    def without_pick(self, discrete: Tensor) -> Tensor:
+        """Items are reordered between steps, so as an input an action says only that one was
+        picked.
+        """
+        if not self.items:
+            return discrete
+        further = (discrete[:, :1] - self.items + 1).clamp(min=0)
+        return torch.cat([further, discrete[:, 1:]], dim=1)
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:

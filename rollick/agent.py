@@ -203,14 +203,15 @@ class Agent:
             raise UsageError("This policy has no value: like bc, its algorithm has no critic.")
         values: dict[Any, float] = {}
         needs_mask = model.config.critic != "value"
-        for group, queries in self._queries([obs], [state], [mask]).items():
+        asked = self._queries([obs], [state], [mask])
+        if model.config.team == "attention":
+            value = self._value_by_attention(asked, step)
+            return self._keyed({one.agent: value for own in asked.values() for one in own})
+        for group, queries in asked.items():
             if self._model.team is not None:
                 found = [self._team_value(obs, global_state, step)] * len(queries)
             else:
-                inputs = self._inputs(group, queries, needs_mask, step)
-                if not _serves_critics(model.policies[group], inputs):
-                    names = ", ".join(part.name for part in model.policies[group].spec.privileged)
-                    raise UsageError(f"The critic also reads {names}. Give the whole observation.")
+                inputs = self._critic_inputs(group, queries, needs_mask, step)
                 found = model.value(group, inputs)[:, 0].tolist()
             values |= {query.agent: value for query, value in zip(queries, found, strict=True)}
         return self._keyed(values)
@@ -375,6 +376,23 @@ class Agent:
         joined = RecurrentState(*map(np.concatenate, zip(*states, strict=True)))
         first = np.array([query.state is None for query in queries])
         return to_inputs(obs, mask, first, joined)
+
+    def _critic_inputs(
+        self, group: str, queries: list[Query], needs_mask: bool, step: int
+    ) -> Inputs:
+        inputs, policy = self._inputs(group, queries, needs_mask, step), self._model.policies[group]
+        if not _serves_critics(policy, inputs):
+            names = ", ".join(part.name for part in policy.spec.privileged)
+            raise UsageError(f"The critic also reads {names}. Give the whole observation.")
+        return inputs
+
+    def _value_by_attention(self, asked: Mapping[str, list[Query]], step: int) -> float:
+        """The agents that are asked about are the whole team."""
+        assert self._model.team is not None
+        inputs = {g: self._critic_inputs(g, queries, False, step) for g, queries in asked.items()}
+        there = torch.ones(1, sum(map(len, asked.values())), dtype=torch.bool)
+        features = self._model.team_features(inputs, there)
+        return float(self._model.team.critic.in_reward_units(features)[0, 0])
 
     def _team_value(self, obs: Any, global_state: Any, step: int) -> float:
         env_spec, team = self._env_spec, self._model.team

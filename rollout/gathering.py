@@ -1,7 +1,7 @@
 """The loop that gathers rollouts, for every protocol and on every device: act, step, write."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
@@ -37,13 +37,15 @@ class Gatherer:
         new_rows: Callable[[TimeStep], Rows],
         tracker: EpisodeTracker,
         opponents: Opponents | None,
+        is_team: bool,
         game: GameWatch | None,
         episodes_per_start: int | None,
         seed: int,
     ) -> None:
         self.pool, self.envs, self.time_step, self.runners = pool, envs, time_step, runners
-        self.rows, self._new_rows = new_rows(time_step), new_rows
         self.tracker, self.opponents, self.game = tracker, opponents, game
+        self._is_team = is_team
+        self.rows, self._new_rows = new_rows(self._for_rows(time_step)), new_rows
         self.episodes_per_start = episodes_per_start
         self.stepping_s = 0.0
         self._acting = Acting(acting_threads(runner.policy for runner in runners.values()))
@@ -64,7 +66,7 @@ class Gatherer:
             episodes = self._play_whole_episodes(self.episodes_per_start)
         else:
             if self._is_cut:
-                self.rows.restart(self.reset())
+                self.rows.restart(self._for_rows(self.reset()))
                 self._is_cut = False
             episodes = self._play_directly() + self._play(lambda: self.rows.full)
         return self.rows.take(), episodes
@@ -111,13 +113,21 @@ class Gatherer:
         before, opponents = self.time_step, self.opponents
         if after.broken:
             before = before.without(after.broken)
-        self.rows.write(opponents.only_ours(before) if opponents else before, choices, after)
+        ended = self.tracker.add(before.live, after)
+        ours = opponents.only_ours(before) if opponents else before
+        self.rows.write(ours, choices, self._for_rows(after, ended))
         self.time_step = after.restarted or after
 
         if self.game:
             self.game.add_moves(before, actions, after)
         self.pool.credit(len(before.live))
-        return self.tracker.add(before.live, after)
+        return ended
+
+    def _for_rows(self, time_step: TimeStep, ended: Sequence[Episode] = ()) -> TimeStep:
+        """A team's critic and reward take in every agent of the rows, so opponents are left out."""
+        if self.opponents and self._is_team:
+            return self.opponents.our_team(time_step, ended)
+        return time_step
 
     def _finished(self, ended: list[Episode]) -> list[Episode]:
         self.pool.credit(0, any_whole(ended))
@@ -129,7 +139,7 @@ class Gatherer:
         """After a crash all begin again, as a part of an episode has no return to compare."""
         episodes = []
         while True:
-            self.rows = self._new_rows(self.reset(per_start))
+            self.rows = self._new_rows(self._for_rows(self.reset(per_start)))
             with self.pool.without_restarts():
                 episodes += self._play(self._has_ended)
             if not self.time_step.broken:

@@ -94,6 +94,20 @@ class Seats:
         groups = {g: step.only(self.ours[g].ravel()) for g, step in time_step.groups.items()}
         return time_step._replace(groups=groups)
 
+    def our_team(self, time_step: TimeStep, ended: Sequence[Episode] = ()) -> TimeStep:
+        """As if nobody else were there, for an algorithm that values all its agents together.
+
+        Where a game has `ended` in this step and the next has begun, we are in the next seat.
+        """
+        moves = np.isin(np.arange(len(self.seats)), [one.env for one in ended]) & time_step.live
+        seats = (self.seats + moves) % len(self.teams)
+        groups = {
+            group: _without_others(step, (seats[:, None] == self._teams_of[group]).ravel())
+            for group, step in time_step.groups.items()
+        }
+        restarted = time_step.restarted and self.our_team(time_step.restarted, ended)
+        return time_step._replace(groups=groups, restarted=restarted)
+
     def with_result(self, episode: Episode) -> Episode:
         """With our team's mean return alone, and the result: the highest such return wins."""
         others = [fmean(episode.returns[place] for place in team) for team in self.teams]
@@ -178,6 +192,15 @@ class Opponents(Seats):
         """The whole games against past policies since the last call."""
         games, self._games = tuple(self._games), []
         return games
+
+
+def _without_others(step: GroupStep, ours: np.ndarray) -> GroupStep:
+    """Zeros stand for an agent that is not there."""
+    obs = {name: part.copy() for name, part in step.obs.items()}
+    for part in obs.values():
+        part[~ours] = 0
+    reward = np.where(ours, step.reward, 0)
+    return step.only(ours)._replace(obs=obs, first=step.first & ours, reward=reward)
 
 
 def _where(rows: np.ndarray, one: Choice, other: Choice) -> Choice:

@@ -122,6 +122,7 @@ class Worker(EvaluationWorker):
                 new_rows=partial(Rows, env_spec, self.model_config, config, runners),
                 tracker=tracker,
                 opponents=opponents,
+                is_team=self.model_config.team != "none",
                 game=GameWatch(env_spec, self_play) if is_game else None,
                 episodes_per_start=config.episodes_per_start,
                 seed=seed,

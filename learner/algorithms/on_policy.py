@@ -120,14 +120,7 @@ class OnPolicyUpdate(Update):
             gamma = self.streams.gammas[0]
             potentials = self.horizon.potentials(rows._replace(groups=groups), gamma, adapt)
         if self.model.team is not None:
-            state = global_state(rows)
-            (predicted,) = in_chunks(self._team_value, state)
-            outcome, finals = team_outcome(rows, 1.0), ~rows.live.unsqueeze(2)
-            estimate = self._estimate(
-                TEAM, predicted, outcome, finals, None, list(potentials.values()), adapt
-            )
-            state = map_arrays(lambda part: part[:-1], state)
-            team[TEAM] = TeamSamples(state, outcome.live, estimate.target, {}, value=estimate.value)
+            team[TEAM], estimates = self.team_targets(rows, list(potentials.values()), adapt)
 
         for group, own in rows.groups.items():
             inputs = policy_inputs(own)
@@ -141,6 +134,8 @@ class OnPolicyUpdate(Update):
                 timed = [potentials[group]] if group in potentials else []
                 estimate = self._estimate(group, outputs[0], outcome, finals, ratio, timed, adapt)
                 samples = samples._replace(target=estimate.target, value=estimate.value)
+            elif team:
+                estimate = estimates[group]
             if outputs or team:
                 advantage: Tensor | None = estimate.advantage
                 samples = samples._replace(advantages=self._by_name(estimate.by_stream, own.live))
@@ -152,6 +147,24 @@ class OnPolicyUpdate(Update):
                 samples = samples._replace(advantage=torch.where(own.live, advantage * weight, 0))
             batch[group] = samples
         return batch | team
+
+    def team_targets(
+        self, rows: MultiAgentBatch, potentials: Sequence[Potential], adapt: bool
+    ) -> tuple[TeamSamples, dict[str, Estimate]]:
+        """What the team's critic learns from, and each group's advantages."""
+        state = global_state(rows)
+        (predicted,) = in_chunks(self._team_value, state)
+        team = self.team_estimate(rows, predicted, potentials, adapt)
+        state = map_arrays(lambda part: part[:-1], state)
+        samples = TeamSamples(state, rows.live.unsqueeze(2), team.target, {}, value=team.value)
+        return samples, dict.fromkeys(rows.groups, team)
+
+    def team_estimate(
+        self, rows: MultiAgentBatch, predicted: Tensor, potentials: Sequence[Potential], adapt: bool
+    ) -> Estimate:
+        """Of the team as one agent, whose critic has `predicted [T + 1, B, 1, S]`."""
+        outcome, finals = team_outcome(rows, 1.0), ~rows.live.unsqueeze(2)
+        return self._estimate(TEAM, predicted, outcome, finals, None, potentials, adapt)
 
     def _by_name(self, by_stream: Tensor | None, live: Tensor) -> dict[str, Tensor] | None:
         if by_stream is None:
@@ -226,15 +239,20 @@ class OnPolicyUpdate(Update):
         if adapt:
             explained = _explained_variance(value[..., 0], target[..., 0], live)
             self.statistics.add(group, {"explained_variance": explained})
+        return Estimate(*self.weighted(critic, advantage, live), target, value)
 
-        weights = (streams.weights * critic.reward_scale.unit).double()
+    def weighted(
+        self, critic: StateValue, advantage: Tensor, live: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        """An Estimate's two advantages, from `advantage [T, B, A, S]` in the learned unit."""
+        weights = (self.streams.weights * critic.reward_scale.unit).double()
         spread = (weights / critic.returns.scale).norm().clamp(min=1e-100)
         by_stream = advantage * critic.reward_scale.unit if self.whole_steps else None
         advantage = advantage @ (weights / spread).to(advantage.dtype)
-        if settings.normalize_advantages:
+        if self.settings.normalize_advantages:
             advantage = advantage - batch_mean(live, advantage)
             advantage = advantage * (batch_mean(live, advantage.square()) + 1e-12).rsqrt()
-        return Estimate(advantage, by_stream, target, value)
+        return advantage, by_stream
 
     def learn_epochs(self, batch: Minibatch, epochs: int = 1) -> Epoch:
         """Calls `learn` with each minibatch of each epoch."""

@@ -14,6 +14,7 @@ from learner.algorithms.on_policy import OnPolicyConfig, OnPolicyUpdate
 from learner.inputs import mean_where
 from learner.schedules import linear
 from learner.statistics import Stats
+from policies.policy import Output
 
 
 class PPOConfig(OnPolicyConfig, Protocol):
@@ -44,6 +45,8 @@ class PPO(OnPolicyUpdate):
         entropy_weight = linear(settings.entropy_weight, settings.entropy_final, self.progress)
         total = policy_loss - entropy_weight * entropy
         stats["entropy"] = entropy
+        if (penalty := self.penalty(group, output, samples)) is not None:
+            total, stats = total + penalty[0], stats | penalty[1]
         if policy.continuous:
             stats["action_std"] = output.log_std.detach().exp().mean(1)
 
@@ -53,6 +56,12 @@ class PPO(OnPolicyUpdate):
             total = total.add(error, alpha=settings.value_weight)
             stats |= value_stats
         return samples.mean(total), stats
+
+    def penalty(
+        self, group: str, output: Output, samples: Samples
+    ) -> tuple[Tensor, dict[str, Tensor]] | None:
+        """A further term of the policy's loss, `[N]`, with its statistics."""
+        return None
 
     def policy_loss(self, log_prob: Tensor, samples: Samples) -> tuple[Tensor, dict[str, Tensor]]:
         """From `log_prob [N, parts]`. The ratio is to the policy at the start of the round."""

@@ -19,7 +19,7 @@ from learner.algorithms.off_policy import (
     evaluate_at,
     pick,
 )
-from learner.inputs import Outcome, global_state, in_play, policy_inputs, team_outcome
+from learner.inputs import Outcome, global_state, policy_inputs, team_outcome, who_is_there
 from learner.returns import gae
 from learner.statistics import Stats
 from policies.model import Model
@@ -80,11 +80,8 @@ class TeamQLearning(QLearning):
         def value_at(at: Tensor) -> Tensor:
             values = []
             for group, batch in rows.groups.items():
-                # An agent counts if it is still there, or was when a truncation came.
-                playing = in_play(batch)
-                stays = batch.first[1:] | (playing & ~batch.terminated)
-                each = at.expand(-1, -1, stays.shape[2])
-                there = torch.cat([playing[:1], stays]).gather(0, each)
+                each = at.expand(-1, -1, batch.live.shape[2])
+                there = who_is_there(batch).gather(0, each)
                 onward = self._with_actions_under_way(group, inputs[group], batch.discrete)
                 value = evaluate_at(partial(self.next_value, group), onward, each)
                 values.append(torch.where(there, value, 0).flatten(0, 1))

@@ -154,7 +154,7 @@ class Horizon:
         return found
 
     def _features(self, group: str, inputs: Inputs) -> list[Tensor]:
-        return [self.model.horizon_features(group, inputs)]
+        return [self.model.whole_features(group, inputs)]
 
     def to_arrays(self) -> dict[str, Any]:
         """The networks are the model's, and are saved with it."""

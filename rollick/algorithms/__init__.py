@@ -1,8 +1,9 @@
 """The built-in algorithms by name. `resolve` fits a user's settings to an algorithm."""
 
-from rollick.algorithms.actor_critic import A2C, A3C, APPO, IMPALA, MAPPO, PPO
+from rollick.algorithms.actor_critic import A2C, A3C, APPO, IMPALA, MAPPO, POCA, PPO
 from rollick.algorithms.cloning import BC
 from rollick.algorithms.cql import CQL
+from rollick.algorithms.nashpg import NASHPG
 from rollick.algorithms.offline_iql import OFFLINE_IQL
 from rollick.algorithms.pqn import PQN
 from rollick.algorithms.q_learning import APEX, DQN, IQL, QMIX, R2D2, VDN
@@ -29,6 +30,8 @@ ALGORITHMS = {
     "vdn": VDN,
     "qmix": QMIX,
     "mappo": MAPPO,
+    "poca": POCA,
+    "nashpg": NASHPG,
     "bc": BC,
     "offline_iql": OFFLINE_IQL,
     "cql": CQL,

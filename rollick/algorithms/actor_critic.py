@@ -1,4 +1,4 @@
-"""ppo, mappo, appo, impala, a2c and a3c."""
+"""ppo, mappo, poca, appo, impala, a2c and a3c."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class ActorCriticSettings(OnPolicySettings):
-    """ppo, mappo, appo, impala, a2c and a3c"""
+    """ppo, mappo, poca, nashpg, appo, impala, a2c and a3c"""
 
     clip: Maybe[Positive] = 0.2
     """PPO's clip range for the probability ratio. `null` gives the plain policy gradient."""
@@ -43,6 +43,12 @@ def _update(context: "Context", settings: ActorCriticSettings, vtrace: bool = Fa
     from learner.algorithms.ppo import PPO
 
     return PPO(context, settings, vtrace)
+
+
+def _poca_update(context: "Context", settings: ActorCriticSettings) -> "Update":
+    from learner.algorithms.poca import POCA
+
+    return POCA(context, settings)
 
 
 # The Nature CNN's last layer serves as the hidden one.
@@ -81,6 +87,13 @@ MAPPO = replace(
         always={**PPO.defaults.always, **_TEAM},
         memory={"epochs": 4, "minibatch": 1024},
     ),
+)
+
+POCA = replace(
+    MAPPO,
+    update=_poca_update,
+    team="attention",
+    defaults=replace(PPO.defaults, always={**PPO.defaults.always, "epochs": 4, "lr": 1e-3}),
 )
 
 # Under PopArt only gradient steps raise the values. With few of them the values lag behind rising

@@ -1,9 +1,12 @@
 """Refuses an algorithm with an environment, data or settings that it cannot work with."""
 
+import dataclasses
+
 import numpy as np
 
 from policies.errors import UsageError
 from policies.spec import EnvSpec
+from rollick.algorithms.registry import find_algorithm
 from rollick.algorithms.spec import Algorithm
 from rollick.config.schema import OnPolicySettings, ReplaySettings, RewardedSettings, Settings
 
@@ -32,12 +35,18 @@ def refuse_environment(checked: Settings, algorithm: Algorithm, env_spec: EnvSpe
                 f"{name} needs bounded actions, and {whose} have an infinite bound. "
                 f"Give the Box finite bounds, or use {algorithm.instead}."
             )
-    if isinstance(checked, RewardedSettings) and checked.is_game and algorithm.team != "none":
-        raise UsageError(
-            f"{name} makes one team of all agents. For `self_play` or `opponents`, use ppo or dqn."
-        )
     if "categorical_q" in (algorithm.head, algorithm.critic):
         _refuse_for_bins(checked, algorithm, env_spec)
+
+
+def as_learned(checked: Settings, env_spec: EnvSpec) -> EnvSpec:
+    """A team that plays opponents is valued from its own observations, and not from the global
+    state, which does not say whose side it is on.
+    """
+    is_game = isinstance(checked, RewardedSettings) and checked.is_game
+    if is_game and find_algorithm(checked.algo)[1].team != "none":
+        return dataclasses.replace(env_spec, state=())
+    return env_spec
 
 
 def _refuse_for_bins(checked: Settings, algorithm: Algorithm, env_spec: EnvSpec) -> None:

@@ -14,6 +14,8 @@ from rollick.config.validation import BadSetting
 INSTEAD = {
     "ddqn": "Use dqn, which is double by default",
     "ippo": "Use ppo, which takes several agents",
+    **dict.fromkeys(("mapoca", "ma-poca", "ma_poca", "coma"), "Use poca"),
+    **dict.fromkeys(("nfsp", "rnad", "mmd", "cfr"), "For hidden information, use nashpg"),
     "gail": "Use ppo or sac, and set `rewards.gail.demos`",
     "her": "Use dqn or sac, and set her=true",
     **dict.fromkeys(("ddpg", "maddpg"), "Use td3"),

@@ -58,6 +58,8 @@ class Algorithm:
     """Rollouts are learned from in a fixed order, and not as they arrive, so a seed repeats."""
     one_rollout: bool = False
     """A batch is always one worker's rollout."""
+    mixed_strategy: bool = False
+    """What it learns is a distribution over actions, so a trained policy is played by sampling."""
     refuses: tuple[Literal["discrete", "continuous", "unbounded"], ...] = ()
     """The kinds of action that it cannot take."""
     instead: str = "ppo"

@@ -269,7 +269,7 @@ class OnPolicySettings(RewardedSettings):
     """Gather the next batch while the learner trains on this one."""
     max_lag: Annotated[Whole, Field(ge=0)] = 20
     """A rollout is dropped if its policy lag exceeds the usual one by this many versions. It does
-    not apply to `ppo`, `mappo`, `a2c` and `pqn`, which run in rounds."""
+    not apply to algorithms that run in rounds, such as `ppo`."""
     lam: Proportion = 0.95
     """Lambda of GAE or V-trace. 1 gives n-step returns."""
     value_clip: Maybe[Positive] = None

@@ -363,7 +363,7 @@ def _world_of(trained: Checkpoint, checked: Settings, source: EnvSource) -> EnvS
 
 
 def _plan(checked: Settings, env: Environments, env_spec: EnvSpec, trust: bool) -> Plan:
-    source = env.stages[0].source
+    source, env_spec = env.stages[0].source, pairings.as_learned(checked, env_spec)
     is_vector = is_quick_vector(checked, source, env_spec)
     settings = resolve.resolve(checked, env_spec, atari=source.atari, is_vector=is_vector)
     trackers.refuse_missing(settings.tracker)

@@ -38,6 +38,8 @@ class PlayMode:
         self._tried_at = self._began_at = checkpoint.learner["steps"] if checkpoint else 0
         counters = checkpoint.counters if checkpoint else {}
         self._hidden_information = bool(counters.get("hidden_information"))
+        if plan.algorithm.mixed_strategy:
+            self._hidden_information, self.greedy = True, False
         self._recent: deque[Episode] = deque(maxlen=RECENT)
 
     def state(self) -> dict[str, bool]:

@@ -138,7 +138,9 @@ def test_without_overlap_each_update_begins_at_the_policy_that_acted(monkeypatch
         np.testing.assert_allclose(ratio[batch.live], 1, atol=1e-6)
 
 
-@pytest.mark.parametrize(("algo", "memory"), [("ppo", "none"), ("ppo", "lstm"), ("mappo", "gru")])
+@pytest.mark.parametrize(
+    ("algo", "memory"), [("ppo", "none"), ("ppo", "lstm"), ("mappo", "gru"), ("poca", "gru")]
+)
 def test_a_batch_in_chunks_teaches_what_it_does_whole(algo, memory, monkeypatch):
     states = []
     for most in (10**9, 1):

@@ -186,12 +186,12 @@ class Signals(ParallelEnv):
 
 def learned(out, algo, env, steps, **settings):
     quick = {"envs_per_worker": 8, "unroll": 16, "minibatch": 64, "lr": 5e-3, "gamma": 0.9}
-    if algo not in ("ppo", "mappo"):
+    if algo not in ("ppo", "mappo", "poca"):
         quick |= {"replay_size": 4000, "target_every": 20, "model__memory": "none", "n_step": 1}
     return train(out, algo, env, steps, **quick | settings)
 
 
-@pytest.mark.parametrize("algo", ["ppo", "dqn", "mappo", "vdn", "qmix"])
+@pytest.mark.parametrize("algo", ["ppo", "dqn", "mappo", "poca", "vdn", "qmix"])
 def test_an_agent_that_waits_learns_from_its_late_reward(algo, tmp_path):
     env = partial(Signals, to_fast=algo not in ("ppo", "dqn"))
     learned(tmp_path, algo, env, 5000, model__memory="none")

@@ -17,7 +17,7 @@ def test_values_fall_as_an_unseen_horizon_nears(algo, tmp_path):
         settings |= {"entropy_weight": 1e-6, "tau": 0.5}
     if algo not in ON_POLICY:
         settings |= {"n_step": 3, "updates_per_step": 0.2}
-    elif algo in ("ppo", "mappo"):
+    elif algo in ("ppo", "mappo", "poca", "nashpg"):
         settings |= {"epochs": 2}
     train(tmp_path, algo, partial(Counter, 3, blind=True), 1200, **settings)
     agent = rollick.load(tmp_path)

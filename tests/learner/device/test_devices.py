@@ -84,7 +84,7 @@ def test_a_step_stays_on_the_device_and_reads_nothing_back(
     algo, env, memory, tmp_path, monkeypatch
 ):
     settings = settings_for(algo, env, tmp_path, model__memory=memory, unroll=4, minibatch=12)
-    settings |= {"epochs": 1} if algo in ("ppo", "mappo", "appo") else {}
+    settings |= {"epochs": 1} if algo in ("ppo", "mappo", "poca", "nashpg", "appo") else {}
     assert steps_on_meta(algo, env, settings, monkeypatch) > 0
 
 
@@ -105,7 +105,7 @@ def test_so_do_reward_signals_and_added_losses(algo, tmp_path, monkeypatch):
 @every_algorithm
 def test_a_step_traces_whole_and_its_replay_learns_the_same(algo, env, tmp_path):
     settings, states = settings_for(algo, env, tmp_path, model__memory="none", steps=200), []
-    if algo in ("ppo", "mappo"):
+    if algo in ("ppo", "mappo", "poca", "nashpg"):
         settings["epochs"] = 2  # over many steps, Adam magnifies differences in rounding
     for tracer in (None, Tracer()):
         worker, learner = parts(algo, env, backend="torch", **settings)

@@ -50,7 +50,7 @@ class Shop(gymnasium.Env):
 
 
 @pytest.mark.parametrize(
-    "algo", ["ppo", "mappo", "impala", "r2d2", "qmix", "sac", "rainbow", "pqn", "bc"]
+    "algo", ["ppo", "mappo", "poca", "impala", "r2d2", "qmix", "sac", "rainbow", "pqn", "bc"]
 )
 def test_order_and_padding_change_nothing_but_the_order_of_the_scores(algo, tmp_path):
     settings = PICK | {"model__memory": "gru", "model__critic_only": "secret"}

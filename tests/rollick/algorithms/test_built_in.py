@@ -41,7 +41,7 @@ def test_values_bootstrap_at_truncation_only(algo, ending, tmp_path):
         settings |= {"tau": 0.5, "entropy_weight": 1e-6, "updates_per_step": 0.3}
     elif algo not in ON_POLICY:
         settings |= {"target_every": 2, "updates_per_step": 0.3}
-    elif algo in ("ppo", "mappo"):
+    elif algo in ("ppo", "mappo", "poca", "nashpg"):
         settings |= {"epochs": 2}
     last = train(tmp_path, algo, partial(Counter, 1, ending, blind=True), 600, **settings).metrics
     # An agent's own Q has no unit once it is mixed.

@@ -105,6 +105,17 @@ mappo   box      vector none        gru  both       team  none     env  torch re
 mappo   binary   image  none        gru  truncated  one   SameStep wage auto  whole
 mappo   hybrid   set    info        gru  terminated team  Disabled env  auto  resumed
 mappo   branches image  observation lstm truncated  team  NextStep wage torch resumed
+poca    hybrid   vector info        none terminated turns none     env  auto  whole
+poca    discrete nested method      none terminated one   none     env  torch whole
+poca    box      vector none        gru  both       team  none     env  torch resumed
+poca    binary   image  none        none truncated  one   SameStep wage auto  whole
+poca    hybrid   set    info        none terminated team  Disabled env  auto  resumed
+poca    branches vector observation lstm truncated  team  NextStep wage auto  whole
+nashpg  hybrid   vector info        none terminated turns none     env  auto  whole
+nashpg  discrete nested method      none terminated one   Disabled env  torch resumed
+nashpg  box      set    none        none both       one   SameStep env  auto  whole
+nashpg  binary   image  none        gru  truncated  one   NextStep wage auto  whole
+nashpg  branches vector observation lstm terminated team  none     env  auto  whole
 """
 CASES = [Case(*row.split()) for row in TABLE.strip().splitlines()]
 GAMMA, WAGE = 0.7, 0.5
@@ -153,7 +164,9 @@ def settings_for(case):
         # Targets of several steps follow the policy that acted, so the replay must forget.
         settings |= {"warmup": 400, "replay_size": 800, "updates_per_step": 1 / 16, "burn_in": 0}
         settings |= {"target_every": 4} if algorithm.critic == "none" else {"tau": 0.2}
-    if case.algo in ("ppo", "mappo", "appo", "pqn"):
+    if case.algo == "nashpg":  # the values are those of the best policy only once it is sharp
+        settings |= {"entropy_weight": 0.01, "magnet_every": 2}
+    if case.algo in ("ppo", "mappo", "poca", "nashpg", "appo", "pqn"):
         settings["epochs"] = 3
     if case.algo in ("dqn", "pqn", "iql", "vdn", "qmix"):
         settings |= {"epsilon_end": 0.02, "epsilon_steps": 1200}
@@ -222,7 +235,7 @@ def shares(case, rules, run):
         found = true  # it is valued at each turn, and never with both observations new
     elif case.algo == "vdn":
         found, true = found.sum(0), true.sum(0)
-    elif case.algo == "mappo":
+    elif case.algo in ("mappo", "poca"):
         true = true.sum(0)
     elif case.algo == "qmix":  # an agent's own Q has no unit once it is mixed
         found = true

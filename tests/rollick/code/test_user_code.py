@@ -43,7 +43,7 @@ def test_the_example_trains_on_a_ray_worker_and_opens_after_its_files_moved(tmp_
     assert "info_slips" in cli("eval", "run", cwd=tmp_path).stdout
 
 
-@pytest.mark.parametrize("algo", ["mappo", "ppo", "qmix", "sac"])
+@pytest.mark.parametrize("algo", ["mappo", "poca", "ppo", "qmix", "sac"])
 def test_own_modules_are_trained_and_saved_in_every_family(algo, tmp_path):
     env, found = partial(Crowd, "branches", "info", "nested"), []
     train(tmp_path, algo, env, 40, model__memory="gru", **OWN)
