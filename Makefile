@@ -16,7 +16,8 @@ OLDEST ?= .venv-oldest
 BUILT_FROM := pyproject.toml constraints.txt setup.py $(wildcard policies/backends/csrc/*)
 EVERYTHING := '.[atari,cluster,jax,minari,mlflow,mujoco,onnx,storage,sweep,tables,unity,view,wandb,envs,dev]'
 
-.PHONY: install train test test-local lint test-cluster test-envpool test-gymnax test-gpu test-oldest
+.PHONY: install train test test-local lint test-cluster test-envpool test-gymnax test-unity test-gpu
+.PHONY: test-oldest bench-unity
 .PHONY: learn learn-quick results bench bench-against bench-offline bench-gpu soak docs
 
 install: .venv/.all
@@ -49,6 +50,10 @@ test-envpool: .venv/.all .venv-peers/envpool
 test-gymnax: .venv/.all .venv-peers/gymnax-packages
 	PYTHONPATH=.venv-peers/gymnax-packages $(BIN)/python -c 'import gymnax'
 	PYTHONPATH=.venv-peers/gymnax-packages $(BIN)/pytest tests/rollout/envs/test_jax.py
+
+# They skip themselves without UNITY_PACKAGES, which only the stand-in for a build imports.
+test-unity: .venv/.all .venv-peers/mlagents-envs
+	UNITY_PACKAGES='$(CURDIR)/.venv-peers/mlagents-envs' $(BIN)/pytest tests/unity --numprocesses 2
 
 test-gpu:
 	$(GPU_PYTHON) -m benchmarks.gpu_report --device $(DEVICE) --report '$(REPORT)'
@@ -130,3 +135,8 @@ $(OLDEST)/.all: $(BUILT_FROM) .ci/oldest.py
 .venv-peers/gymnax-packages: .ci/gymnax.txt | .venv/.all
 	rm -rf $@
 	$(BIN)/python $(PIP) --no-deps --target $@ --requirement $<
+
+# It stays out of .venv, as its message classes need a protobuf that is too old for our export.
+.venv-peers/mlagents-envs: .ci/mlagents-envs.txt | .venv/.all
+	rm -rf $@
+	$(BIN)/python -m pip install --quiet --no-deps --ignore-requires-python --target $@ --requirement $<

@@ -308,7 +308,7 @@ class EnvSpec:
     `kind` is its protocol: Gymnasium with one agent or with a tuple of them, or PettingZoo's
     parallel or turn-based one. `state` describes `env.state()`, where there is one. `stack`
     only saves room in a replay, and is not stored. A policy plays alike in `batched` and in single
-    environments.
+    environments. `sides` are the teams that a Unity scene has, and are not stored either.
     """
 
     kind: Literal["single", "tuple", "parallel", "turns"]
@@ -316,6 +316,7 @@ class EnvSpec:
     state: tuple[Part, ...] = ()
     stack: Stack | None = field(default=None, compare=False)
     batched: Batching | None = field(default=None, compare=False)
+    sides: tuple[int, ...] = field(default=(), compare=False)
 
     @property
     def agents(self) -> list[Any]:
@@ -338,9 +339,14 @@ class EnvSpec:
         return next(iter(self.groups.values())).pooled
 
     @property
+    def is_scene(self) -> bool:
+        """A Unity scene never ends as a whole. Its copies are its agents, or their teams."""
+        return self.pooled and bool(self.batched)
+
+    @property
     def has_waiting(self) -> bool:
         """Whether its protocol lets agents sit out a step."""
-        return self.kind in ("parallel", "turns") and not self.batched
+        return self.kind in ("parallel", "turns") and (self.pooled or not self.batched)
 
     def group_of(self, agent: Any) -> str | None:
         """By its name, or under PettingZoo that of an agent like it. None if there is none."""
@@ -377,7 +383,7 @@ class EnvSpec:
         return replace(self, groups=groups, state=renewed(self.state))
 
     def to_data(self) -> dict[str, Any]:
-        data = {name: value for name, value in asdict(self).items() if name != "stack"}
+        data = {name: x for name, x in asdict(self).items() if name not in ("stack", "sides")}
         return data | {"batched": self.batched and tuple(self.batched)}
 
     @classmethod

@@ -18,7 +18,7 @@ class Buffer:
 
     `at` is the row of each column's latest observation. It is one number for as long as all move
     together, and a step is then a plain write. With `joint`, a column also moves while its agent
-    waits, so that a team's rows stay side by side.
+    waits, so that a team's rows stay side by side, and stops only while its team is paused.
 
     It is `full` when one column has `unroll` rows. The others are padded, and each column's latest
     observation opens the next batch. On a device the host cannot see `at`, so it counts steps, and
@@ -38,6 +38,7 @@ class Buffer:
         self.furthest = 0
         self._columns = arange(row.live, len(row.live))
         self._under_way: Any = None  # the last step's choice, reward and info
+        self._paused_choice: Any = False  # who chose in a row that its team has not left yet
         map_arrays(partial(_put, 0), _seen(self.rows), _seen(row))
 
     @property
@@ -63,6 +64,10 @@ class Buffer:
             playing = live | waiting
         if not self.joint:
             live = playing if after.present is None else playing & after.present
+        elif after.paused is not None:
+            if waiting is not None:
+                live = live | (waiting & widened(self._paused_choice, len(live)))
+            live, self._paused_choice = live & ~after.paused, live & after.paused
         self._under_way = choice, reward, info
 
         rows, cells = self.rows, self._cells(self.at)
@@ -118,7 +123,9 @@ class Buffer:
         """
         if len(step.live) > len(self._columns):
             self._widen(len(step.live))
-        at, moving = self.at + 1, None if self.joint else step.present
+        at, moving = self.at + 1, step.present
+        if self.joint:
+            moving = None if step.paused is None else ~step.paused
         self.at = at if moving is None else self.at + moving
         # On a device, a column that does not move writes its next row too, which nothing reads.
         rows, cells = self.rows, self._cells(at)
@@ -136,7 +143,7 @@ class Buffer:
             rows.previous_continuous[cells] = state.continuous[some]
             rows.previous_discrete[cells] = state.discrete[some]
         if self.joint and rows.waits is not None and step.waiting is not None:
-            rows.waits[cells] = step.waiting
+            rows.waits[cells] = step.waiting[some]
         if self._on_host:
             self.furthest = self.at if type(self.at) is int else int(self.at.max())
 
@@ -202,7 +209,7 @@ class Buffer:
         for array in leaves(rows.obs) + leaves(rows.mask):
             array[row + 1, column] = array[latest]
         rows.first[row + 1, column] = False
-        if rows.waits is not None and not self.joint:  # a replay reads on into the next batch
+        if rows.waits is not None:  # a replay reads on into the next batch
             rows.waits[row, column] = True
             rows.continuous[row, column] = rows.previous_continuous[latest]
             rows.discrete[row, column] = rows.previous_discrete[latest]

@@ -53,6 +53,30 @@ class UnderWay(NamedTuple):
     since: float = np.inf
 
 
+class Statistic(NamedTuple):
+    """What an environment has reported under one name. The `aggregation` is mean, sum or latest."""
+
+    aggregation: str
+    total: float
+    reports: int
+
+    def then(self, later: "Statistic") -> "Statistic":
+        if later.aggregation == "latest":
+            return later
+        return later._replace(total=self.total + later.total, reports=self.reports + later.reports)
+
+    @property
+    def value(self) -> float:
+        return self.total / self.reports if self.aggregation == "mean" else self.total
+
+
+def joined(
+    earlier: Mapping[str, Statistic], later: Mapping[str, Statistic]
+) -> dict[str, Statistic]:
+    both = {name: earlier[name].then(later[name]) for name in earlier.keys() & later.keys()}
+    return {**earlier, **later, **both}
+
+
 class RolloutStats(NamedTuple):
     """The little that the driver needs to know of a rollout.
 
@@ -70,6 +94,7 @@ class RolloutStats(NamedTuple):
     env_version: int = 0
     under_way: UnderWay = UnderWay()
     hidden_information: bool = False
+    statistics: Mapping[str, Statistic] = {}
 
     def then(self, later: "RolloutStats") -> "RolloutStats":
         """Those of this rollout and of its worker's next, which had the same weights."""
@@ -79,6 +104,7 @@ class RolloutStats(NamedTuple):
             seconds={stage: s + later.seconds[stage] for stage, s in self.seconds.items()},
             crashes=self.crashes + later.crashes,
             notices=self.notices + later.notices,
+            statistics=joined(self.statistics, later.statistics),
         )
 
 
@@ -104,6 +130,7 @@ class EpisodeTracker:
 
     def __init__(self, env_spec: EnvSpec, envs: int) -> None:
         self.steps = 0  # of all environments together
+        self.statistics: dict[str, Statistic] = {}  # since they were last taken
         specs = env_spec.groups.items()
         self._returns = {group: np.zeros((envs, len(spec.agents))) for group, spec in specs}
         self._unpaid: dict[str, list[np.ndarray]] = {group: [] for group in env_spec.groups}
@@ -125,6 +152,10 @@ class EpisodeTracker:
     def under_way(self, worker: int, seed: tuple[int, ...]) -> UnderWay:
         seen = np.delete(self._began, list(self._midway)) if self._midway else self._began
         return UnderWay(worker, (*seed, self._cuts), int(seen.min(initial=self._now)))
+
+    def take_statistics(self) -> dict[str, Statistic]:
+        taken, self.statistics = self.statistics, {}
+        return taken
 
     def cut(self) -> None:
         """Abandons the unfinished episodes."""

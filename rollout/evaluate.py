@@ -109,6 +109,11 @@ class Evaluator:
 
     def _steps(self) -> Generator[Step, None, None]:
         with nullcontext(self.pool) if self.pool else self.new_pool() as pool:
+            if self.env_spec.is_scene:
+                from rollout.scene_evaluation import scene_steps  # which imports this module
+
+                yield from scene_steps(self, pool)
+                return
             envs, shares = adapt(pool, self.env_spec), self._shares(pool)
             if self.exact and not self.env_spec.batched:
                 self._skip_to_shares(envs, shares)

@@ -87,7 +87,7 @@ class Seats:
             self.ours[group][env] = teams == seat
 
     def merged(self, group: str, ours: Choice, theirs: Choice) -> Choice:
-        return _where(self.ours[group].ravel(), ours, theirs)
+        return choice_where(self.ours[group].ravel(), ours, theirs)
 
     def only_ours(self, time_step: TimeStep) -> TimeStep:
         """Nothing is learned from the opponent's rows."""
@@ -171,7 +171,7 @@ class Opponents(Seats):
         for group, step in time_step.groups.items():
             for number, runner in self.runners.items():
                 columns = ((self.playing == number)[:, None] & ~self.ours[group]).ravel()
-                actions[group] = _where(
+                actions[group] = choice_where(
                     columns, runner.choose(group, step, columns), actions[group]
                 )
         return actions
@@ -203,6 +203,6 @@ def _without_others(step: GroupStep, ours: np.ndarray) -> GroupStep:
     return step.only(ours)._replace(obs=obs, first=step.first & ours, reward=reward)
 
 
-def _where(rows: np.ndarray, one: Choice, other: Choice) -> Choice:
+def choice_where(rows: np.ndarray, one: Choice, other: Choice) -> Choice:
     continuous = np.where(rows[:, None], one.continuous, other.continuous)
     return Choice(continuous, np.where(rows[:, None], one.discrete, other.discrete))

@@ -34,7 +34,7 @@ class Rows:
         may_lack_finals = env_spec.kind == "parallel" or (
             env_spec.batched and env_spec.batched.restarts
         )
-        self._time_limits = TimeLimits() if may_lack_finals else None
+        self._time_limits = TimeLimits() if may_lack_finals and not env_spec.is_scene else None
         # A team's agents share their environment's time. In a batched simulator they always do.
         joint = self._is_team and env_spec.has_waiting
         time_step = self._with_clock(time_step)
@@ -68,8 +68,7 @@ class Rows:
             after = self._with_clock(after)
         for group, buffer in self.buffers.items():
             step, runner = after.groups[group], self.runners[group]
-            if after.lanes > 1:
-                runner.fit(len(step.live))
+            runner.fit(len(step.live))
             buffer.write(before.groups[group], choices[group], step, runner.state)
         if self._team:
             steps = self._team_step(before), self._team_step(after)
@@ -103,8 +102,9 @@ class Rows:
 
     def _team_step(self, time_step: TimeStep) -> GroupStep:
         """The team as one agent, which sees the state. Its rewards stay with its agents."""
-        live, reward = time_step.live, zeros(self._clock, self._envs)
-        return GroupStep(time_step.state, None, live & False, live, reward, time_step.terminated)
+        live, reward = time_step.live, zeros(self._clock, len(time_step.live))
+        step = GroupStep(time_step.state, None, live & False, live, reward, time_step.terminated)
+        return step._replace(paused=time_step.paused)
 
     def take(self) -> MultiAgentBatch:
         groups, unobserved = {}, {}

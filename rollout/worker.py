@@ -18,11 +18,12 @@ from rollout.config import WorkerConfig
 from rollout.device.episodes import DeviceEpisodes
 from rollout.device.policies import DevicePolicies, acting_device
 from rollout.device.tensors import TensorEnvs, can_step
-from rollout.envs.adapters import adapt
+from rollout.envs.adapters import adapt, episode_tracker
 from rollout.envs.base import Envs, MakeEnv
 from rollout.envs.batched import BatchedEnvs
 from rollout.envs.pool import Call, Pool, Slot
-from rollout.episodes import Episode, EpisodeTracker, RolloutStats
+from rollout.envs.unity.adapter import SceneEnvs
+from rollout.episodes import Episode, RolloutStats
 from rollout.evaluate import MOST_COPIES, play_against
 from rollout.evaluation_worker import EvaluationWorker
 from rollout.gathering import Gatherer
@@ -32,6 +33,7 @@ from rollout.opponents import Opponents, Opposition
 from rollout.process_state import ProcessState
 from rollout.rows import Rows
 from rollout.sampling_trial import EPISODES_PER_COPY, MOST_EPISODES, Trial, sampling_wins
+from rollout.scene_opponents import SceneOpponents
 
 PLAYS_IN_TRAINING = "Evaluation plays in the training environment, whose episode is then cut short."
 CLOSES_TRAINING = "Evaluation cannot open a copy beside training's, so those are closed for it."
@@ -86,17 +88,25 @@ class Worker(EvaluationWorker):
         is_team, with_state = model_config.team != "none", model_config.reads_state
         return adapt(self.pool, self.env_spec, with_state=with_state, info=info, is_team=is_team)
 
+    def _opponents(self, copies: int, seed: int) -> Opponents | None:
+        if self.opposition is None:
+            return None
+        slots = self.config.index * copies + np.arange(copies)
+        if isinstance(self.envs, SceneEnvs):
+            return SceneOpponents(self.envs, self.opposition, self.make_policies, slots, seed)
+        return Opponents(self.env_spec, self.opposition, self.make_policies, slots, seed)
+
     def _gatherer(self, seed: int, seeds: list[int], opponents_seed: int) -> Gatherer:
-        env_spec, config, envs, opponents = self.env_spec, self.config, self.envs, None
+        env_spec, config, envs = self.env_spec, self.config, self.envs
+        with ProcessState(ours=True):
+            opponents = self._opponents(len(seeds), opponents_seed)
         with self.process, self.watchdog.watching():
             time_step = envs.reset(seeds)
-        tracker, policies = EpisodeTracker(env_spec, len(seeds)), self.policies
+        tracker, policies = (
+            episode_tracker(envs, env_spec, len(seeds), bool(opponents)),
+            self.policies,
+        )
         with ProcessState(ours=True):
-            if self.opposition:
-                slots = config.index * len(seeds) + np.arange(len(seeds))
-                opponents = Opponents(
-                    env_spec, self.opposition, self.make_policies, slots, opponents_seed
-                )
             if device := acting_device(config.device, envs):
                 self.on_device = DevicePolicies(
                     env_spec, self.model_config, config.precision, device
@@ -177,6 +187,7 @@ class Worker(EvaluationWorker):
             env_version=self.env_version,
             under_way=tracker.under_way(config.index, config.seed),
             hidden_information=bool(gatherer.game and gatherer.game.found),
+            statistics=tracker.take_statistics(),
         )
 
     def collect_series(
@@ -198,9 +209,10 @@ class Worker(EvaluationWorker):
                     yield beside, envs or 1
                     return
             self.gatherer.cut()
-            if not make_env:
+            if not make_env or self.pool.can_become(make_env):
                 self.notices.append((logging.INFO, PLAYS_IN_TRAINING))
-                yield self.pool, 1
+                with self.pool.changed(make_env) if make_env else nullcontext():
+                    yield self.pool, 1
                 return
             self.notices.append((logging.INFO, CLOSES_TRAINING))
             self.pool.close()

@@ -17,6 +17,8 @@ ROLE_SETTINGS = "image_layout", "board", "sets", "pick", "max_items", "critic_on
 
 def refuse_environment(checked: Settings, algorithm: Algorithm, env_spec: EnvSpec) -> None:
     name = checked.algo
+    if env_spec.is_scene:
+        _refuse_for_scene(checked, env_spec)
     for spec in env_spec.groups.values():
         whose = f"those of {list(spec.agents)}"
         whose = "this environment's" if env_spec.kind == "single" else whose
@@ -47,6 +49,22 @@ def as_learned(checked: Settings, env_spec: EnvSpec) -> EnvSpec:
     if is_game and find_algorithm(checked.algo)[1].team != "none":
         return dataclasses.replace(env_spec, state=())
     return env_spec
+
+
+def _refuse_for_scene(checked: Settings, env_spec: EnvSpec) -> None:
+    assert env_spec.batched
+    is_given = "envs_per_worker" in checked.model_fields_set
+    if is_given and checked.envs_per_worker not in (1, env_spec.batched.copies):
+        raise UsageError(
+            f"`envs_per_worker` is {checked.envs_per_worker}, but a worker runs one Unity build, "
+            f"whose {env_spec.batched.copies} agents or teams are its copies. Leave it out, and "
+            "raise `workers` or `env_args.num_areas`."
+        )
+    if checked.model.clock:
+        raise UsageError(
+            "`model.clock` counts the steps of an environment's episode, and a Unity scene has "
+            "none. Have the agents observe their time."
+        )
 
 
 def _refuse_for_bins(checked: Settings, algorithm: Algorithm, env_spec: EnvSpec) -> None:

@@ -149,7 +149,10 @@ def resolve(checked: Settings, env_spec: EnvSpec, *, atari: bool, is_vector: boo
     algorithm, given = find_algorithm(checked.algo)[1], checked.to_dict(given_only=True)
     pairings.refuse_environment(checked, algorithm, env_spec)
     if env_spec.batched:
-        given["envs_per_worker"] = _copies_of_batch(checked, env_spec.batched.copies)
+        copies = env_spec.batched.copies
+        given["envs_per_worker"] = (
+            copies if env_spec.is_scene else _copies_of_batch(checked, copies)
+        )
     defaults = _defaults(checked, algorithm, env_spec, atari)
     if is_vector and not (checked.max_workers or "envs_per_worker" in given):
         defaults["workers"] = 1

@@ -17,6 +17,7 @@ from policies.errors import UsageError, nearest
 from rollick.code import user_code
 from rollick.code.stored_code import module_spec
 from rollick.config.schema import Settings
+from rollick.loading import unity
 from rollick.loading.running_statistics import refuse_running_statistics
 from rollout.envs.atari import is_atari, make_atari
 from rollout.envs.copies import held_by, is_env, own_copy
@@ -24,6 +25,7 @@ from rollout.envs.draws import drawn, has_draws
 from rollout.envs.jax import library_of, presented
 from rollout.envs.pool import ALONE, Slot
 from rollout.envs.simulators import protocol_of
+from rollout.envs.unity.scene import CHANGEABLE
 
 Env = str | Callable[..., Any]
 # gymnasium.make takes these for any id.
@@ -71,6 +73,19 @@ class EnvSource:
     @property
     def is_ready_made(self) -> bool:
         return isinstance(self.target, partial) and self.target.func is _itself
+
+    @property
+    def is_editor(self) -> bool:
+        return self.reference == unity.EDITOR
+
+    def continues(self, other: Any) -> bool:
+        """Whether the Unity scene of `other` can become this one while it runs."""
+
+        def fixed(source: EnvSource) -> dict[str, Any]:
+            return {name: value for name, value in source.args.items() if name not in CHANGEABLE}
+
+        is_same = isinstance(other, EnvSource) and self.reference == other.reference
+        return is_same and self.name.startswith(unity.PREFIX) and fixed(self) == fixed(other)
 
     def placing(self, slot: Slot) -> dict[str, int]:
         return _placing(self.target, self.args, slot)
@@ -180,10 +195,12 @@ def find_env(env: Env | None, args: Mapping[str, Any], wrappers: Sequence[Any] =
         )
     else:
         raise UsageError(
-            "`env` must be a Gymnasium id such as CartPole-v1, `module:callable`, "
+            "`env` must be a Gymnasium id such as CartPole-v1, `module:callable`, `unity:PATH`, "
             f"`path/to/file.py:callable`, or in Python a callable that makes one. It is {env!r}."
         )
     _check_arguments(name, target, args)
+    if name.startswith(unity.PREFIX):
+        unity.check_scene(target, args, wrappers)
     users = tuple(_portable(spec) for spec in gymnasium.registry.values() if _is_users(spec))
     return EnvSource(name, reference, target, dict(args), users, tuple(map(_wrapper, wrappers)))
 
@@ -206,6 +223,8 @@ def _wrapped(wrap: Callable[..., Any], args: dict[str, Any], env: Any) -> Any:
 
 def look_up(name: str) -> tuple[str, registration.EnvSpec | Callable[..., Any]]:
     """The reference to store for a name, and the spec or callable that it stands for."""
+    if name.startswith(unity.PREFIX):
+        return unity.look_up_scene(name)
     place, _, last = name.rpartition(":")
     if name.endswith(".py"):
         raise UsageError(f"Say what in {name} makes the environment, as {name}:make_env.")

@@ -51,6 +51,8 @@ def same_spaces(
         )
     if trained.pooled and found.pooled and trained.groups.keys() == found.groups.keys():
         found = _with_agents(found, {g: spec.agents for g, spec in trained.groups.items()})
+        if trained.is_scene and found.is_scene:  # its copies may be teams, and it can add more
+            found = dataclasses.replace(found, batched=trained.batched)
     if any_size and trained.has_waiting and set(trained.agents) != set(found.agents):
         trained, found = with_others(trained, found)
     if any_size:

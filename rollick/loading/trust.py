@@ -180,7 +180,9 @@ def _in_counters(counters: Values) -> Iterator[Item]:
 def _named(key: str, given: Any, code: Code | None = None) -> Iterator[Item]:
     """Text without a colon is a registered id or a built-in name. A callable is the caller's."""
     if isinstance(given, str):
-        if ":" in given:
+        if given.strip().startswith("unity:"):  # a program, which is nobody's source
+            yield Other(key, given.strip())
+        elif ":" in given:
             yield Name(key, given.strip(), code)
     elif isinstance(given, dict | list) and given and values.MISSING not in given:
         yield Other(key, repr(given))

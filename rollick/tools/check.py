@@ -24,12 +24,12 @@ from rollick.config.schema import Settings
 from rollick.loading.environments import EnvSource
 from rollick.loading.probing import read_env
 from rollick.loading.vector_envs import FEWEST_ENVS, find_vector_env
-from rollout.envs.adapters import adapt
+from rollout.envs.adapters import adapt, episode_tracker
 from rollout.envs.base import FAILURES, Actions, Envs, GroupStep, TimeStep, crashed
 from rollout.envs.batched import BatchedEnvs
 from rollout.envs.pool import Pool, Slot
 from rollout.envs.watchdog import Watchdog
-from rollout.episodes import Episode, EpisodeTracker
+from rollout.episodes import Episode
 from rollout.process_state import ProcessState, generator_states, seed_generators
 
 MOST_STEPS, MOST_S = 20_000, 5.0
@@ -126,8 +126,8 @@ class EnvCheck:
         with self._pool(1) as pool:
             envs = adapt(pool, self.env_spec, with_state=True)
             copies = self.env_spec.batched.copies if self.env_spec.batched else 1
-            episode_tracker = EpisodeTracker(self.env_spec, copies)
-            episode_tracker.begin(time_step := envs.reset([SEED] * copies))
+            tracker = episode_tracker(envs, self.env_spec, copies)
+            tracker.begin(time_step := envs.reset([SEED] * copies))
             played_in = envs.simulator if isinstance(envs, BatchedEnvs) else pool.envs[0]
             inspector = _Inspector(played_in, self.env_spec, self.faults)
             if self.env_spec.pooled:
@@ -137,8 +137,8 @@ class EnvCheck:
                 inspector.inspect(before := time_step.restarted or time_step)
                 time_step = watch.step(envs, self._random(before, rng))
                 steps += int(before.live[0])
-                played += (ended := episode_tracker.add(before.live, time_step))
-                truncated |= any(not time_step.terminated[one.env] for one in ended)
+                played += (ended := tracker.add(before.live, time_step))
+                truncated |= _is_any_truncated(self.env_spec, time_step, ended)
                 self._note_missing_finals(time_step)
                 if time.monotonic() > next_line:
                     log.info("Steps so far: %s. Episodes: %s.", f"{steps:,}", f"{len(played):,}")
@@ -147,7 +147,11 @@ class EnvCheck:
             if isinstance(envs, BatchedEnvs):
                 self._repeat_batch(envs, copies)
         self.notes += inspector.dark_images()
-        speed = copies * steps / watch.steps / watch.usual_s
+        speed = (
+            (tracker.steps if self.env_spec.is_scene else copies * steps)
+            / watch.steps
+            / watch.usual_s
+        )
         self.facts.append(
             f"Speed: {speed:,.{0 if speed >= 10 else 2}f} steps a second, on one core."
         )
@@ -172,6 +176,8 @@ class EnvCheck:
             self.facts.append(f"Time limit: {limit:,} steps.")
         has_horizon = len(lengths) > 1 and lengths.count(max(lengths)) > len(lengths) / 2
         fix = "Return truncated=True at a limit, or wrap it in gymnasium.wrappers.TimeLimit."
+        if self.env_spec.is_scene:
+            fix = "Set the agents' Max Step."
         if not played and not limit and steps >= ENDLESS_STEPS:
             self.faults["limit"] = f"No time limit: no episode ended in {steps:,} steps. {fix}"
         elif not played:
@@ -377,8 +383,16 @@ def _checksum(time_step: TimeStep, before: int) -> int:
     return before
 
 
+def _is_any_truncated(env_spec: EnvSpec, time_step: TimeStep, ended: list[Episode]) -> bool:
+    if not env_spec.is_scene:
+        return any(not time_step.terminated[one.env] for one in ended)
+    return len(ended) > sum(step.terminated.sum() for step in time_step.groups.values())
+
+
 def _described(name: str, env_spec: EnvSpec) -> Iterator[str]:
-    if batched := env_spec.batched:
+    if env_spec.is_scene:
+        yield f"{name}: a Unity scene, with the behaviours {', '.join(env_spec.groups)}."
+    elif batched := env_spec.batched:
         agents = "one agent" if env_spec.kind == "single" else "several agents"
         when = "in the step that ends it" if batched.restarts else "in the step after its end"
         yield f"{name}: batched, {agents}, {batched.copies:,} copies, each reset {when}."

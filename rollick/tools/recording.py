@@ -18,6 +18,7 @@ from rollick.store import places
 from rollick.training.players import Player
 from rollout.batch import map_arrays
 from rollout.envs.base import GroupStep
+from rollout.envs.unity.roster import place_of
 from rollout.evaluate import Evaluator, Step
 
 log = logging.getLogger("rollick")
@@ -128,7 +129,10 @@ class _Recorder:
             chosen = {"mask": before.mask, "continuous": choice[0], "discrete": choice[1]}
             for column in range(len(before.live)):
                 copy, index = divmod(column, len(spec.agents))
-                episodes = self.episodes[copy % len(step.before.live)][group, column]
+                env = copy % len(step.before.live)
+                if self.env_spec.is_scene:
+                    env = place_of(self.env_spec.groups, group, column)
+                episodes = self.episodes[env][group, column]
                 if before.live[column] and before.first[column]:
                     episodes.append(
                         _AgentEpisode(spec, spec.agents[index], _row(before.obs, column))

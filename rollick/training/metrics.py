@@ -11,7 +11,7 @@ from learner.report import Means, Report
 from rollick.store.checkpoints import Checkpoint
 from rollick.training.recent_episodes import RECENT, RecentEpisodes
 from rollick.training.summary import info_means
-from rollout.episodes import Episode, RolloutStats, refuse_crashes
+from rollout.episodes import Episode, RolloutStats, Statistic, joined, refuse_crashes
 
 # A line of metrics is due when the number of batches has grown by this share. That gives a line
 # for each of the first 50 batches, and about 75 more for each tenfold after them.
@@ -45,6 +45,8 @@ class Metrics:
         self.group_steps: Mapping[str, int] = {}
         self._lags: list[float] = []
         self._lag = 0.0
+        self._reported: dict[str, Statistic] = {}  # by the environments, since the last line
+        self._last_reported: dict[str, float] = {}
         self.spent: dict[str, float] = defaultdict(float)
         self._seconds = dict.fromkeys(STAGES, 0.0)
         self._steps_at_line, self._updates_at_start = self.steps, self.updates
@@ -101,6 +103,8 @@ class Metrics:
         if rollout_stats.env_version == self.env_version:
             self.recent.add(rollout_stats)
         self._spend(rollout_stats.seconds)
+        if rollout_stats.statistics:
+            self._reported = joined(self._reported, rollout_stats.statistics)
         self._ended.extend(rollout_stats.episodes[-RECENT:])
         if rollout_stats.crashes:
             refuse_crashes(self._ended, rollout_stats.crashes[-1])
@@ -141,6 +145,16 @@ class Metrics:
             **{f"{group}/steps": steps for group, steps in self.group_steps.items()},
         }
 
+    def _take_reported(self) -> dict[str, float | None]:
+        """Where nothing new was reported, a sum is 0 and any other keeps its value."""
+        new = self._reported
+        values = self._last_reported | {name: one.value for name, one in new.items()}
+        self._last_reported = values | {
+            n: 0.0 for n, one in new.items() if one.aggregation == "sum"
+        }
+        self._reported = {}
+        return {name: x if math.isfinite(x) else None for name, x in sorted(values.items())}
+
     def line(self, workers: int) -> dict[str, Any]:
         """Rates and seconds are since the line before, and seconds are summed over processes."""
         elapsed = self.clock_s - self.time_s
@@ -158,6 +172,7 @@ class Metrics:
             **self._seconds,
             "waiting_s": max(elapsed * (workers + 1) - sum(self._seconds.values()), 0.0),
             **info_means(self.recent.infos),
+            **self._take_reported(),
             **{name: x if math.isfinite(x) else None for name, x in self.statistics.items()},
         }
         self._lags, self._seconds, self._steps_at_line = [], dict.fromkeys(STAGES, 0.0), self.steps

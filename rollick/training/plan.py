@@ -79,7 +79,7 @@ class Environments:
     def refuse_other_spaces(self, env_spec: EnvSpec, values: Mapping[str, Any]) -> None:
         others = {f"Stage {n} of `curriculum`": one for n, one in enumerate(self.stages) if n}
         for who, one in (others | {"Evaluation": self.evaluation}).items():
-            if one:
+            if one and not one.source.continues(self.stages[0].source):
                 same_spaces(env_spec, one.source, values, who)
 
 
@@ -287,6 +287,10 @@ def _fit_workers(checked: Settings, source: EnvSource) -> Settings:
         is_remote = checked.workers > 0 or checked.learners > 1
         pace = {"workers": int(is_remote), "max_workers": None, "updates_per_step": 1.0}
         return checked.model_copy(update=pace)
+    if source.is_editor:
+        if checked.workers > 1 or checked.max_workers:
+            raise UsageError("There is only one Unity Editor. Set `workers` to 0, or use a build.")
+        return checked.with_value("workers", 0)
     if not source.is_ready_made:
         return checked
     if checked.workers or checked.max_workers:

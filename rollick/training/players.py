@@ -64,6 +64,13 @@ def side_of(player: Script | Checkpoint) -> "Side":
 
 def teams_of(env_spec: EnvSpec, named: Sequence[Sequence[Any]] | None) -> "Teams":
     """By default agents named like `red_0` and `blue_0` form teams, and others each play alone."""
+    if env_spec.is_scene:
+        if named or len(env_spec.sides) < 2:
+            raise UsageError(
+                "In a Unity scene, opponents and `self_play` take the sides from the agents' Team "
+                "Ids. Give them two or more, and leave `teams` out."
+            )
+        return tuple((side,) for side in env_spec.sides)
     if env_spec.pooled:
         raise UsageError(
             "Opponents and `self_play` need to know each agent's side, and these agents come and "

@@ -118,7 +118,8 @@ class Steering:
         changed = self.changed | {key: value}
         if key.startswith(ARGUMENT):
             source = self._source(changed)
-            same_spaces(self._plan.env_spec, source, self.settings.to_dict())
+            if not source.continues(self.source):
+                same_spaces(self._plan.env_spec, source, self.settings.to_dict())
             self.source, self.env_version = source, self.env_version + 1
         else:
             self.settings = self._settings(changed)

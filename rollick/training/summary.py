@@ -26,9 +26,9 @@ def summarize(env_spec: EnvSpec, played: Sequence[Episode]) -> dict[str, Any]:
     }
     if crashed := sum(episode.crashed for episode in played):
         result["crashed"] = crashed / len(played)
-    if played[0].result is not None:
+    if results := [episode.result for episode in played if episode.result is not None]:
         for name, outcome in ("wins", 1), ("draws", 0.5), ("losses", 0):
-            result[name] = fmean(episode.result == outcome for episode in played)
+            result[name] = results.count(outcome) / len(results)
     elif env_spec.kind != "single" and not env_spec.pooled:
         means = map(fmean, zip(*(episode.returns for episode in played), strict=True))
         result["return_by_agent"] = dict(zip(map(str, env_spec.agents), means, strict=True))

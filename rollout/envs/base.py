@@ -35,6 +35,9 @@ class GroupStep(NamedTuple):
     Where a time limit ends an episode, the environment may leave things out. In the rows that are
     `unobserved` it gave no final observation, and in the `unmasked` ones no mask for it. Those
     rows hold a filler that nothing may be bootstrapped from. None stands for no such row.
+
+    Where each team has its own time, that of the `paused` columns stands still in this step. Where
+    sides do not keep to their columns, `player` says who plays each.
     """
 
     obs: dict[str, Array]
@@ -49,6 +52,8 @@ class GroupStep(NamedTuple):
     unmasked: Array | None = None
     waiting: Array | None = None
     info: dict[str, Array] | None = None
+    paused: Array | None = None
+    player: Array | None = None
 
     def only(self, columns: Array) -> "GroupStep":
         """With nobody else choosing or waiting, so that nothing is learned from their rows."""
@@ -64,7 +69,8 @@ class TimeStep(NamedTuple):
 
     A batched simulator may reset them at once. The next actions are then chosen for `restarted`.
     One that cannot be reset begins with some copies `midway` through an episode. Where more agents
-    have come than a group has columns, the columns are `[lanes, B, A]`.
+    have come than a group has columns, the columns are `[lanes, B, A]`. A Unity scene adds its
+    lanes to `B` instead, and the teams that it has no news of are `paused`.
     """
 
     groups: dict[str, GroupStep]
@@ -76,6 +82,7 @@ class TimeStep(NamedTuple):
     restarted: "TimeStep | None" = None
     midway: np.ndarray | None = None
     lanes: int = 1
+    paused: np.ndarray | None = None
 
     def without(self, envs: Sequence[int]) -> "TimeStep":
         """With nobody live in `envs`, so that their observations are final ones."""

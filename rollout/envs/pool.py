@@ -79,10 +79,24 @@ class Pool:
         self.make_env, self._lent = make_env, getattr(make_env, "lent", ())
         self._varies = getattr(make_env, "varies", False)
 
+    def can_become(self, make_env: Any) -> bool:
+        return hasattr(make_env, "continues") and bool(make_env.continues(self.make_env))
+
     def change(self, make_env: MakeEnv) -> None:
-        """Closes the environments. The next ones are made by `make_env`."""
-        self.close()
+        """Closes the environments, unless they can become those that `make_env` makes."""
+        if self.can_become(make_env):
+            for env in filter(None, self.envs):
+                env.become(make_env())
+        else:
+            self.close()
         self._use(make_env)
+
+    @contextmanager
+    def changed(self, make_env: MakeEnv) -> Iterator[None]:
+        before = self.make_env
+        self.change(make_env)
+        yield
+        self.change(before)
 
     def beside(self, make_env: MakeEnv, count: int, seed: int) -> "Pool":
         """Another pool, with the same watchdog and handling of crashes, and other environments."""

@@ -30,6 +30,8 @@ from rollout.envs.returned import (
     step_values,
 )
 from rollout.envs.simulators import Simulator, View, protocol_of, simulator_of
+from rollout.envs.unity.scene import UnityScene
+from rollout.envs.unity.survey import survey
 from rollout.envs.watchdog import Watchdog
 from rollout.process_state import ProcessState
 
@@ -72,7 +74,9 @@ def describe(
 ) -> EnvSpec:
     """Resets `env`, and may step it."""
     with blame(name, [None], UsageError):
-        if protocol_of(env):
+        if isinstance(env, UnityScene):
+            env_spec = survey(env, roles, share, team)
+        elif protocol_of(env):
             env_spec = _batched(env, roles, share, team)
         elif isinstance(env, gymnasium.Env):
             env_spec = _gymnasium(name, env, roles, share, team)

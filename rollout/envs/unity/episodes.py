@@ -1,0 +1,59 @@
+"""Counts a scene's steps and episodes as ML-Agents does: by decision, and by agent."""
+
+from collections import Counter
+
+import numpy as np
+
+from rollout.envs.base import TimeStep
+from rollout.envs.unity.adapter import SceneEnvs
+from rollout.envs.unity.roster import OURS, Agent
+from rollout.episodes import Episode, EpisodeTracker, Statistic, UnderWay
+
+
+class SceneEpisodes(EpisodeTracker):
+    """`steps` are the decisions of the behaviour `count_steps_of`, or of the one that made most.
+
+    An episode counts when it ends, as some agents' never do. One that a crash ends is not counted.
+    If it `is_game`, an episode that ends its team's has a result: the sign of its last reward.
+    """
+
+    def __init__(self, envs: SceneEnvs, is_game: bool = False) -> None:
+        super().__init__(envs.env_spec, 0)
+        self._envs, self._is_game, self._decisions = envs, is_game, Counter[str]()
+
+    def under_way(self, worker: int, seed: tuple[int, ...]) -> UnderWay:
+        return UnderWay(worker, seed)
+
+    def cut(self) -> None:
+        """The scene forgets its agents when it is reset."""
+
+    def begin(self, time_step: TimeStep) -> None:
+        self._note_statistics()
+
+    def add(self, stepped: np.ndarray, time_step: TimeStep) -> list[Episode]:
+        envs = self._envs
+        self._decisions.update(envs.acted)
+        counted = envs.scene.count_steps_of
+        self.steps = (
+            self._decisions[counted] if counted else max(self._decisions.values(), default=0)
+        )
+        self._now += 1
+        self._note_statistics()
+        return [self._closed(*ended) for ended in envs.ended if ended[0].team.player == OURS]
+
+    def _closed(self, agent: Agent, last_reward: float) -> Episode:
+        ends_team = not agent.team.members
+        if agent.team.key and ends_team:
+            self._note("group_return_mean", agent.group_earned, "mean")
+        if len(self._envs.env_spec.groups) > 1:
+            self._note(f"return_mean_{agent.group}", agent.earned, "mean")
+        result = float(np.sign(last_reward) + 1) / 2 if self._is_game and ends_team else None
+        return self._envs.roster.episode_of(agent)._replace(began=self._now, result=result)
+
+    def _note_statistics(self) -> None:
+        for name, value, aggregation in self._envs.statistics:
+            self._note(f"stat_{name}", value, aggregation)
+
+    def _note(self, name: str, value: float, aggregation: str) -> None:
+        new, old = Statistic(aggregation, value, 1), self.statistics.get(name)
+        self.statistics[name] = old.then(new) if old else new
