@@ -49,7 +49,7 @@ def _play(evaluator: Evaluator, pool: Pool, side: int | None, numbers: list[int]
         before, choices, actions = time_step.restarted or time_step, {}, {}
         with acting:
             for group, step in before.groups.items():
-                columns = np.equal(step.player, OURS)
+                columns = np.asarray(step.player) == OURS
                 choices[group] = actions[group] = runners[0].choose(group, step, columns)
                 if side is not None:
                     theirs = runners[1].choose(group, step, ~columns)

@@ -53,7 +53,7 @@ class SceneOpponents(Opponents):
         actions = dict(choices)
         for group, step in time_step.groups.items():
             for number, runner in self.runners.items():
-                columns = np.equal(step.player, number)
+                columns = np.asarray(step.player) == number
                 theirs = runner.choose(group, step, columns)
                 actions[group] = choice_where(columns, theirs, actions[group])
         return actions

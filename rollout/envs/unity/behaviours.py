@@ -48,7 +48,8 @@ def read_behaviour(parameters: Any, info: Any, roles: Roles = PLAIN) -> Spec:
     name, _ = behaviour_and_team(parameters.brain_name)
     if not info.observations:
         raise UsageError(f"The behaviour {name} has no observations. Give its agents a sensor.")
-    boxes, readings, lists = {}, dict[str, Reading](), dict[str, str | None]()
+    boxes: dict[str, spaces.Space[Any]] = {}
+    readings, lists = dict[str, Reading](), dict[str, str | None]()
     for index, observation in enumerate(info.observations):
         key, shape = f"obs_{index}", tuple(observation.shape)
         boxes[key] = spaces.Box(-np.inf, np.inf, shape, np.float32)

@@ -21,6 +21,7 @@ RESET = 1
 ENGINE = "width", "height", "quality_level", "time_scale", "target_frame_rate", "capture_frame_rate"
 CHANGEABLE = *ENGINE, "parameters"
 POSITIVE = "width", "height", "time_scale", "timeout_s", "num_areas", "probe_steps", "team_size"
+ACCEPTED: dict[Any, Any] = {float: int | float, list[str]: list | tuple, dict[str, Any]: Mapping}
 
 
 class Message(NamedTuple):
@@ -63,14 +64,14 @@ class UnityScene:
         self._unsent = True
 
     def _check(self) -> None:
-        kinds = {float: int | float, list[str]: list | tuple, dict[str, Any]: Mapping}
         for one in fields(self)[2:]:
-            value, kind = getattr(self, one.name), kinds.get(one.type, one.type)
-            if not isinstance(value, kind):  # type: ignore[arg-type]
+            value = getattr(self, one.name)
+            if not isinstance(value, ACCEPTED.get(one.type, one.type)):
                 shown = one.type.__name__ if type(one.type) is type else one.type
                 raise UsageError(f"`env_args.{one.name}` is {value!r}. Give it as {shown}.")
-            if one.name in POSITIVE and value is not None and not 0 < value < 2**31:
-                raise UsageError(f"`env_args.{one.name}` is {value!r}. Give a positive number.")
+        for name in POSITIVE:
+            if (value := getattr(self, name)) is not None and not 0 < value < 2**31:
+                raise UsageError(f"`env_args.{name}` is {value!r}. Give a positive number.")
         if not 0 <= (self.base_port or 0) + self.worker_index < 2**16:
             raise UsageError(f"`env_args.base_port` is {self.base_port}. Ports go up to 65535.")
         side_channels.environment_parameters(self.parameters, 0)
