@@ -155,9 +155,11 @@ def test_a_curriculum_and_its_evaluation_change_parameters_in_the_running_build(
     assert len(game.reported("pid")) == 2  # the probe's, and the worker's
 
 
-@pytest.mark.parametrize("algo", ["ppo", "dqn", "sac", "mappo", "qmix"])
+@pytest.mark.parametrize("algo", ["ppo", "dqn", "sac", "poca", "qmix"])
 def test_it_learns_under_masks_and_is_evaluated(algo, game, tmp_path):
-    settings = {"lr": 0.01} | ({} if "ppo" in algo else {"warmup": 50, "updates_per_step": 0.25})
+    settings = {"lr": 0.01} | (
+        {} if algo in ("ppo", "poca") else {"warmup": 50, "updates_per_step": 0.25}
+    )
     train(tmp_path / "run", algo, game, "choosers", 800, settings)
     scores = rollick.evaluate(tmp_path / "run", 30, greedy=True)
     assert (scores["return_mean"], scores["episodes"]) == (1, 30)
@@ -181,7 +183,7 @@ def test_a_scripts_play_is_recorded_and_cloned(game, tmp_path):
     assert rollick.evaluate(tmp_path / "run", 30, greedy=True)["return_mean"] == 1
 
 
-@pytest.mark.parametrize(("algo", "scene"), [("ppo", "duels")])
+@pytest.mark.parametrize(("algo", "scene"), [("ppo", "duels"), ("poca", "team_duels")])
 def test_self_play_learns_from_one_side_at_a_time_and_from_each_in_turn(algo, scene, game):
     with parts(algo, game, scene, {"self_play": True}) as (worker, learner):
         results = [worker.collect(learner.weights()) for _ in range(4)]
@@ -194,7 +196,7 @@ def test_self_play_learns_from_one_side_at_a_time_and_from_each_in_turn(algo, sc
             (side,) = set(obs[t][batch.live[t], 0].tolist())
             sides.add(side)
         won = (batch.reward.sum(2) > 0) & rollout.rows.live
-        assert won.sum() * (1 + (algo == "mappo")) == sum(e.result == 1 for e in stats.episodes)
+        assert won.sum() * (1 + (algo == "poca")) == sum(e.result == 1 for e in stats.episodes)
     assert sides == {0, 1}
     assert any(rollout.games for rollout, _ in results)
 
