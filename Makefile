@@ -81,6 +81,9 @@ bench-against: .venv/.all .venv-peers/gymnax-packages
 bench-offline: .venv/.all .venv-peers/d3rlpy
 	PYTHONPATH=.venv-peers/d3rlpy $(BIN)/python -m benchmarks.offline $(WORKLOADS)
 
+bench-unity: .venv/.all .venv-peers/mlagents
+	.ci/isolated $(BIN)/python -m benchmarks.unity .venv-peers/mlagents
+
 bench-gpu:
 	$(GPU_PYTHON) -m benchmarks.gpu
 
@@ -138,5 +141,10 @@ $(OLDEST)/.all: $(BUILT_FROM) .ci/oldest.py
 
 # It stays out of .venv, as its message classes need a protobuf that is too old for our export.
 .venv-peers/mlagents-envs: .ci/mlagents-envs.txt | .venv/.all
+	rm -rf $@
+	$(BIN)/python -m pip install --quiet --no-deps --ignore-requires-python --target $@ --requirement $<
+
+# The trainer of ML-Agents runs on our torch, so it gets only what .venv lacks or has too new.
+.venv-peers/mlagents: benchmarks/mlagents.txt .ci/mlagents-envs.txt | .venv/.all
 	rm -rf $@
 	$(BIN)/python -m pip install --quiet --no-deps --ignore-requires-python --target $@ --requirement $<

@@ -24,7 +24,8 @@ class Episode(NamedTuple):
     Against an opponent it has only ours, and `result` is 1 for a win, a half for a draw, or 0.
     In an evaluation, `number` orders the episodes by their seeds, and `start` is a checksum of the
     first observation. `began` is on its tracker's clock. One that `crashed` has the returns of the
-    steps before its environment raised.
+    steps before its environment raised. In a Unity scene it is one agent's, whose `group` it names
+    if there are several.
     """
 
     env: int
@@ -36,6 +37,7 @@ class Episode(NamedTuple):
     number: int = 0
     crashed: bool = False
     start: int = 0
+    group: str | None = None
 
     @property
     def score(self) -> float:

@@ -72,7 +72,8 @@ class Worker(EvaluationWorker):
         made = partial(make_vector, copies) if make_vector else make_env
         count = 1 if make_vector or env_spec.batched else copies
         slot = Slot(copies, config.index, 0, bool(env_spec.batched))
-        self.pool = Pool(name, made, count, spare if config.workers else None, self.watchdog, slot)
+        replaces = config.workers or env_spec.is_scene  # no debugger can look into a build
+        self.pool = Pool(name, made, count, spare if replaces else None, self.watchdog, slot)
         self.pool.calls += calls
         self.pool.needs_final_masks = config.needs_final_masks
         self.envs = self._adapter(is_native=bool(make_vector))

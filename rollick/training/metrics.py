@@ -141,6 +141,7 @@ class Metrics:
             "episodes": self.episodes,
             "return_mean": fmean(recent.returns) if recent.returns else None,
             "length_mean": fmean(recent.lengths) if recent.lengths else None,
+            **{f"{group}/return_mean": fmean(own) for group, own in recent.by_group.items()},
             **games,
             **{f"{group}/steps": steps for group, steps in self.group_steps.items()},
         }

@@ -4,9 +4,10 @@ Short episodes end first, so the latest to end are no fair sample. These are the
 begun, up to the start of the oldest episode that is still being played.
 """
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from operator import attrgetter
 
 from rollout.episodes import Episode, RolloutStats, UnderWay
@@ -38,6 +39,7 @@ class RecentEpisodes:
         self.returns, self.lengths = deque(returns, RECENT), deque(lengths, RECENT)
         self.infos: deque[dict[str, float] | None] = deque(maxlen=RECENT)
         self.results: deque[float] = deque(maxlen=RECENT)
+        self.by_group: dict[str, deque[float]] = defaultdict(partial(deque, maxlen=RECENT))
         self._workers: dict[int, _Worker] = {}
         self.count = self._rollouts = 0
 
@@ -66,7 +68,11 @@ class RecentEpisodes:
                 complete += found
                 worker.waiting = [one for one in worker.waiting if one.began >= start]
         self.count += len(complete)
-        latest = sorted(complete, key=_by_start)[-RECENT:]
+        complete.sort(key=_by_start)
+        for episode in complete:
+            if episode.group:
+                self.by_group[episode.group].append(episode.score)
+        latest = complete[-RECENT:]
         self.returns.extend(episode.score for episode in latest)
         self.lengths.extend(episode.length for episode in latest)
         self.infos.extend(episode.info for episode in latest)

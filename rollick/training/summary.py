@@ -32,6 +32,8 @@ def summarize(env_spec: EnvSpec, played: Sequence[Episode]) -> dict[str, Any]:
     elif env_spec.kind != "single" and not env_spec.pooled:
         means = map(fmean, zip(*(episode.returns for episode in played), strict=True))
         result["return_by_agent"] = dict(zip(map(str, env_spec.agents), means, strict=True))
+    for group in sorted({episode.group for episode in played if episode.group}):
+        result[f"{group}/return_mean"] = fmean(one.score for one in played if one.group == group)
     return result | info_means(episode.info for episode in played)
 
 

@@ -23,6 +23,10 @@ FAILURES = (Exception, SystemExit)
 _UNKNOWN_TO_RESET = re.compile(r"\breset\(\) got an unexpected keyword argument '(seed|options)'")
 
 
+class SimulatorLost(Exception):
+    """A simulator in another process has crashed or hangs. Our traceback does not say why."""
+
+
 class GroupStep(NamedTuple):
     """One group after a step. Arrays are `[N, ...]`, with a column for each agent of each
     environment, environment first.
@@ -164,6 +168,8 @@ def crashed(name: str, error: BaseException) -> Exception:
         return error
     if isinstance(error, BadValue):
         return RunError(blamed(name, [None], error))
+    if isinstance(error, SimulatorLost):
+        return RunError(f"{name} has failed. {error}")
     if isinstance(error, SystemExit):
         place = traceback.extract_tb(error.__traceback__)[-1]
         return RunError(

@@ -169,12 +169,15 @@ def reacher(academy):
     agent, uniform = Agent(academy, "Reacher", continuous=2), academy.random.uniform
     while True:
         x, y, to_x, to_y = (uniform(-1, 1) for _ in range(4))
+        earned = 0.0
         for _ in range(30):
             agent.ask(floats([x, y, to_x, to_y]))
             yield
             x = min(max(x + 0.2 * agent.continuous[0], -1), 1)
             y = min(max(y + 0.2 * agent.continuous[1], -1), 1)
             agent.reward = (1 - math.hypot(x - to_x, y - to_y)) / 30
+            earned += agent.reward
+        academy.report(episode=(os.getpid(), time.monotonic(), 30, earned))
         agent.end(floats([x, y, to_x, to_y]), interrupted=True)
 
 

@@ -87,10 +87,18 @@ def test_every_kind_of_sensor_arrives_and_a_late_behaviour_gets_its_group(game):
     np.testing.assert_allclose(batch.reward[batch.live], paid[batch.live], atol=1e-6)
 
 
-def test_steps_may_be_those_of_one_behaviour(game):
-    with parts("ppo", game, "sensors", count_steps_of="Watcher") as (worker, learner):
-        steps = [worker.collect(learner.weights())[1].steps for _ in range(4)]
-    assert steps == [0, 2, 2, 2]  # it decides in the frames 5, 7, 9 and so on
+def test_each_behaviour_has_its_return_and_a_stage_can_wait_for_it(game, tmp_path):
+    stages = [{"until": {"Watcher/return_mean": -1}, "min_episodes": 40}, {}]
+    lines = train(tmp_path / "run", "ppo", game, "sensors", 100, {"curriculum": stages})
+    assert lines[-1]["stage"] == 1
+
+    def script(obs, mask):
+        if "obs_4" in obs:
+            return {"continuous": [0.5], "discrete": [1, 1]}
+        return {"discrete": [obs["obs_0"].argmax()]}
+
+    scores = rollick.evaluate(script, 20, env=game.env, settings=game.settings("sensors"))
+    assert (scores["Chooser/return_mean"], scores["Watcher/return_mean"]) == (1, 1.5)
 
 
 def test_a_behaviour_that_comes_after_the_probe_is_refused_by_name(game, tmp_path):
@@ -219,7 +227,6 @@ def test_each_side_plays_an_opponent(game):
         ({"self_play": True}, "Team Ids"),
         ({"envs_per_worker": 3}, "`env_args.num_areas`"),
         ({"model.clock": True}, "`model.clock`"),
-        ({"env_args.count_steps_of": "Choser"}, "nearest is 'Chooser'"),
     ],
 )
 def test_what_a_scene_cannot_do_is_refused(settings, message, game, tmp_path):

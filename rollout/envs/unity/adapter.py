@@ -35,7 +35,7 @@ class SceneEnvs:
     are its `restarted`. A team's copy is `paused` unless one of its members is heard of.
 
     `seat(side)` says who plays an episode that begins on one of Unity's teams. After each step,
-    `acted` has by group the decisions that were ours, `born` the agents that have begun, `ended`
+    `acted` counts the decisions that were ours, `born` the agents that have begun, `ended`
     those that have ended with their last reward, and `statistics` what the scene has reported.
     """
 
@@ -45,7 +45,7 @@ class SceneEnvs:
         self.pool, self.env_spec, self._is_team = pool, env_spec, is_team
         self.seat: Callable[[int], int] = lambda side: OURS
         self.roster = Roster(env_spec, 0, is_team)
-        self.acted: dict[str, int] = {}
+        self.acted = 0
         self.born: list[Agent] = []
         self.ended: list[tuple[Agent, float]] = []
         self.statistics: list[tuple[str, float, str]] = []
@@ -77,19 +77,19 @@ class SceneEnvs:
         return np.zeros_like(like) if self._is_team else None
 
     def step(self, actions: Actions) -> TimeStep:
-        answers, self.acted = {}, dict.fromkeys(self._columns, 0)
+        answers, self.acted = {}, 0
         for brain, agents in self._asking.items():
             group, columns = agents[0].group, [agent.column for agent in agents]
             continuous, discrete = actions[group][:2]
             answers[brain] = continuous[columns].clip(-1, 1), discrete[columns]
             for agent in agents:
                 agent.decisions += 1
-                self.acted[group] += agent.team.player == OURS
+                self.acted += agent.team.player == OURS
         self.pool.watchdog.beats += 1
         try:
             message = self.scene.step(answers)
         except FAILURES as error:
-            broken, self.acted = range(self.roster.copies), {}
+            broken, self.acted = range(self.roster.copies), 0
             return self._begin(self.pool.replace(0, self._start, error))._replace(broken=broken)
         return self._read(message)
 

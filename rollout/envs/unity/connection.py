@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from policies.errors import RunError, UsageError
+from rollout.envs.base import SimulatorLost
 from rollout.envs.unity.build import Build
 from rollout.envs.unity.messages import FIELDS, UnityMessage
 from rollout.envs.unity.server import OK, Server
@@ -16,10 +17,6 @@ PACKAGE_VERSION = "1.1.0"
 POLL_S, QUITTING_S = 0.1, 5.0
 
 log = logging.getLogger("rollick")
-
-
-class UnityFailure(Exception):
-    """The build has crashed or hangs. Like any environment's exception, it gets it replaced."""
 
 
 class Connection:
@@ -84,7 +81,7 @@ class Connection:
         if self._build is None:
             return RunError(f"The Unity Editor {what}.")
         output = self._build.last_output()
-        return UnityFailure(f"The build {what}." + f" Its last output:\n{output}" * bool(output))
+        return SimulatorLost(f"The build {what}." + f" Its last output:\n{output}" * bool(output))
 
     def close(self) -> None:
         try:

@@ -1,7 +1,5 @@
 """Counts a scene's steps and episodes as ML-Agents does: by decision, and by agent."""
 
-from collections import Counter
-
 import numpy as np
 
 from rollout.envs.base import TimeStep
@@ -11,7 +9,7 @@ from rollout.episodes import Episode, EpisodeTracker, Statistic, UnderWay
 
 
 class SceneEpisodes(EpisodeTracker):
-    """`steps` are the decisions of the behaviour `count_steps_of`, or of the one that made most.
+    """`steps` are the decisions of all agents that we play.
 
     An episode counts when it ends, as some agents' never do. One that a crash ends is not counted.
     If it `is_game`, an episode that ends its team's has a result: the sign of its last reward.
@@ -19,7 +17,7 @@ class SceneEpisodes(EpisodeTracker):
 
     def __init__(self, envs: SceneEnvs, is_game: bool = False) -> None:
         super().__init__(envs.env_spec, 0)
-        self._envs, self._is_game, self._decisions = envs, is_game, Counter[str]()
+        self._envs, self._is_game = envs, is_game
 
     def under_way(self, worker: int, seed: tuple[int, ...]) -> UnderWay:
         return UnderWay(worker, seed)
@@ -32,12 +30,7 @@ class SceneEpisodes(EpisodeTracker):
 
     def add(self, stepped: np.ndarray, time_step: TimeStep) -> list[Episode]:
         envs = self._envs
-        self._decisions.update(envs.acted)
-        counted = envs.scene.count_steps_of
-        self.steps = (
-            self._decisions[counted] if counted else max(self._decisions.values(), default=0)
-        )
-        self._now += 1
+        self.steps, self._now = self.steps + envs.acted, self._now + 1
         self._note_statistics()
         return [self._closed(*ended) for ended in envs.ended if ended[0].team.player == OURS]
 
@@ -45,8 +38,6 @@ class SceneEpisodes(EpisodeTracker):
         ends_team = not agent.team.members
         if agent.team.key and ends_team:
             self._note("group_return_mean", agent.group_earned, "mean")
-        if len(self._envs.env_spec.groups) > 1:
-            self._note(f"return_mean_{agent.group}", agent.earned, "mean")
         result = float(np.sign(last_reward) + 1) / 2 if self._is_game and ends_team else None
         return self._envs.roster.episode_of(agent)._replace(began=self._now, result=result)
 

@@ -134,7 +134,8 @@ class Roster:
         """Its `env` is its `place_of`."""
         info = {"group_return": agent.group_earned} if agent.team.key else None
         place = place_of(self.widths, agent.group, agent.column)
-        return Episode(place, agent.answered, (agent.earned,), info)
+        group = agent.group if len(self.widths) > 1 else None
+        return Episode(place, agent.answered, (agent.earned,), info, group=group)
 
 
 def place_of(groups: Collection[str], group: str, column: int) -> int:

@@ -55,7 +55,6 @@ class UnityScene:
     parameters: dict[str, Any] = field(default_factory=dict)
     probe_steps: int = 500
     team_size: int | None = None
-    count_steps_of: str | None = None
 
     def __post_init__(self) -> None:
         self._check()

@@ -1,14 +1,16 @@
 """Plays a scene at random to learn its EnvSpec, as Unity tells of a behaviour only when it acts."""
 
 import dataclasses
+import logging
 from collections import Counter
 from typing import Any
 
 import numpy as np
 
-from policies.errors import UsageError, nearest
+from policies.errors import UsageError
 from policies.roles import Roles
 from policies.spec import Batching, EnvSpec, Spec
+from rollout.envs.base import SimulatorLost
 from rollout.envs.unity.behaviours import behaviour_and_team, read_behaviour, read_masks
 from rollout.envs.unity.scene import Message, UnityScene
 
@@ -16,6 +18,10 @@ from rollout.envs.unity.scene import Message, UnityScene
 PATIENCE = 10
 # A team's networks cannot grow. So it has this many columns for each member that was seen at once.
 TEAM_ROOM = 2
+# A build that fails after this many steps can be trained on, as workers replace it.
+FEWEST_STEPS = 10
+
+log = logging.getLogger("rollick")
 
 
 def survey(scene: UnityScene, roles: Roles, share: bool, team: bool) -> EnvSpec:
@@ -32,14 +38,15 @@ def survey(scene: UnityScene, roles: Roles, share: bool, team: bool) -> EnvSpec:
         census.add(message)
         if step + 1 >= scene.probe_steps and census.specs and message.infos.keys() <= census.seen:
             break
-        message = scene.step(census.random_actions(message, rng))
+        try:
+            message = scene.step(census.random_actions(message, rng))
+        except SimulatorLost as error:
+            if step < FEWEST_STEPS:
+                raise
+            log.warning("The scene was watched for only %d steps. %s", step + 1, error)
+            break
     if not census.specs:
         raise UsageError("No agent of the scene asks for a decision. Give it a Decision Requester.")
-    if scene.count_steps_of not in (None, *census.specs):
-        raise UsageError(
-            f"`env_args.count_steps_of` is {scene.count_steps_of!r}, which is no behaviour of the "
-            f"scene. The nearest is {nearest(str(scene.count_steps_of), list(census.specs))!r}."
-        )
     groups = {}
     for name, spec in sorted(census.specs.items()):
         members, width = census.most_members[name], 1
