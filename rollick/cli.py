@@ -243,6 +243,13 @@ def plot(**options: Any) -> None:
 @cli.command()
 @click.argument("run", metavar="DIR")
 @click.option("--out", metavar="FILE", required=True, help="An .onnx file.")
+@click.option(
+    "--format",
+    "layout",
+    default="onnx",
+    type=click.Choice(["onnx", "unity"]),
+    help="With unity, a model for the Behavior Parameters of ML-Agents.",
+)
 @_best
 @_greedy
 @_trust

@@ -55,7 +55,7 @@ class GailSettings(SignalSettings):
     """The stream gail"""
 
     demos: PathText
-    """The demonstrations to imitate: a file, a Minari dataset's folder, or `minari:ID`."""
+    """The demonstrations to imitate, in any form that `data` takes."""
     actions: bool = True
     """The discriminator sees actions as well as observations."""
     vail: bool = False
@@ -115,7 +115,7 @@ class RewardSettings(Section):
 
 class CloningSettings(Section):
     demos: Maybe[PathText] = None
-    """The demonstrations to clone: a file, a Minari dataset's folder, or `minari:ID`."""
+    """The demonstrations to clone, in any form that `data` takes."""
     sequence: Annotated[Whole, Field(ge=2, le=65_536)] = 32
     """With memory, the length of a demonstrated sequence. Its first half may serve only to warm up
     the recurrent state."""

@@ -120,8 +120,9 @@ class Settings(EnvSettings):
     start_from: Maybe[PathText] = None
     """A run folder or checkpoint, whose policy and `model` settings this run begins with."""
     data: Maybe[PathText] = None
-    """Logged episodes to learn from: a file, a Minari dataset's folder, or `minari:ID`. `bc`,
-    `offline_iql` and `cql` then need no `env`. Beside a replay, they are half of each minibatch."""
+    """Logged episodes to learn from: a file, a folder of `.demo` files or of a Minari dataset, or
+    `minari:ID`. `bc`, `offline_iql` and `cql` then need no `env`. Beside a replay, they are half of
+    each minibatch."""
     held_out: Annotated[Real, Field(ge=0, le=0.5)] = 0.1
     """Share of the episodes of `data` on which losses are only reported in the first half of the
     run, if it has 10 or more. The second half learns from them too. It does not apply beside a

@@ -11,7 +11,7 @@ import numpy as np
 from policies.errors import UsageError
 from policies.parts import BadValue, Part
 from policies.spec import AGENT_PART, Control, EnvSpec, Spec
-from rollick.demos import file, minari_dataset
+from rollick.demos import file, minari_dataset, unity_demo
 from rollick.demos.file import Track
 from rollick.demos.table_spaces import converted
 from rollick.store import places
@@ -25,6 +25,8 @@ log = logging.getLogger("rollick")
 
 
 def spaces_of(reference: str) -> EnvSpec:
+    if unity_demo.names_demos(reference):
+        return unity_demo.read(reference)[0]
     if _is_minari(reference):
         return minari_dataset.read(reference)[0]
     with _opened(reference) as path:
@@ -48,7 +50,9 @@ def load(
 
     For `needs_values`, they must have rewards, and steps whose outcome is known.
     """
-    if _is_minari(reference):
+    if is_unitys := unity_demo.names_demos(reference):
+        theirs, tracks = unity_demo.read(reference)
+    elif _is_minari(reference):
         theirs, tracks = minari_dataset.read(reference)
     else:
         with _opened(reference) as path:
@@ -58,7 +62,10 @@ def load(
     demos = {}
     for group in [only] if only else env_spec.groups:
         spec = env_spec.groups[group]
-        of_group = [track for track in tracks if _is_of(group, track.agent, env_spec)]
+        if is_unitys and not spec.has_identity:
+            of_group = _of_behaviour(group, theirs, tracks)
+        else:
+            of_group = [track for track in tracks if _is_of(group, track.agent, env_spec)]
         if not of_group:
             raise UsageError(
                 f"{reference} was made for {_who(list({t.agent: 0 for t in tracks}))}, and has no "
@@ -228,6 +235,14 @@ def _is_of(group: str, agent: Any, env_spec: EnvSpec) -> bool:
     if agent in env_spec.groups[group].agents:
         return True
     return env_spec.pooled and agent not in env_spec.agents and env_spec.group_of(agent) == group
+
+
+def _of_behaviour(group: str, theirs: EnvSpec, tracks: list[Track]) -> list[Track]:
+    """As in ML-Agents, the recordings of one behaviour serve any other with the same spaces."""
+    if len(theirs.groups) == 1:
+        return tracks
+    agents = theirs.groups[group].agents if group in theirs.groups else ()
+    return [track for track in tracks if track.agent in agents]
 
 
 def _who(agents: list[object]) -> str:

@@ -17,8 +17,9 @@ from rollick.agent import Agent, restore_model
 from rollick.loading.stored_run import open_run
 from rollick.store import places
 from rollick.store.object_store import Url
-from rollick.tools.export_check import refuse_difference
+from rollick.tools.export_check import Session, UnitySession, refuse_difference
 from rollick.tools.export_graph import Graph
+from rollick.tools.export_unity import UnityGraph
 from rollick.tools.output import prepare
 from rollout.process_state import ProcessState
 
@@ -26,19 +27,30 @@ from rollout.process_state import ProcessState
 OPSET, IR_VERSION = 18, 8
 LONGEST_PROBLEM = 400
 
+AnyGraph = Graph | UnityGraph
+
 
 def export(
-    run: str, out: str, best: bool = False, greedy: bool | None = None, trust: bool = False
+    run: str,
+    out: str,
+    best: bool = False,
+    greedy: bool | None = None,
+    trust: bool = False,
+    layout: str = "onnx",
 ) -> dict[Path | Url, str]:
     """The files, one for each group of agents, and what each takes and gives.
 
-    Without `greedy`, they choose actions as the run is played.
+    Without `greedy`, they choose actions as the run is played. Unity has a switch of its own for
+    that, so in its `layout` a policy that has a distribution is drawn from.
     """
     path = prepare(out, {".onnx": ["onnx", "onnxscript", "onnxruntime"]}, "onnx")
     checkpoint = open_run(run, best, trust=trust)
-    model, greedy = restore_model(checkpoint), checkpoint.greedy if greedy is None else greedy
+    model, make = restore_model(checkpoint), UnityGraph if layout == "unity" else Graph
+    if greedy is None:
+        has_distribution = all(policy.has_log_prob for policy in model.policies.values())
+        greedy = checkpoint.greedy and not (layout == "unity" and has_distribution)
     with ProcessState(ours=True):
-        graphs = {group: Graph(policy, greedy).eval() for group, policy in model.policies.items()}
+        graphs: dict[str, AnyGraph] = {g: make(p, greedy).eval() for g, p in model.policies.items()}
         contents = {group: _checked(graph, Agent(model)) for group, graph in graphs.items()}
     written = {}
     for group, graph in graphs.items():
@@ -53,18 +65,21 @@ def export(
     return written
 
 
-def _checked(graph: Graph, agent: Agent) -> bytes:
+def _checked(graph: AnyGraph, agent: Agent) -> bytes:
     """torch's usual tracing fixes the batch size at `len(x)`. Its strict tracing does not, but
     understands less of Python, so it comes second.
     """
     problems = []
     # Two draws cannot be compared, so the network of a file that samples is checked by its twin.
-    twins = [] if graph.greedy else [Graph(graph.policy, greedy=True).eval()]
+    # A file for Unity holds its twin.
+    for_unity = isinstance(graph, UnityGraph)
+    twins = [] if graph.greedy or for_unity else [Graph(graph.policy, greedy=True).eval()]
     for strict in False, True:
         try:
             for one in (*twins, graph):
                 content = _serialized(one, strict)
-                refuse_difference(content, agent, one.spec, one.greedy)
+                session = (UnitySession if for_unity else Session)(content, one.spec)
+                refuse_difference(session, agent, one.greedy or for_unity)
             return content
         except RunError as error:
             problems.append(" ".join(str(error).split())[:LONGEST_PROBLEM].rstrip("."))
@@ -75,7 +90,7 @@ def _checked(graph: Graph, agent: Agent) -> bytes:
     )
 
 
-def _serialized(graph: Graph, strict: bool) -> bytes:
+def _serialized(graph: AnyGraph, strict: bool) -> bytes:
     examples = (list(graph.examples.values()),)
     shapes = ([{0: torch.export.Dim("batch")}] * len(graph.examples),)
     disabled = logging.root.manager.disable
@@ -115,4 +130,8 @@ def _serialized(graph: Graph, strict: bool) -> bytes:
     noted: list[Any] = [whole, *whole.all_nodes(), *whole.inputs, *whole.initializers.values()]
     for one in noted + values:
         one.metadata_props.clear()
+    if isinstance(graph, UnityGraph):
+        from rollick.tools import export_opset  # imports onnx, which `export` has looked for
+
+        return export_opset.for_unity(program.model_proto, graph.constants()).SerializeToString()
     return program.model_proto.SerializeToString()

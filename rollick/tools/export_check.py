@@ -1,5 +1,6 @@
 """Runs an exported policy in onnxruntime, and compares its actions with those of `Agent.act`."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from policies.errors import RunError
 from policies.parts import Part
 from policies.spec import MASK_KEY, Spec
 from rollick.agent import Agent
+from rollick.tools import export_unity
 from rollick.tools.export_graph import tensor_name
 
 # Neither is the size that the graph was traced with.
@@ -16,39 +18,77 @@ STEPS = 3
 # As a share of an action's half range, or of the largest logit. Rounding stays far below it.
 TOLERANCE = 1e-3
 
+Arrays = dict[str, np.ndarray]
 
-def refuse_difference(content: bytes, agent: Agent, spec: Spec, greedy: bool = True) -> None:
-    """`content` is the ONNX file of the group `spec`. It is tried on random observations.
+
+class Session:
+    """An ONNX file in onnxruntime. `state_size` is 0 for a policy without memory."""
+
+    def __init__(self, content: bytes, spec: Spec) -> None:
+        import onnxruntime  # type: ignore[import-untyped]
+
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 4  # its errors are raised as well
+        try:
+            self._session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
+        except Exception as error:  # onnxruntime's errors have no other common class
+            raise RunError(f"onnxruntime cannot open the file: {error}") from None
+        self.spec, self._inputs = spec, {one.name: one for one in self._session.get_inputs()}
+        state = self._inputs.get("state") or self._inputs.get(export_unity.MEMORY_IN)
+        self.state_size = state.shape[-1] if state else 0
+
+    def run(self, feed: Arrays) -> Arrays:
+        given = {
+            name: feed[name].astype(np.float64) if one.type == "tensor(double)" else feed[name]
+            for name, one in self._inputs.items()
+        }
+        names = [one.name for one in self._session.get_outputs()]
+        return dict(zip(names, self._session.run(None, given), strict=True))
+
+
+class UnitySession(Session):
+    """A file for Unity behind the names of a plain one. It gives the deterministic actions."""
+
+    def run(self, feed: Arrays) -> Arrays:
+        spec, rows = self.spec, len(feed["agent"])
+        given = {export_unity.MASKS: feed.get(MASK_KEY, np.ones((rows, sum(spec.branches))))}
+        for name, part in export_unity.sensors_of(spec).items():
+            values = feed.get(tensor_name("observation", part), np.zeros((rows, *part.shape)))
+            values = part.arrange(values).reshape(rows, *export_unity.sensor_shape(part))
+            given[name] = values / 255 if values.dtype == np.uint8 else values
+        if self.state_size:
+            given[export_unity.MEMORY_IN] = feed["state"][:, None]
+        found = super().run({name: array.astype(np.float32) for name, array in given.items()})
+        outputs = {"next_state": found[export_unity.MEMORY_OUT][:, 0]} if self.state_size else {}
+        for control in spec.controls:
+            name = f"deterministic_{'discrete' if control.sizes else 'continuous'}_actions"
+            own, found[name] = np.split(found[name], [math.prod(control.shape)], axis=1)
+            own = own + control.start if control.sizes else own
+            outputs[tensor_name("action", control)] = own.reshape(len(own), *control.shape)
+        return outputs
+
+
+def refuse_difference(session: Session, agent: Agent, greedy: bool = True) -> None:
+    """Tries the file on random observations.
 
     Unless it is `greedy`, its actions need only lie in their space.
     """
-    import onnxruntime  # type: ignore[import-untyped]
-
-    options, rng = onnxruntime.SessionOptions(), np.random.default_rng(0)
-    options.log_severity_level = 4  # its errors are raised as well
-    try:
-        session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
-    except Exception as error:  # onnxruntime's errors have no other common class
-        raise RunError(f"onnxruntime cannot open the file: {error}") from None
+    rng = np.random.default_rng(0)
     for rows in BATCH_SIZES:
-        _play(session, agent, spec, rows, rng, greedy)
+        _play(session, agent, rows, rng, greedy)
 
 
 def _play(
-    session: Any, agent: Agent, spec: Spec, rows: int, rng: np.random.Generator, greedy: bool
+    session: Session, agent: Agent, rows: int, rng: np.random.Generator, greedy: bool
 ) -> None:
-    shapes = {one.name: one.shape for one in session.get_inputs()}
-    doubles = [one.name for one in session.get_inputs() if one.type == "tensor(double)"]
-    names = [one.name for one in session.get_outputs()]
-    feed = {"agent": rng.integers(len(spec.agents), size=rows)}
-    if "state" in shapes:
-        feed["state"] = np.zeros((rows, shapes["state"][1]), np.float32)
+    spec = session.spec
+    feed: Arrays = {"agent": rng.integers(len(spec.agents), size=rows)}
+    feed["state"] = np.zeros((rows, session.state_size), np.float32)
     states: dict[int, Any] = dict.fromkeys(range(rows))
     for _ in range(STEPS):
         feed |= _random_inputs(spec, rows, rng)
-        feed |= {name: feed[name].astype(np.float64) for name in doubles}
         try:
-            outputs = dict(zip(names, session.run(None, {k: feed[k] for k in shapes}), strict=True))
+            outputs = session.run(feed)
         except Exception as error:
             raise RunError(f"The file fails on a batch of {rows}: {error}") from None
         if any(len(output) != rows for output in outputs.values()):

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from policies import action_selection
 from policies.parts import Part
-from policies.policy import Inputs, Policy
+from policies.policy import Inputs, Output, Policy
 from policies.spec import AGENT_PART, MASK_KEY, Control
 
 EXAMPLE_ROWS = 3  # torch would fix a size of 1 for good
@@ -31,7 +31,6 @@ class Graph(nn.Module):
     def __init__(self, policy: Policy, greedy: bool) -> None:
         super().__init__()
         self.policy, self.spec, self.greedy = policy, policy.spec, greedy
-        self.state_sizes = [1, policy.memory_size, policy.continuous, policy.branches.count]
         self.scalings = [control.scaling.tolist() for control in self.spec.controls]
         self.outputs = [tensor_name("action", control) for control in self.spec.controls]
         shapes = {
@@ -43,7 +42,7 @@ class Graph(nn.Module):
         if self.spec.has_identity:
             shapes["agent"] = (), torch.int64
         if policy.memory_size:
-            shapes["state"] = (sum(self.state_sizes),), torch.float32
+            shapes["state"] = (sum(state_sizes(policy)),), torch.float32
             self.outputs.append("next_state")
         self.examples = {k: torch.zeros(EXAMPLE_ROWS, *s, dtype=t) for k, (s, t) in shapes.items()}
 
@@ -59,18 +58,12 @@ class Graph(nn.Module):
         ranges = continuous.split([len(control.low) for control in controls], dim=1)
         choices = discrete.split([len(control.sizes) for control in controls], dim=1)
         outputs = []
-        actions = map(_decoded, controls, self.scalings, ranges, choices)
+        actions = map(decoded, controls, self.scalings, ranges, choices)
         for control, action in zip(controls, actions, strict=True):
             marked = torch.where(valid, action, INVALID if control.sizes else torch.nan)
             outputs.append(marked.reshape(-1, *control.shape))
         if output.memory is not None:
-            pieces = (
-                torch.ones_like(output.memory[:, :1]),
-                output.memory,
-                continuous,
-                discrete.float(),
-            )
-            state = torch.cat([piece for piece in pieces if piece.shape[1]], dim=1)
+            state = next_state(output, continuous, discrete)
             outputs.append(torch.where(valid, state, torch.nan))
         return outputs
 
@@ -95,12 +88,25 @@ class Graph(nn.Module):
             checks.append(self.policy.branches.sum(mask.float()) > 0)
         inputs = Inputs(obs, mask)
         if (state := given.get("state")) is not None:
-            state = checked(state, state.abs() < torch.inf)
-            begun, memory, continuous, discrete = state.split(self.state_sizes, dim=1)
-            inputs = Inputs(obs, mask, begun[:, 0] == 0, continuous, discrete.long(), memory)
+            inputs = with_state(self.policy, inputs, checked(state, state.abs() < torch.inf))
         if not checks:  # any bytes are a valid image
             return inputs, torch.ones(1, 1, dtype=torch.bool)
         return inputs, torch.cat(checks, dim=1).float().amin(1, keepdim=True) > 0
+
+
+def state_sizes(policy: Policy) -> list[int]:
+    return [1, policy.memory_size, policy.continuous, policy.branches.count]
+
+
+def with_state(policy: Policy, inputs: Inputs, state: Tensor) -> Inputs:
+    begun, memory, continuous, discrete = state.split(state_sizes(policy), dim=1)
+    return Inputs(inputs.obs, inputs.mask, begun[:, 0] == 0, continuous, discrete.long(), memory)
+
+
+def next_state(output: Output, continuous: Tensor, discrete: Tensor) -> Tensor:
+    assert output.memory is not None
+    pieces = torch.ones_like(output.memory[:, :1]), output.memory, continuous, discrete.float()
+    return torch.cat([piece for piece in pieces if piece.shape[1]], dim=1)
 
 
 def _input_type(policy: Policy, part: Part) -> torch.dtype:
@@ -120,7 +126,7 @@ def _stored(part: Part, x: Tensor) -> Tensor:
     return x - torch.tensor(part.start) if part.sizes else x
 
 
-def _decoded(
+def decoded(
     control: Control, scaling: list[list[float]], continuous: Tensor, discrete: Tensor
 ) -> Tensor:
     """Converts an action as `Control.decode` does, in torch, but leaves it `[N, size]`."""

@@ -29,7 +29,8 @@ def translated(text, *names, env="unity:game", **own):
     groups = {name: read_spec((f"{name}_0",), *BUILD[name]) for name in names or ["Walker"]}
     env_spec = EnvSpec("parallel", groups, batched=Batching(8, True))
     _, _, translation = resolve.check_layers([yaml_text.parse(textwrap.dedent(text), ""), own], env)
-    return resolve.resolve(resolve.check(translation.for_build(env_spec)), env_spec)
+    checked = resolve.check(translation.for_build(env_spec))
+    return resolve.resolve(checked, env_spec, atari=False, is_vector=False)
 
 
 def assert_has(settings, **wanted):

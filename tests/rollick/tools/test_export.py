@@ -14,7 +14,7 @@ from policies.parts import follow
 from rollick.agent import restore_model
 from rollick.store import checkpoints
 from rollick.tools.export import export
-from rollick.tools.export_check import refuse_difference
+from rollick.tools.export_check import Session, refuse_difference
 from rollick.tools.export_graph import INVALID
 from tests.envs import Crowd, Strict
 from tests.helpers import ROOT, cli, demonstrate, train
@@ -193,8 +193,8 @@ def test_another_choice_passes_the_check_only_in_a_near_tie(tmp_path):
     for array in policy.head.parameters():
         array.zero_()
     bias.copy_(bias.new_tensor([1, 1, 1.00001]))
-    refuse_difference(content, rollick.Agent(model), policy.spec)
+    refuse_difference(Session(content, policy.spec), rollick.Agent(model))
     for best in 0, 1, 2:
         bias.fill_(1)[best] = 2
         with pytest.raises(rollick.RunError, match="choose other actions"):
-            refuse_difference(content, rollick.Agent(model), policy.spec)
+            refuse_difference(Session(content, policy.spec), rollick.Agent(model))
