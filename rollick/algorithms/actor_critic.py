@@ -114,6 +114,8 @@ APPO = replace(
 # Standardised advantages magnify noise once a task is solved, and under lag the policy collapses.
 _ONE_STEP = {"envs": 32, "unroll": 16, "clip": None, "minibatch": 2**24, "lr": 2e-3}
 _ONE_STEP |= _FEW_STEPS | {"normalize_advantages": False}
-IMPALA = replace(APPO, defaults=Defaults(always=_ONE_STEP, pixels=_PIXELS))
-A2C = replace(PPO, defaults=Defaults(always=_ONE_STEP | {"lam": 1.0}, pixels=_PIXELS))
+# Few steps barely narrow the noise, and where much of it is clipped the mean overshoots.
+_ONE_STEP_DEFAULTS = Defaults(always=_ONE_STEP, continuous={"std_start": 0.5}, pixels=_PIXELS)
+IMPALA = replace(APPO, defaults=_ONE_STEP_DEFAULTS)
+A2C = replace(PPO, defaults=replace(_ONE_STEP_DEFAULTS, always=_ONE_STEP | {"lam": 1.0}))
 A3C = replace(A2C, rounds=False, one_rollout=True)
