@@ -66,7 +66,9 @@ RLLIB_PPO = RLLIB_ROUND | {"algo": "PPO", "num_epochs": 4, "minibatch_size": 512
 
 DQN = {"algo": "dqn", "model.hidden": [64, 64], "minibatch": 128, "updates_per_step": 1 / 16}
 DQN |= {"double": False, "dueling": False, "n_step": 1, "target_every": 50, "unroll": 32}
-DQN |= {"warmup": 1000}
+# rejax and SBX do not clip the gradient, so Rollick and SB3 are told not to.
+UNCLIPPED = {"max_grad_norm": 1e6}
+DQN |= {"warmup": 1000} | UNCLIPPED
 SB3_DQN = sb3_replay(DQN, envs=16) | {"target_update_interval": 800}
 REJAX_DQN = rejax_replay(DQN, envs=16) | {"ddqn": False, "target_update_freq": 800, "polyak": 0}
 RLLIB_DQN = rllib_replay(DQN) | {"lr": 1e-3, "double_q": False, "dueling": False}
@@ -183,7 +185,7 @@ WORKLOADS = {
         rival="rejax",
         sides={
             "Rollick": ours(16, DQN, target=3),
-            "SB3": sb3(SB3_DQN),
+            "SB3": sb3(SB3_DQN | UNCLIPPED),
             "SBX": sbx(SB3_DQN),
             "rejax": rejax(REJAX_DQN),
             "rejax, io_callback": extra(rejax(REJAX_DQN | IO_CALLBACK)),
