@@ -23,6 +23,8 @@ class SelfPlayConfig:
     seed: int
     size: int
     every_steps: int
+    latest: float | None = None
+    swap_steps: int | None = None
 
 
 class OpponentPool:
@@ -57,7 +59,14 @@ class OpponentPool:
     def with_opponent(self, weights: Weights) -> Weights:
         """The newest `weights`, which enter the pool if that is due, and whom they play."""
         self.enter(weights.steps, weights.vector)
-        return weights._replace(opponent=self.opponent(weights.version))
+        config = self.config
+        turn = weights.steps // config.swap_steps if config.swap_steps else weights.version
+        if config.latest is None:
+            return weights._replace(opponent=self.opponent(turn))
+        rng = np.random.default_rng([config.seed, turn])
+        present = OpponentWeights(self.rating, weights.vector, self.entries + 1)
+        past = self.pool[rng.integers(len(self.pool))]
+        return weights._replace(opponent=present if rng.random() < config.latest else past)
 
     def opponent(self, version: int) -> OpponentWeights:
         """The newest a quarter of the time, the untrained a quarter, and otherwise by the square of

@@ -158,7 +158,7 @@ def _continue(
                     "Every group has done its own steps, so none would learn. Raise "
                     f"`groups.{next(iter(limits))}.steps` too."
                 )
-            last_stage = checkpoint.counters.get("stage", 0) >= len(checked.curriculum) - 1
+            last_stage = checkpoint.counters.get("stage", 0) >= checked.last_stage
             reached = last_stage and Metrics(checkpoint).reached(checked.stop_return)
             if is_evaluated and repeated and reached:
                 log.info("The run has reached `stop_return` already. Raise it to go on.")

@@ -106,7 +106,8 @@ def _check_groups(checked: Settings, algorithm: Algorithm) -> None:
 
 
 def _check_curriculum(checked: Settings) -> None:
-    for number, stage in enumerate(checked.curriculum[:-1]):
+    for number in (number for track in checked.tracks for number in track[:-1]):
+        stage = checked.curriculum[number]
         if not stage.until:
             raise UsageError(
                 f"Stage {number} of `curriculum` never ends. Give it `until`, such as "
@@ -120,6 +121,8 @@ def _check_curriculum(checked: Settings) -> None:
                     "info_NAME, each also with eval_ before it, eval_wins, win_rate, steps and "
                     "episodes."
                 )
+            if key.startswith("eval_") and len(checked.tracks) > 1:
+                raise UsageError(f"A `curriculum` of several tracks cannot wait for `{key}`.")
             is_game = isinstance(checked, RewardedSettings) and checked.is_game
             if key.startswith("eval_") and not (checked.eval.every_steps or is_game):
                 raise UsageError(f"`curriculum` waits for `{key}`. Set `eval.every_steps` too.")

@@ -1,5 +1,6 @@
 """The settings that say how an environment is made, read and played. They need no algorithm."""
 
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
@@ -59,6 +60,17 @@ class Stage(Section):
     """The stage ends when every metric named is at least its value, as `{return_mean: 0.8}`."""
     min_episodes: Annotated[Whole, Field(ge=1, le=10**9)] = 100
     """Number of episodes that must have ended in the stage before its training metrics count."""
+    track: Maybe[str] = None
+    """The stages of one track follow each other. Several tracks advance independently, and the
+    arguments of each one's present stage apply."""
+
+
+def tracks_of(names: Iterable[str | None]) -> list[list[int]]:
+    """From each stage's `track`, the numbers of each track's stages."""
+    tracks: dict[str | None, list[int]] = {}
+    for number, name in enumerate(names):
+        tracks.setdefault(name, []).append(number)
+    return list(tracks.values())
 
 
 Stages = Annotated[list[Stage], BeforeValidator(lambda value: value or [])]
@@ -96,6 +108,15 @@ class EnvSettings(Section):
     applies."""
     model: MayBeEmpty[ModelSettings] = ModelSettings()
     eval: MayBeEmpty[EvalSettings] = EvalSettings()
+
+    @property
+    def tracks(self) -> list[list[int]]:
+        return tracks_of(stage.track for stage in self.curriculum)
+
+    @property
+    def last_stage(self) -> int:
+        """The number of stages that end, which is the last value of the metric `stage`."""
+        return len(self.curriculum) - len(self.tracks)
 
     @property
     def is_evaluated_apart(self) -> bool:

@@ -222,6 +222,11 @@ class RewardedSettings(Settings):
     ones."""
     self_play_every_steps: Maybe[Steps] = None
     """Environment steps between additions to the opponent pool. By default it is `steps` / 40."""
+    self_play_latest: Maybe[Proportion] = None
+    """Share of the opponents that are the present policy. The others are then drawn evenly from
+    the pool. By default, opponents that we lose to are drawn more often."""
+    self_play_swap_steps: Maybe[Steps] = None
+    """Environment steps between draws of the opponent. By default one is drawn for each batch."""
     info: Entries = Field([])
     """Keys of each step's `info` that reach a custom loss or update. Each is a number, or with a
     shape, as `{target: [3]}`, an array."""
@@ -251,7 +256,8 @@ class RewardedSettings(Settings):
     def unused(self, env_spec: EnvSpec) -> Iterator[Unused]:
         yield from super().unused(env_spec)
         if not self.self_play:
-            yield "self_play_pool self_play_every_steps", "without `self_play`"
+            keys = "self_play_pool self_play_every_steps self_play_latest self_play_swap_steps"
+            yield keys, "without `self_play`"
         if not self.is_game:
             yield "teams eval.opponents", "without `self_play` or `opponents`"
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rollick.config import values
-from rollick.config.env_schema import EnvSettings
+from rollick.config.env_schema import EnvSettings, tracks_of
 from rollick.loading.env_settings import (
     ChosenEnv,
     choose_env,
@@ -22,10 +22,13 @@ from rollick.loading.environments import Env
 Values = Mapping[str, Any]
 
 
-def trained(settings: Values, stage: int) -> dict[str, Any]:
-    stages = settings.get("curriculum") or [{}]
-    own = stages[min(stage, len(stages) - 1)].get("env_args")
-    args = overlaid(settings.get("env_args") or {}, own or {})
+def trained(settings: Values, *reached: int) -> dict[str, Any]:
+    """Each track is in its stage among those `reached`, or else its first. With -1, its last."""
+    stages, args = settings.get("curriculum") or [{}], settings.get("env_args") or {}
+    numbers = {min(number, len(stages) - 1) for number in reached}
+    for track in tracks_of(stage.get("track") for stage in stages):
+        at = track[-1] if -1 in numbers else max(numbers.intersection(track), default=track[0])
+        args = overlaid(args, stages[at].get("env_args") or {})
     return {"env": settings["env"], "env_args": args, "wrappers": settings.get("wrappers") or []}
 
 

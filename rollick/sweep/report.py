@@ -67,7 +67,7 @@ def outcome(folder: SweepFolder, name: str, trial: Trial, metric: str) -> Outcom
     scored = next((one for one in lines[::-1] if isinstance(one.get(metric), int | float)), {})
     stages_left = 0
     if "stage" in scored and not metric.startswith("eval_"):
-        stages_left = len(trial.resolved.curriculum) - 1 - scored["stage"]
+        stages_left = trial.resolved.last_stage - scored["stage"]
     return Outcome(
         name=name,
         seed=trial.seed,

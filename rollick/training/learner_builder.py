@@ -167,8 +167,13 @@ def _decision_batches(settings: Settings) -> DecisionBatches | None:
 def _opponent_pool(settings: Settings, untrained: np.ndarray) -> OpponentPool | None:
     if not (isinstance(settings, RewardedSettings) and settings.self_play):
         return None
-    every_steps = settings.self_play_every_steps or NEVER
-    config = SelfPlayConfig(settings.seed, settings.self_play_pool, every_steps)
+    config = SelfPlayConfig(
+        seed=settings.seed,
+        size=settings.self_play_pool,
+        every_steps=settings.self_play_every_steps or NEVER,
+        latest=settings.self_play_latest,
+        swap_steps=settings.self_play_swap_steps,
+    )
     return OpponentPool(config, untrained)
 
 

@@ -34,53 +34,11 @@ from rollick.store import checkpoints, places
 from rollick.store.checkpoints import Checkpoint
 from rollick.training import learner_inputs, tasks, trackers
 from rollick.training.builder import Builder
+from rollick.training.environments import Environments
 from rollick.training.players import Players, find_players
 from rollout.envs.pool import Slot
 
 log = logging.getLogger("rollick")
-
-
-@dataclass(frozen=True)
-class Environments:
-    """One for each stage of training. `given` are the settings that they were chosen by.
-
-    `evaluation` is None if it is training's. A stage that ends on a result of evaluation has one of
-    the `stage_evaluations`.
-    """
-
-    given: dict[str, Any]
-    stages: list[ChosenEnv]
-    evaluation: ChosenEnv | None
-    stage_evaluations: dict[int, ChosenEnv]
-
-    @classmethod
-    def of(cls, settings: Settings, env: Env | None) -> "Environments":
-        given = settings.to_dict() | {"env": env}
-        if env is None and find_algorithm(settings.algo)[1].is_offline:
-            pairings.refuse_without_env(settings)
-            return cls(given, [NO_ENV], None, {})
-        if env is None and settings.data:
-            raise UsageError(
-                f"{settings.algo} needs an environment beside `data`. To learn from that alone, "
-                "use offline_iql, cql or bc."
-            )
-        count = max(len(settings.curriculum), 1)
-        stages = [env_roles.chosen(env_roles.trained(given, stage)) for stage in range(count)]
-        evaluation = None
-        if settings.is_evaluated_apart:
-            evaluation = env_roles.chosen(env_roles.evaluated(given))
-        stage_evaluations = {
-            number: env_roles.chosen(env_roles.evaluated(given, number))
-            for number, stage in enumerate(settings.curriculum[:-1])
-            if any(key.startswith("eval_") for key in stage.until)
-        }
-        return cls(given, stages, evaluation, stage_evaluations)
-
-    def refuse_other_spaces(self, env_spec: EnvSpec, values: Mapping[str, Any]) -> None:
-        others = {f"Stage {n} of `curriculum`": one for n, one in enumerate(self.stages) if n}
-        for who, one in (others | {"Evaluation": self.evaluation}).items():
-            if one and not one.source.continues(self.stages[0].source):
-                same_spaces(env_spec, one.source, values, who)
 
 
 @dataclass(frozen=True)
@@ -160,7 +118,7 @@ class Plan:
             self.env.announce()
         if self.envs.evaluation:
             log.info("Evaluation plays %s.", self.envs.evaluation.description)
-        if self.settings.curriculum and self.settings.curriculum[-1].until:
+        if any(self.settings.curriculum[track[-1]].until for track in self.settings.tracks):
             log.warning("`until` does nothing in the last stage of `curriculum`.")
         advice.name_streams(self.settings)
         advice.warn_of_unstored(self.stored_settings(), self.env is not NO_ENV)
@@ -200,9 +158,9 @@ class Plan:
     def _forget_other_tasks(self, checkpoint: Checkpoint) -> None:
         """What an older checkpoint does not say of its tasks is taken to be unchanged."""
         counters, both = checkpoint.counters, (checkpoint.settings, self.stored_settings())
-        stage, contents = counters.get("stage", 0), counters.get("contents", self.contents)
+        reached, contents = stages_reached(counters), counters.get("contents", self.contents)
         remade = checkpoint.fingerprint not in ("", self.env.fingerprint)
-        trained = {tasks.trained_task(one, stage) for one in both}
+        trained = {tasks.trained_task(one, *reached) for one in both}
         evaluated = {
             tasks.evaluated_task(one) if one["eval"]["every_steps"] else "" for one in both
         }
@@ -223,6 +181,11 @@ class Plan:
         if "evaluated_at" not in counters:  # before version 3
             return bool(counters["best"] > -np.inf)
         return bool(counters["evaluated_at"] == steps)
+
+
+def stages_reached(counters: Mapping[str, Any]) -> list[int]:
+    """The stage that each track of a checkpoint's curriculum is in."""
+    return list(counters.get("reached") or [counters.get("stage", 0)])
 
 
 def _reset_statistics(arrays: dict[str, np.ndarray]) -> None:

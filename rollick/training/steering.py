@@ -4,23 +4,24 @@ It is saved with the checkpoint, and every actor that starts later gets it.
 """
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from policies.errors import UsageError, nearest
 from rollick.algorithms.actor_critic import ActorCriticSettings
 from rollick.algorithms.q_learning import EpsilonSettings, QSettings
 from rollick.config import arguments, credentials, values
-from rollick.config.env_schema import STAGE_EVAL
+from rollick.config.env_schema import STAGE_EVAL, Stage
 from rollick.config.nested import merge
 from rollick.config.schema import OffPolicySettings, OnPolicySettings, Settings
 from rollick.config.validation import validate
 from rollick.loading import env_roles
-from rollick.loading.environments import EnvSource
+from rollick.loading.env_settings import ChosenEnv
 from rollick.loading.same_spaces import same_spaces
 from rollick.store.checkpoints import Checkpoint, with_lists
 from rollick.training.metrics import Metrics
-from rollick.training.plan import Plan
+from rollick.training.plan import Plan, stages_reached
+from rollick.training.recent_episodes import RECENT
 from rollick.training.summary import info_means
 from rollout.envs.pool import Call
 
@@ -49,7 +50,12 @@ class Steering:
     def __init__(self, plan: Plan, checkpoint: Checkpoint | None) -> None:
         self._plan, saved = plan, checkpoint.counters if checkpoint else {}
         self._stages = plan.settings.curriculum
-        self.stage = min(saved.get("stage", 0), max(len(self._stages) - 1, 0))
+        self._tracks = plan.settings.tracks
+        reached = {min(number, len(self._stages) - 1) for number in stages_reached(saved)}
+        self._places = [
+            max((at for at, number in enumerate(track) if number in reached), default=0)
+            for track in self._tracks
+        ]
         self.calls: list[Call] = []
         self._stored_calls: list[list[Any]] = []
         self.env_version = self.version = 0
@@ -64,11 +70,22 @@ class Steering:
                 )
         self.scores: Mapping[str, float] = {}
         self._warned = False
-        self.settings, self.source = self._settings(self.changed), self._source(self.changed)
+        self.settings, self.source = self._settings(self.changed), self._env(self.changed).source
 
     def state(self) -> dict[str, Any]:
         changed = {k: [self._as_started(k), values.encode(x)] for k, x in self.changed.items()}
-        return {"stage": self.stage, "calls": list(self._stored_calls), "changed": changed}
+        stages = {"stage": self.stage, "reached": self.reached}
+        return stages | {"calls": list(self._stored_calls), "changed": changed}
+
+    @property
+    def stage(self) -> int:
+        """How many stages have ended. With one track, that is the number of the present one."""
+        return sum(self._places)
+
+    @property
+    def reached(self) -> list[int]:
+        """The number of each track's present stage."""
+        return [track[at] for track, at in zip(self._tracks, self._places, strict=True)]
 
     def _as_started(self, key: str) -> Any:
         stored = self._plan.stored_settings()
@@ -117,7 +134,7 @@ class Steering:
             return False
         changed = self.changed | {key: value}
         if key.startswith(ARGUMENT):
-            source = self._source(changed)
+            source = self._env(changed).source
             if not source.continues(self.source):
                 same_spaces(self._plan.env_spec, source, self.settings.to_dict())
             self.source, self.env_version = source, self.env_version + 1
@@ -135,23 +152,37 @@ class Steering:
         own = {key: value for key, value in changed.items() if not key.startswith(ARGUMENT)}
         return validate(type(started), started.to_dict() | own) if own else started
 
-    def _source(self, changed: Mapping[str, Any]) -> EnvSource:
+    def _env(self, changed: Mapping[str, Any]) -> ChosenEnv:
         own = {key: value for key, value in changed.items() if key.startswith(ARGUMENT)}
-        if not own:
-            return self._plan.envs.stages[self.stage].source
-        role = env_roles.trained(self._plan.envs.given, self.stage)
+        if not own and (len(self._tracks) < 2 or not self.stage):
+            return self._plan.envs.stages[self.stage]
+        role = env_roles.trained(self._plan.envs.given, *self.reached)
         args = merge({"env_args": role["env_args"]}, own)
-        return env_roles.chosen(role | args).source
+        return env_roles.chosen(role | args)
+
+    @property
+    def description(self) -> str:
+        """Of the environment in the present stage."""
+        return self._env({}).description
 
     @property
     def in_last_stage(self) -> bool:
-        return self.stage >= len(self._stages) - 1
+        return self.stage >= self._plan.settings.last_stage
 
-    def is_stage_done(self, metrics: Metrics) -> bool:
-        """`metrics` holds only episodes of this stage, and `scores` only its evaluation."""
-        if self.in_last_stage:
-            return False
-        stage = self._stages[self.stage]
+    def tracks_done(self, metrics: Metrics) -> list[int]:
+        """Those whose present stage has met its `until`, and is not their last."""
+        return [
+            index
+            for index, (track, at) in enumerate(zip(self._tracks, self._places, strict=True))
+            if at < len(track) - 1 and self._is_done(self._stages[track[at]], metrics)
+        ]
+
+    def _is_done(self, stage: Stage, metrics: Metrics) -> bool:
+        """`metrics` holds only episodes since the last change, and `scores` only its evaluation."""
+        for group, returns in metrics.recent.by_group.items():
+            is_early = len(returns) < min(stage.min_episodes, RECENT)
+            if is_early and f"{group}/return_mean" in stage.until:
+                return False
         known: dict[str, Any] = {"steps": metrics.sent, "episodes": metrics.episodes}
         known |= {f"{group}/steps": steps for group, steps in metrics.group_steps.items()}
         for key in (key for key in self.scores if key.startswith(STAGE_EVAL)):
@@ -168,10 +199,8 @@ class Steering:
                 )
         return all(key in known and known[key] >= least for key, least in stage.until.items())
 
-    def next_stage(self) -> None:
-        self.stage, self.env_version, self.version = (
-            self.stage + 1,
-            self.env_version + 1,
-            self.version + 1,
-        )
-        self.source, self.scores, self._warned = self._source(self.changed), {}, False
+    def next_stage(self, tracks: Iterable[int]) -> None:
+        for index in tracks:
+            self._places[index] += 1
+        self.env_version, self.version = self.env_version + 1, self.version + 1
+        self.source, self.scores, self._warned = self._env(self.changed).source, {}, False

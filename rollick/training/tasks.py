@@ -20,10 +20,10 @@ from rollout.scripts import RANDOM, Script
 Values = Mapping[str, Any]
 
 
-def trained_task(settings: Values, stage: int) -> str:
+def trained_task(settings: Values, *reached: int) -> str:
     """In self-play the opponents change all the time, which this does not tell."""
     sides = _names(settings.get("opponents")), settings.get("teams"), settings.get("self_play")
-    return repr([task_of(env_roles.trained(settings, stage)), sides])
+    return repr([task_of(env_roles.trained(settings, *reached)), sides])
 
 
 def evaluated_task(settings: Values) -> str:

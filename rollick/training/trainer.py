@@ -248,8 +248,8 @@ class Trainer:
         )
         if not self.stopping and (save or evaluate):
             self._save(evaluate)
-        if self.steering.is_stage_done(self.metrics) and not self.stopping:
-            self._begin_next_stage()
+        if (tracks := self.steering.tracks_done(self.metrics)) and not self.stopping:
+            self._begin_next_stage(tracks)
         return weights
 
     def _save(self, evaluate: bool) -> None:
@@ -272,10 +272,10 @@ class Trainer:
         if scores := self.evaluations.scores(request):
             self.checkpointer.save_scores(scores, request.checkpoint)
 
-    def _begin_next_stage(self) -> None:
+    def _begin_next_stage(self, tracks: Sequence[int]) -> None:
         if self.checkpointer.unsaved:
             self.checkpointer.save()  # so that a line shows what ended the stage
-        self.steering.next_stage()
+        self.steering.next_stage(tracks)
         self._note_stage()
         self._change_envs()
         self.checkpointer.clear_replay()
@@ -284,7 +284,7 @@ class Trainer:
     def _note_stage(self) -> None:
         if self.plan.settings.curriculum:
             self.metrics.stage = stage = self.steering.stage
-            what = self.plan.envs.stages[stage].description
+            what = self.steering.description
             log.info("From step %s, stage %d plays %s.", f"{self.metrics.sent:,}", stage, what)
 
     def _change_envs(self) -> None:

@@ -90,7 +90,7 @@ class Translation:
         """The settings with which the build is first opened, to see its behaviours."""
         first = next(iter(self.behaviours.values()), self.default)
         assert first
-        return merge(self._of_run(), _kind(first), self.own)
+        return merge(self._of_run(self.lessons), _kind(first), self.own)
 
     def for_build(self, env_spec: EnvSpec) -> Values:
         present = {name: self._behaviour(name, env_spec) for name in env_spec.groups}
@@ -108,10 +108,11 @@ class Translation:
             learning = self._by_group(by_group)
         steps, clocks = self._steps(present, apart=first.trainer_type != "poca")
         curriculum = lessons.stages(self.lessons, clocks)
+        staged = {stage["track"] for stage in curriculum}
         return merge(
-            self._of_run(),
+            self._of_run(name for name in self.lessons if name not in staged),
             _kind(first),
-            _self_play(first),
+            _self_play(present),
             self._rollouts(present, env_spec),
             learning,
             steps,
@@ -142,7 +143,8 @@ class Translation:
                     place,
                 )
 
-    def _of_run(self) -> Values:
+    def _of_run(self, parameters: Iterable[str]) -> Values:
+        """The `parameters` get their first lesson's value."""
         file, environment, saving = self.file, self.file.env_settings, self.file.checkpoint_settings
         arguments = file.engine_settings.to_dict() | {
             "no_graphics_monitor": None,
@@ -150,7 +152,7 @@ class Translation:
             "base_port": None if self.env == EDITOR else environment.base_port,
             "num_areas": environment.num_areas,
             "timeout_s": environment.timeout_wait,
-            "parameters": lessons.first_values(self.lessons) or None,
+            "parameters": {name: self.lessons[name][0].value for name in parameters} or None,
         }
         values = {
             "env_args": {name: value for name, value in arguments.items() if value is not None},
@@ -227,12 +229,17 @@ def _kind(behaviour: Behaviour) -> Values:
     return {"algo": behaviour.trainer_type} | ({"self_play": True} if behaviour.self_play else {})
 
 
-def _self_play(behaviour: Behaviour) -> Values:
-    if not (self_play := behaviour.self_play):
+def _self_play(present: Mapping[str, Behaviour]) -> Values:
+    """There is one opponent for all behaviours, and ours learn on every side all the time."""
+    sections = [one.self_play for one in present.values() if one.self_play]
+    if not sections:
         return {}
     return {
-        "self_play_every_steps": self_play.save_steps,
-        "self_play_pool": self_play.window + 1,  # with the untrained policy
+        "self_play_every_steps": sections[0].save_steps,
+        "self_play_pool": sections[0].window + 1,  # with the untrained policy
+        "self_play_latest": sections[0].play_against_latest_model_ratio,
+        "self_play_swap_steps": min(one.swap_steps for one in sections),
+        "eval.every_steps": None,  # a game's default, which a trainer file does not ask for
     }
 
 

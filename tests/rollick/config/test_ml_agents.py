@@ -3,9 +3,11 @@
 import math
 import textwrap
 
+import numpy as np
 import pytest
 from gymnasium import spaces
 
+from policies.config import Weights
 from policies.errors import UsageError
 from policies.spaces import read_spec
 from policies.spec import Batching, EnvSpec
@@ -13,6 +15,7 @@ from rollick.algorithms import resolve
 from rollick.config import yaml_text
 from rollick.config.groups import settings_of
 from rollick.store import checkpoints
+from rollick.training.learner_builder import _opponent_pool
 from tests.helpers import cli, metrics
 
 VECTOR, CAMERA = spaces.Box(-1, 1, (4,)), spaces.Box(0, 255, (3, 40, 40), "uint8")
@@ -142,14 +145,34 @@ def lessons(values, thresholds, **criteria):
     return {"curriculum": [{"name": "l", "value": v, "completion_criteria": e} for v, e in pairs]}
 
 
-def test_the_lessons_of_several_parameters_become_one_row_of_stages():
-    parameters = {"a": lessons([1, 2, 3], [0.2, 0.6]), "b": lessons([4, 5, 6], [0.4, 0.6]), "c": 7}
+def test_each_parameters_lessons_are_a_track_of_stages():
+    parameters = {"a": lessons([1, 2, 3], [0.2, 0.6]), "b": lessons([4, 5], [0.4]), "c": 7}
+    parameters["d"] = lessons([8, 9], [0], behavior="Absent")
     settings = translated("default_settings: {}", environment_parameters=parameters)
-    assert settings.env_args["parameters"] == {"a": 1, "b": 4, "c": 7}
-    stages = [tuple(one.env_args["parameters"].values()) for one in settings.curriculum]
-    assert stages == [(1, 4), (2, 4), (2, 5), (3, 6)]
-    above = [{"return_mean": math.nextafter(one, 1)} for one in (0.2, 0.4, 0.6)]
-    assert [one.until for one in settings.curriculum] == [*above, {}]
+    assert settings.env_args["parameters"] == {"c": 7, "d": 8}
+    above = [{"return_mean": math.nextafter(one, 1)} for one in (0.2, 0.6, 0.4)]
+    assert [(one.track, one.env_args["parameters"], one.until) for one in settings.curriculum] == [
+        ("a", {"a": 1}, above[0]),
+        ("a", {"a": 2}, above[1]),
+        ("a", {"a": 3}, {}),
+        ("b", {"b": 4}, above[2]),
+        ("b", {"b": 5}, {}),
+    ]
+
+
+def test_self_play_keeps_its_pool_and_its_share_of_the_latest_policy():
+    section = "{save_steps: 500, window: 4, swap_steps: 10, play_against_latest_model_ratio: 0.8}"
+    settings = translated(f"default_settings: {{self_play: {section}}}")
+    assert_has(settings, self_play=True, self_play_every_steps=500, eval__every_steps=None)
+    pool = _opponent_pool(settings, np.zeros(1))
+    drawn = [
+        pool.with_opponent(Weights(step, step, np.full(1, step))).opponent.vector.item()
+        for step in range(0, 10_000, 5)
+    ]
+    is_latest = np.array(drawn) == np.arange(0, 10_000, 5)
+    assert is_latest.mean() == pytest.approx(0.8, abs=0.04)
+    assert (is_latest[::2] != is_latest[1::2]).mean() < 0.02  # one draw holds for ten steps
+    assert [one.vector.item() for one in pool.pool] == [0, 8000, 8500, 9000, 9500]
 
 
 def test_progress_is_a_share_of_the_behaviours_own_steps():

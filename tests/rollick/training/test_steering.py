@@ -25,8 +25,8 @@ class Levels(gymnasium.Env):
 
     observation_space = action_space = spaces.Discrete(2)
 
-    def __init__(self, level, folder="."):
-        self.level, self.folder, self.bonus = level, Path(folder), 0
+    def __init__(self, level, folder=".", bonus=0):
+        self.level, self.folder, self.bonus = level, Path(folder), bonus
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -82,6 +82,19 @@ def test_a_stage_ends_only_on_its_own_episodes_and_a_resume_stays_in_it(tmp_path
     assert rollick.evaluate(tmp_path, 1, settings={"eval.env_args.level": 7})["return_mean"] == 7
     ((step, stage),) = curves([str(tmp_path)], "steps", "return_mean")[0].stages
     assert stage == 1 and 100 <= step < 200
+
+
+def test_tracks_advance_independently_and_a_resume_keeps_each_ones_place(tmp_path):
+    def track(name, values, until):
+        first, second = ({"track": name, "env_args": {name: value}} for value in values)
+        return [first | {"until": until, "min_episodes": 3}, second]
+
+    curriculum = track("level", (1, 2), {"steps": 300})
+    curriculum += track("bonus", (10, 20), {"return_mean": 11})
+    train(tmp_path, "ppo", LEVELS, 200, curriculum=curriculum)
+    rollick.resume(tmp_path, steps=500)
+    assert by_stage(tmp_path) == {0: {11}, 1: {21}, 2: {22}}
+    assert rollick.evaluate(tmp_path, 1)["return_mean"] == 22
 
 
 def test_a_stage_that_waits_for_evaluation_is_evaluated_in_that_stage(tmp_path):
