@@ -82,10 +82,14 @@ def _rewards(behaviour: Behaviour) -> Values:
     signals, extrinsic = _signals(behaviour), behaviour.reward_signals.extrinsic
     gamma = next(iter(signals.values())).gamma
     values: Values = {"gamma": gamma, "rewards.env.weight": extrinsic.strength if extrinsic else 0}
+    # A signal there learns in every epoch, and here in one pass of as many gradient steps.
+    hyper = behaviour.hyperparameters
+    minibatch = math.ceil(hyper.batch_size / getattr(hyper, "num_epoch", 1))
     for name, signal in signals.items():
         if not isinstance(signal, Curiosity):
             continue
         own = {"weight": signal.strength, "lr": signal.learning_rate, "hidden": signal.hidden}
+        own["minibatch"] = minibatch
         if signal.gamma != gamma:
             own["gamma"] = signal.gamma
         if isinstance(signal, Gail):
