@@ -66,6 +66,13 @@ def warn_of_no_update(settings: Settings, done: int, replay_saved: bool) -> None
                 settings.updates_per_step,
                 f"{left - warmup:,}",
             )
+    if left < (decisions := getattr(settings, "batch_decisions", None) or 0):
+        log.warning(
+            "The run has %s steps to go, and an update needs %s decisions, so it may end without "
+            "one. Raise `steps`, or lower `batch_decisions`.",
+            f"{left:,}",
+            f"{decisions:,}",
+        )
     if streams and not any(one.weight for one in streams.values()) and not settings.bc.demos:
         log.warning("Every reward stream has weight 0, so there is no reward to learn from.")
 

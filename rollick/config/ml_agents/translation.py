@@ -17,6 +17,7 @@ from rollick.config.types import as_whole
 from rollick.config.validation import BadSetting
 
 EDITOR = "unity:editor"
+LONGEST_UNROLL = 65_536
 # What `checkpoint_settings` cannot do here, and what does.
 INSTEAD = {
     "resume": "Pass --resume",
@@ -196,7 +197,7 @@ class Translation:
             for one, spec in zip(present.values(), env_spec.groups.values(), strict=True)
         )
         unroll = math.ceil(steps / math.ceil(steps / first.time_horizon))
-        values["unroll"] = min(values.get("unroll", unroll), first.time_horizon)
+        values["unroll"] = min(values.get("unroll", unroll), first.time_horizon, LONGEST_UNROLL)
         return values | {"overlap": any(one.threaded for one in present.values())}
 
     def _by_group(self, by_group: Mapping[str, Values]) -> Values:
