@@ -28,7 +28,7 @@ The same keys serve a YAML file, `--set KEY=VALUE` and `settings=` in Python. Wr
 written as `3e-4`, `1e6` or `1_000_000`, and counts also as `100k`, `1.5M` or `1,000,000`. A key
 that is unknown, given twice, out of range or meaningless to the algorithm is refused. One that does
 nothing beside your other settings gets a warning. A file of yours may have up to 100 kB and
-20 levels, and no YAML aliases.
+20 levels. Only [a trainer file of ML-Agents](ml-agents.md) may have YAML aliases.
 
 An argument for your own code is read [as its parameter's annotation says](runs.md), and may be
 [an environment variable](runs.md#secrets). Naming a reward stream turns it on, even as

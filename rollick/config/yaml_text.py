@@ -15,6 +15,8 @@ from rollick.config.nested import is_arguments
 from rollick.config.types import GROUPED_BY_POINT
 
 DEEPEST = 20
+MOST_VALUES = 20_000
+TRAINER_FILE = re.compile(r"^(behaviors|default_settings) *:", re.MULTILINE)
 STR, INT, FLOAT, DATE, NULL = (
     f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "timestamp", "null")
 )
@@ -23,25 +25,42 @@ TEXT_SETTINGS = "out", "start_from", "address", "demos"
 
 
 class _Loader(Composer, CSafeLoader):
-    """Refuses aliases, deep nesting and repeated keys. It parses in C, for large arguments."""
+    """Refuses deep nesting and repeated keys, and aliases but in an ML-Agents trainer file.
+
+    It parses in C, for large arguments.
+    """
 
     def __init__(self, text: str, deepest: int) -> None:
         CSafeLoader.__init__(self, text)
         Composer.__init__(self)
         self.depth, self.deepest = 0, deepest
+        self._takes_aliases = bool(TRAINER_FILE.search(text))
+        self._values = 0  # with those that aliases stand for
+        self._sizes: dict[str, int] = {}  # by anchor
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         self.depth += 1
-        event = self.peek_event()
-        if isinstance(event, yaml.AliasEvent):
-            raise _refusal("aliases (*name) are not read; write the value out", event)
+        event: Any = self.peek_event()
+        before = self._values
+        self._values += self._size_of(event) if isinstance(event, yaml.AliasEvent) else 1
         if self.depth > self.deepest:
             raise _refusal(f"it nests more than {self.deepest} deep", event)
         node = super().compose_node(parent, index)
         self.depth -= 1
+        if event.anchor:
+            self._sizes[event.anchor] = self._values - before
         if isinstance(node, yaml.MappingNode):
             _refuse_repeats(node)
         return node
+
+    def _size_of(self, alias: Any) -> int:
+        if not self._takes_aliases:
+            raise _refusal("aliases (*name) are not read; write the value out", alias)
+        if alias.anchor not in self._sizes:
+            raise _refusal(f"no whole value before it is marked &{alias.anchor}", alias)
+        if self._values + self._sizes[alias.anchor] > MOST_VALUES:
+            raise _refusal(f"its aliases make it over {MOST_VALUES:,} values", alias)
+        return self._sizes[alias.anchor]
 
 
 class _Dumper(CSafeDumper):

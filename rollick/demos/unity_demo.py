@@ -8,6 +8,7 @@ reward are those of the observation in the record before.
 import io
 import logging
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ import numpy as np
 from policies.errors import UsageError
 from policies.parts import BadValue
 from policies.spec import EnvSpec, Spec
-from rollick.demos.file import Track
+from rollick.demos.file import KIND, Track
 from rollick.store import places
 from rollick.store.object_store import parse_url
 from rollick.system import paths
@@ -26,6 +27,7 @@ SUFFIX = ".demo"
 PARAMETERS_AT = 33
 VERSIONS = 0, 1
 LONGEST_VARINT = 5
+OUR_HEADER_BYTES = 64
 
 log = logging.getLogger("rollick")
 
@@ -44,7 +46,14 @@ def names_demos(reference: str) -> bool:
 def _files(reference: str) -> list[str]:
     if not parse_url(reference) and (folder := paths.existing(reference)).is_dir():
         return sorted(str(file) for file in folder.iterdir() if file.suffix.lower() == SUFFIX)
-    return [reference] if reference.lower().endswith(SUFFIX) else []
+    return [reference] if reference.lower().endswith(SUFFIX) and not _is_ours(reference) else []
+
+
+def _is_ours(reference: str) -> bool:
+    """`rollick record` writes its own format under any name."""
+    with suppress(OSError), places.file_to_read(reference) as path, path.open("rb") as file:
+        return f"rollick-{KIND}".encode() in file.read(OUR_HEADER_BYTES)
+    return False
 
 
 def read(reference: str) -> tuple[EnvSpec, list[Track]]:

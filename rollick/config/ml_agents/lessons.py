@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rollick.config.ml_agents.schema import Criteria, Curriculum, Lesson, read
+from rollick.config.types import GROUPED_BY_POINT
 from rollick.config.validation import BadSetting
 
 Lessons = Mapping[str, list[Lesson]]
@@ -22,6 +23,7 @@ def read_lessons(parameters: Mapping[str, Any]) -> Lessons:
             found[name] = read(Curriculum, given, key).curriculum
         else:
             found[name] = [Lesson(name=name, value=given)]
+        found[name] = [one.with_value("value", _numbers(one.value)) for one in found[name]]
         for lesson in found[name][:-1]:
             if not (criteria := lesson.completion_criteria):
                 message = f"The lesson {lesson.name} of `{key}` never ends"
@@ -30,6 +32,15 @@ def read_lessons(parameters: Mapping[str, Any]) -> Lessons:
                 message = f"In the lesson {lesson.name} of `{key}`, the `threshold` of progress"
                 raise BadSetting(f"{message} must be from 0 to 1.", key)
     return found
+
+
+def _numbers(value: Any) -> Any:
+    """A settings file leaves `9.810` as text, since a count might mean thousands by it."""
+    if isinstance(value, Mapping):
+        return {key: _numbers(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(_numbers, value))
+    return float(value) if isinstance(value, str) and GROUPED_BY_POINT.fullmatch(value) else value
 
 
 def stages(lessons: Lessons, clocks: Mapping[str, tuple[str, int]]) -> list[dict[str, Any]]:

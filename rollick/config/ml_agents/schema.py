@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BeforeValidator, Field, ValidationError
 
 from policies.errors import nearest
+from rollick.config.scalars import Written
 from rollick.config.types import (
     Maybe,
     MayBeEmpty,
@@ -26,7 +27,15 @@ from rollick.config.validation import BadSetting, explained, section_in
 S = TypeVar("S", bound=Section)
 Count = Annotated[Whole, Field(ge=0, le=10**15)]
 Schedule = Literal["constant", "linear"]
-Text = Annotated[str, BeforeValidator(lambda x: str(x) if isinstance(x, int | float) else x)]
+
+
+def _as_written(value: Any) -> Any:
+    if isinstance(value, Written):
+        return value.text
+    return str(value) if isinstance(value, int | float) else value
+
+
+Text = Annotated[str, BeforeValidator(_as_written)]
 
 
 class Memory(Section):

@@ -73,10 +73,10 @@ def test_every_section_arrives():
               curiosity: {strength: 0.02, gamma: 0.9, encoding_size: 48}
               gail: {demo_path: a.demo, gamma: 0.8, use_vail: true}
             behavioral_cloning: {demo_path: b.demo, strength: 0.5, steps: 1000}
-        env_settings: {num_envs: 3, seed: 7, env_args: [--level, 2], timeout_wait: 9}
+        env_settings: {num_envs: 3, seed: 7, env_args: [--level, 02], timeout_wait: 9}
         engine_settings: {time_scale: 5, no_graphics: true}
         checkpoint_settings: {run_id: first}
-        environment_parameters: {wind.speed: 3}
+        environment_parameters: {wind.speed: 9.810}
         """,
         "Picker",
     )
@@ -90,9 +90,9 @@ def test_every_section_arrives():
     assert settings.env_args == {
         "time_scale": 5,
         "no_graphics": True,
-        "arguments": ["--level", "2"],
+        "arguments": ["--level", "02"],
         "timeout_s": 9,
-        "parameters": {"wind.speed": 3},
+        "parameters": {"wind.speed": 9.81},
     }
 
 
@@ -123,6 +123,17 @@ def test_behaviours_keep_their_own_settings_over_the_defaults():
     assert_has(walker, clip_final=0.5, rewards__env__weight=1.0)  # from the defaults, as there
     assert_has(picker, lr=0.001, lr_schedule="linear", steps=1000, rewards__rnd=None)
     assert settings.steps == 4000
+
+
+def test_aliases_are_read_within_a_limit():
+    text = (
+        "behaviors:\n  Walker: &a {max_steps: 5, threaded: true}\n  Picker: {<<: *a, max_steps: 7}"
+    )
+    assert_has(translated(text, "Picker"), steps=7, overlap=True)
+    doubling = "".join(f"\n  b{n + 1}: &b{n + 1} [*b{n}, *b{n}]" for n in range(40))
+    for rest, message in (f"b0: &b0 x{doubling}", "over 20,000 values"), ("a: &a [*a]", "no whole"):
+        with pytest.raises(UsageError, match=message):
+            translated(f"behaviors:\n  {rest}")
 
 
 def test_our_own_settings_win_for_every_behaviour():

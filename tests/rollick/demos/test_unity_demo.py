@@ -78,6 +78,12 @@ def test_a_folder_is_cloned_without_a_build_and_each_behaviour_from_its_own_file
         assert actions[name]["discrete"].item() == wanted
 
 
+def test_our_own_format_may_still_have_that_suffix(tmp_path):
+    with rollick.DemoWriter(tmp_path / "a.demo", "CartPole-v1") as writer:
+        writer.add_episode(np.zeros((2, 4)), [1])
+    assert rows_of(str(tmp_path / "a.demo")).discrete[0].item() == 1
+
+
 def test_a_file_that_is_cut_anywhere_is_refused(tmp_path):
     file = tmp_path / "a.demo"
     write_demo(file, three_episodes(), **HYBRID)
