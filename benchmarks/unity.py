@@ -25,13 +25,18 @@ from tests.unity.builds import Game
 
 TRAINER_FILE = Path(__file__).with_name("unity_trainer.yaml")
 RECENT = 100
-# It needs an alias that numpy has dropped. Its export needs an older onnx, and is left out.
+# It needs an alias that numpy has dropped. Its export and its status file need older libraries, and
+# are left out.
 MLAGENTS_LEARN = """
 import numpy
 numpy.float = float
 from mlagents.trainers.learn import main
 from mlagents.trainers.settings import SerializationSettings
+from mlagents.trainers.torch_entities.model_serialization import ModelSerializer
 SerializationSettings.convert_to_onnx = False
+ModelSerializer.export_policy_model = lambda *_: None
+from mlagents.trainers.training_status import GlobalTrainingStatus
+GlobalTrainingStatus.save_state = lambda *_: None
 main()
 """
 

@@ -19,6 +19,6 @@ behaviors:
       extrinsic:
         gamma: 0.99
         strength: 1.0
-    max_steps: 30000
+    max_steps: 24000
     time_horizon: 64
     summary_freq: 10000
