@@ -1,5 +1,6 @@
 """Evaluates in a Unity scene, where each agent has its own episodes and none has its own seed."""
 
+import zlib
 from collections.abc import Iterator
 from operator import attrgetter
 
@@ -42,11 +43,14 @@ def _play(evaluator: Evaluator, pool: Pool, side: int | None, numbers: list[int]
     acting = Acting(acting_threads(n.policy for one in runners for n in one.networks.values()))
     tracker, counting = SceneEpisodes(envs, is_game=side is not None), dict[Agent, int]()
     time_step, fruitless = envs.reset([evaluator.seed_of(numbers[0])] * copies), 0
+    starts: dict[Agent, int] = {}
     while numbers or counting:
+        before, choices, actions = time_step.restarted or time_step, {}, {}
         ours = [agent for agent in envs.born if agent.team.player == OURS]
         for agent in sorted(ours, key=attrgetter("number"))[: len(numbers)]:
             counting[agent] = numbers.pop(0)
-        before, choices, actions = time_step.restarted or time_step, {}, {}
+            seen = before.groups[agent.group].obs.values()
+            starts[agent] = zlib.crc32(b"".join(part[agent.column].tobytes() for part in seen))
         with acting:
             for group, step in before.groups.items():
                 columns = np.asarray(step.player) == OURS
@@ -60,13 +64,13 @@ def _play(evaluator: Evaluator, pool: Pool, side: int | None, numbers: list[int]
 
         ended = {episode.env: episode for episode in tracker.add(before.live, time_step)}
         pool.credit(copies, bool(ended))
-        counted = []
-        for agent in [agent for agent, _ in envs.ended if agent in counting]:
-            episode = ended[envs.roster.episode_of(agent).env]
-            counted.append(episode._replace(number=counting.pop(agent)))
         longest = evaluator.longest
-        for agent in [one for one in counting if longest and one.answered >= longest]:
-            counted.append(envs.roster.episode_of(agent)._replace(number=counting.pop(agent)))
+        done = {a: envs.roster.episode_of(a) for a in counting if longest and a.answered >= longest}
+        done |= {a: ended[envs.roster.episode_of(a).env] for a, _ in envs.ended if a in counting}
+        counted = [
+            episode._replace(number=counting.pop(agent), start=starts.pop(agent))
+            for agent, episode in done.items()
+        ]
         fruitless = 0 if counted else fruitless + 1
         if fruitless >= LONGEST + (longest or 0) * copies:
             raise EndlessEpisode(

@@ -34,6 +34,11 @@ log = logging.getLogger("rollick")
 def watch(run: str, out: str, episodes: int, frames: int, **playing: Any) -> Path | Url:
     path = prepare(out, {".gif": ["PIL"], ".mp4": ["PIL", "av"]}, "view")
     camera = _Camera(open_match(run, 1, render=True, **playing))
+    if camera.match.env_spec.is_scene:
+        raise UsageError(
+            "A Unity scene draws in its own window. Watch it there, with `rollick eval --set "
+            "env_args.time_scale=1 --set env_args.no_graphics=false`."
+        )
     with closing(camera.film(episodes)) as film:
         pictures = itertools.chain([next(film)], itertools.islice(film, frames - 1))
         content = (_gif if path.suffix.lower() == ".gif" else _mp4)(pictures, camera.fps)

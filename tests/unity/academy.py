@@ -1,7 +1,8 @@
 """The part of a Unity build that talks to a trainer, on the message classes of mlagents-envs.
 
 It follows Unity's C# side: an agent keeps its id from one episode to the next, a brain's parameters
-come with its first agent, and a frame in which nobody asks or ends sends nothing.
+come with its first step, each step lists all brains, and a frame in which nobody asks or ends sends
+nothing.
 """
 
 import io
@@ -143,6 +144,8 @@ class Academy:
         for brain in output.rl_output.agentInfos.keys() - self._sent:
             output.rl_initialization_output.brain_parameters.append(self.brains[brain])
             self._sent.add(brain)
+        for brain in self.brains:
+            output.rl_output.agentInfos.get_or_create(brain)
         answer, asking, self.asking = self._call().rl_input, self.asking, {}
         self._read_side_channels(answer.side_channel)
         if answer.command == RESET:

@@ -62,7 +62,7 @@ def choosers(academy):
     return [chooser(academy) for _ in range(4 * academy.num_areas)]
 
 
-def watcher(academy):
+def watcher(academy, channels_last=False):
     """It has every kind of sensor, and earns its continuous action plus its second choice."""
     from PIL import Image
 
@@ -71,7 +71,7 @@ def watcher(academy):
     first.putpixel((5, 2), (255, 0, 0))
     seen = (
         camera([first, second], [0, 1, 2, 3, -1, -1]),
-        camera([first], [0, 0, 0], channels_last=True),
+        camera([first], [0, 0, 0], channels_last),
         buffer([[1, 2], [3, 4]], 3, 2),
         goal([0, 1]),
         floats([value / 1200 for value in range(1200)], [3, 20, 20], (1, 2, 2)),
@@ -87,6 +87,17 @@ def watcher(academy):
 def sensors(academy):
     """The watcher comes late."""
     return [chooser(academy), chooser(academy), delayed(5, watcher(academy))]
+
+
+def old_sensors(academy):
+    """A camera has its channels last, as in ML-Agents 2. mlagents-learn 1.1 cannot read that."""
+    return [chooser(academy), chooser(academy), delayed(5, watcher(academy, channels_last=True))]
+
+
+def shy(academy):
+    """The clock is there from the start, and first asks in frame 20."""
+    Agent(academy, "Clock", branches=[2])
+    return [chooser(academy), delayed(20, clock(academy, 1, 3, False, False))]
 
 
 def echo(academy):
@@ -185,7 +196,19 @@ def reachers(academy):
     return [delayed(place, reacher(academy)) for place in range(8 * academy.num_areas)]
 
 
-SCENES = clocks, crowd, choosers, sensors, echoes, squads, duels, team_duels, reachers
+SCENES = (
+    clocks,
+    crowd,
+    choosers,
+    sensors,
+    old_sensors,
+    shy,
+    echoes,
+    squads,
+    duels,
+    team_duels,
+    reachers,
+)
 
 
 def fail(academy, how):

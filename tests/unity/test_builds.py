@@ -13,6 +13,7 @@ import pytest
 
 import rollick
 from policies.errors import RunError, UsageError
+from rollick.tools.watch import watch
 from rollout.envs.base import SimulatorLost
 from rollout.envs.unity import side_channels
 from rollout.envs.unity.build import find_executable
@@ -225,6 +226,11 @@ def test_a_strangers_run_does_not_start_its_build(game, tmp_path, monkeypatch):
         rollick.evaluate(run)
     assert len(game.reported("pid")) == started
     assert rollick.evaluate(run, trust=True)["return_mean"] == -1
+
+
+def test_watch_says_where_to_see_a_scene(game, tmp_path):
+    with pytest.raises(UsageError, match="its own window"):
+        watch("random", tmp_path / "a.gif", 1, 10, env=game.env, settings=game.settings("echoes"))
 
 
 def test_a_build_in_env_files_runs_from_its_copy_on_a_node_that_lacks_it(game, tmp_path):

@@ -61,8 +61,11 @@ def test_more_agents_than_were_seen_get_more_columns(game):
     assert [one.score for one in stats.episodes] == [3] * 10
 
 
-def test_every_kind_of_sensor_arrives_and_a_late_behaviour_gets_its_group(game):
-    with parts("ppo", game, "sensors") as (worker, learner):
+@pytest.mark.parametrize(
+    ("scene", "shape"), [("sensors", (1, 20, 24)), ("old_sensors", (20, 24, 1))]
+)
+def test_every_kind_of_sensor_arrives_and_a_late_behaviour_gets_its_group(scene, shape, game):
+    with parts("ppo", game, scene) as (worker, learner):
         for _ in range(4):
             rollout, _ = worker.collect(learner.weights())
             learner.learn(rollout)
@@ -70,7 +73,7 @@ def test_every_kind_of_sensor_arrives_and_a_late_behaviour_gets_its_group(game):
     batch, inputs = rollout.rows.groups["Watcher"], unity_inputs(worker.env_spec.groups["Watcher"])
     assert [(part.kind, part.shape) for part in inputs] == [
         ("image", (4, 20, 24)),
-        ("image", (20, 24, 1)),
+        ("image", shape),
         ("set", (3, 2)),
         ("vector", (2,)),
         ("image", (3, 20, 20)),
@@ -99,6 +102,11 @@ def test_each_behaviour_has_its_return_and_a_stage_can_wait_for_it(game, tmp_pat
 
     scores = rollick.evaluate(script, 20, env=game.env, settings=game.settings("sensors"))
     assert (scores["Chooser/return_mean"], scores["Watcher/return_mean"]) == (1, 1.5)
+
+
+def test_a_behaviour_that_is_listed_is_waited_for(game):
+    settings = game.settings("shy", probe_steps=3)
+    assert rollick.evaluate("random", 30, env=game.env, settings=settings)["Clock/return_mean"] == 3
 
 
 def test_a_behaviour_that_comes_after_the_probe_is_refused_by_name(game, tmp_path):
