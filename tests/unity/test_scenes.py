@@ -141,7 +141,7 @@ def test_alone_each_member_learns_from_its_own_reward_and_its_groups(game):
     assert set(only(rollout).reward[only(rollout).live]) == {1.25}
     found = {(one.score, one.info["group_return"]) for one in stats.episodes}
     assert found == {(0.25, 1), (0.5, 2), (1, 4)}
-    assert stats.statistics["group_return_mean"].value == 3
+    assert stats.statistics["group_return_mean"].value == 4
 
 
 def test_a_team_that_outgrows_its_room_is_refused_by_name(game, tmp_path):

@@ -32,12 +32,14 @@ class SceneEpisodes(EpisodeTracker):
         envs = self._envs
         self.steps, self._now = self.steps + envs.acted, self._now + 1
         self._note_statistics()
-        return [self._closed(*ended) for ended in envs.ended if ended[0].team.player == OURS]
+        ours = [ended for ended in envs.ended if ended[0].team.player == OURS]
+        for team in dict.fromkeys(agent.team for agent, _ in ours):
+            if team.key and not team.members:
+                self._note("group_return_mean", team.group_earned, "mean")
+        return [self._closed(*ended) for ended in ours]
 
     def _closed(self, agent: Agent, last_reward: float) -> Episode:
         ends_team = not agent.team.members
-        if agent.team.key and ends_team:
-            self._note("group_return_mean", agent.group_earned, "mean")
         result = float(np.sign(last_reward) + 1) / 2 if self._is_game and ends_team else None
         return self._envs.roster.episode_of(agent)._replace(began=self._now, result=result)
 

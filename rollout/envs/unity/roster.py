@@ -108,13 +108,11 @@ class Roster:
         agent.answered += 1
         agent.earned += own
         agent.group_earned += shared
-        team = agent.team
-        if not self._by_team:
-            return own + shared
-        if agent is not team.members[0]:
-            return own
-        paid, team.group_earned = team.group_earned, agent.group_earned_before + agent.group_earned
-        return own + team.group_earned - paid
+        team, new = agent.team, 0.0
+        if agent is team.members[0]:
+            new = agent.group_earned_before + agent.group_earned - team.group_earned
+            team.group_earned += new
+        return own + (new if self._by_team else shared)
 
     def end(self, agents: list[Agent]) -> None:
         """Their columns are held until `release`, for their final observations."""
