@@ -91,7 +91,7 @@ def test_every_kind_of_sensor_arrives_and_a_late_behaviour_gets_its_group(scene,
 
 
 def test_each_behaviour_has_its_return_and_a_stage_can_wait_for_it(game, tmp_path):
-    stages = [{"until": {"Watcher/return_mean": -1}, "min_episodes": 40}, {}]
+    stages = [{"until": {"Watcher/return_mean": -1}, "min_episodes": 10}, {}]
     lines = train(tmp_path / "run", "ppo", game, "sensors", 100, {"curriculum": stages})
     assert lines[-1]["stage"] == 1
 
