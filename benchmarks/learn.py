@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -113,6 +114,9 @@ def main():
     names = [name for name in dict.fromkeys(names) if ROWS[name].quick or not args.quick]
     if not names:
         parser.error(f"no row matches; the rows are {', '.join(ROWS)}")
+    for name in [name for name in names if ROWS[name].needs and not find_spec(ROWS[name].needs)]:
+        print(f"{name} is left out, because {ROWS[name].needs} is not installed.", file=sys.stderr)
+        names.remove(name)
     args.results.parent.mkdir(parents=True, exist_ok=True)
 
     results = {}
@@ -130,7 +134,7 @@ def main():
             if not args.seeds and (args.quick or ROWS[name].control or long):
                 break
     print(*table(names, results), sep="\n")
-    sys.exit(not all(result["passed"] for result in results.values()))
+    sys.exit(not (results and all(result["passed"] for result in results.values())))
 
 
 if __name__ == "__main__":

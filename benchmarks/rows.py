@@ -17,6 +17,7 @@ class Row:
     random play that are not lost. Against an `opponent` it is the share that are won. Returns are
     divided by `unit`, and `metric` is what stands for them. With a `rival`, the policy must also
     lead that script by two standard errors on the same episodes, played with `rival_settings`.
+    A row is left out unless the package that it `needs` is installed.
     """
 
     algo: str
@@ -36,6 +37,7 @@ class Row:
     opponent: str | None = None
     rival: str | None = None
     rival_settings: dict = field(default_factory=dict)
+    needs: str | None = None
 
 
 CARTPOLE = "CartPole-v1"
@@ -51,6 +53,9 @@ DOORS_ONLY = {"env_args.pixels": False, "env_args.dial": False}
 TWO_STEP = "examples/two_step.py:TwoStep"
 RANDOM_PLAY = {"epsilon_end": 1, "n_step": 1}
 FORAGING = "lbforaging:Foraging-2s-8x8-2p-2f-coop-v3"
+DUNGEON, ESCAPED = "examples/dungeon.py:Dungeon", "info_escaped"
+SKIRMISH, CHARGE = "examples/skirmish.py:Skirmish", "examples/skirmish.py:charge"
+SPARRING = ALONE | {"self_play": True, "opponents": [CHARGE], "eval.episodes": 20}
 SPARSE = "benchmarks/tasks.py:hurried_car"
 SPARSE_SOLVED, SPARSE_STEPS = 90, 200_000
 PENDULUM = Teacher("pendulum", "sac", "Pendulum-v1", 15_000)
@@ -89,6 +94,11 @@ def imitation(algo, demos, steps, settings=None, control=False, quick=False):
     more = {"control": control, "quick": quick, "demos": demos, "normalised": True}
     target = 0.2 if control else 0.9
     return Row(algo, demos.teacher.env, target, steps, ALONE | (settings or {}), **more)
+
+
+def smax(algo, name, steps):
+    env, settings = "benchmarks/tasks.py:smax", {"env_args.name": name}
+    return Row(algo, env, 0.9, steps, settings, metric="info_won", needs="jaxmarl")
 
 
 def minatar(game):
@@ -169,6 +179,14 @@ ROWS = {
     "qmix-foraging": Row("qmix", FORAGING, 0.45, 5_000_000),
     "mappo-foraging": Row("mappo", FORAGING, 0.45, 5_000_000),
     "mappo-spread": Row("mappo", "mpe2.simple_spread_v4:parallel_env", -20, 2_000_000, quick=True),
+    "poca-dungeon": Row("poca", DUNGEON, 0.95, 200_000, ALONE, quick=True, metric=ESCAPED),
+    "ppo-dungeon-control": Row("ppo", DUNGEON, 0.5, 200_000, ALONE, control=True, metric=ESCAPED),
+    "poca-skirmish": Row("poca", SKIRMISH, 0.55, 500_000, SPARRING, opponent=CHARGE),
+    "qmix-smax-3m": smax("qmix", "3m", 3_000_000),
+    "mappo-smax-3m": smax("mappo", "3m", 5_000_000),
+    "qmix-smax-2s3z": smax("qmix", "2s3z", 5_000_000),
+    "mappo-smax-2s3z": smax("mappo", "2s3z", 10_000_000),
+    "nashpg-cartpole": Row("nashpg", CARTPOLE, 475, 500_000, quick=True),
     "impala-recall": Row(
         "impala", "benchmarks/tasks.py:Recall", 1, 1_000_000, GRU | TWO, settles=True
     ),

@@ -75,3 +75,17 @@ class Recall(gymnasium.Env):
         self.time += 1
         over, asks = self.time > 6, self.time == 6
         return np.eye(5)[4] * asks, float(over and action == self.cue), over, False, {}
+
+
+def smax(name="3m"):
+    """JaxMARL's SMAX against its scripted enemies. An episode's last `info` says if it was won."""
+    from jaxmarl.environments.smax import HeuristicEnemySMAX, map_name_to_scenario
+
+    class Scored(HeuristicEnemySMAX):
+        def step_env(self, key, state, actions):
+            obs, state, rewards, dones, info = super().step_env(key, state, actions)
+            alive = state.state.unit_alive
+            won = alive[: self.num_allies].any() & ~alive[self.num_allies :].any()
+            return obs, state, rewards, dones, info | {"won": won}
+
+    return Scored(scenario=map_name_to_scenario(name))

@@ -22,7 +22,7 @@ OTHERS = {
 
 
 class Skirmish(ParallelEnv):
-    """An agent moves, or shoots at one of the two enemies. A shot hits within two steps' distance.
+    """An agent moves, or shoots at an enemy. It hits one that is within two cells after its move.
 
     A hit pays the shooter 1 and its target -1, so the team with more health left wins. An agent
     sees its place and health, and of each other one the offset, the health, and if it is in reach.
@@ -50,19 +50,20 @@ class Skirmish(ParallelEnv):
         return {agent: self.observe(agent) for agent in self.agents}, {}
 
     def step(self, actions):
-        rewards, places = dict.fromkeys(actions, 0.0), dict(self.places)
+        rewards, targets = dict.fromkeys(actions, 0.0), {}
         for agent, action in actions.items():
             if action < len(MOVES):
-                (x, y), (right, up) = places[agent], MOVES[action]
-                places[agent] = min(max(x + right, 0), SIZE - 1), min(max(y + up, 0), SIZE - 1)
-                continue
-            target = OTHERS[agent][1 + action - len(MOVES)]
-            _, _, health, is_in_reach = self.sees(agent, target)
-            if health and is_in_reach:
+                (x, y), (right, up) = self.places[agent], MOVES[action]
+                self.places[agent] = min(max(x + right, 0), SIZE - 1), min(max(y + up, 0), SIZE - 1)
+            else:
+                targets[agent] = OTHERS[agent][1 + action - len(MOVES)]
+        for agent, target in targets.items():
+            *_, is_in_reach = self.sees(agent, target)
+            if is_in_reach:
                 self.health[target] -= 1
                 rewards[agent] += 1
                 rewards[target] -= 1
-        self.places, self.time = places, self.time + 1
+        self.time += 1
         is_won = not all(any(self.health[agent] for agent in side) for side in (RED, BLUE))
         ended = {agent: is_won or not self.health[agent] for agent in actions}
         cut = dict.fromkeys(actions, self.time == TIME_LIMIT)

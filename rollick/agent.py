@@ -204,15 +204,12 @@ class Agent:
         values: dict[Any, float] = {}
         needs_mask = model.config.critic != "value"
         asked = self._queries([obs], [state], [mask])
-        if model.config.team == "attention":
-            value = self._value_by_attention(asked, step)
-            return self._keyed({one.agent: value for own in asked.values() for one in own})
+        if model.team is not None:
+            total = self._team_value(asked, obs, global_state, step)
+            return self._keyed({one.agent: total for own in asked.values() for one in own})
         for group, queries in asked.items():
-            if self._model.team is not None:
-                found = [self._team_value(obs, global_state, step)] * len(queries)
-            else:
-                inputs = self._critic_inputs(group, queries, needs_mask, step)
-                found = model.value(group, inputs)[:, 0].tolist()
+            inputs = self._critic_inputs(group, queries, needs_mask, step)
+            found = model.value(group, inputs)[:, 0].tolist()
             values |= {query.agent: value for query, value in zip(queries, found, strict=True)}
         return self._keyed(values)
 
@@ -386,17 +383,26 @@ class Agent:
             raise UsageError(f"The critic also reads {names}. Give the whole observation.")
         return inputs
 
-    def _value_by_attention(self, asked: Mapping[str, list[Query]], step: int) -> float:
-        """The agents that are asked about are the whole team."""
-        assert self._model.team is not None
-        inputs = {g: self._critic_inputs(g, queries, False, step) for g, queries in asked.items()}
-        there = torch.ones(1, sum(map(len, asked.values())), dtype=torch.bool)
-        features = self._model.team_features(inputs, there)
-        return float(self._model.team.critic.in_reward_units(features)[0, 0])
+    def _team_value(
+        self, asked: Mapping[str, list[Query]], obs: Any, global_state: Any, step: int
+    ) -> float:
+        """The agents that are `asked` about are the whole team."""
+        model = self._model
+        assert model.team is not None
+        if model.state_reader:
+            features = self._state_features(obs, global_state, step)
+        else:
+            inputs = {g: self._critic_inputs(g, own, False, step) for g, own in asked.items()}
+            there = torch.ones(1, sum(map(len, asked.values())), dtype=torch.bool)
+            features = model.team_features(inputs, there)
+        value = model.team.critic.in_reward_units(features)[0, 0]
+        for group in model.horizon_values.keys() & asked.keys():
+            shares = model.horizon_value(group, self._inputs(group, asked[group], False, step))
+            value += torch.as_tensor(shares).sum()
+        return float(value)
 
-    def _team_value(self, obs: Any, global_state: Any, step: int) -> float:
-        env_spec, team = self._env_spec, self._model.team
-        assert team is not None
+    def _state_features(self, obs: Any, global_state: Any, step: int) -> torch.Tensor:
+        env_spec = self._env_spec
         if env_spec.state and global_state is None:
             raise UsageError("This critic reads the global state: pass global_state=env.state().")
         if env_spec.pooled and not env_spec.state:
@@ -412,8 +418,7 @@ class Agent:
         except BadValue as error:
             raise UsageError(f"The critic cannot take this: {error}.") from None
         state[CLOCK_PART] = np.full((1, 1), step, np.float32)
-        features = self._model.state_features({k: torch.from_numpy(a) for k, a in state.items()})
-        return float(team.critic.in_reward_units(features)[0, 0])
+        return self._model.state_features({k: torch.from_numpy(a) for k, a in state.items()})
 
 
 def _row_counts(spec: Spec, obs: Any) -> dict[str, int]:

@@ -44,7 +44,7 @@ def trained(out, algo, env):
     return rollick.load(out)
 
 
-@pytest.mark.parametrize("algo", ["ppo", "dqn", "pqn", "sac"])
+@pytest.mark.parametrize("algo", ["ppo", "poca", "dqn", "pqn", "sac"])
 def test_values_follow_the_steps_that_are_left(algo, tmp_path):
     agent = trained(tmp_path, algo, partial(Machine, 5.8))
     assert agent.act(0)[0] == 0

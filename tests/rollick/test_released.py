@@ -14,7 +14,7 @@ from tests.data import samples
 from tests.helpers import ROOT, metrics
 
 SAMPLES = {path.name: path for path in sorted(ROOT.glob("tests/data/run-*/*"))}
-# One for each algorithm of the release that wrote format 2, and what format 3 added.
+# One for each algorithm of the release that wrote format 2, and what came after it.
 ANSWERED = [name for name, path in SAMPLES.items() if (path / "answers.json").exists()]
 
 
@@ -32,7 +32,11 @@ def run(name, tmp_path, monkeypatch):
 def assert_same_answers(run, only_actions=False):
     stored = json.loads((run / "answers.json").read_text())
     env = stored["env"] and rollick.make_env(stored["env"], **stored["env_args"])
-    found = samples.answers(rollick.load(run), env, stored["answers"])
+    agent = rollick.load(run)
+    if stored.get("sampled"):  # then its likeliest actions were recorded
+        assert not agent.greedy
+        agent.greedy = True
+    found = samples.answers(agent, env, stored["answers"])
     for method in ["act"] if only_actions else found:
         expected = stored["answers"][method]
         if isinstance(expected[0][0], str):

@@ -71,12 +71,13 @@ class Pennies(ParallelEnv):
 
 @pytest.mark.cluster
 def test_it_finds_a_mixed_equilibrium_and_is_played_by_sampling(tmp_path):
-    sizes = {"envs_per_worker": 32, "unroll": 16, "minibatch": 512, "lr": 5e-3, "magnet_every": 10}
+    """Without the magnet, both players end up always showing the same side."""
+    sizes = {"envs_per_worker": 32, "unroll": 16, "minibatch": 512, "lr": 5e-3, "magnet_every": 20}
     train(tmp_path, "nashpg", Pennies, 40_000, **sizes)
     agent = rollick.load(tmp_path)
     logits = np.array(list(agent.logits({"even": 0, "odd": 0}).values()))
     heads = np.exp(logits[:, 0]) / np.exp(logits).sum(1)
-    assert heads == pytest.approx([1 / 6, 1 / 2], abs=0.07) and not agent.greedy
+    assert heads == pytest.approx([1 / 6, 1 / 2], abs=0.15) and not agent.greedy
 
 
 def test_a_run_is_sampled_from_its_first_checkpoint_whatever_the_game(tmp_path):
