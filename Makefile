@@ -38,8 +38,9 @@ lint: .venv/.all
 	$(BIN)/lint-imports
 
 # Much of their time is spent waiting, so three processes take them, each in its own namespace.
-test-cluster: .venv/.all .wheels/.all
-	$(BIN)/pytest -m "cluster or gpu" --gpu cpu --dist load --maxschedchunk 1 \
+test-cluster: .venv/.all .wheels/.all .venv-peers/mlagents-envs
+	UNITY_PACKAGES='$(CURDIR)/.venv-peers/mlagents-envs' \
+		$(BIN)/pytest -m "cluster or gpu" --gpu cpu --dist load --maxschedchunk 1 \
 		--tx "3*popen//python='$(CURDIR)/.ci/isolated' '$(CURDIR)/$(BIN)/python'"
 
 # The test skips itself where the import fails.

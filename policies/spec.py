@@ -308,7 +308,8 @@ class EnvSpec:
     `kind` is its protocol: Gymnasium with one agent or with a tuple of them, or PettingZoo's
     parallel or turn-based one. `state` describes `env.state()`, where there is one. `stack`
     only saves room in a replay, and is not stored. A policy plays alike in `batched` and in single
-    environments. `sides` are the teams that a Unity scene has, and are not stored either.
+    environments. Of a Unity scene, `sides` has the groups that play for each Team Id, and `goals`
+    those that have a goal signal.
     """
 
     kind: Literal["single", "tuple", "parallel", "turns"]
@@ -316,7 +317,8 @@ class EnvSpec:
     state: tuple[Part, ...] = ()
     stack: Stack | None = field(default=None, compare=False)
     batched: Batching | None = field(default=None, compare=False)
-    sides: tuple[int, ...] = field(default=(), compare=False)
+    sides: dict[int, tuple[str, ...]] = field(default_factory=dict, compare=False)
+    goals: tuple[str, ...] = field(default=(), compare=False)
 
     @property
     def agents(self) -> list[Any]:
@@ -383,7 +385,9 @@ class EnvSpec:
         return replace(self, groups=groups, state=renewed(self.state))
 
     def to_data(self) -> dict[str, Any]:
-        data = {name: x for name, x in asdict(self).items() if name not in ("stack", "sides")}
+        data = {k: x for k, x in asdict(self).items() if k not in ("stack", "sides", "goals")}
+        if self.sides:
+            data |= {"sides": list(self.sides.items()), "goals": self.goals}
         return data | {"batched": self.batched and tuple(self.batched)}
 
     @classmethod
@@ -401,7 +405,14 @@ class EnvSpec:
             for name, spec in data["groups"].items()
         }
         state, batched = tuple(map(Part.from_data, data["state"])), data.get("batched")
-        return cls(data["kind"], groups, state, batched=batched and Batching(*batched))
+        return cls(
+            data["kind"],
+            groups,
+            state,
+            batched=batched and Batching(*batched),
+            sides=dict(data.get("sides", ())),
+            goals=data.get("goals", ()),
+        )
 
 
 def kind_of(agent: Any) -> str:

@@ -299,6 +299,8 @@ def _show(result: dict[str, Any]) -> None:
         click.echo("The mean's 95% interval is {low:.5g} to {high:.5g}.".format(**result))
     elif result["episodes"] > 1:
         click.echo("All returns are equal, so they give no interval.")
+    if result.get("total_return_mean") not in (None, result["return_mean"]):
+        click.echo("With group rewards the return is {total_return_mean:.5g}.".format(**result))
     for agent, mean in result.get("return_by_agent", {}).items():
         click.echo(f"  {agent}: {mean:.5g}")
     if "wins" in result:

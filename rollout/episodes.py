@@ -25,7 +25,8 @@ class Episode(NamedTuple):
     In an evaluation, `number` orders the episodes by their seeds, and `start` is a checksum of the
     first observation. `began` is on its tracker's clock. One that `crashed` has the returns of the
     steps before its environment raised. In a Unity scene it is one agent's, whose `group` it names
-    if there are several.
+    if there are several. Only there is `shared` set, to the group reward that it was there for, and
+    in an evaluation `team`, to a number that it has in common with its teammates.
     """
 
     env: int
@@ -38,10 +39,17 @@ class Episode(NamedTuple):
     crashed: bool = False
     start: int = 0
     group: str | None = None
+    shared: float | None = None
+    team: int | None = None
+
+    @property
+    def own_return(self) -> float:
+        return sum(self.returns) / len(self.returns)
 
     @property
     def score(self) -> float:
-        return sum(self.returns) / len(self.returns)
+        """What a policy is judged by."""
+        return self.own_return + (self.shared or 0.0)
 
 
 class UnderWay(NamedTuple):

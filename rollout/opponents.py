@@ -60,12 +60,16 @@ class SideRunner:
 
 @dataclass(frozen=True)
 class Opposition:
-    """Who takes the other seats: in training the pool under `self_play`, and the `fixed` ones."""
+    """Who takes the other seats: in training the pool under `self_play`, and the `fixed` ones.
+
+    In a Unity scene, we change sides after every `side_steps`, if that is set.
+    """
 
     teams: Teams
     self_play: bool
     fixed: Sequence[Side]
     evaluated: Sequence[Side]
+    side_steps: int | None = None
 
 
 class Seats:

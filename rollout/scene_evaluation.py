@@ -11,7 +11,7 @@ from policies.action_selection import Noise
 from rollout.envs.pool import Pool
 from rollout.envs.unity.adapter import SceneEnvs
 from rollout.envs.unity.episodes import SceneEpisodes
-from rollout.envs.unity.roster import OURS, Agent
+from rollout.envs.unity.roster import OURS, Agent, Team
 from rollout.evaluate import LONGEST, EndlessEpisode, Evaluator, Step
 from rollout.inference import acting_threads
 from rollout.opponents import SideRunner, choice_where
@@ -22,7 +22,7 @@ THEIRS = 0
 
 def scene_steps(evaluator: Evaluator, pool: Pool) -> Iterator[Step]:
     """Against an opponent, each side has an equal share of the episodes."""
-    sides = evaluator.env_spec.sides if evaluator.opponent else [None]
+    sides: list[int | None] = [*evaluator.env_spec.sides] if evaluator.opponent else [None]
     numbers = range(evaluator.first, evaluator.first + evaluator.episodes)
     for place, side in enumerate(sides):
         if share := list(numbers[place :: len(sides)]):
@@ -43,12 +43,13 @@ def _play(evaluator: Evaluator, pool: Pool, side: int | None, numbers: list[int]
     acting = Acting(acting_threads(n.policy for one in runners for n in one.networks.values()))
     tracker, counting = SceneEpisodes(envs, is_game=side is not None), dict[Agent, int]()
     time_step, fruitless = envs.reset([evaluator.seed_of(numbers[0])] * copies), 0
-    starts: dict[Agent, int] = {}
+    starts, teams = dict[Agent, int](), dict[Team, int]()
     while numbers or counting:
         before, choices, actions = time_step.restarted or time_step, {}, {}
         ours = [agent for agent in envs.born if agent.team.player == OURS]
         for agent in sorted(ours, key=attrgetter("number"))[: len(numbers)]:
             counting[agent] = numbers.pop(0)
+            teams.setdefault(agent.team, counting[agent])
             seen = before.groups[agent.group].obs.values()
             starts[agent] = zlib.crc32(b"".join(part[agent.column].tobytes() for part in seen))
         with acting:
@@ -68,8 +69,8 @@ def _play(evaluator: Evaluator, pool: Pool, side: int | None, numbers: list[int]
         done = {a: envs.roster.episode_of(a) for a in counting if longest and a.answered >= longest}
         done |= {a: ended[envs.roster.episode_of(a).env] for a, _ in envs.ended if a in counting}
         counted = [
-            episode._replace(number=counting.pop(agent), start=starts.pop(agent))
-            for agent, episode in done.items()
+            one._replace(number=counting.pop(a), start=starts.pop(a), team=teams[a.team])
+            for a, one in done.items()
         ]
         fruitless = 0 if counted else fruitless + 1
         if fruitless >= LONGEST + (longest or 0) * copies:

@@ -12,12 +12,14 @@ from rollout.envs.base import TimeStep
 from rollout.envs.unity.adapter import SceneEnvs
 from rollout.envs.unity.roster import OURS
 from rollout.episodes import Episode
+from rollout.inference import Exploring
 from rollout.opponents import POOL, Opponents, Opposition, choice_where
 
 
 class SceneOpponents(Opponents):
     """We play one side in the whole scene, and one opponent all others. Both change after as many
-    of our episodes as the scene has copies. An episode keeps the player that it began with.
+    of our episodes as the scene has copies, unless the run's steps say which side is ours. An
+    episode keeps the player that it began with.
     """
 
     def __init__(
@@ -30,12 +32,18 @@ class SceneOpponents(Opponents):
     ) -> None:
         everyone = replace(opposition, teams=(tuple(range(len(envs.env_spec.agents))),))
         super().__init__(envs.env_spec, everyone, make_policies, slots, seed)
-        self._envs, self._sides = envs, envs.env_spec.sides
+        self._envs, self._sides = envs, list(envs.env_spec.sides)
         self._turn, self._opponent, self._played = int(slots[0]) // len(slots), self._draw(), 0
+        self._side_steps, self._steps = opposition.side_steps, 0
         envs.seat = self._seat
 
     def _seat(self, side: int) -> int:
-        return OURS if side == self._sides[self._turn % len(self._sides)] else self._opponent
+        turn = self._steps // self._side_steps if self._side_steps else self._turn
+        return OURS if side == self._sides[turn % len(self._sides)] else self._opponent
+
+    def explore(self, exploring: Exploring) -> None:
+        super().explore(exploring)
+        self._steps = exploring.steps
 
     def _mark_mixed(self) -> None:
         roster = self._envs.roster

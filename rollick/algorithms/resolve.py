@@ -32,7 +32,9 @@ LARGEST_ROLLOUT = 2**24
 USUAL_ENVS = 16
 # By default, in one epoch over the batch of a simulator with many copies.
 MOST_MINIBATCHES = 16
-STAGE_METRICS = r"(eval_)?((.+/)?return_mean|length_mean|info_.+)|eval_wins|win_rate|steps|episodes"
+STAGE_METRICS = (
+    r"(eval_)?((.+/|total_)?return_mean|length_mean|info_.+)|eval_wins|win_rate|steps|episodes"
+)
 
 
 def check(given: Mapping[str, Any]) -> Settings:

@@ -55,7 +55,8 @@ class Settings(EnvSettings):
     """Total number of environment steps to train for, or without `env` of gradient steps. Schedules
     run over this many."""
     stop_return: Maybe[Real] = None
-    """Training stops when the mean return of the last 100 episodes reaches this value."""
+    """Training stops when the mean return of the last 100 episodes reaches this value. In a
+    Unity scene, that includes group rewards."""
     seed: Seed = 0
     """Random seed of the networks, the environments and the sampling of actions."""
     out: Maybe[PathText] = None
@@ -227,6 +228,9 @@ class RewardedSettings(Settings):
     the pool. By default, opponents that we lose to are drawn more often."""
     self_play_swap_steps: Maybe[Steps] = None
     """Environment steps between draws of the opponent. By default one is drawn for each batch."""
+    self_play_side_steps: Maybe[Steps] = None
+    """In a Unity scene, the steps for which the policy learns on one side before it takes the
+    next. By default each worker changes sides every few episodes."""
     info: Entries = Field([])
     """Keys of each step's `info` that reach a custom loss or update. Each is a number, or with a
     shape, as `{target: [3]}`, an array."""
@@ -257,7 +261,9 @@ class RewardedSettings(Settings):
         yield from super().unused(env_spec)
         if not self.self_play:
             keys = "self_play_pool self_play_every_steps self_play_latest self_play_swap_steps"
-            yield keys, "without `self_play`"
+            yield f"{keys} self_play_side_steps", "without `self_play`"
+        elif not env_spec.is_scene:
+            yield "self_play_side_steps", "outside a Unity scene"
         if not self.is_game:
             yield "teams eval.opponents", "without `self_play` or `opponents`"
 

@@ -39,6 +39,8 @@ def describe(metrics: Mapping[str, Any]) -> str:
         losses = "".join(f", {key} {x:.4g}" for key, x in held_out)
         return f"{metrics['steps']:,} steps{losses}"
     mean = "none yet" if metrics["return_mean"] is None else f"{metrics['return_mean']:.4g}"
+    if (total := metrics.get("total_return_mean")) not in (None, metrics["return_mean"]):
+        mean += f" ({total:.4g} with group rewards)"
     return (
         f"{metrics['steps']:,} steps, return {mean}, {metrics['episodes']:,} episodes, "
         f"{metrics['steps'] / max(metrics['time_s'], 1e-9):,.0f} steps/s"

@@ -25,7 +25,14 @@ FIRST_CHECK, ROUND = 1 / 8, 1 / 10
 FIXED_IN_A_POPULATION = "algo", "env", "steps", "workers", "learners", "device", "eval", "model"
 # A round with fewer steps than this for each environment may be too short for its episodes.
 SHORT_ROUND = 2000
-OF_EPISODES = "return_mean", "length_mean", "learner_return_mean", "win_rate", "info_"
+OF_EPISODES = (
+    "return_mean",
+    "total_return_mean",
+    "length_mean",
+    "learner_return_mean",
+    "win_rate",
+    "info_",
+)
 
 
 @dataclass(frozen=True)
@@ -40,6 +47,7 @@ class Trial:
     settings: dict[str, Any]
     resolved: Settings
     stored: dict[str, Any]
+    in_scene: bool
 
 
 @dataclass(frozen=True)
@@ -91,7 +99,7 @@ def plan_sweep(base: Values, section: SweepSettings, begun_in: int = VERSION) ->
     all_settings = [trial.resolved for trial in trials]
     has_env = all(trial.stored["env"] for trial in trials)
     needs_evaluation = has_env and (section.population or any(map(_moves, all_settings)))
-    metric = _metric(section, all_settings, bool(needs_evaluation) and begun_in > 1)
+    metric = _metric(section, trials, bool(needs_evaluation) and begun_in > 1)
     interval = _interval(section, metric, all_settings)
     sweep = Sweep(dict(base), section, trials, metric, interval, begun_in)
     if interval and begun_in > 1:
@@ -100,7 +108,8 @@ def plan_sweep(base: Values, section: SweepSettings, begun_in: int = VERSION) ->
 
 
 def _trial(values: dict[str, Any], seed: int, settings: Values, plan: Plan) -> Trial:
-    return Trial(values, seed, {**settings, "seed": seed}, plan.settings, plan.stored_settings())
+    given, stored = {**settings, "seed": seed}, plan.stored_settings()
+    return Trial(values, seed, given, plan.settings, stored, plan.env_spec.is_scene)
 
 
 def _refuse_unlike_scores(sweep: Sweep) -> None:
@@ -202,9 +211,10 @@ def _only(stored: Values, given: Values) -> dict[str, Any]:
     return kept
 
 
-def _metric(section: SweepSettings, trials: list[Settings], needs_evaluation: bool) -> str:
-    evaluated = needs_evaluation or all(settings.eval.every_steps for settings in trials)
-    metric = section.metric or ("eval_return_mean" if evaluated else "return_mean")
+def _metric(section: SweepSettings, trials: list[Trial], needs_evaluation: bool) -> str:
+    evaluated = needs_evaluation or all(trial.resolved.eval.every_steps for trial in trials)
+    usual = "total_return_mean" if all(trial.in_scene for trial in trials) else "return_mean"
+    metric = section.metric or (f"eval_{usual}" if evaluated else usual)
     if metric.startswith("eval_") and not evaluated:
         raise UsageError(f"`sweep.metric` is {metric}, which needs `eval.every_steps`. Set that.")
     return metric

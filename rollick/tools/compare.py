@@ -1,7 +1,8 @@
 """Plays runs and scripts on the same seeded episodes, and says which differences are noise."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from rollick.training.intervals import (
     margins_of_runs,
 )
 from rollick.training.players import find_script
+from rollick.training.summary import by_team
 from rollout.episodes import Episode
 
 # Rewards are float32, so returns that differ by less than this share may be equal.
@@ -72,30 +74,43 @@ def rows_of(groups: Sequence[Mapping[str, Sequence[Episode]]]) -> list[dict[str,
     """Each group has every member's episodes.
 
     The noise of a mean is that of its episodes plus that of its runs. A difference is taken
-    episode by episode, which removes the luck that both had.
+    episode by episode, which removes the luck that both had. A Unity scene cannot repeat its
+    episodes, so there the differences keep the luck of both, and the interval is as much wider.
     """
+    means = [[fmean(one.score for one in run) for run in group.values()] for group in groups]
+    first = next(iter(groups[0].values()))
+    groups = _independent(groups)
     tables = [np.array([[one.score for one in run] for run in group.values()]) for group in groups]
-    best = int(np.argmax([table.mean() for table in tables]))
+    best = int(np.argmax(list(map(fmean, means))))
     top, rows = tables[best], []
-    for group, table in zip(groups, tables, strict=True):
-        mean, of_runs = float(table.mean()), margins_of_runs(table.mean(1).tolist())
+    for group, table, own in zip(groups, tables, means, strict=True):
+        mean, of_runs = fmean(own), margins_of_runs(own)
         by_episode = table.mean(0).tolist()
         if not is_rate(by_episode):  # successes that look alike may still be chance
             by_episode = by_episode[: _period(list(group.values()))]
         low, high = around(mean, margins_of_episodes(by_episode), of_runs)
         distinct = _period([*group.values(), *groups[best].values()])
-        gap, gaps = mean - float(top.mean()), (table.mean(0) - top.mean(0))[:distinct].tolist()
+        gap, gaps = mean - fmean(means[best]), (table.mean(0) - top.mean(0))[:distinct].tolist()
         of_gaps = margins_of_gaps(gaps, ROUNDING * max(np.abs(table).max(), np.abs(top).max()))
-        noises = of_gaps, of_runs, margins_of_runs(top.mean(1).tolist())
+        noises = of_gaps, of_runs, margins_of_runs(means[best])
         gap_low, gap_high = (0.0, 0.0) if table is top else around(gap, *noises)
         rows.append(
             {"name": ", ".join(group), "return_mean": mean, "low": low, "high": high}
-            | {"runs": list(group), "episodes": table.shape[1], "distinct_episodes": distinct}
-            | {"best": table is top}
+            | {"runs": list(group), "episodes": len(first), "distinct_episodes": distinct}
+            | {"same_episodes": first[0].team is None, "best": table is top}
             | {"difference": gap, "difference_low": gap_low, "difference_high": gap_high}
             | {"within_noise": table is not top and (gap_high is None or gap_high >= 0)}
         )
     return rows
+
+
+def _independent(
+    groups: Sequence[Mapping[str, Sequence[Episode]]],
+) -> list[dict[str, Sequence[Episode]]]:
+    """With one episode for each team, and equally many for all."""
+    teams = [{name: by_team(run) for name, run in group.items()} for group in groups]
+    count = min(len(run) for group in teams for run in group.values())
+    return [{name: run[:count] for name, run in group.items()} for group in teams]
 
 
 def _period(played: Sequence[Sequence[Episode]]) -> int:
@@ -114,9 +129,7 @@ def as_text(rows: Sequence[Mapping[str, Any]]) -> str:
         cells.append([_short(row), *figures, "" if row["best"] else gap])
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = ["   ".join(map(str.ljust, line, widths)).rstrip() for line in cells]
-    lines += ["", f"All played the same {rows[0]['episodes']} episodes."]
-    if (distinct := max(row["distinct_episodes"] for row in rows)) < rows[0]["episodes"]:
-        lines.append(f"They repeat after {distinct}, and repeats are no further evidence.")
+    lines += ["", *_what_was_played(rows)]
     for row in rows[1:]:
         first, other = _short(rows[0]), _short(row)
         lines.append(
@@ -127,6 +140,19 @@ def as_text(rows: Sequence[Mapping[str, Any]]) -> str:
     if any(len(row["runs"]) == 1 for row in rows):
         lines.append("A single run's interval leaves out how much other seeds would differ.")
     return "\n".join(lines)
+
+
+def _what_was_played(rows: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    episodes, distinct = rows[0]["episodes"], max(row["distinct_episodes"] for row in rows)
+    if rows[0]["same_episodes"]:
+        yield f"All played the same {episodes} episodes."
+        if distinct < episodes:
+            yield f"They repeat after {distinct}, and repeats are no further evidence."
+        return
+    yield f"Each played {episodes} episodes of its own, as a Unity scene cannot repeat them."
+    yield "A return is one agent's, with its group reward."
+    if distinct < episodes:
+        yield f"They count as {distinct}, as teammates and repeats are no further evidence."
 
 
 def _short(row: Mapping[str, Any]) -> str:

@@ -116,7 +116,7 @@ class Checkpointer:
         """Saves with the `scores` of an earlier checkpoint, which may make that the best."""
         self._drain()
         self.evaluated_at = scored.learner["steps"]
-        if scores and self._metrics.is_best(scores["eval_return_mean"]):
+        if scores and self._metrics.is_best(_judged(scores)):
             self._folder.save_best(scored)
         self._reporter.write_line(scores)
         self._write_checkpoint(self._learner.state(), best=False)
@@ -179,7 +179,7 @@ class Checkpointer:
 
     def _is_best(self, scores: Mapping[str, float]) -> bool:
         if self._plan.settings.eval.every_steps:  # then only an evaluation counts
-            return bool(scores) and self._metrics.is_best(scores["eval_return_mean"])
+            return bool(scores) and self._metrics.is_best(_judged(scores))
         # Past selves keep changing the task, so no earlier return compares.
         return self._plan.is_self_play or self._metrics.is_best(None)
 
@@ -213,6 +213,10 @@ def save_replay_if_room(plan: Plan, folder: RunFolder, learner: "LearnerHandle |
             checkpoints.save_replay(folder.path, replay)
     except RunError as error:
         log.warning("The replay was not saved. %s", error)
+
+
+def _judged(scores: Mapping[str, float]) -> float:
+    return scores.get("eval_total_return_mean", scores["eval_return_mean"])
 
 
 def _holds_nan(value: Any) -> bool:

@@ -38,7 +38,7 @@ class Metrics:
         self.steps = self.sent = saved.get("steps", 0)
         self.updates, self.version = saved.get("updates", 0), saved.get("version", 0)
         self.episodes, self.time_s = saved.get("episodes", 0), saved.get("time_s", 0.0)
-        self.recent = RecentEpisodes(saved.get("returns", ()), saved.get("lengths", ()))
+        self.recent = RecentEpisodes(*(saved.get(k, ()) for k in ("returns", "lengths", "totals")))
         self._ended: deque[Episode] = deque(maxlen=RECENT)
         self.env_failures, self.best = saved.get("env_failures", 0), saved.get("best", -math.inf)
         self.statistics = Means()
@@ -68,7 +68,7 @@ class Metrics:
         A few episodes may be lucky ones, and set no score to beat.
         """
         if score is None:
-            returns = self.recent.returns
+            returns = self.recent.scores
             score = fmean(returns) if len(returns) >= FEWEST_FOR_BEST else -math.inf
         self.best = max(self.best, score)
         return bool(score == self.best)
@@ -76,6 +76,8 @@ class Metrics:
     def state(self) -> dict[str, Any]:
         """The counters that a checkpoint stores. `time_s` is that of the last line of metrics."""
         recent = {"returns": list(self.recent.returns), "lengths": list(self.recent.lengths)}
+        if self.recent.totals:
+            recent["totals"] = list(self.recent.totals)
         counters = ("episodes", "time_s", "env_failures", "best")
         return recent | {name: getattr(self, name) for name in counters}
 
@@ -125,7 +127,7 @@ class Metrics:
             self.spent[stage] += more
 
     def reached(self, target: float | None) -> bool:
-        returns = self.recent.returns
+        returns = self.recent.scores
         return target is not None and len(returns) == RECENT and fmean(returns) >= target
 
     def progress(self) -> dict[str, Any]:
@@ -141,6 +143,7 @@ class Metrics:
             "episodes": self.episodes,
             "return_mean": fmean(recent.returns) if recent.returns else None,
             "length_mean": fmean(recent.lengths) if recent.lengths else None,
+            **({"total_return_mean": fmean(recent.totals)} if recent.totals else {}),
             **{f"{group}/return_mean": fmean(own) for group, own in recent.by_group.items()},
             **games,
             **{f"{group}/steps": steps for group, steps in self.group_steps.items()},

@@ -168,6 +168,7 @@ class Plan:
         other_evaluation = contents["evaluation"] != self.contents["evaluation"]
         if remade or other_training:
             counters.update(returns=(), lengths=(), replay_is_outdated=True)
+            counters.pop("totals", None)
         other_scores = other_evaluation if self.settings.eval.every_steps else other_training
         if remade or other_scores or len(evaluated) > 1:
             log.info("The task has changed, so earlier scores are no longer the ones to beat.")

@@ -102,13 +102,14 @@ class Players:
     fixed: list[Script | Checkpoint]
     evaluated: list[Script | Checkpoint]
     stored: Mapping[str, Any]
+    side_steps: int | None
 
     def opposition(self) -> "Opposition":
         from rollout.opponents import Opposition
 
         fixed = list(map(side_of, self.fixed))
         evaluated = list(map(side_of, self.evaluated)) or fixed or [RANDOM]
-        return Opposition(self.teams, self.self_play, fixed, evaluated)
+        return Opposition(self.teams, self.self_play, fixed, evaluated, self.side_steps)
 
 
 def find_players(
@@ -126,7 +127,8 @@ def find_players(
     ]
     stored = {key: list(map(_reference, many)) for key, many in given.items()}
     teams = teams_of(env_spec, settings.teams)
-    return Players(teams, settings.self_play, found[0], found[1], stored)
+    side_steps = settings.self_play_side_steps if settings.self_play else None
+    return Players(teams, settings.self_play, found[0], found[1], stored, side_steps)
 
 
 def _opened(

@@ -32,16 +32,28 @@ class _Worker:
 
 class RecentEpisodes:
     """`returns` and `lengths` may begin with a checkpoint's, and so be longer than the others.
+    So may `totals`, which only a Unity scene has: the returns with their group rewards.
     `count` is the number of episodes that have entered since.
     """
 
-    def __init__(self, returns: Iterable[float] = (), lengths: Iterable[int] = ()) -> None:
+    def __init__(
+        self,
+        returns: Iterable[float] = (),
+        lengths: Iterable[int] = (),
+        totals: Iterable[float] = (),
+    ) -> None:
+        self.totals = deque(totals, RECENT)
         self.returns, self.lengths = deque(returns, RECENT), deque(lengths, RECENT)
         self.infos: deque[dict[str, float] | None] = deque(maxlen=RECENT)
         self.results: deque[float] = deque(maxlen=RECENT)
         self.by_group: dict[str, deque[float]] = defaultdict(partial(deque, maxlen=RECENT))
         self._workers: dict[int, _Worker] = {}
         self.count = self._rollouts = 0
+
+    @property
+    def scores(self) -> deque[float]:
+        """What the policy is judged by."""
+        return self.totals or self.returns
 
     def add(self, rollout_stats: RolloutStats) -> None:
         self._rollouts += 1
@@ -71,9 +83,10 @@ class RecentEpisodes:
         complete.sort(key=_by_start)
         for episode in complete:
             if episode.group:
-                self.by_group[episode.group].append(episode.score)
+                self.by_group[episode.group].append(episode.own_return)
         latest = complete[-RECENT:]
-        self.returns.extend(episode.score for episode in latest)
+        self.returns.extend(episode.own_return for episode in latest)
+        self.totals.extend(one.score for one in latest if one.shared is not None)
         self.lengths.extend(episode.length for episode in latest)
         self.infos.extend(episode.info for episode in latest)
         self.results.extend(one.result for one in latest if one.result is not None)

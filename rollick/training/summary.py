@@ -12,8 +12,9 @@ from rollout.episodes import Episode
 
 def summarize(env_spec: EnvSpec, played: Sequence[Episode]) -> dict[str, Any]:
     played = sorted(played, key=lambda episode: episode.number)
-    scores = [episode.score for episode in played]
-    low, high = around(fmean(scores), margins_of_episodes(scores))
+    scores = [episode.own_return for episode in played]
+    apart = by_team([episode._replace(shared=None) for episode in played])
+    low, high = around(fmean(scores), margins_of_episodes([one.score for one in apart]))
     result: dict[str, Any] = {
         "return_mean": fmean(scores),
         "return_std": pstdev(scores),
@@ -24,6 +25,8 @@ def summarize(env_spec: EnvSpec, played: Sequence[Episode]) -> dict[str, Any]:
         "returns": scores,
         "lengths": [episode.length for episode in played],
     }
+    if played[0].shared is not None:
+        result["total_return_mean"] = fmean(episode.score for episode in played)
     if crashed := sum(episode.crashed for episode in played):
         result["crashed"] = crashed / len(played)
     if results := [episode.result for episode in played if episode.result is not None]:
@@ -33,8 +36,27 @@ def summarize(env_spec: EnvSpec, played: Sequence[Episode]) -> dict[str, Any]:
         means = map(fmean, zip(*(episode.returns for episode in played), strict=True))
         result["return_by_agent"] = dict(zip(map(str, env_spec.agents), means, strict=True))
     for group in sorted({episode.group for episode in played if episode.group}):
-        result[f"{group}/return_mean"] = fmean(one.score for one in played if one.group == group)
+        own = [one.own_return for one in played if one.group == group]
+        result[f"{group}/return_mean"] = fmean(own)
     return result | info_means(episode.info for episode in played)
+
+
+def by_team(played: Sequence[Episode]) -> Sequence[Episode]:
+    """Teammates in a Unity scene share their luck, so for an interval they count as one episode.
+
+    It has their mean score. Where teams differ in size, its distance from the mean of all is
+    weighted by its size, as in a cluster-robust standard error.
+    """
+    if played[0].team is None:
+        return played
+    teams = defaultdict(list)
+    for episode in played:
+        teams[episode.team].append(episode)
+    mean, size, found = fmean(one.score for one in played), len(played) / len(teams), []
+    for members in teams.values():
+        score = sum(one.score for one in members) / size + mean * (1 - len(members) / size)
+        found.append(members[0]._replace(returns=(score,), shared=None))
+    return found
 
 
 def info_means(infos: Iterable[Mapping[str, float] | None]) -> dict[str, float]:

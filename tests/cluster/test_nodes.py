@@ -24,6 +24,7 @@ from tests.cluster.runs import (
     train,
 )
 from tests.helpers import ROLLICK, ROOT, cli, metrics, small, wait_for
+from tests.unity.builds import Game
 
 pytestmark = pytest.mark.cluster
 STORE = 100_000_000
@@ -171,6 +172,19 @@ def test_data_files_reach_a_node_that_lacks_them_or_has_old_ones(cluster, tmp_pa
     assert run("absent", files, lambda: (length.unlink(), tell.unlink()))["length_mean"] == 7
     with pytest.raises(rollick.RunError, match=r"(?s)tools/tell.*on the node .* in `env_files`"):
         run("forgotten", [], tell.unlink)
+
+
+def test_a_unity_build_reaches_a_node_that_lacks_it(cluster, tmp_path, monkeypatch):
+    packages = os.environ.get("UNITY_PACKAGES") or pytest.skip("runs in `make test-cluster`")
+    add_node(cluster, "far", num_cpus=1)
+    game, put = Game(tmp_path, packages), ray.put
+    monkeypatch.chdir(tmp_path)
+    given = game.settings("echoes", parameters={"pay": 2.5}) | {"env_files": ["build"], "unroll": 8}
+    # The driver has read the files by its first `put`, and no actor has started.
+    with mock.patch("ray.put", lambda value: (shutil.rmtree("build", True), put(value))[1]):
+        how = {"steps": 32, "workers": 1, "out": "run", "settings": given | {"minibatch": 8}}
+        run = rollick.train("ppo", "unity:build/game", **how)
+    assert run.metrics["return_mean"] == 2.5 and not game.executable.exists()
 
 
 WITHOUT = """

@@ -109,7 +109,11 @@ class Academy:
     def __init__(self, port, report, version):
         self._report, self._sent, self._samplers = report, set(), {}
         self.brains, self.asking, self.message = {}, {}, UnityMessageProto()
-        self._stub = UnityToExternalProtoStub(grpc.insecure_channel(f"localhost:{port}"))
+        redial = [
+            ("grpc.initial_reconnect_backoff_ms", 100),
+            ("grpc.max_reconnect_backoff_ms", 500),
+        ]
+        self._stub = UnityToExternalProtoStub(grpc.insecure_channel(f"localhost:{port}", redial))
         ours = self.message.unity_output.rl_initialization_output
         ours.name, ours.communication_version, ours.package_version = "Stand-in", version, "3.0.0"
         for field in ours.capabilities.DESCRIPTOR.fields:

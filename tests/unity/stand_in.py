@@ -145,13 +145,27 @@ def squads(academy):
     return [squad(academy, 1, 1), squad(academy, 2, 3)]
 
 
-def duel(academy, groups):
+def crew(academy, group):
+    """Two members see a choice. Their only reward is the group's: 1 if the first makes it."""
+    members = [Agent(academy, "Crew", branches=[2], group=group) for _ in range(2)]
+    while True:
+        right = academy.random.randrange(2)
+        for agent in members:
+            agent.ask(floats([right]))
+        yield
+        for agent in members:
+            agent.group_reward = academy.parameter("pay", 1.0) * (members[0].discrete[0] == right)
+            agent.end(floats([right]))
+
+
+def crews(academy):
+    return [crew(academy, group + 1) for group in range(4)]
+
+
+def duel(academy, groups, names):
     """Two sides see which they are, and the one whose choices add up to more wins."""
     sides = [
-        [
-            Agent(academy, "Player", branches=[3], team=team, group=group)
-            for _ in range(1 + bool(group))
-        ]
+        [Agent(academy, name, branches=[3], team=team, group=group) for name in names[team]]
         for team, group in enumerate(groups)
     ]
     while True:
@@ -168,11 +182,16 @@ def duel(academy, groups):
 
 
 def duels(academy):
-    return [duel(academy, (0, 0)) for _ in range(4)]
+    return [duel(academy, (0, 0), [["Player"]] * 2) for _ in range(4)]
 
 
 def team_duels(academy):
-    return [duel(academy, (2 * arena + 1, 2 * arena + 2)) for arena in range(4)]
+    return [duel(academy, (2 * n + 1, 2 * n + 2), [["Player"] * 2] * 2) for n in range(4)]
+
+
+def uneven_duels(academy):
+    names = ["Striker", "Striker"], ["Goalie"]
+    return [duel(academy, (2 * n + 1, 2 * n + 2), names) for n in range(4)]
 
 
 def reacher(academy):
@@ -206,7 +225,9 @@ SCENES = (
     echoes,
     squads,
     duels,
+    crews,
     team_duels,
+    uneven_duels,
     reachers,
 )
 

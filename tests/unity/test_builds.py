@@ -1,12 +1,12 @@
 """Starting, replacing and ending builds, the Editor, and what they are sent."""
 
+import itertools
 import os
 import signal
 import socket
 import subprocess
 import sys
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import contextmanager, suppress
 
 import psutil
 import pytest
@@ -44,8 +44,17 @@ def sampler(kind, **parameters):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    """Below those that the system hands out, which another test might get in the meantime."""
+    for port in itertools.count(20_000 + os.getpid() % 10_000):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+
+
+@pytest.fixture
+def patient(monkeypatch):
+    """On a busy machine, Unity may be slow to hear that it should quit."""
+    monkeypatch.setattr("rollout.envs.unity.server.LAST_ANSWER_S", 60)
+    monkeypatch.setattr("rollout.envs.unity.connection.QUITTING_S", 60)
 
 
 def test_the_side_channels_carry_the_bytes_that_ml_agents_sends(packages):
@@ -100,7 +109,7 @@ def test_bad_settings_are_refused_before_anything_starts(settings, message, tmp_
         rollick.train("ppo", f"unity:{tmp_path}/nothing", out=tmp_path / "run", settings=settings)
 
 
-def test_a_build_gets_its_settings_over_loopback_and_is_told_to_quit(game):
+def test_a_build_gets_its_settings_over_loopback_and_is_told_to_quit(game, patient):
     how = {"no_graphics": True, "time_scale": 3.0, "num_areas": 2}
     scene = UnityScene([game.executable], 0, game.arguments("choosers"), **how)
     assert len(scene.reset(2**31 + 5).infos["Chooser?team=0"]) == 8
@@ -191,7 +200,7 @@ def playing(game, port, *arguments):
             editor.kill()
 
 
-def test_the_editor_is_connected_to_once_for_a_whole_run(game, tmp_path):
+def test_the_editor_is_connected_to_once_for_a_whole_run(game, tmp_path, patient):
     port = free_port()
     stages = [
         {"env_args": {"parameters": {"pay": 1}}, "until": {"steps": 40}},
@@ -231,22 +240,6 @@ def test_a_strangers_run_does_not_start_its_build(game, tmp_path, monkeypatch):
 def test_watch_says_where_to_see_a_scene(game, tmp_path):
     with pytest.raises(UsageError, match="its own window"):
         watch("random", tmp_path / "a.gif", 1, 10, env=game.env, settings=game.settings("echoes"))
-
-
-def test_a_build_in_env_files_runs_from_its_copy_on_a_node_that_lacks_it(game, tmp_path):
-    program = """
-import pathlib, shutil
-from rollick.code import shipping
-from rollick.loading.environments import find_env
-
-source, bundle = find_env("unity:build/game", {}), shipping.bundle(["build"])
-shutil.rmtree("build")
-shipping.unbundle(bundle, pathlib.Path.cwd())
-print(len(source().reset(0).infos["Chooser?team=0"]))
-"""
-    environment = os.environ | {"PYTHONPATH": str(Path(rollick.__file__).parents[1])}
-    command = [sys.executable, "-c", program]
-    assert subprocess.check_output(command, cwd=tmp_path, env=environment, text=True) == "4\n"
 
 
 def test_check_describes_a_scene(game):

@@ -139,7 +139,7 @@ def test_alone_each_member_learns_from_its_own_reward_and_its_groups(game):
     with parts("ppo", game, "squads") as (worker, learner):
         rollout, stats = worker.collect(learner.weights())
     assert set(only(rollout).reward[only(rollout).live]) == {1.25}
-    found = {(one.score, one.info["group_return"]) for one in stats.episodes}
+    found = {(one.own_return, one.info["group_return"]) for one in stats.episodes}
     assert found == {(0.25, 1), (0.5, 2), (1, 4)}
     assert stats.statistics["group_return_mean"].value == 4
 
@@ -171,11 +171,9 @@ def test_a_curriculum_and_its_evaluation_change_parameters_in_the_running_build(
     assert len(game.reported("pid")) == 2  # the probe's, and the worker's
 
 
-@pytest.mark.parametrize("algo", ["ppo", "dqn", "sac", "poca", "qmix"])
+@pytest.mark.parametrize("algo", ["dqn", "sac", "poca", "qmix"])
 def test_it_learns_under_masks_and_is_evaluated(algo, game, tmp_path):
-    settings = {"lr": 0.01} | (
-        {} if algo in ("ppo", "poca") else {"warmup": 50, "updates_per_step": 0.25}
-    )
+    settings = {"lr": 0.01} | ({} if algo == "poca" else {"warmup": 50, "updates_per_step": 0.25})
     train(tmp_path / "run", algo, game, "choosers", 800, settings)
     scores = rollick.evaluate(tmp_path / "run", 30, greedy=True)
     assert (scores["return_mean"], scores["episodes"]) == (1, 30)

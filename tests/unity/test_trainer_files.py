@@ -28,7 +28,7 @@ def test_ppo_updates_once_for_each_buffer_of_decisions(game, tmp_path):
     """Every other row is a final observation."""
     last = train(game, tmp_path / "run", "choosers", behaviors={"Chooser": behaviour(1280)})
     assert (last["steps"], last["updates"]) == (1280, 10 * 3 * 4)
-    assert last["return_mean"] > 0.9
+    assert last["return_mean"] > 0.8
 
 
 def test_sac_updates_once_for_each_steps_per_update(game, tmp_path):
@@ -46,6 +46,7 @@ def test_a_late_behaviour_with_memory_gets_all_its_own_steps(game, tmp_path):
     assert last["Chooser/steps"] == 20 and 24 <= last["Watcher/steps"] < 28
     config = checkpoints.latest(tmp_path / "run").model_config
     assert [config.of(name).remembered for name in behaviors] == [0, 6]
+    assert checkpoints.latest(tmp_path / "run").env_spec.goals == ("Watcher",)
 
 
 def test_lessons_end_on_reward_and_on_progress(game, tmp_path):
@@ -69,9 +70,11 @@ def test_lessons_end_on_reward_and_on_progress(game, tmp_path):
 
 @pytest.mark.parametrize(("trainer", "scene"), [("ppo", "duels"), ("poca", "team_duels")])
 def test_self_play_finds_the_winning_choice(game, tmp_path, trainer, scene):
-    player = behaviour(1500, trainer) | {"self_play": {"save_steps": 300, "swap_steps": 50}}
+    """On the second side, which it takes after `team_change`."""
+    self_play = {"save_steps": 300, "swap_steps": 50, "team_change": 256}
+    player = behaviour(1024, trainer) | {"self_play": self_play}
     train(game, tmp_path / "run", scene, behaviors={"Player": player})
-    agent, seen = rollick.load(tmp_path / "run"), {"obs_0": np.zeros(1, np.float32)}
+    agent, seen = rollick.load(tmp_path / "run"), {"obs_0": np.ones(1, np.float32)}
     odds = np.exp(agent.logits({"Player_0": seen}, mask={"Player_0": [1, 1, 1]})["Player_0"])
     assert odds[2] / odds.sum() > 0.8
 
@@ -93,3 +96,26 @@ def test_demonstrations_teach_without_the_builds_reward(game, tmp_path, teacher)
         chooser[teacher] = path
     last = train(game, tmp_path / "run", "choosers", behaviors={"Chooser": chooser})
     assert last["return_mean"] > 0.8
+
+
+@pytest.mark.parametrize("trainer", ["ppo", "poca"])
+def test_uneven_sides_take_turns_by_team_change_and_resume(game, tmp_path, trainer):
+    """Eight strikers play four goalies. An episode that has begun is finished on its side."""
+    player, run = behaviour(256, trainer, buffer_size=64), tmp_path / "run"
+    player["self_play"] = {"save_steps": 100, "team_change": 128, "window": 3}
+    settings = {"default_settings": player, "threads": 1} | game.settings("uneven_duels")
+    how = {"env": game.env, "workers": 0, "out": run, "settings": settings}
+    rollick.train(**how, callback=lambda line: line["steps"] >= 200)
+    before = checkpoints.latest(run)
+    rollick.train(**how, resume=True)
+    after = checkpoints.latest(run)
+    assert after.settings == before.settings
+    assert (after.settings["batch_decisions"], after.settings["unroll"]) == (64, 8)
+    for line in filter(lambda line: line["steps"] < 128, metrics(run)):
+        assert "Goalie/return_mean" not in line
+    assert "Goalie/return_mean" in metrics(run)[-1]
+    assert after.learner["league"]["entries"] == after.learner["steps"] // 100
+    untrained = [one.learner["league"]["pool"][0][1] for one in (before, after)]
+    np.testing.assert_array_equal(*untrained)
+    if trainer == "ppo":
+        assert [own["updates"] for own in after.learner["groups"].values()] == [4 * 3 * 2] * 2

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from policies.spec import Spec
+from policies.spec import EnvSpec, Spec
 from rollick.config.ml_agents.schema import Behaviour, Curiosity, Gail, Network, Poca, Sac, Signal
 from rollick.config.validation import BadSetting
 
@@ -113,16 +113,19 @@ def _cloning(behaviour: Behaviour) -> Values:
     return {"bc": own}
 
 
-def refuse_unsupported(behaviour: Behaviour, spec: Spec, place: str) -> None:
+def refuse_unsupported(behaviour: Behaviour, env_spec: EnvSpec, group: str, place: str) -> None:
     """`place` is the key of the behaviour's section."""
-    for name, why in _unsupported(behaviour, spec):
+    for name, why in _unsupported(behaviour, env_spec, group):
         key = f"{place}.{name}"
         raise BadSetting(f"Rollick cannot honour `{key}`: {why}.", key)
 
 
-def _unsupported(behaviour: Behaviour, spec: Spec) -> Iterator[tuple[str, str]]:
+def _unsupported(behaviour: Behaviour, env_spec: EnvSpec, group: str) -> Iterator[tuple[str, str]]:
     hyper, signals = behaviour.hyperparameters, _signals(behaviour)
-    yield from _in_network(behaviour.network_settings, spec, "network_settings")
+    spec, has_goal = env_spec.groups[group], group in env_spec.goals
+    yield from _in_network(behaviour.network_settings, spec, has_goal, "network_settings")
+    if behaviour.self_play and behaviour.self_play.team_change and not env_spec.sides:
+        yield "self_play.team_change", "outside Unity, sides change with each game. Leave it out"
     if behaviour.network_settings.deterministic:
         why = "training draws its actions. The exported model has deterministic outputs too"
         yield "network_settings.deterministic", f"{why}, so leave it out"
@@ -139,7 +142,8 @@ def _unsupported(behaviour: Behaviour, spec: Spec) -> Iterator[tuple[str, str]]:
     for name, signal in signals.items():
         key = f"reward_signals.{name}"
         if isinstance(signal, Curiosity):
-            yield from _in_network(signal.network_settings, spec, f"{key}.network_settings")
+            network = signal.network_settings
+            yield from _in_network(network, spec, has_goal, f"{key}.network_settings")
         if isinstance(hyper, Sac) and signal.gamma != next(iter(signals.values())).gamma:
             yield f"{key}.gamma", "sac learns the sum of the signals. Give all the same `gamma`"
     signals_learn = isinstance(hyper, Sac) and signals.keys() - {"extrinsic"}
@@ -154,7 +158,12 @@ def _unsupported(behaviour: Behaviour, spec: Spec) -> Iterator[tuple[str, str]]:
             yield "behavioral_cloning.num_epoch", why
 
 
-def _in_network(network: Network, spec: Spec, key: str) -> Iterator[tuple[str, str]]:
+def _in_network(
+    network: Network, spec: Spec, has_goal: bool, key: str
+) -> Iterator[tuple[str, str]]:
+    if has_goal and network.goal_conditioning_type == "hyper":
+        why = "there is no hypernetwork. Set it to none, which makes the goal an ordinary input"
+        yield f"{key}.goal_conditioning_type", why
     has_images = any(part.kind == "image" for part in spec.parts)
     if has_images and network.vis_encode_type not in ("simple", "nature_cnn"):
         why = f"there is no {network.vis_encode_type}. Use simple, or your own `model.encoder`"

@@ -51,7 +51,7 @@ class Network(Section):
         "simple"
     )
     memory: Memory | None = None
-    goal_conditioning_type: Literal["hyper", "none"] = "hyper"
+    goal_conditioning_type: Literal["hyper", "none"] | None = None  # which is hyper there
     deterministic: bool = False
 
     @property
@@ -140,6 +140,10 @@ class SelfPlay(Section):
     window: Annotated[Whole, Field(ge=1, le=999)] = 10
     play_against_latest_model_ratio: Proportion = 0.5
     initial_elo: Real = 1200.0
+
+    @property
+    def side_steps(self) -> int:
+        return self.team_change or 5 * self.save_steps
 
 
 class Behaviour(Section):

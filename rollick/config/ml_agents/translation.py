@@ -11,10 +11,11 @@ from policies.errors import UsageError
 from policies.spec import EnvSpec
 from rollick.config.ml_agents import behaviours, lessons, schema
 from rollick.config.ml_agents.behaviours import Values
-from rollick.config.ml_agents.schema import Behaviour, Poca, Sac, TrainerFile
+from rollick.config.ml_agents.schema import Behaviour, Sac, TrainerFile
 from rollick.config.nested import dotted, merge
 from rollick.config.types import as_whole
 from rollick.config.validation import BadSetting
+from rollout.envs.unity.roster import TEAM_ROOM
 
 EDITOR = "unity:editor"
 LONGEST_UNROLL = 65_536
@@ -104,7 +105,8 @@ class Translation:
         }
         if first.trainer_type == "poca":
             self._refuse_differences({name: _keys_of_team(one) for name, one in present.items()})
-            learning = _as_one_team(by_group)
+            sides = env_spec.sides.values() if first.self_play else ()
+            learning = _as_one_team(by_group, max(map(len, sides), default=len(present)))
         else:
             learning = self._by_group(by_group)
         steps, clocks = self._steps(present, apart=first.trainer_type != "poca")
@@ -113,7 +115,7 @@ class Translation:
         return merge(
             self._of_run(name for name in self.lessons if name not in staged),
             _kind(first),
-            _self_play(present),
+            _self_play(present, env_spec),
             self._rollouts(present, env_spec),
             learning,
             steps,
@@ -130,7 +132,9 @@ class Translation:
                 f"The build has the behaviour {name}, and the trainer file only "
                 f"{', '.join(self.behaviours)}. Add it to `behaviors`, or give `default_settings`."
             )
-        behaviours.refuse_unsupported(behaviour, env_spec.groups[name], self._place(name))
+        behaviours.refuse_unsupported(behaviour, env_spec, name, self._place(name))
+        if name in env_spec.goals and not behaviour.network_settings.goal_conditioning_type:
+            log.info("%s reads its goal as an ordinary input, with no hypernetwork.", name)
         return behaviour
 
     def _refuse_differences(self, by_behaviour: Mapping[str, Values]) -> None:
@@ -190,15 +194,27 @@ class Translation:
             values["warmup"] = first.hyperparameters.buffer_init_steps
             is_saved = any(one.hyperparameters.save_replay_buffer for one in present.values())
             return values | ({"save_replay": True} if is_saved else {})
-        copies = env_spec.batched.copies if env_spec.batched else 1
         # The steps that each agent takes to fill the smallest buffer, cut into equal rollouts.
         steps = min(
-            one.hyperparameters.buffer_size / (self._builds() * copies * len(spec.agents))
-            for one, spec in zip(present.values(), env_spec.groups.values(), strict=True)
+            one.hyperparameters.buffer_size / (self._builds() * self._learners(name, one, env_spec))
+            for name, one in present.items()
         )
-        unroll = math.ceil(steps / math.ceil(steps / first.time_horizon))
-        values["unroll"] = min(values.get("unroll", unroll), first.time_horizon, LONGEST_UNROLL)
+        horizons = {name: one.time_horizon for name, one in present.items()}
+        horizon = min(horizons.values())
+        if horizon < values.get("unroll", steps):  # otherwise none of them ends a rollout
+            self._refuse_differences({name: {"time_horizon": x} for name, x in horizons.items()})
+        unroll = math.ceil(steps / math.ceil(steps / horizon))
+        values["unroll"] = min(values.get("unroll", unroll), horizon, LONGEST_UNROLL)
         return values | {"overlap": any(one.threaded for one in present.values())}
+
+    def _learners(self, name: str, behaviour: Behaviour, env_spec: EnvSpec) -> float:
+        """About how many of the behaviour's agents learn at a time in one build."""
+        copies = env_spec.batched.copies if env_spec.batched else 1
+        agents, is_team = len(env_spec.groups[name].agents), behaviour.trainer_type == "poca"
+        if env_spec.is_scene and not self.own.get("env_args", {}).get("team_size"):
+            agents = math.ceil(agents / TEAM_ROOM)
+        sides = sum(is_team or name in names for names in env_spec.sides.values())
+        return copies * agents / (max(sides, 1) if behaviour.self_play else 1)
 
     def _by_group(self, by_group: Mapping[str, Values]) -> Values:
         """What all behaviours share is the run's. The rest is theirs, unless `own` names it."""
@@ -230,8 +246,8 @@ def _kind(behaviour: Behaviour) -> Values:
     return {"algo": behaviour.trainer_type} | ({"self_play": True} if behaviour.self_play else {})
 
 
-def _self_play(present: Mapping[str, Behaviour]) -> Values:
-    """There is one opponent for all behaviours, and ours learn on every side all the time."""
+def _self_play(present: Mapping[str, Behaviour], env_spec: EnvSpec) -> Values:
+    """There is one opponent for all behaviours."""
     sections = [one.self_play for one in present.values() if one.self_play]
     if not sections:
         return {}
@@ -240,6 +256,7 @@ def _self_play(present: Mapping[str, Behaviour]) -> Values:
         "self_play_pool": sections[0].window + 1,  # with the untrained policy
         "self_play_latest": sections[0].play_against_latest_model_ratio,
         "self_play_swap_steps": min(one.swap_steps for one in sections),
+        **({"self_play_side_steps": sections[0].side_steps} if env_spec.sides else {}),
         "eval.every_steps": None,  # a game's default, which a trainer file does not ask for
     }
 
@@ -254,13 +271,12 @@ def _common_keys(behaviour: Behaviour) -> Values:
     """Those that shape the rollouts, which all behaviours are gathered in together."""
     hyper, self_play = behaviour.hyperparameters, behaviour.self_play
     keys: Values = {"trainer_type": behaviour.trainer_type, "self_play": bool(self_play)}
-    if isinstance(hyper, Poca):
-        keys["time_horizon"] = behaviour.time_horizon
-    else:
+    if isinstance(hyper, Sac):
         keys["hyperparameters.buffer_init_steps"] = hyper.buffer_init_steps
     if self_play:
         names = "save_steps", "window", "play_against_latest_model_ratio"
         keys |= {f"self_play.{name}": getattr(self_play, name) for name in names}
+        keys["self_play.team_change"] = self_play.side_steps
     return keys
 
 
@@ -270,8 +286,8 @@ def _keys_of_team(behaviour: Behaviour) -> Values:
     return dict(dotted({key: x for key, x in behaviour.to_dict().items() if key in sections}))
 
 
-def _as_one_team(by_group: Mapping[str, Values]) -> Values:
-    """The behaviours' batches are one."""
+def _as_one_team(by_group: Mapping[str, Values], together: int) -> Values:
+    """The batches of the behaviours that learn `together` are one."""
     values = {key: value for own in by_group.values() for key, value in own.items()}
     sizes = "batch_decisions", "minibatch"
-    return values | {key: sum(own[key] for own in by_group.values()) for key in sizes}
+    return values | {key: together * values[key] for key in sizes}

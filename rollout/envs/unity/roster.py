@@ -11,6 +11,8 @@ from rollout.episodes import Episode
 
 # The player of the agents that we learn from. Opponents have their own numbers.
 OURS = -2
+# A team's networks cannot grow. So it has this many columns for each member that was seen at once.
+TEAM_ROOM = 2
 
 
 @dataclass(slots=True, eq=False)
@@ -133,7 +135,8 @@ class Roster:
         info = {"group_return": agent.group_earned} if agent.team.key else None
         place = place_of(self.widths, agent.group, agent.column)
         group = agent.group if len(self.widths) > 1 else None
-        return Episode(place, agent.answered, (agent.earned,), info, group=group)
+        returns, shared = (agent.earned,), agent.group_earned
+        return Episode(place, agent.answered, returns, info, group=group, shared=shared)
 
 
 def place_of(groups: Collection[str], group: str, column: int) -> int:

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 from collections import Counter
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -12,14 +13,14 @@ from policies.roles import Roles
 from policies.spec import Batching, EnvSpec, Spec
 from rollout.envs.base import SimulatorLost
 from rollout.envs.unity.behaviours import behaviour_and_team, read_behaviour, read_masks
+from rollout.envs.unity.roster import TEAM_ROOM
 from rollout.envs.unity.scene import Message, UnityScene
 
 # Unity may list a brain that has not acted yet. It gets this many times `probe_steps` to do so.
 PATIENCE = 10
-# A team's networks cannot grow. So it has this many columns for each member that was seen at once.
-TEAM_ROOM = 2
 # A build that fails after this many steps can be trained on, as workers replace it.
 FEWEST_STEPS = 10
+GOAL_SIGNAL = 1
 
 log = logging.getLogger("rollick")
 
@@ -54,10 +55,13 @@ def survey(scene: UnityScene, roles: Roles, share: bool, team: bool) -> EnvSpec:
             width = scene.team_size or max(TEAM_ROOM * members, 1)
         groups[name] = dataclasses.replace(spec, agents=tuple(f"{name}_{n}" for n in range(width)))
     copies = census.most_teams if team else max(census.most_agents.values(), default=1)
-    sides = tuple(sorted({behaviour_and_team(brain)[1] for brain in census.seen}))
+    sides: dict[int, tuple[str, ...]] = {}
+    for name, side in sorted(map(behaviour_and_team, census.seen), key=itemgetter(1, 0)):
+        sides[side] = (*sides.get(side, ()), name)
     if not scene.is_editor:  # training starts it again, with the run's seed
         scene.close()
-    return EnvSpec("parallel", groups, batched=Batching(max(copies, 1), True), sides=sides)
+    batched, goals = Batching(max(copies, 1), True), tuple(sorted(census.goals))
+    return EnvSpec("parallel", groups, batched=batched, sides=sides, goals=goals)
 
 
 class _Census:
@@ -66,7 +70,7 @@ class _Census:
     def __init__(self, scene: UnityScene, roles: Roles) -> None:
         self._scene, self._roles = scene, roles
         self.specs: dict[str, Spec] = {}
-        self.seen: set[str] = set()
+        self.seen, self.goals = set[str](), set[str]()
         self.most_agents, self.most_members, self.most_teams = Counter[str](), Counter[str](), 0
         self._playing: dict[tuple[str, int], tuple[str, int, int]] = {}
 
@@ -96,6 +100,8 @@ class _Census:
                 "different Behavior Names."
             )
         self.seen.add(brain)
+        if any(one.observation_type == GOAL_SIGNAL for one in info.observations):
+            self.goals.add(name)
 
     def random_actions(self, message: Message, rng: np.random.Generator) -> dict[str, Any]:
         actions = {}

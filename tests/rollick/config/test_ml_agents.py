@@ -27,10 +27,10 @@ BUILD = {
 SHOP = __file__.replace("config/test_ml_agents.py", "training/test_groups.py:Shop")
 
 
-def translated(text, *names, env="unity:game", **own):
+def translated(text, *names, env="unity:game", scene=(), **own):
     """For a build with eight agents of each behaviour."""
     groups = {name: read_spec((f"{name}_0",), *BUILD[name]) for name in names or ["Walker"]}
-    env_spec = EnvSpec("parallel", groups, batched=Batching(8, True))
+    env_spec = EnvSpec("parallel", groups, batched=Batching(8, True), **dict(scene))
     _, _, translation = resolve.check_layers([yaml_text.parse(textwrap.dedent(text), ""), own], env)
     checked = resolve.check(translation.for_build(env_spec))
     return resolve.resolve(checked, env_spec, atari=False, is_vector=False)
@@ -186,6 +186,29 @@ def test_self_play_keeps_its_pool_and_its_share_of_the_latest_policy():
     assert [one.vector.item() for one in pool.pool] == [0, 8000, 8500, 9000, 9500]
 
 
+def test_the_sides_of_a_game_learn_in_turn_and_each_from_a_buffer_of_its_own():
+    text = "default_settings: {trainer_type: poca, self_play: {save_steps: 30, team_change: %s}}"
+    apart, mixed = {0: ("Walker",), 1: ("Picker",)}, dict.fromkeys((0, 1), ("Walker", "Picker"))
+    settings = translated(text % 70, "Walker", "Picker", scene={"sides": apart})
+    assert_has(settings, self_play_side_steps=70, batch_decisions=10_240, minibatch=1024)
+    settings = translated(text % "null", "Walker", "Picker", scene={"sides": mixed})
+    assert_has(settings, self_play_side_steps=150, batch_decisions=20_480, minibatch=2048)
+
+
+def test_a_hypernetwork_is_refused_only_where_it_is_asked_for_and_has_a_goal():
+    text = "default_settings: {network_settings: {goal_conditioning_type: %s}}"
+    translated(text % "hyper", scene={"goals": ("Picker",)})
+    translated(text % "none", scene={"goals": ("Walker",)})
+    translated("{default_settings: {}, behaviors: {Walker: {}}}", scene={"goals": ("Walker",)})
+    with pytest.raises(UsageError, match=r"honour `default_settings.*goal_conditioning_type`"):
+        translated(text % "hyper", scene={"goals": ("Walker",)})
+
+
+def test_time_horizons_may_differ_where_the_buffer_fills_first():
+    text = "behaviors: {Walker: {time_horizon: 1280}, Picker: {time_horizon: 5000}}"
+    assert translated(text, "Walker", "Picker").unroll == 10_240 / 8
+
+
 def test_progress_is_a_share_of_the_behaviours_own_steps():
     parameters = {"a": lessons([1, 2], [0.25], measure="progress", min_lesson_length=300)}
     for names, metric in (["Walker"], "steps"), (["Picker", "Walker"], "Walker/steps"):
@@ -209,6 +232,7 @@ def test_progress_is_a_share_of_the_behaviours_own_steps():
         ("{behavioral_cloning: {demo_path: a, samples_per_update: 9}}", "honour .*samples_per"),
         ("{time_horizon: 5}", "Watcher.time_horizon` is 5, and Walker has 64"),
         ("{trainer_type: sac}", "Watcher.trainer_type` is sac, and Walker has ppo"),
+        ("{self_play: {team_change: 9}}", "honour .*team_change"),
         ("{self_play: {}}", "Watcher.self_play` is True"),
     ],
 )
