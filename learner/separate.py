@@ -66,11 +66,13 @@ class SeparateLearners:
         lag = self.version - sum(rollout.version for rollout in rollouts) / len(rollouts)
         if self.opponent_pool:
             self.opponent_pool.rate([game for rollout in rollouts for game in rollout.games])
-        reports = {
-            name: one.learner.learn_share(*(self._part(rollout, name) for rollout in rollouts))
-            for name, one in self.groups.items()
-            if not one.is_done
-        }
+        reports = {}
+        for name in [name for name, one in self.groups.items() if not one.is_done]:
+            parts = [self._part(rollout, name) for rollout in rollouts]
+            if any(part.rows.live.any() for part in parts):
+                reports[name] = self._learners[name].learn_share(*parts)
+            else:  # as while the other side learns. Empty rows would push its replay out.
+                self._learners[name].steps += sum(part.steps for part in parts)
         self.steps += sum(rollout.steps for rollout in rollouts)
         self.version += 1
         seconds = {

@@ -295,12 +295,13 @@ def _show(result: dict[str, Any]) -> None:
         "Return {return_mean:.5g} (deviation {return_std:.3g}) and length {length_mean:.5g}, "
         "over {episodes} episodes.".format(**result)
     )
+    if result.get("total_return_mean") not in (None, result["return_mean"]):
+        click.echo("With group rewards the return is {total_return_mean:.5g}.".format(**result))
+        result = result | {"low": result["total_low"], "high": result["total_high"]}
     if result["low"] is not None:
         click.echo("The mean's 95% interval is {low:.5g} to {high:.5g}.".format(**result))
     elif result["episodes"] > 1:
         click.echo("All returns are equal, so they give no interval.")
-    if result.get("total_return_mean") not in (None, result["return_mean"]):
-        click.echo("With group rewards the return is {total_return_mean:.5g}.".format(**result))
     for agent, mean in result.get("return_by_agent", {}).items():
         click.echo(f"  {agent}: {mean:.5g}")
     if "wins" in result:

@@ -65,7 +65,8 @@ def evaluate(
     `info` as `info_NAME`. With several agents a return is the mean over them, and
     `return_by_agent` is given too. In a game, we play each side in turn, and an `opponent` (a run
     or a script) plays the others; the return is then ours alone, with the shares `wins`, `draws`
-    and `losses`. In a Unity scene, `total_return_mean` also has the group rewards.
+    and `losses`. In a Unity scene, `total_return_mean` also has the group rewards, and its
+    interval is from `total_low` to `total_high`.
 
     A run plays its evaluation's environment. `env` and `settings`, such as
     `{"env_args.level": 9}`, override that for this call.

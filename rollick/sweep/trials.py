@@ -8,6 +8,7 @@ from typing import Any
 
 from policies.errors import UsageError
 from rollick.algorithms import resolve
+from rollick.config.ml_agents.translation import separate
 from rollick.config.nested import is_arguments, merge
 from rollick.config.schema import Settings
 from rollick.config.validation import BadSetting
@@ -80,6 +81,11 @@ def describe(values: Values) -> str:
 
 def plan_sweep(base: Values, section: SweepSettings, begun_in: int = VERSION) -> Sweep:
     """A sweep that began in version 1 goes on with the metric that it has acted on."""
+    if separate([base])[0]:
+        raise UsageError(
+            "A sweep takes Rollick's settings, and this is a trainer file. Train with it once, and "
+            "add the `sweep` section to a copy of that run's config.yaml."
+        )
     # Many small runs use cores better than few large ones, and do not depend on the machine.
     base = merge({"workers": 0}, base)
     draws = section.samples if section.ranges and not section.population else 1

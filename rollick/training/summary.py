@@ -13,8 +13,7 @@ from rollout.episodes import Episode
 def summarize(env_spec: EnvSpec, played: Sequence[Episode]) -> dict[str, Any]:
     played = sorted(played, key=lambda episode: episode.number)
     scores = [episode.own_return for episode in played]
-    apart = by_team([episode._replace(shared=None) for episode in played])
-    low, high = around(fmean(scores), margins_of_episodes([one.score for one in apart]))
+    low, high = _interval([episode._replace(shared=None) for episode in played])
     result: dict[str, Any] = {
         "return_mean": fmean(scores),
         "return_std": pstdev(scores),
@@ -27,6 +26,7 @@ def summarize(env_spec: EnvSpec, played: Sequence[Episode]) -> dict[str, Any]:
     }
     if played[0].shared is not None:
         result["total_return_mean"] = fmean(episode.score for episode in played)
+        result["total_low"], result["total_high"] = _interval(played)
     if crashed := sum(episode.crashed for episode in played):
         result["crashed"] = crashed / len(played)
     if results := [episode.result for episode in played if episode.result is not None]:
@@ -39,6 +39,11 @@ def summarize(env_spec: EnvSpec, played: Sequence[Episode]) -> dict[str, Any]:
         own = [one.own_return for one in played if one.group == group]
         result[f"{group}/return_mean"] = fmean(own)
     return result | info_means(episode.info for episode in played)
+
+
+def _interval(played: Sequence[Episode]) -> tuple[float | None, float | None]:
+    margins = margins_of_episodes([one.score for one in by_team(played)])
+    return around(fmean(one.score for one in played), margins)
 
 
 def by_team(played: Sequence[Episode]) -> Sequence[Episode]:

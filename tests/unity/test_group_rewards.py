@@ -39,6 +39,8 @@ def test_the_best_checkpoint_is_the_one_with_most_group_reward(prefix, game, tmp
 def test_a_sweep_ranks_by_it(game):
     base = SMALL | game.settings("crews") | {"algo": "poca", "env": game.env}
     assert plan_sweep(base, SweepSettings(seeds=[0])).metric == "total_return_mean"
+    with pytest.raises(rollick.UsageError, match="this is a trainer file"):
+        plan_sweep({"behaviors": {"Crew": {}}}, SweepSettings(seeds=[0]))
 
 
 def test_compare_counts_it_and_takes_teammates_as_one(game, tmp_path):
@@ -50,5 +52,7 @@ def test_compare_counts_it_and_takes_teammates_as_one(game, tmp_path):
     assert expert["return_mean"] == 1 and 10 < wins < 30 and not random["within_noise"]
     of_teams = margins_of_episodes([1] * wins + [0] * (40 - wins))
     assert (random["low"], random["high"]) == pytest.approx(around(wins / 40, of_teams))
+    scores = rollick.evaluate("random", 80, env=game.env, settings=game.settings("crews"))
+    assert (scores["total_low"], scores["total_high"]) == (random["low"], random["high"])
     assert "Each played 80 episodes of its own" in as_text(rows)
     assert "They count as 40" in as_text(rows)

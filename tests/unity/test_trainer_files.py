@@ -119,3 +119,12 @@ def test_uneven_sides_take_turns_by_team_change_and_resume(game, tmp_path, train
     np.testing.assert_array_equal(*untrained)
     if trainer == "ppo":
         assert [own["updates"] for own in after.learner["groups"].values()] == [4 * 3 * 2] * 2
+
+
+def test_a_side_keeps_its_replay_and_rests_while_the_other_learns(game, tmp_path):
+    file = {"default_settings": behaviour(1, "sac", buffer_size=300, steps_per_update=8)}
+    file["default_settings"]["self_play"] = {"team_change": 512}
+    file |= {"behaviors": {"Goalie": {"hyperparameters": {"tau": 0.1}}}, "steps": 1000}
+    train(game, tmp_path / "run", "uneven_duels", **file)
+    striker = checkpoints.latest(tmp_path / "run").learner["groups"]["Striker"]
+    assert 512 / 8 <= striker["updates"] <= (512 + 64) / 8  # with the rollout in which sides change

@@ -105,6 +105,9 @@ class Translation:
         }
         if first.trainer_type == "poca":
             self._refuse_differences({name: _keys_of_team(one) for name, one in present.items()})
+            if "steps" not in self.own:
+                limits = {name: {"max_steps": one.max_steps} for name, one in present.items()}
+                self._refuse_differences(limits)
             sides = env_spec.sides.values() if first.self_play else ()
             learning = _as_one_team(by_group, max(map(len, sides), default=len(present)))
         else:

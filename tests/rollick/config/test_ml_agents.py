@@ -241,6 +241,13 @@ def test_a_key_that_is_not_honoured_is_refused_by_name(section, message):
         translated(f"behaviors: {{Walker: {{}}, Watcher: {section}}}", "Walker", "Watcher")
 
 
+def test_the_behaviours_of_poca_stop_together():
+    text = "{default_settings: {trainer_type: poca}, behaviors: {Picker: {max_steps: 5}}}"
+    assert translated(text, "Walker", "Picker", steps=9).steps == 9
+    with pytest.raises(UsageError, match=r"Picker.max_steps` is 5, and Walker has 500000"):
+        translated(text, "Walker", "Picker")
+
+
 def test_a_behaviour_needs_settings():
     with pytest.raises(
         UsageError, match="has the behaviour Picker, and the trainer file only Walk"
