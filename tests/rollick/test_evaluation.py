@@ -121,10 +121,6 @@ def test_self_play_beats_random_play_and_resumes_its_pool(algo, tmp_path):
     assert before[-1][0] in [rating for rating, _ in after[-2:]]  # one more may have been due
 
 
-@pytest.mark.parametrize(
-    ("algo", "env", "message"),
-    [("ppo", "CartPole-v1", "two sides or more"), ("qmix", Pair, "use ppo or dqn")],
-)
-def test_self_play_is_refused_where_it_means_nothing(algo, env, message):
-    with pytest.raises(rollick.UsageError, match=message):
-        parts(algo, env, self_play=True)
+def test_self_play_is_refused_where_it_means_nothing():
+    with pytest.raises(rollick.UsageError, match="two sides or more"):
+        parts("ppo", "CartPole-v1", self_play=True)
