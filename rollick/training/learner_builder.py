@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -31,7 +31,7 @@ from learner.sharing import Share
 from learner.statistics import Statistics
 from learner.user_errors import naming_files
 from policies.backends.compiled import choose_backend
-from policies.config import WORTH_THREADS
+from policies.config import WORTH_THREADS, Weights
 from policies.errors import UsageError
 from policies.heads import make_policy
 from policies.model import Model, load_arrays, set_precision, to_arrays, use_kernels
@@ -102,7 +102,7 @@ def _separate_learners(device: str, builder: Builder, inputs: LearnerInputs) -> 
         threads = max(threads, torch.get_num_threads())
     torch.set_num_threads(threads)
     learners = SeparateLearners(groups)
-    learners.opponent_pool = _opponent_pool(builder.settings, learners.weights().vector)
+    learners.opponent_pool = _opponent_pool(builder.settings, learners.weights)
     return learners
 
 
@@ -154,7 +154,7 @@ def learner_on(device: str, builder: Builder, inputs: LearnerInputs, rank: int =
     if device == "cuda" and settings.graphs and share.learners == 1:
         learner.step.record_with(CudaRecorder())
     learner.batches = batches
-    learner.opponent_pool = _opponent_pool(settings, learner.weights().vector)
+    learner.opponent_pool = _opponent_pool(settings, learner.weights)
     return learner
 
 
@@ -164,7 +164,7 @@ def _decision_batches(settings: Settings) -> DecisionBatches | None:
     return None
 
 
-def _opponent_pool(settings: Settings, untrained: np.ndarray) -> OpponentPool | None:
+def _opponent_pool(settings: Settings, untrained: Callable[[], Weights]) -> OpponentPool | None:
     if not (isinstance(settings, RewardedSettings) and settings.self_play):
         return None
     config = SelfPlayConfig(
@@ -174,7 +174,7 @@ def _opponent_pool(settings: Settings, untrained: np.ndarray) -> OpponentPool | 
         latest=settings.self_play_latest,
         swap_steps=settings.self_play_swap_steps,
     )
-    return OpponentPool(config, untrained)
+    return OpponentPool(config, untrained().vector)
 
 
 def _shared(settings: Settings, share: Share) -> Settings:

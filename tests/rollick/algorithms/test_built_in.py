@@ -82,7 +82,7 @@ class Gamble(gymnasium.Env):
 
 
 def test_rainbow_values_a_gamble_at_its_mean(tmp_path):
-    rollick.train("rainbow", Gamble, steps=10_000, workers=0, out=tmp_path)
+    rollick.train("rainbow", Gamble, steps=10_000, workers=0, out=tmp_path, settings={"threads": 1})
     assert rollick.load(tmp_path).logits(0) == pytest.approx([5, 4], abs=0.7)
 
 

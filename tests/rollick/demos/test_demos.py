@@ -107,6 +107,7 @@ def test_a_script_teaches_a_task_that_needs_memory_masks_and_hybrid_actions(tmp_
             observations, actions, masks = zip(*steps, strict=True)
             writer.add_episode(observations, actions, masks=masks)
     settings = {"bc.demos": str(tmp_path / "demos"), "model.memory": "gru", "bc.sequence": 6}
+    settings["threads"] = 1
     rollick.train("bc", Vault, steps=1200, workers=0, out=tmp_path, settings=settings)
     assert rollick.evaluate(tmp_path, 100)["return_mean"] > 0.9
 
