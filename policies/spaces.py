@@ -9,10 +9,11 @@ from typing import Any, Literal
 import numpy as np
 from gymnasium import spaces
 
+from policies.controls import Control
 from policies.errors import UsageError
 from policies.parts import Part, Path, follow, name_of, snapshot
 from policies.roles import Reading, Roles, key_of
-from policies.spec import MASK_KEY, Control, Spec
+from policies.spec import MASK_KEY, Spec
 
 USABLE = "Box, Discrete, MultiDiscrete, MultiBinary, or a Dict or Tuple of them"
 # Environments write "no bound" as the largest float32 as often as they write infinity.

@@ -5,88 +5,22 @@ Nothing here needs torch or the environment, so the driver stays light and a pol
 
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from policies.controls import Control, Decode
 from policies.left_out import LeftOut
-from policies.parts import BadValue, Part, Path, all_true, follow, name_of, snapshot
+from policies.parts import BadValue, Part, Path, all_true, follow, snapshot
 from policies.table import Table
 
 MASK_KEY = "action_mask"
 AGENT_PART = "#agent"
 CLOCK_PART = "#clock"
 NO_ROLE: dict[str, Any] = {"present": "", "picked": False, "critic_only": False}
-
-
-@dataclass(frozen=True)
-class Control:
-    """One leaf of an action: discrete if it has `sizes`, else continuous from `low` to `high`.
-
-    `plain` marks a `Discrete`, which an environment receives as a Python int.
-    """
-
-    path: Path
-    shape: tuple[int, ...]
-    dtype: str
-    sizes: tuple[int, ...] = ()
-    start: tuple[int, ...] = ()
-    low: tuple[float, ...] = ()
-    high: tuple[float, ...] = ()
-    plain: bool = False
-
-    @cached_property
-    def scaling(self) -> np.ndarray:
-        """`[4, C]`: centre, half-width and the two bounds. Unless bounded, the half-width is 1."""
-        low, high = np.array(self.low), np.array(self.high)
-        bounded = np.isfinite(low) & np.isfinite(high)
-        lower, upper = np.where(np.isfinite(low), low, 0), np.where(np.isfinite(high), high, 0)
-        centre = np.where(bounded, (lower + upper) / 2, lower + upper)
-        half = np.where(bounded & (upper > lower), (upper - lower) / 2, 1)
-        return np.stack([centre, half, low, high])
-
-    @cached_property
-    def _scaling_rows(self) -> tuple[np.ndarray, ...]:
-        return tuple(self.scaling)
-
-    def decode(self, values: np.ndarray) -> list[Any]:
-        """Our `[N, size]` values as the `N` that the environment takes."""
-        if self.plain:
-            choices: list[int] = values.ravel().tolist()
-            return [choice + self.start[0] for choice in choices] if self.start[0] else choices
-        array = self.decode_batch(values)
-        return [array[index, ...] for index in range(len(array))]
-
-    def decode_batch(self, values: np.ndarray) -> np.ndarray:
-        """The same as one array, `[N, *shape]`."""
-        if self.sizes:
-            values = values + self.start if any(self.start) else values
-        else:
-            centre, half, low, high = self._scaling_rows
-            values = np.minimum(np.maximum(centre + half * values, low), high)
-        return values.astype(self.dtype).reshape(len(values), *self.shape)
-
-    def encode(self, actions: Sequence[Any]) -> np.ndarray:
-        """The reverse of `decode`, from whole actions. Continuous values are cut to the bounds."""
-        kind: Any = "category" if self.sizes else "vector"
-        dtype = "int64" if self.sizes else "float32"
-        part = Part("the action", self.path, kind, self.shape, dtype, self.sizes, self.start)
-        if self.sizes:
-            return part.encode(actions)
-        centre, half, low, high = self.scaling
-        return (part.encode(actions).clip(low, high) - centre) / half
-
-    def __str__(self) -> str:
-        place = name_of("action", self.path)
-        if self.sizes:
-            return f"{place}, {list(self.sizes)} choices from {list(self.start)}"
-        return f"{place}, shape {self.shape} from {list(self.low)} to {list(self.high)}"
-
-
-Decode = Callable[[Control, Any], Any]
 
 
 @dataclass(frozen=True)

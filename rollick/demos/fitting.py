@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from policies.controls import Control
 from policies.errors import UsageError
 from policies.parts import BadValue, Part
-from policies.spec import AGENT_PART, Control, EnvSpec, Spec
+from policies.spec import AGENT_PART, EnvSpec, Spec
 from rollick.demos import file, minari_dataset, unity_demo
 from rollick.demos.file import Track
 from rollick.demos.table_spaces import converted

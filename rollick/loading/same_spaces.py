@@ -6,10 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import zip_longest
 from typing import Any
 
+from policies.controls import Control
 from policies.errors import UsageError
 from policies.parts import Part
 from policies.roles import Roles
-from policies.spec import Control, EnvSpec, Spec
+from policies.spec import EnvSpec, Spec
 from rollick.config.arguments import shown
 from rollick.loading.environments import EnvSource
 from rollick.loading.probing import read_env

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from policies import action_selection
+from policies.controls import Control
 from policies.parts import Part
 from policies.policy import Inputs, Output, Policy
-from policies.spec import AGENT_PART, MASK_KEY, Control
+from policies.spec import AGENT_PART, MASK_KEY
 
 EXAMPLE_ROWS = 3  # torch would fix a size of 1 for good
 # The discrete action of a row whose input was not valid. Unlike -1, it indexes no list.

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from policies.branches import Branches
+from policies.controls import Control
 from policies.parts import BadValue, Part, follow
-from policies.spec import MASK_KEY, Control, Spec
+from policies.spec import MASK_KEY, Spec
 from rollout.arrays import for_columns, side_by_side, where
 from rollout.batch import map_arrays
 from rollout.envs.base import FAILURES, Actions, GroupStep, TimeStep, blame

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from policies.controls import Control, Decode
 from policies.errors import RunError, UsageError
 from policies.parts import FLOAT32, BadValue, Part, all_true, snapshot
-from policies.spec import MASK_KEY, Control, Decode, EnvSpec, Spec
+from policies.spec import MASK_KEY, EnvSpec, Spec
 from rollout.arrays import side_by_side, where
 from rollout.envs.base import FAILURES, Actions, GroupStep, Stretch, TimeStep, blamed
 from rollout.envs.by_copy import entry, last_numbers, take
