@@ -174,11 +174,13 @@ class Opponents(Seats):
         actions = dict(choices)
         for group, step in time_step.groups.items():
             for number, runner in self.runners.items():
-                columns = ((self.playing == number)[:, None] & ~self.ours[group]).ravel()
-                actions[group] = choice_where(
-                    columns, runner.choose(group, step, columns), actions[group]
-                )
+                columns = self._columns_of(number, group, step)
+                theirs = runner.choose(group, step, columns)
+                actions[group] = choice_where(columns, theirs, actions[group])
         return actions
+
+    def _columns_of(self, opponent: int, group: str, step: GroupStep) -> np.ndarray:
+        return ((self.playing == opponent)[:, None] & ~self.ours[group]).ravel()
 
     def finish(self, episode: Episode) -> Episode:
         """Returns it with its result, and gives that environment its next seat and opponent."""

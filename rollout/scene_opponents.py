@@ -5,15 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from policies.action_selection import Choice
 from policies.config import Game, OpponentWeights
 from policies.policy import Policy
-from rollout.envs.base import TimeStep
+from rollout.envs.base import GroupStep, TimeStep
 from rollout.envs.unity.adapter import SceneEnvs
 from rollout.envs.unity.roster import OURS
 from rollout.episodes import Episode
 from rollout.inference import Exploring
-from rollout.opponents import POOL, Opponents, Opposition, choice_where
+from rollout.opponents import POOL, Opponents, Opposition
 
 
 class SceneOpponents(Opponents):
@@ -55,16 +54,8 @@ class SceneOpponents(Opponents):
         if is_new:
             self._mark_mixed()
 
-    def merge_actions(
-        self, time_step: TimeStep, choices: Mapping[str, Choice]
-    ) -> dict[str, Choice]:
-        actions = dict(choices)
-        for group, step in time_step.groups.items():
-            for number, runner in self.runners.items():
-                columns = np.asarray(step.player) == number
-                theirs = runner.choose(group, step, columns)
-                actions[group] = choice_where(columns, theirs, actions[group])
-        return actions
+    def _columns_of(self, opponent: int, group: str, step: GroupStep) -> np.ndarray:
+        return np.asarray(step.player) == opponent
 
     def only_ours(self, time_step: TimeStep) -> TimeStep:
         groups = {g: step.only(step.player == OURS) for g, step in time_step.groups.items()}

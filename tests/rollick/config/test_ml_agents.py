@@ -175,7 +175,7 @@ def test_self_play_keeps_its_pool_and_its_share_of_the_latest_policy():
     section = "{save_steps: 500, window: 4, swap_steps: 10, play_against_latest_model_ratio: 0.8}"
     settings = translated(f"default_settings: {{self_play: {section}}}")
     assert_has(settings, self_play=True, self_play_every_steps=500, eval__every_steps=None)
-    pool = _opponent_pool(settings, np.zeros(1))
+    pool = _opponent_pool(settings, lambda: Weights(0, 0, np.zeros(1)))
     drawn = [
         pool.with_opponent(Weights(step, step, np.full(1, step))).opponent.vector.item()
         for step in range(0, 10_000, 5)
