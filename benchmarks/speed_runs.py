@@ -95,9 +95,11 @@ def _run_rollick(workload, given, tree):
     if not workload.timed:
         last = next(line for line in lines if line["steps"] >= workload.steps)
     score = last["return_mean"]
+    # The last line is written after the final save, whose time is no part of a rate.
+    marked = lines if workload.timed else lines[:-1]
     is_judged = workload.timed and last["episodes"] >= 100 and score is not None
     return {
-        "marks": [(line["steps"], origin + line["time_s"]) for line in lines],
+        "marks": [(line["steps"], origin + line["time_s"]) for line in marked],
         "return": score,
         "reached": is_judged and score >= workload.stop_return,
     }
@@ -114,13 +116,14 @@ def _rate_and_start_up(workload, marks):
     """The rate over the span, and the seconds before it that this rate does not explain.
 
     An end of the span that lies between two marks is interpolated. If the first mark is later than
-    `skip`, the span starts there, as the time before it includes start-up.
+    `skip`, the span starts there, as the time before it includes start-up. If the last mark is
+    before `steps`, the span ends there.
     """
     learning = np.array([mark for mark in marks if mark[0] > workload.warmup])
     steps, earliest = np.unique(learning[:, 0], return_index=True)
-    first = max(workload.skip, steps[0])
-    if first >= workload.steps:
-        sys.exit(f"The first mark is at step {first:.0f}, after the span. Raise its `steps`.")
-    start_s, end_s = np.interp([first, workload.steps], steps, learning[earliest, 1])
-    rate = (workload.steps - first) / (end_s - start_s)
+    first, last = max(workload.skip, steps[0]), min(workload.steps, steps[-1])
+    if last - first < (workload.steps - workload.skip) / 4:
+        sys.exit(f"The marks cover only steps {first:.0f} to {last:.0f}. Raise its `steps`.")
+    start_s, end_s = np.interp([first, last], steps, learning[earliest, 1])
+    rate = (last - first) / (end_s - start_s)
     return float(rate), float(start_s - (first - workload.warmup) / rate)
