@@ -147,11 +147,8 @@ class EnvCheck:
             if isinstance(envs, BatchedEnvs):
                 self._repeat_batch(envs, copies)
         self.notes += inspector.dark_images()
-        speed = (
-            (tracker.steps if self.env_spec.is_scene else copies * steps)
-            / watch.steps
-            / watch.usual_s
-        )
+        all_steps = tracker.steps if self.env_spec.is_scene else copies * steps
+        speed = all_steps / watch.steps / watch.usual_s
         self.facts.append(
             f"Speed: {speed:,.{0 if speed >= 10 else 2}f} steps a second, on one core."
         )
