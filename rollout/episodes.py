@@ -1,6 +1,7 @@
 """Adds up episodes as they are played."""
 
-from collections.abc import Collection, Mapping
+import zlib
+from collections.abc import Collection, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,6 +51,14 @@ class Episode(NamedTuple):
     def score(self) -> float:
         """What a policy is judged by."""
         return self.own_return + (self.shared or 0.0)
+
+
+class Start(NamedTuple):
+    """An episode begins in this `place`, which will be its `env`. Teammates share a `team`."""
+
+    place: int
+    checksum: int
+    team: Hashable = None
 
 
 class UnderWay(NamedTuple):
@@ -133,7 +142,9 @@ def refuse_crashes(episodes: Collection[Episode], cause: str = "") -> None:
 
 
 class EpisodeTracker:
-    """Its clock orders episodes by their start. It counts steps, and never runs backwards.
+    """An episode has a place, which here is its environment.
+
+    Its clock orders episodes by their start. It counts steps, and never runs backwards.
 
     A step in which nothing ends costs no arithmetic: its rewards are added up later.
     """
@@ -153,6 +164,15 @@ class EpisodeTracker:
     @property
     def lengths(self) -> np.ndarray:
         return self._passes - self._since
+
+    def places(self, shortest: int = 0) -> list[int]:
+        """Those whose unfinished episode has at least so many steps."""
+        return list((self.lengths >= shortest).nonzero()[0].tolist())
+
+    def starts(self, time_step: TimeStep) -> list[Start]:
+        """The episodes whose first actions are to be chosen for `time_step`."""
+        envs = (time_step.live & (self._since == self._passes)).nonzero()[0].tolist()
+        return [Start(env, _checksum(time_step, env)) for env in envs]
 
     def catch_up(self, steps: int) -> None:
         """Moves the clock on to the run's `steps`, so that all workers' clocks stay together."""
@@ -277,6 +297,7 @@ class EpisodeTracker:
         return list(map(Episode, envs, lengths, by_agent, map(infos.get, envs), began))
 
     def close(self, env: int, info: dict[str, float] | None = None) -> Episode:
+        """The episode in that place, as far as it has come."""
         if self._born is not None:
             return self._close_many([env], {env: info})[0]
         self._pay()
@@ -287,3 +308,9 @@ class EpisodeTracker:
         length, self._since[env] = self._passes - self._since.item(env), self._passes
         began, self._began[env] = self._began.item(env), self._now
         return Episode(env, length, tuple(returns), info, began)
+
+
+def _checksum(time_step: TimeStep, env: int) -> int:
+    parts = [part for group_step in time_step.groups.values() for part in group_step.obs.values()]
+    rows = [part.reshape(time_step.lanes, len(time_step.live), -1)[0, env] for part in parts]
+    return zlib.crc32(b"".join(row.tobytes() for row in rows))

@@ -1,8 +1,7 @@
 """Plays whole episodes, to evaluate or show a policy. Nothing is learned."""
 
-import zlib
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,13 +13,14 @@ from numpy.random import SeedSequence
 from policies.action_selection import Choice, Noise
 from policies.errors import UsageError
 from policies.spec import EnvSpec
-from rollout.envs.adapters import adapt
-from rollout.envs.base import Envs, MakeEnv, TimeStep
+from rollout.envs.adapters import adapt, episode_tracker
+from rollout.envs.base import OURS, Envs, MakeEnv, TimeStep
 from rollout.envs.pool import Pool, Slot
-from rollout.episodes import Episode, EpisodeTracker, any_whole
+from rollout.episodes import Episode, Start, any_whole
 from rollout.inference import acting_threads
-from rollout.opponents import Opposition, Seats, Side, SideRunner, Teams, Trained
+from rollout.opponents import Opposition, Side, SideRunner, Trained
 from rollout.process_state import Acting, ProcessState
+from rollout.seats import Seats, Teams
 
 MOST_COPIES = 24
 # Unless the user has set a limit, an episode of more steps is taken never to end.
@@ -34,8 +34,8 @@ class EndlessEpisode(UsageError):
 
 
 class Step(NamedTuple):
-    """One step of all environments. Those in `ended` begin anew; `counted` are their episodes,
-    but for any beyond the number asked for.
+    """One step of all environments. The places in `ended` begin anew; `counted` are their
+    episodes, but for any beyond the number asked for.
     """
 
     before: TimeStep
@@ -52,7 +52,8 @@ class Evaluator:
 
     Each of at most `envs` copies of the environment plays a set share, because the first episodes
     to finish are the short ones. If it is `exact`, the episodes are those that one copy would play
-    one after another. A batched simulator is seeded once, and then resets its own copies.
+    one after another. A batched simulator is seeded once, and then resets its own copies. In a
+    Unity scene each agent has its own episodes, and the first to begin are counted.
 
     An episode is cut after `longest` steps. An `opponent` plays all `teams` but one in each game.
     A given `pool` is played in, and left open. `look` is shown the first environment after its
@@ -109,19 +110,29 @@ class Evaluator:
 
     def _steps(self) -> Generator[Step, None, None]:
         with nullcontext(self.pool) if self.pool else self.new_pool() as pool:
-            if self.env_spec.is_scene:
-                from rollout.scene_evaluation import scene_steps  # which imports this module
-
-                yield from scene_steps(self, pool)
-                return
-            envs, shares = adapt(pool, self.env_spec), self._shares(pool)
-            if self.exact and not self.env_spec.batched:
-                self._skip_to_shares(envs, shares)
             try:
-                while any(shares):
+                for envs, shares in self._rounds(pool):
                     yield from self._round(pool, envs, shares)
             finally:
                 pool.next_seeds = {}
+
+    def _rounds(self, pool: Pool) -> Iterator[tuple[Envs, list[deque[int]]]]:
+        """Each begins with a reset, and has by copy the numbers of the episodes that are left."""
+        if self.env_spec.is_scene and (batched := self.env_spec.batched):
+            # We keep our side for a round, and all agents take their numbers from one share.
+            numbers = range(self.first, self.first + self.episodes)
+            sides = len(self.teams) if self.opponent else 1
+            for side in range(min(sides, self.episodes)):
+                yield adapt(pool, self.env_spec), [deque(numbers[side::sides])] * batched.copies
+            return
+        envs, shares = adapt(pool, self.env_spec), self._shares(pool)
+        if self.exact and not self.env_spec.batched:
+            self._skip_to_shares(envs, shares)
+        while any(shares):
+            pool.next_seeds = {
+                env: deque(map(self.seed_of, list(share)[1:])) for env, share in enumerate(shares)
+            }
+            yield envs, shares
 
     def _shares(self, pool: Pool) -> list[deque[int]]:
         """Opens the copies, and gives the numbers of each one's episodes."""
@@ -145,44 +156,37 @@ class Evaluator:
             envs.reset([self.seed_of(number)] * sum(share[0] > number for share in shares))
 
     def _round(self, pool: Pool, envs: Envs, shares: list[deque[int]]) -> Iterator[Step]:
-        """From one reset of all copies. A copy whose episode is cut waits for the next round."""
+        """A copy whose episode is cut waits for the next round. An agent of a scene plays on."""
         numbers = [share[0] if share else 0 for share in shares]
-        players, playing = _Players(self, numbers), np.array([bool(share) for share in shares])
-        tracker, starts = EpisodeTracker(self.env_spec, len(shares)), dict[int, int]()
-        pool.next_seeds = {
-            env: deque(map(self.seed_of, list(share)[1:])) for env, share in enumerate(shares)
-        }
-        time_step = envs.reset(list(map(self.seed_of, numbers)))
-        tracker.begin(time_step)
-        cut: list[int] = []
+        players, tally = _Players(self, envs, numbers), _Tally(shares)
+        tracker = episode_tracker(envs, self.env_spec, len(shares))
+        tracker.begin(time_step := envs.reset(list(map(self.seed_of, numbers))))
         self.look(pool.envs[0])
-        while playing.any():
+        fruitless = 0
+        while not tally.is_done:
             choices, actions = players.choose(before := time_step.restarted or time_step)
-            for env in (before.live & (tracker.lengths == 0)).nonzero()[0].tolist():
-                starts[env] = _checksum(before, env)
+            tally.begin(tracker.starts(before))
             time_step = envs.step(actions)
             self.look(pool.envs[0])
             finished = tracker.add(before.live, time_step)
             pool.credit(len(shares), any_whole(finished))
-            endless = self._too_long(tracker.lengths * playing)
-            counted = []
-            for episode in finished + [tracker.close(env) for env in endless]:
-                if playing[env := episode.env]:
-                    episode = episode._replace(number=shares[env].popleft(), start=starts[env])
-                    counted.append(players.finish(episode))
-                    playing[env] = shares[env] and env not in endless
-            ended = (~time_step.live).nonzero()[0].tolist() + endless
-            yield Step(before.without(cut) if cut else before, choices, time_step, ended, counted)
-            cut += endless
-
-    def _too_long(self, lengths: np.ndarray) -> list[int]:
-        envs: list[int] = (lengths >= (self.longest or LONGEST)).nonzero()[0].tolist()
-        if envs and not self.longest:
-            raise EndlessEpisode(
-                f"An episode of {self.name} has not ended after {LONGEST:,} steps, so its return "
-                "is not known. Set `eval.longest` to the number of steps that are to be scored."
-            )
-        return envs
+            counted = tally.count(finished)
+            tally.forget(time_step.broken)
+            cut = [one for one in tracker.places(self.longest or LONGEST) if one in tally.under_way]
+            counted += tally.count(list(map(tracker.close, cut)))
+            fruitless = 0 if counted else fruitless + 1
+            if (cut and not self.longest) or fruitless > LONGEST + (self.longest or 0) * len(
+                shares
+            ):
+                raise EndlessEpisode(
+                    f"An episode of {self.name} has not ended after {LONGEST:,} steps, so its "
+                    "return is not known. Set `eval.longest` to the number of steps to be scored."
+                )
+            stopped = [] if self.env_spec.is_scene else cut
+            ended = {*(~time_step.live).nonzero()[0].tolist(), *(one.env for one in finished)}
+            seen = before.without(tally.waiting) if tally.waiting else before
+            yield Step(seen, choices, time_step, [*ended, *stopped], players.finish(counted))
+            tally.waiting += stopped
 
 
 def play_against(evaluator: Evaluator, opposition: Opposition | None) -> list[Episode]:
@@ -210,18 +214,60 @@ def play_if_ending(evaluator: Evaluator, opposition: Opposition | None) -> list[
         return []
 
 
+class _Tally:
+    """Numbers episodes as they begin, each from the share of its copy. The copies in `waiting` get
+    no more numbers.
+    """
+
+    def __init__(self, shares: list[deque[int]]) -> None:
+        self._shares, self._teams = shares, dict[Hashable, int]()
+        self.under_way: dict[int, dict[str, Any]] = {}  # by place, fields for its Episode
+        self.waiting: list[int] = []
+
+    @property
+    def is_done(self) -> bool:
+        left = (share for copy, share in enumerate(self._shares) if copy not in self.waiting)
+        return not (self.under_way or any(left))
+
+    def begin(self, starts: list[Start]) -> None:
+        for place, checksum, team in starts:
+            if place in self.under_way:  # it had begun before the reset, and was not reported
+                self._give_back(place)
+            if place not in self.waiting and (share := self._shares[place % len(self._shares)]):
+                number = share.popleft()
+                first = team and self._teams.setdefault(team, number)
+                self.under_way[place] = {"number": number, "start": checksum, "team": first}
+
+    def count(self, episodes: list[Episode]) -> list[Episode]:
+        """Those that have a number."""
+        numbered = self.under_way
+        return [one._replace(**numbered.pop(one.env)) for one in episodes if one.env in numbered]
+
+    def forget(self, broken: Sequence[int]) -> None:
+        """The next episodes take the place of those that were lost with these copies."""
+        for place in reversed(list(self.under_way)) if broken else ():
+            if place % len(self._shares) in broken:
+                self._give_back(place)
+
+    def _give_back(self, place: int) -> None:
+        self._shares[place % len(self._shares)].appendleft(self.under_way.pop(place)["number"])
+
+
 class _Players:
     """Chooses in the copies that begin with the episodes of these `numbers`."""
 
-    def __init__(self, evaluator: Evaluator, numbers: list[int]) -> None:
-        self.env_spec, seed = evaluator.env_spec, (evaluator.seed, numbers[0])
+    def __init__(self, evaluator: Evaluator, envs: Envs, numbers: list[int]) -> None:
+        env_spec, seed = evaluator.env_spec, (evaluator.seed, numbers[0])
         sides = [evaluator.player, *filter(None, [evaluator.opponent])]
         noise = Noise(SeedSequence(seed).generate_state(1).item())
         self.runners = [
-            SideRunner(side, self.env_spec, len(numbers), noise, (*seed, seat))
+            SideRunner(side, env_spec, len(numbers), noise, (*seed, seat))
             for seat, side in enumerate(sides)
         ]
-        self.seats = evaluator.opponent and Seats(self.env_spec, evaluator.teams, np.array(numbers))
+        self.env_spec = env_spec
+        self.seats = evaluator.opponent and Seats(
+            envs, env_spec, evaluator.teams, np.array(numbers)
+        )
         networks = [one.policy for side in self.runners for one in side.networks.values()]
         self.acting = Acting(acting_threads(networks))
 
@@ -230,23 +276,18 @@ class _Players:
         choices, actions = {}, {}
         with self.acting:
             for group in self.env_spec.groups:
-                group_step = time_step.groups[group]
-                ours = self.seats.ours[group].ravel() if self.seats else np.array(True)
-                choices[group] = taken = self.runners[0].choose(group, group_step, ours)
+                step = time_step.groups[group]
+                ours = self.seats.players(group, step) == OURS if self.seats else np.array(True)
+                choices[group] = actions[group] = self.runners[0].choose(group, step, ours)
                 if self.seats:
-                    theirs = self.runners[1].choose(group, group_step, ~ours)
-                    taken = self.seats.merged(group, taken, theirs)
-                actions[group] = taken
+                    actions[group] = self.runners[1].take_over(group, step, ~ours, choices[group])
         return choices, actions
 
-    def finish(self, episode: Episode) -> Episode:
-        if self.seats:
-            episode = self.seats.with_result(episode)
+    def finish(self, episodes: list[Episode]) -> list[Episode]:
+        """With their results. In each copy's next game, we play the next team."""
+        if not self.seats or self.env_spec.is_scene:
+            return episodes
+        episodes = list(map(self.seats.with_result, episodes))
+        for episode in episodes:
             self.seats.move_on(episode.env)
-        return episode
-
-
-def _checksum(time_step: TimeStep, env: int) -> int:
-    parts = [part for group_step in time_step.groups.values() for part in group_step.obs.values()]
-    rows = [part.reshape(time_step.lanes, len(time_step.live), -1)[0, env] for part in parts]
-    return zlib.crc32(b"".join(row.tobytes() for row in rows))
+        return episodes

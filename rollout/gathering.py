@@ -114,7 +114,7 @@ class Gatherer:
         if after.broken:
             before = before.without(after.broken)
         ended = self.tracker.add(before.live, after)
-        ours = opponents.only_ours(before) if opponents else before
+        ours = opponents.seats.only_ours(before) if opponents else before
         self.rows.write(ours, choices, self._for_rows(after, ended))
         self.time_step = after.restarted or after
 
@@ -126,7 +126,7 @@ class Gatherer:
     def _for_rows(self, time_step: TimeStep, ended: Sequence[Episode] = ()) -> TimeStep:
         """A team's critic and reward take in every agent of the rows, so opponents are left out."""
         if self.opponents and self._is_team:
-            return self.opponents.our_team(time_step, ended)
+            return self.opponents.seats.our_team(time_step, ended)
         return time_step
 
     def _finished(self, ended: list[Episode]) -> list[Episode]:

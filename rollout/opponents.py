@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from statistics import fmean
 
 import numpy as np
 
@@ -11,10 +10,11 @@ from policies.config import Exploration, Game, OpponentWeights
 from policies.model import acting_tensors, unpack
 from policies.policy import Policy
 from policies.spec import EnvSpec
-from rollout.envs.base import GroupStep, TimeStep
-from rollout.episodes import Episode
+from rollout.envs.base import Envs, GroupStep, TimeStep
+from rollout.episodes import Episode, EpisodeTracker
 from rollout.inference import Exploring, PolicyRunner
 from rollout.scripts import Script, ScriptRunner
+from rollout.seats import Seats, Teams
 
 
 @dataclass(frozen=True)
@@ -33,8 +33,6 @@ class Trained:
 
 
 Side = Trained | Script
-# Each team's agents, as their places among the EnvSpec's.
-Teams = tuple[tuple[int, ...], ...]
 POOL = -1
 
 
@@ -57,6 +55,12 @@ class SideRunner:
             return self.networks[group].choose(step)
         return self._scripts[group].choose(step, columns)
 
+    def take_over(self, group: str, step: GroupStep, columns: np.ndarray, other: Choice) -> Choice:
+        """Its own choices in these `columns`, and the `other` ones in the rest."""
+        own, rows = self.choose(group, step, columns), columns[:, None]
+        continuous = np.where(rows, own.continuous, other.continuous)
+        return Choice(continuous, np.where(rows, own.discrete, other.discrete))
+
 
 @dataclass(frozen=True)
 class Opposition:
@@ -72,68 +76,25 @@ class Opposition:
     side_steps: int | None = None
 
 
-class Seats:
-    """Our policy plays one team in each environment: at first the one that `games` numbers."""
-
-    def __init__(self, env_spec: EnvSpec, teams: Teams, games: np.ndarray) -> None:
-        self.teams, self.seats = teams, games % len(teams)
-        team_of = {env_spec.agents[place]: at for at, team in enumerate(teams) for place in team}
-        self._teams_of = {
-            group: np.array([team_of[agent] for agent in spec.agents])
-            for group, spec in env_spec.groups.items()
-        }
-        self.ours = {group: self.seats[:, None] == of for group, of in self._teams_of.items()}
-
-    def move_on(self, env: int) -> None:
-        """In that environment's next game, we play the next team."""
-        self.seats[env] = seat = (self.seats[env] + 1) % len(self.teams)
-        for group, teams in self._teams_of.items():
-            self.ours[group][env] = teams == seat
-
-    def merged(self, group: str, ours: Choice, theirs: Choice) -> Choice:
-        return choice_where(self.ours[group].ravel(), ours, theirs)
-
-    def only_ours(self, time_step: TimeStep) -> TimeStep:
-        """Nothing is learned from the opponent's rows."""
-        groups = {g: step.only(self.ours[g].ravel()) for g, step in time_step.groups.items()}
-        return time_step._replace(groups=groups)
-
-    def our_team(self, time_step: TimeStep, ended: Sequence[Episode] = ()) -> TimeStep:
-        """As if nobody else were there, for an algorithm that values all its agents together.
-
-        Where a game has `ended` in this step and the next has begun, we are in the next seat.
-        """
-        moves = np.isin(np.arange(len(self.seats)), [one.env for one in ended]) & time_step.live
-        seats = (self.seats + moves) % len(self.teams)
-        groups = {
-            group: _without_others(step, (seats[:, None] == self._teams_of[group]).ravel())
-            for group, step in time_step.groups.items()
-        }
-        restarted = time_step.restarted and self.our_team(time_step.restarted, ended)
-        return time_step._replace(groups=groups, restarted=restarted)
-
-    def with_result(self, episode: Episode) -> Episode:
-        """With our team's mean return alone, and the result: the highest such return wins."""
-        others = [fmean(episode.returns[place] for place in team) for team in self.teams]
-        ours = others.pop(self.seats[episode.env])
-        return episode._replace(returns=(ours,), result=float(np.sign(ours - max(others)) + 1) / 2)
-
-
-class Opponents(Seats):
+class Opponents:
     """In training. Each game draws one opponent for all the other seats.
 
-    A past policy is kept for as many games as there are environments, however long they take.
+    `slots` number our environments among those of all workers. Where they are one game, as in a
+    Unity scene, it lasts for as many of our episodes. A past policy is kept for as many games as
+    there are environments, however long they take.
     """
 
     def __init__(
         self,
+        envs: Envs,
         env_spec: EnvSpec,
+        tracker: EpisodeTracker,
         opposition: Opposition,
         make_policies: Callable[[], Mapping[str, Policy]],
         slots: np.ndarray,
         seed: int,
     ) -> None:
-        super().__init__(env_spec, opposition.teams, slots)
+        self._tracker, self._copies, self._side_steps = tracker, len(slots), opposition.side_steps
         sides, self._count = dict(enumerate(opposition.fixed)), len(opposition.fixed)
         if opposition.self_play:
             past = make_policies()
@@ -144,10 +105,13 @@ class Opponents(Seats):
             number: SideRunner(side, env_spec, len(slots), noise, (seed, number))
             for number, side in sides.items()
         }
-        self.playing = np.array([self._draw() for _ in slots])
+        self._episodes_per_game = len(slots) if env_spec.is_scene else 1
+        self.seats = Seats(envs, env_spec, opposition.teams, slots // self._episodes_per_game)
+        self.seats.opponents[:] = [self._draw() for _ in self.seats.opponents]
+        self._follow_steps(0)
         self.past: OpponentWeights | None = None
-        self.owed = 0
-        self.mixed: set[int] = set()  # environments whose game began against the one before
+        self._owed = self._played = 0
+        self._mixed: set[int] = set()  # the places whose episode began against the one before
         self._games: list[Game] = []
 
     def _draw(self) -> int:
@@ -156,14 +120,19 @@ class Opponents(Seats):
             return POOL
         return int(self.rng.integers(self._count))
 
+    def _follow_steps(self, steps: int) -> None:
+        if self._side_steps:
+            self.seats.seats[:] = steps // self._side_steps % len(self.seats.teams)
+
     def offer(self, opponent: OpponentWeights) -> None:
-        if self.owed <= 0:
+        if self._owed <= 0:
             unpack(opponent.vector, self.tensors)
-            self.past, self.owed = opponent, len(self.seats)
-            self.mixed = set(range(len(self.seats)))
+            self.past, self._owed = opponent, self._copies
+            self._mixed = set(self._tracker.places())
 
     def explore(self, exploring: Exploring) -> None:
         """A past policy explores as ours does."""
+        self._follow_steps(exploring.steps)
         for runner in self.runners[POOL].networks.values() if POOL in self.runners else ():
             runner.explore(exploring._replace(with_log_prob=False, for_update=False))
 
@@ -173,42 +142,33 @@ class Opponents(Seats):
         """The actions to take: our `choices` in our seats, and the opponents' in the others."""
         actions = dict(choices)
         for group, step in time_step.groups.items():
+            players = self.seats.players(group, step)
             for number, runner in self.runners.items():
-                columns = self._columns_of(number, group, step)
-                theirs = runner.choose(group, step, columns)
-                actions[group] = choice_where(columns, theirs, actions[group])
+                actions[group] = runner.take_over(group, step, players == number, actions[group])
         return actions
 
-    def _columns_of(self, opponent: int, group: str, step: GroupStep) -> np.ndarray:
-        return ((self.playing == opponent)[:, None] & ~self.ours[group]).ravel()
-
     def finish(self, episode: Episode) -> Episode:
-        """Returns it with its result, and gives that environment its next seat and opponent."""
-        episode, env = self.with_result(episode), episode.env
-        is_whole = not episode.crashed and env not in self.mixed
-        if self.past and self.playing[env] == POOL and is_whole:
-            self._games.append(Game(self.past.rating, episode.result or 0.0, self.past.number))
-            self.owed -= 1
-        self.mixed.discard(env)
-        self.playing[env] = self._draw()
-        self.move_on(env)
+        """Returns it with its result. If it ends a game, the next has another seat and opponent."""
+        episode, game = self.seats.with_result(episode), episode.env % len(self.seats.opponents)
+        opponent, result = self.seats.opponents[game], episode.result
+        is_whole = not episode.crashed and episode.env not in self._mixed
+        if self.past and opponent == POOL and is_whole and result is not None:
+            self._games.append(Game(self.past.rating, result, self.past.number))
+            self._owed -= 1
+        self._mixed.discard(episode.env)
+        self._played += 1
+        if self._played % self._episodes_per_game == 0:
+            self._next_game(game)
         return episode
+
+    def _next_game(self, game: int) -> None:
+        if not self._side_steps:
+            self.seats.move_on(game)
+        before, self.seats.opponents[game] = self.seats.opponents[game], self._draw()
+        if self._episodes_per_game > 1 and self.seats.opponents[game] != before:
+            self._mixed = set(self._tracker.places())
 
     def games(self) -> tuple[Game, ...]:
         """The whole games against past policies since the last call."""
         games, self._games = tuple(self._games), []
         return games
-
-
-def _without_others(step: GroupStep, ours: np.ndarray) -> GroupStep:
-    """Zeros stand for an agent that is not there."""
-    obs = {name: part.copy() for name, part in step.obs.items()}
-    for part in obs.values():
-        part[~ours] = 0
-    reward = np.where(ours, step.reward, 0)
-    return step.only(ours)._replace(obs=obs, first=step.first & ours, reward=reward)
-
-
-def choice_where(rows: np.ndarray, one: Choice, other: Choice) -> Choice:
-    continuous = np.where(rows[:, None], one.continuous, other.continuous)
-    return Choice(continuous, np.where(rows[:, None], one.discrete, other.discrete))

@@ -22,7 +22,6 @@ from rollout.envs.adapters import adapt, episode_tracker
 from rollout.envs.base import Envs, MakeEnv
 from rollout.envs.batched import BatchedEnvs
 from rollout.envs.pool import Call, Pool, Slot
-from rollout.envs.unity.adapter import SceneEnvs
 from rollout.episodes import Episode, RolloutStats
 from rollout.evaluate import MOST_COPIES, play_against
 from rollout.evaluation_worker import EvaluationWorker
@@ -33,7 +32,6 @@ from rollout.opponents import Opponents, Opposition
 from rollout.process_state import ProcessState
 from rollout.rows import Rows
 from rollout.sampling_trial import EPISODES_PER_COPY, MOST_EPISODES, Trial, sampling_wins
-from rollout.scene_opponents import SceneOpponents
 
 PLAYS_IN_TRAINING = "Evaluation plays in the training environment, whose episode is then cut short."
 CLOSES_TRAINING = "Evaluation cannot open a copy beside training's, so those are closed for it."
@@ -89,24 +87,18 @@ class Worker(EvaluationWorker):
         is_team, with_state = model_config.team != "none", model_config.reads_state
         return adapt(self.pool, self.env_spec, with_state=with_state, info=info, is_team=is_team)
 
-    def _opponents(self, copies: int, seed: int) -> Opponents | None:
-        if self.opposition is None:
-            return None
-        slots = self.config.index * copies + np.arange(copies)
-        if isinstance(self.envs, SceneEnvs):
-            return SceneOpponents(self.envs, self.opposition, self.make_policies, slots, seed)
-        return Opponents(self.env_spec, self.opposition, self.make_policies, slots, seed)
-
     def _gatherer(self, seed: int, seeds: list[int], opponents_seed: int) -> Gatherer:
         env_spec, config, envs = self.env_spec, self.config, self.envs
-        with ProcessState(ours=True):
-            opponents = self._opponents(len(seeds), opponents_seed)
+        tracker, policies = episode_tracker(envs, env_spec, len(seeds)), self.policies
+        slots = config.index * len(seeds) + np.arange(len(seeds))
+        opponents = None
+        if opposition := self.opposition:
+            with ProcessState(ours=True):
+                opponents = Opponents(
+                    envs, env_spec, tracker, opposition, self.make_policies, slots, opponents_seed
+                )
         with self.process, self.watchdog.watching():
             time_step = envs.reset(seeds)
-        tracker, policies = (
-            episode_tracker(envs, env_spec, len(seeds), bool(opponents)),
-            self.policies,
-        )
         with ProcessState(ours=True):
             if device := acting_device(config.device, envs):
                 self.on_device = DevicePolicies(

@@ -22,7 +22,8 @@ from rollick.system import paths
 from rollout.scripts import RANDOM, Script
 
 if TYPE_CHECKING:
-    from rollout.opponents import Opposition, Side, Teams
+    from rollout.opponents import Opposition, Side
+    from rollout.seats import Teams
 
 Player = str | os.PathLike[str] | Callable[..., Any]
 
@@ -127,7 +128,7 @@ def find_players(
     ]
     stored = {key: list(map(_reference, many)) for key, many in given.items()}
     teams = teams_of(env_spec, settings.teams)
-    side_steps = settings.self_play_side_steps if settings.self_play else None
+    side_steps = settings.self_play_side_steps if settings.self_play and env_spec.sides else None
     return Players(teams, settings.self_play, found[0], found[1], stored, side_steps)
 
 

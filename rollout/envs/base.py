@@ -20,6 +20,8 @@ MakeEnv = Callable[[], Any]
 Actions = Mapping[str, tuple[Any, ...]]
 # All that counts as an environment's failure, `sys.exit()` included.
 FAILURES = (Exception, SystemExit)
+# The player of the agents that we learn from. Opponents have their own numbers.
+OURS = -2
 _UNKNOWN_TO_RESET = re.compile(r"\breset\(\) got an unexpected keyword argument '(seed|options)'")
 
 

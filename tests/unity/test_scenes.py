@@ -186,6 +186,15 @@ def test_evaluation_takes_the_first_episodes_to_begin_and_can_cut_them(game):
     assert (cut["returns"], cut["lengths"]) == ([2, 4, 6], [2, 2, 2])
 
 
+def test_episodes_that_are_lost_with_a_build_are_played_again(game):
+    settings = game.settings("clocks", "--fault", "crash", "--fault-at", 13)
+    with parts("ppo", game, "clocks", settings) as (worker, learner):
+        played = worker.evaluate(learner.weights(), 9, seed=0, longest=None)
+    assert [one.number for one in played] == list(range(9))
+    assert {(one.length, one.score) for one in played} <= {(3, 3), (2, 4), (4, 12)}
+    assert len(game.reported("pid")) > 2
+
+
 def test_a_scripts_play_is_recorded_and_cloned(game, tmp_path):
     def expert(obs, mask):
         return {"discrete": [obs["obs_0"].argmax()]}

@@ -12,11 +12,11 @@ from policies.parts import BadValue, Part, all_true
 from policies.roles import Roles
 from policies.spec import EnvSpec, Spec
 from rollout.arrays import widened
-from rollout.envs.base import FAILURES, Actions, GroupStep, TimeStep, blamed
+from rollout.envs.base import FAILURES, OURS, Actions, GroupStep, TimeStep, blamed
 from rollout.envs.pool import Pool
 from rollout.envs.returned import finite_rewards
 from rollout.envs.unity import behaviours
-from rollout.envs.unity.roster import OURS, Agent, Roster
+from rollout.envs.unity.roster import Agent, Roster
 from rollout.envs.unity.scene import Message, UnityScene
 
 # Agents, each with its AgentInfo and the reward to learn from.
@@ -34,8 +34,8 @@ class SceneEnvs:
     A step has those that ask again and those that end. The episodes that begin in the same message
     are its `restarted`. A team's copy is `paused` unless one of its members is heard of.
 
-    `seat(side)` says who plays an episode that begins on one of Unity's teams. After each step,
-    `acted` counts the decisions that were ours, `born` the agents that have begun, `ended`
+    In a game, `player_of(side)` says who plays an episode that begins on one of Unity's teams.
+    After each step, `acted` counts our decisions, `born` has the agents that have begun, `ended`
     those that have ended with their last reward, and `statistics` what the scene has reported.
     """
 
@@ -43,7 +43,7 @@ class SceneEnvs:
         if info:
             raise UsageError(f"Unity's agents have no `info`, and so no {info[0].path[0]!r}.")
         self.pool, self.env_spec, self._is_team = pool, env_spec, is_team
-        self.seat: Callable[[int], int] = lambda side: OURS
+        self.player_of: Callable[[int], int] | None = None
         self.roster = Roster(env_spec, 0, is_team)
         self.acted = 0
         self.born: list[Agent] = []
@@ -151,7 +151,8 @@ class SceneEnvs:
     def _welcome(self, brain: str, info: Any) -> Agent:
         roster, (group, side) = self.roster, self._brains[brain]
         key = (side, info.group_id) if info.group_id else None
-        team = (key and roster.teams.get(key)) or roster.begin_team(key, self.seat(side))
+        player = self.player_of(side) if self.player_of else OURS
+        team = (key and roster.teams.get(key)) or roster.begin_team(key, player)
         self.born.append(agent := roster.begin((brain, info.id), group, team))
         return agent
 

@@ -1,23 +1,45 @@
 """Counts a scene's steps and episodes as ML-Agents does: by decision, and by agent."""
 
+import zlib
+from operator import attrgetter
+
 import numpy as np
 
-from rollout.envs.base import TimeStep
+from rollout.envs.base import OURS, TimeStep
 from rollout.envs.unity.adapter import SceneEnvs
-from rollout.envs.unity.roster import OURS, Agent
-from rollout.episodes import Episode, EpisodeTracker, Statistic, UnderWay
+from rollout.envs.unity.roster import Agent
+from rollout.episodes import Episode, EpisodeTracker, Start, Statistic, UnderWay
 
 
 class SceneEpisodes(EpisodeTracker):
-    """`steps` are the decisions of all agents that we play.
+    """An episode's place is its agent's column, and the roster adds up its rewards. `steps` are the
+    decisions of all agents that we play.
 
     An episode counts when it ends, as some agents' never do. One that a crash ends is not counted.
-    If it `is_game`, an episode that ends its team's has a result: the sign of its last reward.
+    In a game, an episode that ends its team's has a result: the sign of its last reward.
     """
 
-    def __init__(self, envs: SceneEnvs, is_game: bool = False) -> None:
+    def __init__(self, envs: SceneEnvs) -> None:
         super().__init__(envs.env_spec, 0)
-        self._envs, self._is_game = envs, is_game
+        self._envs = envs
+
+    def places(self, shortest: int = 0) -> list[int]:
+        roster = self._envs.roster
+        return [roster.place_of(one) for one in roster.agents.values() if one.answered >= shortest]
+
+    def starts(self, time_step: TimeStep) -> list[Start]:
+        found = []
+        for agent in sorted(self._envs.born, key=attrgetter("number")):
+            if agent.team.player == OURS:
+                seen = time_step.groups[agent.group].obs.values()
+                checksum = zlib.crc32(b"".join(part[agent.column].tobytes() for part in seen))
+                found.append(Start(self._envs.roster.place_of(agent), checksum, agent.team))
+        return found
+
+    def close(self, env: int, info: dict[str, float] | None = None) -> Episode:
+        roster = self._envs.roster
+        (agent,) = (one for one in roster.agents.values() if roster.place_of(one) == env)
+        return roster.episode_of(agent)
 
     def under_way(self, worker: int, seed: tuple[int, ...]) -> UnderWay:
         return UnderWay(worker, seed)
@@ -39,8 +61,8 @@ class SceneEpisodes(EpisodeTracker):
         return [self._closed(*ended) for ended in ours]
 
     def _closed(self, agent: Agent, last_reward: float) -> Episode:
-        ends_team = not agent.team.members
-        result = float(np.sign(last_reward) + 1) / 2 if self._is_game and ends_team else None
+        ends_game = self._envs.player_of and not agent.team.members
+        result = float(np.sign(last_reward) + 1) / 2 if ends_game else None
         return self._envs.roster.episode_of(agent)._replace(began=self._now, result=result)
 
     def _note_statistics(self) -> None:

@@ -9,8 +9,6 @@ from policies.errors import RunError
 from policies.spec import EnvSpec
 from rollout.episodes import Episode
 
-# The player of the agents that we learn from. Opponents have their own numbers.
-OURS = -2
 # A team's networks cannot grow. So it has this many columns for each member that was seen at once.
 TEAM_ROOM = 2
 
@@ -130,12 +128,13 @@ class Roster:
             if self._by_team and not agent.team.members:
                 self._copies[agent.team.copy] = None
 
+    def place_of(self, agent: Agent) -> int:
+        return place_of(self.widths, agent.group, agent.column)
+
     def episode_of(self, agent: Agent) -> Episode:
-        """Its `env` is its `place_of`."""
         info = {"group_return": agent.group_earned} if agent.team.key else None
-        place = place_of(self.widths, agent.group, agent.column)
         group = agent.group if len(self.widths) > 1 else None
-        returns, shared = (agent.earned,), agent.group_earned
+        place, returns, shared = self.place_of(agent), (agent.earned,), agent.group_earned
         return Episode(place, agent.answered, returns, info, group=group, shared=shared)
 
 
