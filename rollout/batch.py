@@ -84,6 +84,7 @@ class Demos(NamedTuple):
     """One group's demonstrations, one episode after another, as `[R, ...]` rows like a Batch's.
 
     A live row is `followed` if it terminated, or the next row's observation and mask are known.
+    `propensity` is the probability with which each action was chosen, if that is known of all.
     """
 
     obs: dict[str, Array]
@@ -95,6 +96,7 @@ class Demos(NamedTuple):
     reward: Array
     terminated: Array
     followed: Array
+    propensity: Array | None = None
 
 
 def map_arrays(function: Callable[..., Any], tree: Tree, *others: Any) -> Tree:

@@ -26,6 +26,7 @@ def _columns(name: str, text: str, metavar: str = "COLUMNS", required: bool = Fa
 @_columns("terminated", "True where an episode really ended. Others count as cut.", "COLUMN")
 @_columns("time", "What to sort an episode's rows by.", "COLUMN")
 @_columns("mask", "For each choice, whether it was legal. They are named like legal_CHOICE.")
+@_columns("propensity", "The probability with which the logged action was chosen.", "COLUMN")
 @_columns("categories", "Those whose numbers are only labels.")
 @_columns("continuous", "Actions that are amounts, although they are whole numbers.")
 @click.option("--decimal-comma", is_flag=True, help="Read 0,5 as a half, as with semicolons.")

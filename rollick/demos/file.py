@@ -32,7 +32,8 @@ class Track(NamedTuple):
     and `terminated` has an entry for each.
 
     Without `has_final`, the last row of `obs` only repeats the one before. It is None where that
-    is not known. `final_mask` is the mask that came with the final observation.
+    is not known. `final_mask` is the mask that came with the final observation. `propensity` is the
+    probability with which each action was chosen, as float64.
     """
 
     agent: Any
@@ -45,6 +46,7 @@ class Track(NamedTuple):
     lengths: np.ndarray | None = None
     has_final: bool | None = None
     final_mask: np.ndarray | None = None
+    propensity: np.ndarray | None = None
 
 
 class Appender:
@@ -132,6 +134,11 @@ def _appended(path: Path, file: BinaryIO) -> list[Any]:
     return episodes
 
 
+def is_probability(propensity: np.ndarray) -> np.ndarray:
+    """Of something that happened, and so not 0."""
+    return (propensity > 0) & (propensity <= 1)
+
+
 def _fits(spec: Spec, track: Track) -> bool:
     length, rows = len(track.reward), len(track.reward) + np.size(track.terminated)
     if (lengths := track.lengths) is not None and (
@@ -147,12 +154,15 @@ def _fits(spec: Spec, track: Track) -> bool:
         expected.append((track.mask, (length, sum(spec.branches)), "bool"))
     if track.final_mask is not None:
         expected.append((track.final_mask, (sum(spec.branches),), "bool"))
+    if track.propensity is not None:
+        expected.append((track.propensity, (length,), "float64"))
     counted = [(track.obs[part.name], part.sizes) for part in spec.parts if part.sizes]
     counted.append((track.discrete, spec.branches))
     return (
         length > 0
         and track.reward.shape == (length,)  # they are NaN if none were given
         and isinstance(track.has_final, bool | None)
+        and (track.propensity is None or is_probability(track.propensity).all())
         and all(a.shape == s and a.dtype == t and np.isfinite(a).all() for a, s, t in expected)
         and all(((array >= 0) & (array < sizes)).all() for array, sizes in counted)
     )

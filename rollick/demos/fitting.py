@@ -75,10 +75,12 @@ def load(
         episodes = [
             _as_rows(reference, track, theirs.spec_of(track.agent), spec) for track in of_group
         ]
+        if any(one.propensity is None for one in episodes):
+            episodes = [one._replace(propensity=None) for one in episodes]
         demos[group] = map_arrays(_joined, *episodes)
         _refuse_absent_picks(reference, demos[group], spec)
         if needs_values:
-            _refuse_valueless(reference, demos[group])
+            refuse_valueless(reference, demos[group])
     return demos
 
 
@@ -109,7 +111,7 @@ def _refuse_absent_picks(reference: str, demos: Demos, spec: Spec) -> None:
         )
 
 
-def _refuse_valueless(reference: str, demos: Demos) -> None:
+def refuse_valueless(reference: str, demos: Demos) -> None:
     if not np.isfinite(demos.reward).all():
         raise UsageError(
             f"{reference} has episodes without finite rewards. Write them with their `rewards`, "
@@ -185,7 +187,8 @@ def _as_rows(reference: str, track: Track, theirs: Spec, spec: Spec) -> Demos:
     if spec.has_identity:
         obs[AGENT_PART] = np.full((len(live), 1), spec.agents.index(track.agent))
     steps = by_row(track.continuous), by_row(track.discrete), by_row(track.reward)
-    return Demos(obs, mask, np.roll(~live, 1), live, *steps, terminated, followed)
+    propensity = None if track.propensity is None else by_row(track.propensity, 1)
+    return Demos(obs, mask, np.roll(~live, 1), live, *steps, terminated, followed, propensity)
 
 
 def _read_anew(reference: str, stored: np.ndarray, was: Part, part: Part) -> np.ndarray:

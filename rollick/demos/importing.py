@@ -20,7 +20,7 @@ from rollick.demos.table_file import Piece, TableFile, matches
 from rollick.demos.table_spaces import spaces_of
 from rollick.store import places
 
-SINGLE = "reward", "episode", "terminated", "time"
+SINGLE = "reward", "episode", "terminated", "time", "propensity"
 MOST_COMBINATIONS = 1000
 
 
@@ -48,12 +48,14 @@ def _refuse_misuse(names: dict[str, list[str]]) -> None:
         if len(names[option]) > 1:
             raise UsageError(f"--{option} takes one column, and has {listed(names[option])}.")
     for name in names["observation"]:
-        for option in ("action", "reward", "terminated"):
+        for option in ("action", "reward", "terminated", "propensity"):
             if name in names[option]:
                 raise UsageError(
                     f"`{name}` is in both --observation and --{option}, but the policy cannot see "
                     "it before it acts. Take it out of --observation."
                 )
+    if taken := set(names["propensity"]) & {*names["action"], *names["reward"]}:
+        raise UsageError(f"--propensity names `{min(taken)}`, which is an action or the reward.")
     for option, within in ("continuous", ["action"]), ("categories", ["observation", "action"]):
         if stray := set(names[option]).difference(*(names[one] for one in within)):
             raise UsageError(f"--{option} names `{min(stray)}`, which is no {' or '.join(within)}.")
@@ -88,7 +90,7 @@ class _Steps:
         for name in names["continuous"]:
             self.values[name].kind, self.values[name].is_forced = "number", True
         flags: dict[str, list[Any]] = {name: [] for name in names["mask"] + names["terminated"]}
-        ids, times, rows = [], [], []
+        ids, times, propensities, rows = [], [], [], []
         for pieces in source.pieces(list(dict.fromkeys(n for one in names.values() for n in one))):
             for name, values in self.values.items():
                 values.add(pieces[name])
@@ -96,6 +98,7 @@ class _Steps:
                 chunks.append(pieces[name].flags())
             ids += [_ids(pieces[name]) for name in names["episode"]]
             times += [_times(pieces[name]) for name in names["time"]]
+            propensities += [_propensities(pieces[name]) for name in names["propensity"]]
             rows.append(pieces[names["reward"][0]].rows)
         if not rows:
             raise UsageError(f"{source.shown} has no row below its header.")
@@ -105,6 +108,7 @@ class _Steps:
         time = np.concatenate(times) if times else None
         self.order = np.lexsort([episodes] if time is None else [time, episodes])
         self.lengths = np.bincount(episodes)
+        self.propensity = np.concatenate(propensities)[self.order] if propensities else None
         if time is not None:
             self._refuse_repeated_times(episodes[self.order], time[self.order])
         elif not any(self.flags[name].any() for name in names["terminated"]):
@@ -170,6 +174,11 @@ class _Steps:
         with_finals = np.insert(self.order, ends + 1, self.order[ends])  # the last row again
         observation, *seen = self._stacked(names["observation"], with_finals, np.float64, np.int32)
         action, amounts, chosen = self._stacked(names["action"], self.order, np.float64, np.int64)
+        if self.propensity is not None and amounts.size:
+            raise UsageError(
+                f"`{next(one.name for one in action if not one.values)}` is a continuous action, "
+                "and has no probability. Leave out --propensity, or name it in --categories."
+            )
         masks, mask = names["mask"], None
         if masks:
             action, chosen, masks = _with_mask(action, chosen, masks)
@@ -189,7 +198,7 @@ class _Steps:
         reward = self.values[names["reward"][0]].take("")[1][self.order].astype(np.float32)
         terminated = self._terminated(ends, all_terminate)
         arrays = obs, mask, continuous.astype(np.float32), chosen, reward, terminated
-        track = file.Track(None, *arrays, self.lengths, has_final=False)
+        track = file.Track(None, *arrays, self.lengths, has_final=False, propensity=self.propensity)
         return dataclasses.replace(spec, table=table), track
 
     def _stacked(
@@ -249,6 +258,15 @@ def _ids(piece: Piece) -> Any:
         is_rounded = matches(text, r"^\d([.,]\d{1,5})?E\+[1-9]\d$")  # as a spreadsheet shows it
     piece.refuse(is_rounded, "That id may have lost its last digits. Export the ids as text.")
     return compute.utf8_normalize(text, "NFD")
+
+
+def _propensities(piece: Piece) -> np.ndarray:
+    numbers = piece.numbers()
+    piece.refuse(
+        ~file.is_probability(numbers),
+        "Give the taken action's probability: above 0 and at most 1, as 0.25 for 25%.",
+    )
+    return numbers
 
 
 def _times(piece: Piece) -> np.ndarray:
@@ -341,6 +359,8 @@ def _described(
             )
     if table.mask:
         lines.append(f"Mask: {listed(table.mask)}.")
+    if (propensity := track.propensity) is not None:
+        lines.append(f"Propensities: from {propensity.min():.3g} to {propensity.max():.3g}.")
     lines.append(
         f"Returns: mean {returns.mean():.5g}, from {returns.min():.5g} to {returns.max():.5g}."
     )

@@ -24,8 +24,8 @@ def checkpoint(data: Data, version: int) -> Data:
 def episodes(first_record: Data, version: int, read_appended: Callable[[], list[Any]]) -> list[Any]:
     """Of a demonstrations file. Version 1 has them in its only record, and version 2 appends them.
 
-    Version 3 adds what is known of a cut episode's end, a table's combinations of choices, and
-    parts of float64. Their readers take these as optional.
+    Version 3 adds what is known of a cut episode's end, a table's combinations of choices,
+    propensities, and parts of float64. Their readers take these as optional.
     """
     return list(first_record["episodes"]) if version == 1 else read_appended()
 

@@ -27,7 +27,7 @@ day,shop,stock,season,order,price,profit,closed,can_wait,can_buy,can_sell
 """
 COLUMNS = {"observation": "stock,season", "action": "order,price", "reward": "profit"}
 COLUMNS |= {"episode": "shop", "terminated": "closed", "time": "day", "mask": "can_*"}
-COLUMNS |= {"categories": None, "continuous": None}
+COLUMNS |= {"categories": None, "continuous": None, "propensity": None}
 
 
 def imported(folder, text, name="table.csv", **options):
@@ -43,6 +43,39 @@ def imported(folder, text, name="table.csv", **options):
 def rows_in(folder):
     env_spec = file.read(folder / "data")[0]
     return env_spec.table, fitting.load(str(folder / "data"), env_spec)["group_0"]
+
+
+WITH_CHANCES = """\
+day,shop,stock,order,price,profit,chance
+2,a,1,sell,2.5,3,0.25
+1,b,7,sell,3,0,1
+1,a,0,buy,1.25,-1,1e-9
+"""
+BY_CHANCE = {"observation": "stock", "action": "order", "propensity": "chance"}
+BY_CHANCE |= {"mask": None, "terminated": None, "ends": "terminated"}
+
+
+def test_propensities_stay_with_their_steps(tmp_path):
+    assert "Propensities: from 1e-09 to 1." in imported(tmp_path, WITH_CHANCES, **BY_CHANCE)
+    _, rows = rows_in(tmp_path)
+    assert rows.propensity[rows.live].tolist() == [1e-9, 0.25, 1]
+    assert rows.reward[rows.live].tolist() == [-1, 3, 0]
+
+
+@pytest.mark.parametrize(
+    ("chance", "options", "message"),
+    [
+        ("25", {}, "[Rr]ow 2.*chance.*as 0.25 for 25%"),
+        ("0", {}, "[Rr]ow 2.*chance.*above 0"),
+        ("", {}, "[Rr]ow 2.*chance.*is empty"),
+        ("0.25", {"action": "order,price"}, "`price` is a continuous action"),
+        ("0.25", {"observation": "stock,chance"}, "cannot see it before it acts"),
+        ("0.25", {"propensity": "profit"}, "an action or the reward"),
+    ],
+)
+def test_what_is_no_propensity_is_refused(chance, options, message, tmp_path):
+    with pytest.raises(rollick.UsageError, match=message):
+        imported(tmp_path, WITH_CHANCES.replace("0.25", chance), **BY_CHANCE | options)
 
 
 def test_rows_become_sorted_episodes(tmp_path):
