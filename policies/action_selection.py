@@ -115,9 +115,7 @@ def sample(
     """
     if (action := policy.sample(output)) is None:
         if policy.has_q_values or temperature != 1:
-            scale = (policy.reward_scale.unit if policy.has_q_values else 1) / temperature
-            logits = torch.where(output.scores == ILLEGAL, ILLEGAL, output.scores * scale)
-            output = output._replace(scores=logits)
+            output = output._replace(scores=logits(policy, output, temperature))
         continuous = output.mean
         if policy.continuous:
             continuous = continuous + output.log_std.exp() * noise("normal", continuous)
@@ -127,6 +125,12 @@ def sample(
     if with_log_prob and policy.has_log_prob:
         return Choice(*action, policy.log_prob(output, *action)[0])
     return Choice(*action)
+
+
+def logits(policy: Policy, output: Output, temperature: float = 1.0) -> Tensor:
+    """Of the softmax that `sample` draws from. `Branches.probability` takes them."""
+    scale = (policy.reward_scale.unit if policy.has_q_values else 1) / temperature
+    return torch.where(output.scores == ILLEGAL, ILLEGAL, output.scores * scale)
 
 
 def noisy(policy: Policy, output: Output, noise: Draw, deviation: float) -> Choice:

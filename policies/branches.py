@@ -108,6 +108,15 @@ class Branches(nn.Module):
         # A mask may leave none of them.
         return torch.where(best.unsqueeze(1) > ILLEGAL / 2, self.combinations[index], apart)
 
+    def probability(self, scores: Tensor, discrete: Tensor) -> Tensor:
+        """With which `argmax` under Gumbel noise gives the whole action `discrete [N, K]`."""
+        apart = self.chosen(self.log_softmax(scores), discrete).sum(1).exp()
+        if self.any_combination:
+            return apart
+        joint = scores[:, self.combinations + self.starts].sum(2)
+        is_that = (self.combinations == discrete.unsqueeze(1)).all(2)
+        return torch.where(joint.amax(1) > ILLEGAL / 2, (joint.softmax(1) * is_that).sum(1), apart)
+
     def one_hot(self, discrete: Tensor) -> Tensor:
         """`discrete [..., K]` as a mask, `[..., M]`, that allows only those choices."""
         places = torch.arange(len(self.owner), device=discrete.device)
