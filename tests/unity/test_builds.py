@@ -8,6 +8,7 @@ import subprocess
 import sys
 from contextlib import contextmanager, suppress
 
+import grpc
 import psutil
 import pytest
 
@@ -17,11 +18,14 @@ from rollick.tools.watch import watch
 from rollout.envs.base import SimulatorLost
 from rollout.envs.unity import side_channels
 from rollout.envs.unity.build import find_executable
+from rollout.envs.unity.messages import UnityMessage
 from rollout.envs.unity.scene import UnityScene
+from rollout.envs.unity.server import METHOD, Server
 from tests.helpers import assert_all_end, cli, metrics, wait_for
 from tests.unity.conftest import is_running
 
 SMALL = {"unroll": 8, "minibatch": 8, "model.hidden": [16], "threads": 1}
+DIRECT = [("grpc.enable_http_proxy", 0)]
 THEIR_CHANNELS = """
 import sys
 from mlagents_envs.side_channel.engine_configuration_channel import EngineConfigurationChannel
@@ -122,6 +126,24 @@ def test_a_build_gets_its_settings_over_loopback_and_is_told_to_quit(game, patie
     assert {"-nographics", "-batchmode"} < set(arguments) and game.reported("seed") == [5]
     assert game.reported("engine") == [[0, 84, 84], [1, 5], [2, 3.0], [3, -1], [4, 60]]
     assert game.reported("quit") == game.reported("pid")
+
+
+def test_the_server_takes_large_steps_and_outlasts_calls_that_are_not_unitys(patient):
+    server, large = Server(0), UnityMessage(header={"message": "x" * 10**7})
+    with grpc.insecure_channel(f"127.0.0.1:{server.port}", DIRECT) as channel:
+        other = channel.unary_unary("/other/Method").future(b"")
+        while not other.done():
+            assert server.receive(0.01) is None
+        assert other.code() == grpc.StatusCode.UNIMPLEMENTED
+        exchange = channel.unary_unary(METHOD.decode(), None, UnityMessage.FromString)
+        first = exchange.future(large.SerializeToString())
+        assert server.receive(60) == large
+        server.answer(UnityMessage())
+        last = exchange.future(b"")
+        assert server.receive(60) == UnityMessage()
+        server.close()
+        assert [one.result().header.status for one in (first, last)] == [200, 400]
+    Server(server.port).close()  # the port is free again
 
 
 def test_a_seed_repeats_a_run_and_another_does_not(game, tmp_path):
