@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,8 @@ from rollout.envs.unity.roster import TEAM_ROOM
 
 EDITOR = "unity:editor"
 LONGEST_UNROLL = 65_536
+# Whoever gives one of these settings of ours wants a worker and a learner apart.
+FOR_ACTORS = {"address", "eval.parallel", "learners", "max_workers", "overlap", "worker_resources"}
 # What `checkpoint_settings` cannot do here, and what does.
 INSTEAD = {
     "resume": "Pass --resume",
@@ -164,13 +167,23 @@ class Translation:
         }
         values = {
             "env_args": {name: value for name, value in arguments.items() if value is not None},
-            "workers": environment.num_envs if environment.num_envs > 1 else None,
+            "workers": self._workers(),
             "seed": None if environment.seed < 0 else environment.seed,
             "device": file.torch_settings.device,
         }
         for key, run in ("out", saving.run_id), ("start_from", saving.initialize_from):
             values[key] = run and str(Path(saving.results_dir, run))
         return {key: value for key, value in values.items() if value is not None}
+
+    def _workers(self) -> int | None:
+        """One build and the learner take turns unless they overlap, so Ray would only add to it."""
+        if (builds := self.file.env_settings.num_envs) > 1:
+            return builds
+        sections = filter(None, [*self.behaviours.values(), self.default])
+        overlaps = any(one.threaded or one.trainer_type == "sac" for one in sections)
+        given = {*self.own, *dict(dotted(self.own))}
+        wants_ray = given & FOR_ACTORS or os.environ.get("RAY_ADDRESS")
+        return None if overlaps or wants_ray or not str(self.env).startswith("unity:") else 0
 
     def _builds(self) -> int:
         """Each worker has one."""

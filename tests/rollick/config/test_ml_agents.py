@@ -49,11 +49,29 @@ def test_keys_left_out_have_the_defaults_of_ml_agents():
     ppo = translated("behaviors: {Walker: {}}")
     assert_has(ppo, algo="ppo", steps=500_000, lr=3e-4, lr_schedule="linear", gamma=0.99, lam=0.95)
     assert_has(ppo, batch_decisions=10_240, minibatch=1024, epochs=3, unroll=64, overlap=False)
-    assert_has(ppo, clip=0.2, clip_final=0.5, entropy_weight=5e-3, entropy_final=2e-3, workers=1)
+    assert_has(ppo, clip=0.2, clip_final=0.5, entropy_weight=5e-3, entropy_final=2e-3)
     assert_has(ppo, model__hidden=(128, 128), normalize_observations=False, std_start=1 / 3)
     sac = translated("behaviors: {Walker: {trainer_type: sac}}")
     assert_has(sac, minibatch=128, replay_size=50_000, lr_schedule="constant", warmup=0, tau=0.005)
     assert_has(sac, updates_per_step=1.0, entropy_weight=1.0, normalize_rewards=False, n_step=1)
+
+
+@pytest.mark.parametrize(
+    ("behaviour", "own", "workers"),
+    [
+        ("{}", {}, 0),
+        ("{threaded: true}", {}, 1),
+        ("{trainer_type: sac}", {}, 1),
+        ("{}", {"workers": 1}, 1),
+        ("{}", {"address": "auto"}, 1),
+        ("{}", {"max_workers": 3}, 3),
+    ],
+)
+def test_one_build_that_takes_turns_with_the_learner_needs_no_ray(
+    behaviour, own, workers, monkeypatch
+):
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    assert translated(f"behaviors: {{Walker: {behaviour}}}", **own).workers == workers
 
 
 def test_every_section_arrives():
