@@ -1,7 +1,9 @@
 """Adds up episodes as they are played."""
 
 import zlib
-from collections.abc import Collection, Hashable, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -125,6 +127,24 @@ class RolloutStats(NamedTuple):
             notices=self.notices + later.notices,
             statistics=joined(self.statistics, later.statistics),
         )
+
+
+def by_team(played: Sequence[Episode]) -> Sequence[Episode]:
+    """Teammates in a Unity scene share their luck, so in a statistic they count as one episode.
+
+    It has their mean score. Where teams differ in size, its distance from the mean of all is
+    weighted by its size, as in a cluster-robust standard error.
+    """
+    if played[0].team is None:
+        return played
+    teams = defaultdict(list)
+    for episode in played:
+        teams[episode.team].append(episode)
+    mean, size, found = fmean(one.score for one in played), len(played) / len(teams), []
+    for members in teams.values():
+        score = sum(one.score for one in members) / size + mean * (1 - len(members) / size)
+        found.append(members[0]._replace(returns=(score,), shared=None))
+    return found
 
 
 def any_whole(episodes: Collection[Episode]) -> bool:

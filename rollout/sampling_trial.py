@@ -9,7 +9,7 @@ from statistics import fmean
 
 import numpy as np
 
-from rollout.episodes import Episode
+from rollout.episodes import Episode, by_team
 
 # Each way of playing first gets this share of the trial's steps, but at most the steps of a few
 # episodes or `FIRST_STEPS`, whichever is more. Each later round is twice as long.
@@ -53,19 +53,24 @@ class Trial:
 
 @dataclass
 class _Results:
+    """`scores` are independent of each other, so teammates have one together."""
+
     greedy: bool
     length: float
+    played: list[Episode] = field(default_factory=list)
     scores: list[float] = field(default_factory=list)
-    lengths: list[int] = field(default_factory=list)
+
+    @property
+    def lengths(self) -> list[int]:
+        return [episode.length for episode in self.played]
 
     def extend(self, play: Play, trial: Trial, steps: float) -> None:
         """Whole episodes, whose number is set beforehand, so that short ones are not favoured."""
-        count = min(int(steps / self.length), MOST_EPISODES - len(self.scores))
+        count = min(int(steps / self.length), MOST_EPISODES - len(self.played))
         count = max(count - count % trial.together, 0 if self.scores else trial.together)
         if count:
-            played = play(self.greedy, len(self.scores), count, trial.longest)
-            self.scores += [episode.score for episode in played]
-            self.lengths += [episode.length for episode in played]
+            self.played += play(self.greedy, len(self.played), count, trial.longest)
+            self.scores = [episode.score for episode in by_team(self.played)]
             self.length = fmean(self.lengths)
 
 
@@ -90,7 +95,7 @@ def sampling_wins(trial: Trial, play: Play) -> bool:
     if max(greedy.lengths) < trial.longest or (longest := left // trial.together) <= trial.longest:
         return True
     # An episode that was cut may be one that pays late.
-    whole = play(True, len(greedy.scores), trial.together, longest)
+    whole = play(True, len(greedy.played), trial.together, longest)
     return fmean(episode.score for episode in whole) < fmean(sampled.scores)
 
 

@@ -22,8 +22,7 @@ from rollick.training.intervals import (
     margins_of_runs,
 )
 from rollick.training.players import find_script
-from rollick.training.summary import by_team
-from rollout.episodes import Episode
+from rollout.episodes import Episode, by_team
 
 # Rewards are float32, so returns that differ by less than this share may be equal.
 ROUNDING = 1e-6

@@ -7,7 +7,7 @@ from typing import Any
 
 from policies.spec import EnvSpec
 from rollick.training.intervals import around, margins_of_episodes
-from rollout.episodes import Episode
+from rollout.episodes import Episode, by_team
 
 
 def summarize(env_spec: EnvSpec, played: Sequence[Episode]) -> dict[str, Any]:
@@ -44,24 +44,6 @@ def summarize(env_spec: EnvSpec, played: Sequence[Episode]) -> dict[str, Any]:
 def _interval(played: Sequence[Episode]) -> tuple[float | None, float | None]:
     margins = margins_of_episodes([one.score for one in by_team(played)])
     return around(fmean(one.score for one in played), margins)
-
-
-def by_team(played: Sequence[Episode]) -> Sequence[Episode]:
-    """Teammates in a Unity scene share their luck, so for an interval they count as one episode.
-
-    It has their mean score. Where teams differ in size, its distance from the mean of all is
-    weighted by its size, as in a cluster-robust standard error.
-    """
-    if played[0].team is None:
-        return played
-    teams = defaultdict(list)
-    for episode in played:
-        teams[episode.team].append(episode)
-    mean, size, found = fmean(one.score for one in played), len(played) / len(teams), []
-    for members in teams.values():
-        score = sum(one.score for one in members) / size + mean * (1 - len(members) / size)
-        found.append(members[0]._replace(returns=(score,), shared=None))
-    return found
 
 
 def info_means(infos: Iterable[Mapping[str, float] | None]) -> dict[str, float]:

@@ -94,6 +94,18 @@ def test_noise_alone_rarely_makes_sampling_win_and_costs_few_steps(noise):
     assert np.mean(wins) <= 0.03 and max(steps) <= TRIAL.steps and np.median(steps) < 500
 
 
+@pytest.mark.parametrize(("lead", "least", "most"), [(0, 0, 0.03), (2, 0.9, 1)])
+def test_the_luck_that_teammates_share_counts_once(lead, least, most):
+    rng = np.random.default_rng(0)
+
+    def play(greedy, first, count, longest):
+        scores = rng.normal(0 if greedy else lead, size=count // 4).repeat(4).tolist()
+        return [Episode(0, 10, (x,), team=(first + n) // 4) for n, x in enumerate(scores)]
+
+    trial = dataclasses.replace(TRIAL, together=4, steps=8000)
+    assert least <= np.mean([sampling_wins(trial, play) for _ in range(100)]) <= most
+
+
 def test_a_tie_among_a_few_episodes_does_not_undo_sampling():
     small = dataclasses.replace(TRIAL, steps=100, has_won=True)
     assert trial_of(lambda *_: 0.0, small)[0]
