@@ -33,7 +33,10 @@ class GroupLearner:
 
 
 class SeparateLearners:
-    """It takes the driver's calls as one Learner does. Its weights and `model` are those of one."""
+    """It takes the driver's calls as one Learner does, and gives its weights and state as one's.
+
+    A test holds it to every public method of Learner, but for those that it lists as not needed.
+    """
 
     group = None  # of data-parallel learners
 

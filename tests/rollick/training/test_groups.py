@@ -1,5 +1,7 @@
 """Groups with settings of their own, and batches that are measured in decisions."""
 
+import inspect
+
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -7,6 +9,8 @@ from pettingzoo import ParallelEnv
 
 import rollick
 from learner.horizon.clock import RolloutClocks
+from learner.learner import Learner
+from learner.separate import SeparateLearners
 from rollick.store import checkpoints
 from tests.helpers import ENVS, metrics, parts, small, train
 
@@ -35,6 +39,24 @@ class Shop(ParallelEnv):
         rewards = {agent: float(action == 1) for agent, action in actions.items()}
         obs, cut = dict.fromkeys(actions, ONE * 0), dict.fromkeys(actions, False)
         return obs, rewards, ended, cut, {agent: {} for agent in actions}
+
+
+# A run with `groups` never calls these. Any other method of Learner's needs its counterpart.
+NOT_FOR_GROUPS = {
+    "for several `learners`": {"computes_with", "join", "learn_share"},
+    "for `rollick.build`": {"apply_gradients", "compute_gradients"},
+    "for each group's own learner": {"stage", "use_kernels"},
+}
+
+
+def test_the_learners_of_groups_take_every_call_that_one_learner_does():
+    def calls(kind):
+        methods = inspect.getmembers(kind, inspect.isfunction)
+        return {k: list(inspect.signature(x).parameters) for k, x in methods if k[0] != "_"}
+
+    one, several = calls(Learner), calls(SeparateLearners)
+    assert one.keys() - several.keys() == set().union(*NOT_FOR_GROUPS.values())
+    assert several == {name: one[name] for name in several}
 
 
 def chance_of_pay(run, agent):
