@@ -115,6 +115,11 @@ def _check_curriculum(checked: Settings) -> None:
                 f"Stage {number} of `curriculum` never ends. Give it `until`, such as "
                 "{return_mean: 0.8}."
             )
+        if (stage.window or stage.smoothing) and not stage.windowed:
+            raise UsageError(
+                f"In stage {number} of `curriculum`, `smoothing` needs `window`, and that needs "
+                "one `return_mean` in `until`."
+            )
         for key in stage.until:
             of_groups = [f"{group}/steps" for group, _ in groups.step_limits(checked)]
             if not (re.fullmatch(STAGE_METRICS, key) or key in of_groups):

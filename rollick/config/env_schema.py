@@ -1,5 +1,6 @@
 """The settings that say how an environment is made, read and played. They need no algorithm."""
 
+import re
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
@@ -60,9 +61,21 @@ class Stage(Section):
     """The stage ends when every metric named is at least its value, as `{return_mean: 0.8}`."""
     min_episodes: Annotated[Whole, Field(ge=1, le=10**9)] = 100
     """Number of episodes that must have ended in the stage before its training metrics count."""
+    window: Maybe[Annotated[Whole, Field(ge=1, le=10**9)]] = None
+    """With this, the stage's `return_mean` is over so many of the last episodes to end, and is
+    checked for every step, as in a lesson of ML-Agents."""
+    smoothing: bool = False
+    """With `window`, each step takes three quarters of that mean and a quarter of its own last
+    value, so that a peak of a step or two ends no stage."""
     track: Maybe[str] = None
     """The stages of one track follow each other. Several tracks advance independently, and the
     arguments of each one's present stage apply."""
+
+    @property
+    def windowed(self) -> str | None:
+        """The key of `until` that `window` is for."""
+        keys = [key for key in self.until if re.fullmatch("(?!eval_)(.+/)?return_mean", key)]
+        return keys[0] if self.window and len(keys) == 1 else None
 
 
 def tracks_of(names: Iterable[str | None]) -> list[list[int]]:

@@ -22,8 +22,10 @@ from rollick.store.checkpoints import Checkpoint, with_lists
 from rollick.training.metrics import Metrics
 from rollick.training.plan import Plan, stages_reached
 from rollick.training.recent_episodes import RECENT
+from rollick.training.stage_return import StageReturn
 from rollick.training.summary import info_means
 from rollout.envs.pool import Call
+from rollout.episodes import RolloutStats
 
 # The settings that are read anew for each batch, besides `env_args`.
 CHANGEABLE: dict[type[Settings], str] = {
@@ -56,6 +58,7 @@ class Steering:
             max((at for at, number in enumerate(track) if number in reached), default=0)
             for track in self._tracks
         ]
+        self._returns = [StageReturn(self._stages[number]) for number in self.reached]
         self.calls: list[Call] = []
         self._stored_calls: list[list[Any]] = []
         self.env_version = self.version = 0
@@ -138,6 +141,7 @@ class Steering:
             if not source.continues(self.source):
                 same_spaces(self._plan.env_spec, source, self.settings.to_dict())
             self.source, self.env_version = source, self.env_version + 1
+            self._forget_returns()
         else:
             self.settings = self._settings(changed)
             changed[key] = getattr(self.settings, key)
@@ -169,15 +173,20 @@ class Steering:
     def in_last_stage(self) -> bool:
         return self.stage >= self._plan.settings.last_stage
 
+    def add_rollout(self, rollout_stats: RolloutStats) -> None:
+        for stage_return in self._returns if rollout_stats.env_version == self.env_version else ():
+            stage_return.add(rollout_stats.episodes)
+
     def tracks_done(self, metrics: Metrics) -> list[int]:
         """Those whose present stage has met its `until`, and is not their last."""
         return [
             index
             for index, (track, at) in enumerate(zip(self._tracks, self._places, strict=True))
-            if at < len(track) - 1 and self._is_done(self._stages[track[at]], metrics)
+            if at < len(track) - 1
+            and self._is_done(self._stages[track[at]], self._returns[index], metrics)
         ]
 
-    def _is_done(self, stage: Stage, metrics: Metrics) -> bool:
+    def _is_done(self, stage: Stage, stage_return: StageReturn, metrics: Metrics) -> bool:
         """`metrics` holds only episodes since the last change, and `scores` only its evaluation."""
         for group, returns in metrics.recent.by_group.items():
             is_early = len(returns) < min(stage.min_episodes, RECENT)
@@ -197,10 +206,18 @@ class Steering:
                     "The curriculum waits for `%s`, which no episode gives. The nearest is `%s`.",
                     *(key, close),
                 )
-        return all(key in known and known[key] >= least for key, least in stage.until.items())
+        are_met = {key: key in known and known[key] >= least for key, least in stage.until.items()}
+        if stage_return.key:
+            are_met[stage_return.key] = stage_return.is_met
+        return all(are_met.values())
 
     def next_stage(self, tracks: Iterable[int]) -> None:
         for index in tracks:
             self._places[index] += 1
         self.env_version, self.version = self.env_version + 1, self.version + 1
         self.source, self.scores, self._warned = self._env(self.changed).source, {}, False
+        self._forget_returns()
+
+    def _forget_returns(self) -> None:
+        for stage_return, number in zip(self._returns, self.reached, strict=True):
+            stage_return.begin(self._stages[number])

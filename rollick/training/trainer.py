@@ -237,6 +237,7 @@ class Trainer:
         for _, rollout_stats in delivered:
             self.metrics.add_rollout(rollout_stats)
             self.evaluations.mode.add_rollout(rollout_stats)
+            self.steering.add_rollout(rollout_stats)
         if self._uncounted:
             counted = {id(rollout) for rollout, _ in delivered}
             waiting = [one for one in self._uncounted if id(one.rollout) not in counted]

@@ -49,7 +49,7 @@ def stages(lessons: Lessons, clocks: Mapping[str, tuple[str, int]]) -> list[dict
     """
     found = []
     for name, own in lessons.items():
-        ends = [_condition(criteria, clocks) for criteria in _ends(name, own, clocks)]
+        ends = [_condition(criteria, clocks, lessons) for criteria in _ends(name, own, clocks)]
         for lesson, end in zip(own, [*ends, {}] if ends else [], strict=False):
             found.append({"track": name, "env_args": {"parameters": {name: lesson.value}}} | end)
     return found
@@ -66,15 +66,24 @@ def _ends(name: str, lessons: list[Lesson], clocks: Mapping[str, Any]) -> Iterat
         yield lesson.completion_criteria
 
 
-def _condition(criteria: Criteria, clocks: Mapping[str, tuple[str, int]]) -> dict[str, Any]:
+def _condition(
+    criteria: Criteria, clocks: Mapping[str, tuple[str, int]], lessons: Lessons
+) -> dict[str, Any]:
     """A lesson ends above its threshold, and a stage at it."""
-    until: dict[str, float]
+    stage: dict[str, Any] = {"min_episodes": max(criteria.min_lesson_length, 1)}
     if criteria.measure == "progress":
         metric, max_steps = clocks[criteria.behavior]
         until = {metric: math.floor(criteria.threshold * max_steps) + 1}
         if criteria.min_lesson_length:  # which is known only after `min_episodes`
             until["length_mean"] = 0
-    else:
-        metric = "return_mean" if len(clocks) == 1 else f"{criteria.behavior}/return_mean"
-        until = {metric: math.nextafter(criteria.threshold, math.inf)}
-    return {"until": until, "min_episodes": max(criteria.min_lesson_length, 1)}
+        return stage | {"until": until}
+    metric = "return_mean" if len(clocks) == 1 else f"{criteria.behavior}/return_mean"
+    stage["until"] = {metric: math.nextafter(criteria.threshold, math.inf)}
+    window = _kept_returns(criteria.behavior, lessons)
+    return stage | {"window": window, "smoothing": criteria.signal_smoothing}
+
+
+def _kept_returns(behaviour: str, lessons: Lessons) -> int:
+    """ML-Agents keeps as many as the longest of all the lessons that wait for the behaviour."""
+    ends = filter(None, (one.completion_criteria for own in lessons.values() for one in own))
+    return max(1, *(end.min_lesson_length for end in ends if end.behavior == behaviour))

@@ -189,6 +189,15 @@ def test_each_parameters_lessons_are_a_track_of_stages():
     ]
 
 
+def test_a_lessons_reward_is_over_the_longest_lesson_of_its_behaviour():
+    parameters = {"a": lessons([1, 2], [0.2], min_lesson_length=5, signal_smoothing=False)}
+    parameters["b"] = lessons([1, 2], [0.4], min_lesson_length=300)
+    parameters["c"] = lessons([1, 2], [0.4], behavior="Picker")
+    settings = translated(TWO, "Walker", "Picker", environment_parameters=parameters)
+    found = [(one.min_episodes, one.window, one.smoothing) for one in settings.curriculum[::2]]
+    assert found == [(5, 300, False), (300, 300, True), (1, 1, True)]
+
+
 def test_self_play_keeps_its_pool_and_its_share_of_the_latest_policy():
     section = "{save_steps: 500, window: 4, swap_steps: 10, play_against_latest_model_ratio: 0.8}"
     settings = translated(f"default_settings: {{self_play: {section}}}")
