@@ -17,7 +17,7 @@ BUILT_FROM := pyproject.toml constraints.txt setup.py $(wildcard policies/backen
 EVERYTHING := '.[atari,cluster,jax,minari,mlflow,mujoco,onnx,storage,sweep,tables,unity,view,wandb,envs,dev]'
 
 .PHONY: install train test test-local lint test-cluster test-envpool test-gymnax test-unity test-gpu
-.PHONY: test-oldest bench-unity
+.PHONY: test-oldest bench-estimates bench-unity
 .PHONY: learn learn-quick results bench bench-against bench-offline bench-gpu soak docs
 
 install: .venv/.all
@@ -82,6 +82,10 @@ bench-against: .venv/.all .venv-peers/gymnax-packages
 bench-offline: .venv/.all .venv-peers/d3rlpy
 	PYTHONPATH=.venv-peers/d3rlpy $(BIN)/python -m benchmarks.offline $(WORKLOADS)
 
+bench-estimates: .venv/.all .venv-peers/obp
+	$(BIN)/python -m benchmarks.estimates
+	PYTHONPATH=.venv-peers/obp $(BIN)/python -m benchmarks.open_bandit
+
 bench-unity: .venv/.all .venv-peers/mlagents
 	.ci/isolated $(BIN)/python -m benchmarks.unity .venv-peers/mlagents
 
@@ -124,8 +128,8 @@ $(OLDEST)/.all: $(BUILT_FROM) .ci/oldest.py
 	.venv-peers/bin/python $(PIP) --upgrade --no-deps --target .venv-peers/ours gymnasium
 	touch $@
 
-# d3rlpy runs beside Rollick, on our torch and Gymnasium, so it gets only what .venv lacks.
-.venv-peers/d3rlpy: benchmarks/d3rlpy.txt | .venv/.all
+# These run beside Rollick, on our torch and Gymnasium, so they get only what .venv lacks.
+.venv-peers/d3rlpy .venv-peers/obp: .venv-peers/%: benchmarks/%.txt | .venv/.all
 	rm -rf $@
 	$(BIN)/python $(PIP) --no-deps --target $@ --requirement $<
 

@@ -1,5 +1,6 @@
 """Fitted Q evaluation (Le et al. 2019): a fixed policy's values, from logged steps alone."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -27,8 +28,8 @@ class Steps(NamedTuple):
     rows: Tensor
 
 
-def fitted_values(steps: Steps, horizon: float, scale: float, compiled: bool) -> Tensor:
-    """The value of each row's `chosen` action, `[R]`. Returns are about `scale` in size."""
+def fit(steps: Steps, horizon: float, scale: float, compiled: bool) -> Callable[[Tensor], Tensor]:
+    """The policy's Q-function, of features joined with an action. Returns are about `scale`."""
     network = MLP(steps.logged.shape[1], HIDDEN, 1, "relu", gain=0.01)
     weights = dict(network.named_parameters())
     adam = Adam(weights, max_grad_norm=10.0)
@@ -51,4 +52,4 @@ def fitted_values(steps: Steps, horizon: float, scale: float, compiled: bool) ->
         for inputs, target in pairs:
             loss = (network.forward(inputs)[:, 0] - target).square().mean()
             adam.apply(gradients_of(loss, list(weights.values())), LR * (1 - done / rounds))
-    return value(steps.chosen) * scale
+    return lambda inputs: value(inputs) * scale

@@ -182,7 +182,7 @@ def evaluate(run: str, as_json: bool, **options: Any) -> None:
     if as_json:
         click.echo(json.dumps(result))
     elif "doubts" in result:
-        from rollick.estimation import as_text
+        from rollick.estimation.text import as_text
 
         click.echo(as_text(result))
     else:
@@ -193,14 +193,25 @@ def evaluate(run: str, as_json: bool, **options: Any) -> None:
 @click.argument("names", metavar="POLICY...", nargs=-1, required=True)
 @click.option("--episodes", default=100, type=click.IntRange(1), show_default=True)
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON list.")
+@click.option("--data", metavar="FILE", help="Estimate the returns from these logged episodes.")
 @_opponent
 @_playing
-def compare(as_json: bool, **options: Any) -> None:
+def compare(as_json: bool, data: str | None, **options: Any) -> None:
     """Play runs and scripts on the same episodes, and print a table."""
+    if data:
+        return _compare_on_logs(as_json, data, **options)
     from rollick.tools.compare import as_text, compare
 
     with contextlib.redirect_stdout(sys.stderr):
         rows = compare(**options)
+    click.echo(json.dumps(rows) if as_json else as_text(rows))
+
+
+def _compare_on_logs(as_json: bool, data: str, episodes: int, **options: Any) -> None:
+    from rollick.tools.compare_logs import as_text, compare
+
+    with contextlib.redirect_stdout(sys.stderr):
+        rows = compare(data=data, **options)
     click.echo(json.dumps(rows) if as_json else as_text(rows))
 
 

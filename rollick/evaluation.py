@@ -72,7 +72,8 @@ def evaluate(
     `{"env_args.level": 9}`, override that for this call.
 
     With `data`, or for a run that has no environment, nothing is played: the return is estimated
-    from logged episodes, and the result has the keys that docs/offline.md lists.
+    from logged episodes, and the result has the keys that docs/estimates.md lists. A script
+    then needs no `env`, and "logged" is the policy that made the logs.
     """
     settings = given_settings(settings, data=data)
     data = settings.pop("data", None)
@@ -86,18 +87,16 @@ def evaluate(
         settings=settings,
         trust=trust,
     )
-    player = how.open(run)
+    player = how.open_for_logs(run) if data else how.open(run)
     if isinstance(player, Checkpoint) and player.fingerprint == WITHOUT_ENV and not data:
         trained = player.trained_with
         data = None if player.settings["env"] else trained["data"] or trained["bc"]["demos"]
-    if not data:
+    if player and not data:
         match = match_for(player, episodes, how)
         return summarize_match(match, match.play())
-    if not isinstance(player, Checkpoint) or env or opponent:
-        raise UsageError(
-            "An estimate from `data` is of a run's policy. It takes no script, `env` or `opponent`."
-        )
-    from rollick.estimation import estimate
+    how.refuse_playing()
+    assert data
+    from rollick.estimation.estimates import estimate
 
     return estimate(player, os.fspath(data), seed)
 
@@ -122,6 +121,17 @@ class Playing:
             find_script(run)
             or open_run(_place(run), self.best, self.env, settings, True, trust=self.trust)
         )
+
+    def open_for_logs(self, run: Player) -> Checkpoint | Script | None:
+        """None for "logged", the policy that made the logs, unless a run has that name."""
+        self.refuse_playing()
+        return None if run == "logged" and not os.path.exists("logged") else self.open(run)
+
+    def refuse_playing(self) -> None:
+        if self.env or self.opponent:
+            raise UsageError(
+                "An estimate from `data` plays nothing, so takes no `env` or `opponent`."
+            )
 
     def open_opponent(self) -> Checkpoint | Script | None:
         if self.opponent is None:

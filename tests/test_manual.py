@@ -62,6 +62,14 @@ def test_the_logs_example_learns_to_order_for_the_season(run, capfd):
 
 @pytest.mark.cluster
 @pytest.mark.usefixtures("warm_starts")
+def test_the_estimates_example_finds_a_policy_that_beats_the_rule(run, capfd):
+    run("bash", "-ec", "".join(blocks("docs/estimates.md", "sh")))
+    said = capfd.readouterr().out
+    assert "runs/offers is better than examples/offers.py" in said and "Do not trust" not in said
+
+
+@pytest.mark.cluster
+@pytest.mark.usefixtures("warm_starts")
 def test_the_commands_for_runs_run(run, tmp_path):
     script = re.sub(
         r"--steps (\d)e5", r"--steps \1e3 --workers 0", "".join(blocks("docs/runs.md", "sh"))

@@ -111,12 +111,16 @@ def _refuse_absent_picks(reference: str, demos: Demos, spec: Spec) -> None:
         )
 
 
-def refuse_valueless(reference: str, demos: Demos) -> None:
+def refuse_unrewarded(reference: str, demos: Demos) -> None:
     if not np.isfinite(demos.reward).all():
         raise UsageError(
             f"{reference} has episodes without finite rewards. Write them with their `rewards`, "
             "or only imitate them, with bc."
         )
+
+
+def refuse_valueless(reference: str, demos: Demos) -> None:
+    refuse_unrewarded(reference, demos)
     steps, usable = demos.live.sum(), demos.followed.sum()
     why = (
         "A cut episode's last step counts only if the observation after it, and its mask, were "

@@ -34,14 +34,37 @@ def _margins(scores: Sequence[float]) -> Margins | None:
     Student's interval is too short on the side of a long tail, where a higher mean also means a
     higher variance. As in Wilson's for a rate, each end here allows for the variance at that end.
     """
-    count, mean = len(scores), fmean(scores)
+    count = len(scores)
     if min(scores) == max(scores):
         return None
     error = stdev(scores) / math.sqrt(count)
-    slope = sum((x - mean) ** 3 for x in scores) / sum((x - mean) ** 2 for x in scores)
+    slope = _slope(scores)
     # A sample understates its skew, so one standard error is added on either side.
     shifts = (Z**2 * max(side * slope + error, 0) / (2 * count) for side in (-1, 1))
     return Margins(*(shift + math.hypot(shift, t_quantile(count - 1) * error) for shift in shifts))
+
+
+def _slope(scores: Sequence[float]) -> float:
+    """By how much the variance grows with the mean: the third moment over the second."""
+    mean = fmean(scores)
+    squares = sum((x - mean) ** 2 for x in scores)
+    return sum((x - mean) ** 3 for x in scores) / squares if squares else 0.0
+
+
+def margins_of_weighted(
+    terms: Sequence[float], scores: Sequence[float], effective: float
+) -> Margins | None:
+    """For importance-weighted `terms`, which count as `effective` episodes.
+
+    A rare outcome may be among none of the few episodes that weigh, and then the terms look exact.
+    So its tail is taken from the `scores` of all episodes.
+    """
+    error, slope = stdev(terms) / math.sqrt(len(terms)), _slope(scores)
+    spread = t_quantile(max(round(effective) - 1, 1)) * error
+    shifts = (Z**2 * max(side * slope, 0) / (2 * effective) for side in (-1, 1))
+    reaches = [shift + math.hypot(shift, spread) for shift in shifts]
+    own = _margins(terms)
+    return Margins(*map(max, reaches, own or reaches)) if own or any(reaches) else None
 
 
 def _below_rate(rate: float, count: int) -> float:

@@ -12,8 +12,8 @@ from gymnasium import spaces
 
 import rollick
 from policies.policy import Inputs
-from rollick import estimation
-from rollick.demos import file, fitting
+from rollick.demos import fitting
+from rollick.estimation import choices, estimates, logs
 from rollick.store import checkpoints
 from rollout.batch import map_arrays
 from tests.envs import Counter, Crowd, Strict
@@ -195,7 +195,7 @@ def test_an_estimate_plays_as_the_checkpoint_says(tmp_path):
             writer.add_episode([[0]], [action], [action])
     train(tmp_path / "run", "bc", None, 150, data=data, lr=0.03, minibatch=256)
     sampled = dataclasses.replace(checkpoints.latest(tmp_path / "run"), greedy=False)
-    assert estimation.estimate(sampled, data, 0)["return_mean"] == pytest.approx(0.75, abs=0.07)
+    assert estimates.estimate(sampled, data, 0)["return_mean"] == pytest.approx(0.75, abs=0.07)
 
 
 @pytest.mark.parametrize("memory", ["none", "gru", "lstm"])
@@ -207,11 +207,10 @@ def test_an_estimate_replays_the_logs_as_a_plain_loop_does(memory, tmp_path, mon
             writer.add_episode(seen, rng.integers(2, size=length), np.ones(length))
     learner = parts("cql", Counter, data=data, model__memory=memory)[1]
     (policy,) = learner.update.model.policies.values()
-    (demos,) = fitting.load(data, file.read(tmp_path / "data")[0]).values()
-    demos = map_arrays(torch.tensor, demos)
-    monkeypatch.setattr(estimation, "ROWS_AT_ONCE", 4)
-    _, episode, step = estimation._positions(demos.first)
-    features, _, discrete = estimation._replayed(policy, demos, episode, step, greedy=True)
+    logged = logs.read(data, fitting.spaces_of(data))
+    demos = logged.rows
+    monkeypatch.setattr(choices, "ROWS_AT_ONCE", 4)
+    features, _, discrete, _ = choices.of_policy(policy, logged, greedy=True)
 
     previous = demos.continuous.roll(1, 0), demos.discrete.roll(1, 0)
     whole = Inputs(demos.obs, demos.mask, demos.first, *previous)

@@ -1,0 +1,1 @@
+"""Estimates returns from logged episodes, where there is no simulator to play in."""

@@ -1,0 +1,78 @@
+"""Logged episodes of one agent as tensors, and the sums over them that estimates share."""
+
+import logging
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from policies.errors import UsageError
+from policies.spec import EnvSpec, Spec
+from rollick.demos import fitting
+from rollout.batch import Demos, map_arrays
+
+MOST_ROWS = 500_000
+
+log = logging.getLogger("rollick")
+
+
+@dataclass(frozen=True)
+class Logs:
+    """`arrays` and `rows` hold the same `[R, ...]` rows, each episode's with a final one."""
+
+    name: str
+    spec: Spec
+    arrays: Demos
+
+    @cached_property
+    def rows(self) -> Demos:
+        return map_arrays(torch.tensor, self.arrays)
+
+    @cached_property
+    def starts(self) -> Tensor:
+        return self.rows.first.nonzero()[:, 0]
+
+    @cached_property
+    def finals(self) -> Tensor:
+        return (~self.rows.live).nonzero()[:, 0]
+
+    @cached_property
+    def episode(self) -> Tensor:
+        """Each row's."""
+        return self.rows.first.cumsum(0) - 1
+
+    @cached_property
+    def step(self) -> Tensor:
+        """Each row's place in its episode."""
+        return torch.arange(len(self.episode)) - self.starts[self.episode]
+
+    @cached_property
+    def by_step(self) -> tuple[Tensor, ...]:
+        """The rows of all first steps, then those of all second steps, and so on."""
+        return self.step.argsort(stable=True).split(torch.bincount(self.step).tolist())
+
+    @cached_property
+    def returns(self) -> Tensor:
+        return self.by_episode(self.rows.reward)
+
+    def by_episode(self, values: Tensor) -> Tensor:
+        """The sums of `values [R]`, as float64."""
+        return torch.zeros(len(self.starts)).double().index_add_(0, self.episode, values.double())
+
+
+def read(name: str, env_spec: EnvSpec) -> Logs:
+    """In the spaces of `env_spec`. Of large logs, the same sample of episodes each time."""
+    if env_spec.kind != "single":
+        raise UsageError(
+            "With several agents, the others' play is not fixed by a data set. Give --env."
+        )
+    (demos,) = fitting.load(name, env_spec).values()
+    fitting.refuse_unrewarded(name, demos)
+    if len(demos.live) > MOST_ROWS:
+        episodes = demos.first.sum()
+        demos = fitting.split(demos, MOST_ROWS / len(demos.live))[1]
+        log.info(
+            "The estimate takes %d of the %d episodes of %s.", demos.first.sum(), episodes, name
+        )
+    return Logs(name, env_spec.spec_of(None), demos)

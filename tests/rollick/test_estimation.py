@@ -1,0 +1,144 @@
+"""Estimates from logs with propensities, for runs, scripts and the logging policy."""
+
+import json
+from functools import partial
+from itertools import product
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import rollick
+from benchmarks import estimates as made_up
+from policies.branches import ILLEGAL, Branches
+from rollick.demos import fitting
+from rollick.demos.observations import as_given
+from rollick.estimation import doubly_robust
+from rollick.tools import compare_logs
+from tests.envs import Strict
+from tests.helpers import cli, train
+
+
+def imported(folder, name="data", **columns):
+    return made_up.imported(pd.DataFrame(columns), folder / name)
+
+
+@pytest.fixture
+def unfitted(monkeypatch):
+    """An estimate must be right with any fit, and this one takes no time."""
+    monkeypatch.setattr(doubly_robust, "fit", lambda *_: lambda inputs: inputs[:, 0].sin())
+
+
+@pytest.mark.parametrize("task", made_up.TASKS)
+def test_intervals_hold_the_truth_however_poor_the_fit(task, unfitted, tmp_path):
+    held = [made_up.trial(task, seed, tmp_path, size=300).holds for seed in range(20)]
+    assert sum(held) >= 18
+
+
+def test_the_fit_narrows_the_interval(tmp_path, request):
+    fitted = made_up.trial("offers", 0, tmp_path / "a", size=1000)
+    request.getfixturevalue("unfitted")
+    assert fitted.holds and fitted.width < made_up.trial("offers", 0, tmp_path, 1000).width * 0.7
+
+
+def test_the_weights_are_the_ratios_of_probabilities(unfitted, tmp_path):
+    """`a` pays 1 and is logged a quarter of the time. `b` pays 3."""
+    taken = np.tile(["a", "b", "b", "b"], 50)
+    chance, reward = np.where(taken == "a", 0.25, 0.75), np.where(taken == "a", 1, 3)
+    data = imported(tmp_path, x=0.5, action=taken, chance=chance, reward=reward)
+    keys = "return_mean", "importance_sampling_mean", "effective_sample_size"
+    for player, wanted in (lambda row: "a", (1, 1, 50)), ("random", (2, 2, 150)):
+        found = rollick.evaluate(player, data=data)
+        assert [found[key] for key in keys] == pytest.approx(wanted)
+        assert found["method"] == "doubly_robust" and not found["doubts"]
+    assert rollick.evaluate("logged", data=data)["return_mean"] == 2.5
+
+    train(tmp_path / "run", "bc", None, 150, data=data, lr=0.03, minibatch=256)
+    clone = rollick.evaluate(tmp_path / "run", data=data, sample=True)
+    assert clone["effective_sample_size"] > 195 and "learned from these logs" in clone["doubts"][0]
+    assert clone["return_mean"] == pytest.approx(2.5, abs=0.15)
+
+
+def test_actions_that_the_logging_policy_never_takes_widen_the_interval(tmp_path):
+    """Where x is 1, the logs always wait, and acting there would lose 5."""
+    rng = np.random.default_rng(0)
+    x = rng.integers(2, size=1000)
+    acts = (x == 0) & (rng.random(1000) < 0.5)
+    reward = acts + np.where(rng.random(1000) < 0.01, -5, 0)
+    data = imported(tmp_path, x=x, action=acts * 1, chance=np.where(x, 1, 0.5), reward=reward)
+    found = rollick.evaluate(lambda row: 1, data=data)
+    assert "never takes some of its actions" in found["doubts"][0]
+    assert found["low"] < (1 - 5) / 2 < found["high"]
+
+
+@pytest.mark.cluster
+def test_long_episodes_fall_back_to_the_fit_and_so_do_their_rivals(tmp_path):
+    taken = np.random.default_rng(0).integers(2, size=40 * 15)
+    columns = {"episode": np.arange(600) // 15, "x": np.arange(600) % 15, "chance": 0.5}
+    data = imported(tmp_path, action=taken, reward=taken, **columns)
+    (tmp_path / "rule.py").write_text("def act(row):\n    return 1\n")
+    rule, random, logged = compare_logs.compare([f"{tmp_path}/rule.py:act", "random"], data)
+    assert [row["method"] for row in (rule, random)] == ["fitted_q"] * 2
+    assert "propensities cannot correct" in rule["doubts"][-1] and rule["best"]
+    assert {row["gamma"] for row in (rule, random, logged)} == {0.99}
+    whole = (1 - 0.99**15) / 0.01
+    assert rule["return_mean"] == pytest.approx(whole, rel=0.05)
+    assert logged["return_mean"] == pytest.approx(whole * taken.mean(), rel=0.01)
+
+
+def test_episodes_that_the_log_cuts_early_are_a_doubt(unfitted, tmp_path):
+    lengths = np.tile([2, 2, 2, 1], 50)
+    episode = np.arange(200).repeat(lengths)
+    table = pd.DataFrame({"episode": episode, "x": 1, "action": episode % 2, "chance": 0.5})
+    data = made_up.imported(table.assign(reward=1), tmp_path / "data", ends="cut")
+    found = rollick.evaluate("random", data=data)
+    assert found["return_mean"] == pytest.approx(1.75) and found["cut_episodes"] == 200
+    assert found["doubts"] == ["25% of the episodes were cut early, and lack their later rewards."]
+
+
+def test_compare_ranks_a_run_a_script_and_the_logging_policy(tmp_path):
+    first, second = (
+        made_up.imported(made_up.offers(np.random.default_rng(seed), 1500), tmp_path / str(seed))
+        for seed in (0, 1)
+    )
+    train(tmp_path / "run", "cql", None, 300, data=first, lr=0.01, minibatch=128)
+    (tmp_path / "rule.py").write_text("def act(row):\n    return {'action': 'none'}\n")
+    names = tmp_path / "run", f"{tmp_path}/rule.py:act"
+    run, rule, logged = json.loads(cli("compare", *names, "--data", second, "--json").stdout)
+    assert run["best"] and logged["name"] == "logged" and rule["low"] < 0 < rule["high"]
+    assert not any(row["doubts"] or row["within_noise"] for row in (run, rule, logged))
+    assert run["return_mean"] == rollick.evaluate(names[0], data=second)["return_mean"]
+    assert f"{names[0]} is better than logged." in compare_logs.as_text([run, rule, logged])
+    assert "95% interval" in cli("eval", names[1], "--data", second).stdout
+
+
+@pytest.mark.parametrize(
+    ("answer", "message"), [({"action": "c", "y": 0.5}, "Give one of: a, b"), (["a", 9], "amounts")]
+)
+def test_a_script_s_action_that_the_table_lacks_is_refused(answer, message, tmp_path):
+    table = pd.DataFrame({"x": [1.5, 2], "action": ["a", "b"], "y": [0.25, 0.75], "reward": 1})
+    data = made_up.imported(table, tmp_path / "data", action="action,y", propensity=None)
+    with pytest.raises(rollick.UsageError, match=f"not an action of the table.*{message}"):
+        rollick.evaluate(lambda row: row[0] == row["x"] and answer, data=data)
+
+
+@pytest.mark.parametrize("mask", ["info", "observation"])
+def test_a_script_sees_logged_observations_as_the_environment_gave_them(mask, tmp_path):
+    env = partial(Strict, "branches", mask, "nested")
+    rollick.record("random", 2, tmp_path / "data", env=env)
+    env_spec = fitting.spaces_of(str(tmp_path / "data"))
+    spec, (demos,) = env_spec.spec_of(None), fitting.load(str(tmp_path / "data"), env_spec).values()
+    given = as_given(spec, demos.obs, demos.mask)
+    np.testing.assert_equal(spec.encode(given), demos.obs)
+    real = env().reset(seed=0)[0]
+    assert type(given[0]) is type(real) and set(given[0]) == set(real)
+
+
+@pytest.mark.parametrize("combinations", [(), ((0, 0), (1, 2), (1, 1))])
+def test_a_choice_s_probability_is_its_share_of_the_draws(combinations):
+    branches, scores = Branches([2, 3], combinations), torch.tensor([[0.5, 0, 1, ILLEGAL, -1]])
+    drawn = branches.argmax(scores.expand(20_000, -1), lambda x: -(-torch.rand_like(x).log()).log())
+    for action in map(torch.tensor, product(range(2), range(3))):
+        found = branches.probability(scores, action[None]).item()
+        assert found == pytest.approx((drawn == action).all(1).float().mean().item(), abs=0.012)
