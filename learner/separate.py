@@ -71,11 +71,14 @@ class SeparateLearners:
             self.opponent_pool.rate([game for rollout in rollouts for game in rollout.games])
         reports = {}
         for name in [name for name, one in self.groups.items() if not one.is_done]:
-            parts = [self._part(rollout, name) for rollout in rollouts]
-            if any(part.rows.live.any() for part in parts):
-                reports[name] = self._learners[name].learn_share(*parts)
-            else:  # as while the other side learns. Empty rows would push its replay out.
-                self._learners[name].steps += sum(part.steps for part in parts)
+            learner, parts = self._learners[name], [self._part(one, name) for one in rollouts]
+            if not any(part.rows.live.any() for part in parts):
+                # As while the other side learns. Empty rows would push its replay out.
+                learner.steps += sum(part.steps for part in parts)
+            elif learner.update.replay:  # which stores rollouts one by one, as a Series
+                reports[name] = learner.learn_share(parts)
+            else:
+                reports[name] = learner.learn_share(*parts)
         self.steps += sum(rollout.steps for rollout in rollouts)
         self.version += 1
         seconds = {

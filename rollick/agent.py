@@ -202,12 +202,12 @@ class Agent:
         if not (model.team or all(map(model.has_value, model.policies))):
             raise UsageError("This policy has no value: like bc, its algorithm has no critic.")
         values: dict[Any, float] = {}
-        needs_mask = model.config.critic != "value"
         asked = self._queries([obs], [state], [mask])
         if model.team is not None:
             total = self._team_value(asked, obs, global_state, step)
             return self._keyed({one.agent: total for own in asked.values() for one in own})
         for group, queries in asked.items():
+            needs_mask = model.config.of(group).critic != "value"
             inputs = self._critic_inputs(group, queries, needs_mask, step)
             found = model.value(group, inputs)[:, 0].tolist()
             values |= {query.agent: value for query, value in zip(queries, found, strict=True)}

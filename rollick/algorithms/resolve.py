@@ -12,11 +12,10 @@ from policies.config import NATURE_SIDE, CustomModules, ModelConfig
 from policies.errors import UsageError
 from policies.roles import is_grid
 from policies.spec import EnvSpec
-from rollick.algorithms import ALGORITHMS, pairings
+from rollick.algorithms import ALGORITHMS, groups, pairings
 from rollick.algorithms.batch import fit_batch
 from rollick.algorithms.registry import find_algorithm
 from rollick.algorithms.spec import Algorithm
-from rollick.config import groups
 from rollick.config.env_schema import EnvSettings
 from rollick.config.ml_agents.translation import Translation, separate
 from rollick.config.nested import merge
@@ -198,6 +197,11 @@ def resolve(checked: Settings, env_spec: EnvSpec, *, atari: bool, is_vector: boo
     if unknown := [group for group in settings.groups if group not in env_spec.groups]:
         known = "; ".join(f"{g} of {list(spec.agents)}" for g, spec in env_spec.groups.items())
         raise UsageError(f"There is no group `groups.{unknown[0]}`. The groups are: {known}.")
+    for group in groups.guests(settings):  # which get the defaults of their own algorithm
+        alone = dataclasses.replace(env_spec, groups={group: env_spec.groups[group]})
+        guest = groups.settings_of(checked, group, given_only=True)
+        guest = resolve(guest, alone, atari=atari, is_vector=is_vector)
+        settings = groups.with_guest(settings, group, guest)
     for own in [settings, *(groups.settings_of(settings, group) for group in settings.groups)]:
         _refuse_aimless_schedule(own, algorithm)
     return settings
@@ -272,7 +276,8 @@ def _fit_burn_in(values: dict[str, Any], given: Mapping[str, Any], env_spec: Env
 def model_config(settings: Settings, algorithm: Algorithm, custom: CustomModules) -> ModelConfig:
     common, differences = _model_config(settings, algorithm, custom), {}
     for group in settings.groups:
-        own = _model_config(groups.settings_of(settings, group), algorithm, custom).to_data()
+        given = groups.settings_of(settings, group)
+        own = _model_config(given, find_algorithm(given.algo)[1], custom).to_data()
         if other := {name: x for name, x in own.items() if x != getattr(common, name)}:
             differences[group] = other
     return dataclasses.replace(common, groups=differences)

@@ -131,7 +131,8 @@ class Settings(EnvSettings):
     bc: MayBeEmpty[CloningSettings] = CloningSettings()
     groups: MayBeEmpty[dict[str, MayBeEmpty[dict[str, Any]]]] = Field({})
     """Settings that one group of agents has for itself, as `groups.NAME.lr`: those of its networks,
-    its update, its rewards and its cloning. Its own `steps` counts its own decisions."""
+    its update, its rewards and its cloning. Its own `steps` counts its own decisions. In a run of
+    ppo, its `algo` may be sac."""
     checkpoint_every_s: Seconds = 60.0
     """Seconds between checkpoints."""
     checkpoint_every_steps: Maybe[Steps] = None

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from learner.user_errors import naming_files
 from policies.config import Exploration, ModelConfig
 from policies.spec import EnvSpec
+from rollick.algorithms.groups import guests
 from rollick.algorithms.spec import Algorithm
 from rollick.code import user_code
 from rollick.config.schema import Settings
@@ -129,7 +130,9 @@ class Builder:
         learns_online = algorithm.data in ("rollouts", "replay")
         has_no_values = (algorithm.head, algorithm.critic) == ("stochastic", "none")
         values_states = algorithm.critic == "value" or algorithm.team == "critic"
-        return learns_online and not (has_no_values or values_states)
+        return bool(guests(self.settings)) or (
+            learns_online and not (has_no_values or values_states)
+        )
 
     def _shared_device(self) -> str | None:
         """The learner's device, if it takes a batched simulator's rollouts in this process."""

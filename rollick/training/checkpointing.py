@@ -13,6 +13,7 @@ import numpy as np
 import psutil
 
 from policies.errors import RunError, UsageError
+from rollick.algorithms.groups import saves_replay
 from rollick.loading import trust
 from rollick.runtime import Future
 from rollick.store import checkpoints
@@ -202,7 +203,7 @@ class Checkpointer:
 
 def save_replay_if_room(plan: Plan, folder: RunFolder, learner: "LearnerHandle | Learner") -> None:
     # With true, every checkpoint has saved it already.
-    if getattr(plan.settings, "save_replay", False) is not None:
+    if saves_replay(plan.settings) is not None:
         return
     size, disk = learner.replay_bytes(), shutil.disk_usage(folder.path).free - SPARE_BYTES
     if size > min(disk, psutil.virtual_memory().available / REPLAY_COPIES):

@@ -35,8 +35,9 @@ from policies.config import WORTH_THREADS, Weights
 from policies.errors import UsageError
 from policies.heads import make_policy
 from policies.model import Model, load_arrays, set_precision, to_arrays, use_kernels
+from rollick.algorithms import ALGORITHMS
+from rollick.algorithms.groups import GUEST, guests, settings_of
 from rollick.code import user_code
-from rollick.config.groups import settings_of
 from rollick.config.reward_schema import GailSettings, NoveltySettings, SignalSettings
 from rollick.config.schema import (
     BcSettings,
@@ -90,8 +91,10 @@ def _seed_of(rank: int) -> int:
 def _separate_learners(device: str, builder: Builder, inputs: LearnerInputs) -> SeparateLearners:
     groups, threads = {}, 1
     for group, spec in builder.env_spec.groups.items():
+        is_guest = group in guests(builder.settings)
         own = dataclasses.replace(
             builder,
+            algorithm=ALGORITHMS[GUEST] if is_guest else builder.algorithm,
             settings=settings_of(builder.settings, group).with_value("self_play", False),
             env_spec=dataclasses.replace(builder.env_spec, groups={group: spec}),
             model_config=builder.model_config.of(group),

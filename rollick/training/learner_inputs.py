@@ -13,9 +13,9 @@ import numpy as np
 
 from policies.errors import UsageError
 from policies.spec import EnvSpec
+from rollick.algorithms.groups import settings_of
 from rollick.code import user_code
 from rollick.config import arguments, values
-from rollick.config.groups import settings_of
 from rollick.config.nested import dotted, merge
 from rollick.config.reward_schema import CustomStreamSettings, GailSettings
 from rollick.config.schema import BcSettings, ReplaySettings, Settings

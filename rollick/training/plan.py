@@ -13,14 +13,14 @@ import numpy as np
 from policies.config import ModelConfig
 from policies.errors import UsageError
 from policies.spec import EnvSpec
-from rollick.algorithms import advice, pairings, resolve
+from rollick.algorithms import advice, groups, pairings, resolve
 from rollick.algorithms.registry import find_algorithm
 from rollick.algorithms.spec import Algorithm
 from rollick.code import shipping, stored_code, user_code
-from rollick.config import credentials, groups
+from rollick.config import credentials
 from rollick.config.ml_agents.translation import Translation
 from rollick.config.nested import dotted, merge
-from rollick.config.schema import ReplaySettings, Settings
+from rollick.config.schema import Settings
 from rollick.demos import fitting
 from rollick.loading import env_roles
 from rollick.loading.custom_model import find_custom
@@ -148,9 +148,7 @@ class Plan:
             if self.settings.observation_statistics == "reset":
                 _reset_statistics(checkpoint.learner["model"])
             self._forget_other_tasks(checkpoint)
-        wanted = (
-            isinstance(self.settings, ReplaySettings) and self.settings.save_replay is not False
-        )
+        wanted = groups.saves_replay(self.settings) is not False
         if wanted and not checkpoint.counters.get("replay_is_outdated"):
             checkpoints.add_replay(run, checkpoint)
         return checkpoint
@@ -370,9 +368,10 @@ def _plan_from_policy(checked: Settings, env: Environments, run: str, trust: boo
     checked = resolve.check(merge(taken, checked.to_dict(given_only=True)))
     plan = _plan(checked, env, _world_of(other, checked, env.stages[0].source), trust)
     was, now = other.model_config, plan.model_config
-    continuous = any(spec.continuous for spec in other.env_spec.groups.values())
+    specs = other.env_spec.groups.items()
+    continuous = any(s.continuous and was.of(g).head != now.of(g).head for g, s in specs)
     is_special = {was.head, now.head} & {"custom", "categorical_q"}
-    alike = was.head == now.head or not (continuous or is_special)
+    alike = not continuous and (was.head == now.head or not is_special)
     if not alike or was.dueling > now.dueling:
         raise UsageError(
             f"{checked.algo} cannot start from this policy of {other.settings['algo']}, whose "

@@ -5,6 +5,7 @@ import pytest
 
 import rollick
 from rollick.store import checkpoints
+from rollick.tools.export import export
 from tests.demo_files import record, write_demo
 from tests.helpers import metrics
 
@@ -36,6 +37,18 @@ def test_sac_updates_once_for_each_steps_per_update(game, tmp_path):
     last = train(game, tmp_path / "run", "choosers", default_settings=behaviour(640, "sac", **own))
     assert (last["steps"], last["updates"]) == (640, (640 - 96) / 2)
     assert last["return_mean"] > 0.8
+
+
+def test_one_behaviour_learns_by_sac_and_another_by_ppo(game, tmp_path):
+    """The watcher comes late, has every kind of sensor, and earns at most 2."""
+    own = {"buffer_size": 2000, "buffer_init_steps": 96, "steps_per_update": 2, "init_entcoef": 0.1}
+    behaviors = {"Chooser": behaviour(640, "sac", **own)}
+    behaviors["Watcher"] = behaviour(16, batch_size=8, buffer_size=8)
+    last = train(game, run := tmp_path / "run", "sensors", behaviors=behaviors)
+    updates = [own["updates"] for own in checkpoints.latest(run).learner["groups"].values()]
+    assert updates[0] == (last["Chooser/steps"] - 96) // 2 and updates[1] >= 3
+    assert last["Chooser/return_mean"] > 0.8
+    assert len(export(run, tmp_path / "Game.onnx", layout="unity")) == 2
 
 
 def test_a_late_behaviour_with_memory_gets_all_its_own_steps(game, tmp_path):

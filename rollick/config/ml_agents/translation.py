@@ -101,11 +101,16 @@ class Translation:
         present = {name: self._behaviour(name, env_spec) for name in env_spec.groups}
         if absent := [name for name in self.behaviours if name not in present]:
             log.info("The build lacks %s, whose settings are left out.", ", ".join(absent))
-        self._refuse_differences({name: _common_keys(one) for name, one in present.items()})
-        first = next(iter(present.values()))
+        guests = _guests(present)
+        hosts = {name: one for name, one in present.items() if name not in guests}
+        self._refuse_differences({name: _keys_of_trainer(one) for name, one in hosts.items()})
+        self._refuse_differences({name: _keys_of_game(one) for name, one in present.items()})
+        first = next(iter(hosts.values()))
         by_group = {
             name: behaviours.translate(one, env_spec.groups[name]) for name, one in present.items()
         }
+        for name, guest in guests.items():
+            by_group[name] |= {"algo": guest.trainer_type} | _replay([guest])
         if first.trainer_type == "poca":
             self._refuse_differences({name: _keys_of_team(one) for name, one in present.items()})
             if "steps" not in self.own:
@@ -122,7 +127,7 @@ class Translation:
             self._of_run(name for name in self.lessons if name not in staged),
             _kind(first),
             _self_play(present, env_spec),
-            self._rollouts(present, env_spec),
+            self._rollouts(present, hosts, env_spec),
             learning,
             steps,
             {"curriculum": curriculum} if curriculum else {},
@@ -192,8 +197,11 @@ class Translation:
             return self.file.env_settings.num_envs
         return max(as_whole("workers", given), 1)
 
-    def _rollouts(self, present: Mapping[str, Behaviour], env_spec: EnvSpec) -> Values:
-        first, values = next(iter(present.values())), dict[str, Any]()
+    def _rollouts(
+        self, present: Mapping[str, Behaviour], hosts: Mapping[str, Behaviour], env_spec: EnvSpec
+    ) -> Values:
+        """`hosts` are those of the `present` that have the run's algorithm."""
+        first, values = next(iter(hosts.values())), dict[str, Any]()
         values["checkpoint_every_steps"] = min(map(_checkpoint_interval, present.values()))
         if not env_spec.batched:  # which is no Unity scene
             values |= {"workers": self.file.env_settings.num_envs, "envs_per_worker": 1}
@@ -207,21 +215,19 @@ class Translation:
             self._refuse_differences(sequences)
             values["unroll"] = next(filter(None, memories)).sequence_length
         if isinstance(first.hyperparameters, Sac):
-            values["warmup"] = first.hyperparameters.buffer_init_steps
-            is_saved = any(one.hyperparameters.save_replay_buffer for one in present.values())
-            return values | ({"save_replay": True} if is_saved else {})
+            return values | _replay(list(hosts.values()))
         # The steps that each agent takes to fill the smallest buffer, cut into equal rollouts.
         steps = min(
             one.hyperparameters.buffer_size / (self._builds() * self._learners(name, one, env_spec))
-            for name, one in present.items()
+            for name, one in hosts.items()
         )
-        horizons = {name: one.time_horizon for name, one in present.items()}
+        horizons = {name: one.time_horizon for name, one in hosts.items()}
         horizon = min(horizons.values())
         if horizon < values.get("unroll", steps):  # otherwise none of them ends a rollout
             self._refuse_differences({name: {"time_horizon": x} for name, x in horizons.items()})
         unroll = math.ceil(steps / math.ceil(steps / horizon))
         values["unroll"] = min(values.get("unroll", unroll), horizon, LONGEST_UNROLL)
-        return values | {"overlap": any(one.threaded for one in present.values())}
+        return values | {"overlap": any(one.threaded for one in hosts.values())}
 
     def _learners(self, name: str, behaviour: Behaviour, env_spec: EnvSpec) -> float:
         """About how many of the behaviour's agents learn at a time in one build."""
@@ -258,6 +264,13 @@ class Translation:
         return {"steps": total} | steps, clocks
 
 
+def _guests(present: Mapping[str, Behaviour]) -> dict[str, Behaviour]:
+    """Those with sac, if the others have ppo. The run is then ppo's, and so are its rollouts."""
+    if {one.trainer_type for one in present.values()} != {"ppo", "sac"}:
+        return {}
+    return {name: one for name, one in present.items() if one.trainer_type == "sac"}
+
+
 def _kind(behaviour: Behaviour) -> Values:
     return {"algo": behaviour.trainer_type} | ({"self_play": True} if behaviour.self_play else {})
 
@@ -277,18 +290,28 @@ def _self_play(present: Mapping[str, Behaviour], env_spec: EnvSpec) -> Values:
     }
 
 
+def _replay(with_sac: list[Behaviour]) -> Values:
+    is_saved = any(one.hyperparameters.save_replay_buffer for one in with_sac)
+    values = {"warmup": with_sac[0].hyperparameters.buffer_init_steps}
+    return values | ({"save_replay": True} if is_saved else {})
+
+
 def _checkpoint_interval(behaviour: Behaviour) -> int:
     if behaviour.even_checkpoints:
         return max(behaviour.max_steps // behaviour.keep_checkpoints, 1)
     return behaviour.checkpoint_interval
 
 
-def _common_keys(behaviour: Behaviour) -> Values:
+def _keys_of_trainer(behaviour: Behaviour) -> Values:
     """Those that shape the rollouts, which all behaviours are gathered in together."""
-    hyper, self_play = behaviour.hyperparameters, behaviour.self_play
-    keys: Values = {"trainer_type": behaviour.trainer_type, "self_play": bool(self_play)}
-    if isinstance(hyper, Sac):
+    keys: Values = {"trainer_type": behaviour.trainer_type}
+    if isinstance(hyper := behaviour.hyperparameters, Sac):
         keys["hyperparameters.buffer_init_steps"] = hyper.buffer_init_steps
+    return keys
+
+
+def _keys_of_game(behaviour: Behaviour) -> Values:
+    keys: Values = {"self_play": bool(self_play := behaviour.self_play)}
     if self_play:
         names = "save_steps", "window", "play_against_latest_model_ratio"
         keys |= {f"self_play.{name}": getattr(self_play, name) for name in names}

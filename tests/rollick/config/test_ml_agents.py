@@ -12,8 +12,8 @@ from policies.errors import UsageError
 from policies.spaces import read_spec
 from policies.spec import Batching, EnvSpec
 from rollick.algorithms import resolve
+from rollick.algorithms.groups import settings_of
 from rollick.config import yaml_text
-from rollick.config.groups import settings_of
 from rollick.store import checkpoints
 from rollick.training.learner_builder import _opponent_pool
 from tests.helpers import cli, metrics
@@ -143,6 +143,21 @@ def test_behaviours_keep_their_own_settings_over_the_defaults():
     assert settings.steps == 4000
 
 
+@pytest.mark.parametrize("names", [("Walker", "Picker"), ("Picker", "Walker")])
+def test_ppo_and_sac_each_get_what_they_would_get_alone(names):
+    text = """
+        behaviors:
+          Walker: {trainer_type: sac, time_horizon: 9, hyperparameters: {buffer_init_steps: 70}}
+          Picker: {time_horizon: 32}
+        """
+    both = translated(text, *names)
+    assert_has(both, algo="ppo", unroll=32)
+    for name in names:
+        alone, beside = translated(text, name).to_dict(), settings_of(both, name).to_dict()
+        differ = {key for key in alone | beside if alone[key] != beside[key]}
+        assert differ <= {"unroll", "workers"}
+
+
 def test_aliases_are_read_within_a_limit():
     text = (
         "behaviors:\n  Walker: &a {max_steps: 5, threaded: true}\n  Picker: {<<: *a, max_steps: 7}"
@@ -258,7 +273,7 @@ def test_progress_is_a_share_of_the_behaviours_own_steps():
         ("{network_settings: {deterministic: true}}", "honour .*deterministic"),
         ("{behavioral_cloning: {demo_path: a, samples_per_update: 9}}", "honour .*samples_per"),
         ("{time_horizon: 5}", "Watcher.time_horizon` is 5, and Walker has 64"),
-        ("{trainer_type: sac}", "Watcher.trainer_type` is sac, and Walker has ppo"),
+        ("{trainer_type: poca}", "Watcher.trainer_type` is poca, and Walker has ppo"),
         ("{self_play: {team_change: 9}}", "honour .*team_change"),
         ("{self_play: {}}", "Watcher.self_play` is True"),
     ],

@@ -77,6 +77,53 @@ def test_each_group_has_its_own_networks_and_rewards(tmp_path, algo):
     assert chance_of_pay(tmp_path, "rarely") < 0.2
 
 
+class Dials(ParallelEnv):
+    """One step. `left` is paid for being near -0.5, and `right` for being near 0.5."""
+
+    possible_agents = ("left", "right")
+
+    def observation_space(self, agent):
+        return spaces.Box(0, 1, (1,))
+
+    def action_space(self, agent):
+        return spaces.Box(-1, 1 + (agent == "right"), (1,))
+
+    def reset(self, seed=None, options=None):
+        self.agents = list(self.possible_agents)
+        return dict.fromkeys(self.agents, ONE), {agent: {} for agent in self.agents}
+
+    def step(self, actions):
+        self.agents, aims = [], {"left": -0.5, "right": 0.5}
+        rewards = {agent: 1 - abs(action[0] - aims[agent]) for agent, action in actions.items()}
+        return dict.fromkeys(actions, ONE), rewards, True, False, {}
+
+
+def test_a_group_of_a_ppo_run_learns_by_sac(tmp_path, caplog):
+    """A batch is two rollouts, and a rollout twelve episodes."""
+    own = {"algo": "sac", "warmup": 48, "updates_per_step": 0.5, "entropy_weight": 0.01}
+    settings = {"groups": {"group_1": own}, "lr": 0.01, "batch": 48, "epochs": 4}
+    train(run := tmp_path / "run", "ppo", Dials, 480, **settings, lr_schedule="constant")
+    before = checkpoints.latest(run)
+    rollick.resume(run, steps=960)
+    after = checkpoints.latest(run)
+    assert "refilled" not in caplog.text and after.settings == before.settings | {"steps": 960}
+    assert (after.settings["max_grad_norm"], after.settings["groups"]["group_1"]["tau"]) == (
+        0.5,
+        0.01,
+    )
+    assert after.settings["groups"]["group_1"]["max_grad_norm"] == 100
+    updates = [own["updates"] for own in after.learner["groups"].values()]
+    assert updates == [960 / 24 * 4 * 2, (960 - 48) / 2]
+
+    agent, seen = rollick.load(run), dict.fromkeys(Dials.possible_agents, ONE)
+    actions, _ = agent.act(seen, greedy=True)
+    assert [one.item() for one in actions.values()] == pytest.approx([-0.5, 0.5], abs=0.15)
+    assert list(agent.value(seen).values()) == pytest.approx([0.85, 0.85], abs=0.25)
+    with pytest.raises(rollick.UsageError, match="outputs mean something else"):
+        train(tmp_path / "other", "ppo", Dials, start_from=run)
+    train(tmp_path / "same", "ppo", Dials, 1, start_from=run, **settings)
+
+
 def test_a_groups_steps_count_its_decisions_and_the_run_waits_for_them(tmp_path):
     groups = {"group_0": {"steps": 40}, "group_1": {"steps": 100, "lr": 0.5}}
     settings = {"unroll": 6, "envs_per_worker": 5, "lr_schedule": "constant", "lr": 0.25}
@@ -114,6 +161,10 @@ def test_each_groups_replay_is_saved_and_a_new_run_starts_from_its_networks(tmp_
         ("ppo", {"group_1": {"lr": -1}}, "groups.group_1.*`lr` cannot be -1"),
         ("ppo", {"group_1": {"tau": 0.1}}, "groups.group_1.*`tau`"),
         ("ppo", {"rarely": {"lr": 1}}, r"no group `groups.rarely`.*group_1 of \['rarely'\]"),
+        ("ppo", {"group_1": {"algo": "dqn"}}, "group_1.*only as sac in a run of ppo"),
+        ("sac", {"group_1": {"algo": "ppo"}}, "group_1.*only as sac in a run of ppo"),
+        ("ppo", {"group_1": {"algo": "sac", "her": True}}, "`her` needs a whole run of sac"),
+        ("ppo", {"group_1": {"algo": "sac", "epochs": 2}}, "groups.group_1.*`epochs`"),
         ("mappo", {"group_1": {"lr": 1}}, "whole team"),
     ],
 )
