@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
@@ -14,9 +13,10 @@ from policies import action_selection
 from policies.config import ModelConfig
 from policies.errors import UsageError
 from policies.model import Model, load_arrays, to_arrays
-from policies.parts import BadValue, follow, snapshot
-from policies.policy import Inputs, Output, Policy
-from policies.spec import AGENT_PART, CLOCK_PART, MASK_KEY, EnvSpec, Spec
+from policies.policy import Inputs, Output
+from policies.spec import EnvSpec
+from rollick import agent_values
+from rollick.agent_inputs import Query, fits, inputs_of, row_counts
 from rollick.algorithms.resolve import with_classes_of
 from rollick.code.stored_code import Code
 from rollick.loading.custom_model import find_custom
@@ -24,7 +24,7 @@ from rollick.loading.stored_run import open_run
 from rollick.output import console
 from rollick.store import checkpoints
 from rollout.batch import map_arrays
-from rollout.inference import RecurrentState, to_inputs
+from rollout.inference import RecurrentState
 from rollout.process_state import Acting, ProcessState
 
 Arguments = ParamSpec("Arguments")
@@ -93,16 +93,6 @@ def _acting(method: Callable[Arguments, Returned]) -> Callable[Arguments, Return
             return method(*args, **kwargs)
 
     return call
-
-
-class Query(NamedTuple):
-    """One agent's observation, in item `item` of a call."""
-
-    item: int
-    agent: Any
-    obs: Any
-    state: RecurrentState | None
-    mask: Any
 
 
 class Decision(NamedTuple):
@@ -201,15 +191,15 @@ class Agent:
         model = self._with_critics()
         if not (model.team or all(map(model.has_value, model.policies))):
             raise UsageError("This policy has no value: like bc, its algorithm has no critic.")
-        values: dict[Any, float] = {}
         asked = self._queries([obs], [state], [mask])
         if model.team is not None:
             total = self._team_value(asked, obs, global_state, step)
             return self._keyed({one.agent: total for own in asked.values() for one in own})
+        values: dict[Any, float] = {}
         for group, queries in asked.items():
             needs_mask = model.config.of(group).critic != "value"
-            inputs = self._critic_inputs(group, queries, needs_mask, step)
-            found = model.value(group, inputs)[:, 0].tolist()
+            inputs = self._inputs(group, queries, needs_mask, step)
+            found = agent_values.own_values(model, group, inputs)
             values |= {query.agent: value for query, value in zip(queries, found, strict=True)}
         return self._keyed(values)
 
@@ -227,7 +217,7 @@ class Agent:
             output = policy.forward(inputs)
             scores = output.scores
             if policy.has_q_values:
-                if _serves_critics(policy, inputs):
+                if agent_values.serves_critics(policy, inputs):
                     scores = self._model.q_values(group, inputs)
                 scores = scores * policy.reward_scale.unit
             if output.legal is not None:
@@ -242,7 +232,7 @@ class Agent:
             return self
         groups = dict(self._env_spec.groups)
         for group, (query, *_) in self._queries(observations[:1], [None], [None]).items():
-            groups[group] = groups[group].with_items(_row_counts(groups[group], query.obs))
+            groups[group] = groups[group].with_items(row_counts(groups[group], query.obs))
         if groups == self._env_spec.groups:
             return self
         if (key := repr(groups)) not in self._resized:
@@ -303,7 +293,7 @@ class Agent:
             log_prob, entropy = policy.log_prob(output, *map(torch.from_numpy, choice[:2]))
             extras |= {("log_prob",): log_prob.sum(1), ("entropy",): entropy.sum(1)}
         # A team's critic needs the global state, which only `value` takes.
-        if model.has_value(group) and _serves_critics(policy, inputs):
+        if model.has_value(group) and agent_values.serves_critics(policy, inputs):
             values = model.value(group, inputs)
             extras["value",] = values[:, 0]
             streams = zip(policy.config.streams, values.unbind(1), strict=False)
@@ -331,7 +321,7 @@ class Agent:
             return group
         if not env_spec.pooled:
             raise UsageError(f"There is no agent {query.agent!r}. They are: {env_spec.agents}.")
-        fitting = [group for group, spec in env_spec.groups.items() if _fits(spec, query.obs)]
+        fitting = [group for group, spec in env_spec.groups.items() if fits(spec, query.obs)]
         if len(fitting) != 1:
             like = [spec.agents[0] for spec in env_spec.groups.values()]
             raise UsageError(
@@ -358,110 +348,19 @@ class Agent:
         return by_agent
 
     def _inputs(self, group: str, queries: list[Query], needs_mask: bool, step: int = 0) -> Inputs:
-        policy = self._model.policies[group]
-        try:
-            obs = _encoded(policy.spec, [query.obs for query in queries])
-            mask = _masks(policy, queries, needs_mask)
-        except BadValue as error:
-            raise UsageError(f"The policy cannot take this: {error}.") from None
-        obs[AGENT_PART] = np.array([[policy.spec.index_of(query.agent)] for query in queries])
-        obs[CLOCK_PART] = np.full((len(queries), 1), step, np.float32)
-        blank = RecurrentState.blank(policy, 1)
-        states = [blank if query.state is None else query.state for query in queries]
-        if not all(isinstance(state, RecurrentState) for state in states):
-            raise UsageError("`state` must be None, or what the last call returned.")
-        joined = RecurrentState(*map(np.concatenate, zip(*states, strict=True)))
-        first = np.array([query.state is None for query in queries])
-        return to_inputs(obs, mask, first, joined)
-
-    def _critic_inputs(
-        self, group: str, queries: list[Query], needs_mask: bool, step: int
-    ) -> Inputs:
-        inputs, policy = self._inputs(group, queries, needs_mask, step), self._model.policies[group]
-        if not _serves_critics(policy, inputs):
-            names = ", ".join(part.name for part in policy.spec.privileged)
-            raise UsageError(f"The critic also reads {names}. Give the whole observation.")
-        return inputs
+        return inputs_of(self._model.policies[group], queries, needs_mask, step)
 
     def _team_value(
         self, asked: Mapping[str, list[Query]], obs: Any, global_state: Any, step: int
     ) -> float:
         """The agents that are `asked` about are the whole team."""
         model = self._model
-        assert model.team is not None
+        read = asked.keys() & model.horizon_values.keys() if model.state_reader else asked.keys()
+        inputs = {g: self._inputs(g, own, False, step) for g, own in asked.items() if g in read}
         if model.state_reader:
-            features = self._state_features(obs, global_state, step)
+            seen = self._by_agent(obs)
+            features = agent_values.features_of_state(model, seen, global_state, step)
         else:
-            inputs = {g: self._critic_inputs(g, own, False, step) for g, own in asked.items()}
-            there = torch.ones(1, sum(map(len, asked.values())), dtype=torch.bool)
-            features = model.team_features(inputs, there)
-        value = model.team.critic.in_reward_units(features)[0, 0]
-        for group in model.horizon_values.keys() & asked.keys():
-            shares = model.horizon_value(group, self._inputs(group, asked[group], False, step))
-            value += torch.as_tensor(shares).sum()
-        return float(value)
-
-    def _state_features(self, obs: Any, global_state: Any, step: int) -> torch.Tensor:
-        env_spec = self._env_spec
-        if env_spec.state and global_state is None:
-            raise UsageError("This critic reads the global state: pass global_state=env.state().")
-        if env_spec.pooled and not env_spec.state:
-            raise UsageError("Without env.state(), a team of pooled agents has no value here.")
-        try:
-            state = {part.name: part.encode([global_state]) for part in env_spec.state}
-            for group, spec in ({} if state else env_spec.groups).items():
-                given = self._by_agent(obs)
-                for part in spec.parts:
-                    absent = np.zeros((1, *part.stored_shape), part.dtype)
-                    rows = [part.encode([given[a]]) if a in given else absent for a in spec.agents]
-                    state[f"{group}/{part.name}"] = np.concatenate(rows, axis=1)
-        except BadValue as error:
-            raise UsageError(f"The critic cannot take this: {error}.") from None
-        state[CLOCK_PART] = np.full((1, 1), step, np.float32)
-        return self._model.state_features({k: torch.from_numpy(a) for k, a in state.items()})
-
-
-def _row_counts(spec: Spec, obs: Any) -> dict[str, int]:
-    """What is not a table of items is left for `encode` to refuse."""
-    counts = {}
-    for part in spec.parts:
-        if part.kind == "set" and not part.sequence:
-            with suppress(LookupError, TypeError, ValueError):
-                rows, features = np.shape(snapshot(follow(obs, part.path)))
-                if rows and features == part.shape[1]:
-                    counts[part.name] = rows
-    return counts
-
-
-def _encoded(spec: Spec, observations: list[Any]) -> dict[str, np.ndarray]:
-    """A part that only critics see is left out unless all the observations have it."""
-    obs = {part.name: part.encode(observations) for part in spec.seen}
-    for part in spec.privileged:
-        with suppress(BadValue):
-            obs[part.name] = part.encode(observations)
-    return obs
-
-
-def _fits(spec: Spec, obs: Any) -> bool:
-    try:
-        return bool(_encoded(spec, [obs]))
-    except BadValue:
-        return False
-
-
-def _serves_critics(policy: Policy, inputs: Inputs) -> bool:
-    return all(part.name in inputs.obs for part in policy.spec.privileged)
-
-
-def _masks(policy: Policy, queries: list[Query], needed: bool) -> np.ndarray | None:
-    spec, masks = policy.spec, [query.mask for query in queries]
-    if spec.mask == "observation":
-        masks = [q.obs.get(MASK_KEY) if q.mask is None else q.mask for q in queries]
-    missing = [mask is None for mask in masks]
-    if needed and spec.mask and any(missing):
-        source = "env.action_masks()" if spec.mask == "method" else f"{spec.mask}[{MASK_KEY!r}]"
-        raise UsageError(f"This policy learned with action masks. Pass mask={source}.")
-    if all(missing) or not policy.choices:
-        return None
-    anything = np.ones(policy.choices, dtype=bool)
-    return spec.encode_masks([anything if mask is None else mask for mask in masks])
+            features = agent_values.features_of_agents(model, inputs, sum(map(len, asked.values())))
+        timed = {group: own for group, own in inputs.items() if group in model.horizon_values}
+        return agent_values.team_value(model, features, timed)

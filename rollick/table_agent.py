@@ -8,7 +8,8 @@ import numpy as np
 from policies.errors import UsageError
 from policies.policy import Inputs
 from policies.table import Table, folded, is_named, listed
-from rollick.agent import Agent, Decision, Query
+from rollick.agent import Agent, Decision
+from rollick.agent_inputs import Query
 from rollick.demos.table_spaces import answers
 
 
