@@ -43,10 +43,12 @@ class Row:
 CARTPOLE = "CartPole-v1"
 TAXI = "benchmarks/tasks.py:strict_taxi"
 REPEAT = "popgym:popgym-RepeatPreviousEasy-v0"
+LONG_REPEAT = "popgym:popgym-RepeatPreviousMedium-v0"
 VAULT = "examples/vault.py:Vault"
 LOCK = yaml.safe_load((Path(__file__).parent.parent / "examples/lock.yaml").read_text())
 PREDICTING = "examples/next_observation.py:NextObservation"
 GRU = {"model.memory": "gru"}
+ATTENTION = {"model.memory": "attention"}
 ALONE = {"workers": 0}
 TWO = {"workers": 2}
 DOORS_ONLY = {"env_args.pixels": False, "env_args.dial": False}
@@ -129,6 +131,8 @@ ROWS = {
     "ppo-taxi": Row("ppo", TAXI, 7, 500_000),
     "ppo-repeat": Row("ppo", REPEAT, 0.9, 1_000_000, GRU),
     "ppo-repeat-control": Row("ppo", REPEAT, 0, 1_000_000, control=True),
+    "ppo-long-repeat": Row("ppo", LONG_REPEAT, 0.8, 300_000, ATTENTION),
+    "ppo-long-repeat-control": Row("ppo", LONG_REPEAT, 0, 300_000, GRU, control=True),
     "ppo-doorkey": Row("ppo", "minigrid:MiniGrid-DoorKey-5x5-v0", 0.9, 300_000),
     "ppo-vault": Row("ppo", VAULT, 0.9, 300_000, GRU, quick=True),
     "appo-vault": Row("appo", VAULT, 0.9, 300_000, GRU),

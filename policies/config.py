@@ -9,7 +9,7 @@ import numpy as np
 HeadKind = Literal["stochastic", "squashed", "deterministic", "q", "categorical_q"]
 CriticKind = Literal["none", "value", "twin", "twin_q", "categorical_q"]
 Activation = Literal["tanh", "relu"]
-Memory = Literal["none", "gru", "lstm", "custom"]
+Memory = Literal["none", "gru", "lstm", "attention", "custom"]
 Team = Literal["none", "critic", "attention", "sum", "mixer"]
 Backend = Literal["auto", "torch", "compiled"]
 Precision = Literal["auto", "fp32", "bf16"]
@@ -26,7 +26,7 @@ WORTH_THREADS = 100_000
 
 # The user's modules that the `model` settings name. The others come from their algorithm.
 NAMED_MODULES = "encoder", "network", "memory"
-BUILT_IN_MEMORIES = "none", "gru", "lstm"
+BUILT_IN_MEMORIES = "none", "gru", "lstm", "attention"
 # A checkpoint of version 1 names a family, which stands for a head and a critic.
 FAMILIES = {
     "actor_critic": ("stochastic", "value"),
@@ -64,6 +64,7 @@ class ModelConfig:
     activation: Activation = "tanh"
     memory: Memory = "none"
     memory_size: int = 64
+    memory_window: int = 64
     normalize_observations: bool = True
     streams: tuple[str, ...] = ("env",)
     dueling: bool = False
@@ -105,9 +106,8 @@ class ModelConfig:
         return self.team in ("critic", "mixer")
 
     @property
-    def remembered(self) -> int:
-        """The numbers that an agent carries from one step to the next."""
-        return self.memory_size * {"none": 0, "gru": 1, "lstm": 2, "custom": 1}[self.memory]
+    def has_memory(self) -> bool:
+        return self.memory != "none"
 
 
 @dataclass(frozen=True)

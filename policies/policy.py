@@ -7,10 +7,12 @@ from torch import Tensor, nn
 
 from policies.branches import ILLEGAL, Branches
 from policies.config import ModelConfig
+from policies.errors import UsageError
 from policies.networks.encoders import CategoryEncoder, Encoder
 from policies.networks.normalizer import RewardScale
-from policies.networks.recurrent import make_core
+from policies.networks.recurrent import Core, CustomCore, RecurrentCore
 from policies.networks.sets import ITEM_SIZE, mlp_on_features
+from policies.networks.window import AttentionCore
 from policies.spec import Spec
 
 
@@ -46,6 +48,16 @@ class Output(NamedTuple):
     log_std: Tensor
     memory: Tensor | None
     branches: Branches
+
+
+def make_core(config: ModelConfig, inputs: int) -> Core:
+    if (config.memory == "custom") != bool(config.custom.memory):
+        raise UsageError("`model.memory` cannot change once a run has saved it. Put it back.")
+    if config.custom.memory:
+        return CustomCore(config.custom.memory, inputs, config.memory_size)
+    if config.memory == "attention":
+        return AttentionCore(inputs, config.memory_size, config.memory_window)
+    return RecurrentCore(config.memory, inputs, config.memory_size)
 
 
 class Policy(nn.Module):

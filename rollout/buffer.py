@@ -11,6 +11,7 @@ from rollout.arrays import arange, library, where, widened, zeros
 from rollout.batch import Array, Batch, leaves, map_arrays
 from rollout.envs.base import GroupStep
 from rollout.inference import RecurrentState
+from rollout.stored_memory import StoredMemory
 
 
 class Buffer:
@@ -32,6 +33,8 @@ class Buffer:
         widths = (array.shape[1] for array in (row.memory, row.continuous, row.discrete))
         self._remembers, self._has_continuous, self._has_discrete = map(bool, widths)
         room = unroll + 3 if self._on_host else 2 * unroll + 3  # a step may fill two rows
+        self.memory = StoredMemory(row.memory, unroll, room)
+        row = row._replace(memory=None)
         self.rows = map_arrays(lambda one: zeros(one, room, *one.shape), row)
         self.unobserved = zeros(row.live, room, len(row.live))
         self.at: Any = 0
@@ -139,7 +142,7 @@ class Buffer:
         if rows.mask is not None and step.mask is not None:
             rows.mask[cells] = step.mask[some]
         if self._remembers:
-            rows.memory[cells] = state.memory[some]
+            self.memory.write(self.at, state.memory, moving)
             rows.previous_continuous[cells] = state.continuous[some]
             rows.previous_discrete[cells] = state.discrete[some]
         if self.joint and rows.waits is not None and step.waiting is not None:
@@ -156,6 +159,7 @@ class Buffer:
         had, wider = len(self._columns), partial(widened, count=count)
         self.rows = map_arrays(partial(wider, axis=1), self.rows)
         self.unobserved = wider(self.unobserved, axis=1)
+        self.memory.widen(count)
         if self.rows.mask is not None:
             self.rows.mask[0, had:] = True
         self.at, self._columns = wider(self.at + np.zeros(had, int)), np.arange(count)
@@ -172,9 +176,11 @@ class Buffer:
         self.unobserved = zeros(unobserved, *unobserved.shape)
         if type(self.at) is int and self.at == unroll:
             self.at = self.furthest = 0
+            memory = self.memory.take(unroll)
             map_arrays(lambda new, rows: _put(0, new, rows[unroll]), _seen(self.rows), _seen(old))
         else:
             at = snapshot(self.at + 0 * self._columns)
+            memory = self.memory.take(np.minimum(at, unroll))
             self._carry([*leaves(old), unobserved], at)
             self._pad(old, at)
         seen = map_arrays(lambda rows: rows[: unroll + 1], _seen(old))
@@ -183,7 +189,7 @@ class Buffer:
             mask=seen["mask"],
             first=seen["first"],
             waits=seen["waits"],
-            memory=old.memory[:1],
+            memory=memory,
             previous_continuous=old.previous_continuous[:1],
             previous_discrete=old.previous_discrete[:1],
         )
@@ -220,7 +226,7 @@ def _seen(batch: Batch) -> dict[str, Any]:
     return {name: getattr(batch, name) for name in _SEEN}
 
 
-_SEEN = "obs", "mask", "first", "waits", "memory", "previous_continuous", "previous_discrete"
+_SEEN = "obs", "mask", "first", "waits", "previous_continuous", "previous_discrete"
 
 
 def _put(cells: Any, rows: Array, values: Array) -> None:

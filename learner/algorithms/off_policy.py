@@ -84,7 +84,7 @@ class ReplayUpdate(Update):
         self.observes_rollouts = self.replay is not None
         vars(self)["target"] = copy.deepcopy(self.model).requires_grad_(False)
         self.device = next(self.model.parameters()).device
-        sequences = self.model.config.remembered > 0
+        sequences = self.model.config.has_memory
         self.length = source.window if sequences else 1
         self.items = max(settings.minibatch // (settings.unroll if sequences else 1), 1)
         self.logged = 0  # of a minibatch's items

@@ -21,9 +21,9 @@ from learner.replay import frame_stack
 from learner.replay.layout import ReplayConfig, refuse_too_large, ring_layout
 from learner.replay.parts import deal
 from learner.replay.sum_tree import SumTree
-from policies.config import ModelConfig
 from policies.errors import RunError
-from policies.spec import CLOCK_PART, EnvSpec
+from policies.model import Model
+from policies.spec import CLOCK_PART
 from rollout.batch import Batch, MultiAgentBatch, leaves, map_arrays
 
 SMALLEST_PRIORITY = 1e-6
@@ -44,15 +44,14 @@ class Draw(NamedTuple):
 class Replay:
     """An item is a row with its `n_step` successors, or with memory a block and its burn-in."""
 
-    def __init__(
-        self, env_spec: EnvSpec, model_config: ModelConfig, config: ReplayConfig, seed: int
-    ) -> None:
+    def __init__(self, model: Model, config: ReplayConfig, seed: int) -> None:
+        env_spec = model.env_spec
         self.config, self.unroll = config, config.unroll
-        self.sequences = model_config.remembered > 0
+        self.sequences = model.config.has_memory
         self.window = config.burn_in + config.unroll if self.sequences else config.n_step
         # Every environment keeps one block reserved, and needs another to fill.
         self.blocks = max(-(-config.replay_size // self.unroll), config.all_envs) + config.all_envs
-        layout = ring_layout(env_spec, model_config, config, self.blocks)
+        layout = ring_layout(model, config, self.blocks)
         self.device = torch.device(config.device)
         stacked: dict[str, Any] = {}
         if env_spec.stack:

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from policies.config import ModelConfig
+from policies.model import Model
 from policies.policy import Inputs
-from policies.spec import AGENT_PART, CLOCK_PART, EnvSpec
+from policies.spec import AGENT_PART, CLOCK_PART
 from rollout.batch import Array, Batch, Demos, MultiAgentBatch, leaves, map_arrays
 
 
@@ -23,17 +23,17 @@ class Dataset:
     def __init__(
         self,
         demos: dict[str, Demos],
-        env_spec: EnvSpec,
-        config: ModelConfig,
+        model: Model,
         *,
         window: int = 1,
         burn_in: int = 0,
         seed: int = 0,
         device: torch.device | str = "cpu",
     ) -> None:
-        self.config, self.window, self.burn_in, self.device = config, window, burn_in, device
-        self.with_clock = config.clock
-        self._agents = {group: len(env_spec.groups[group].agents) for group in demos}
+        self.window, self.burn_in, self.device = window, burn_in, device
+        self.with_clock = model.config.clock
+        self._memory_sizes = {group: model.policies[group].memory_size for group in demos}
+        self._agents = {group: len(model.env_spec.groups[group].agents) for group in demos}
         self.row_bytes = sum(
             self._agents[group] * array[0].nbytes
             for group, own in demos.items()
@@ -101,7 +101,7 @@ class Dataset:
         return tuple(torch.from_numpy(array.take(rows, mode="wrap")) for array in arrays)
 
     def _batch(self, group: str, count: int) -> Batch:
-        own, remembered = self.demos[group], self.config.remembered
+        own, remembered = self.demos[group], self._memory_sizes[group]
         drawn = [
             steps[self._rng.integers(len(steps), size=count)]
             if len(steps)

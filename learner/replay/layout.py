@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from learner.sharing import Share
-from policies.config import ModelConfig
 from policies.errors import UsageError
+from policies.model import Model
 from policies.parts import Part
-from policies.spec import CLOCK_PART, EnvSpec
+from policies.spec import CLOCK_PART
 from rollout.batch import Batch, MultiAgentBatch
 
 LARGEST_SAVED = 2 * 2**30
@@ -45,11 +45,9 @@ class ReplayConfig:
     extras: Mapping[str, dict[str, np.ndarray]] = field(default_factory=dict)
 
 
-def ring_layout(
-    env_spec: EnvSpec, model_config: ModelConfig, config: ReplayConfig, blocks: int
-) -> MultiAgentBatch:
+def ring_layout(model: Model, config: ReplayConfig, blocks: int) -> MultiAgentBatch:
     """Arrays of the ring's shapes and types that take no memory."""
-    rows = blocks * config.unroll
+    env_spec, model_config, rows = model.env_spec, model.config, blocks * config.unroll
 
     def like(dtype: Any, *shape: int) -> np.ndarray:
         return np.broadcast_to(np.zeros((), dtype), shape)
@@ -58,10 +56,10 @@ def ring_layout(
         arrays = {part.name: like(part.dtype, *lead, *part.stored_shape) for part in described}
         return arrays | ({CLOCK_PART: like(np.float32, *lead, 1)} if model_config.clock else {})
 
-    groups, memory_size = {}, model_config.remembered
+    groups = {}
     for group, spec in env_spec.groups.items():
         each, start = (rows, len(spec.agents)), (blocks, len(spec.agents))
-        remembers, extras = memory_size > 0, config.extras.get(group, {})
+        remembers, extras = model_config.has_memory, config.extras.get(group, {})
         groups[group] = Batch(
             obs=parts(spec.parts, *each),
             mask=like(bool, *each, sum(spec.branches)) if spec.mask else None,
@@ -72,7 +70,7 @@ def ring_layout(
             log_prob=None,
             reward=like(np.float32, *each),
             terminated=like(bool, *each),
-            memory=like(np.float32, *start, memory_size),
+            memory=like(np.float32, *start, model.policies[group].memory_size),
             previous_continuous=like(np.float32, *start, spec.continuous * remembers),
             previous_discrete=like(np.int64, *start, len(spec.branches) * remembers),
             waits=like(bool, *each) if config.marks_waits else None,

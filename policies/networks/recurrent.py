@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from policies.config import Memory, ModelConfig
+from policies.config import Memory
 from policies.errors import UsageError
 from policies.networks.custom import TRIAL_ROWS
 from policies.networks.layers import initialized
@@ -32,8 +32,13 @@ class Core(nn.Module):
         x, first = x.view(-1, columns, x.shape[1]), first.view(-1, columns)
         if waits is None or (waits.is_cpu and not waits.any()):
             return self.sequence(x, first, memory)
+        return self.sequence_with_waits(x, first, memory, waits.view(-1, columns))
+
+    def sequence_with_waits(
+        self, x: Tensor, first: Tensor, memory: Tensor, waits: Tensor
+    ) -> tuple[Tensor, Tensor]:
         rows = []
-        for row, begins, keeps in zip(x, first, waits.view(-1, columns, 1), strict=True):
+        for row, begins, keeps in zip(x, first, waits.unsqueeze(2), strict=True):
             output, changed = self.step(row, begins, memory)
             memory = torch.where(keeps, memory, changed)
             rows.append(output)
@@ -117,11 +122,3 @@ class CustomCore(Core):
     def cell(self, x: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
         output, memory = self.module(x, memory)
         return output, memory
-
-
-def make_core(config: ModelConfig, inputs: int) -> Core:
-    if (config.memory == "custom") != bool(config.custom.memory):
-        raise UsageError("`model.memory` cannot change once a run has saved it. Put it back.")
-    if config.custom.memory:
-        return CustomCore(config.custom.memory, inputs, config.memory_size)
-    return RecurrentCore(config.memory, inputs, config.memory_size)

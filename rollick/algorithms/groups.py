@@ -14,7 +14,7 @@ OF_A_GROUP = {
     "steps", "lr", "lr_final", "lr_schedule", "minibatch", "max_grad_norm", "gamma", "reward_clip",
     "normalize_observations", "normalize_rewards", "normalize_advantages",
     "model.hidden", "model.critic_hidden", "model.layer_norm", "model.activation", "model.memory",
-    "model.memory_size",
+    "model.memory_size", "model.memory_window",
     "batch_decisions", "epochs", "lam", "target_kl", "std_start", "value_clip", "value_weight",
     "center_values", "popart", "clip", "clip_final", "clip_each_part", "entropy_weight",
     "entropy_final", "entropy_share",

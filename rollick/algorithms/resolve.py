@@ -263,7 +263,11 @@ def _defaults(
 
 def _fit_burn_in(values: dict[str, Any], given: Mapping[str, Any], env_spec: EnvSpec) -> None:
     has_gaps = env_spec.kind == "turns" or (env_spec.batched and env_spec.batched.restarts)
-    if values.get("model", {}).get("memory", "none") != "none" and not has_gaps:
+    model = values.get("model", {})
+    if model.get("memory", "none") != "none" and not has_gaps:
+        if model["memory"] == "attention" and values.get("data") and "burn_in" not in given:
+            # Logged sequences begin blank, and must fill the window as far as acting does.
+            values["burn_in"] = model.get("memory_window", ModelConfig.memory_window)
         return
     if given.get("burn_in"):
         raise UsageError(
@@ -292,6 +296,7 @@ def _model_config(settings: Settings, algorithm: Algorithm, custom: CustomModule
         activation=model.activation,
         memory="custom" if custom.memory else model.memory,
         memory_size=model.memory_size,
+        memory_window=model.memory_window,
         normalize_observations=settings.normalize_observations,
         streams=tuple(settings.streams()),
         dueling=getattr(settings, "dueling", False),

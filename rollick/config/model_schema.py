@@ -20,6 +20,7 @@ from rollick.config.types import (
 )
 
 Layout = Choice[Literal["auto", "channels_first", "channels_last", "table"]]
+MemoryKind = Choice[Literal["none", "gru", "lstm", "attention"]]
 
 
 def _or_module(value: Any, as_word: Callable[[Any], Any]) -> Any:
@@ -37,13 +38,15 @@ class ModelSettings(Section):
     """Layer normalisation before the activation of each hidden layer, and of a CNN's features."""
     activation: Choice[Literal["tanh", "relu"]] = "tanh"
     """Activation function of the hidden layers."""
-    memory: Annotated[Choice[Literal["none", "gru", "lstm"]], WrapValidator(_or_module)] = "none"
-    """Recurrent layer after the encoder, which also gets the previous action. It may be a custom
-    module, as `path/to/file.py:Class`."""
+    memory: Annotated[MemoryKind, WrapValidator(_or_module)] = "none"
+    """The layer after the encoder that remembers earlier steps, and also gets the previous action.
+    It may be a custom module, as `path/to/file.py:Class`."""
     memory_args: Arguments = Field(default={})
     """Keyword arguments for a custom `model.memory`."""
     memory_size: Width = 64
-    """Number of units in the recurrent layer."""
+    """Number of units in the memory's layer."""
+    memory_window: Annotated[Whole, Field(ge=1, le=1024)] = 64
+    """With `model.memory` attention, the number of earlier steps that each step can read."""
     image_layout: Layout | dict[str, Layout] = "auto"
     """How a Box of two or more axes is read: as an image with `channels_first` or `channels_last`,
     or as a `table` of numbers. A mapping gives this by key of a Dict observation, as

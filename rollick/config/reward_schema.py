@@ -118,7 +118,7 @@ class CloningSettings(Section):
     """The demonstrations to clone, in any form that `data` takes."""
     sequence: Annotated[Whole, Field(ge=2, le=65_536)] = 32
     """With memory, the length of a demonstrated sequence. Its first half may serve only to warm up
-    the recurrent state."""
+    the recurrent state. With attention, it is at least twice `model.memory_window`."""
 
 
 class CloningLossSettings(CloningSettings):

@@ -157,6 +157,8 @@ class Settings(EnvSettings):
         """The settings that have no effect, given the others and the environment."""
         if self.model.memory == "none":
             yield "model.memory_size bc.sequence", "without `model.memory`"
+        if self.model.memory != "attention":
+            yield "model.memory_window", "unless `model.memory` is attention"
         if self.model.memory in BUILT_IN_MEMORIES:
             yield "model.memory_args", "without a custom `model.memory`"
         if not self.model.encoder:
@@ -326,7 +328,7 @@ class OffPolicySettings(RewardedSettings):
     """Number of rewards in an n-step target, before it bootstraps."""
     burn_in: Annotated[Whole, Field(ge=0, le=65_536)] = 0
     """With memory, the number of steps that warm up the recurrent state before each sequence of
-    `unroll` steps."""
+    `unroll` steps. With attention and `data`, the default is `model.memory_window`."""
 
 
 class OfflineSettings(OffPolicySettings):

@@ -84,7 +84,8 @@ MEANT = {
     },
     "model.memory": {
         r"false|off|no|0|mlp|": "For no memory, write 'none'",
-        r"true|on|yes|1|rnn|transformer": "For memory, write 'gru' or 'lstm'",
+        r"true|on|yes|1|rnn": "For memory, write 'gru', 'lstm' or 'attention'",
+        r"transformer|g?trxl": "For a transformer, write 'attention'",
     },
     "precision": {
         r"(fp|float)?16|half|mixed|bfloat16": "The 16-bit format is 'bf16'",

@@ -102,7 +102,7 @@ def model_needs(
     networks = {"value": 2, "twin": 3, "twin_q": 3}.get(model_config.critic, 1)
     networks = networks if model_config.critic_hidden is None else 1
     networks = networks if trained and model_config.team == "none" else 1
-    gates = {"gru": 3, "lstm": 4}.get(model_config.memory, 0)
+    gates = {"gru": 3, "lstm": 4, "attention": 2}.get(model_config.memory, 0)
     dense = cells = 0
     for spec in env_spec.groups.values():
         inputs = 0 if model_config.custom.encoder else _vector_size(spec.inputs)
@@ -118,7 +118,23 @@ def model_needs(
             each = _weights(stream.hidden) * {"rnd": 1, "curiosity": 3}.get(name, 1)
             counts[f"rewards.{name}.hidden"] = each * len(env_spec.groups)
     size = 4 * (TRAINED_COPIES if trained else ACTING_COPIES)
-    return [Need(size * count, "The model", f"`{key}`") for key, count in counts.items()]
+    needs = [Need(size * count, "The model", f"`{key}`") for key, count in counts.items()]
+    if model_config.memory == "attention":
+        needs.append(_window_need(env_spec, model_config, settings, trained))
+    return needs
+
+
+def _window_need(
+    env_spec: EnvSpec, model_config: ModelConfig, settings: Settings, trained: bool
+) -> Need:
+    """The keys and values of attention, in a gradient step or in a worker's step."""
+    sequences, lower = settings.envs_per_worker, "`envs_per_worker`"
+    if trained:
+        rows = settings.unroll if isinstance(settings, RewardedSettings) else math.inf
+        sequences, lower = max(int(settings.minibatch / rows), 1), "`minibatch`"
+    agents = sum(len(spec.agents) for spec in env_spec.groups.values())
+    nbytes = 4 * sequences * agents * model_config.memory_window * 2 * model_config.memory_size
+    return Need(nbytes, "The memory's window", f"`model.memory_window` or {lower}")
 
 
 def rollout_need(env_spec: EnvSpec, model_config: ModelConfig, settings: Settings) -> Need:

@@ -115,8 +115,9 @@ def learner_on(device: str, builder: Builder, inputs: LearnerInputs, rank: int =
     settings = builder.settings
     compiled, notice = choose_backend(settings.backend) if device == "cpu" else (False, None)
     # What cannot fit is refused first, because initialising a large model takes minutes.
-    replay = _replay(builder, device, share)
+    replay_config = _replay_config(builder, device, share)
     model = _model(builder, inputs, device)
+    replay = Replay(model, replay_config, _seed_of(rank)) if replay_config else None
     if compiled:  # before the update copies the model as its target
         use_kernels(model)
     torch.set_flush_denormal(True)  # Adam's moments of idle units decay into these slow numbers
@@ -124,7 +125,7 @@ def learner_on(device: str, builder: Builder, inputs: LearnerInputs, rank: int =
 
     cloning, statistics = _cloning(builder, inputs, model), Statistics()
     streams = Streams(model, _streams(builder, inputs, model), statistics)
-    data, held_out = (_dataset(builder, inputs, section, rank) for section in ("data", "held_out"))
+    data, held_out = (_dataset(builder, inputs, model, name, rank) for name in ("data", "held_out"))
     context = Context(model, streams, statistics, replay, cloning, data, held_out)
     if isinstance(settings, ReplaySettings) and settings.her:
         assert builder.make_env
@@ -226,7 +227,7 @@ def _threads(builder: Builder, model: Model) -> int:
     return max((cores() - busy) // builder.settings.learners, 1)
 
 
-def _replay(builder: Builder, device: str, share: Share) -> Replay | None:
+def _replay_config(builder: Builder, device: str, share: Share) -> ReplayConfig | None:
     """Also refuses a model or a batch that cannot fit. The replay gets what they leave."""
     settings = builder.settings
     sizes = builder.env_spec, builder.model_config, settings
@@ -242,7 +243,7 @@ def _replay(builder: Builder, device: str, share: Share) -> Replay | None:
         return None
     device = device if settings.replay_on_device else "cpu"
     envs = settings.envs_per_worker
-    config = ReplayConfig(
+    return ReplayConfig(
         replay_size=math.ceil(settings.replay_size * share.width(envs) / envs),
         unroll=settings.unroll,
         n_step=settings.n_step,
@@ -261,7 +262,6 @@ def _replay(builder: Builder, device: str, share: Share) -> Replay | None:
         info=settings.info_shapes(),
         extras=_example_extras(builder),
     )
-    return Replay(builder.env_spec, builder.model_config, config, _seed_of(share.rank))
 
 
 def _example_extras(builder: Builder) -> dict[str, dict[str, np.ndarray]]:
@@ -277,15 +277,16 @@ def _example_extras(builder: Builder) -> dict[str, dict[str, np.ndarray]]:
     return found
 
 
-def _dataset(builder: Builder, inputs: LearnerInputs, section: str, rank: int) -> Dataset | None:
+def _dataset(
+    builder: Builder, inputs: LearnerInputs, model: Model, section: str, rank: int
+) -> Dataset | None:
     settings, config = builder.settings, builder.model_config
     if section not in inputs.demos or not isinstance(settings, OffPolicySettings):
         return None
-    window = settings.burn_in + settings.unroll if config.remembered else settings.n_step
+    window = settings.burn_in + settings.unroll if config.has_memory else settings.n_step
     return Dataset(
         inputs.demos[section],
-        builder.env_spec,
-        config,
+        model,
         window=window,
         burn_in=settings.burn_in,
         seed=_seed_of(rank),
@@ -307,9 +308,9 @@ def _cloning(builder: Builder, inputs: LearnerInputs, model: Model) -> Cloning |
 
 def _to_imitate(demos: dict[str, Demos], model: Model, window: int = 1) -> Dataset:
     device = next(model.parameters()).device
-    return Dataset(
-        demos, model.env_spec, model.config, window=window, burn_in=window // 2, device=device
-    )
+    if model.config.memory == "attention":  # the burn-in must fill its window as acting does
+        window = max(window, 2 * model.config.memory_window)
+    return Dataset(demos, model, window=window, burn_in=window // 2, device=device)
 
 
 def _streams(builder: Builder, inputs: LearnerInputs, model: Model) -> list[Stream]:

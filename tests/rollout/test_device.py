@@ -35,10 +35,14 @@ def test_every_algorithm_learns_from_tensors_and_evaluates_between(algo, on_cpu,
 
 
 @pytest.mark.parametrize("env", [Reach, Teams, partial(TensorWalks, mode="SameStep")])
-def test_the_learner_recomputes_the_log_probabilities_from_carried_rows_too(env, on_cpu):
-    worker, learner = parts("ppo", env, model__memory="gru", lr=1e-30, normalize_observations=False)
+@pytest.mark.parametrize(("memory", "unroll"), [("gru", 8), ("attention", 1), ("attention", 2)])
+def test_the_learner_recomputes_the_log_probabilities_from_carried_rows_too(
+    env, memory, unroll, on_cpu
+):
+    settings = {"model.memory": memory, "unroll": unroll, "minibatch": 3 * unroll, "lr": 1e-30}
+    worker, learner = parts("ppo", env, normalize_observations=False, **settings)
     ahead = 0
-    for _ in range(6):
+    for _ in range(48 // unroll):
         rollout, _ = worker.collect(learner.weights())
         ahead += worker.gatherer.rows.buffers["group_0"].furthest
         assert all(isinstance(leaf, torch.Tensor) for leaf in leaves(rollout.rows))

@@ -114,7 +114,7 @@ def log_probs_again(policy, batch):
     return policy.log_prob(output, *actions)[0].view(*batch.first.shape, -1)[:-1]
 
 
-@pytest.mark.parametrize("memory", ["gru", "lstm"])
+@pytest.mark.parametrize("memory", ["gru", "lstm", "attention"])
 @pytest.mark.parametrize("env", [Timetable, Turns])
 @pytest.mark.parametrize("algo", ["ppo", "mappo"])
 def test_memory_moves_only_when_an_agent_chooses(algo, env, memory):
@@ -128,9 +128,10 @@ def test_memory_moves_only_when_an_agent_chooses(algo, env, memory):
         torch.testing.assert_close(again[batch.live], batch.log_prob[batch.live], atol=1e-5, rtol=0)
 
 
-def test_a_burn_in_reads_over_a_slow_agents_padding_without_changing_its_memory():
+@pytest.mark.parametrize("memory", ["gru", "attention"])
+def test_a_burn_in_reads_over_a_slow_agents_padding_without_changing_its_memory(memory):
     settings = {"lr": 1e-30, "normalize_observations": False, "burn_in": 3, "unroll": 5}
-    worker, learner = parts("r2d2", Timetable, warmup=10**4, **settings)
+    worker, learner = parts("r2d2", Timetable, warmup=10**4, model__memory=memory, **settings)
     rounds(worker, learner, 8)
     policy, replay = learner.model.policies["group_0"], learner.update.replay
     draw = replay.draw(20)

@@ -43,7 +43,7 @@ def test_all_three_mask_conventions_give_the_same_batch():
         assert_same(other._replace(obs={}), batches[0]._replace(obs={}))
 
 
-@pytest.mark.parametrize("memory", ["none", "gru", "lstm"])
+@pytest.mark.parametrize("memory", ["none", "gru", "lstm", "attention"])
 @pytest.mark.parametrize(
     "env", [partial(Strict, "hybrid", "info", "nested"), partial(Crowd, "hybrid", "info"), Turns]
 )

@@ -58,7 +58,8 @@ def test_a_late_behaviour_with_memory_gets_all_its_own_steps(game, tmp_path):
     last = train(game, tmp_path / "run", "sensors", behaviors=behaviors)
     assert last["Chooser/steps"] == 20 and 24 <= last["Watcher/steps"] < 28
     config = checkpoints.latest(tmp_path / "run").model_config
-    assert [config.of(name).remembered for name in behaviors] == [0, 6]
+    assert [config.of(name).memory for name in behaviors] == ["none", "lstm"]
+    assert config.of(list(behaviors)[1]).memory_size == 3
     assert checkpoints.latest(tmp_path / "run").env_spec.goals == ("Watcher",)
 
 

@@ -78,7 +78,7 @@ def steps_on_meta(algo, env, settings, monkeypatch):
     return learner.updates
 
 
-@pytest.mark.parametrize("memory", ["none", "lstm"])
+@pytest.mark.parametrize("memory", ["none", "lstm", "attention"])
 @every_algorithm
 def test_a_step_stays_on_the_device_and_reads_nothing_back(
     algo, env, memory, tmp_path, monkeypatch

@@ -117,7 +117,17 @@ nashpg  box      set    none        none both       one   SameStep env  auto  wh
 nashpg  binary   image  none        gru  truncated  one   NextStep wage auto  whole
 nashpg  branches vector observation lstm terminated team  none     env  auto  whole
 """
-CASES = [Case(*row.split()) for row in TABLE.strip().splitlines()]
+# Attention meets every other feature, but only one algorithm of each family.
+WITH_ATTENTION = """
+ppo  hybrid   nested method      attention both       one   Disabled wage auto  whole
+poca discrete vector info        attention terminated team  none     env  auto  whole
+r2d2 branches set    observation attention truncated  turns none     env  torch resumed
+qmix binary   image  info        attention terminated team  NextStep env  auto  whole
+sac  box      vector none        attention terminated one   SameStep env  auto  whole
+"""
+CASES, ATTENTION_CASES = (
+    [Case(*row.split()) for row in table.strip().splitlines()] for table in (TABLE, WITH_ATTENTION)
+)
 GAMMA, WAGE = 0.7, 0.5
 BUDGETS = 2400, 4800, 8000, 12_000, 18_000, 27_000, 40_000
 
@@ -148,6 +158,11 @@ def test_the_cases_cover_every_pair_of_features_that_can_meet():
     assert covered == wanted
 
 
+def test_attention_meets_every_other_feature():
+    for name in FEATURES.keys() - {"algo", "memory"}:
+        assert {getattr(case, name) for case in ATTENTION_CASES} == set(FEATURES[name])
+
+
 def settings_for(case):
     """Small networks and high rates, so that a few thousand steps are enough."""
     algorithm = BUILT_IN[case.algo]
@@ -156,6 +171,8 @@ def settings_for(case):
     settings["model.activation"] = "relu"  # at this rate, a tanh saturates
     if case.memory != "none":
         settings["model.memory_size"] = 16
+    if case.memory == "attention":
+        settings["model.memory_window"] = 4
     if case.observation == "set":
         settings |= {"model.max_items": 2, "lr": 0.004}
     if case.streams == "wage":
@@ -264,7 +281,7 @@ def marked(case):
     return pytest.param(case, id="-".join(case), marks=marks)
 
 
-@pytest.mark.parametrize("case", list(map(marked, CASES)))
+@pytest.mark.parametrize("case", list(map(marked, CASES + ATTENTION_CASES)))
 def test_choices_values_and_returns_are_right(case, tmp_path):
     last, score, values = learn(case, tmp_path)
     assert score > 0.85 and values == pytest.approx(np.ones_like(values), abs=0.25)

@@ -47,6 +47,7 @@ def wide(inputs):
     [
         ("ppo", {"model.hidden": [4096] * 3}, "`model.hidden`"),
         ("ppo", {"model.memory": "lstm", "model.memory_size": 4096}, "`model.memory_size`"),
+        ("dqn", {"model.memory": "attention", "unroll": 1, "minibatch": 2**16}, "`model.memory_w"),
         ("ppo", {"rewards.curiosity.hidden": [4096] * 3}, "`rewards.curiosity.hidden`"),
         ("ppo", {"model.network": wide}, "the size of `model.network`"),
         ("ppo", {"envs_per_worker": 4096, "unroll": 4096}, "`envs_per_worker` or `unroll`"),
