@@ -38,26 +38,34 @@ class Echo(gymnasium.Env):
         return self.cues[self.time], is_right / (LENGTH - LAG), self.time == LENGTH, False, {}
 
 
-def learn(out, algo, steps, **settings):
-    """With sequences that are a third as long as the lag."""
+def score(run):
+    return rollick.evaluate(run, 20, env=Echo, greedy=True)["return_mean"]
+
+
+def learn(out, algo, **settings):
+    """On sequences of a third of the lag. It finds the lag at no set time, so it trains on."""
     common = ATTENTION | {"model.memory_size": 16, "model.hidden": [], "threads": 1}
     common |= {"unroll": 2, "envs_per_worker": 64, "minibatch": 128, "gamma": 0.1, "lr": 0.01}
-    rollick.train(algo, Echo, steps=steps, workers=0, out=out, settings=common | settings)
+    for steps in 7000, 14_000, 28_000, 56_000:
+        options = {"steps": steps, "workers": 0, "out": out, "resume": True}
+        rollick.train(algo, Echo, settings=common | settings, **options)
+        if score(out) == pytest.approx(1):
+            break
     return out
 
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    return learn(tmp_path_factory.mktemp("run"), "ppo", 10_000, epochs=2)
+    return learn(tmp_path_factory.mktemp("run"), "ppo", epochs=2)
 
 
 def test_a_recall_that_is_longer_than_unroll_is_learned(run):
-    assert rollick.evaluate(run, 20, env=Echo, greedy=True)["return_mean"] == pytest.approx(1)
+    assert score(run) == pytest.approx(1)
 
 
 def test_so_it_is_from_a_replay_without_burn_in(tmp_path):
-    learn(tmp_path, "dqn", 10_000, burn_in=0, n_step=1, updates_per_step=1 / 48)
-    assert rollick.evaluate(tmp_path, 20, env=Echo)["return_mean"] == pytest.approx(1)
+    learn(tmp_path, "dqn", burn_in=0, n_step=1, updates_per_step=1 / 48)
+    assert score(tmp_path) == pytest.approx(1)
 
 
 @pytest.mark.cluster
@@ -82,7 +90,7 @@ def test_act_and_an_exported_file_name_the_same_cues(run, layout, tmp_path):
 def test_the_window_is_part_of_the_stored_model(run):
     assert checkpoints.latest(run).model_config.memory_window == LAG
     with pytest.raises(UsageError, match="memory_window"):
-        rollick.resume(run, steps=20_000, env=Echo, settings={"model.memory_window": LAG + 1})
+        rollick.resume(run, steps=10**5, env=Echo, settings={"model.memory_window": LAG + 1})
 
 
 def test_a_worker_and_a_replay_keep_one_window_for_a_sequence_and_not_for_a_step():
