@@ -120,7 +120,7 @@ class Builder:
     @property
     def marks_waits(self) -> bool:
         """A team's rows hold the steps that an agent waits, and a burn-in reads over padding."""
-        reads_on = self.model_config.has_memory and getattr(self.settings, "burn_in", 0)
+        reads_on = self.model_config.has_memory and getattr(self.settings, "burn_in", 0) > 0
         return self.env_spec.has_waiting and bool(reads_on or self.model_config.team != "none")
 
     @property
