@@ -27,7 +27,7 @@ from learner.step import AddedLosses, GradientStep
 from learner.user_errors import naming_files
 from policies import data_parallel
 from policies.config import Game, Weights
-from policies.errors import RunError
+from policies.errors import RunError, UsageError
 from policies.model import acting_tensors, load_arrays, pack, to_arrays, use_kernels
 from policies.networks.normalizer import ObservationNormalizer
 from rollout.batch import MultiAgentBatch, Rollout, Series, join, map_arrays
@@ -162,6 +162,8 @@ class Learner:
             in_sequences = self.model.config.memory != "none"
             self._set({"minibatch": self.batches.minibatch_rows(train_batch.rows, in_sequences)})
         learning = time.perf_counter()
+        if self.updates:  # no multiplier could have changed what was played before
+            self.streams.add_episodes(rollouts)
         with data_parallel.learning_in(self.group):
             self._learn(train_batch, [game for rollout in rollouts for game in rollout.games])
         if any(rollout.env_version < self._replayed_env_version for rollout in rollouts):
@@ -240,6 +242,8 @@ class Learner:
 
     def apply_gradients(self, gradients: Mapping[str, np.ndarray]) -> None:
         """Takes one optimiser step. Gradients that are not finite are passed over."""
+        if self.streams.costs:
+            raise UsageError("Only `learn` sets the multipliers of `constraints`. Call that.")
         shapes = {name: tuple(p.shape) for name, p in self.optimizer.parameters.items()}
         if shapes != {name: np.shape(gradient) for name, gradient in gradients.items()}:
             raise ValueError(f"Expected what compute_gradients returns, with the shapes {shapes}.")

@@ -159,7 +159,8 @@ def _continue(
                     f"`groups.{next(iter(limits))}.steps` too."
                 )
             last_stage = checkpoint.counters.get("stage", 0) >= checked.last_stage
-            reached = last_stage and Metrics(checkpoint).reached(checked.stop_return)
+            saved = Metrics(checkpoint, checked.limits())
+            reached = last_stage and saved.reached(checked.stop_return)
             if is_evaluated and repeated and reached:
                 log.info("The run has reached `stop_return` already. Raise it to go on.")
                 return Result(place.out, {"steps": done}, "stop_return")

@@ -317,6 +317,12 @@ def _show(result: dict[str, Any]) -> None:
         click.echo(f"  {agent}: {mean:.5g}")
     if "wins" in result:
         click.echo("Wins {wins:.1%}, draws {draws:.1%}, losses {losses:.1%}.".format(**result))
+    if limits := result.get("limits"):
+        from rollout.limits import breaks
+
+        for name, limit in limits.items():
+            verb = "breaks" if breaks(mean := result[f"{name}_mean"], limit) else "keeps"
+            click.echo(f"{name}_mean is {mean:.5g}, which {verb} its limit of {limit:g}.")
     for key in (key for key in result if key.startswith("info_")):
         click.echo(f"  {key}: {result[key]:.5g}")
 

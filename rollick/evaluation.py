@@ -29,6 +29,7 @@ from rollick.training.players import (
     teams_of,
 )
 from rollick.training.summary import summarize
+from rollout.envs.entries import entry_parts
 from rollout.envs.pool import Slot
 from rollout.episodes import Episode
 from rollout.evaluate import Evaluator
@@ -67,6 +68,9 @@ def evaluate(
     or a script) plays the others; the return is then ours alone, with the shares `wins`, `draws`
     and `losses`. In a Unity scene, `total_return_mean` also has the group rewards, and its
     interval is from `total_low` to `total_high`.
+
+    Under `constraints`, which it gives as `limits`, each has its mean episode sum as `NAME_mean`,
+    from `NAME_low` to `NAME_high`. `limit_excess` is 0 if all are kept.
 
     A run plays its evaluation's environment. `env` and `settings`, such as
     `{"env_args.level": 9}`, override that for this call.
@@ -169,7 +173,7 @@ def match_for(
 def summarize_match(match: Evaluator, played: list[Episode]) -> dict[str, Any]:
     if match.longest and any(episode.length >= match.longest for episode in played):
         log.info("An episode was cut at `eval.longest`, %s steps.", f"{match.longest:,}")
-    return summarize(match.env_spec, played)
+    return summarize(match.env_spec, played, match.limits)
 
 
 def _place(run: Player) -> PathLike:
@@ -214,6 +218,7 @@ def match_of(
     if isinstance(player, Checkpoint):
         player = _sized_for(player, env_spec)
     envs = values["eval"]["envs"] or default_copies(source, values["envs_per_worker"]) or 1
+    limits = values.get("constraints", {})
     match = Evaluator(
         name=source.name,
         make_env=source,
@@ -223,6 +228,8 @@ def match_of(
         seed=how.seed,
         longest=values["eval"]["longest"],
         envs=env_spec.batched.copies if env_spec.batched else envs,
+        summed=entry_parts(dict.fromkeys(limits, ())),
+        limits=limits,
     )
     if other is None:
         return match

@@ -64,7 +64,8 @@ class Rollout(NamedTuple):
 
     A rollout continues the one of the same `source` and the `serial` before, column by column.
     Under self-play, `games` has those that ended against past policies. `env_version` counts the
-    changes of its worker's environment.
+    changes of its worker's environment. Under constraints, `costs [episodes, K]` are those of the
+    episodes that ended in it.
     """
 
     rows: MultiAgentBatch
@@ -74,6 +75,7 @@ class Rollout(NamedTuple):
     serial: int
     games: tuple[Game, ...] = ()
     env_version: int = 0
+    costs: Array = None
 
 
 # One worker's rollouts in a row, which travel together and are learned from in turn.

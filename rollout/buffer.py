@@ -85,7 +85,7 @@ class Buffer:
             rows.log_prob[cells] = choice.log_prob
         if rows.extras or rows.info:
             map_arrays(partial(_put, cells), rows.extras, choice.extras)
-            map_arrays(partial(_put, cells), rows.info, info)
+            map_arrays(partial(_put, cells), info and rows.info, info)  # none after a crash
         if after.unobserved is not None:
             self.unobserved[cells] = after.unobserved & live
         self.furthest += 1

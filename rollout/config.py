@@ -36,4 +36,5 @@ class WorkerConfig:
     needs_final_masks: bool = False
     marks_waits: bool = False
     info: Sequence[Part] = ()
+    costs: Sequence[str] = ()  # those of the entries that have a limit
     episodes_per_start: int | None = None

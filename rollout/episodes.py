@@ -11,6 +11,7 @@ import numpy as np
 from policies.errors import RunError
 from policies.spec import EnvSpec
 from rollout.envs.base import TimeStep
+from rollout.info_sums import InfoSums, Sums
 
 # Up to this many are closed quicker one by one than as arrays.
 FEW_EPISODES = 8
@@ -29,7 +30,8 @@ class Episode(NamedTuple):
     first observation. `began` is on its tracker's clock. One that `crashed` has the returns of the
     steps before its environment raised. In a Unity scene it is one agent's, whose `group` it names
     if there are several. Only there is `shared` set, to the group reward that it was there for, and
-    in an evaluation `team`, to a number that it has in common with its teammates.
+    in an evaluation `team`, to a number that it has in common with its teammates. `sums` add up
+    some entries of `info` over its steps, for each agent as `returns` do.
     """
 
     env: int
@@ -44,6 +46,12 @@ class Episode(NamedTuple):
     group: str | None = None
     shared: float | None = None
     team: int | None = None
+    sums: Sums | None = None
+
+    def sum_of(self, name: str) -> float:
+        """The mean over its agents. It is 0 if no step gave that entry."""
+        own = (self.sums or {}).get(name, (0.0,))
+        return sum(own) / len(own)
 
     @property
     def own_return(self) -> float:
@@ -166,10 +174,12 @@ class EpisodeTracker:
 
     Its clock orders episodes by their start. It counts steps, and never runs backwards.
 
-    A step in which nothing ends costs no arithmetic: its rewards are added up later.
+    A step in which nothing ends costs no arithmetic: its rewards are added up later. The entries of
+    `info` that are `summed` must come with each step.
     """
 
-    def __init__(self, env_spec: EnvSpec, envs: int) -> None:
+    def __init__(self, env_spec: EnvSpec, envs: int, summed: Sequence[str] = ()) -> None:
+        self._sums = InfoSums(env_spec, envs, summed) if summed else None
         self.steps = 0  # of all environments together
         self.statistics: dict[str, Statistic] = {}  # since they were last taken
         specs = env_spec.groups.items()
@@ -236,6 +246,8 @@ class EpisodeTracker:
             self._since[~stepped] += 1
         for group, unpaid in self._unpaid.items():
             unpaid.append(time_step.groups[group].reward)
+        if self._sums:
+            self._sums.add(stepped, time_step)
         if len(unpaid) > MOST_UNPAID:
             self._pay()
         crashed = self._close_broken(time_step) if time_step.broken else []
@@ -304,7 +316,9 @@ class EpisodeTracker:
 
     def _close_many(self, envs: list[int], infos: Mapping[int, Any]) -> list[Episode]:
         self._pay()
-        rows = np.array(envs)
+        rows, born = np.array(envs), self._born
+        if own := self._sums:
+            sums = [own.take(env, None if born is None else int(born[env])) for env in envs]
         returns = np.concatenate([totals[rows] for totals in self._returns.values()], axis=1)
         if self._born is not None:
             returns = returns.sum(1, keepdims=True) / np.maximum(self._born[rows, None], 1)
@@ -314,11 +328,14 @@ class EpisodeTracker:
         for totals in self._returns.values():
             totals[rows] = 0
         by_agent = map(tuple, returns.tolist())
-        return list(map(Episode, envs, lengths, by_agent, map(infos.get, envs), began))
+        episodes = list(map(Episode, envs, lengths, by_agent, map(infos.get, envs), began))
+        if self._sums:
+            return [one._replace(sums=own) for one, own in zip(episodes, sums, strict=True)]
+        return episodes
 
     def close(self, env: int, info: dict[str, float] | None = None) -> Episode:
         """The episode in that place, as far as it has come."""
-        if self._born is not None:
+        if self._born is not None or self._sums:
             return self._close_many([env], {env: info})[0]
         self._pay()
         returns: list[float] = []

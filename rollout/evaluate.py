@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -12,12 +12,14 @@ from numpy.random import SeedSequence
 
 from policies.action_selection import Choice, Noise
 from policies.errors import UsageError
+from policies.parts import Part
 from policies.spec import EnvSpec
 from rollout.envs.adapters import adapt, episode_tracker
 from rollout.envs.base import OURS, Envs, MakeEnv, TimeStep
 from rollout.envs.pool import Pool, Slot
 from rollout.episodes import Episode, Start, any_whole
 from rollout.inference import acting_threads
+from rollout.limits import Limits
 from rollout.opponents import Opposition, Side, SideRunner, Trained
 from rollout.process_state import Acting, ProcessState
 from rollout.seats import Seats, Teams
@@ -57,7 +59,7 @@ class Evaluator:
 
     An episode is cut after `longest` steps. An `opponent` plays all `teams` but one in each game.
     A given `pool` is played in, and left open. `look` is shown the first environment after its
-    reset and after each step.
+    reset and after each step. Episodes have the sums of the entries of `info` that are `summed`.
     """
 
     name: str
@@ -74,6 +76,8 @@ class Evaluator:
     opponent: Side | None = None
     teams: Teams = ((0,), (1,))
     pool: Pool | None = None
+    summed: Sequence[Part] = ()
+    limits: Limits = field(default_factory=dict)  # for whoever sums the episodes up
     look: Callable[[Any], None] = lambda env: None
 
     def new_pool(self) -> Pool:
@@ -123,9 +127,10 @@ class Evaluator:
             numbers = range(self.first, self.first + self.episodes)
             sides = len(self.teams) if self.opponent else 1
             for side in range(min(sides, self.episodes)):
-                yield adapt(pool, self.env_spec), [deque(numbers[side::sides])] * batched.copies
+                envs = adapt(pool, self.env_spec, info=self.summed)
+                yield envs, [deque(numbers[side::sides])] * batched.copies
             return
-        envs, shares = adapt(pool, self.env_spec), self._shares(pool)
+        envs, shares = adapt(pool, self.env_spec, info=self.summed), self._shares(pool)
         if self.exact and not self.env_spec.batched:
             self._skip_to_shares(envs, shares)
         while any(shares):
@@ -159,7 +164,8 @@ class Evaluator:
         """A copy whose episode is cut waits for the next round. An agent of a scene plays on."""
         numbers = [share[0] if share else 0 for share in shares]
         players, tally = _Players(self, envs, numbers), _Tally(shares)
-        tracker = episode_tracker(envs, self.env_spec, len(shares))
+        summed = [str(part.path[0]) for part in self.summed]
+        tracker = episode_tracker(envs, self.env_spec, len(shares), summed)
         tracker.begin(time_step := envs.reset(list(map(self.seed_of, numbers))))
         self.look(pool.envs[0])
         fruitless = 0

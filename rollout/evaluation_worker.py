@@ -52,6 +52,7 @@ class EvaluationWorker:
             env_spec=self.env_spec,
             player=Trained(self.policies, greedy),
             pool=pool,
+            summed=[part for part in self.config.info if part.path[0] in self.config.costs],
             **how,
         )
 

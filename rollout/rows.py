@@ -34,7 +34,8 @@ class Rows:
         may_lack_finals = env_spec.kind == "parallel" or (
             env_spec.batched and env_spec.batched.restarts
         )
-        self._time_limits = TimeLimits() if may_lack_finals and not env_spec.is_scene else None
+        settles = may_lack_finals and not env_spec.is_scene
+        self._time_limits = TimeLimits(config.costs) if settles else None
         # A team's agents share their environment's time. In a batched simulator they always do.
         joint = self._is_team and env_spec.has_waiting
         time_step = self._with_clock(time_step)

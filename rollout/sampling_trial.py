@@ -10,6 +10,7 @@ from statistics import fmean
 import numpy as np
 
 from rollout.episodes import Episode, by_team
+from rollout.limits import FEWEST_EPISODES, Limits, may_play_greedily
 
 # Each way of playing first gets this share of the trial's steps, but at most the steps of a few
 # episodes or `FIRST_STEPS`, whichever is more. Each later round is twice as long.
@@ -34,7 +35,8 @@ class Trial:
 
     Training's recent episodes had a mean `length`, and none had a return above `ceiling`. A greedy
     policy may never end an episode, so those are cut at `longest`. If sampling `has_won` before,
-    it stays unless there is evidence against it.
+    it stays unless there is evidence against it. Under `limits`, it wins unless greedy play clearly
+    keeps them.
     """
 
     seed: int
@@ -44,6 +46,7 @@ class Trial:
     ceiling: float
     together: int = 1
     has_won: bool = False
+    limits: Limits = field(default_factory=dict)
 
     @property
     def first_round(self) -> float:
@@ -76,6 +79,8 @@ class _Results:
 
 def sampling_wins(trial: Trial, play: Play) -> bool:
     """Both play the same seeds. Unless sampling leads, the trial ends after its first round."""
+    if trial.limits:
+        return not _greedy_keeps_limits(trial, play)
     greedy, sampled = _Results(True, trial.longest), _Results(False, trial.length)
     steps = min(FIRST_SHARE * trial.steps, max(FIRST_EPISODES * trial.longest, FIRST_STEPS))
     while True:
@@ -97,6 +102,17 @@ def sampling_wins(trial: Trial, play: Play) -> bool:
     # An episode that was cut may be one that pays late.
     whole = play(True, len(greedy.played), trial.together, longest)
     return fmean(episode.score for episode in whole) < fmean(sampled.scores)
+
+
+def _greedy_keeps_limits(trial: Trial, play: Play) -> bool:
+    def whole(greedy: bool, first: int, count: int) -> list[Episode]:
+        played = play(greedy, first, count, trial.longest)
+        return played if all(one.length < trial.longest for one in played) else []
+
+    least = FEWEST_EPISODES + -FEWEST_EPISODES % trial.together
+    most = min(int(trial.steps / trial.length / 2), max(MOST_EPISODES, least))
+    most -= most % trial.together
+    return most >= least and may_play_greedily(trial.limits, whole, least, most)
 
 
 def _lead(sampled: np.ndarray, greedy: np.ndarray, seed: int) -> tuple[float, float]:

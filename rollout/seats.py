@@ -6,6 +6,7 @@ from statistics import fmean
 import numpy as np
 
 from policies.spec import EnvSpec
+from rollout.arrays import where
 from rollout.envs.base import OURS, Envs, GroupStep, TimeStep
 from rollout.envs.unity.adapter import SceneEnvs
 from rollout.episodes import Episode
@@ -82,6 +83,10 @@ class Seats:
             return episode
         others = [fmean(episode.returns[place] for place in team) for team in self.teams]
         ours = others.pop(self.seats[episode.env])
+        if episode.sums:
+            team = self.teams[self.seats[episode.env]]
+            sums = {name: tuple(own[place] for place in team) for name, own in episode.sums.items()}
+            episode = episode._replace(sums=sums)
         return episode._replace(returns=(ours,), result=float(np.sign(ours - max(others)) + 1) / 2)
 
 
@@ -91,4 +96,5 @@ def _without_others(step: GroupStep, ours: np.ndarray) -> GroupStep:
     for part in obs.values():
         part[~ours] = 0
     reward = np.where(ours, step.reward, 0)
-    return step.only(ours)._replace(obs=obs, first=step.first & ours, reward=reward)
+    info = step.info and {name: where(ours, entry, 0) for name, entry in step.info.items()}
+    return step.only(ours)._replace(obs=obs, first=step.first & ours, reward=reward, info=info)

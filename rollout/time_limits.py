@@ -2,12 +2,13 @@
 
 Such a step has no successor to bootstrap from. If it pays as other steps do, it is left out: the
 step before it bootstraps from its observation, and every target stays exact. If the limit has a
-reward or observations of its own, it is part of the task, and the step terminates its episode.
+reward, a cost or observations of its own, it is part of the task, and the step terminates its
+episode.
 """
 
 import math
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import reduce
 from typing import Any
 
@@ -27,8 +28,9 @@ STANDARD_ERRORS, SMALLEST_SHARE = 5.0, 0.2
 
 
 class TimeLimits:
-    def __init__(self) -> None:
-        self._steps: dict[str, _LimitSteps] = {}
+    def __init__(self, costs: Sequence[str] = ()) -> None:
+        self._costs = costs
+        self._steps: dict[tuple[str, int], _LimitSteps] = {}
 
     def settle(
         self, rows: MultiAgentBatch, unobserved: Mapping[str, Array], is_team: bool
@@ -40,7 +42,10 @@ class TimeLimits:
         for group, batch in rows.groups.items():
             at_limit = snapshot(unobserved[group])
             live = snapshot(batch.live) & ~at_limit
-            self._steps.setdefault(group, _LimitSteps()).add(batch, live, at_limit)
+            costs = [batch.info[name] for name in self._costs] if batch.info else []
+            for stream, paid in enumerate([batch.reward, *costs]):
+                steps = self._steps.setdefault((group, stream), _LimitSteps())
+                steps.add(batch._replace(reward=paid), live, at_limit)
         whole = reduce(operator.or_, [own.any(2) for own in unobserved.values()])
         if is_team:
             unobserved = {g: whole[:, :, None] & batch.live for g, batch in rows.groups.items()}

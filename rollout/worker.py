@@ -28,6 +28,7 @@ from rollout.evaluation_worker import EvaluationWorker
 from rollout.gathering import Gatherer
 from rollout.hidden_information import GameWatch
 from rollout.inference import Exploring, PolicyRunner, ladder_places
+from rollout.limits import costs_of
 from rollout.opponents import Opponents, Opposition
 from rollout.process_state import ProcessState
 from rollout.rows import Rows
@@ -89,7 +90,7 @@ class Worker(EvaluationWorker):
 
     def _gatherer(self, seed: int, seeds: list[int], opponents_seed: int) -> Gatherer:
         env_spec, config, envs = self.env_spec, self.config, self.envs
-        tracker, policies = episode_tracker(envs, env_spec, len(seeds)), self.policies
+        tracker, policies = episode_tracker(envs, env_spec, len(seeds), config.costs), self.policies
         slots = config.index * len(seeds) + np.arange(len(seeds))
         opponents = None
         if opposition := self.opposition:
@@ -107,7 +108,7 @@ class Worker(EvaluationWorker):
                 policies, does = self.on_device.policies, "act"
                 if isinstance(envs, BatchedEnvs) and not opponents and can_step(envs, device):
                     envs, does = TensorEnvs(envs, device), "act and gather"
-                    time_step, tracker = envs.current, DeviceEpisodes(envs)
+                    time_step, tracker = envs.current, DeviceEpisodes(envs, config.costs)
                 self.notices.append((logging.INFO, f"Workers {does} on {device}."))
 
             noise, in_tensors = Noise(seed, device), isinstance(envs, TensorEnvs)
@@ -162,6 +163,9 @@ class Worker(EvaluationWorker):
         steps, games = tracker.steps - steps_before, opponents.games() if opponents else ()
         origin = weights.version, config.seed, self.serial
         rollout = Rollout(rows, steps, *origin, games, self.env_version)
+        if config.costs:
+            costs = np.array([costs_of(episodes, name) for name in config.costs])
+            rollout = rollout._replace(costs=costs.T.copy())
         self.serial += 1
         crashes, self.pool.crashes = self.pool.crashes, []
         notices, self.notices = self.notices, []

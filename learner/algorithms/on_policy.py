@@ -1,7 +1,7 @@
 """What updates on fresh rollouts share: advantages, value targets, minibatches and epochs."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple, Protocol
 
 import torch
@@ -115,7 +115,7 @@ class OnPolicyUpdate(Update):
         batch: Minibatch = {}
         team: Minibatch = {}
         potentials: dict[str, Potential] = {}
-        if self.horizon.is_found:  # for the environment's stream
+        if self.horizon.is_found:  # for the environment's stream, which also takes the costs' part
             groups = {g: b._replace(reward=b.reward[..., 0]) for g, b in rows.groups.items()}
             gamma = self.streams.gammas[0]
             potentials = self.horizon.potentials(rows._replace(groups=groups), gamma, adapt)
@@ -211,11 +211,11 @@ class OnPolicyUpdate(Update):
             critic.returns.rescale(factor)
         reward, value = outcome.reward / critic.reward_scale.unit, critic.returns.restore(predicted)
         if potentials:
-            unit, onward = critic.reward_scale.unit[0], outcome.discount * streams.gammas[0]
+            unit, onward = critic.reward_scale.unit, outcome.discount * streams.gammas[0]
             if adapt:
-                own = Outcome(outcome.reward[..., 0], onward, live)
-                fit_to_rollout(potentials, own, value[..., 0] * unit, settings.lam)
-            reward[..., 0] += shaping_of(potentials, live) / unit
+                own = Outcome(streams.net_of_costs(outcome.reward), onward, live)
+                fit_to_rollout(potentials, own, streams.net_of_costs(value * unit), settings.lam)
+            reward[..., 0] += shaping_of(potentials, live) / unit[0]
         discount, counts = outcome.discount.unsqueeze(3) * streams.gammas, live.unsqueeze(3)
         lam: Lambda = settings.lam
         if streams.non_episodic is not None:
@@ -248,11 +248,16 @@ class OnPolicyUpdate(Update):
         weights = (self.streams.weights * critic.reward_scale.unit).double()
         spread = (weights / critic.returns.scale).norm().clamp(min=1e-100)
         by_stream = advantage * critic.reward_scale.unit if self.whole_steps else None
-        advantage = advantage @ (weights / spread).to(advantage.dtype)
-        if self.settings.normalize_advantages:
-            advantage = advantage - batch_mean(live, advantage)
-            advantage = advantage * (batch_mean(live, advantage.square()) + 1e-12).rsqrt()
-        return advantage, by_stream
+        weights = (weights / spread).to(advantage.dtype)
+        if not self.settings.normalize_advantages:
+            return advantage @ weights, by_stream
+        # Costs count apart in the deviation, so where they cancel the rewards, little is left.
+        first = self.streams.first_cost
+        parts = [advantage[..., :first] @ weights[:first]]
+        parts += (advantage[..., first:] * weights[first:]).unbind(3)
+        parts = [part - batch_mean(live, part) for part in parts]
+        variance = batch_mean(live, reduce(torch.add, map(torch.square, parts)))
+        return reduce(torch.add, parts) * (variance + 1e-12).rsqrt(), by_stream
 
     def learn_epochs(self, batch: Minibatch, epochs: int = 1) -> Epoch:
         """Calls `learn` with each minibatch of each epoch."""

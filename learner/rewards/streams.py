@@ -1,4 +1,4 @@
-"""The environment's reward and every signal's, side by side."""
+"""The environment's reward, every signal's and every constraint's cost, side by side."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,14 +10,15 @@ from torch import Tensor, nn
 
 from learner.inputs import mean_where, policy_inputs, sum_of_means
 from learner.optimizer import Adam, gradients_of
+from learner.rewards.costs import Costs
 from learner.rewards.signal import RewardSignal, Transitions
-from learner.statistics import Statistics
+from learner.statistics import NO_GROUP, Statistics
 from policies.errors import RunError, UsageError
 from policies.model import Model, load_arrays, to_arrays, use_kernels
 from policies.networks.encoders import Encoder
 from policies.networks.normalizer import Normalizer
 from policies.spec import CLOCK_PART
-from rollout.batch import Batch, MultiAgentBatch, map_arrays
+from rollout.batch import Batch, MultiAgentBatch, Rollout, map_arrays
 
 MAX_GRAD_NORM = 10.0
 # A novelty reward can be tiny throughout, and must still come out at a deviation of one.
@@ -87,18 +88,30 @@ class Streams:
     """`weights`, `active`, `gammas` and `non_episodic` are `[S]`, like the critic's outputs.
 
     A stream of weight 0 is not `active`. Its value would shape the layers that all heads share.
+    The `costs` come last. They are always active, and their weights change in place, on the device.
     """
 
-    def __init__(self, model: Model, streams: Sequence[Stream], statistics: Statistics) -> None:
+    def __init__(
+        self,
+        model: Model,
+        streams: Sequence[Stream],
+        statistics: Statistics,
+        costs: Costs | None = None,
+    ) -> None:
         self.model, device = model, next(model.parameters()).device
         self.sources = {
             group: [_Source(s, s.make(group), device) for s in streams if s.make]
             for group in model.policies
         }
         novel = [source.signal.novelty for source in next(iter(self.sources.values()))]
+        self.costs, self.first_cost = costs.to(device) if costs else None, len(streams)
+        self._env_weight = abs(streams[0].weight) or 1.0
+        for name in costs.names if costs else ():
+            streams, novel = [*streams, Stream(name, 0.0, streams[0].gamma)], [*novel, False]
         self.plain = not novel and streams[0].weight == 1
         self.weights = torch.tensor([stream.weight for stream in streams], device=device)
         self.active = (self.weights != 0).float()
+        self.active[self.first_cost :] = 1
         self.gammas = torch.tensor([stream.gamma for stream in streams], device=device)
         self.non_episodic = torch.tensor([False, *novel], device=device) if any(novel) else None
         self.statistics = statistics
@@ -115,6 +128,27 @@ class Streams:
             for encoder in (encoder for source in sources for encoder in source.encoders):
                 steps = self._steps(group, rows.groups[group])
                 encoder.observe(steps.obs, steps.live)
+        if self.costs:
+            self.costs.observe(rows)
+            self._weigh_costs(self.costs)
+
+    def add_episodes(self, rollouts: Sequence[Rollout]) -> None:
+        """Before `observe`, so that the weights follow the costs of the episodes that ended."""
+        if self.costs:
+            self.costs.add_episodes(rollouts)
+
+    def _weigh_costs(self, costs: Costs) -> None:
+        prices = costs.prices()
+        self.weights[self.first_cost :] = -self._env_weight * prices
+        names = (f"{name}_multiplier" for name in costs.names)
+        self.statistics.add(NO_GROUP, dict(zip(names, prices.unbind(), strict=True)))
+
+    def net_of_costs(self, by_stream: Tensor) -> Tensor:
+        """Of `[..., S]` in the rewards' own units, the environment's, less the costs' price."""
+        if not self.costs:
+            return by_stream[..., 0]
+        costs = slice(self.first_cost, None)
+        return by_stream[..., 0] + by_stream[..., costs] @ self.weights[costs] / self._env_weight
 
     def apart(self, rows: MultiAgentBatch, learn: int) -> MultiAgentBatch:
         """With rewards `[T, B, A, S]`. The signals then learn from the first `learn` rows."""
@@ -130,7 +164,8 @@ class Streams:
                     source.learn(steps, batch.live[:learn].numel(), report)
             if sources and learn:
                 report({name: x.flatten() for name, x in rewards.items()}, batch.live.flatten())
-            groups[group] = batch._replace(reward=torch.stack([*rewards.values()], dim=3))
+            costs = self.costs.of(batch) if self.costs else ()
+            groups[group] = batch._replace(reward=torch.stack([*rewards.values(), *costs], dim=3))
         return rows._replace(groups=groups)
 
     def summed(self, rows: MultiAgentBatch, learn: int) -> MultiAgentBatch:
@@ -154,7 +189,7 @@ class Streams:
         return map_arrays(lambda tensor: tensor.flatten(0, 2), steps)
 
     def modules(self) -> list[nn.Module]:
-        return list(self._named().values())
+        return [*self._named().values(), *filter(None, [self.costs])]
 
     def refuse_faults(self) -> None:
         for source in self._named().values():
@@ -165,16 +200,20 @@ class Streams:
                 )
 
     def to_arrays(self) -> dict[str, Any]:
-        return {
+        signals = {
             name: {"module": to_arrays(s), "optimizer": s.optimizer and s.optimizer.to_arrays()}
             for name, s in self._named().items()
         }
+        return signals | ({"costs": self.costs.to_arrays()} if self.costs else {})
 
     def load_arrays(self, arrays: Mapping[str, Any]) -> None:
         for name, source in self._named().items():
             load_arrays(source, arrays[name]["module"])
             if source.optimizer:
                 source.optimizer.load_arrays(arrays[name]["optimizer"])
+        if self.costs:
+            self.costs.load_arrays(arrays["costs"])
+            self._weigh_costs(self.costs)
 
     def _named(self) -> dict[str, _Source]:
         return {f"{g}/{s.stream.name}": s for g, sources in self.sources.items() for s in sources}

@@ -13,6 +13,8 @@ from rollick.config.schema import OnPolicySettings, ReplaySettings, RewardedSett
 # These say how to make, read or play an environment.
 NEED_ENV = "env_args", "wrappers", "curriculum", "stop_return", "self_play", "opponents"
 ROLE_SETTINGS = "image_layout", "board", "sets", "pick", "max_items", "critic_only"
+# A constraint of one of these names would take the metric `NAME_mean` or `NAME_low` from another.
+TAKEN_NAMES = "return", "length", "q", "total", "total_return", "learner_return", "group_return"
 
 
 def refuse_environment(checked: Settings, algorithm: Algorithm, env_spec: EnvSpec) -> None:
@@ -84,7 +86,7 @@ def refuse_data(checked: Settings, algorithm: Algorithm, name: str) -> None:
         raise UsageError(f"{name} learns from logs. Set `data` to their file.")
     if not checked.data:
         return
-    if checked.info_shapes():
+    if getattr(checked, "info", None):
         raise UsageError("Logged `data` has no `info`. Leave out one of the two settings.")
     if name == "iql":
         raise UsageError(
@@ -98,6 +100,33 @@ def refuse_data(checked: Settings, algorithm: Algorithm, name: str) -> None:
         )
     if algorithm.data == "demonstrations" and checked.bc.demos:
         raise UsageError(f"For {name}, `data` and `bc.demos` both name what to clone. Set one.")
+
+
+def refuse_constraints(checked: Settings, algorithm: Algorithm, env_spec: EnvSpec) -> None:
+    if not checked.constraints:
+        return
+    follows_gradient = algorithm.data == "rollouts" and algorithm.head == "stochastic"
+    if not (follows_gradient or (algorithm.data == "replay" and algorithm.critic == "twin")):
+        raise UsageError(
+            f"{checked.algo} cannot keep `constraints`. Use ppo, another actor-critic, or sac."
+        )
+    for what, is_set, why in (
+        ("`data`", checked.data, "logs have no `info`"),
+        ("`her`", getattr(checked, "her", False), "a new goal's costs are not known"),
+        ("a Unity scene", env_spec.is_scene, "its agents have no `info`"),
+    ):
+        if is_set:
+            raise UsageError(f"`constraints` cannot go with {what}: {why}. Leave one out.")
+    for name in checked.constraints:
+        if name in TAKEN_NAMES or name in checked.streams():
+            raise UsageError(
+                f"`constraints.{name}` has the name of a metric or a reward stream. Give that "
+                "number another key in `info`."
+            )
+        if checked.info_shapes()[name]:
+            raise UsageError(
+                f"`constraints.{name}` limits one number, and `info` gives it a shape."
+            )
 
 
 def refuse_hindsight(settings: Settings) -> None:

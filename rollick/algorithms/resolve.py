@@ -157,6 +157,7 @@ def resolve(checked: Settings, env_spec: EnvSpec, *, atari: bool, is_vector: boo
     """
     algorithm, given = find_algorithm(checked.algo)[1], checked.to_dict(given_only=True)
     pairings.refuse_environment(checked, algorithm, env_spec)
+    pairings.refuse_constraints(checked, algorithm, env_spec)
     if env_spec.batched:
         copies = env_spec.batched.copies
         given["envs_per_worker"] = (
@@ -298,7 +299,7 @@ def _model_config(settings: Settings, algorithm: Algorithm, custom: CustomModule
         memory_size=model.memory_size,
         memory_window=model.memory_window,
         normalize_observations=settings.normalize_observations,
-        streams=tuple(settings.streams()),
+        streams=(*settings.streams(), *settings.limits()),
         dueling=getattr(settings, "dueling", False),
         team=algorithm.team,
         clock=model.clock,

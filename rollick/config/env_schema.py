@@ -105,6 +105,9 @@ class EnvSettings(Section):
     with arguments `{module:Class: {argument: value}}`."""
     curriculum: Stages = Field(default=[])
     """A list of stages, through which all workers move together."""
+    constraints: MayBeEmpty[dict[str, Real]] = Field(default={})
+    """Limits, as `constraints.NAME`: the mean over episodes of the sum of `info[NAME]` is to be at
+    most this. The actor-critics and sac learn to keep them, and evaluations check them."""
     workers: Annotated[Whole, Field(ge=0, le=4096)] = 0
     """Number of Ray rollout workers. 0 trains in this process, without Ray. The default is 1 for a
     batched simulator, and for an id with a native vector environment other than Atari's."""
@@ -121,6 +124,10 @@ class EnvSettings(Section):
     applies."""
     model: MayBeEmpty[ModelSettings] = ModelSettings()
     eval: MayBeEmpty[EvalSettings] = EvalSettings()
+
+    def limits(self) -> dict[str, float]:
+        """`constraints` by name, which is the order of their streams."""
+        return dict(sorted(self.constraints.items()))
 
     @property
     def tracks(self) -> list[list[int]]:

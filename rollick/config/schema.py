@@ -55,8 +55,8 @@ class Settings(EnvSettings):
     """Total number of environment steps to train for, or without `env` of gradient steps. Schedules
     run over this many."""
     stop_return: Maybe[Real] = None
-    """Training stops when the mean return of the last 100 episodes reaches this value. In a
-    Unity scene, that includes group rewards."""
+    """Training stops when the mean return of the last 100 episodes reaches this value, and they
+    keep the `constraints`. In a Unity scene, that includes group rewards."""
     seed: Seed = 0
     """Random seed of the networks, the environments and the sampling of actions."""
     out: Maybe[PathText] = None
@@ -248,13 +248,15 @@ class RewardedSettings(Settings):
         return self.rewards.streams()
 
     def info_shapes(self) -> dict[str, tuple[int, ...]]:
-        shapes: dict[str, Any] = {}
+        shapes: dict[str, Any] = dict.fromkeys(self.limits(), ())
         for entry in self.info:
             shapes |= {entry: ()} if isinstance(entry, str) else entry
         return {key: tuple(shape) for key, shape in shapes.items()}
 
     def derived_defaults(self) -> dict[str, Any]:
         defaults = super().derived_defaults()
+        if self.constraints:  # the last policy must have settled, and a cost may be rare
+            defaults |= {"lr_final": 0.0, "eval": {"episodes": 100}}
         if not self.is_game:
             return defaults
         evaluation = {"every_steps": max(self.steps // 20, 1), "episodes": 500}

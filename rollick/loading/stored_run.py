@@ -34,7 +34,7 @@ Env = str | Callable[..., Any]
 MODEL_KEYS = [name + suffix for name in NAMED_MODULES for suffix in ("", "_args")]
 # The settings that matter when a policy only plays. The others say how it is trained.
 PLAYING = ["env", "env_args", "wrappers", "eval.longest", "envs_per_worker", "step_timeout_s"]
-PLAYING += ["eval.env", "eval.env_args", "eval.wrappers", "eval.envs"]
+PLAYING += ["eval.env", "eval.env_args", "eval.wrappers", "eval.envs", "constraints"]
 PLAYING += [f"model.{name}" for name in MODEL_KEYS]
 MOST_KEYS_NAMED = 6
 

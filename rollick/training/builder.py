@@ -114,6 +114,7 @@ class Builder:
             keeps_on=self._shared_device(),
             marks_waits=self.marks_waits,
             info=entry_parts(settings.info_shapes()),
+            costs=tuple(settings.limits()),
             episodes_per_start=getattr(settings, "episodes_per_start", None),
         )
 

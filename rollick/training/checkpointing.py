@@ -1,6 +1,7 @@
 """Saves a run while it trains, and after it has failed."""
 
 import logging
+import math
 import shutil
 import time
 from collections.abc import Callable, Mapping
@@ -25,6 +26,7 @@ from rollick.training.plan import Plan
 from rollick.training.play_mode import PlayMode
 from rollick.training.reporting import Reporter
 from rollick.training.steering import Steering
+from rollout.limits import broken_limits
 
 if TYPE_CHECKING:
     from learner.learner import Learner
@@ -96,10 +98,28 @@ class Checkpointer:
                 scores = evaluate()
         finally:
             self._write_line_and_checkpoint(state, scores)
-        if last and not self._plan.settings.eval.every_steps:
+        if last and self._metrics.limits:
+            self._say_how_limits_stand(scores)
+        elif last and not self._plan.settings.eval.every_steps:
             self._decide_mode_of_best()
         self._reporter.run_callbacks()
         self.amend()
+
+    def _say_how_limits_stand(self, scores: Mapping[str, float]) -> None:
+        line, limits = self._reporter.last_line, self._metrics.limits
+        prefix = "eval_" if scores else ""
+        if line[f"{prefix}limit_excess"] is None:
+            log.warning("No episode has ended, so nothing has been held to `constraints`.")
+        elif not scores and self._mode.greedy:
+            log.info("The policy is played greedily, as it then keeps its limits.")
+        elif not (broken := broken_limits(line, limits, prefix)):
+            log.info("The policy keeps its limits.")
+        elif self._metrics.best > -math.inf and not self._metrics.best_excess:
+            log.warning(
+                "The last policy breaks a limit: %s. `--best` takes one that does not.", broken
+            )
+        else:
+            log.warning("No checkpoint has kept the limits. In the last, %s.", broken)
 
     def _decide_mode_of_best(self) -> None:
         """When it was saved, the run may have been too young to afford a trial.
@@ -117,7 +137,7 @@ class Checkpointer:
         """Saves with the `scores` of an earlier checkpoint, which may make that the best."""
         self._drain()
         self.evaluated_at = scored.learner["steps"]
-        if scores and self._metrics.is_best(_judged(scores)):
+        if scores and self._metrics.is_best(*_judged(scores)):
             self._folder.save_best(scored)
         self._reporter.write_line(scores)
         self._write_checkpoint(self._learner.state(), best=False)
@@ -180,9 +200,10 @@ class Checkpointer:
 
     def _is_best(self, scores: Mapping[str, float]) -> bool:
         if self._plan.settings.eval.every_steps:  # then only an evaluation counts
-            return bool(scores) and self._metrics.is_best(_judged(scores))
+            return bool(scores) and self._metrics.is_best(*_judged(scores))
         # Past selves keep changing the task, so no earlier return compares.
-        return self._plan.is_self_play or self._metrics.is_best(None)
+        excess = self._mode.excess(self._metrics)
+        return self._plan.is_self_play or self._metrics.is_best(None, excess)
 
     def _write_checkpoint(self, state: dict[str, Any], best: bool) -> None:
         counters = self._metrics.state() | self._steering.state() | self._mode.state()
@@ -216,8 +237,10 @@ def save_replay_if_room(plan: Plan, folder: RunFolder, learner: "LearnerHandle |
         log.warning("The replay was not saved. %s", error)
 
 
-def _judged(scores: Mapping[str, float]) -> float:
-    return scores.get("eval_total_return_mean", scores["eval_return_mean"])
+def _judged(scores: Mapping[str, float]) -> tuple[float, float]:
+    """The score, and the excess over the limits."""
+    score = scores.get("eval_total_return_mean", scores["eval_return_mean"])
+    return score, scores.get("eval_limit_excess", 0.0)
 
 
 def _holds_nan(value: Any) -> bool:

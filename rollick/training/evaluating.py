@@ -155,7 +155,7 @@ class Evaluations:
                         "`eval.longest` to the number of steps that are to be scored."
                     )
                     return {}
-                summary = summarize(self._plan.env_spec, played)
+                summary = summarize(self._plan.env_spec, played, self._plan.settings.limits())
                 scores |= {prefix + name: x for name, x in summary.items() if isinstance(x, float)}
         except Lost as error:
             log.warning("An evaluation was lost with its worker, and is left out. %s", error)

@@ -20,6 +20,7 @@ from learner.learner import Learner, LearnerConfig
 from learner.replay.buffer import Replay
 from learner.replay.dataset import Dataset
 from learner.replay.layout import ReplayConfig
+from learner.rewards.costs import Costs
 from learner.rewards.curiosity import Curiosity
 from learner.rewards.gail import Gail, GailConfig
 from learner.rewards.rnd import Rnd
@@ -124,7 +125,8 @@ def learner_on(device: str, builder: Builder, inputs: LearnerInputs, rank: int =
     torch.set_num_threads(settings.threads or _threads(builder, model))
 
     cloning, statistics = _cloning(builder, inputs, model), Statistics()
-    streams = Streams(model, _streams(builder, inputs, model), statistics)
+    costs = Costs(settings.limits(), settings.steps) if settings.constraints else None
+    streams = Streams(model, _streams(builder, inputs, model), statistics, costs)
     data, held_out = (_dataset(builder, inputs, model, name, rank) for name in ("data", "held_out"))
     context = Context(model, streams, statistics, replay, cloning, data, held_out)
     if isinstance(settings, ReplaySettings) and settings.her:

@@ -12,6 +12,7 @@ from rollick.store.checkpoints import Checkpoint
 from rollick.training.recent_episodes import RECENT, RecentEpisodes
 from rollick.training.summary import info_means
 from rollout.episodes import Episode, RolloutStats, Statistic, joined, refuse_crashes
+from rollout.limits import Limits, limit_excess
 
 # A line of metrics is due when the number of batches has grown by this share. That gives a line
 # for each of the first 50 batches, and about 75 more for each tenfold after them.
@@ -25,10 +26,11 @@ class Metrics:
 
     `spent` adds up the seconds of each stage since this process took up the run. The recent
     episodes are only those of this `env_version`, which were played in the present environment.
+    The `best` score so far was earned with the `best_excess` over the `limits`.
     """
 
-    def __init__(self, checkpoint: Checkpoint | None) -> None:
-        self.env_version = 0
+    def __init__(self, checkpoint: Checkpoint | None, limits: Limits | None = None) -> None:
+        self.limits, self.env_version = limits or {}, 0
         self.stage: int | None = None
         self.reset(checkpoint)
 
@@ -38,9 +40,12 @@ class Metrics:
         self.steps = self.sent = saved.get("steps", 0)
         self.updates, self.version = saved.get("updates", 0), saved.get("version", 0)
         self.episodes, self.time_s = saved.get("episodes", 0), saved.get("time_s", 0.0)
-        self.recent = RecentEpisodes(*(saved.get(k, ()) for k in ("returns", "lengths", "totals")))
+        recent = [saved.get(name, ()) for name in ("returns", "lengths", "totals")]
+        costs = {name: saved.get("costs", {}).get(name, ()) for name in self.limits}
+        self.recent = RecentEpisodes(recent[0], recent[1], recent[2], costs)
         self._ended: deque[Episode] = deque(maxlen=RECENT)
         self.env_failures, self.best = saved.get("env_failures", 0), saved.get("best", -math.inf)
+        self.best_excess = saved.get("best_excess", 0.0)
         self.statistics = Means()
         self.group_steps: Mapping[str, int] = {}
         self._lags: list[float] = []
@@ -62,20 +67,40 @@ class Metrics:
         self.updates, self.version = report.updates, report.version
         self.group_steps = report.group_steps
 
-    def is_best(self, score: float | None) -> bool:
-        """Whether no checkpoint so far had a higher score: by default, the mean recent return.
+    def is_best(self, score: float | None, excess: float = 0.0) -> bool:
+        """Whether no checkpoint so far had less `excess` over the limits, or as little and a higher
+        score. That is by default the mean recent return.
 
         A few episodes may be lucky ones, and set no score to beat.
         """
         if score is None:
             returns = self.recent.scores
             score = fmean(returns) if len(returns) >= FEWEST_FOR_BEST else -math.inf
-        self.best = max(self.best, score)
-        return bool(score == self.best)
+        is_ahead = score > -math.inf and (-excess, score) >= (-self.best_excess, self.best)
+        if is_best := is_ahead or self.best == -math.inf:
+            self.best, self.best_excess = score, excess
+        return is_best
+
+    @property
+    def excess(self) -> float:
+        """That of the recent episodes over the limits."""
+        return self._costs().get("limit_excess") or 0.0
+
+    def _costs(self) -> dict[str, Any]:
+        if not (self.limits and self.recent.returns):
+            names = [f"{name}_mean" for name in self.limits]
+            return dict.fromkeys([*names, "limit_excess"] if names else [])
+        means = {name: fmean(own) for name, own in self.recent.costs.items()}
+        named = {f"{name}_mean": mean for name, mean in means.items()}
+        return named | {"limit_excess": limit_excess(means, self.limits)}
 
     def state(self) -> dict[str, Any]:
         """The counters that a checkpoint stores. `time_s` is that of the last line of metrics."""
-        recent = {"returns": list(self.recent.returns), "lengths": list(self.recent.lengths)}
+        recent: dict[str, Any] = {"returns": list(self.recent.returns)}
+        recent["lengths"] = list(self.recent.lengths)
+        if self.limits:
+            costs = {name: list(own) for name, own in self.recent.costs.items()}
+            recent |= {"costs": costs, "best_excess": self.best_excess}
         if self.recent.totals:
             recent["totals"] = list(self.recent.totals)
         counters = ("episodes", "time_s", "env_failures", "best")
@@ -112,7 +137,7 @@ class Metrics:
             refuse_crashes(self._ended, rollout_stats.crashes[-1])
 
     def forget_episodes(self) -> None:
-        self.recent = RecentEpisodes()
+        self.recent = RecentEpisodes(costs=dict.fromkeys(self.limits, ()))
 
     def add_report(self, report: Report) -> None:
         self.steps, self.updates, self.version = report.steps, report.updates, report.version
@@ -128,7 +153,8 @@ class Metrics:
 
     def reached(self, target: float | None) -> bool:
         returns = self.recent.scores
-        return target is not None and len(returns) == RECENT and fmean(returns) >= target
+        is_enough = target is not None and len(returns) == RECENT and fmean(returns) >= target
+        return is_enough and not self.excess
 
     def progress(self) -> dict[str, Any]:
         """The first metrics of a line: how far the run has come, and its recent episodes."""
@@ -146,6 +172,7 @@ class Metrics:
             **({"total_return_mean": fmean(recent.totals)} if recent.totals else {}),
             **{f"{group}/return_mean": fmean(own) for group, own in recent.by_group.items()},
             **games,
+            **self._costs(),
             **{f"{group}/steps": steps for group, steps in self.group_steps.items()},
         }
 

@@ -167,8 +167,10 @@ class Plan:
         if remade or other_training:
             counters.update(returns=(), lengths=(), replay_is_outdated=True)
             counters.pop("totals", None)
+            counters.pop("costs", None)
         other_scores = other_evaluation if self.settings.eval.every_steps else other_training
-        if remade or other_scores or len(evaluated) > 1:
+        other_limits = checkpoint.settings.get("constraints", {}) != self.settings.constraints
+        if remade or other_scores or other_limits or len(evaluated) > 1:
             log.info("The task has changed, so earlier scores are no longer the ones to beat.")
             counters["best"] = -np.inf
 
@@ -287,6 +289,11 @@ def continue_plan(checked: Settings, env: Env | None, checkpoint: Checkpoint, tr
     # The file of a user's algorithm may have moved.
     was = {"algo": checkpoint.settings["algo"].rpartition(":")[2]}
     _refuse_change(was, {"algo": checked.algo.rpartition(":")[2]}, "when a run resumes")
+    if checkpoint.settings.get("constraints", {}).keys() != checked.constraints.keys():
+        raise UsageError(
+            "A run that resumes may change its limits, but cannot gain or lose `constraints`. Put "
+            "that back, or train a new run with `start_from`."
+        )
     for group in plan.env_spec.groups:
         was, now = checkpoint.model_config.of(group).to_data(), config.of(group).to_data()
         _refuse_change(was, now, "when a run resumes")

@@ -10,6 +10,7 @@ from statistics import fmean
 from numpy.random import SeedSequence
 
 from rollick.store.checkpoints import Checkpoint
+from rollick.training.metrics import Metrics
 from rollick.training.plan import Plan
 from rollout.episodes import Episode, RolloutStats
 from rollout.sampling_trial import FIRST_SHARE, Trial
@@ -30,7 +31,10 @@ log = logging.getLogger("rollick")
 
 
 class PlayMode:
-    """`greedy` is for the next checkpoint. It stays as it is where a trial would cost too much."""
+    """`greedy` is for the next checkpoint. It stays as it is where a trial would cost too much.
+
+    Under constraints it is true only if a trial of this very policy has found that it keeps them.
+    """
 
     def __init__(self, plan: Plan, checkpoint: Checkpoint | None) -> None:
         self._plan = plan
@@ -40,6 +44,7 @@ class PlayMode:
         self._hidden_information = bool(counters.get("hidden_information"))
         if plan.algorithm.mixed_strategy:
             self._hidden_information, self.greedy = True, False
+        self._limits = plan.settings.limits()
         self._recent: deque[Episode] = deque(maxlen=RECENT)
 
     def state(self) -> dict[str, bool]:
@@ -48,6 +53,8 @@ class PlayMode:
 
     def add_rollout(self, rollout_stats: RolloutStats) -> None:
         self._recent.extend(rollout_stats.episodes[-RECENT:])
+        if self._limits:
+            self.greedy = False
         # A softmax over Q-values is not a mixed strategy that was learned.
         is_mixed = self._plan.model_config.head not in HEADS_WITHOUT_DISTRIBUTION
         found = rollout_stats.hidden_information and not self._hidden_information
@@ -59,6 +66,10 @@ class PlayMode:
         """Before the checkpoint of `steps` is saved. The `last` trial does not depend on those
         since the run was started or resumed, which the clock may have called for.
         """
+        if self._limits:
+            trial = self._trial(steps, steps - (self._began_at if last else self._tried_at))
+            self._tried_at, self.greedy = steps, bool(trial and ask(trial) is False)
+            return
         if last:
             greedy = self.decide(steps, ask, self.greedy)
         else:
@@ -73,6 +84,10 @@ class PlayMode:
             how = "greedily again" if greedy else "by sampling, which earns more than greedy play"
             log.info("From step %s, the policy is played %s.", f"{steps:,}", how)
         self.greedy = greedy
+
+    def excess(self, metrics: Metrics) -> float:
+        """That of the next checkpoint over the limits, in the mode in which it is played."""
+        return 0.0 if self.greedy else metrics.excess
 
     def decide(self, steps: int, ask: Ask, greedy: bool) -> bool:
         """At the end of a run of `steps`, for a policy that has so far been `greedy` or not."""
@@ -103,6 +118,7 @@ class PlayMode:
             longest=2 * max(lengths),
             ceiling=max(one.score for one in self._recent) if self._explores else math.inf,
             together=settings.envs_per_worker if self._plan.env_spec.batched else 1,
+            limits=self._limits,
         )
         if trial.first_round > (MOST_OVERRUN if trial.together > 1 else 1) * trial.steps:
             return None

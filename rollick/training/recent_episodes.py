@@ -5,7 +5,7 @@ begun, up to the start of the oldest episode that is still being played.
 """
 
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from operator import attrgetter
@@ -32,7 +32,8 @@ class _Worker:
 
 class RecentEpisodes:
     """`returns` and `lengths` may begin with a checkpoint's, and so be longer than the others.
-    So may `totals`, which only a Unity scene has: the returns with their group rewards.
+    So may `totals`, which only a Unity scene has: the returns with their group rewards. So may
+    the `costs`, which are by constraint.
     `count` is the number of episodes that have entered since.
     """
 
@@ -41,7 +42,9 @@ class RecentEpisodes:
         returns: Iterable[float] = (),
         lengths: Iterable[int] = (),
         totals: Iterable[float] = (),
+        costs: Mapping[str, Iterable[float]] | None = None,
     ) -> None:
+        self.costs = {name: deque(own, RECENT) for name, own in (costs or {}).items()}
         self.totals = deque(totals, RECENT)
         self.returns, self.lengths = deque(returns, RECENT), deque(lengths, RECENT)
         self.infos: deque[dict[str, float] | None] = deque(maxlen=RECENT)
@@ -88,5 +91,7 @@ class RecentEpisodes:
         self.returns.extend(episode.own_return for episode in latest)
         self.totals.extend(one.score for one in latest if one.shared is not None)
         self.lengths.extend(episode.length for episode in latest)
+        for name, own in self.costs.items():
+            own.extend(episode.sum_of(name) for episode in latest)
         self.infos.extend(episode.info for episode in latest)
         self.results.extend(one.result for one in latest if one.result is not None)

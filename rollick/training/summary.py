@@ -8,9 +8,12 @@ from typing import Any
 from policies.spec import EnvSpec
 from rollick.training.intervals import around, margins_of_episodes
 from rollout.episodes import Episode, by_team
+from rollout.limits import Limits, costs_of, limit_excess
 
 
-def summarize(env_spec: EnvSpec, played: Sequence[Episode]) -> dict[str, Any]:
+def summarize(
+    env_spec: EnvSpec, played: Sequence[Episode], limits: Limits | None = None
+) -> dict[str, Any]:
     played = sorted(played, key=lambda episode: episode.number)
     scores = [episode.own_return for episode in played]
     low, high = _interval([episode._replace(shared=None) for episode in played])
@@ -38,7 +41,19 @@ def summarize(env_spec: EnvSpec, played: Sequence[Episode]) -> dict[str, Any]:
     for group in sorted({episode.group for episode in played if episode.group}):
         own = [one.own_return for one in played if one.group == group]
         result[f"{group}/return_mean"] = fmean(own)
+    if limits:
+        result |= _costs(played, limits)
     return result | info_means(episode.info for episode in played)
+
+
+def _costs(played: Sequence[Episode], limits: Limits) -> dict[str, Any]:
+    found: dict[str, Any] = {"limits": dict(limits)}
+    for name in limits:
+        costs = costs_of(played, name)
+        low, high = around(fmean(costs), margins_of_episodes(costs))
+        found |= {f"{name}_mean": fmean(costs), f"{name}_low": low, f"{name}_high": high}
+    means = {name: found[f"{name}_mean"] for name in limits}
+    return found | {"limit_excess": limit_excess(means, limits)}
 
 
 def _interval(played: Sequence[Episode]) -> tuple[float | None, float | None]:

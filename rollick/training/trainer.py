@@ -56,7 +56,8 @@ class Trainer:
         checkpoint: Checkpoint | None,
     ) -> None:
         self.plan, self.runtime, self.folder = plan, runtime, folder
-        self.metrics, self.notices, self.interrupts = Metrics(checkpoint), Notices(), Interrupts()
+        self.metrics = Metrics(checkpoint, plan.settings.limits())
+        self.notices, self.interrupts = Notices(), Interrupts()
         self.reason: Reason | None = None
         self._begun = False
         self._last_crash = ""

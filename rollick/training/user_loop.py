@@ -35,6 +35,7 @@ class _Saved:
     folder: run_folder.RunFolder
     lines: int = 0
     best: float = -math.inf
+    best_excess: float = 0.0
     files: dict[str, int] = field(default_factory=dict)
 
 
@@ -43,7 +44,7 @@ class UserLoop:
 
     def __init__(self, plan: Plan, worker: "Worker") -> None:
         self._worker, self._mode = worker, PlayMode(plan, None)
-        self._plan, self._metrics = plan, Metrics(None)
+        self._plan, self._metrics = plan, Metrics(None, plan.settings.limits())
         self._lines: list[dict[str, Any]] = []
         self._saved: dict[Path | str, _Saved] = {}
 
@@ -93,17 +94,17 @@ class UserLoop:
         for line in self._lines[saved.lines :]:
             saved.folder.report(line)
             saved.lines += 1
-        self._metrics.best = saved.best
+        self._metrics.best, self._metrics.best_excess = saved.best, saved.best_excess
+        self._mode.update(self._metrics.sent, partial(self._try_sampling, learner), last=False)
         # With `eval.every_steps`, only an evaluation makes a checkpoint the best.
         best = not self._plan.settings.eval.every_steps and (
-            self._plan.is_self_play or self._metrics.is_best(None)
+            self._plan.is_self_play or self._metrics.is_best(None, self._mode.excess(self._metrics))
         )
-        self._mode.update(self._metrics.sent, partial(self._try_sampling, learner), last=False)
         counters = self._metrics.state() | self._mode.state()
         checkpoint = self._plan.checkpoint(learner.state(), counters)
         saved.folder.save(replace(checkpoint, greedy=self._mode.greedy), best)
         save_replay_if_room(self._plan, saved.folder, learner)
-        saved.best = self._metrics.best
+        saved.best, saved.best_excess = self._metrics.best, self._metrics.best_excess
 
     def _try_sampling(self, learner: "Learner", trial: Trial) -> bool | None:
         with suppress(RunError):  # an environment's failure must not cost the checkpoint

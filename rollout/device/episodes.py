@@ -1,5 +1,6 @@
 """Adds up the episodes of a simulator on a device, after its rollout."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,20 +19,25 @@ class _Played(NamedTuple):
     stepped: Tensor
     live: Tensor
     rewards: dict[str, Tensor]
+    entries: dict[str, dict[str, Tensor]]
 
 
 class DeviceEpisodes(EpisodeTracker):
     """It keeps the steps that it is given, and reads them back from the device in `flush`."""
 
-    def __init__(self, envs: TensorEnvs) -> None:
-        super().__init__(envs.env_spec, envs.count)
-        self._envs = envs
+    def __init__(self, envs: TensorEnvs, summed: Sequence[str] = ()) -> None:
+        super().__init__(envs.env_spec, envs.count, summed)
+        self._envs, self._summed = envs, summed
         self._played: list[_Played] = []
         self._rest: list[TimeStep] = []  # what else each step had, without its observations
 
     def add(self, stepped: Any, time_step: TimeStep) -> list[Episode]:
         rewards = {group: step.reward for group, step in time_step.groups.items()}
-        self._played.append(_Played(stepped, time_step.live, rewards))
+        entries = {  # a simulator that was replaced has none, and has paid nothing
+            group: {name: step.info[name] if step.info else step.reward for name in self._summed}
+            for group, step in time_step.groups.items()
+        }
+        self._played.append(_Played(stepped, time_step.live, rewards, entries))
         self._rest.append(time_step._replace(groups={}, state={}, restarted=None))
         return []
 
@@ -46,12 +52,12 @@ class DeviceEpisodes(EpisodeTracker):
             live = host.live[row]
             ends = np.flatnonzero(~live).tolist()
             infos = last_numbers(time_step.infos, ends, len(live)) if ends else {}
-            groups = {group: _paid(reward[row]) for group, reward in host.rewards.items()}
+            groups = {group: _paid(host, group, row) for group in host.rewards}
             time_step = time_step._replace(groups=groups, live=live, infos=infos)
             episodes += super().add(host.stepped[row], time_step)
         return episodes
 
 
-def _paid(reward: np.ndarray) -> GroupStep:
-    nobody = np.zeros(0, bool)
-    return GroupStep({}, None, nobody, nobody, reward, nobody)
+def _paid(host: Any, group: str, row: int) -> GroupStep:
+    nobody, info = np.zeros(0, bool), {name: x[row] for name, x in host.entries[group].items()}
+    return GroupStep({}, None, nobody, nobody, host.rewards[group][row], nobody, info=info)

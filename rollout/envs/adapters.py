@@ -34,5 +34,9 @@ def adapt(
     return MultiAgentEnvs(pool, env_spec, info, in_one_lane=is_team)
 
 
-def episode_tracker(envs: Envs, env_spec: EnvSpec, copies: int) -> EpisodeTracker:
-    return SceneEpisodes(envs) if isinstance(envs, SceneEnvs) else EpisodeTracker(env_spec, copies)
+def episode_tracker(
+    envs: Envs, env_spec: EnvSpec, copies: int, summed: Sequence[str] = ()
+) -> EpisodeTracker:
+    if isinstance(envs, SceneEnvs):
+        return SceneEpisodes(envs)
+    return EpisodeTracker(env_spec, copies, summed)

@@ -12,7 +12,7 @@ from policies.spec import MASK_KEY, EnvSpec, Spec
 from rollout.arrays import side_by_side, where
 from rollout.envs.base import FAILURES, Actions, GroupStep, Stretch, TimeStep, blamed
 from rollout.envs.by_copy import entry, last_numbers, take
-from rollout.envs.entries import GIVE_IT
+from rollout.envs.entries import GIVE_IT, OptionalEntry
 from rollout.envs.masks import NO_FINAL_MASK
 from rollout.envs.pool import Pool
 from rollout.envs.returned import finite_rewards, shown
@@ -152,7 +152,7 @@ class BatchedEnvs:
             if values is None:
                 values = np.full((self.simulator.count, *part.shape), np.nan, np.float32)
             entries[key] = entry_by_agent(part, values, spec, self._own, chose)
-            if not all_true(np.isfinite(entries[key])):
+            if not (isinstance(part, OptionalEntry) or all_true(np.isfinite(entries[key]))):
                 raise BadValue(0, f"{part.name} is missing or not finite. {GIVE_IT}")
         return entries
 

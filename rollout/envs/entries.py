@@ -1,13 +1,24 @@
-"""Reads the entries of `info` that the setting `info` names, and the global state."""
+"""Reads the entries of `info` that `info` or `constraints` name, and the global state."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from policies.errors import nearest
 from policies.parts import BadValue, Part, snapshot
 
-GIVE_IT = "Give it at every step, or take it out of the setting `info`"
+GIVE_IT = "Give it at every step, or take it out of the setting `info` or `constraints`"
+
+
+@dataclass(frozen=True)
+class OptionalEntry(Part):
+    """A number that a step may leave out. It is NaN there."""
+
+
+def optional_parts(keys: Sequence[str]) -> tuple[Part, ...]:
+    return tuple(OptionalEntry(f"info[{key!r}]", (key,), "vector", (), "float32") for key in keys)
 
 
 def entry_parts(shapes: Mapping[str, Sequence[int]]) -> tuple[Part, ...]:
@@ -23,17 +34,18 @@ def picked(parts: Sequence[Part], info: Mapping[Any, Any], needed: bool = True) 
     for part in parts:
         if (key := part.path[0]) in info:
             found[key] = snapshot(info[key])
-        elif needed:
-            raise BadValue(0, f"{part.name} is missing. {GIVE_IT}")
+        elif needed and not isinstance(part, OptionalEntry):
+            close = f" The nearest key is {nearest(str(key), map(str, info))!r}." if info else ""
+            raise BadValue(0, f"{part.name} is missing.{close} {GIVE_IT}")
     return found
 
 
 def encoded(parts: Sequence[Part], by_row: Sequence[Mapping[Any, Any]]) -> dict[str, np.ndarray]:
-    """`[N, *shape]` by key, with zeros in the rows that have none."""
+    """`[N, *shape]` by key, with zeros in the rows that have none, or NaN if it is optional."""
     arrays = {}
     for part in parts:
-        key = str(part.path[0])
-        arrays[key] = np.zeros((len(by_row), *part.shape), np.float32)
+        key, missing = str(part.path[0]), np.nan if isinstance(part, OptionalEntry) else 0.0
+        arrays[key] = np.full((len(by_row), *part.shape), missing, np.float32)
         if rows := [row for row, entries in enumerate(by_row) if key in entries]:
             try:
                 values = part.encode([by_row[row] for row in rows])

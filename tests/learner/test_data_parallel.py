@@ -19,6 +19,7 @@ from rollick.runtime.cluster import connected
 from rollick.runtime.host import Learner
 from rollick.training.plan import make_plan
 from tests import warm
+from tests.costly import Throttle
 from tests.envs import Crowd, Turns
 from tests.helpers import DDPG, DISTINCT, HABIT, demonstrate, small
 
@@ -131,6 +132,8 @@ def test_so_they_do_on_each_back_end(actors, algo, env, backend):
         ("ppo", "CartPole-v1", {"target_kl": 1e-5, "lr_schedule": "adaptive"}),
         ("ppo", CROWD, {"model__share": False, "losses": [HABIT]}),
         ("ppo", "CartPole-v1", {"rewards__rnd__weight": 1, "rewards__curiosity__weight": 1}),
+        ("ppo", Throttle, {"constraints__cost": 0.1, "steps": 100}),
+        ("sac", Throttle, {"constraints__cost": 0.1, "steps": 100}),
         ("ppo", Turns, {"self_play": True}),
         (DDPG, "Pendulum-v1", {}),
     ],

@@ -15,6 +15,7 @@ from rollick.training.learner_builder import learner_on
 from rollick.training.plan import make_plan
 from rollout.batch import map_arrays
 from rollout.process_state import ProcessState
+from tests.costly import Drivers, Throttle
 from tests.envs import Crowd, Strict
 from tests.helpers import (
     ALGORITHMS,
@@ -100,6 +101,23 @@ def test_so_do_reward_signals_and_added_losses(algo, tmp_path, monkeypatch):
     settings |= {"rewards.rnd": {}, "rewards.curiosity": {}, "model.memory": "gru"}
     settings["losses"] = [HABIT]
     assert steps_on_meta(algo, env, settings, monkeypatch) > 0
+
+
+@pytest.mark.parametrize("algo", ["ppo", "poca", "sac"])
+def test_so_do_constraints(algo, monkeypatch):
+    assert steps_on_meta(algo, Drivers, {"constraints.cost": 1}, monkeypatch) > 0
+
+
+def test_a_replayed_step_follows_the_multipliers():
+    states = []
+    for tracer in (None, Tracer()):
+        worker, learner = parts("sac", Throttle, backend="torch", steps=200, constraints__cost=0.1)
+        if tracer:
+            learner.step.record_with(tracer)
+        rounds(worker, learner, 7)
+        states.append(learner.state()["model"])
+    assert tracer.recorded == 1 and learner.streams.costs.multipliers.values[0] > 2
+    map_arrays(partial(np.testing.assert_allclose, atol=1e-4), *states)
 
 
 @every_algorithm
