@@ -168,7 +168,8 @@ class Evaluator:
         tracker = episode_tracker(envs, self.env_spec, len(shares), summed)
         tracker.begin(time_step := envs.reset(list(map(self.seed_of, numbers))))
         self.look(pool.envs[0])
-        fruitless = 0
+        # An agent of a scene may be silent, so steps that count no episode are limited too.
+        fruitless, most_fruitless = 0, LONGEST + (self.longest or 0) * len(shares)
         while not tally.is_done:
             choices, actions = players.choose(before := time_step.restarted or time_step)
             tally.begin(tracker.starts(before))
@@ -181,9 +182,7 @@ class Evaluator:
             cut = [one for one in tracker.places(self.longest or LONGEST) if one in tally.under_way]
             counted += tally.count(list(map(tracker.close, cut)))
             fruitless = 0 if counted else fruitless + 1
-            if (cut and not self.longest) or fruitless > LONGEST + (self.longest or 0) * len(
-                shares
-            ):
+            if (cut and not self.longest) or fruitless > most_fruitless:
                 raise EndlessEpisode(
                     f"An episode of {self.name} has not ended after {LONGEST:,} steps, so its "
                     "return is not known. Set `eval.longest` to the number of steps to be scored."
