@@ -37,7 +37,7 @@ class EndlessEpisode(UsageError):
 
 class Step(NamedTuple):
     """One step of all environments. The places in `ended` begin anew; `counted` are their
-    episodes, but for any beyond the number asked for.
+    episodes, but for any beyond the number asked for. In `before`, no opponent's agent is live.
     """
 
     before: TimeStep
@@ -190,6 +190,7 @@ class Evaluator:
             stopped = [] if self.env_spec.is_scene else cut
             ended = {*(~time_step.live).nonzero()[0].tolist(), *(one.env for one in finished)}
             seen = before.without(tally.waiting) if tally.waiting else before
+            seen = players.seats.only_ours(seen) if players.seats else seen
             yield Step(seen, choices, time_step, [*ended, *stopped], players.finish(counted))
             tally.waiting += stopped
 
