@@ -253,6 +253,31 @@ def plot(**options: Any) -> None:
 
 @cli.command()
 @click.argument("run", metavar="DIR")
+@click.option("--out", metavar="FILE", help="An .html file.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@click.option(
+    "--rule",
+    "rules",
+    multiple=True,
+    metavar="POLICY",
+    help="A script to compare with, as path/to/file.py:policy. It may be repeated.",
+)
+@click.option("--episodes", type=click.IntRange(2), help="By default about 100 of each.")
+@_opponent
+@_playing
+def report(out: str | None, as_json: bool, **options: Any) -> None:
+    """Write one HTML page on a run: what is wrong with it, and how its policy plays."""
+    if not (out or as_json):
+        raise click.UsageError("Give --out FILE.html for the page, or --json, or both.")
+    from rollick.tools.report.command import as_data, as_text, report
+
+    with contextlib.redirect_stdout(sys.stderr):
+        found = report(out=out, **options)
+    click.echo(json.dumps(as_data(found)) if as_json else f"{as_text(found)}\nWrote {out}")
+
+
+@cli.command()
+@click.argument("run", metavar="DIR")
 @click.option("--out", metavar="FILE", required=True, help="An .onnx file.")
 @click.option(
     "--format",

@@ -89,6 +89,13 @@ def test_the_tutorial_ends_with_a_policy_that_beats_the_rule_on_held_out_data(ru
     assert (tmp_path / "shop.onnx").exists()
 
 
+@pytest.mark.cluster
+@pytest.mark.usefixtures("warm_starts")
+def test_the_reports_example_writes_its_page(run, tmp_path):
+    run("bash", "-ec", "".join(blocks("docs/report.md", "sh")).replace("2e4", "4e3 --workers 0"))
+    assert "order_up_to" in (tmp_path / "shop.html").read_text("utf-8")
+
+
 def test_the_metrics_page_has_every_key(tmp_path):
     page = (ROOT / "docs/metrics.md").read_text()
     for algo in ("ppo", "sac"):

@@ -3,8 +3,8 @@
 import io
 import itertools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,11 +12,11 @@ import numpy as np
 
 from policies.errors import UsageError, nearest
 from rollick.loading.stored_run import apart_from_seed, settings_of
-from rollick.store import pieces, places
-from rollick.store.folder import parse_metrics
+from rollick.store import places
 from rollick.store.object_store import Url
 from rollick.system.paths import METRICS
 from rollick.tools.output import prepare
+from rollick.training.history import Line, all_lines, points
 
 AXES = {"steps": ("steps", "Environment steps"), "time": ("time_s", "Seconds of training")}
 POINTS = 300
@@ -74,11 +74,11 @@ def curves(runs: Sequence[str], x: str, metric: str) -> list[Curve]:
         for folder in dict.fromkeys(folder for one in parents for folder in _run_folders(one)):
             key = apart_from_seed(settings_of(folder))
             groups[key].append(_points(folder, x, metric))
-            stages[key] += _stage_starts(folder, x)
+            stages[key] += stage_starts(all_lines(folder), x)
     alike = list(map(dict, groups))
     return [
-        _curve(_label(dict(key), alike), points)._replace(stages=stages[key])
-        for key, points in groups.items()
+        _curve(_label(dict(key), alike), found)._replace(stages=stages[key])
+        for key, found in groups.items()
     ]
 
 
@@ -90,29 +90,21 @@ def _run_folders(path: Path) -> list[Path]:
     return found
 
 
-def _stage_starts(folder: Path, x: str) -> list[tuple[float, int]]:
-    lines = filter(None, map(parse_metrics, pieces.read_metrics(folder).splitlines()))
+def stage_starts(lines: Iterable[Line], x: str) -> list[tuple[float, int]]:
     pairs = itertools.pairwise(line for line in lines if "stage" in line and x in line)
     return [(was[x], now["stage"]) for was, now in pairs if was["stage"] != now["stage"]]
 
 
 def _points(folder: Path, x: str, metric: str) -> np.ndarray:
-    """`[2, N]`. Lines without both numbers are passed over, as is the half line of a live run."""
-    points, keys = [], {x}
-    for line in pieces.read_metrics(folder).splitlines():
-        keys.update(metrics := parse_metrics(line) or {})
-        with suppress(ValueError, LookupError, TypeError, OverflowError):
-            point = float(metrics[x]), float(metrics[metric])
-            if np.isfinite(point).all():
-                points.append(point)
-    if not points:
+    if not (found := points(all_lines(folder), metric, x)).size:
+        keys = {x}.union(*all_lines(folder))
         why = (
             "Not every environment has ended an episode"
             if metric in keys
             else f"The nearest is `{nearest(metric, keys)}`"
         )
         raise UsageError(f"{folder} has no value of `{metric}`. {why}.")
-    return np.transpose(sorted(points, key=lambda point: point[0]))
+    return found
 
 
 def _curve(label: str, runs: Sequence[np.ndarray]) -> Curve:

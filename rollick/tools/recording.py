@@ -54,7 +54,7 @@ def record(
 
 
 def _record(match: Evaluator, path: Path) -> dict[str, Any]:
-    recorder, appender, played = _Recorder(match.env_spec), file.Appender(path, match.env_spec), []
+    recorder, appender, played = Recorder(match.env_spec), file.Appender(path, match.env_spec), []
     try:
         for step in match.steps():
             recorder.add(step)
@@ -115,7 +115,9 @@ class _AgentEpisode:
         )
 
 
-class _Recorder:
+class Recorder:
+    """Keeps each agent's episodes, by environment, until it is told to `forget` them."""
+
     def __init__(self, env_spec: EnvSpec) -> None:
         self.env_spec = env_spec
         self.episodes: dict[int, dict[Any, list[_AgentEpisode]]] = defaultdict(
@@ -144,9 +146,12 @@ class _Recorder:
                     episodes[-1].hear(after, column)
 
     def tracks(self, env: int) -> list[Track]:
+        return [track for _, track in self.tracks_by_group(env)]
+
+    def tracks_by_group(self, env: int) -> list[tuple[str, Track]]:
         return [
-            one.track()
-            for episodes in self.episodes[env].values()
+            (group, one.track())
+            for (group, _), episodes in self.episodes[env].items()
             for one in episodes
             if one.rewards
         ]

@@ -88,7 +88,7 @@ def run_plan(
             raise
         if tracker:
             tracker.succeeded = True
-        _sum_up(trainer)
+        _sum_up(trainer, place)
         _give_reason(folder, logging.INFO, f"The run ended: {endings.REASONS[trainer.reason]}.")
     return Result(place.out, trainer.reporter.last_line, trainer.reason)
 
@@ -121,9 +121,12 @@ def _end_early(error: BaseException, trainer: Trainer | None, folder: run_folder
         log.info("`rollick resume` continues the run in %s.", folder.path)
 
 
-def _sum_up(trainer: Trainer) -> None:
-    if trainer.reporter.last_line:
-        log.info("%s.", console.describe(trainer.reporter.last_line))
+def _sum_up(trainer: Trainer, finished: Place | None = None) -> None:
+    """A run that has `finished` in its place is also reviewed."""
+    if line := trainer.reporter.last_line:
+        log.info("%s.", console.describe(line))
+        if finished:
+            trainer.review.say(finished.path, finished.out, line)
         if not trainer.plan.algorithm.is_offline:
             log.info("%s", console.name_limit(trainer.metrics.spent, trainer.plan.settings))
 

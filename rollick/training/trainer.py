@@ -23,6 +23,7 @@ from rollick.training.learner_handle import LearnerHandle
 from rollick.training.metrics import Metrics
 from rollick.training.plan import Plan
 from rollick.training.reporting import Notices, Reporter
+from rollick.training.review import Review
 from rollick.training.steering import Steering
 from rollick.training.workers import WorkerHandle, WorkerPool
 from rollout.envs.pool import Call
@@ -74,6 +75,7 @@ class Trainer:
             plan, runtime, build_evaluator, self.steering, self.interrupts, checkpoint
         )
         self.reporter = Reporter(self.metrics, folder, self._count_workers)
+        self.review = Review(plan, runtime, self.metrics)
         parts = self.learner, self.metrics, self.reporter, self.steering
         self.checkpointer = Checkpointer(
             plan,
@@ -235,8 +237,9 @@ class Trainer:
         """
         before = self.metrics.sent
         weights = self.learner.send_batch([rollout for rollout, _ in delivered])
-        for _, rollout_stats in delivered:
+        for rollout, rollout_stats in delivered:
             self.metrics.add_rollout(rollout_stats)
+            self.review.add(rollout, rollout_stats)
             self.evaluations.mode.add_rollout(rollout_stats)
             self.steering.add_rollout(rollout_stats)
         if self._uncounted:

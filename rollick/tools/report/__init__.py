@@ -1,0 +1,1 @@
+"""`rollick report`: plays a run, checks it, and writes one page."""

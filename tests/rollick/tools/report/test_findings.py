@@ -1,0 +1,139 @@
+"""Each finding is made on a task that has its fault, and healthy runs get none."""
+
+import logging
+
+import numpy as np
+import pytest
+
+import rollick
+from rollick.algorithms import resolve
+from rollick.config.files import read_assignment
+from rollick.config.nested import merge
+from rollick.tools.report.command import as_data, report
+from rollick.training import findings
+from rollick.training.findings import Lead
+from rollick.training.intervals import around, margins_of_gaps
+from tests import faults
+
+QUICK = {"envs_per_worker": 8, "unroll": 16, "minibatch": 128, "model.hidden": [16]}
+QUICK |= {"lr": 0.01, "threads": 1}
+
+
+@pytest.fixture
+def examine(tmp_path, caplog):
+    """Trains, and gives the report's data, with what training said as `said`."""
+
+    def run(task, rule=None, steps=2500, before=lambda: None, **settings):
+        settings = QUICK | {key.replace("__", "."): x for key, x in settings.items()}
+        with caplog.at_level(logging.INFO, "rollick"):
+            env = f"tests.faults:{task}"
+            rollick.train("ppo", env, steps=steps, workers=0, out=tmp_path, settings=settings)
+        said = caplog.text
+        before()
+        rules = [f"tests.faults:{rule}"] if rule else []
+        data = as_data(report(str(tmp_path), rules=rules, episodes=100))
+        for finding in data["findings"]:  # what it advises can be given to `rollick train`
+            options = findings.as_options(finding["settings"]).replace("'", "").split()[1::2]
+            resolve.check(merge({"algo": "ppo"}, *map(read_assignment, options)))
+        found = {finding["kind"]: finding for finding in data["findings"]}
+        checks = {check["kind"]: check for check in data["checks"]}
+        return data | {"found": found, "checks": checks, "said": said}
+
+    return run
+
+
+def test_a_task_that_cannot_be_learned_is_no_better_than_random(examine):
+    data = examine("Blind")
+    assert list(data["found"]) == ["random", "critic"]
+    assert data["found"]["critic"]["settings"] == {"model.memory": "gru"}
+    assert "random" in data["said"].partition("To go faster")[0]
+
+
+def test_a_reward_that_is_never_found_asks_for_exploration(examine):
+    data = examine("Barren", steps=1000)
+    assert list(data["found"]) == ["random"] and data["found"]["random"]["settings"]["rewards.rnd"]
+    before_speed = data["said"].partition("To go faster")[0]
+    assert "Finding: The policy was not seen to do better than random play" in before_speed
+    assert "--set rewards.rnd=true" in before_speed
+
+
+def test_an_action_is_stuck_if_moving_it_inwards_earns_more(examine, monkeypatch):
+    """It learns that the less the better, and then the right dose is a little above the bound."""
+    monkeypatch.setattr(faults.Dose, "need", -1000)
+    data = examine("Dose", before=lambda: setattr(faults.Dose, "need", 10))
+    assert list(data["found"]) == ["bound"]
+    assert "lower bound, 0, in 100%" in data["found"]["bound"]["evidence"]
+    assert "instead of 0." in data["found"]["bound"]["evidence"]
+    assert "action is at its lower bound, 0," in data["said"] and "Finding" not in data["said"]
+
+
+def test_a_policy_that_settles_for_the_safe_choice_lost_its_entropy_too_early(examine):
+    data = examine("Tempting", "bold", entropy_weight=0)
+    assert list(data["found"])[:2] == ["entropy", "rule"]
+    assert [score["returns"]["mean"] for score in data["scores"][:2]] == [1, 6]
+    assert data["found"]["entropy"]["settings"]["entropy_weight"] > 0
+
+
+def test_a_critic_explains_nothing_of_returns_that_can_be_predicted(examine):
+    data = examine("Weather", value_weight=0, env_args__length=1)
+    assert list(data["found"]) == ["critic"]
+    assert data["found"]["critic"]["settings"] == {"value_weight": 0.5}
+
+
+def test_answers_that_were_learned_by_heart_leave_a_gap(examine):
+    held_out = {"eval__env_args": {"deck": 1}, "eval__every_steps": 2500, "eval__episodes": 100}
+    data = examine("Quiz", **held_out)
+    assert "gap" in data["found"] and not {"entropy", "critic"} & set(data["found"])
+    assert "Finding: The policy earns less on held-out episodes" in data["said"]
+
+
+def test_held_out_episodes_that_only_pay_less_leave_none(examine):
+    data = examine("Taxed", eval__env_args={"tax": 1})
+    assert data["checks"]["gap"]["outcome"] == "passed" and data["findings"] == []
+
+
+def test_a_return_that_fell_is_named(examine, monkeypatch):
+    monkeypatch.setattr(faults.Fading, "steps", 0)
+    data = examine("Fading", steps=4000)
+    assert "fell" in data["found"] and "lost more than half" in data["said"]
+
+
+@pytest.mark.parametrize(
+    ("task", "rule", "kind", "evidence"),
+    [
+        ("Sign", "sign", "rule", "earns 2."),
+        ("Always", None, "entropy", "Nothing shows that this did harm"),
+        ("Noisy", None, "critic", "by chance alone"),
+        ("Weather", None, "critic", "in the second half of the run."),
+        ("BangBang", None, "bound", "No action stays at one of its bounds"),
+        ("Throttle", None, "bound", "upper bound, 5, in 100%"),
+    ],
+)
+def test_a_healthy_run_gets_no_finding(task, rule, kind, evidence, examine):
+    more = {"Weather": {"env_args__length": 1}, "Always": {"lr": 0.05, "entropy_weight": 0}}
+    data = examine(task, rule, **more.get(task, {}))
+    assert data["findings"] == [] and evidence in data["checks"][kind]["evidence"]
+    assert "Finding" not in data["said"] or task == "Weather"  # whose noise hides its lead
+
+
+def test_equal_returns_leave_a_critic_nothing_to_explain():
+    lines = [{"steps": steps, "explained_variance": -0.3} for steps in range(20)]
+    settings = {"model": {"memory": "none"}}
+    assert findings.idle_critic(lines, [500.0] * 100, "Harm.", settings).outcome == "passed"
+    assert findings.idle_critic(lines, [0.0, 500.0] * 50, "Harm.", settings).outcome == "found"
+
+
+@pytest.mark.parametrize(
+    ("lead", "episodes", "least", "most"),
+    [(0, 1000, 0.93, 1), (0.35, 10, 0, 0.05), (0.35, 100, 0, 0.05), (0.35, 1000, 0, 0)],
+)
+def test_how_often_a_policy_is_called_no_better_than_random(lead, episodes, least, most):
+    """Few episodes hide a real lead, and must not be taken to show that there is none."""
+    rng, found = np.random.default_rng(0), []
+    for _ in range(100):
+        ours, theirs = rng.normal(lead, size=episodes), rng.normal(size=episodes)
+        gap = (ours - theirs).mean()
+        interval = around(gap, margins_of_gaps((ours - theirs).tolist(), 0))
+        scores = ours.tolist(), theirs.tolist()
+        found.append(findings.against_random(Lead(gap, *interval), *scores, "", {"steps": 1}))
+    assert least <= np.mean([check.outcome == "found" for check in found]) <= most
