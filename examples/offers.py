@@ -1,6 +1,6 @@
 """Makes up a shop's logs of discounts, with the probability of each, and has a rule to compare.
 
-    python examples/offers.py week1.csv week2.csv
+python examples/offers.py week1.csv week2.csv
 """
 
 import csv

@@ -162,7 +162,7 @@ def _fits(spec: Spec, track: Track) -> bool:
         length > 0
         and track.reward.shape == (length,)  # they are NaN if none were given
         and isinstance(track.has_final, bool | None)
-        and (track.propensity is None or is_probability(track.propensity).all())
+        and (track.propensity is None or bool(is_probability(track.propensity).all()))
         and all(a.shape == s and a.dtype == t and np.isfinite(a).all() for a, s, t in expected)
         and all(((array >= 0) & (array < sizes)).all() for array, sizes in counted)
     )
