@@ -82,7 +82,7 @@ class Column:
         try:
             if np.isfinite(number := float(value)):
                 return number
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, OverflowError):
             pass
         raise UsageError(f"The column `{self.name}` needs a finite number, and has {value!r}.")
 
@@ -109,18 +109,11 @@ class Table:
 
     def observe(self, row: Any) -> Any:
         """A row by column name, or its values in order, in the form of the observation's space."""
-        names = [column.name for column in self.observation]
-        values = by_name(row, names) if is_named(row) else np.ravel(np.array(row, dtype=object))
-        if len(values) != len(names):
-            raise UsageError(
-                f"A row needs {len(names)} values, and has {len(values)}. Give those of "
-                f"{listed(names)} in this order, or a mapping by column name."
-            )
-        pairs = list(zip(self.observation, values, strict=True))
-        return nested(
-            [column.number(value) for column, value in pairs if not column.values],
-            [column.index(value) for column, value in pairs if column.values],
-        )
+        return _in_space(row, self.observation)
+
+    def action_of(self, answer: Any) -> Any:
+        """The same for an action. With one column, it may be a bare value."""
+        return _in_space(answer, self.action)
 
     def legal(self, row: Any) -> list[bool]:
         """The mask in a row by column name."""
@@ -139,6 +132,26 @@ class Table:
         }
 
 
+def values_of(row: Any, columns: Sequence[Column]) -> Any:
+    """A row's values in the order of `columns`. It has them by name, or in that order."""
+    names = [column.name for column in columns]
+    values = by_name(row, names) if is_named(row) else np.ravel(np.array(row, dtype=object))
+    if len(values) != len(names):
+        raise UsageError(
+            f"A row needs {len(names)} values, and has {len(values)}. Give those of "
+            f"{listed(names)} in this order, or a mapping by column name."
+        )
+    return values
+
+
+def _in_space(row: Any, columns: Sequence[Column]) -> Any:
+    pairs = list(zip(columns, values_of(row, columns), strict=True))
+    return nested(
+        [column.number(value) for column, value in pairs if not column.values],
+        [column.index(value) for column, value in pairs if column.values],
+    )
+
+
 def nested(numbers: Any, categories: Any) -> Any:
     """Either alone if the other is empty. They may be values, or the spaces of them."""
     both = {CATEGORIES: categories, NUMBERS: numbers}
@@ -152,6 +165,8 @@ def is_named(row: Any) -> bool:
 
 
 def by_name(row: Any, names: Sequence[str]) -> list[Any]:
+    if type(row) is dict and all(name in row for name in names):
+        return [row[name] for name in names]
     keys = {folded(key): key for key in row.keys()}  # noqa: SIM118
     for name in names:
         if folded(name) not in keys:

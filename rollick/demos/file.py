@@ -29,7 +29,7 @@ class Track(NamedTuple):
     """One agent's episode of `L` steps. `obs` has `L + 1` rows; the other arrays have `L`.
 
     With `lengths`, it holds that many episodes one after another, each with its final observation,
-    and `terminated` has an entry for each.
+    and `terminated` has an entry for each. Outside a file, so may `has_final` and `final_mask`.
 
     Without `has_final`, the last row of `obs` only repeats the one before. It is None where that
     is not known. `final_mask` is the mask that came with the final observation. `propensity` is the
@@ -44,7 +44,7 @@ class Track(NamedTuple):
     reward: np.ndarray
     terminated: Any
     lengths: np.ndarray | None = None
-    has_final: bool | None = None
+    has_final: bool | np.ndarray | None = None
     final_mask: np.ndarray | None = None
     propensity: np.ndarray | None = None
 
@@ -158,7 +158,7 @@ def _fits(spec: Spec, track: Track) -> bool:
         expected.append((track.propensity, (length,), "float64"))
     counted = [(track.obs[part.name], part.sizes) for part in spec.parts if part.sizes]
     counted.append((track.discrete, spec.branches))
-    return (
+    return bool(
         length > 0
         and track.reward.shape == (length,)  # they are NaN if none were given
         and isinstance(track.has_final, bool | None)

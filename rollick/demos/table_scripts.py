@@ -37,20 +37,21 @@ def runner_of(script: Script, spec: Spec, seed: tuple[int, ...]) -> ScriptRunner
 
 
 class _TableRunner(ScriptRunner):
-    """The script answers by column name, or with the values in the columns' order."""
-
     def _ask(self, group_step: GroupStep, row: int) -> Any:
-        answer, spec = super()._ask(group_step, row), self._spec
-        assert spec.table
-        try:
-            action = Table(spec.table.action, ()).observe(answer)
-            for control in (one for one in spec.controls if one.low):
-                amounts = np.array(action[control.path[0]] if control.path else action)
-                if (amounts < control.low).any() or (amounts > control.high).any():
-                    raise UsageError(f"Its amounts go from {control.low} to {control.high}.")
-        except UsageError as error:
-            raise UsageError(
-                f"{self._script.name} returned {shown(answer)}, which is not an action of the "
-                f"table. {error}"
-            ) from None
-        return action
+        return action_of(self._script, self._spec, super()._ask(group_step, row))
+
+
+def action_of(script: Script, spec: Spec, answer: Any) -> Any:
+    """The script answers by column name, or with the values in the columns' order."""
+    assert spec.table
+    try:
+        action = spec.table.action_of(answer)
+        for control in (one for one in spec.controls if one.low):
+            amounts = np.array(action[control.path[0]] if control.path else action)
+            if (amounts < control.low).any() or (amounts > control.high).any():
+                raise UsageError(f"Its amounts go from {control.low} to {control.high}.")
+    except UsageError as error:
+        raise UsageError(
+            f"{script.name} returned {shown(answer)}, which is not an action of the table. {error}"
+        ) from None
+    return action

@@ -63,20 +63,28 @@ def converted(reference: str, track: Track, theirs: Spec, spec: Spec) -> Track:
             own = acted[control.path[0]] if isinstance(acted, dict) else acted
             encoded = dataclasses.replace(control, path=()).encode(own)
             continuous, discrete = (continuous, encoded) if control.sizes else (encoded, discrete)
-        mask = None
-        if track.mask is not None and spec.mask:
-            mask = np.zeros((len(track.mask), sum(spec.branches)), bool)
-            (column,) = (one for one in theirs.table.action if one.values)
-            taken = _places(column, spec)
-            mask[:, taken] = track.mask
+        mask, final_mask = (_mask(one, theirs, spec) for one in (track.mask, track.final_mask))
     except (BadValue, IndexError) as error:
         raise UsageError(f"{reference} does not fit this run's spaces: {error}.") from None
     return track._replace(
         obs=obs,
         mask=mask,
+        final_mask=final_mask,
         continuous=continuous.astype(np.float32),
         discrete=discrete.astype(np.int64),
     )
+
+
+def _mask(given: np.ndarray | None, theirs: Spec, spec: Spec) -> np.ndarray | None:
+    assert theirs.table
+    if given is None or not spec.mask:
+        return None
+    if spec.table and spec.table.action == theirs.table.action:
+        return given
+    mask = np.zeros((*given.shape[:-1], sum(spec.branches)), bool)
+    (column,) = (one for one in theirs.table.action if one.values)
+    mask[..., _places(column, spec)] = given
+    return mask
 
 
 def _places(column: Column, spec: Spec) -> list[int]:
