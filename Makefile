@@ -14,10 +14,10 @@ REPORT ?= results/gpu.md
 GPU_PYTHON := $(if $(wildcard .venv),$(BIN)/python,$(PYTHON))
 OLDEST ?= .venv-oldest
 BUILT_FROM := pyproject.toml constraints.txt setup.py $(wildcard policies/backends/csrc/*)
-EVERYTHING := '.[atari,cluster,jax,minari,mlflow,mujoco,onnx,storage,sweep,tables,unity,view,wandb,envs,dev]'
+EVERYTHING := '.[atari,cluster,jax,minari,mlflow,mujoco,onnx,ray-serve,serve,storage,sweep,tables,unity,view,wandb,envs,dev]'
 
 .PHONY: install train test test-local lint test-cluster test-envpool test-gymnax test-unity test-gpu
-.PHONY: test-oldest bench-estimates bench-unity
+.PHONY: test-oldest bench-estimates bench-serve bench-unity
 .PHONY: learn learn-quick results bench bench-against bench-offline bench-gpu soak docs
 
 install: .venv/.all
@@ -88,6 +88,9 @@ bench-estimates: .venv/.all .venv-peers/obp
 
 bench-unity: .venv/.all .venv-peers/mlagents
 	.ci/isolated $(BIN)/python -m benchmarks.unity .venv-peers/mlagents
+
+bench-serve: .venv/.all
+	.ci/isolated $(BIN)/python -m benchmarks.serving $(WORKLOADS)
 
 bench-gpu:
 	$(GPU_PYTHON) -m benchmarks.gpu

@@ -15,6 +15,7 @@ import rollick
 from rollick.demos.command import import_table
 from rollick.output import endings, pipes
 from rollick.runtime.head_start import importing_for_actors, server
+from rollick.serving.command import serve
 from rollick.sweep.command import sweep
 from rollick.system.interrupts import INTERRUPTED
 from rollick.system.process import import_quickly, import_torch, keep_freed_memory
@@ -324,6 +325,7 @@ def check(env: str, settings: dict[str, Any]) -> None:
 
 cli.add_command(import_table)
 cli.add_command(_set(sweep))
+cli.add_command(_options(_trust, _set, _env, _best, _greedy)(serve))
 
 
 def _show(result: dict[str, Any]) -> None:

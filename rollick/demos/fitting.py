@@ -12,7 +12,7 @@ from policies.controls import Control
 from policies.errors import UsageError
 from policies.parts import BadValue, Part
 from policies.spec import AGENT_PART, EnvSpec, Spec
-from rollick.demos import file, minari_dataset, unity_demo
+from rollick.demos import file, minari_dataset, service_log, unity_demo
 from rollick.demos.file import Track
 from rollick.demos.table_spaces import converted
 from rollick.store import places
@@ -28,6 +28,8 @@ log = logging.getLogger("rollick")
 def spaces_of(reference: str) -> EnvSpec:
     if unity_demo.names_demos(reference):
         return unity_demo.read(reference)[0]
+    if service_log.names_log(reference):
+        return service_log.read(reference)[0]
     if _is_minari(reference):
         return minari_dataset.read(reference)[0]
     with _opened(reference) as path:
@@ -53,6 +55,8 @@ def load(
     """
     if is_unitys := unity_demo.names_demos(reference):
         theirs, tracks = unity_demo.read(reference)
+    elif service_log.names_log(reference):
+        theirs, tracks = service_log.read(reference, env_spec)
     elif _is_minari(reference):
         theirs, tracks = minari_dataset.read(reference)
     else:

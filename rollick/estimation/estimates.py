@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from policies.errors import UsageError
+from policies.spec import EnvSpec
 from rollick.agent import restore_model
 from rollick.demos import fitting
 from rollick.estimation import choices, doubly_robust, fitted
@@ -86,7 +88,7 @@ def _interval_of_gap(gap: float, one: Estimate, best: Estimate) -> tuple[float |
 def estimates(players: Sequence[Player], data: str, seed: int) -> list[Estimate]:
     """Doubly robust, if the logs have propensities and say enough about every player."""
     policies = [one for one in players if one is not None]
-    replayed = [_replayed(one, data, seed) for one in policies]
+    replayed = _on_the_same_steps([_replayed(one, data, seed) for one in policies], data, seed)
     logs = replayed[0].logs if replayed else read(data, fitting.spaces_of(data))
     if all(one.is_weighable for one in replayed):
         found = [_weighted(one, seed) for one in replayed]
@@ -107,10 +109,30 @@ def _seeded(seed: int) -> ProcessState:
     return ProcessState(seed % 2**32, ours=True)
 
 
-def _replayed(player: Checkpoint | Script, data: str, seed: int) -> _Replayed:
+def _on_the_same_steps(replayed: list[_Replayed], data: str, seed: int) -> list[_Replayed]:
+    """Of a service's log, a run gets no step with a category that it does not know."""
+    if len({len(one.logs.episode) for one in replayed}) <= 1:
+        return replayed
+    run = min(replayed, key=lambda one: len(one.logs.episode)).player
+    spaces = run.env_spec if isinstance(run, Checkpoint) else None
+    replayed = [
+        _replayed(one.player, data, seed, spaces) if isinstance(one.player, Script) else one
+        for one in replayed
+    ]
+    if len({len(one.logs.episode) for one in replayed}) > 1:
+        raise UsageError(
+            f"These runs know different categories, and so different steps of {data}. Compare "
+            "each with `logged` and the scripts on its own."
+        )
+    return replayed
+
+
+def _replayed(
+    player: Checkpoint | Script, data: str, seed: int, spaces: EnvSpec | None = None
+) -> _Replayed:
     with _seeded(seed):
         if isinstance(player, Script):
-            logs = read(data, fitting.spaces_of(data))
+            logs = read(data, spaces or fitting.spaces_of(data))
             chosen = choices.of_script(player, logs, seed)
         else:
             logs = read(data, player.env_spec)

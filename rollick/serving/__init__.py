@@ -1,0 +1,1 @@
+"""`rollick serve`: a policy as an HTTP service that logs its decisions."""
