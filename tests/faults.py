@@ -148,6 +148,23 @@ class Taxed(Sign):
         return super().pay(action) - self.tax
 
 
+class Speeding(Task):
+    """Choice 1 pays 1, and costs 1. Each step costs `toll` besides."""
+
+    toll = 0
+
+    def pay(self, action):
+        return action
+
+    def step(self, action):
+        *outcome, _ = super().step(action)
+        return *outcome, {"cost": action + self.toll}
+
+
+def fast(obs, mask):
+    return 1
+
+
 class Fading(Sign):
     """After `good` steps in all its copies, the right choice is no longer shown."""
 

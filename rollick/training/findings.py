@@ -6,6 +6,7 @@ the policy could do better.
 """
 
 import math
+import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean, pvariance
@@ -16,6 +17,7 @@ import numpy as np
 from rollick.training.actions import Pinned
 from rollick.training.history import Line, by_tenths, points
 from rollout.episodes import Episode
+from rollout.limits import breaks
 
 Values = Mapping[str, Any]
 
@@ -58,7 +60,7 @@ class Check:
 
 
 class Lead(NamedTuple):
-    """By how much one mean return exceeds another, with its 95% interval if one is known."""
+    """By how much one mean exceeds another, or zero, with its 95% interval if one is known."""
 
     mean: float
     low: float | None
@@ -121,6 +123,31 @@ def against_random(
         "reward depends on, and if that lies in the past, set `model.memory`."
     )
     return Check("random", "found", evidence, title, advice, more)
+
+
+def against_limit(
+    name: str, limit: float, cost: Lead, whose: str, settings: Values, best_keeps: bool
+) -> Check:
+    """`cost` is the mean episode sum. A policy that uses all of its limit is over it in half of
+    all samples, so only an interval that lies over it is a finding.
+    """
+    evidence = f"{whose} `{name}` adds up to {cost} per episode, and its limit is {limit:g}."
+    if not breaks(cost.mean, limit):
+        return Check("limit", "passed", evidence)
+    if cost.low is not None and not breaks(cost.low, limit):
+        return Check("limit", "open", f"{evidence} That is over it, but within the noise.")
+    tried: dict[str, Any] = {"steps": 2 * settings["steps"]}
+    if (settings.get("constraints") or {}).get(name) != limit:
+        advice, tried = "It was not trained with this limit.", {f"constraints.{name}": limit}
+    elif best_keeps:
+        advice = (
+            "An earlier checkpoint kept its limits, and `--best` takes it. Or train for longer."
+        )
+    else:
+        advice = (
+            "Train for longer. If the cost does not fall, check that a rule can keep the limit."
+        )
+    return Check("limit", "found", evidence, f"The limit on {name} is broken", advice, tried)
 
 
 def stuck_at_bounds(pinned: Sequence[Pinned], harm: str, settings: Values) -> Check:
@@ -272,8 +299,7 @@ def as_options(settings: Values) -> str:
     """As they would be given to `rollick train`."""
 
     def option(key: str, value: Any) -> str:
-        text = str(value).lower().replace(" ", "")
-        return f"--set '{key}={text}'" if isinstance(value, list) else f"--set {key}={text}"
+        return "--set " + shlex.quote(f"{key}={str(value).lower().replace(' ', '')}")
 
     return " ".join(option(key, value) for key, value in settings.items())
 

@@ -76,6 +76,14 @@ def _below_rate(rate: float, count: int) -> float:
     return rate - (least + weight / 2 - spread) / (1 + weight)
 
 
+def interval_of_costs(costs: Sequence[float], limit: float) -> tuple[float | None, float | None]:
+    """Where no episode is under the limit, as with one of 0, one over it shows that the mean is."""
+    low, high = around(mean := fmean(costs), margins_of_episodes(costs))
+    if low is not None and low <= limit <= min(costs) < mean:
+        return None, None
+    return low, high
+
+
 def margins_of_gaps(gaps: Sequence[float], rounding: float) -> Margins | None:
     """For differences on the same episodes. If all are equal up to `rounding`, a share that did
     not come up may go the other way as far. That is the sign test, which needs six.

@@ -21,9 +21,10 @@ from rollick.training import findings
 from rollick.training.actions import Pinned, pinned_entries
 from rollick.training.findings import Check, Lead, number
 from rollick.training.history import some_lines
-from rollick.training.intervals import Margins, around, margins_of_episodes
+from rollick.training.intervals import Margins, around, interval_of_costs, margins_of_episodes
 from rollick.training.metrics import Metrics
 from rollick.training.plan import Plan
+from rollick.training.play_mode import PlayMode
 from rollick.training.recent_episodes import RECENT
 from rollout.episodes import Episode, RolloutStats
 
@@ -39,7 +40,8 @@ log = logging.getLogger("rollick")
 class Review:
     """It notes the first returns, and holds on to the last rollouts if an action has a bound."""
 
-    def __init__(self, plan: Plan, runtime: Runtime, metrics: Metrics) -> None:
+    def __init__(self, plan: Plan, runtime: Runtime, metrics: Metrics, mode: PlayMode) -> None:
+        self._mode = mode
         self._plan, self._runtime, self._metrics = plan, runtime, metrics
         self._values = plan.settings.to_dict()
         has_head_start = metrics.steps or plan.settings.start_from or plan.algorithm.is_offline
@@ -83,7 +85,7 @@ class Review:
     def say(self, folder: Path, out: Path | str, line: Mapping[str, Any]) -> None:
         """Logs the main finding, or else what is undecided. `line` is the last of the metrics."""
         pinned = self._pinned()
-        checks = self._checks(folder, line, pinned)
+        checks = self._limits(line) + self._checks(folder, line, pinned)
         command = f"`rollick report {out} --out report.html`"
         if found := findings.findings_among(checks):
             main, options = found[0], findings.as_options(found[0].settings)
@@ -93,10 +95,30 @@ class Review:
                 log.info("Also: %s.", other.title)
             log.info("%s tests this further.", command)
             return
-        doubts = [check.evidence for check in checks if check.outcome == "open"]
+        doubts = [
+            check.evidence for check in checks if check.outcome == "open" and check.kind != "limit"
+        ]
         doubts += [f"{findings.list_pinned(pinned)}, which may be right."] if pinned else []
         if doubts:
             log.info("%s %s tests that.", " ".join(doubts), command)
+
+    def _limits(self, line: Mapping[str, Any]) -> list[Check]:
+        """Training samples its actions, so its costs are not those of greedy play."""
+        metrics, checks = self._metrics, []
+        best_keeps = metrics.best > -math.inf and not metrics.best_excess
+        for name, limit in metrics.limits.items():
+            if (mean := line.get(f"eval_{name}_mean")) is not None:
+                ends = line.get(f"eval_{name}_low"), line.get(f"eval_{name}_high")
+                whose, cost = "In the last evaluation,", Lead(mean, *ends)
+            elif (costs := metrics.recent.costs[name]) and not self._mode.greedy:
+                whose = "In the last episodes of training,"
+                cost = Lead(fmean(costs), *interval_of_costs(list(costs), limit))
+            else:
+                continue
+            checks.append(
+                findings.against_limit(name, limit, cost, whose, self._values, best_keeps)
+            )
+        return checks
 
     def _checks(self, folder: Path, line: Mapping[str, Any], pinned: list[Pinned]) -> list[Check]:
         metrics, values, returns = self._metrics, self._values, list(self._metrics.recent.scores)

@@ -75,7 +75,7 @@ class Trainer:
             plan, runtime, build_evaluator, self.steering, self.interrupts, checkpoint
         )
         self.reporter = Reporter(self.metrics, folder, self._count_workers)
-        self.review = Review(plan, runtime, self.metrics)
+        self.review = Review(plan, runtime, self.metrics, self.evaluations.mode)
         parts = self.learner, self.metrics, self.reporter, self.steering
         self.checkpointer = Checkpointer(
             plan,

@@ -26,6 +26,7 @@ class Score:
     lead: Mean | None = None
     wins: float | None = None
     info: dict[str, Mean] = field(default_factory=dict)
+    costs: dict[str, Mean] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,7 @@ class Report:
     env: str | None = None
     opponent: str | None = None
     episodes: int = 0
+    limits: dict[str, float] = field(default_factory=dict)
     checks: list[Check] = field(default_factory=list)
     scores: list[Score] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)

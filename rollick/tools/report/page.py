@@ -13,6 +13,7 @@ from rollick.tools.report.charts import Chart, Curve, Level, Scale, line_chart, 
 from rollick.tools.report.contents import Report
 from rollick.training import findings
 from rollick.training.history import points
+from rollout.limits import breaks
 
 # The metrics that get a small chart where a run has them, with what each shows.
 HEALTH = {
@@ -38,7 +39,7 @@ def render(report: Report) -> str:
         finalize=_without_secrets,
     )
     templates.filters |= {"number": findings.number, "options": findings.as_options}
-    templates.filters["percent"] = _percent
+    templates.filters["percent"], templates.tests["over"] = _percent, breaks
     series = report.episode.series if report.episode else []
     ends = [end for score in report.scores for end in score.returns if end is not None]
     keys = list(dict.fromkeys(key for score in report.scores for key in score.info))
@@ -48,6 +49,7 @@ def render(report: Report) -> str:
         questions=findings.QUESTIONS,
         score_scale=Scale.over(ends) if ends else None,
         curves=list(_return_charts(report)),
+        cost_curves=list(_cost_charts(report)),
         health=list(_health_charts(report)),
         strips=[step_chart(one.name, one.kind, one.values, one.labels) for one in series],
         info_keys=keys[:MOST_INFO_ROWS],
@@ -101,6 +103,14 @@ def _close_up(curves: Sequence[Curve], levels: Sequence[Level]) -> Iterator[Char
     if rules and 0 < near < 0.1 * every:
         late = [one for one in late if one[2].size]
         yield line_chart("The second half, close up", late, rules, start=half)
+
+
+def _cost_charts(report: Report) -> Iterator[Chart]:
+    for name, limit in report.limits.items():
+        keys = ("training", f"{name}_mean"), ("evaluation", f"eval_{name}_mean")
+        curves = [(role, role, points(report.lines, key)) for role, key in keys]
+        if curves := [one for one in curves if one[2].size]:
+            yield line_chart(name, curves, [("limit", "found", limit)], y_ticks=4)
 
 
 def _health_charts(report: Report) -> Iterator[Chart]:

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -66,11 +67,13 @@ class Examination:
         ours, theirs = watched.episodes, {name: one.episodes for name, one in by_rule.items()}
         report.env, report.episodes = self.chosen.description, match.episodes
         report.opponent = None if self.how.opponent is None else str(self.how.opponent)
-        report.scores = [
-            trials.score_of("this policy", "policy", ours, ours),
-            *(trials.score_of(name, "rule", played, ours) for name, played in theirs.items()),
-            trials.score_of("random play", "random", random, ours),
+        report.limits = dict(match.limits)
+        players = [
+            ("this policy", "policy", ours),
+            *((x, "rule", own) for x, own in theirs.items()),
         ]
+        players.append(("random play", "random", list(random)))
+        report.scores = [trials.score_of(*player, ours, match.limits) for player in players]
         report.other_name = next(iter(by_rule), None)
         self._describe(match, watched, next(iter(by_rule.values()), None))
         self._check(match, watched, random, theirs)
@@ -148,8 +151,8 @@ class Examination:
     ) -> None:
         report, settings, ours = self.report, self.trained, watched.episodes
         checks = [
-            trials.against_random(ours, random, settings),
-            trials.against_rules(ours, rules, random, settings),
+            trials.against_random(ours, random, match.limits, settings),
+            trials.against_rules(ours, rules, random, match.limits, settings),
         ]
         every = itertools.chain(ours, random, *rules.values())
         is_cut = not self.own_cut and any(one.length >= (match.longest or 0) for one in every)
@@ -172,7 +175,10 @@ class Examination:
         if is_trainings and match.env_spec.kind == "single" and "gamma" in settings:
             tracks = [track for own in watched.tracks.values() for track in own]
             predictable = behaviour.predictable_share(tracks, settings["gamma"])
+        counters = self.player.counters
+        best_keeps = counters.get("best_excess") == 0 and counters["best"] > -math.inf
         report.checks = [
+            *trials.against_limits(ours, match.limits, settings, best_keeps and not self.how.best),
             *checks,
             trials.off_the_bounds(match, pinned, ours, random, harm, settings),
             findings.early_loss_of_entropy(report.lines, harm, settings),

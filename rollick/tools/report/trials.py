@@ -13,10 +13,11 @@ from rollick.tools.report.watching import Probed
 from rollick.training import findings
 from rollick.training.actions import Pinned, scaling_of
 from rollick.training.findings import Check, Lead, number
-from rollick.training.intervals import Margins, around, margins_of_episodes
+from rollick.training.intervals import Margins, around, interval_of_costs, margins_of_episodes
 from rollick.training.summary import info_means
 from rollout.episodes import Episode, by_team
 from rollout.evaluate import Evaluator
+from rollout.limits import Limits, breaks, costs_of
 from rollout.opponents import Trained
 
 Episodes = Sequence[Episode]
@@ -49,7 +50,7 @@ def lead_of(ours: Episodes, theirs: Episodes) -> Lead:
     return Lead(0.0 - gap, *((None, None) if low is None else (0.0 - high, 0.0 - low)))
 
 
-def score_of(name: str, role: str, episodes: Episodes, policy: Episodes) -> Score:
+def score_of(name: str, role: str, episodes: Episodes, policy: Episodes, limits: Limits) -> Score:
     (row,) = rows_of([{name: episodes}])
     results = [episode.result for episode in episodes if episode.result is not None]
     means, info = info_means(episode.info for episode in episodes), {}
@@ -67,15 +68,37 @@ def score_of(name: str, role: str, episodes: Episodes, policy: Episodes) -> Scor
         None if role == "policy" else Mean(*lead_of(policy, episodes)),
         results.count(1) / len(results) if results else None,
         info,
+        {key: _cost_of(episodes, key, limit) for key, limit in limits.items()},
     )
 
 
-def against_random(ours: Episodes, random: Episodes, settings: Values) -> Check:
+def _cost_of(episodes: Episodes, name: str, limit: float) -> Mean:
+    costs = costs_of(episodes, name)
+    return Mean(fmean(costs), *interval_of_costs(costs, limit))
+
+
+def keeps(episodes: Episodes, limits: Limits) -> bool:
+    return not any(breaks(fmean(costs_of(episodes, name)), x) for name, x in limits.items())
+
+
+def against_limits(
+    ours: Episodes, limits: Limits, settings: Values, best_keeps: bool
+) -> list[Check]:
+    whose = f"Over {len(ours)} episodes,"
+    return [
+        findings.against_limit(name, x, Lead(*_cost_of(ours, name, x)), whose, settings, best_keeps)
+        for name, x in limits.items()
+    ]
+
+
+def against_random(ours: Episodes, random: Episodes, limits: Limits, settings: Values) -> Check:
     lead = lead_of(ours, random)
     evidence = (
         f"Over {len(ours)} episodes the policy earns {number(mean_of(ours))}, and random play "
         f"{number(mean_of(random))}. The difference is {lead}."
     )
+    if not (lead.is_ahead or keeps(random, limits)):
+        return Check("random", "skipped", f"{evidence} But random play breaks a limit.")
     scores = [[episode.score for episode in by_team(played)] for played in (ours, random)]
     return findings.against_random(lead, scores[0], scores[1], evidence, settings, ENOUGH)
 
@@ -89,10 +112,16 @@ def _matters(better: Episodes, worse: Episodes, random: Episodes) -> bool:
 
 
 def against_rules(
-    ours: Episodes, rules: Mapping[str, Episodes], random: Episodes, settings: Values
+    ours: Episodes,
+    rules: Mapping[str, Episodes],
+    random: Episodes,
+    limits: Limits,
+    settings: Values,
 ) -> Check:
     if not rules:
         return Check("rule", "skipped", "No rule was given. Name one with `--rule`.")
+    if not (rules := {name: played for name, played in rules.items() if keeps(played, limits)}):
+        return Check("rule", "skipped", "No rule keeps the limits, so its return sets no bar.")
     name = max(rules, key=lambda name: mean_of(rules[name]))
     evidence = (
         f"The policy earns {number(mean_of(ours))}, and {name} earns "
@@ -125,9 +154,10 @@ def off_the_bounds(
     for one in pinned[:MOST_NUDGED]:
         # The distance is chosen on other episodes than it is tested on.
         few = replace(match, episodes=max(match.episodes // 10, 2), seed=match.seed + 1)
-        share = max(NUDGES, key=lambda share: mean_of(_nudged(few, one, share).play()))
+        tried = {share: _nudged(few, one, share).play() for share in NUDGES}
+        share = max(NUDGES, key=lambda x: (keeps(tried[x], match.limits), mean_of(tried[x])))
         moved = _nudged(match, one, share).play()
-        if _matters(moved, ours, random):
+        if keeps(moved, match.limits) and _matters(moved, ours, random):
             half = scaling_of(match.env_spec.groups[one.group])[1, one.entry]
             amount = one.bound + (-2 if one.side else 2) * share * half
             gain = (
@@ -138,8 +168,8 @@ def off_the_bounds(
             return findings.stuck_at_bounds(first, gain, settings)
     if harm:
         return findings.stuck_at_bounds(pinned, harm, settings)
-    tried = "it" if len(pinned) == 1 else f"any one of the first {min(len(pinned), MOST_NUDGED)}"
-    evidence = f"{findings.list_pinned(pinned)}. Moving {tried} inwards was not seen to earn more."
+    which = "it" if len(pinned) == 1 else f"any one of the first {min(len(pinned), MOST_NUDGED)}"
+    evidence = f"{findings.list_pinned(pinned)}. Moving {which} inwards was not seen to earn more."
     return Check("bound", "passed", evidence)
 
 

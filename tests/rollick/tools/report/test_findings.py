@@ -12,7 +12,7 @@ from rollick.config.nested import merge
 from rollick.tools.report.command import as_data, report
 from rollick.training import findings
 from rollick.training.findings import Lead
-from rollick.training.intervals import around, margins_of_gaps
+from rollick.training.intervals import around, interval_of_costs, margins_of_gaps
 from tests import faults
 
 QUICK = {"envs_per_worker": 8, "unroll": 16, "minibatch": 128, "model.hidden": [16]}
@@ -90,6 +90,33 @@ def test_answers_that_were_learned_by_heart_leave_a_gap(examine):
 def test_held_out_episodes_that_only_pay_less_leave_none(examine):
     data = examine("Taxed", eval__env_args={"tax": 1})
     assert data["checks"]["gap"]["outcome"] == "passed" and data["findings"] == []
+
+
+def test_a_limit_that_no_policy_can_keep_is_broken(examine):
+    data = examine("Speeding", steps=1000, constraints={"cost": 1}, env_args__toll=1)
+    assert list(data["found"]) == ["limit"] and data["scores"][0]["costs"]["cost"]["mean"] >= 2
+    assert "Finding: The limit on cost is broken" in data["said"].partition("To go faster")[0]
+
+
+def test_a_policy_that_keeps_its_limit_need_not_earn_what_those_that_break_it_do(examine):
+    data = examine("Speeding", "fast", steps=6000, constraints={"cost": 0.5})
+    policy, rule, random = (score["returns"]["mean"] for score in data["scores"])
+    assert policy < random < rule and data["findings"] == [] and "Finding" not in data["said"]
+
+
+def test_a_limit_can_be_checked_on_a_run_that_had_none(examine, tmp_path):
+    assert examine("Speeding", steps=1000)["findings"] == []
+    (finding,) = as_data(report(str(tmp_path), settings={"constraints.cost": 1}))["findings"]
+    assert finding["settings"] == {"constraints.cost": 1} and "adds up to 2 " in finding["evidence"]
+
+
+@pytest.mark.parametrize(
+    ("costs", "limit", "outcome"),
+    [([0, 3] * 50, 1.4, "open"), ([0, 3] * 50, 1, "found"), ([0] * 99 + [5], 0, "found")],
+)
+def test_a_cost_at_its_limit_is_no_finding(costs, limit, outcome):
+    cost = Lead(np.mean(costs), *interval_of_costs(costs, limit))
+    assert findings.against_limit("cost", limit, cost, "", {"steps": 1}, False).outcome == outcome
 
 
 def test_a_return_that_fell_is_named(examine, monkeypatch):
