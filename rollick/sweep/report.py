@@ -13,6 +13,7 @@ from rollick.config.nested import merge
 from rollick.store import pieces
 from rollick.store.folder import parse_metrics
 from rollick.sweep.folder import VERSION, Record, Status, SweepFolder
+from rollick.sweep.trial_run import excess_in
 from rollick.sweep.trials import Sweep, Trial, describe, plain, task_of
 from rollick.system.paths import METRICS
 from rollick.tools.plot import plot
@@ -26,6 +27,7 @@ class Outcome:
     """`score` is the last value of the metric, and `steps` where the run stands.
 
     `stages_left` counts the stages of its curriculum after the one in which it had that score.
+    `limit_excess` is 0 if it then kept its limits.
     """
 
     name: str
@@ -36,6 +38,7 @@ class Outcome:
     steps: int
     score: float | None
     stages_left: int
+    limit_excess: float
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,11 @@ class Candidate:
         return fmean(self.scores) if self.scores else None
 
     @property
+    def limit_excess(self) -> float:
+        """It is 0 only if every seed keeps its limits."""
+        return fmean(trial.limit_excess for trial in self.trials)
+
+    @property
     def complete(self) -> bool:
         return all(trial.status == "done" and trial.score is not None for trial in self.trials)
 
@@ -77,6 +85,7 @@ def outcome(folder: SweepFolder, name: str, trial: Trial, metric: str) -> Outcom
         steps=lines[-1].get("steps", 0) if lines else 0,
         score=scored.get(metric),
         stages_left=stages_left,
+        limit_excess=excess_in(scored, metric),
     )
 
 
@@ -96,7 +105,7 @@ def lacking(folder: SweepFolder, name: str, metric: str) -> str:
 
 def ranked(folder: SweepFolder, sweep: Sweep, trials: Mapping[str, Trial]) -> list[Candidate]:
     """By task, and best first: those that have finished with every seed, then those that have
-    come further in their curriculum, and then by score.
+    come further in their curriculum, then those that are less over their limits, and then by score.
     """
     tasks: dict[str, int] = {}
     groups: dict[str, Candidate] = {}
@@ -110,7 +119,8 @@ def ranked(folder: SweepFolder, sweep: Sweep, trials: Mapping[str, Trial]) -> li
     def order(one: Candidate) -> tuple[Any, ...]:
         steps = sum(trial.steps for trial in one.trials)
         left = sorted((trial.stages_left for trial in one.trials), reverse=True)
-        return one.task, not one.complete, one.score is None, left, sign * (one.score or 0), steps
+        progress = one.task, not one.complete, one.score is None, left
+        return *progress, one.limit_excess, sign * (one.score or 0), steps
 
     return sorted(groups.values(), key=order)
 
@@ -140,12 +150,19 @@ def table(sweep: Sweep, candidates: Sequence[Candidate]) -> str:
     if any(trial.stages_left for one in candidates for trial in one.trials):
         left = (" ".join(str(trial.stages_left) for trial in one.trials) for one in candidates)
         rows = [[*row, cell] for row, cell in zip(rows, ["stages left", *left], strict=True)]
+    if any(trial.resolved.constraints for trial in sweep.trials):
+        kept = (f"{one.limit_excess:.3g}" if one.scores else "-" for one in candidates)
+        rows = [[*row, cell] for row, cell in zip(rows, ["limit excess", *kept], strict=True)]
+        for task, first in {one.task: one for one in reversed(candidates)}.items():
+            if first.limit_excess:
+                which = f" of task {task}" if len(ranks) > 1 else ""
+                notes.append(f"No candidate{which} keeps the limits with all its seeds.")
     if len(ranks) > 1:
         numbered = ["task", *(str(one.task) for one in candidates)]
         rows = [[cell, *row] for row, cell in zip(rows, numbered, strict=True)]
         notes.append(
-            "Scores from different environments or opponents do not compare, so each task is "
-            "ranked apart. To rank all, evaluate them on one task: see `eval.env_args`."
+            "Scores from different environments, opponents or limits do not compare, so each task "
+            "is ranked apart. To rank all, evaluate them on one task: see `eval.env_args`."
         )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
@@ -195,6 +212,8 @@ def _settings_file(
     first = best.trials[0]
     settings, names = trials[first.name].settings, ", ".join(one.name for one in best.trials)
     notes = [f"The best of its sweep: {sweep.metric} was {best.score:.5g}, in {names}."]
+    if best.limit_excess:
+        notes.append("No candidate kept the limits. This one came closest.")
     if sweep.section.population:
         settings = merge(settings, first.values)
         notes.append(

@@ -53,6 +53,7 @@ def _train(folder: SweepFolder, sweep: Sweep, trials: Mapping[str, Trial], token
         population=bool(sweep.section.population),
         settings={name: to_train(sweep, trial) for name, trial in trials.items()},
         values={name: trial.values for name, trial in trials.items()},
+        mode=sweep.section.mode,
     )
     with open_tune(sweep, trials, assignment, note_end) as tune:
         if left:

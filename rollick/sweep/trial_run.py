@@ -19,6 +19,8 @@ from rollick.sweep.population import take_over
 from rollick.system import paths
 
 Order = Literal["stop", "interrupt"]
+# Tune compares single numbers, so a trial that breaks a limit reports one beyond any real score.
+FAR_BEHIND = 1e30
 
 log = logging.getLogger("rollick")
 
@@ -34,6 +36,7 @@ class Assignment:
     population: bool
     settings: dict[str, dict[str, Any]]
     values: dict[str, dict[str, Any]]
+    mode: str = "max"
 
 
 class Check(NamedTuple):
@@ -41,6 +44,19 @@ class Check(NamedTuple):
 
     round: int
     score: float
+
+
+def excess_in(line: Mapping[str, Any], metric: str) -> float:
+    """Over the limits, of the episodes that `metric` was measured on."""
+    return line.get("eval_limit_excess" if metric.startswith("eval_") else "limit_excess") or 0.0
+
+
+def score_to_compare(line: Mapping[str, Any], metric: str, mode: str) -> float | None:
+    if line.get(metric) is None:
+        return None
+    if excess := excess_in(line, metric):
+        return FAR_BEHIND * (1 + excess) * (-1 if mode == "max" else 1)
+    return float(line[metric])
 
 
 class TrialRun:
@@ -129,11 +145,11 @@ class TrialRun:
             def callback(line: Mapping[str, Any]) -> bool:
                 nonlocal last_round
                 place.check()
-                score = line.get(assignment.metric)
+                score = score_to_compare(line, assignment.metric, assignment.mode)
                 is_due = every and line["steps"] // every > last_round and line["steps"] < total
                 if every and is_due and score is not None:
                     last_round = line["steps"] // every
-                    self._report(Check(last_round, float(score)), record)
+                    self._report(Check(last_round, score), record)
                 if self._order == "interrupt":
                     raise KeyboardInterrupt
                 return bool(self._order or self._ended_at)

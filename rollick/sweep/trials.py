@@ -104,7 +104,7 @@ def plan_sweep(base: Values, section: SweepSettings, begun_in: int = VERSION) ->
                 trials.append(_trial(values, one, settings, plan))
     all_settings = [trial.resolved for trial in trials]
     has_env = all(trial.stored["env"] for trial in trials)
-    needs_evaluation = has_env and (section.population or any(map(_moves, all_settings)))
+    needs_evaluation = has_env and (section.population or any(map(_needs_evaluation, all_settings)))
     metric = _metric(section, trials, bool(needs_evaluation) and begun_in > 1)
     interval = _interval(section, metric, all_settings)
     sweep = Sweep(dict(base), section, trials, metric, interval, begun_in)
@@ -132,6 +132,8 @@ def _refuse_unlike_scores(sweep: Sweep) -> None:
             f"`{kind}` cannot compare `{sweep.metric}`, as each trial has its own stage or "
             "opponents. Leave `sweep.metric` out, so that trials are evaluated on one task."
         )
+    if any(key.partition(".")[0] == "constraints" for key in sweep.section.swept):
+        raise UsageError(f"`{kind}` cannot compare scores under different limits. Leave one out.")
     if len(found) > 1:
         raise UsageError(
             f"`{kind}` cannot compare scores from different environments or opponents. Set "
@@ -149,10 +151,16 @@ def _refuse_unlike_scores(sweep: Sweep) -> None:
 
 def task_of(sweep: Sweep, trial: Trial) -> str:
     """Equal for trials whose scores compare, once they are in the same stage."""
+    limits = repr(sorted(trial.stored["constraints"].items()))
     if sweep.is_evaluated:
-        return tasks.evaluated_task(trial.stored)
+        return tasks.evaluated_task(trial.stored) + limits
     own_past = trial.stored.get("self_play") and trial.values
-    return repr([tasks.trained_task(trial.stored, -1), trial.stored.get("data"), own_past])
+    return repr([tasks.trained_task(trial.stored, -1), trial.stored.get("data"), own_past]) + limits
+
+
+def _needs_evaluation(settings: Settings) -> bool:
+    """Training's episodes do not show if a policy keeps its limits in its own mode of play."""
+    return _moves(settings) or bool(settings.constraints)
 
 
 def _moves(settings: Settings) -> bool:

@@ -14,6 +14,7 @@ from rollick.sweep import manifest, report
 from rollick.sweep.folder import Record, SweepFolder
 from rollick.sweep.population import take_over
 from rollick.sweep.schema import read_sweep
+from rollick.sweep.trial_run import score_to_compare
 from rollick.sweep.trials import plan_sweep, to_train
 from tests.helpers import ENVS, ROOT, metrics, train
 
@@ -98,6 +99,35 @@ def test_a_high_return_in_an_early_stage_does_not_win(plan, folder):
     trials = manifest.claim(folder, sweep, "a")
     finish(folder, trials, [{"stage": s, "return_mean": x} for s, x in [(0, 9), (1, 2), (1, 3)]])
     assert [one.values["lr"] for one in report.ranked(folder, sweep, trials)] == [0.3, 0.2, 0.1]
+
+
+@pytest.mark.parametrize(
+    ("excesses", "order"),
+    [([0, 0, 0, 0, 0, 0.5], [0.2, 0.1, 0.3]), ([1, 1, 3, 3, 2, 2], [0.1, 0.3, 0.2])],
+)
+def test_candidates_that_keep_the_limits_come_first(plan, folder, excesses, order):
+    sweep = plan("seeds: [0, 1], grid: {lr: [0.1, 0.2, 0.3]}", constraints={"cost": 1})
+    trials = manifest.claim(folder, sweep, "a")
+    pairs = zip([1, 1, 2, 2, 9, 9], excesses, strict=True)
+    finish(folder, trials, [{"eval_return_mean": x, "eval_limit_excess": e} for x, e in pairs])
+    candidates = report.ranked(folder, sweep, trials)
+    assert [one.values["lr"] for one in candidates] == order
+    assert ("No candidate keeps the limits" in report.table(sweep, candidates)) == all(excesses)
+
+
+@pytest.mark.parametrize(("mode", "best"), [("max", max), ("min", min)])
+def test_so_they_do_while_they_train(mode, best):
+    lines = [{"x": x, "limit_excess": excess} for x, excess in [(0, 0), (9, 1), (-9, 1), (0, 0.5)]]
+    scores = [score_to_compare(line, "x", mode) for line in lines]
+    assert best(scores) == 0 and best(scores[1:]) == scores[3]
+
+
+def test_trials_under_other_limits_are_other_tasks(plan, folder):
+    sweep = plan("grid: {constraints.cost: [1, 2]}")
+    candidates = report.ranked(folder, sweep, manifest.claim(folder, sweep, "a"))
+    assert [one.task for one in candidates] == [1, 2]
+    with pytest.raises(rollick.UsageError, match="under different limits"):
+        plan("grid: {constraints.cost: [1, 2]}, early_stopping: true")
 
 
 @pytest.mark.parametrize("pinned", [False, True])
