@@ -195,16 +195,21 @@ def evaluate(run: str, as_json: bool, **options: Any) -> None:
 @click.option("--episodes", default=100, type=click.IntRange(1), show_default=True)
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON list.")
 @click.option("--data", metavar="FILE", help="Estimate the returns from these logged episodes.")
+@click.option(
+    "--metric", "metrics", metavar="NAME", multiple=True, help="Also show this number of `info`."
+)
 @_opponent
 @_playing
-def compare(as_json: bool, data: str | None, **options: Any) -> None:
+def compare(as_json: bool, data: str | None, metrics: Sequence[str], **options: Any) -> None:
     """Play runs and scripts on the same episodes, and print a table."""
+    if data and metrics:
+        raise click.UsageError("Logs have no `info`. Leave out --metric, or --data.")
     if data:
         return _compare_on_logs(as_json, data, **options)
     from rollick.tools.compare import as_text, compare
 
     with contextlib.redirect_stdout(sys.stderr):
-        rows = compare(**options)
+        rows = compare(metrics=metrics, **options)
     click.echo(json.dumps(rows) if as_json else as_text(rows))
 
 

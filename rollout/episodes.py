@@ -11,6 +11,7 @@ import numpy as np
 from policies.errors import RunError
 from policies.spec import EnvSpec
 from rollout.envs.base import TimeStep
+from rollout.envs.returned import SCENARIO
 from rollout.info_sums import InfoSums, Sums
 
 # Up to this many are closed quicker one by one than as arrays.
@@ -47,6 +48,14 @@ class Episode(NamedTuple):
     shared: float | None = None
     team: int | None = None
     sums: Sums | None = None
+
+    @property
+    def scenario(self) -> str | None:
+        """The one that its `info` named, by text or by a number."""
+        for key, value in (self.info or {}).items():
+            if key.partition("=")[0] == SCENARIO:
+                return key.partition("=")[2] or f"{value:.15g}"
+        return None
 
     def sum_of(self, name: str) -> float:
         """The mean over its agents. It is 0 if no step gave that entry."""

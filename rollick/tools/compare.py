@@ -1,5 +1,6 @@
 """Plays runs and scripts on the same seeded episodes, and says which differences are noise."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
@@ -7,12 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from policies.errors import UsageError
+from rollick.algorithms.pairings import TAKEN_NAMES
 from rollick.evaluation import Playing, match_of, script_settings
 from rollick.loading.stored_run import apart_from_seed, required_env
 from rollick.store import checkpoints
 from rollick.store.checkpoints import Checkpoint
 from rollick.store.object_store import parse_url
 from rollick.system import paths
+from rollick.tools.compare_info import details, period, refuse_absent, span, tables
 from rollick.tools.same_task import sources_of
 from rollick.training.intervals import (
     around,
@@ -22,14 +26,25 @@ from rollick.training.intervals import (
     margins_of_runs,
 )
 from rollick.training.players import find_script
+from rollout.envs.entries import optional_parts
 from rollout.episodes import Episode, by_team
+from rollout.limits import Limits, broken_limits, limit_excess
 
 # Rewards are float32, so returns that differ by less than this share may be equal.
 ROUNDING = 1e-6
 
 
-def compare(names: Sequence[str], episodes: int, **playing: Any) -> list[dict[str, Any]]:
-    """A row for each script and each group of runs. All play what the first run evaluates on."""
+def compare(
+    names: Sequence[str], episodes: int, metrics: Sequence[str] = (), **playing: Any
+) -> list[dict[str, Any]]:
+    """A row for each script and each group of runs. All play what the first run evaluates on.
+
+    `metrics` are keys of `info`. All are held to every run's constraints, each at its first limit.
+    """
+    if taken := [name for name in metrics if name in TAKEN_NAMES]:
+        raise UsageError(
+            f"`{taken[0]}_mean` is another figure. Give that key of `info` a new name."
+        )
     how = Playing(**playing)
     found = dict.fromkeys(one for name in names for one in _runs_in(name))
     players = {name: how.open(name) for name in found}
@@ -38,7 +53,11 @@ def compare(names: Sequence[str], episodes: int, **playing: Any) -> list[dict[st
     required_env(first["env"])
     own = {name: run.settings for name, run in runs.items()}
     own |= {name: first for name in players if name not in runs}
-    sources = sources_of(own)
+    sources, limits = sources_of(own), dict[str, float]()
+    for settings in own.values():
+        limits = settings.get("constraints", {}) | limits
+    first = first | {"constraints": limits}
+    others = [name for name in dict.fromkeys(metrics) if name not in limits]
     # Every one is checked before the first plays.
     matches = {
         name: match_of(
@@ -52,8 +71,10 @@ def compare(names: Sequence[str], episodes: int, **playing: Any) -> list[dict[st
         # The same seed again is another checkpoint or copy of a run, and no independent one.
         while name in runs and any(_same_seed(runs[name], runs[n]) for n in groups.get(key, ())):
             key = (key,)
-        groups.setdefault(key, {})[name] = match.play()
-    return rows_of(list(groups.values()))
+        summed = (*match.summed, *optional_parts(others))
+        groups.setdefault(key, {})[name] = dataclasses.replace(match, summed=summed).play()
+    refuse_absent(others, [one for own in groups.values() for run in own.values() for one in run])
+    return rows_of(list(groups.values()), limits, others)
 
 
 def _same_seed(one: Checkpoint, other: Checkpoint) -> bool:
@@ -69,8 +90,13 @@ def _runs_in(name: str) -> list[str]:
     return runs or [name]
 
 
-def rows_of(groups: Sequence[Mapping[str, Sequence[Episode]]]) -> list[dict[str, Any]]:
-    """Each group has every member's episodes.
+def rows_of(
+    groups: Sequence[Mapping[str, Sequence[Episode]]],
+    limits: Limits | None = None,
+    metrics: Sequence[str] = (),
+) -> list[dict[str, Any]]:
+    """Each group has every member's episodes. The best has the highest return among those with the
+    least excess over the `limits`.
 
     The noise of a mean is that of its episodes plus that of its runs. A difference is taken
     episode by episode, which removes the luck that both had. A Unity scene cannot repeat its
@@ -78,11 +104,13 @@ def rows_of(groups: Sequence[Mapping[str, Sequence[Episode]]]) -> list[dict[str,
     """
     means = [[fmean(one.score for one in run) for run in group.values()] for group in groups]
     first = next(iter(groups[0].values()))
+    more = [_beside_return(list(group.values()), limits or {}, metrics) for group in groups]
+    excesses = [own.get("limit_excess", 0.0) for own in more]
     groups = _independent(groups)
-    tables = [np.array([[one.score for one in run] for run in group.values()]) for group in groups]
-    best = int(np.argmax(list(map(fmean, means))))
-    top, rows = tables[best], []
-    for group, table, own in zip(groups, tables, means, strict=True):
+    scores = [np.array([[one.score for one in run] for run in group.values()]) for group in groups]
+    best = min(range(len(groups)), key=lambda place: (excesses[place], -fmean(means[place])))
+    top, rows = scores[best], []
+    for group, table, own, excess in zip(groups, scores, means, excesses, strict=True):
         mean, of_runs = fmean(own), margins_of_runs(own)
         by_episode = table.mean(0).tolist()
         if not is_rate(by_episode):  # successes that look alike may still be chance
@@ -93,14 +121,26 @@ def rows_of(groups: Sequence[Mapping[str, Sequence[Episode]]]) -> list[dict[str,
         of_gaps = margins_of_gaps(gaps, ROUNDING * max(np.abs(table).max(), np.abs(top).max()))
         noises = of_gaps, of_runs, margins_of_runs(means[best])
         gap_low, gap_high = (0.0, 0.0) if table is top else around(gap, *noises)
+        is_rival = table is not top and excess == excesses[best]
         rows.append(
             {"name": ", ".join(group), "return_mean": mean, "low": low, "high": high}
             | {"runs": list(group), "episodes": len(first), "distinct_episodes": distinct}
             | {"same_episodes": first[0].team is None, "best": table is top}
             | {"difference": gap, "difference_low": gap_low, "difference_high": gap_high}
-            | {"within_noise": table is not top and (gap_high is None or gap_high >= 0)}
+            | {"within_noise": is_rival and (gap_high is None or gap_high >= 0)}
         )
-    return rows
+    return [row | own for row, own in zip(rows, more, strict=True)]
+
+
+def _beside_return(
+    runs: Sequence[Sequence[Episode]], limits: Limits, metrics: Sequence[str]
+) -> dict[str, Any]:
+    names = [*limits, *metrics]
+    found: dict[str, Any] = {"metrics": names} | details(runs, names)
+    if not limits:
+        return found
+    costs = {name: found[f"{name}_mean"] for name in limits}
+    return found | {"limits": dict(limits), "limit_excess": limit_excess(costs, limits)}
 
 
 def _independent(
@@ -113,32 +153,42 @@ def _independent(
 
 
 def _period(played: Sequence[Sequence[Episode]]) -> int:
-    """After how many episodes all that was played repeats, as in a fixed list of instances."""
-    marks = [[(e.start, e.length, e.returns) for e in same] for same in zip(*played, strict=True)]
-    periods = (n for n in range(1, len(marks) // 2 + 1) if marks[n] == marks[0])
-    return next((n for n in periods if marks[n:] == marks[:-n]), len(marks))
+    same = zip(*played, strict=True)
+    return period([[(one.start, one.length, one.returns) for one in own] for own in same])
 
 
 def as_text(rows: Sequence[Mapping[str, Any]]) -> str:
-    rows = sorted(rows, key=lambda row: (not row["best"], -row["return_mean"]))
+    rows = sorted(rows, key=lambda r: (not r["best"], r.get("limit_excess", 0), -r["return_mean"]))
+    metrics = rows[0]["metrics"]
     cells = [["", "Return", "95% interval", "Against the best"]]
+    if metrics:
+        cells[0].append("Worst tenth")
     for row in rows:
-        gap = f"{row['difference']:+.4g} ({_span(row['difference_low'], row['difference_high'])})"
-        figures = [f"{row['return_mean']:.5g}", _span(row["low"], row["high"])]
-        cells.append([_short(row), *figures, "" if row["best"] else gap])
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    lines = ["   ".join(map(str.ljust, line, widths)).rstrip() for line in cells]
-    lines += ["", *_what_was_played(rows)]
-    for row in rows[1:]:
-        first, other = _short(rows[0]), _short(row)
-        lines.append(
-            f"The difference between {first} and {other} is within the noise."
-            if row["within_noise"]
-            else f"{first} is better than {other}."
-        )
+        gap = f"{row['difference']:+.4g} ({span(row['difference_low'], row['difference_high'])})"
+        figures = f"{row['return_mean']:.5g}", span(row["low"], row["high"])
+        worst = [f"{row['worst_tenth']:.5g}"] if metrics else []
+        cells.append([_short(row), *figures, "" if row["best"] else gap, *worst])
+    lines = []
+    for table in cells, *tables({_short(row): row for row in rows}, metrics):
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        lines += [*("   ".join(map(str.ljust, line, widths)).rstrip() for line in table), ""]
+    lines += [*_what_was_played(rows), *_verdicts(rows)]
     if any(len(row["runs"]) == 1 for row in rows):
         lines.append("A single run's interval leaves out how much other seeds would differ.")
     return "\n".join(lines)
+
+
+def _verdicts(rows: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    first = _short(rows[0])
+    if rows[0].get("limit_excess"):
+        yield f"None keeps the limits. {first} comes closest."
+    for row in rows:
+        if row.get("limit_excess"):
+            yield f"{_short(row)} breaks a limit: {broken_limits(row, row['limits'])}."
+        elif row["within_noise"]:
+            yield f"The difference between {first} and {_short(row)} is within the noise."
+        elif not row["best"]:
+            yield f"{first} is better than {_short(row)}."
 
 
 def _what_was_played(rows: Sequence[Mapping[str, Any]]) -> Iterator[str]:
@@ -157,7 +207,3 @@ def _what_was_played(rows: Sequence[Mapping[str, Any]]) -> Iterator[str]:
 def _short(row: Mapping[str, Any]) -> str:
     first, count = row["runs"][0], len(row["runs"])
     return f"{first} ({count} seeds)" if count > 1 else first
-
-
-def _span(low: float | None, high: float | None) -> str:
-    return "unknown" if low is None else f"{low:.4g} to {high:.4g}"

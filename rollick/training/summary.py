@@ -7,6 +7,7 @@ from typing import Any
 
 from policies.spec import EnvSpec
 from rollick.training.intervals import around, margins_of_episodes
+from rollout.envs.returned import SCENARIO
 from rollout.episodes import Episode, by_team
 from rollout.limits import Limits, costs_of, limit_excess
 
@@ -68,7 +69,8 @@ def info_means(infos: Iterable[Mapping[str, float] | None]) -> dict[str, float]:
     """
     infos, found = list(infos), defaultdict(list)
     for key, value in (item for info in infos if info for item in info.items()):
-        found[key].append(value)
+        if not key.startswith(f"{SCENARIO}="):  # there may be thousands
+            found[key].append(value)
     means = {}
     for key, values in sorted(found.items()):
         is_flag = set(values) <= {0, 1}

@@ -21,6 +21,7 @@ LARGEST_SIGNED_SEED = 2**31 - 1
 FEW_REWARDS = 128
 FINAL_KEYS = "final_obs", "final_observation"
 FINAL_STATE = "final_state"
+SCENARIO = "scenario"  # the key of `info` that names one
 MOST_INFO_NUMBERS = 1000
 
 
@@ -164,9 +165,14 @@ def final_obs_in(info: Mapping[str, Any]) -> Any:
 
 
 def numbers_in(*infos: Mapping[str, Any]) -> dict[str, float]:
-    """The finite numbers and truth values at the top of `infos`, as their mean by key."""
+    """The finite numbers and truth values at the top of `infos`, as their mean by key.
+
+    A scenario that is named by text is a flag, as `scenario=rush`.
+    """
     found: dict[str, list[float]] = {}
     for key, value in (item for info in infos for item in info.items()):
+        if key == SCENARIO and isinstance(value, str):
+            key, value = f"{SCENARIO}={value}", True
         is_scalar = isinstance(value, NUMBERS) or getattr(value, "shape", None) in ((), (1,))
         if is_scalar and (number := _one_number(snapshot(value))) is not None:
             found.setdefault(str(key), []).append(number)
@@ -179,6 +185,12 @@ def numbers_in(*infos: Mapping[str, Any]) -> dict[str, float]:
         )
     means = {key: sum(values) / len(values) for key, values in found.items()}
     return {key: mean for key, mean in means.items() if math.isfinite(mean)}
+
+
+def scenario_in(*infos: Mapping[str, Any]) -> dict[str, float]:
+    """Only that of `numbers_in`."""
+    named = [{SCENARIO: info[SCENARIO]} for info in infos if SCENARIO in info]
+    return numbers_in(*named) if named else {}
 
 
 def by_agent(name: str, values: Any, agents: Mapping[Any, Any]) -> Mapping[Any, Any]:

@@ -23,6 +23,7 @@ from rollout.envs.returned import (
     read_info,
     read_reward,
     reset_values,
+    scenario_in,
     step_values,
 )
 
@@ -34,6 +35,7 @@ class SingleAgentEnvs:
         self.all_legal = np.ones(sum(self.spec.branches), dtype=bool)
         self._last = _Rows(0, self.all_legal)
         self.steps_directly = not info
+        self._scenarios: dict[int, dict[str, float]] = {}  # from each one's reset, by its `id`
         # The shape of an observation that is one vector. Such a one is kept as its bytes, which
         # are copied and joined several times quicker than arrays.
         part, *others = self.spec.parts
@@ -105,7 +107,8 @@ class SingleAgentEnvs:
                     if read_flag("truncated", truncated) or terminated:
                         if not terminated and (masked or info):
                             self._truncate(rows, index, env, info)
-                        rows.end(index, terminated, numbers_in(info) if info else {})
+                        numbers = numbers_in(info) if info else {}
+                        rows.end(index, terminated, self._scenarios.get(id(env), {}) | numbers)
                         continue
                 if masked or (info and MASK_KEY in info):
                     rows.masks[index] = find_mask(spec, env, obs, info)
@@ -137,7 +140,8 @@ class SingleAgentEnvs:
     def _start(self, env: Any, seed: int | None) -> tuple[Any, Any]:
         """The first observation of an episode, and its mask."""
         obs, info = reset_values(call_reset(env, seed))
-        return self._kept(obs), find_mask(self.spec, env, obs, read_info(info))
+        self._scenarios[id(env)] = scenario_in(info := read_info(info))
+        return self._kept(obs), find_mask(self.spec, env, obs, info)
 
     def _kept(self, obs: Any) -> Any:
         is_vector = type(obs) is np.ndarray and obs.dtype is FLOAT32 and obs.shape == self._shape
