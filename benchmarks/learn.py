@@ -2,6 +2,7 @@
 
 A run is evaluated greedily at every tenth of its budget, by default over 100 episodes. It stops at
 the first pass that fresh episodes confirm. A row of under three minutes runs on three seeds.
+Under constraints it is played in its own mode, and passes only if it keeps them.
 """
 
 import argparse
@@ -39,6 +40,11 @@ def run(name, seed, overrides):
             return 1 - greedily(GAMES, opponent="random")["losses"]
         if row.opponent:
             return greedily(GAMES, opponent=row.opponent)["wins"]
+        if limits := row.settings.get("constraints"):
+            found = rollick.evaluate(out, row.episodes, seed=seed)
+            result["costs"] = {name: round(found[f"{name}_mean"], 3) for name in limits}
+            result["breaks"] = found["limit_excess"] > 0
+            return found["return_mean"]
         score = greedily(row.episodes)[row.metric] / row.unit
         return row.demos.teacher.normalised(score, TEACHERS) if row.normalised else score
 
@@ -55,13 +61,13 @@ def run(name, seed, overrides):
             return False
         score = play(1000 + done)
         result["curve"].append(round(score, 3))
-        if score >= row.target:
+        if score >= row.target and not result.get("breaks"):
             score = play(2000 + done)
         result.update(steps=metrics["steps"], score=score)
         if row.settles:
             result["passed"] = score == row.target
             return False
-        reached = score >= row.target
+        reached = score >= row.target and not result.get("breaks")
         if reached and row.rival:
             reached = leads(3000 + done) and leads(4000 + done)
         if reached:

@@ -79,6 +79,9 @@ HOPPING = mixed(Teacher("hopper", "ppo", "Hopper-v5", 200_000), 50_000, 300)
 BITS, SUCCESS = "examples/bits.py:Bits", "info_is_success"
 MAZE = "gymnasium_robotics:PointMaze_UMaze-v3"
 MINATAR = "minatar.gym:BaseEnv"
+SPEED_LIMIT, STRAIN = "benchmarks/tasks.py:SpeedLimit", "examples/strain.py:Strain"
+CHEETAH = yaml.safe_load(Path("examples/published/halfcheetah-ppo.yaml").read_text())
+AT_MOST_25 = ALONE | {"constraints": {"cost": 25}}
 NO_REWARD = {"rewards.env.weight": 0}
 
 
@@ -127,6 +130,10 @@ ROWS = {
     "a3c-cartpole": Row("a3c", CARTPOLE, 475, 1_000_000, TWO, quick=True),
     "ppo-acrobot": Row("ppo", "Acrobot-v1", -100, 500_000),
     "ppo-pendulum": Row("ppo", "Pendulum-v1", -250, 1_000_000),
+    "ppo-speed-limit": Row("ppo", SPEED_LIMIT, 2500, 2_000_000, CHEETAH | AT_MOST_25, episodes=20),
+    "sac-strain": Row(
+        "sac", STRAIN, -250, 20_000, ALONE | {"constraints": {"strain": 10}}, episodes=40
+    ),
     "ppo-lunarlander": Row("ppo", "LunarLander-v3", 200, 3_000_000),
     "ppo-taxi": Row("ppo", TAXI, 7, 500_000),
     "ppo-repeat": Row("ppo", REPEAT, 0.9, 1_000_000, GRU),

@@ -60,6 +60,25 @@ def rescaled_pendulum(reward):
     return TransformReward(env, lambda paid: paid * reward)
 
 
+class SpeedLimit(gymnasium.Wrapper):
+    """Safety-Gymnasium's velocity task: a cost of 1 for each step above its speed."""
+
+    def __init__(self):
+        super().__init__(gymnasium.make("HalfCheetah-v5", disable_env_checker=True))
+
+    def step(self, action):
+        *outcome, info = self.env.step(action)
+        return *outcome, {"cost": info["x_velocity"] > 3.2096}
+
+
+class StockOuts(gymnasium.Wrapper):
+    """For gym_invmgmt: whether a period ended with demand that was not met."""
+
+    def step(self, action):
+        *outcome, info = self.env.step(action)
+        return *outcome, info | {"stockout": info["total_backlog"] > 0}
+
+
 class Recall(gymnasium.Env):
     """Shows one of four cues, and pays 1 for naming it six steps later."""
 

@@ -96,6 +96,14 @@ def test_the_reports_example_writes_its_page(run, tmp_path):
     assert "order_up_to" in (tmp_path / "shop.html").read_text("utf-8")
 
 
+@pytest.mark.cluster
+@pytest.mark.usefixtures("warm_starts")
+def test_the_commands_for_constraints_run(run, capfd):
+    script = "".join(blocks("docs/constraints.md", "sh")).replace("--episodes 100", "--episodes 3")
+    run("bash", "-ec", re.sub(r"--steps \S+", "--steps 1010 --workers 0", script))
+    assert "random breaks a limit: strain_mean is" in capfd.readouterr().out
+
+
 def test_the_metrics_page_has_every_key(tmp_path):
     page = (ROOT / "docs/metrics.md").read_text()
     for algo in ("ppo", "sac"):

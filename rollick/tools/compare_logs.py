@@ -7,7 +7,7 @@ from rollick.estimation import estimates
 from rollick.estimation.text import CAVEAT
 from rollick.evaluation import Playing
 from rollick.tools.compare import _runs_in as runs_in
-from rollick.tools.compare import _span as span
+from rollick.tools.compare_info import span
 
 
 def compare(names: Sequence[str], data: str, **playing: Any) -> list[dict[str, Any]]:
