@@ -71,7 +71,7 @@ class Lead(NamedTuple):
         return self.low is not None and self.low > 0
 
     def __str__(self) -> str:
-        if self.low is None or self.high is None:
+        if self.low is None or self.high is None or self.low == self.high:
             return number(self.mean)
         return f"{number(self.mean)} (95% interval {number(self.low)} to {number(self.high)})"
 

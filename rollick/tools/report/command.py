@@ -114,5 +114,6 @@ def as_text(found: Report) -> str:
     for one in findings_among(found.checks):
         options = f" Try {as_options(one.settings)}." if one.settings else ""
         lines += [f"{one.title}. {one.evidence}", f"  {one.advice}{options}"]
-    lines = lines or ["No fault was found." if found.checks else "Nothing could be checked."]
+    lines = lines or [f"{found.without_findings}."]
+    lines += [f"Undecided: {one.evidence}" for one in found.checks if one.outcome == "open"]
     return credentials.hidden("\n".join([*lines, *found.left_out]))

@@ -102,3 +102,16 @@ class Report:
     episode: Walkthrough | None = None
     dependence: dict[str, list[Dependence]] = field(default_factory=dict)
     left_out: list[str] = field(default_factory=list)
+
+    @property
+    def is_judged(self) -> bool:
+        """Whether the policy could be told from a baseline, or held to a limit."""
+        judging = (one for one in self.checks if one.kind in ("random", "logs", "limit"))
+        return any(one.outcome in ("found", "passed") for one in judging)
+
+    @property
+    def without_findings(self) -> str:
+        """What it means if there are none."""
+        if not self.checks:
+            return "Nothing could be checked"
+        return "No fault was found" if self.is_judged else "The evidence is too weak to judge"

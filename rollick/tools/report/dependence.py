@@ -20,6 +20,8 @@ from rollout.process_state import Acting, ProcessState
 
 # Beyond this many entries, neighbours are shuffled together. Beyond this many parts, none is.
 MOST_ENTRIES, MOST_PARTS = 64, 128
+# Shares of the few choices that change in less than this share of the steps would be noise.
+RARELY = 0.03
 REGIONS = ("top", "middle", "bottom"), ("left", "centre", "right")
 MEMORY = "its memory of earlier steps"
 
@@ -91,7 +93,7 @@ def act(side: Trained, group: str, situations: Situations) -> tuple[np.ndarray, 
 
 
 def dependence(side: Trained, group: str, situations: Situations) -> list[Dependence]:
-    """The strongest first. There are none if no observation changes the action."""
+    """The strongest first. There are none if observations hardly ever change the action."""
     policy, usual = side.policies[group], act(side, group, situations)
     order = np.random.default_rng(0).permutation(len(situations.first))
     others = rows_at(situations, order)
@@ -101,7 +103,8 @@ def dependence(side: Trained, group: str, situations: Situations) -> list[Depend
         return float(np.abs(continuous - usual[0]).sum() + (discrete != usual[1]).sum())
 
     # The mask stays, so what it alone decides counts for no input.
-    if not (everything := change(obs=others.obs, state=others.state)):
+    everything = change(obs=others.obs, state=others.state)
+    if everything <= (0 if policy.continuous else RARELY * len(order)):
         return []
     changes = [(MEMORY, change(state=others.state))] if policy.memory_size else []
     for one in inputs_of(policy.spec):

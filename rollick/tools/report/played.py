@@ -10,6 +10,7 @@ from statistics import pstdev
 from typing import Any
 
 from policies.errors import RunError, UsageError
+from rollick.config.env_schema import tracks_of
 from rollick.evaluation import Playing, match_of
 from rollick.loading import env_roles, trust
 from rollick.loading.env_settings import task_of
@@ -36,6 +37,8 @@ STEPS, EPISODES, USUAL_EPISODES = 50_000, (5, 1000), 100
 # Without `eval.longest`, an episode is cut here, unless training's were nearly as long.
 CUT_AT = 10_000
 MOST_ACTIONS = 24
+HELD_OUT = "These episodes are held out, so first close the gap."
+UNFINISHED = "These episodes are of the curriculum's last stage, which training has not reached."
 
 log = logging.getLogger("rollick")
 
@@ -84,7 +87,7 @@ class Examination:
         for count in sorted({episodes or min(affordable, USUAL_EPISODES), affordable}):
             match = self._match(self.player, count)
             log.info("Playing %d episodes with the policy, and with each baseline.", count)
-            watched, random = watch(match), self._match(RANDOM, count).play()
+            watched, random = watch(match), replace(match, player=RANDOM).play()
             lead = trials.lead_of(watched.episodes, random)
             is_settled = (
                 lead.low is None or lead.high is None or lead.high < 0 or lead.low > lead.mean / 2
@@ -98,8 +101,8 @@ class Examination:
 
     def _affordable_episodes(self) -> int:
         """By two episodes of each, as random play may take far longer than the policy, or less."""
-        pilots = [self._match(player, 2) for player in (self.player, RANDOM)]
-        played = [one for x in pilots for one in replace(x, seed=self.how.seed + 1).play()]
+        pilot = replace(self._match(self.player, 2), seed=self.how.seed + 1)
+        played = pilot.play() + replace(pilot, player=RANDOM).play()
         fewest, most = EPISODES
         return min(max(STEPS // max(*(one.length for one in played), 1), fewest), most)
 
@@ -160,13 +163,18 @@ class Examination:
             note = f"Episodes were cut after {match.longest:,} steps, which `eval.longest` changes."
             report.left_out.append(note)
             checks = [_undecided(check, note) for check in checks]
+        stages, reached = settings["curriculum"], self.player.counters.get("stage", 0)
+        if reached < len(stages) - len(tracks_of(stage.get("track") for stage in stages)):
+            checks = [
+                _explained(check, UNFINISHED, steps=2 * settings["steps"]) for check in checks
+            ]
         returns = list(self.player.counters.get("returns") or [one.score for one in ours])
         deviation = max(pstdev(returns), pstdev(one.score for one in random))
         checks.append(findings.fall_from_peak(report.lines, deviation, settings))
         gap, is_trainings = self._gap(match, (ours, random))
         harm = next((f"{one.title}." for one in findings.findings_among(checks)), None)
         if gap.outcome == "found":  # which is then why the policy is behind
-            harm, checks = None, list(map(_explained_by_gap, checks))
+            harm, checks = None, [_explained(check, HELD_OUT) for check in checks]
 
         pinned, predictable = list[Pinned](), 0.0
         for group, spec in match.env_spec.groups.items():
@@ -219,22 +227,19 @@ class Examination:
             named = {"env": stored["env"], "env_args": role["env_args"]}
             trust.require(self.folder, trust.items_of(named), self.how.trust)
             source = env_roles.chosen(role).source
-            ours, random = (
-                match_of(player, source, self.values | role, match.episodes, self.how).play()
-                for player in (self.player, RANDOM)
-            )
+            home = match_of(self.player, source, self.values | role, match.episodes, self.how)
+            trained = home.play(), replace(home, player=RANDOM).play()
         except (UsageError, RunError) as error:
             why = f"Training's environment could not be played. {str(error).splitlines()[0]}"
             return Check("gap", "skipped", why), False
-        return trials.generalisation((ours, random), held_out, self.trained), False
+        return trials.generalisation(trained, held_out, self.trained), False
 
 
-def _explained_by_gap(check: Check) -> Check:
+def _explained(check: Check, advice: str, **settings: Any) -> Check:
+    """With other advice, if it finds the policy behind a baseline."""
     if check.outcome != "found" or check.kind not in ("random", "rule"):
         return check
-    return replace(
-        check, advice="These episodes are held out, so first close the gap.", settings={}
-    )
+    return replace(check, advice=advice, settings=settings)
 
 
 def _undecided(check: Check, why: str) -> Check:

@@ -119,6 +119,12 @@ def test_a_cost_at_its_limit_is_no_finding(costs, limit, outcome):
     assert findings.against_limit("cost", limit, cost, "", {"steps": 1}, False).outcome == outcome
 
 
+def test_an_unfinished_curriculum_is_why_its_last_stage_is_not_learned(examine):
+    stages = [{"until": {"return_mean": 1}}, {"env_args": {"length": 3}}]
+    (finding,) = examine("Barren", steps=300, curriculum=stages)["findings"]
+    assert "has not reached" in finding["advice"] and finding["settings"] == {"steps": 600}
+
+
 def test_a_return_that_fell_is_named(examine, monkeypatch):
     monkeypatch.setattr(faults.Fading, "steps", 0)
     data = examine("Fading", steps=4000)

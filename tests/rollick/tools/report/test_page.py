@@ -202,6 +202,12 @@ def test_a_policy_that_has_not_learned_from_good_logs_is_behind_them(tmp_path):
     assert finding["kind"] == "logs"
 
 
+def test_too_few_episodes_are_no_clean_bill(tmp_path):
+    data, page = reported(train(tmp_path / "run", "ppo", f"{FAULTS}:Blind").out, tmp_path, 3)
+    assert data["findings"] == [] and "too weak to judge" in page.text
+    assert "No fault was found" not in page.text
+
+
 def test_what_is_missing_is_named(solved, tmp_path):
     unnamed = train(tmp_path / "run", "ppo", lambda: Counter()).out
     data, page = reported(unnamed, tmp_path)
@@ -211,7 +217,9 @@ def test_what_is_missing_is_named(solved, tmp_path):
     assert data["left_out"] == ["There are no metrics, so there are no curves."] and data["scores"]
 
 
-@pytest.mark.parametrize("name", ["run-1/self-play", "run-1/memory", "run-2/board", "run-2/sets"])
+@pytest.mark.parametrize(
+    "name", ["run-1/self-play", "run-1/memory", "run-2/board", "run-2/impala-sample"]
+)
 def test_runs_of_earlier_releases(name, tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
     run = shutil.copytree(ROOT / "tests/data" / name, tmp_path / "run")
