@@ -62,8 +62,8 @@ test-gpu:
 test-oldest: $(OLDEST)/.all
 	$(OLDEST)/bin/pytest -m "not cluster" --numprocesses 2
 
-learn: .venv/.all
-	set -f; $(BIN)/python -m benchmarks.learn $(ROWS)
+learn: .venv/.all .venv-peers/simulator-packages
+	set -f; PYTHONPATH='$(CURDIR)/.venv-peers/simulator-packages' $(BIN)/python -m benchmarks.learn $(ROWS)
 
 learn-quick: .venv/.all
 	rm -f results/quick.jsonl
@@ -146,6 +146,13 @@ $(OLDEST)/.all: $(BUILT_FROM) .ci/oldest.py
 .venv-peers/gymnax-packages: .ci/gymnax.txt | .venv/.all
 	rm -rf $@
 	$(BIN)/python $(PIP) --no-deps --target $@ --requirement $<
+
+# They stay out of .venv, as they ask for other versions of Gymnasium and setuptools. The `tests`
+# that some of them install would hide ours.
+.venv-peers/simulator-packages: benchmarks/simulators.txt | .venv/.all
+	rm -rf $@
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ --requirement $<
+	rm -rf $@/tests
 
 # It stays out of .venv, as its message classes need a protobuf that is too old for our export.
 .venv-peers/mlagents-envs: .ci/mlagents-envs.txt | .venv/.all

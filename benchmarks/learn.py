@@ -45,8 +45,16 @@ def run(name, seed, overrides):
             result["costs"] = {name: round(found[f"{name}_mean"], 3) for name in limits}
             result["breaks"] = found["limit_excess"] > 0
             return found["return_mean"]
+        if row.cases:
+            return float(np.mean([is_ahead_in(case) for case in row.cases]))
         score = greedily(row.episodes)[row.metric] / row.unit
         return row.demos.teacher.normalised(score, TEACHERS) if row.normalised else score
+
+    def is_ahead_in(case):
+        options = {"env": row.env, "settings": case, "greedy": True}
+        ours, *theirs = (rollick.evaluate(one, 1, **options) for one in (out, *row.rules))
+        result.setdefault("cases", {})[str(case)] = {k: x for k, x in ours.items() if "info_" in k}
+        return ours["return_mean"] > max(one["return_mean"] for one in theirs)
 
     def leads(seed):
         options = {"env": row.env, "seed": seed, "settings": row.rival_settings}
@@ -61,7 +69,7 @@ def run(name, seed, overrides):
             return False
         score = play(1000 + done)
         result["curve"].append(round(score, 3))
-        if score >= row.target and not result.get("breaks"):
+        if score >= row.target > -np.inf and not result.get("breaks"):
             score = play(2000 + done)
         result.update(steps=metrics["steps"], score=score)
         if row.settles:
@@ -101,7 +109,7 @@ def table(names, results):
         row, own = ROWS[name], [results[key] for key in sorted(results) if key[0] == name]
         scores = ", ".join(f"{r['score']:.3g}" + " (missed)" * (not r["passed"]) for r in own)
         steps = ", ".join(f"{r['steps'] / 1000:,.0f}k" for r in own)
-        target = f"{'under ' * row.control}{row.target}"
+        target = f"{'under ' * row.control}{row.target}" if row.target > -np.inf else "the rule"
         yield f"| {name} | {target} | {row.steps // 1000:,}k | {scores} | {steps} |"
 
 

@@ -1,5 +1,6 @@
 """What Rollick must learn, and within how many steps."""
 
+import math
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -17,7 +18,8 @@ class Row:
     random play that are not lost. Against an `opponent` it is the share that are won. Returns are
     divided by `unit`, and `metric` is what stands for them. With a `rival`, the policy must also
     lead that script by two standard errors on the same episodes, played with `rival_settings`.
-    A row is left out unless the package that it `needs` is installed.
+    With `cases`, which are settings, the score is the share of them in which the policy's return is
+    above that of all `rules`. A row is left out unless the package that it `needs` is installed.
     """
 
     algo: str
@@ -37,6 +39,8 @@ class Row:
     opponent: str | None = None
     rival: str | None = None
     rival_settings: dict = field(default_factory=dict)
+    cases: tuple[dict, ...] = ()
+    rules: tuple[str, ...] = ()
     needs: str | None = None
 
 
@@ -59,6 +63,7 @@ DUNGEON, ESCAPED = "examples/dungeon.py:Dungeon", "info_escaped"
 SKIRMISH, CHARGE = "examples/skirmish.py:Skirmish", "examples/skirmish.py:charge"
 SPARRING = ALONE | {"self_play": True, "opponents": [CHARGE], "eval.episodes": 20}
 SPARSE = "benchmarks/tasks.py:hurried_car"
+WIDE = "benchmarks/tasks.py:wide_pendulum"
 SPARSE_SOLVED, SPARSE_STEPS = 90, 200_000
 PENDULUM = Teacher("pendulum", "sac", "Pendulum-v1", 15_000)
 LANDER = Teacher("lander", "ppo", "LunarLander-v3", 1_000_000)
@@ -82,6 +87,9 @@ MINATAR = "minatar.gym:BaseEnv"
 SPEED_LIMIT, STRAIN = "benchmarks/tasks.py:SpeedLimit", "examples/strain.py:Strain"
 CHEETAH = yaml.safe_load(Path("examples/published/halfcheetah-ppo.yaml").read_text())
 AT_MOST_25 = ALONE | {"constraints": {"cost": 25}}
+REAL = "benchmarks/simulators.py:{}".format
+INVENTORY = "gym_invmgmt:GymInvMgmt/Serial-v0"
+CELLS = "mobile_env:mobile-small-central-v0"
 NO_REWARD = {"rewards.env.weight": 0}
 
 
@@ -104,6 +112,11 @@ def imitation(algo, demos, steps, settings=None, control=False, quick=False):
 def smax(algo, name, steps):
     env, settings = "benchmarks/tasks.py:smax", {"env_args.name": name}
     return Row(algo, env, 0.9, steps, settings, metric="info_won", needs="jaxmarl")
+
+
+def real(env, rule, steps, needs, target=-math.inf, **more):
+    """With no `target`, it must only lead the `rule`."""
+    return Row("ppo", env, target, steps, rival=REAL(rule), needs=needs, **more)
 
 
 def minatar(game):
@@ -225,6 +238,27 @@ ROWS = {
     "bc-vault": imitation("bc", Demos(LOCKSMITH, 200), 40_000, GRU, quick=True),
     "offline_iql-pendulum": imitation("offline_iql", SWINGING, 20_000, quick=True),
     "cql-cartpole": imitation("cql", BALANCING, 20_000, quick=True),
+    "ppo-inventory": real(INVENTORY, "base_stock", 300_000, "gym_invmgmt", 900),
+    "ppo-job-shop": Row(
+        "ppo",
+        REAL("JobShop"),
+        1,
+        100_000,
+        settles=True,  # the instances are fixed, so a lucky tenth must not count
+        cases=tuple({"env_args.instances": [number]} for number in (8, 9, 10)),
+        rules=(REAL("first_in_first_out"), REAL("least_work_done")),
+        needs="JSSEnv",
+    ),
+    "ppo-insulin": real(
+        REAL("Insulin"), "constant_dose", 100_000, "simglucose", 1, metric="info_alive", episodes=20
+    ),
+    "ppo-battery": real(
+        REAL("battery"), "self_consumption", 500_000, "building_energy_storage_simulation"
+    ),
+    "ppo-motor": real(REAL("motor"), "deadbeat", 100_000, "gym_electric_motor", episodes=20),
+    "ppo-cells": real(CELLS, "strongest_cell", 30_000, "mobile_env", episodes=10),
+    "ppo-wide-bounds": Row("ppo", WIDE, -250, 1_000_000),
+    "sac-wide-bounds": Row("sac", WIDE, -200, 30_000),
     "ppo-lock-curriculum": Row("ppo", LOCK["env"], 1, 200_000, {"curriculum": LOCK["curriculum"]}),
     "ppo-lock-control": Row("ppo", LOCK["env"], 1, 200_000, control=True),
 }

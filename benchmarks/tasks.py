@@ -79,6 +79,13 @@ class StockOuts(gymnasium.Wrapper):
         return *outcome, info | {"stockout": info["total_backlog"] > 0}
 
 
+def wide_pendulum():
+    """Its bounds are 1,000 times the torque that it can apply."""
+    env = gymnasium.Wrapper(gymnasium.make("Pendulum-v1", disable_env_checker=True))
+    env.action_space = gymnasium.spaces.Box(-2000, 2000, (1,))
+    return env
+
+
 class Recall(gymnasium.Env):
     """Shows one of four cues, and pays 1 for naming it six steps later."""
 

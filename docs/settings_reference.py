@@ -53,6 +53,7 @@ WHEN = {
     "categories": "Only categories observed",
     "continuous": "Continuous actions",
     "sets": "Sets",
+    "tables": "Scored rows",
     "boards": "Boards",
     "grids": "Grids",
     "memory": "Memory",

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from learner.algorithms.base import Samples
 from learner.replay.dataset import Dataset
+from policies.branches import ILLEGAL
 from policies.model import Model
 from policies.policy import Inputs, Output, Policy
 
@@ -14,6 +15,7 @@ from policies.policy import Inputs, Output, Policy
 INSIDE = 0.999
 # The weight of a part of an action that was shown beside other choices than the policy's.
 OTHER_CHOICES = 0.01
+MOST_STEPS_ALONE, LR_ALONE = 2000, 3e-3
 
 
 def log_likelihood(policy: Policy, output: Output, continuous: Tensor, discrete: Tensor) -> Tensor:
@@ -35,11 +37,16 @@ def log_likelihood(policy: Policy, output: Output, continuous: Tensor, discrete:
 
 @dataclass(frozen=True)
 class CloningConfig:
-    """`weight` falls to nothing over `steps`, or with None stays."""
+    """`weight` falls to nothing over `steps`, or with None stays.
+
+    The policy learns to act with `noise`: a deviation of its continuous actions, and a share of
+    random choices. Without, it would soon be as sure as a script is, and never explore.
+    """
 
     minibatch: int
     weight: float = 1.0
     steps: int | None = None
+    noise: float = 0.0
 
 
 class Cloning:
@@ -77,6 +84,34 @@ class Cloning:
         if policy.continuous and not policy.has_log_prob:
             greedy, _ = policy.greedy(policy.forward(samples.inputs))
             return (greedy - continuous).square().sum(1)
+        output, noise = policy.forward(samples.inputs), self.config.noise
+        if noise:
+            continuous = continuous + noise * torch.randn_like(continuous)
         if policy.squashed:
             continuous = continuous.clamp(-INSIDE, INSIDE)
-        return -log_likelihood(policy, policy.forward(samples.inputs), continuous, samples.discrete)
+        loss = -log_likelihood(policy, output, continuous, samples.discrete)
+        if noise and policy.choices:
+            loss = loss + noise * _surprise_at_any_choice(output)
+        return loss
+
+    def learn_alone(self) -> None:
+        """Fits the policies and their normalisers, before anything else is learned."""
+        policies, rows = self.model.policy, 0
+        for group, demos in self.data.tensors.items():
+            self.model.policies[group].encoder.observe(demos.obs, demos.live)
+            rows = max(rows, len(demos.live))
+        count, adam = min(rows, MOST_STEPS_ALONE), torch.optim.Adam(policies.parameters())
+        for step in range(count):
+            adam.param_groups[0]["lr"] = LR_ALONE * (1 - step / count)
+            losses = [shown.mean(self.loss(group, shown)) for group, shown in self.draw().items()]
+            torch.autograd.backward(losses)
+            torch.nn.utils.clip_grad_norm_(policies.parameters(), 1.0)
+            adam.step()
+            adam.zero_grad()
+
+
+def _surprise_at_any_choice(output: Output) -> Tensor:
+    """`[N]`: the loss of a uniform legal choice in each branch."""
+    branches, legal = output.branches, (output.scores != ILLEGAL).float()
+    log_probs = torch.where(legal > 0, branches.log_softmax(output.scores), 0)
+    return -(branches.sum(log_probs) / branches.sum(legal).clamp(min=1)).sum(1)

@@ -16,6 +16,7 @@ from learner.algorithms.base import TEAM, TrainBatch, Update
 from learner.cloning import Cloning
 from learner.decisions import DecisionBatches
 from learner.device.upload import Uploader
+from learner.horizon.shown import ShownLimit
 from learner.inputs import as_samples, global_state
 from learner.optimizer import Optimizer
 from learner.replay.dataset import Dataset
@@ -83,7 +84,7 @@ class Learner:
         self.steps = self.version = self._replayed_env_version = 0
         self.opponent_pool: OpponentPool | None = None
         self.batches: DecisionBatches | None = None
-        self.uploader = Uploader(self.device)
+        self.uploader, self.shown_limit = Uploader(self.device), ShownLimit(self.model.env_spec)
         self.group: data_parallel.Group | None = None
         self.notices: list[tuple[int, str]] = []  # log levels and messages, for the driver
         update.step = self.step = GradientStep(update, self.optimizer, cloning, added, self.notices)
@@ -174,13 +175,14 @@ class Learner:
 
     def _watch_horizon(self, rollouts: Sequence[Rollout]) -> None:
         horizon, data = self.update.horizon, self.update.data
-        found = horizon.watch_data(data.demos) if data and not self.steps else []
+        self.notices += self.shown_limit.watch(rollouts)
+        found = horizon.watch_data(data.demos) if data and not self.version else []
         if found := found + horizon.watch(rollouts):
             self.notices += found
             self.update.start_clocks()
 
     def _learn(self, train_batch: TrainBatch, games: Sequence[Game]) -> None:
-        if self.update.data and not self.steps:
+        if self.update.data and not self.version:
             self._observe_data(self.update.data)
         if self.update.observes_rollouts:
             self.streams.observe(train_batch.rows)
@@ -230,7 +232,7 @@ class Learner:
 
     def compute_gradients(self, batch: Rollout) -> dict[str, np.ndarray]:
         """The gradient of the loss on one rollout, by parameter name. Nothing is changed."""
-        rows = self._clipped(self.uploader.joined([batch]))
+        rows = self._as_learned(self.uploader.joined([batch]))
         if self.update.horizon.is_found:
             rows = self.update.horizon.with_clock(rows, [batch], range(rows.live.shape[1]))
         self.update.progress = self.progress
@@ -256,7 +258,7 @@ class Learner:
         share, columns = self.config.share, sharing.names(rollouts)
         kept = share.kept(len(columns))
         is_padded = len(share.own(len(columns))) < share.width(len(columns))
-        rows = self._clipped(
+        rows = self._as_learned(
             self.uploader.joined(share.padded(rollouts) if self.group else rollouts)
         )
         if self.update.horizon.is_found:
@@ -267,12 +269,15 @@ class Learner:
                 return rows
             if isinstance(rollouts[0].rows.live, torch.Tensor):
                 return map_arrays(lambda tensor: tensor.cpu(), rows)
-            return self._clipped(map_arrays(torch.from_numpy, join(sharing.select(rollouts, kept))))
+            return self._as_learned(
+                map_arrays(torch.from_numpy, join(sharing.select(rollouts, kept)))
+            )
 
         columns = columns[kept.start : kept.stop]
         return TrainBatch(rows, on_host, columns, sum(rollout.steps for rollout in rollouts))
 
-    def _clipped(self, rows: MultiAgentBatch) -> MultiAgentBatch:
+    def _as_learned(self, rows: MultiAgentBatch) -> MultiAgentBatch:
+        rows = self.shown_limit.ended(rows)
         if (clip := self.config.reward_clip) is None:
             return rows
         groups = {g: b._replace(reward=b.reward.clamp(-clip, clip)) for g, b in rows.groups.items()}

@@ -1,7 +1,7 @@
 """One leaf of an action, and its conversion between our arrays and the environment's values."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -14,7 +14,8 @@ from policies.parts import Part, Path, name_of
 class Control:
     """One leaf of an action: discrete if it has `sizes`, else continuous from `low` to `high`.
 
-    `plain` marks a `Discrete`, which an environment receives as a Python int.
+    `plain` marks a `Discrete`, which an environment receives as a Python int. `range` has the
+    lowest and highest values that are -1 and 1 on our scale, where those are not the bounds.
     """
 
     path: Path
@@ -25,16 +26,17 @@ class Control:
     low: tuple[float, ...] = ()
     high: tuple[float, ...] = ()
     plain: bool = False
+    range: tuple[tuple[float, ...], ...] = field(default=(), compare=False)
 
     @cached_property
     def scaling(self) -> np.ndarray:
         """`[4, C]`: centre, half-width and the two bounds. Unless bounded, the half-width is 1."""
-        low, high = np.array(self.low), np.array(self.high)
+        low, high = np.array(self.range or (self.low, self.high))
         bounded = np.isfinite(low) & np.isfinite(high)
         lower, upper = np.where(np.isfinite(low), low, 0), np.where(np.isfinite(high), high, 0)
         centre = np.where(bounded, (lower + upper) / 2, lower + upper)
         half = np.where(bounded & (upper > lower), (upper - lower) / 2, 1)
-        return np.stack([centre, half, low, high])
+        return np.stack([centre, half, self.low, self.high])
 
     @cached_property
     def _scaling_rows(self) -> tuple[np.ndarray, ...]:
@@ -75,3 +77,30 @@ class Control:
 
 
 Decode = Callable[[Control, Any], Any]
+
+
+def ranged(controls: Sequence[Control], ends: np.ndarray | None) -> tuple[Control, ...]:
+    """Each with its part of the range `ends [2, C]`, or with None its bounds."""
+    found, start = [], 0
+    for control in controls:
+        own = () if ends is None else ends[:, start : (start := start + len(control.low))]
+        pair = tuple(tuple(map(float, side)) for side in own)
+        found.append(replace(control, range=() if pair == (control.low, control.high) else pair))
+    return tuple(found)
+
+
+def rescaled(continuous: np.ndarray, was: np.ndarray, now: np.ndarray) -> np.ndarray:
+    """The same actions `[N, C]` under another `scaling`."""
+    if np.array_equal(was, now):
+        return continuous
+    values: np.ndarray = (was[0] + was[1] * continuous - now[0]) / now[1]
+    return values.astype(np.float32)
+
+
+def nest(nesting: Any, leaves: list[list[Any]]) -> list[Any]:
+    if isinstance(nesting, int):
+        return leaves[nesting]
+    if isinstance(nesting, dict):
+        rows = zip(*(nest(child, leaves) for child in nesting.values()), strict=True)
+        return [dict(zip(nesting, row, strict=True)) for row in rows]
+    return list(zip(*(nest(child, leaves) for child in nesting), strict=True))

@@ -36,9 +36,10 @@ class Part:
     `present` says which rows are there. A `sequence` comes as a list of items, and is padded to its
     `shape`, whose last feature is 1 for each item. The first discrete choices stand for the rows
     of the set that is `picked`. An image that is a `board` is convolved cell by cell, and
-    the first `places` choices are also scored as its columns or cells. Any other image is seen
-    `whole` in a new run. In older ones, the strides of its CNN may leave out an edge. An image has
-    `pixels` if its space puts all its entries on one scale.
+    the first `places` choices are also scored as its columns or cells. A vector with `places`
+    is a table with that many rows, which are scored likewise. Any other image is seen `whole` in a
+    new run. In older ones, the strides of its CNN may leave out an edge. An image has `pixels` if
+    its space puts all its entries on one scale.
 
     A `legacy` part is of a checkpoint before version 3, and is encoded as it was then: its tails
     are cut, an image is standardised by channel and has one CNN however large it is, and a row of
@@ -70,6 +71,13 @@ class Part:
     @cached_property
     def wide(self) -> bool:
         return self.dtype == "float64" and not self.legacy
+
+    @property
+    def has_scored_rows(self) -> bool:
+        return self.kind == "vector" and self.places > 0
+
+    def without_scored_rows(self) -> "Part":
+        return replace(self, places=0) if self.has_scored_rows else self
 
     @property
     def role(self) -> tuple[Any, ...]:
@@ -202,6 +210,7 @@ class Part:
     def __str__(self) -> str:
         choices = f" with {list(self.sizes)} choices from {list(self.start)}"
         role = ", for critics only" if self.critic_only else ""
+        role = ", with a choice scored for each row" if self.has_scored_rows else role
         return (
             f"{self.name}, {self.kind} of shape {self.shape}{choices if self.sizes else ''}{role}"
         )

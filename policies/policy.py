@@ -88,7 +88,8 @@ class Policy(nn.Module):
         self.size, self.memory_size = self.encoder.size, 0
         self.items, self.core = spec.items, None
         self.action_sizes = sizes = list(spec.branches)  # of what `without_pick` gives
-        if self.items:
+        self._picks_alike = bool(self.items) and self.encoder.table is None
+        if self._picks_alike:
             sizes[0] -= self.items - 1
         if config.memory != "none":
             self.recall = CategoryEncoder(sizes) if sizes else None
@@ -163,9 +164,9 @@ class Policy(nn.Module):
 
     def without_pick(self, discrete: Tensor) -> Tensor:
         """Items are reordered between steps, so as an input an action says only that one was
-        picked.
+        picked. A table's rows stay in place.
         """
-        if not self.items:
+        if not self._picks_alike:
             return discrete
         further = (discrete[:, :1] - self.items + 1).clamp(min=0)
         return torch.cat([further, discrete[:, 1:]], dim=1)

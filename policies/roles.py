@@ -14,6 +14,8 @@ Reading = Literal["auto", "channels_first", "channels_last", "table"]
 USUAL_MAX_ITEMS = 64
 # A board's shorter side. On a smaller one, one kernel would cover every cell.
 BOARD_SIDES = range(4, 20)
+# A table is scored by row if it has this many, and at most this many choices are left over.
+TABLE_ROWS, MOST_FURTHER_CHOICES = range(3, 257), 3
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,8 @@ class Roles:
     `sets` has for each set's key the key that says which rows are there, if any. Where
     `critic_only` and `board` are None, the kind of environment decides. The `examples` are first
     observations, single or batched, which show whether float32 can hold a part. `pooled` says
-    whether listed agents take columns as they appear, and with None their numbers decide.
+    whether listed agents take columns as they appear, and with None their numbers decide. With
+    `score_rows`, a table that has a row for each choice is scored row by row.
     """
 
     images: Reading | Mapping[str, Reading] | tuple[Part, ...] = "auto"
@@ -34,6 +37,7 @@ class Roles:
     board: bool | None = None
     examples: Sequence[Any] = ()
     pooled: bool | None = None
+    score_rows: bool = True
 
     @classmethod
     def of(cls, parts: tuple[Part, ...]) -> "Roles":
@@ -75,14 +79,20 @@ class Roles:
         )
 
     def with_places(self, parts: tuple[Part, ...], choices: int) -> tuple[Part, ...]:
-        """Notes a board that has a column for each of `choices`, or a cell for each but a pass."""
-        boards = [part for part in parts if part.board and not part.critic_only]
-        if isinstance(self.images, tuple) or self.pick or len(boards) != 1:
+        """Notes the board or the table whose places the first of `choices` stand for."""
+        if isinstance(self.images, tuple) or self.pick:
             return parts
-        _, height, width = boards[0].stored_shape
-        places = {width: width, height * width: height * width, height * width + 1: height * width}
-        board = dataclasses.replace(boards[0], places=places.get(choices, 0))
-        return tuple(board if part is boards[0] else part for part in parts)
+        seen = [part for part in parts if not part.critic_only]
+        boards = [part for part in seen if part.board]
+        tables = [part for part in seen if _has_row_for_each(part, choices)]
+        if len(boards) == 1:
+            found, places = boards[0], _places_of_board(boards[0], choices)
+        elif tables and self.score_rows and not self.board:  # a game's board is no table
+            found = max(tables, key=lambda part: part.shape)
+            places = found.shape[0]
+        else:
+            return parts
+        return tuple(dataclasses.replace(p, places=places) if p is found else p for p in parts)
 
     def _assigned(self, part: Part, parts: Sequence[Part]) -> Part:
         if isinstance(self.images, tuple):
@@ -127,6 +137,19 @@ class Roles:
                     f"`model.{setting}` names {min(unknown)!r}, which is no key of an observation "
                     f"of {name}. The keys are: {', '.join(sorted(known)) or 'none'}."
                 )
+
+
+def _places_of_board(board: Part, choices: int) -> int:
+    """It may have a column for each choice, or a cell for each but a pass."""
+    _, height, width = board.stored_shape
+    cells = height * width
+    return {width: width, cells: cells, cells + 1: cells}.get(choices, 0)
+
+
+def _has_row_for_each(part: Part, choices: int) -> bool:
+    if part.kind != "vector" or len(part.shape) != 2:
+        return False
+    return part.shape[0] in TABLE_ROWS and 0 <= choices - part.shape[0] <= MOST_FURTHER_CHOICES
 
 
 def key_of(path: Path) -> str:

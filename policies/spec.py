@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from policies.controls import Control, Decode
+from policies.controls import Control, Decode, nest, ranged
 from policies.left_out import LeftOut
 from policies.parts import BadValue, Part, Path, all_true, follow, snapshot
 from policies.table import Table
@@ -51,11 +51,24 @@ class Spec:
         return tuple(size for control in self.controls for size in control.sizes)
 
     @cached_property
+    def scaling(self) -> np.ndarray:
+        """`[4, C]`: `Control.scaling` of the whole continuous part."""
+        return np.concatenate([control.scaling for control in self.controls], axis=1)
+
+    @cached_property
     def limits(self) -> np.ndarray:
-        """`[2, C]`: the bounds of the continuous part on our scale, -1 and 1 where it has both."""
-        scalings = [control.scaling for control in self.controls]
-        centre, half, low, high = np.concatenate(scalings, axis=1)
+        """`[2, C]`: the bounds of the continuous part on our scale, which may lie beyond ±1."""
+        centre, half, low, high = self.scaling
         return np.stack([(low - centre) / half, (high - centre) / half]).astype(np.float32)
+
+    @property
+    def range(self) -> np.ndarray:
+        """`[2, C]`: the range of the continuous part, which unless narrowed is its bounds."""
+        return np.hstack([one.range or (one.low, one.high) for one in self.controls])
+
+    def with_range(self, ends: np.ndarray | None) -> "Spec":
+        """With `ends [2, C]` as its range, or with None its bounds."""
+        return replace(self, controls=ranged(self.controls, ends))
 
     @property
     def continuous(self) -> int:
@@ -88,7 +101,7 @@ class Spec:
 
     @cached_property
     def items(self) -> int:
-        """How many of the first discrete choices stand for a set's rows, or a board's places."""
+        """How many of the first discrete choices stand for rows, or for a board's places."""
         return next((part.shape[0] for part in self.parts if part.picked), self.places)
 
     @cached_property
@@ -199,7 +212,7 @@ class Spec:
         """`[N, C]` and `[N, K]` as the `N` actions that the environment takes."""
         if isinstance(self.nesting, int):
             return self.controls[0].decode(discrete if self.branches else continuous)
-        return _nest(self.nesting, [c.decode(x) for c, x in self._by_control(continuous, discrete)])
+        return nest(self.nesting, [c.decode(x) for c, x in self._by_control(continuous, discrete)])
 
     def decode_batch(
         self, continuous: np.ndarray, discrete: np.ndarray, decode: Decode = Control.decode_batch
@@ -208,7 +221,7 @@ class Spec:
         if isinstance(self.nesting, int):
             return decode(self.controls[0], discrete if self.branches else continuous)
         leaves = [decode(c, x) for c, x in self._by_control(continuous, discrete)]
-        return _nest(self.nesting, [[leaf] for leaf in leaves])[0]
+        return nest(self.nesting, [[leaf] for leaf in leaves])[0]
 
     def _by_control(
         self, continuous: np.ndarray, discrete: np.ndarray
@@ -304,22 +317,34 @@ class EnvSpec:
         }
         return replace(self, groups=groups, state=())
 
+    def with_range(self, ends: np.ndarray | None) -> "EnvSpec":
+        """Only a single agent's range is ever narrowed, so opponents act on the player's scale."""
+        if self.kind != "single":
+            return self
+        return replace(self, groups={g: spec.with_range(ends) for g, spec in self.groups.items()})
+
     def afresh(self) -> "EnvSpec":
         """A copy that has seen no value of what is left out. Each environment may have its own."""
         groups = {g: replace(spec) if spec.left_out else spec for g, spec in self.groups.items()}
         return replace(self, groups=groups)
 
     def for_new_run(self) -> "EnvSpec":
-        """The spaces of stored data, without the `legacy` ways of the release that stored them."""
+        """The spaces of stored data, without the `legacy` ways of the release that stored them.
+
+        With no environment, no setting could turn scored rows off, so a table is a plain vector.
+        """
 
         def renewed(parts: tuple[Part, ...]) -> tuple[Part, ...]:
-            return tuple(replace(part, legacy=False) for part in parts)
+            return tuple(replace(part.without_scored_rows(), legacy=False) for part in parts)
 
         groups = {g: replace(spec, parts=renewed(spec.parts)) for g, spec in self.groups.items()}
         return replace(self, groups=groups, state=renewed(self.state))
 
     def to_data(self) -> dict[str, Any]:
         data = {k: x for k, x in asdict(self).items() if k not in ("stack", "sides", "goals")}
+        for control in (one for spec in data["groups"].values() for one in spec["controls"]):
+            if not control["range"]:  # demonstrations have none, and so keep their format
+                del control["range"]
         if self.sides:
             data |= {"sides": list(self.sides.items()), "goals": self.goals}
         return data | {"batched": self.batched and tuple(self.batched)}
@@ -369,12 +394,3 @@ def flatten_mask(mask: Any) -> np.ndarray:
     if isinstance(mask, list | tuple) and mask:
         return np.concatenate([flatten_mask(one) for one in mask if one is not None])
     return np.asarray(mask, dtype=np.float32).ravel()
-
-
-def _nest(nesting: Any, leaves: list[list[Any]]) -> list[Any]:
-    if isinstance(nesting, int):
-        return leaves[nesting]
-    if isinstance(nesting, dict):
-        rows = zip(*(_nest(child, leaves) for child in nesting.values()), strict=True)
-        return [dict(zip(nesting, row, strict=True)) for row in rows]
-    return list(zip(*(_nest(child, leaves) for child in nesting), strict=True))

@@ -24,6 +24,7 @@ from rollick.store import folder as run_folder
 from rollick.system.paths import Place
 from rollick.system.process import let_threads_sleep
 from rollick.training.metrics import Metrics
+from rollick.training.opening import with_opening
 from rollick.training.plan import Plan, continue_plan, make_plan
 from rollick.training.reporting import Callback
 from rollick.training.running import Result, run_plan
@@ -100,6 +101,7 @@ def _train(
 
 
 def _start(plan: Plan, place: Place, checked: Settings, callback: Callback | None) -> Result:
+    plan = with_opening(plan)
     with run_folder.locked(place.path):
         run_folder.refuse_existing(place.path)  # another process may have been quicker
         plan.announce(checked.to_dict(given_only=True), None)
@@ -141,7 +143,7 @@ def _continue(
         default_workers = "workers" not in asked
         if checkpoint is None:
             log.warning("The run was stopped before its first checkpoint, so it starts afresh.")
-            plan = make_plan(checked, env, trust)
+            plan = with_opening(make_plan(checked, env, trust))
         else:
             plan = continue_plan(checked, env, checkpoint, trust)
             is_evaluated = plan.is_evaluated(checkpoint)
@@ -181,6 +183,7 @@ def build(
         raise UsageError("Only `train` takes `groups`. In a loop, all share one set of settings.")
     from rollick.runtime.inline import learner_apart  # imports torch, whose threads are now set up
 
+    plan = with_opening(plan)
     builder = plan.builder()
     learner = learner_apart(partial(builder.learner, plan.learner_inputs), plan.settings.seed)
     for level, message in learner.status().notices:  # there is no driver to log them

@@ -65,7 +65,7 @@ class Chooser:
 
         parts = policy.spec.inputs
         is_vector = all(part.kind == "vector" and not part.wide for part in parts)
-        self.encodes = is_vector and not (policy.core or policy.encoder.own)
+        self.encodes = is_vector and not (policy.core or policy.encoder.own or policy.items)
         self.statistics: dict[str, tuple[Any, ...]] = {}
         for part, encoder in zip(parts, policy.encoder.parts, strict=True) if self.encodes else ():
             arrays = (tensor.numpy() for tensor in encoder.normalizer.acting_tensors())

@@ -21,11 +21,13 @@ if TYPE_CHECKING:
 class Script:
     """`policy(obs, mask)` gives one agent's action. A class is made anew for each agent's episode.
 
-    Without a `policy`, the actions are drawn uniformly from the legal ones.
+    Without a `policy`, the actions are drawn uniformly from the legal ones. `noise` is the
+    deviation of what is added to continuous actions, and the chance of a random choice.
     """
 
     name: str
     policy: Callable[..., Any] | None = None
+    noise: float = 0.0
 
 
 RANDOM = Script("random")
@@ -37,7 +39,10 @@ class ScriptRunner:
         self._policies: dict[int, Callable[[Any, Any], Any]] = {}
 
     def choose(self, group_step: GroupStep, ours: np.ndarray | bool) -> "Choice":
-        """Only the live rows that are `ours` are asked. The others get zeros."""
+        """Only the live rows that are `ours` are asked. The others get zeros.
+
+        With noise, the `extras` are the `continuous` and `discrete` that the script gave.
+        """
         from policies.action_selection import Choice  # imports torch, which the driver must not
 
         count, spec = len(group_step.live), self._spec
@@ -49,13 +54,28 @@ class ScriptRunner:
                 continuous[row], discrete[row] = self.random(mask)
             else:
                 continuous[row], discrete[row] = self._checked(self._ask(group_step, row), mask)
-        return Choice(continuous, discrete)
+        if not self._script.noise:
+            return Choice(continuous, discrete)
+        meant = {"continuous": continuous, "discrete": discrete}
+        return Choice(*self._with_noise(continuous, discrete, group_step.mask), extras=meant)
+
+    def _with_noise(
+        self, continuous: np.ndarray, discrete: np.ndarray, masks: np.ndarray | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        rng, noise, discrete = self._rng, self._script.noise, discrete.copy()
+        # Without a mask, only the network knows which rows of a set can be picked.
+        if masks is not None or not any(part.picked for part in self._spec.parts):
+            for row, branch in np.argwhere(rng.random(discrete.shape) < noise):
+                _, choices = self.random(None if masks is None else masks[row])
+                discrete[row, branch] = choices[branch]
+        return continuous + noise * rng.standard_normal(continuous.shape, np.float32), discrete
 
     def random(self, mask: np.ndarray | None) -> tuple[np.ndarray, list[int]]:
         """An unbounded action is drawn from a standard normal distribution."""
         spec, rng = self._spec, self._rng
         bounded = np.isfinite(spec.limits).all(0)
-        uniform, normal = rng.uniform(-1, 1, len(bounded)), rng.normal(size=len(bounded))
+        uniform = rng.uniform(*np.where(bounded, spec.limits, 0))
+        normal = rng.normal(size=len(bounded))
         scores = rng.random(sum(spec.branches)) + (0 if mask is None else mask)
         branches = np.split(scores, spec.branch_starts[1:]) if spec.branches else []
         return np.where(bounded, uniform, normal), [int(one.argmax()) for one in branches]

@@ -17,6 +17,7 @@ from learner.algorithms.base import (
     TrainBatch,
     Update,
 )
+from learner.bounds import pulled_to_bounds
 from learner.horizon.shaping import Potential, fit_to_rollout, shaping_of
 from learner.inputs import (
     Outcome,
@@ -87,6 +88,7 @@ class OnPolicyUpdate(Update):
     def update(self, train_batch: TrainBatch) -> None:
         rows = train_batch.rows
         batch = self.step.compiled_targets(rows) or self.with_targets(rows, adapt=True)
+        batch = pulled_to_bounds(self.model, batch)
         # A KL target is checked after each epoch. Otherwise all epochs are shuffled in one go.
         at_once = self.settings.epochs if self.settings.target_kl is None else 1
         for _ in range(self.settings.epochs // at_once):
@@ -96,7 +98,8 @@ class OnPolicyUpdate(Update):
         self.adapt_lr(epoch)
 
     def whole_batch(self, rows: MultiAgentBatch) -> Minibatch:
-        return map_arrays(as_samples, self.with_targets(rows, adapt=False))
+        batch = pulled_to_bounds(self.model, self.with_targets(rows, adapt=False))
+        return map_arrays(as_samples, batch)
 
     def with_targets(self, rows: MultiAgentBatch, adapt: bool) -> Minibatch:
         """`rows` as samples, still `[T, B, A, ...]`.

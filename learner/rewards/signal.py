@@ -44,7 +44,7 @@ class RewardSignal(nn.Module):
 
         Its normaliser then follows the observations.
         """
-        return Encoder(self.spec.inputs, normalize=True)
+        return Encoder([part.without_scored_rows() for part in self.spec.inputs], normalize=True)
 
     def reward(self, steps: Transitions) -> Tensor:
         """`[N]`, computed without gradients whenever the steps are learned from."""

@@ -15,7 +15,7 @@ from policies.networks.boards import BoardCNN
 from policies.networks.custom import custom_encoder
 from policies.networks.layers import Norm, initialized
 from policies.networks.normalizer import ObservationNormalizer
-from policies.networks.sets import ITEM_SIZE, SetEncoder
+from policies.networks.sets import ITEM_SIZE, RowEncoder, SetEncoder
 from policies.parts import Part
 from policies.roles import is_grid
 
@@ -194,7 +194,8 @@ class CategoryEncoder(nn.Module):
 class Encoder(nn.Module):
     """`{name: [N, ...]}` to `[N, size]`. Categories are never normalised.
 
-    With a set or a board to pick from, the first `item_size` features are those of its items.
+    With a set, a board or a table to pick from, the first `item_size` features are those of its
+    items. A table is also read whole, as any vector is, so each row's position counts.
     """
 
     def __init__(
@@ -230,7 +231,9 @@ class Encoder(nn.Module):
             self.size += self._sets[part.name].size
             if part.picked:
                 self.item_size = part.shape[0] * ITEM_SIZE
-        self.size += self.item_size
+        table = next((part for part in parts if part.has_scored_rows), None)
+        self.table = RowEncoder(table, normalize, self.size) if table and not custom else None
+        self.size += self.item_size + (self.table.size if self.table else 0)
         self.parts = nn.ModuleList([*self._by_name.values(), *self._sets.values()])
         self.parts.extend(self._boards.values())
         self.own = None  # the custom encoder, which checkpoints know by this name
@@ -243,6 +246,12 @@ class Encoder(nn.Module):
             self.size = self.own.size
 
     def forward(self, obs: Mapping[str, Tensor], mask: Tensor | None = None) -> Tensor:
+        if self.table:
+            prepared, at = self.prepare(obs, mask), list(self._by_name).index(self.table.name)
+            prepared[at] = prepared[at] * self.table.weight_of_whole
+            others = self.features(prepared)
+            whole, rows = self.table.forward(obs[self.table.name], others)
+            return _joined([rows.flatten(1), others, whole])
         if self.own or self._sets or self._boards:
             return self.features(self.prepare(obs, mask))
         features = [
@@ -290,6 +299,8 @@ class Encoder(nn.Module):
                 encoder.observe(obs[name], counts)
         for name, one in self._sets.items():
             one.observe(obs[name], obs.get(one.present), counts)
+        if self.table:
+            self.table.observe(obs[self.table.name], counts)
 
 
 def _joined(features: list[Tensor]) -> Tensor:

@@ -92,12 +92,34 @@ class SetEncoder(nn.Module):
         self.normalizer.update(items.flatten(0, 1), there.flatten())
 
 
+class RowEncoder(nn.Module):
+    """Reads a table `[N, rows * features]` as a set in which every row is there."""
+
+    def __init__(self, part: Part, clip: bool, context: int) -> None:
+        super().__init__()
+        self.name, self.shape = part.name, part.shape
+        self.rows = SetEncoder(part, clip, context)
+        self.size = self.rows.size
+        # At full weight, the table read whole would drown out what each row says of itself.
+        self.weight_of_whole = part.shape[0] ** -0.5
+
+    def forward(self, table: Tensor, context: Tensor) -> tuple[Tensor, Tensor]:
+        return self.rows.features(self.rows.forward(*self._as_set(table)), context)
+
+    def observe(self, table: Tensor, counts: Tensor) -> None:
+        self.rows.observe(*self._as_set(table), counts)
+
+    def _as_set(self, table: Tensor) -> tuple[Tensor, Tensor]:
+        items = table.unflatten(1, self.shape)
+        return items, torch.ones_like(items[..., 0])
+
+
 class ItemMLP(nn.Module):
     """An MLP for features that begin with those of the items that `spec` picks from.
 
     Each item has `scores` of the first outputs, from weights that all share, plus numbers from the
-    rest of the features. Those are the same for all, unless they are a board's places. The other
-    outputs read only that rest.
+    rest of the features. Those are the same for all, unless they are the places of a board or a
+    table. The other outputs read only that rest.
     """
 
     def __init__(

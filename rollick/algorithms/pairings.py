@@ -12,7 +12,7 @@ from rollick.config.schema import OnPolicySettings, ReplaySettings, RewardedSett
 
 # These say how to make, read or play an environment.
 NEED_ENV = "env_args", "wrappers", "curriculum", "stop_return", "self_play", "opponents"
-ROLE_SETTINGS = "image_layout", "board", "sets", "pick", "max_items", "critic_only"
+ROLE_SETTINGS = "image_layout", "board", "sets", "pick", "score_rows", "max_items", "critic_only"
 # A constraint of one of these names would take the metric `NAME_mean` or `NAME_low` from another.
 TAKEN_NAMES = "return", "length", "q", "total", "total_return", "learner_return", "group_return"
 

@@ -243,6 +243,9 @@ def _defaults(
     parts = [part for spec in specs for part in spec.parts]
     sides = [min(part.stored_shape[1:]) for part in parts if part.kind == "image"]
     model = merge(layers.always, checked.to_dict(given_only=True)).get("model", {})
+    has_memory = model.get("memory", "none") != "none"
+    # Otherwise a rollout's shape is not free: it sets the sequences, or the copies are given.
+    is_plain = env_spec.kind == "single" and not (has_memory or env_spec.batched)
     return merge(
         {"workers": min(max(cores() - 1, min(cores(), 2)), MOST_DEFAULT_WORKERS)},
         {"envs": USUAL_ENVS, "unroll": checked.unroll, "minibatch": checked.minibatch},
@@ -251,9 +254,10 @@ def _defaults(
         layers.categories if all(part.kind == "category" for part in parts) else {},
         layers.continuous if any(spec.continuous for spec in specs) else {},
         layers.sets if any(part.kind == "set" for spec in specs for part in spec.seen) else {},
+        layers.tables if is_plain and any(part.has_scored_rows for part in parts) else {},
         layers.boards if env_spec.kind == "turns" and any(p.board for p in parts) else {},
         layers.grids if any(map(is_grid, parts)) else {},
-        layers.memory if model.get("memory", "none") != "none" else {},
+        layers.memory if has_memory else {},
         layers.pixels if max(sides, default=0) >= NATURE_SIDE else {},
         {"reward_clip": 1.0} if atari and checked.streams() else {},
         {"workers": 1} if env_spec.batched else {},

@@ -20,8 +20,8 @@ class Defaults:
     """Layers of default settings. Each later one that applies is laid over the earlier ones.
 
     They apply always, with `device` cuda, with only categories to observe, with a continuous
-    action, with a set, with a board, with a small image as a grid, with memory, and with large
-    images. `envs` in them is the number of environments over all workers.
+    action, with a set, with a table's scored rows, with a board, with a small image as a grid, with
+    memory, and with large images. `envs` in them is the number of environments over all workers.
     """
 
     always: Values = field(default_factory=dict)
@@ -33,6 +33,7 @@ class Defaults:
     boards: Values = field(default_factory=dict)
     grids: Values = field(default_factory=dict)
     gpu: Values = field(default_factory=dict)
+    tables: Values = field(default_factory=dict)
 
 
 def _sample(settings: Any) -> Exploration:

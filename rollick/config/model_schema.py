@@ -60,6 +60,9 @@ class ModelSettings(Section):
     pick: Maybe[str] = None
     """The set whose rows the first discrete choices stand for. Further choices, such as waiting,
     are ordinary ones."""
+    score_rows: bool = True
+    """If a table `[rows, features]` has a row for each choice, or for all but three, score each of
+    them from its row too, with weights that all rows share."""
     max_items: Annotated[Whole, Field(ge=1, le=4096)] = USUAL_MAX_ITEMS
     """Most items in an observation's `Sequence`, which is read as a set with this many rows."""
     critic_only: Maybe[Keys] = None
@@ -82,4 +85,5 @@ class ModelSettings(Section):
 
     def roles(self) -> Roles:
         named = self.sets, self.pick, self.max_items, self.critic_only
-        return Roles(self.image_layout, *named, False if self.encoder else self.board)
+        board, score_rows = (False, False) if self.encoder else (self.board, self.score_rows)
+        return Roles(self.image_layout, *named, board, score_rows=score_rows)

@@ -18,6 +18,7 @@ from rollick.config.reward_schema import (
     StreamSettings,
 )
 from rollick.config.types import (
+    ActionRange,
     Choice,
     Entries,
     Items,
@@ -119,7 +120,8 @@ class Settings(EnvSettings):
     """Whether the running statistics of observations are updated or frozen. `reset` discards the
     stored ones once, when a run resumes or starts from another, and then updates them."""
     start_from: Maybe[PathText] = None
-    """A run folder or checkpoint, whose policy and `model` settings this run begins with."""
+    """A run folder or checkpoint, whose policy and `model` settings this run begins with. Or a
+    scripted policy, as `path/to/file.py:name`, which is recorded and cloned first."""
     data: Maybe[PathText] = None
     """Logged episodes to learn from: a file, a folder of `.demo` files or of a Minari dataset, or
     `minari:ID`. `bc`, `offline_iql` and `cql` then need no `env`. Beside a replay, they are half of
@@ -213,6 +215,10 @@ class RewardedSettings(Settings):
     normalize_rewards: bool = True
     """Scale rewards and value targets by running statistics, so that rewards of any magnitude are
     learned alike."""
+    action_range: ActionRange = "auto"
+    """The part of the bounds in which continuous actions are explored, as `[low, high]`, each a
+    number or a list. `auto` narrows bounds that a short trial finds far too wide, and `bounds`
+    keeps them. Only for a single agent."""
     self_play: bool = False
     """In a game of two sides or more, train against earlier policies from an opponent pool."""
     opponents: Several = Field([])
@@ -264,6 +270,8 @@ class RewardedSettings(Settings):
 
     def unused(self, env_spec: EnvSpec) -> Iterator[Unused]:
         yield from super().unused(env_spec)
+        if not any(spec.continuous for spec in env_spec.groups.values()):
+            yield "action_range", "without continuous actions"
         if not self.self_play:
             keys = "self_play_pool self_play_every_steps self_play_latest self_play_swap_steps"
             yield f"{keys} self_play_side_steps", "without `self_play`"

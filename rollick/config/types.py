@@ -5,6 +5,7 @@ import re
 from decimal import Decimal
 from typing import Annotated, Any, Self, TypeVar
 
+import numpy as np
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from policies.errors import UsageError
@@ -63,6 +64,18 @@ def _path(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
+def _action_range(value: Any) -> Any:
+    if isinstance(value, str) and value.lower() in ("auto", "bounds"):
+        return value.lower()
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if not (isinstance(value, list | tuple) and len(value) == 2):
+        raise ValueError("it should be auto, bounds, or [low, high]")
+    try:
+        return [[*map(float, end)] if np.ndim(end) else float(end) for end in value]
+    except (TypeError, ValueError):
+        raise ValueError("low and high should each be a number, or a list of numbers") from None
+
+
 def _nothing(value: Any) -> Any:
     return None if isinstance(value, str) and value.lower() in ("none", "null") else value
 
@@ -115,6 +128,7 @@ Resources = Annotated[MayBeEmpty[dict[str, Weight]], AfterValidator(_resources)]
 Paths = Annotated[list[PathText], BeforeValidator(_several)]
 Several = Annotated[list[Any], BeforeValidator(_several)]
 Keys = Annotated[list[str], BeforeValidator(_several)]
+ActionRange = Annotated[Any, BeforeValidator(_action_range)]
 Sets = Annotated[dict[str, Maybe[str]], BeforeValidator(_sets)]
 Proportion = Annotated[Real, Field(ge=0, le=1)]
 Rate = Annotated[Real, Field(gt=0, le=1)]

@@ -14,6 +14,7 @@ from typing import Any, BinaryIO, Literal, NamedTuple
 
 import numpy as np
 
+from policies.controls import rescaled
 from policies.errors import RunError
 from policies.spec import EnvSpec, Spec
 from rollick.store import migrations, msgpack_files, records
@@ -50,16 +51,23 @@ class Track(NamedTuple):
 
 
 class Appender:
-    """Writes episodes as they come, and keeps none. The first ones make the file."""
+    """Writes episodes as they come, and keeps none. The first ones make the file.
+
+    Its actions are on the scale of their bounds, whatever range the player had.
+    """
 
     def __init__(self, path: Path, env_spec: EnvSpec) -> None:
-        self._path, self._env_spec = path.absolute(), env_spec
+        self._path, self._env_spec = path.absolute(), env_spec.with_range(None)
+        self._played = env_spec
         self._size_at = 0
         self._end = 0  # of the last whole record
 
     def append(self, tracks: Sequence[Track]) -> None:
         if not self._end:
             self._begin()
+        if self._played.kind == "single":
+            both = [one.spec_of(None).scaling for one in (self._played, self._env_spec)]
+            tracks = [t._replace(continuous=rescaled(t.continuous, *both)) for t in tracks]
         with self._open("r+b") as file:
             self._write_size(file, 0)
             file.seek(self._end)

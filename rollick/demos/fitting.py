@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from policies.controls import Control
+from policies.controls import Control, rescaled
 from policies.errors import UsageError
 from policies.parts import BadValue, Part
 from policies.spec import AGENT_PART, EnvSpec, Spec
@@ -53,7 +53,7 @@ def load(
 
     For `needs_values`, they must have rewards, and steps whose outcome is known.
     """
-    if is_unitys := unity_demo.names_demos(reference):
+    if unity_demo.names_demos(reference):
         theirs, tracks = unity_demo.read(reference)
     elif service_log.names_log(reference):
         theirs, tracks = service_log.read(reference, env_spec)
@@ -64,7 +64,19 @@ def load(
             theirs, tracks = file.read(path)
     if not tracks:
         raise UsageError(f"{reference} holds no episode. Record some with `rollick record`.")
-    demos = {}
+    return laid_out(reference, theirs, tracks, env_spec, needs_values, only)
+
+
+def laid_out(
+    reference: str,
+    theirs: EnvSpec,
+    tracks: list[Track],
+    env_spec: EnvSpec,
+    needs_values: bool = False,
+    only: str | None = None,
+) -> dict[str, Demos]:
+    """The same from the `tracks` of `reference`, which are in the spaces `theirs`."""
+    demos, is_unitys = {}, unity_demo.names_demos(reference)
     for group in [only] if only else env_spec.groups:
         spec = env_spec.groups[group]
         if is_unitys and not spec.has_identity:
@@ -194,7 +206,8 @@ def _as_rows(reference: str, track: Track, theirs: Spec, spec: Spec) -> Demos:
     followed[finals - 1] = track.terminated | (has_final & has_mask)
     if spec.has_identity:
         obs[AGENT_PART] = np.full((len(live), 1), spec.agents.index(track.agent))
-    steps = by_row(track.continuous), by_row(track.discrete), by_row(track.reward)
+    continuous = rescaled(track.continuous, theirs.scaling, spec.scaling)
+    steps = by_row(continuous), by_row(track.discrete), by_row(track.reward)
     propensity = None if track.propensity is None else by_row(track.propensity, 1)
     return Demos(obs, mask, np.roll(~live, 1), live, *steps, terminated, followed, propensity)
 

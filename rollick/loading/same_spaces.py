@@ -34,7 +34,8 @@ def same_spaces(
 ) -> EnvSpec:
     """The EnvSpec of `source`. It is refused if its spaces are not those `trained` in.
 
-    Images, tables and sets are read as the run read them. `who` plays it, if not training itself.
+    Images, tables and sets are read as the run read them, and actions have the run's range. `who`
+    plays it, if not training itself.
     With `any_size`, for a policy that is only played, sets may have other numbers of rows, and
     there may be other agents of the same kinds.
     """
@@ -72,7 +73,7 @@ def same_spaces(
             f"The run has {was}, and this has {now}. Put back the run's `env`, `env_args` and "
             "`wrappers`, or train a new run."
         )
-    return found
+    return found.with_range(next(iter(trained.groups.values())).range)
 
 
 def _with_agents(env_spec: EnvSpec, agents: Mapping[str, Sequence[Any]]) -> EnvSpec:

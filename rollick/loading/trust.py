@@ -150,9 +150,7 @@ def _in_settings(settings: Values) -> Iterator[Item]:
                     yield from _named(prefix + key, given)
         for given in section.get("opponents") or ():
             if isinstance(given, str) and given != "random":
-                is_script = re.search(r":\w+$", given) and not os.path.exists(given)
-                kind = Name if is_script and "://" not in given else Other
-                yield kind(f"{prefix}opponents", given)
+                yield _player(f"{prefix}opponents", given)
     yield from _named("callback", settings.get("callback"))
     yield from _place("data", settings.get("data"))
     yield from _place("bc.demos", (settings.get("bc") or {}).get("demos"))
@@ -162,9 +160,17 @@ def _in_settings(settings: Values) -> Iterator[Item]:
             yield from _place(f"rewards.{name}.demos", stream.get("demos"))
     for own in (settings.get("groups") or {}).values():
         yield from _in_settings(own or {})
-    for key in ("start_from", "address", "tracker"):
+    if settings.get("start_from") is not None:
+        yield _player("start_from", str(settings["start_from"]))
+    for key in ("address", "tracker"):
         if settings.get(key) not in (None, "local"):
             yield Other(key, str(settings[key]))
+
+
+def _player(key: str, given: str) -> Item:
+    """A script, or else a run."""
+    is_script = re.search(r":\w+$", given) and not os.path.exists(given) and "://" not in given
+    return (Name if is_script else Other)(key, given)
 
 
 def _in_counters(counters: Values) -> Iterator[Item]:

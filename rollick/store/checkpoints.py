@@ -11,7 +11,7 @@ from policies.errors import UsageError
 from policies.spec import EnvSpec
 from rollick.store import migrations, msgpack_files
 
-VERSION = 3
+VERSION = 4
 REPLAY_VERSION = 2
 FOLDER = "checkpoints"
 BEST = "best.msgpack"

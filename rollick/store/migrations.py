@@ -16,6 +16,9 @@ def checkpoint(data: Data, version: int) -> Data:
     """Version 2 adds the user's code and the environment's fingerprint.
 
     Version 3 says how the policy is played. Before it, all were played by their likeliest actions.
+
+    Version 4 adds the range of a continuous action, and a table's scored rows. Where they are
+    missing, the range is the bounds, and a table is only a vector.
     """
     earlier = {"code": {}, "fingerprint": "", "greedy": True}
     return earlier | data | {"settings": with_released_behaviour(data["settings"], version)}

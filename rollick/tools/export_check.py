@@ -131,7 +131,7 @@ def _given(part: Part, feed: dict[str, np.ndarray], row: int) -> np.ndarray:
 
 def _rounding(spec: Spec) -> np.ndarray:
     """`[C]`, in half ranges. float32 resolves a narrow range far from zero only coarsely."""
-    centre, half, _, _ = np.concatenate([control.scaling for control in spec.controls], axis=1)
+    centre, half, _, _ = spec.scaling
     rounding: np.ndarray = 4 * np.finfo(np.float32).eps * np.abs(centre) / half
     return rounding
 

@@ -29,7 +29,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Builder:
-    """It is sent to every actor. `settings` are as stored, and hold none of the user's objects."""
+    """It is sent to every actor. `settings` are as stored, and hold none of the user's objects.
+
+    Training begins at the step `first_step`. A policy that `is_cloned` plays its own warmup.
+    """
 
     algorithm: Algorithm
     settings: Settings
@@ -39,6 +42,8 @@ class Builder:
     make_env: Callable[[], Any] | None
     make_vector: Callable[[int], Any] | None
     players: Players | None = None
+    first_step: int = 0
+    is_cloned: bool = False
 
     def worker(
         self,
@@ -95,7 +100,10 @@ class Builder:
         with naming_files(user_code.files_of(self.algorithm.exploration)):
             if not isinstance(exploration := self.algorithm.exploration(settings), Exploration):
                 raise TypeError("`exploration` must return an Exploration")
-        return exploration
+        if not exploration.warmup:
+            return exploration
+        warmup = 0 if self.is_cloned else self.first_step + exploration.warmup
+        return dataclasses.replace(exploration, warmup=warmup)
 
     def _worker_config(self, index: int, seed: tuple[int, ...]) -> WorkerConfig:
         settings = self.settings

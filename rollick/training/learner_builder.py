@@ -125,6 +125,10 @@ def learner_on(device: str, builder: Builder, inputs: LearnerInputs, rank: int =
     torch.set_num_threads(settings.threads or _threads(builder, model))
 
     cloning, statistics = _cloning(builder, inputs, model), Statistics()
+    if cloning and inputs.script:
+        cloning.learn_alone()
+        model.set_deviation(inputs.script.noise)
+        cloning = cloning if inputs.script.until else None
     costs = Costs(settings.limits(), settings.steps) if settings.constraints else None
     streams = Streams(model, _streams(builder, inputs, model), statistics, costs)
     data, held_out = (_dataset(builder, inputs, model, name, rank) for name in ("data", "held_out"))
@@ -159,7 +163,7 @@ def learner_on(device: str, builder: Builder, inputs: LearnerInputs, rank: int =
         learner.use_kernels()
     if device == "cuda" and settings.graphs and share.learners == 1:
         learner.step.record_with(CudaRecorder())
-    learner.batches = batches
+    learner.batches, learner.steps = batches, inputs.spent
     learner.opponent_pool = _opponent_pool(settings, learner.weights)
     return learner
 
@@ -303,6 +307,8 @@ def _cloning(builder: Builder, inputs: LearnerInputs, model: Model) -> Cloning |
     if isinstance(settings, RewardedSettings):
         bc = settings.bc
         config = CloningConfig(math.ceil(bc.minibatch / settings.learners), bc.weight, bc.steps)
+    if inputs.script:
+        config = dataclasses.replace(config, steps=inputs.script.until, noise=inputs.script.noise)
     if isinstance(settings, BcSettings) and "held_out" in inputs.demos:
         held_out = _to_imitate(inputs.demos["held_out"], model, sequence)
     return Cloning(model, _to_imitate(inputs.demos["bc"], model, sequence), config, held_out)

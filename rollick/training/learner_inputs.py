@@ -7,7 +7,7 @@ import inspect
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,11 +28,21 @@ FEWEST_TO_SPLIT = 10
 log = logging.getLogger("rollick")
 
 
+class ScriptStart(NamedTuple):
+    """The demonstrations under `bc` are a script's. They are cloned with this `noise`, before the
+    first step and then until the step `until`.
+    """
+
+    noise: float
+    until: int
+
+
 @dataclass(frozen=True)
 class LearnerInputs:
     """`demos` is by section (`bc`, `gail`, `data`, `held_out`) and group, and `signals` and
     `losses` have each class with its arguments. `stored` is how the stored settings name all of it.
-    In a run with `groups`, each group has inputs of its own.
+    In a run with `groups`, each group has inputs of its own. A new run has `spent` some of its
+    steps on finding its `action_range`, and on recording the script that it starts from.
     """
 
     demos: dict[str, dict[str, Demos]] = field(default_factory=dict)
@@ -41,6 +51,8 @@ class LearnerInputs:
     stored: dict[str, Any] = field(default_factory=dict)
     policy: dict[str, np.ndarray] = field(default_factory=dict)
     groups: dict[str, "LearnerInputs"] = field(default_factory=dict)
+    spent: int = 0
+    script: ScriptStart | None = None
 
 
 def gather(settings: Settings, env_spec: EnvSpec) -> LearnerInputs:

@@ -32,10 +32,10 @@ from rollick.loading.stored_run import open_run
 from rollick.loading.vector_envs import find_vector_env, is_quick_vector
 from rollick.store import checkpoints, places
 from rollick.store.checkpoints import Checkpoint
-from rollick.training import learner_inputs, tasks, trackers
+from rollick.training import action_range, learner_inputs, tasks, trackers
 from rollick.training.builder import Builder
 from rollick.training.environments import Environments
-from rollick.training.players import Players, find_players
+from rollick.training.players import Players, find_players, find_script
 from rollout.envs.pool import Slot
 
 log = logging.getLogger("rollick")
@@ -108,7 +108,8 @@ class Plan:
         if self.env is NO_ENV:
             return Builder(*described, None, None)
         vector = find_vector_env(self.settings, self.source, self.env_spec, steered)
-        return Builder(*described, self.source, vector, self.players)
+        start = self.learner_inputs.spent, bool(self.learner_inputs.script)
+        return Builder(*described, self.source, vector, self.players, *start)
 
     def announce(self, given: Mapping[str, Any], checkpoint: Checkpoint | None) -> None:
         """Logs what the run is about to do, and what the user may not expect of it."""
@@ -213,7 +214,7 @@ def make_plan(
         chosen = dataclasses.replace(whole, stages=[chosen.stages[0], *whole.stages[1:]])
         if _sides(opened) != _sides(checked):
             env_spec = None
-    if checked.start_from:
+    if checked.start_from and not find_script(checked.start_from):
         return _plan_from_policy(checked, chosen, checked.start_from, trust)
     if source is NO_ENV.source:
         logged = fitting.spaces_of(checked.data or checked.bc.demos or "")
@@ -323,8 +324,9 @@ def _world_of(trained: Checkpoint, checked: Settings, source: EnvSource) -> EnvS
             "This policy learned in an imported table's spaces, and cannot go on in an "
             "environment's. Train with ENV from the start, and `data` set to the same file."
         )
+    action_range.refuse_change(trained, checked)
     values = _known(checked)
-    was, now = trained.settings["model"], checked.model.to_dict()
+    was = (now := checked.model.to_dict()) | trained.settings["model"]
     if changed := [key for key in pairings.ROLE_SETTINGS if was[key] != now[key]]:
         slot = Slot(values["envs_per_worker"], batched=bool(trained.env_spec.batched))
         team = trained.env_spec.kind != "single"

@@ -17,7 +17,7 @@ from policies.spec import MASK_KEY, Batching, EnvSpec, Spec, Stack, flatten_mask
 from rollout.envs.base import FAILURES, MakeEnv, blame, crashed
 from rollout.envs.batched import joint_action
 from rollout.envs.by_copy import take
-from rollout.envs.copies import is_pettingzoo
+from rollout.envs.copies import is_pettingzoo, unwrapped
 from rollout.envs.entries import state_method
 from rollout.envs.masks import find_mask, mask_source, read_mask, split_team_mask
 from rollout.envs.pool import ALONE, Pool, Slot
@@ -176,6 +176,8 @@ def _gymnasium(name: str, env: Any, roles: Roles, share: bool, team: bool) -> En
             return EnvSpec("tuple", groups, _state_parts(state_method(env), declared, roles, team))
         obs, info = reset_values(env.reset(seed=0))
     info, roles = read_info(info), roles.with_examples(obs)
+    if any(isinstance(one, gymnasium.wrappers.FrameStackObservation) for one in unwrapped(env)):
+        roles = dataclasses.replace(roles, score_rows=False)  # its rows are times
     spec = read_spec((None,), observations, actions, mask_source(env, obs, info), roles)
     _check(name, spec, None, obs, find_mask(spec, env, obs, info))
     return EnvSpec("single", {"group_0": spec}, stack=_stack(env, spec))

@@ -11,7 +11,7 @@ import numpy as np
 from policies.action_selection import Choice, Noise
 from policies.spec import EnvSpec, Spec
 from rollick.demos.file import Track
-from rollick.tools.recording import Recorder
+from rollick.demos.recorder import Recorder
 from rollout.batch import leaves, map_arrays
 from rollout.envs.base import GroupStep, TimeStep
 from rollout.episodes import Episode

@@ -60,7 +60,9 @@ def test_a_reward_that_is_never_found_asks_for_exploration(examine):
 def test_an_action_is_stuck_if_moving_it_inwards_earns_more(examine, monkeypatch):
     """It learns that the less the better, and then the right dose is a little above the bound."""
     monkeypatch.setattr(faults.Dose, "need", -1000)
-    data = examine("Dose", before=lambda: setattr(faults.Dose, "need", 10))
+    data = examine(
+        "Dose", steps=4000, action_range="bounds", before=lambda: setattr(faults.Dose, "need", 10)
+    )
     assert list(data["found"]) == ["bound"]
     assert "lower bound, 0, in 100%" in data["found"]["bound"]["evidence"]
     assert "instead of 0." in data["found"]["bound"]["evidence"]

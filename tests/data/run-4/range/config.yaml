@@ -1,0 +1,115 @@
+# Rollick run folder, format 3
+algo: sac
+env: tests.data.samples:Sample
+env_args:
+  action: amount
+env_files: []
+wrappers: []
+curriculum: []
+workers: 0
+envs_per_worker: 3
+vectorize: auto
+step_timeout_s: 300.0
+model:
+  hidden:
+  - 16
+  critic_hidden: null
+  layer_norm: false
+  activation: relu
+  memory: none
+  memory_args: {}
+  memory_size: 8
+  image_layout: auto
+  board: null
+  sets: {}
+  pick: null
+  score_rows: true
+  max_items: 64
+  critic_only: null
+  clock: false
+  share: true
+  encoder: null
+  encoder_args: {}
+  network: null
+  network_args: {}
+eval:
+  every_steps: null
+  episodes: 20
+  longest: null
+  env: null
+  env_args: {}
+  wrappers: null
+  envs: null
+  opponents: []
+  parallel: false
+tracker: null
+callback: null
+steps: 100
+stop_return: null
+seed: 0
+max_workers: null
+worker_resources: {}
+learners: 1
+wait_timeout_s: 900.0
+address: null
+unroll: 8
+device: auto
+worker_device: auto
+precision: auto
+backend: auto
+graphs: true
+threads: 1
+lr: 0.001
+lr_final: 0.1
+lr_schedule: linear
+losses: []
+minibatch: 24
+max_grad_norm: 100.0
+normalize_observations: true
+observation_statistics: update
+start_from: null
+data: null
+held_out: 0.1
+bc:
+  demos: null
+  sequence: 32
+  weight: 1.0
+  steps: null
+  minibatch: 128
+groups: {}
+checkpoint_every_s: 60.0
+checkpoint_every_steps: null
+gamma: 0.99
+reward_clip: null
+normalize_rewards: true
+action_range:
+- 3.0
+- 5.0
+self_play: false
+opponents: []
+teams: null
+self_play_pool: 12
+self_play_every_steps: null
+self_play_latest: null
+self_play_swap_steps: null
+self_play_side_steps: null
+info: []
+rewards:
+  env:
+    weight: 1.0
+    gamma: null
+updates_per_step: 0.125
+n_step: 1
+burn_in: 0
+warmup: 20
+replay_size: 200
+save_replay: false
+replay_on_device: false
+her: false
+her_share: 0.8
+prioritized: false
+priority_exponent: 0.6
+priority_correction: 0.4
+tau: 0.01
+entropy_weight: 0.2
+entropy_share: 0.3
