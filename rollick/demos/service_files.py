@@ -64,7 +64,8 @@ def listed(folder: Path) -> list[Path]:
 
 
 def begin(path: Path, env_spec: EnvSpec) -> None:
-    msgpack_files.save(path, KIND, VERSION, {"world": env_spec.to_data()})
+    """The range to which a policy was narrowed is its own, and no part of the spaces."""
+    msgpack_files.save(path, KIND, VERSION, {"world": env_spec.with_range(None).to_data()})
 
 
 def read_spaces(path: Path) -> EnvSpec:

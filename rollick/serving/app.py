@@ -20,7 +20,7 @@ from policies.spec import EnvSpec
 from rollick.serving import openapi
 from rollick.serving.access import Access, require_json
 from rollick.serving.deciding import MOST_ROWS
-from rollick.serving.messages import Act, Refusal, Reward, parse
+from rollick.serving.messages import Act, Refusal, Reward, parse, refuse_long_texts
 from rollick.serving.service import MOST_AGENTS, Service
 
 SPARE_BYTES, BYTES_PER_NUMBER, MOST_BYTES = 2**16, 32, 2**26
@@ -33,10 +33,14 @@ log = logging.getLogger("rollick")
 
 
 def make_app(service: Service, token: str | None) -> Starlette:
-    access, limit = Access(token), body_limit(service.source.player.env_spec)
+    env_spec = service.source.player.env_spec
+    access, limit = Access(token), body_limit(env_spec)
 
     async def act(request: Request) -> Response:
-        return _json(service.act(parse(Act, await _body(request, limit))))
+        asked = parse(Act, body := await _body(request, limit))
+        if not env_spec.table:
+            refuse_long_texts(body, asked.observation)
+        return _json(service.act(asked))
 
     async def reward(request: Request) -> Response:
         return _json(service.reward(parse(Reward, await _body(request, SPARE_BYTES))))
@@ -45,8 +49,8 @@ def make_app(service: Service, token: str | None) -> Starlette:
         return Response(service.metrics.as_text(), media_type=CONTENT_TYPE_LATEST)
 
     async def schema(request: Request) -> Response:
-        env_spec, prefix = service.source.player.env_spec, request.scope.get("root_path", "")
-        return _json(openapi.document(env_spec, service.options, bool(token), prefix))
+        newest, prefix = service.source.player.env_spec, request.scope.get("root_path", "")
+        return _json(openapi.document(newest, service.options, bool(token), prefix))
 
     async def health(request: Request) -> Response:
         """A probe without the token gets only the status."""

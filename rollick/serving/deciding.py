@@ -76,7 +76,8 @@ class Player:
 
     def __post_init__(self) -> None:
         self.env_spec, policies = self.agent._env_spec, self.agent._model.policies
-        self._acting = Acting(acting_threads(policies.values()))
+        self.threads = acting_threads(policies.values())
+        self._acting = Acting(self.threads)
         far = math.inf if self.far is None else self.far
         self._ranges = {group: Ranges(policy, far) for group, policy in policies.items()}
         self._is_class = bool(self.script and isinstance(self.script.policy, type))

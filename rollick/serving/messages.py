@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from policies.parts import LARGEST_FLOAT32
 
-LONGEST_NAME, LONGEST_ERROR = 200, 600
+LONGEST_NAME, LONGEST_NUMBER, LONGEST_ERROR = 200, 64, 600
 
 Name = Annotated[str, Field(min_length=1, max_length=LONGEST_NAME)]
 Whole = Annotated[int, Field(ge=-(2**63), lt=2**63)]
@@ -66,3 +66,18 @@ def parse(kind: type[Body], body: bytes) -> Body:
         takes = ", ".join(kind.model_fields)
         message = f"`{field}`: {first['msg']}. The body is a JSON object of: {takes}."
         raise Refusal(field, message, 400 if first["type"] == "json_invalid" else 422) from None
+
+
+def refuse_long_texts(body: bytes, observation: Any) -> None:
+    """numpy would make each entry of an array as wide as its longest text, and use gigabytes."""
+    texts = body.split(b'"')[1::2]
+    if b"\\" not in body and max(map(len, texts)) <= LONGEST_NUMBER:
+        return
+    unseen = [observation]
+    while unseen:
+        if isinstance(value := unseen.pop(), dict):
+            unseen += value.values()
+        elif isinstance(value, list):
+            if any(isinstance(entry, str) and len(entry) > LONGEST_NUMBER for entry in value):
+                raise Refusal("observation", "`observation` has a long text in a list of numbers.")
+            unseen += value

@@ -21,10 +21,13 @@ def serve(options: Options, host: str, port: int) -> None:
     """Until a signal comes. The requests that have begun by then are answered."""
     token = read_token(None if is_loopback(host) else f"Serving on {host or 'every address'}")
     with _bound(host, port) as listener:
-        from rollick.serving.app import make_app  # imports torch
+        import torch
+
+        from rollick.serving.app import make_app
         from rollick.serving.service import Service
 
         service = Service(options)
+        torch.set_num_threads(service.source.player.threads)  # or each decision would, twice
         config = uvicorn.Config(
             make_app(service, token),
             log_level="warning",

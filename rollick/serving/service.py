@@ -1,7 +1,7 @@
 """What the service does with a request, apart from HTTP.
 
 Its methods are called from one thread, and never wait. So the requests of an episode cannot
-overtake each other, and one that is refused has changed nothing.
+overtake each other, and one that is refused has changed no policy's memory.
 """
 
 import logging

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import psutil
 import pytest
+from gymnasium import spaces
 
 import rollick
 from rollick.demos import fitting, service_files, service_log
@@ -22,7 +23,7 @@ from rollick.store import checkpoints, msgpack_files
 from rollout.scripts import Script
 from tests import envs, rules
 from tests.helpers import ENVS, ROOT, train, wait_for
-from tests.services import RULES, Client, logged, post, serving
+from tests.services import RULES, Client, logged, post, run_of, serving
 
 
 def rule(folder, **options):
@@ -254,6 +255,19 @@ def test_nested_observations_and_continuous_actions_are_read_back(tmp_path):
     ):
         assert choice == answer["action"][0]
         np.testing.assert_allclose(amounts, answer["action"][1][0], rtol=1e-6)
+
+
+def test_a_narrowed_range_is_explored_and_read_back_on_either_scale(tmp_path):
+    run = run_of(tmp_path / "run", spaces.Box(0, 100, (1,)), steps=1, action_range=[10, 20])
+    client = Client(run, explore=1, log=tmp_path / "log")
+    answers = [client.act([0, 0, 0]) for _ in range(5)]
+    for answer in answers:
+        client.pay(answer, 1)
+    amounts = np.array([answer["action"] for answer in answers])
+    assert amounts.min() >= 10 and amounts.max() <= 20
+    for env_spec, centre, half in (None, 50, 50), (checkpoints.latest(run).env_spec, 15, 5):
+        demos = demos_of(tmp_path / "log", env_spec)
+        np.testing.assert_allclose(centre + half * demos.continuous[demos.live], amounts, rtol=1e-5)
 
 
 def test_sets_of_other_sizes_are_padded(tmp_path):

@@ -98,6 +98,11 @@ def test_an_absent_row_is_never_explored(tmp_path):
     assert not client.act(rows)["fallback"] and client.act([[1, 1], [1, 8]])["fallback"]
 
 
+def test_without_a_set_a_row_of_zeros_is_a_choice_like_any_other():
+    client = Client("random", env=f"{RULES}:Items", explore=0.5)
+    assert_answers(client, {(action,): 0.25 for action in range(4)}, [[1, 1], [0, 0], [2, 1]])
+
+
 def test_what_has_no_known_probability_gets_none(tmp_path, recurrent):
     assert Client(recurrent, explore=0.5).act(SEEN)["propensity"] is None
     run = run_of(tmp_path, spaces.Discrete(3), algo="rainbow", steps=1)

@@ -136,6 +136,13 @@ def test_a_body_that_is_no_object_or_too_large_is_refused(three):
         assert (response.status_code, response.json()["field"]) == (status, "body")
 
 
+def test_a_long_text_among_numbers_is_refused_before_it_becomes_an_array(three):
+    client = Client(three)
+    for text in "1" * 65, '1"' * 33:
+        assert "long text" in client.refusal(observation=[[text], [1], [1]])[2]
+    assert client.act(SEEN, episode='"' * 200)["action"] in range(3)
+
+
 def test_a_bad_reward_is_refused_by_name(three, tmp_path):
     client = Client(three, log=tmp_path)
     good = {"id": client.act(SEEN)["id"], "reward": 1}
