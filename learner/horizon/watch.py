@@ -12,7 +12,8 @@ from learner.horizon.clock import on_host
 from rollout.batch import Batch, Demos, leaves
 
 # A pile lies in this last share of the steps up to its horizon. It has at least `ENDINGS`, and
-# `PILE_UP` times as many as the steps on both sides of it.
+# `PILE_UP` times as many as the steps on both sides of it. The first episodes to end are the short
+# ones, so those that have passed it and are still under way count as ending just after it.
 WIDTH, ENDINGS, PILE_UP = 0.2, 16, 3
 # Where nothing shows the time, about half of the endings look most like an earlier step.
 MISTAKABLE = 0.25
@@ -24,6 +25,7 @@ class HorizonWatch:
     def __init__(self, horizon: int = 0) -> None:
         self.horizon = horizon
         self._lengths = np.zeros(0, np.int64)  # how many episodes terminated at each
+        self._passed = np.zeros(0, np.int64)  # and how many went on from each
         self._ended, self._look_at = 0, ENDINGS
         self._suspect = 0
         self._cleared: dict[int, int] = {}  # by suspect, how many episodes had ended then
@@ -34,15 +36,16 @@ class HorizonWatch:
     def add(self, rows: Batch | Demos, clock: np.ndarray) -> None:
         """`clock` has the shape of `rows.live`."""
         ends = on_host(rows.terminated) & (live := on_host(rows.live))
+        passes = live & ~ends
+        passes[:-1] &= live[1:]
+        self._passed = _counted(self._passed, clock[passes] + 1)
         if len(lengths := clock[ends] + 1):
             self._count(lengths)
         if self._suspect:
             self._compare(rows, clock + 1, ends, live & ~ends)
 
     def _count(self, lengths: np.ndarray) -> None:
-        counts = np.bincount(lengths, minlength=len(self._lengths))
-        counts[: len(self._lengths)] += self._lengths
-        self._lengths, self._ended = counts, self._ended + len(lengths)
+        self._lengths, self._ended = _counted(self._lengths, lengths), self._ended + len(lengths)
         if self._ended >= self._look_at:
             self._look_at = self._ended + max(ENDINGS, self._ended // 16)
             if (suspect := self._longest_pile()) != self._suspect:
@@ -55,6 +58,8 @@ class HorizonWatch:
         edges = np.floor(shares * lengths).astype(int)
         edges[-1] += 2  # the first way out of a maze is a pile too, with the next two steps later
         before, pile, after = np.diff(up_to.take(edges, mode="clip"), axis=0)
+        passed = np.append(self._passed, 0).take(edges[2:], mode="clip")
+        after = np.maximum(after, passed[0] - passed[1])
         is_pile = (pile >= ENDINGS) & (pile >= PILE_UP * (before + after))
         for length in lengths[is_pile & (lengths > max(self.horizon, 1))][::-1].tolist():
             if self._ended >= 2 * self._cleared.get(length, 0):
@@ -86,6 +91,13 @@ class HorizonWatch:
         parts = [on_host(part[index]) for part in leaves(rows.obs | {"#mask": rows.mask})]
         parts = [part.reshape(len(part), -1).astype(np.float64) for part in parts]
         return list(np.hstack([*parts, *(part.sum(1, keepdims=True) for part in parts)]))
+
+
+def _counted(counts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """`counts` by length, with these added."""
+    added = np.bincount(lengths, minlength=len(counts))
+    added[: len(counts)] += counts
+    return added
 
 
 def _mistakable(last: np.ndarray, earlier: np.ndarray) -> bool:

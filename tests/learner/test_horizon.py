@@ -75,3 +75,24 @@ def test_wide_and_narrow_batches_are_counted_alike():
     narrow = count_steps(start[:20], first[:, :20], live[:, :20])
     np.testing.assert_array_equal(count_steps(start, first, live)[:, :20], narrow)
     assert not narrow[first[:, :20]].any() and narrow.max() > 8
+
+
+class Battle(gymnasium.Env):
+    """It ends after 13 to 28 steps."""
+
+    observation_space = action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.left = self.np_random.integers(13, 29)
+        return 0, {}
+
+    def step(self, action):
+        self.left -= 1
+        return 0, 0.0, not self.left, False, {}
+
+
+def test_the_first_episodes_to_end_are_no_pile_while_the_others_go_on():
+    worker, learner = parts("ppo", Battle, envs_per_worker=128, unroll=16, minibatch=2048, epochs=1)
+    rounds(worker, learner, 4)
+    assert not learner.model.horizons
