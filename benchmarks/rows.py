@@ -85,11 +85,10 @@ BITS, SUCCESS = "examples/bits.py:Bits", "info_is_success"
 MAZE = "gymnasium_robotics:PointMaze_UMaze-v3"
 MINATAR = "minatar.gym:BaseEnv"
 SPEED_LIMIT, STRAIN = "benchmarks/tasks.py:SpeedLimit", "examples/strain.py:Strain"
-CHEETAH = yaml.safe_load(Path("examples/published/halfcheetah-ppo.yaml").read_text())
-AT_MOST_25 = ALONE | {"constraints": {"cost": 25}}
 REAL = "benchmarks/simulators.py:{}".format
 INVENTORY = "gym_invmgmt:GymInvMgmt/Serial-v0"
 CELLS = "mobile_env:mobile-small-central-v0"
+STOCK_OUTS = "benchmarks/tasks.py:StockOuts"
 NO_REWARD = {"rewards.env.weight": 0}
 
 
@@ -119,6 +118,10 @@ def real(env, rule, steps, needs, target=-math.inf, **more):
     return Row("ppo", env, target, steps, rival=REAL(rule), needs=needs, **more)
 
 
+def limited(algo, env, target, steps, limits, **more):
+    return Row(algo, env, target, steps, ALONE | {"constraints": limits}, **more)
+
+
 def minatar(game):
     return {"env_args": {"game": game, "use_minimal_action_set": True}}
 
@@ -143,10 +146,6 @@ ROWS = {
     "a3c-cartpole": Row("a3c", CARTPOLE, 475, 1_000_000, TWO, quick=True),
     "ppo-acrobot": Row("ppo", "Acrobot-v1", -100, 500_000),
     "ppo-pendulum": Row("ppo", "Pendulum-v1", -250, 1_000_000),
-    "ppo-speed-limit": Row("ppo", SPEED_LIMIT, 2500, 2_000_000, CHEETAH | AT_MOST_25, episodes=20),
-    "sac-strain": Row(
-        "sac", STRAIN, -250, 20_000, ALONE | {"constraints": {"strain": 10}}, episodes=40
-    ),
     "ppo-lunarlander": Row("ppo", "LunarLander-v3", 200, 3_000_000),
     "ppo-taxi": Row("ppo", TAXI, 7, 500_000),
     "ppo-repeat": Row("ppo", REPEAT, 0.9, 1_000_000, GRU),
@@ -259,6 +258,11 @@ ROWS = {
     "ppo-cells": real(CELLS, "strongest_cell", 30_000, "mobile_env", episodes=10),
     "ppo-wide-bounds": Row("ppo", WIDE, -250, 1_000_000),
     "sac-wide-bounds": Row("sac", WIDE, -200, 30_000),
+    "ppo-speed-limit": limited("ppo", SPEED_LIMIT, 2500, 2_000_000, {"cost": 25}, episodes=20),
+    "sac-strain": limited("sac", STRAIN, -250, 20_000, {"strain": 10}, episodes=40),
+    "ppo-stock-outs": limited(  # 1% of 30 periods
+        "ppo", STOCK_OUTS, 850, 300_000, {"stockout": 0.3}, episodes=500, needs="gym_invmgmt"
+    ),
     "ppo-lock-curriculum": Row("ppo", LOCK["env"], 1, 200_000, {"curriculum": LOCK["curriculum"]}),
     "ppo-lock-control": Row("ppo", LOCK["env"], 1, 200_000, control=True),
 }

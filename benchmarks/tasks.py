@@ -72,7 +72,10 @@ class SpeedLimit(gymnasium.Wrapper):
 
 
 class StockOuts(gymnasium.Wrapper):
-    """For gym_invmgmt: whether a period ended with demand that was not met."""
+    """An inventory that says whether a period ended with demand that was not met."""
+
+    def __init__(self):
+        super().__init__(gymnasium.make("gym_invmgmt:GymInvMgmt/Serial-v0"))
 
     def step(self, action):
         *outcome, info = self.env.step(action)

@@ -320,7 +320,9 @@ class Learner:
                 means.add(name, mean, count)
                 if len(self.model.policies) > 1 and group not in (NO_GROUP, TEAM):
                     means.add(f"{group}/{name}", mean, count)
-        means.update(lr=self.lr, device_cuda=int(self.device.type == "cuda"))
+        means.update(
+            self.streams.multipliers(), lr=self.lr, device_cuda=int(self.device.type == "cuda")
+        )
         means["skipped_updates"] = self._skipped_updates()
         if self.cloning:
             means["bc_weight"] = self._cloning_weight

@@ -1,4 +1,7 @@
-"""Environments with costs in `info`, whose best policies under a limit are known."""
+"""Environments with costs in `info`, whose best policies under a limit are known.
+
+A stored run has learned on Throttle, so leave that as it is.
+"""
 
 import gymnasium
 import numpy as np

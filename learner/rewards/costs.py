@@ -17,9 +17,9 @@ from rollout.batch import Batch, MultiAgentBatch, Rollout
 class Costs(nn.Module):
     """`scale` has the unit of the environment's reward, and then that of each cost."""
 
-    def __init__(self, limits: Mapping[str, float], run_steps: int) -> None:
+    def __init__(self, limits: Mapping[str, float], period: float) -> None:
         super().__init__()
-        self.names, self.multipliers = list(limits), Multipliers(limits, run_steps)
+        self.names, self.multipliers = list(limits), Multipliers(limits, period)
         self.scale = RewardScale(1 + len(limits))
 
     def of(self, batch: Batch) -> list[Tensor]:

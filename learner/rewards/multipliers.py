@@ -21,8 +21,8 @@ FORGETTING = 0.07
 MANY_TURNS = 4
 # A multiplier grows linearly up to about the first, and exponentially from there to the last.
 SMALL, START, LARGEST = 0.02, 1.0, 200.0
-# A step of the controller waits for this many episodes, and this share of the run's steps.
-FEWEST_EPISODES, SHORTEST_SHARE = 4, 1 / 100
+# A step of the controller waits for this many episodes.
+FEWEST_EPISODES = 4
 # The share of the running variance and trend that each step replaces.
 RATE = 0.7
 # Costs that hardly vary count as if their deviation were this share of the limit.
@@ -37,11 +37,12 @@ class Multipliers:
     """`values [K]` say how many typical rewards one typical cost of each constraint is worth.
 
     It works on the host, and only from what every learner is sent, so several learners agree.
+    The controller takes a step at most once in each `period` of environment steps.
     """
 
-    def __init__(self, limits: Mapping[str, float], run_steps: int) -> None:
+    def __init__(self, limits: Mapping[str, float], period: float) -> None:
         self.limits = np.array(list(limits.values()), float)
-        self._period = SHORTEST_SHARE * run_steps
+        self._period = period
         self.values = np.full(len(limits), START)
         self.integral = self.at_turn = np.log1p(self.values / SMALL)
         self.turns = self.error = self.variance = self.trend = np.zeros(len(limits))

@@ -12,7 +12,7 @@ from learner.inputs import mean_where, policy_inputs, sum_of_means
 from learner.optimizer import Adam, gradients_of
 from learner.rewards.costs import Costs
 from learner.rewards.signal import RewardSignal, Transitions
-from learner.statistics import NO_GROUP, Statistics
+from learner.statistics import Statistics
 from policies.errors import RunError, UsageError
 from policies.model import Model, load_arrays, to_arrays, use_kernels
 from policies.networks.encoders import Encoder
@@ -138,10 +138,14 @@ class Streams:
             self.costs.add_episodes(rollouts)
 
     def _weigh_costs(self, costs: Costs) -> None:
-        prices = costs.prices()
-        self.weights[self.first_cost :] = -self._env_weight * prices
-        names = (f"{name}_multiplier" for name in costs.names)
-        self.statistics.add(NO_GROUP, dict(zip(names, prices.unbind(), strict=True)))
+        self.weights[self.first_cost :] = -self._env_weight * costs.prices()
+
+    def multipliers(self) -> dict[str, float]:
+        """By the name of their metric. It reads the device."""
+        if not self.costs:
+            return {}
+        names = (f"{name}_multiplier" for name in self.costs.names)
+        return dict(zip(names, self.costs.prices().tolist(), strict=True))
 
     def net_of_costs(self, by_stream: Tensor) -> Tensor:
         """Of `[..., S]` in the rewards' own units, the environment's, less the costs' price."""

@@ -57,6 +57,8 @@ from rollout.batch import Demos
 
 NEVER = 10**15
 LARGE_MINIBATCH = 512
+# How often in a run the multipliers of constraints may change.
+MOST_MULTIPLIER_STEPS = 100
 # With this many uses of a weight for each step, even a small network keeps the workers waiting.
 WORTH_THREADS_BY_STEP = 10**6
 
@@ -129,8 +131,7 @@ def learner_on(device: str, builder: Builder, inputs: LearnerInputs, rank: int =
         cloning.learn_alone()
         model.set_deviation(inputs.script.noise)
         cloning = cloning if inputs.script.until else None
-    costs = Costs(settings.limits(), settings.steps) if settings.constraints else None
-    streams = Streams(model, _streams(builder, inputs, model), statistics, costs)
+    streams = Streams(model, _streams(builder, inputs, model), statistics, _costs(settings))
     data, held_out = (_dataset(builder, inputs, model, name, rank) for name in ("data", "held_out"))
     context = Context(model, streams, statistics, replay, cloning, data, held_out)
     if isinstance(settings, ReplaySettings) and settings.her:
@@ -347,6 +348,16 @@ def _streams(builder: Builder, inputs: LearnerInputs, model: Model) -> list[Stre
         else:
             streams.append(Stream(name, own.weight, gamma))
     return streams
+
+
+def _costs(settings: Settings) -> Costs | None:
+    """Multipliers that change faster than the target critics follow would only swing."""
+    if not settings.constraints:
+        return None
+    period = settings.steps / MOST_MULTIPLIER_STEPS
+    if isinstance(settings, OffPolicySettings):
+        period = max(period, 1 / (getattr(settings, "tau", 1) * settings.updates_per_step))
+    return Costs(settings.limits(), period)
 
 
 def _added_losses(inputs: LearnerInputs, model: Model, device: str) -> dict[str, dict[str, Loss]]:

@@ -133,7 +133,7 @@ def test_so_they_do_on_each_back_end(actors, algo, env, backend):
         ("ppo", CROWD, {"model__share": False, "losses": [HABIT]}),
         ("ppo", "CartPole-v1", {"rewards__rnd__weight": 1, "rewards__curiosity__weight": 1}),
         ("ppo", Throttle, {"constraints__cost": 0.1, "steps": 100}),
-        ("sac", Throttle, {"constraints__cost": 0.1, "steps": 100}),
+        ("sac", Throttle, {"constraints__cost": 0.1, "steps": 100, "tau": 1}),
         ("ppo", Turns, {"self_play": True}),
         (DDPG, "Pendulum-v1", {}),
     ],

@@ -109,9 +109,9 @@ def test_so_do_constraints(algo, monkeypatch):
 
 
 def test_a_replayed_step_follows_the_multipliers():
-    states = []
+    settings, states = {"constraints.cost": 0.1, "steps": 200, "tau": 0.5}, []
     for tracer in (None, Tracer()):
-        worker, learner = parts("sac", Throttle, backend="torch", steps=200, constraints__cost=0.1)
+        worker, learner = parts("sac", Throttle, backend="torch", **settings)
         if tracer:
             learner.step.record_with(tracer)
         rounds(worker, learner, 7)

@@ -8,7 +8,7 @@ from learner.rewards.multipliers import LARGEST, Multipliers
 
 def controlled(limit, cost_at, ticks=100, lag=0.5):
     """The multipliers and the costs. The policy follows the multiplier with a `lag`."""
-    multipliers, felt, found = Multipliers({"cost": limit}, ticks), 1.0, []
+    multipliers, felt, found = Multipliers({"cost": limit}, period=1), 1.0, []
     spread = np.array([[0.9], [1.1]] * 2)
     for _ in range(ticks):
         felt += (1 - lag) * (multipliers.values[0] - felt)

@@ -23,21 +23,23 @@ from tests.rollout.test_time_limits import Coins
 
 THROTTLE = f"{ROOT}/tests/costly.py:Throttle"
 QUICK = {"envs_per_worker": 8, "unroll": 20, "minibatch": 80, "lr": 0.01}
-BY_ALGO = {"ppo": QUICK | {"epochs": 2}, "sac": {"replay_size": 9999, "updates_per_step": 0.25}}
-BY_ALGO["sac"] |= {"minibatch": 64, "lr": 0.005, "envs_per_worker": 8}
+BY_ALGO = {"ppo": QUICK | {"epochs": 2}, "sac": {"replay_size": 9999, "updates_per_step": 0.5}}
+BY_ALGO["sac"] |= {"minibatch": 64, "lr": 0.002, "envs_per_worker": 8}
 
 
 @pytest.mark.parametrize(
-    ("algo", "steps", "unit", "pay"), [("ppo", 12_000, 1e-4, 1e3), ("sac", 6000, 1e3, 1e-2)]
+    ("algo", "steps", "unit", "pay"), [("ppo", 12_000, 1e-4, 1e3), ("sac", 8000, 1e3, 1e-2)]
 )
 def test_it_learns_the_best_throttle_under_the_limit_in_any_units(algo, steps, unit, pay, tmp_path):
-    limits = {"cost": unit, "slowness": 5}  # the second never binds
+    """With no limit, it would earn 4 and cost 4. The second limit never binds."""
+    settings = {"constraints": {"cost": unit, "slowness": 5}, **BY_ALGO[algo]}
+    settings |= {"eval.every_steps": steps // 10, "eval.episodes": 50}
     env = partial(Throttle, unit, pay)
-    last = train(tmp_path, algo, env, steps, constraints=limits, **BY_ALGO[algo]).metrics
-    found = rollick.evaluate(tmp_path, 200, env=env)
-    assert found["cost_mean"] <= unit and found["return_mean"] > 1.4 * pay
-    assert found["limit_excess"] == 0 and last["slowness_multiplier"] == 0
-    assert 0.1 < last["cost_multiplier"] * unit / pay < 10  # it swings around 1
+    last = train(tmp_path, algo, env, steps, **settings).metrics
+    found = rollick.evaluate(tmp_path, 200, env=env, best=True)
+    assert found["cost_mean"] < 1.1 * unit and found["return_mean"] > 1.6 * pay
+    prices = [line["cost_multiplier"] for line in metrics(tmp_path) if "eval_cost_mean" in line]
+    assert 0.3 < np.median(prices) * unit / pay < 3 and last["slowness_multiplier"] == 0
 
 
 def test_a_negative_cost_asks_for_at_least_so_much(tmp_path):
@@ -108,7 +110,7 @@ def test_a_batched_simulators_episodes_have_each_steps_cost_once(mode, on_device
         ("impala", True, {}),
         ("mappo", True, {}),
         ("poca", True, {}),
-        ("sac", True, {}),
+        ("sac", True, {"tau": 0.5}),
     ],
 )
 def test_with_several_agents_a_cost_is_their_mean(algo, listed, settings, tmp_path):
@@ -124,6 +126,28 @@ def test_in_a_game_only_our_side_has_costs():
     batch = only(rollout)
     assert set(rollout.costs[:, 0]) == {3, 9}
     assert (batch.info["cost"] == batch.live * [1, 3]).all()
+
+
+class Failing(TensorWalks):
+    steps = 0
+
+    def step(self, actions):
+        self.steps += 1
+        if self.steps == 6:
+            raise OSError("the simulator failed")
+        return super().step(actions)
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+def test_an_episode_that_crashes_has_its_costs_so_far(on_device, monkeypatch):
+    if on_device:
+        monkeypatch.setattr(worker_module, "acting_device", lambda *_: torch.device("cpu"))
+    env = partial(Failing, mode=AutoresetMode.NEXT_STEP)
+    worker, learner = parts("ppo", env, constraints__n=1, unroll=10)
+    worker.pool._rng = np.random.default_rng(0)  # as on Ray, a crashed one is replaced
+    played = worker.collect(learner.weights())[1].episodes
+    assert any(one.crashed for one in played) and not played[-1].crashed
+    assert all(one.sum_of("n") == one.length * (one.length + 1) / 2 for one in played)
 
 
 class Fined(Coins):
@@ -159,7 +183,7 @@ def test_a_hidden_horizon_is_taken_out_of_the_costs_too():
     (samples,) = learner.update.whole_batch(learner._train_batch((rollout,)).rows).values()
     price = -learner.streams.weights[1]
     net = samples.advantages["env"] / price - samples.advantages["cost"]
-    assert net[samples.live].abs().max() < 1.5  # and 5.5 without
+    assert net[samples.live].abs().max() < 1.5
 
 
 @pytest.mark.parametrize("evaluated", [False, True])

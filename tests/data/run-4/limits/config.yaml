@@ -1,0 +1,119 @@
+# Rollick run folder, format 3
+algo: ppo
+env: tests.costly:Throttle
+env_args: {}
+env_files: []
+wrappers: []
+curriculum: []
+constraints:
+  cost: 0.5
+workers: 0
+envs_per_worker: 3
+vectorize: auto
+step_timeout_s: 300.0
+model:
+  hidden:
+  - 4
+  critic_hidden: null
+  layer_norm: false
+  activation: tanh
+  memory: none
+  memory_args: {}
+  memory_size: 8
+  memory_window: 64
+  image_layout: auto
+  board: null
+  sets: {}
+  pick: null
+  score_rows: true
+  max_items: 64
+  critic_only: null
+  clock: false
+  share: true
+  encoder: null
+  encoder_args: {}
+  network: null
+  network_args: {}
+eval:
+  every_steps: null
+  episodes: 100
+  longest: null
+  env: null
+  env_args: {}
+  wrappers: null
+  envs: null
+  opponents: []
+  parallel: false
+tracker: null
+callback: null
+steps: 100
+stop_return: null
+seed: 0
+max_workers: null
+worker_resources: {}
+learners: 1
+wait_timeout_s: 900.0
+address: null
+unroll: 8
+device: auto
+worker_device: auto
+precision: auto
+backend: auto
+graphs: true
+threads: 1
+lr: 0.001
+lr_final: 0.0
+lr_schedule: linear
+losses: []
+minibatch: 24
+max_grad_norm: 0.5
+normalize_observations: true
+observation_statistics: update
+start_from: null
+data: null
+held_out: 0.1
+bc:
+  demos: null
+  sequence: 32
+  weight: 1.0
+  steps: null
+  minibatch: 128
+groups: {}
+checkpoint_every_s: 60.0
+checkpoint_every_steps: null
+gamma: 0.99
+reward_clip: null
+normalize_rewards: true
+action_range: auto
+self_play: false
+opponents: []
+teams: null
+self_play_pool: 12
+self_play_every_steps: null
+self_play_latest: null
+self_play_swap_steps: null
+self_play_side_steps: null
+info: []
+rewards:
+  env:
+    weight: 1.0
+    gamma: null
+batch: 24
+batch_decisions: null
+epochs: 10
+overlap: true
+max_lag: 20
+lam: 0.95
+value_clip: null
+value_weight: 0.5
+std_start: 1.0
+normalize_advantages: true
+center_values: false
+popart: true
+target_kl: null
+episodes_per_start: null
+clip: 0.2
+clip_final: 1.0
+clip_each_part: false
+entropy_weight: 0.0
+entropy_final: 0.0
