@@ -8,17 +8,19 @@ import numpy as np
 from policies.parts import name_of
 from policies.spec import Spec
 
-# An action is at a bound if it is this close to it, in halves of its range.
-AT_BOUND = 1e-3
+# An action is at a bound if it is this close to it, in halves of its range. A tanh never arrives.
+AT_BOUND, AT_BOUND_SQUASHED = 1e-3, 0.1
 # It is pinned there if that holds in this share of at least this many decisions.
 PINNED, FEWEST_DECISIONS = 0.9, 50
 SIDES = "lower", "upper"
+SQUASHED_HEADS = "squashed", "deterministic"
 
 
 class Pinned(NamedTuple):
     """The continuous `entry` of a group's action was at one bound in a `share` of the steps.
 
-    `side` is 0 for the lower one. `bound` is in the environment's units.
+    `side` is 0 for the lower one. `bound` is in the environment's units. It may be only an end of
+    the range, which a squashed policy cannot leave.
     """
 
     group: str
@@ -27,12 +29,14 @@ class Pinned(NamedTuple):
     side: int
     bound: float
     share: float
+    is_of_range: bool
+    is_squashed: bool
 
     def __str__(self) -> str:
-        return (
-            f"{self.name} is at its {SIDES[self.side]} bound, {self.bound:g}, "
-            f"in {self.share:.0%} of the steps"
-        )
+        end = "the {} end of `action_range`" if self.is_of_range else "its {} bound"
+        place = f"{end.format(SIDES[self.side])}, {self.bound:g}"
+        near = "at or near" if self.is_squashed else "at"
+        return f"{self.name} is {near} {place}, in {self.share:.0%} of the steps"
 
 
 def entry_name(name: str, shape: tuple[int, ...], index: int) -> str:
@@ -58,20 +62,26 @@ def scaling_of(spec: Spec) -> np.ndarray:
     return np.concatenate([control.scaling for control in spec.controls], axis=1)
 
 
-def shares_at_bounds(spec: Spec, continuous: np.ndarray) -> np.ndarray:
-    """`[2, C]`, from actions `[N, C]` on our scale. Equal bounds leave no choice, and give 0."""
-    low, high = spec.limits
-    at_bounds = np.stack([continuous <= low + AT_BOUND, continuous >= high - AT_BOUND])
-    shares: np.ndarray = at_bounds.mean(1) * (low < high)
+def shares_at(limits: np.ndarray, continuous: np.ndarray, near: float = AT_BOUND) -> np.ndarray:
+    """`[2, C]`, from actions `[N, C]` on our scale. Equal limits leave no choice, and give 0."""
+    low, high = limits
+    at_limits = np.stack([continuous <= low + near, continuous >= high - near])
+    shares: np.ndarray = at_limits.mean(1) * (low < high)
     return shares
 
 
-def pinned_entries(group: str, spec: Spec, continuous: np.ndarray, prefix: str) -> Iterator[Pinned]:
+def pinned_entries(
+    group: str, spec: Spec, head: str, continuous: np.ndarray, prefix: str
+) -> Iterator[Pinned]:
     """Bang-bang control, which moves between the two bounds, is not pinned."""
     if len(continuous) < FEWEST_DECISIONS:
         return
-    shares, bounds = shares_at_bounds(spec, continuous), scaling_of(spec)[2:]
+    limits, near = spec.limits, AT_BOUND
+    if is_squashed := head in SQUASHED_HEADS:
+        limits, near = limits.clip(-1, 1), AT_BOUND_SQUASHED
+    shares, is_of_range = shares_at(limits, continuous, near), ~np.isclose(limits, spec.limits)
+    bounds = np.where(is_of_range, spec.range, scaling_of(spec)[2:])
     names = action_names(spec, discrete=False)
-    for index, side in np.argwhere(shares.T >= PINNED).tolist():
-        bound, share = bounds[side, index].item(), shares[side, index].item()
-        yield Pinned(group, index, prefix + names[index], side, bound, share)
+    for entry, side in np.argwhere(shares.T >= PINNED).tolist():
+        bound, share, is_end = (one[side, entry].item() for one in (bounds, shares, is_of_range))
+        yield Pinned(group, entry, prefix + names[entry], side, bound, share, is_end, is_squashed)

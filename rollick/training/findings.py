@@ -5,6 +5,7 @@ some solved task. So they are findings only beside a `harm`: a sentence that giv
 the policy could do better.
 """
 
+import json
 import math
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
@@ -150,16 +151,25 @@ def against_limit(
     return Check("limit", "found", evidence, f"The limit on {name} is broken", advice, tried)
 
 
-def stuck_at_bounds(pinned: Sequence[Pinned], harm: str, settings: Values) -> Check:
-    advice = (
-        "Narrow the action space to the range in which sensible actions lie. If it is that "
-        "already, take smaller steps, so that the policy does not overshoot."
-    )
+def stuck_at_bounds(
+    pinned: Sequence[Pinned], harm: str, settings: Values, better_range: np.ndarray | None = None
+) -> Check:
     title = "Actions are stuck at a bound" if pinned[1:] else "An action is stuck at a bound"
-    smaller = {"lr": _rounded(settings["lr"] / 3)}
-    if "std_start" in settings:
-        smaller["std_start"] = _rounded(settings["std_start"] / 3)
-    return Check("bound", "found", f"{list_pinned(pinned)}. {harm}", title, advice, smaller)
+    advice = "Train anew, with an `action_range` that fits the sensible actions."
+    tried: dict[str, Any] = {}
+    if better_range is not None:
+        ends = [[float(f"{end:.6g}") for end in side] for side in better_range]
+        tried["action_range"] = [side[0] if len(set(side)) == 1 else side for side in ends]
+    elif pinned[0].is_of_range:
+        tried["action_range"] = "bounds"
+    else:
+        advice = (
+            "Take smaller steps, so that the policy does not overshoot. If sensible actions lie "
+            "in a small part of the bounds, narrow those, or for one agent set `action_range`."
+        )
+        smaller = ("lr", "std_start")
+        tried = {key: _rounded(settings[key] / 3) for key in smaller if key in settings}
+    return Check("bound", "found", f"{list_pinned(pinned)}. {harm}", title, advice, tried)
 
 
 def list_pinned(pinned: Sequence[Pinned]) -> str:
@@ -299,7 +309,8 @@ def as_options(settings: Values) -> str:
     """As they would be given to `rollick train`."""
 
     def option(key: str, value: Any) -> str:
-        return "--set " + shlex.quote(f"{key}={str(value).lower().replace(' ', '')}")
+        text = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+        return f"--set {shlex.quote(f'{key}={text}')}"
 
     return " ".join(option(key, value) for key, value in settings.items())
 

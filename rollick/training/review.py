@@ -44,7 +44,7 @@ class Review:
         self._mode = mode
         self._plan, self._runtime, self._metrics = plan, runtime, metrics
         self._values = plan.settings.to_dict()
-        has_head_start = metrics.steps or plan.settings.start_from or plan.algorithm.is_offline
+        has_head_start = plan.resumed_at or plan.settings.start_from or plan.algorithm.is_offline
         self._is_starting = not (has_head_start or plan.is_self_play)
         self._earliest: list[float] = []
         self._first: list[float] = []
@@ -201,7 +201,9 @@ class Review:
         for group, spec in groups.items() if rollouts else ():
             batches = [rollout.rows.groups[group] for rollout in rollouts]
             actions = np.concatenate([snapshot(one.continuous[one.live]) for one in batches])
-            pinned += pinned_entries(group, spec, actions, f"{group}: " * (len(groups) > 1))
+            pinned += pinned_entries(
+                group, spec, self._plan.model_config.head, actions, f"{group}: " * (len(groups) > 1)
+            )
         return pinned
 
 

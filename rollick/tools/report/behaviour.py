@@ -9,11 +9,13 @@ from rollick.demos.file import Track
 from rollick.tools.report.contents import Distribution, Series, Walkthrough
 from rollick.tools.report.dependence import columns_of, entry_names
 from rollick.tools.report.watching import ENTRIES, recorded_parts
-from rollick.training.actions import action_names, scaling_of, shares_at_bounds
+from rollick.training.actions import action_names, scaling_of, shares_at
 
 Actions = tuple[np.ndarray, np.ndarray]
 
 BINS, MOST_CHOICES = 40, 24
+# Actions that span less than this share of their bounds are drawn close up.
+NARROW = 0.2
 MOST_STEPS, MOST_SERIES = 1000, 6
 
 
@@ -24,12 +26,14 @@ def distributions(
     `other` ones in the environment's units.
     """
     players = [in_units(spec, ours), other] if other else [in_units(spec, ours)]
-    at_bounds, bounds = shares_at_bounds(spec, ours[0]), scaling_of(spec)[2:]
+    at_bounds, bounds = shares_at(spec.limits, ours[0]), scaling_of(spec)[2:]
     for index, name in enumerate(action_names(spec, discrete=False)):
         values = [amounts[:, index] for amounts, _ in players]
         low, high = (float(end) if np.isfinite(end) else None for end in bounds[:, index])
-        start = min(one.min() for one in values) if low is None else low
-        stop = max(one.max() for one in values) if high is None else high
+        least, most = min(one.min() for one in values), max(one.max() for one in values)
+        start, stop = least if low is None else low, most if high is None else high
+        if 1e-6 < (most - least) / (stop - start or 1) < NARROW:
+            start, stop = least, most
         edges = np.histogram_bin_edges([], BINS, (start, max(stop, start + 1e-6 * abs(start))))
         shares = [(np.histogram(one, edges)[0] / len(one)).tolist() for one in values]
         yield Distribution(

@@ -92,17 +92,20 @@ def _title(curves: Sequence[Curve]) -> str:
 
 
 def _close_up(curves: Sequence[Curve], levels: Sequence[Level]) -> Iterator[Chart]:
-    """Where a poor start is so far below that the end cannot be told from the rule."""
+    """Where random play, or a poor start, is so far below that it flattens the rest."""
     half = max(curve[0, -1] for _, _, curve in curves) / 2
-    late = [(label, role, curve[:, curve[0] >= half]) for label, role, curve in curves]
-    rules = [level for level in levels if level[1] == "rule"]
-    every, near = (
-        np.ptp([*(y for _, _, curve in own for y in curve[1]), *(y for _, _, y in heights)])
-        for own, heights in ((curves, levels), (late, rules))
-    )
-    if rules and 0 < near < 0.1 * every:
-        late = [one for one in late if one[2].size]
+    late = [
+        (x, role, curve[:, curve[0] >= half]) for x, role, curve in curves if curve[0, -1] >= half
+    ]
+    rules, flat = [one for one in levels if one[1] == "rule"], 0.1 * _height(curves, levels)
+    if 0 < _height(curves, rules) < flat:
+        yield line_chart("Close up", curves, rules)
+    elif rules and 0 < _height(late, rules) < flat:
         yield line_chart("The second half, close up", late, rules, start=half)
+
+
+def _height(curves: Sequence[Curve], levels: Sequence[Level]) -> float:
+    return float(np.ptp([*(y for _, _, own in curves for y in own[1]), *(y for _, _, y in levels)]))
 
 
 def _cost_charts(report: Report) -> Iterator[Chart]:

@@ -179,7 +179,8 @@ class Examination:
         pinned, predictable = list[Pinned](), 0.0
         for group, spec in match.env_spec.groups.items():
             if actions := watched.actions(group):
-                pinned += pinned_entries(group, spec, actions[0], self._prefix(group))
+                head = self.player.model_config.head
+                pinned += pinned_entries(group, spec, head, actions[0], self._prefix(group))
         if is_trainings and match.env_spec.kind == "single" and "gamma" in settings:
             tracks = [track for own in watched.tracks.values() for track in own]
             predictable = behaviour.predictable_share(tracks, settings["gamma"])

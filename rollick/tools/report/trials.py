@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from policies.spec import Spec
 from rollick.tools.compare import rows_of
 from rollick.tools.report.contents import Mean, Score
 from rollick.tools.report.watching import Probed
@@ -19,6 +20,7 @@ from rollout.episodes import Episode, by_team
 from rollout.evaluate import Evaluator
 from rollout.limits import Limits, breaks, costs_of
 from rollout.opponents import Trained
+from rollout.scripts import RANDOM
 
 Episodes = Sequence[Episode]
 Values = Mapping[str, Any]
@@ -27,6 +29,8 @@ Values = Mapping[str, Any]
 ENOUGH = 50
 # A pinned action is moved inwards by these shares of its range, for this many actions at most.
 NUDGES, MOST_NUDGED = (0.001, 0.01, 0.1, 0.5), 3
+# At an end of `action_range`, it is also moved outwards.
+OUTWARDS = -0.25, -1.0
 # A difference matters from this share of the higher return, or of that return's lead over random
 # play if that is less. A return near zero is no measure, and then the second share of the lead is.
 LARGE, LARGE_NEAR_ZERO = 0.05, 0.01
@@ -135,6 +139,9 @@ def against_rules(
         return Check("rule", "open", f"{evidence} That is within the noise.")
     advice = "Train for longer, and look at where the two players' actions differ."
     tried = {"steps": 4 * settings["steps"]}
+    can_clone = not (settings.get("data") or settings["bc"]["demos"] or settings.get("groups"))
+    if can_clone and name != RANDOM.name and not settings.get("start_from"):
+        advice, tried = "Begin at the rule, and let training improve on it.", {"start_from": name}
     return Check("rule", "found", evidence, "The policy earns less than the rule", advice, tried)
 
 
@@ -154,33 +161,51 @@ def off_the_bounds(
     for one in pinned[:MOST_NUDGED]:
         # The distance is chosen on other episodes than it is tested on.
         few = replace(match, episodes=max(match.episodes // 10, 2), seed=match.seed + 1)
-        tried = {share: _nudged(few, one, share).play() for share in NUDGES}
-        share = max(NUDGES, key=lambda x: (keeps(tried[x], match.limits), mean_of(tried[x])))
+        shares = [*NUDGES, *(OUTWARDS if one.is_of_range else ())]
+        tried = {share: _nudged(few, one, share).play() for share in shares}
+        share = max(shares, key=lambda x: (keeps(tried[x], match.limits), mean_of(tried[x])))
         moved = _nudged(match, one, share).play()
         if keeps(moved, match.limits) and _matters(moved, ours, random):
-            half = scaling_of(match.env_spec.groups[one.group])[1, one.entry]
-            amount = one.bound + (-2 if one.side else 2) * share * half
+            amount = _moved(spec := match.env_spec.groups[one.group], one, share)
             gain = (
-                f"With {one.name} kept {'below' if one.side else 'above'} {number(amount)}, the "
-                f"same episodes earn {number(mean_of(moved))} instead of {number(mean_of(ours))}."
+                f"With {one.name} kept {'above' if amount > one.bound else 'below'} "
+                f"{number(amount)}, the same episodes earn {number(mean_of(moved))} instead of "
+                f"{number(mean_of(ours))}."
             )
             first = [one, *(other for other in pinned if other is not one)]
-            return findings.stuck_at_bounds(first, gain, settings)
+            ends = _better_range(spec, one, share) if match.env_spec.kind == "single" else None
+            return findings.stuck_at_bounds(first, gain, settings, ends)
     if harm:
         return findings.stuck_at_bounds(pinned, harm, settings)
     which = "it" if len(pinned) == 1 else f"any one of the first {min(len(pinned), MOST_NUDGED)}"
-    evidence = f"{findings.list_pinned(pinned)}. Moving {which} inwards was not seen to earn more."
+    evidence = f"{findings.list_pinned(pinned)}. Moving {which} away was not seen to earn more."
     return Check("bound", "passed", evidence)
 
 
+def _moved(spec: Spec, pinned: Pinned, share: float) -> float:
+    """The value that lies this `share` of the range inwards, in the environment's units."""
+    _, half, low, high = scaling_of(spec)[:, pinned.entry]
+    return float(np.clip(pinned.bound + (-2 if pinned.side else 2) * share * half, low, high))
+
+
 def _nudged(match: Evaluator, pinned: Pinned, share: float) -> Evaluator:
-    side = match.player
+    side, spec = match.player, match.env_spec.groups[pinned.group]
     assert isinstance(side, Trained)
-    limits = np.full_like(match.env_spec.groups[pinned.group].limits, np.inf)
-    limits[0] = -np.inf
-    bound = match.env_spec.groups[pinned.group].limits[pinned.side, pinned.entry]
-    limits[pinned.side, pinned.entry] = bound + (-2 if pinned.side else 2) * share
+    (centre, half, *_), amount = scaling_of(spec)[:, pinned.entry], _moved(spec, pinned, share)
+    limits = spec.limits.copy()
+    limits[int(amount < pinned.bound), pinned.entry] = (amount - centre) / half
     return replace(match, player=Probed(side.policies, side.greedy, {pinned.group: limits}))
+
+
+def _better_range(spec: Spec, pinned: Pinned, share: float) -> np.ndarray | None:
+    """Twice as far out as the move that paid, or ten times as far in, if that is a narrow range."""
+    if share > NUDGES[1] or not np.isfinite(ends := spec.range.astype(float)).all():
+        return None
+    if share < 0:
+        ends[pinned.side, pinned.entry] = _moved(spec, pinned, 2 * share)
+    else:
+        ends[:, pinned.entry] = sorted([pinned.bound, _moved(spec, pinned, 10 * share)])
+    return ends
 
 
 def generalisation(

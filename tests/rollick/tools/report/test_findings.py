@@ -23,18 +23,18 @@ QUICK |= {"lr": 0.01, "threads": 1}
 def examine(tmp_path, caplog):
     """Trains, and gives the report's data, with what training said as `said`."""
 
-    def run(task, rule=None, steps=2500, before=lambda: None, **settings):
+    def run(task, rule=None, algo="ppo", steps=2500, before=lambda: None, **settings):
         settings = QUICK | {key.replace("__", "."): x for key, x in settings.items()}
         with caplog.at_level(logging.INFO, "rollick"):
             env = f"tests.faults:{task}"
-            rollick.train("ppo", env, steps=steps, workers=0, out=tmp_path, settings=settings)
+            rollick.train(algo, env, steps=steps, workers=0, out=tmp_path, settings=settings)
         said = caplog.text
         before()
         rules = [f"tests.faults:{rule}"] if rule else []
         data = as_data(report(str(tmp_path), rules=rules, episodes=100))
         for finding in data["findings"]:  # what it advises can be given to `rollick train`
             options = findings.as_options(finding["settings"]).replace("'", "").split()[1::2]
-            resolve.check(merge({"algo": "ppo"}, *map(read_assignment, options)))
+            resolve.check(merge({"algo": algo}, *map(read_assignment, options)))
         found = {finding["kind"]: finding for finding in data["findings"]}
         checks = {check["kind"]: check for check in data["checks"]}
         return data | {"found": found, "checks": checks, "said": said}
@@ -69,10 +69,19 @@ def test_an_action_is_stuck_if_moving_it_inwards_earns_more(examine, monkeypatch
     assert "action is at its lower bound, 0," in data["said"] and "Finding" not in data["said"]
 
 
+def test_an_action_may_be_stuck_at_the_end_of_a_range_that_is_too_narrow(examine):
+    quick = {"warmup": 50, "minibatch": 32, "action_range": [1, 2], "lr": 0.03}
+    finding = examine("Throttle", algo="td3", steps=500, **quick)["found"]["bound"]
+    assert "upper end of `action_range`, 2," in finding["evidence"]
+    assert "kept above 3, the same episodes earn 6 instead of" in finding["evidence"]
+    assert finding["settings"] == {"action_range": [1, 4]}
+
+
 def test_a_policy_that_settles_for_the_safe_choice_lost_its_entropy_too_early(examine):
     data = examine("Tempting", "bold", entropy_weight=0)
     assert list(data["found"])[:2] == ["entropy", "rule"]
     assert [score["returns"]["mean"] for score in data["scores"][:2]] == [1, 6]
+    assert data["found"]["rule"]["settings"] == {"start_from": "tests.faults:bold"}
     assert data["found"]["entropy"]["settings"]["entropy_weight"] > 0
 
 

@@ -88,6 +88,16 @@ def test_actions_are_in_the_environments_units(tmp_path):
     assert action["quantiles"] == [5] * 3 and action["other_median"] == pytest.approx(1.3)
 
 
+def test_a_narrow_range_is_drawn_close_up_and_a_rule_keeps_its_own_scale(tmp_path):
+    (tmp_path / "rule.py").write_text("def policy(obs, mask):\n    return [10]\n")
+    run = train(tmp_path / "run", "ppo", f"{FAULTS}:Dose", action_range=[20, 40]).out
+    data, _ = reported(run, tmp_path, 30, rules=[f"{tmp_path}/rule.py:policy"])
+    (action,) = data["actions"]
+    assert action["bounds"] == [0, 1000] and action["other_median"] == pytest.approx(10, abs=1e-3)
+    assert action["span"][1] < 100 and 15 < action["quantiles"][1] < 45
+    assert data["scores"][-1]["returns"]["mean"] < -60  # random play has the whole bounds
+
+
 @pytest.mark.parametrize(
     ("task", "settings", "name"),
     [
