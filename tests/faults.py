@@ -46,6 +46,13 @@ class Blind(Task):
         return action == self.np_random.integers(2)
 
 
+class Lottery(Task):
+    """The reward is pure chance, so its returns are the same whatever is learned."""
+
+    def pay(self, action):
+        return self.np_random.integers(2)
+
+
 class Barren(Task):
     def pay(self, action):
         return 0

@@ -36,8 +36,9 @@ QUESTIONS = {
 }
 # A policy is no better than random if a lead of this many deviations of a return is ruled out.
 SMALL_LEAD = 0.3
-# Entropy is gone once it stays below this share of its start, and early within this share of steps.
-GONE, EARLY = 0.05, 0.4
+# Entropy is gone once it is below this share of its start, and early within this share of steps.
+# It must then stay there for most of the run, as a brief return explores little.
+GONE, EARLY, MOSTLY = 0.05, 0.4, 0.8
 NOTHING_EXPLAINED, MUCH_EXPLAINED = 0.1, 0.4
 # The share of the gain in training that held-out episodes may lack.
 LARGE_GAP = 0.25
@@ -186,13 +187,15 @@ def early_loss_of_entropy(lines: Sequence[Line], harm: str | None, settings: Val
         return Check("entropy", "skipped", why)
     # The first update may already have taken most of it.
     start = max(values.max(), math.log(2) if metric == "entropy" else 0)
-    is_gone = np.maximum.accumulate(values[::-1])[::-1] < GONE * start
-    if not is_gone[-1] or (gone_at := steps[is_gone.argmax()]) > EARLY * steps[-1]:
+    evenly = np.linspace(steps[0], steps[-1], 200)
+    is_low = np.interp(evenly, steps, values) < GONE * start
+    is_gone = [is_low[at] and is_low[at:].mean() >= MOSTLY for at in range(len(evenly))]
+    if not any(is_gone) or (gone_at := evenly[np.argmax(is_gone)]) > EARLY * steps[-1]:
         evidence = f"`{metric}` went from {number(values[0])} to {number(values[-1])}"
         return Check("entropy", "passed", f"{evidence}, and did not vanish early.")
     evidence = (
-        f"`{metric}` stayed below {number(GONE * start)} from step {gone_at:,.0f} of "
-        f"{steps[-1]:,.0f} on."
+        f"`{metric}` was below {number(GONE * start)} by step {gone_at:,.0f} of {steps[-1]:,.0f}, "
+        "and mostly stayed there."
     )
     if _rose_late(points(lines, return_metric(lines))):
         return Check("entropy", "passed", f"{evidence} The return went on rising.")

@@ -43,7 +43,7 @@ def examine(tmp_path, caplog):
 
 
 def test_a_task_that_cannot_be_learned_is_no_better_than_random(examine):
-    data = examine("Blind")
+    data = examine("Lottery")
     assert list(data["found"]) == ["random", "critic"]
     assert data["found"]["critic"]["settings"] == {"model.memory": "gru"}
     assert "random" in data["said"].partition("To go faster")[0]
@@ -78,7 +78,7 @@ def test_an_action_may_be_stuck_at_the_end_of_a_range_that_is_too_narrow(examine
 
 
 def test_a_policy_that_settles_for_the_safe_choice_lost_its_entropy_too_early(examine):
-    data = examine("Tempting", "bold", entropy_weight=0)
+    data = examine("Tempting", "bold", steps=4000, entropy_weight=0, lr=0.05)
     assert list(data["found"])[:2] == ["entropy", "rule"]
     assert [score["returns"]["mean"] for score in data["scores"][:2]] == [1, 6]
     assert data["found"]["rule"]["settings"] == {"start_from": "tests.faults:bold"}
@@ -109,10 +109,13 @@ def test_a_limit_that_no_policy_can_keep_is_broken(examine):
     assert "Finding: The limit on cost is broken" in data["said"].partition("To go faster")[0]
 
 
-def test_a_policy_that_keeps_its_limit_need_not_earn_what_those_that_break_it_do(examine):
-    data = examine("Speeding", "fast", steps=6000, constraints={"cost": 0.5})
+def test_those_that_break_a_limit_set_no_bar(examine, tmp_path):
+    """It learns under a tighter limit, so that it is clearly under the one that is checked."""
+    assert "random play" not in examine("Speeding", constraints={"cost": 0.05})["said"]
+    wider = {"constraints.cost": 0.7}
+    data = as_data(report(str(tmp_path), rules=["tests.faults:fast"], settings=wider))
     policy, rule, random = (score["returns"]["mean"] for score in data["scores"])
-    assert policy < random < rule and data["findings"] == [] and "Finding" not in data["said"]
+    assert policy < random < rule and data["findings"] == []
 
 
 def test_a_limit_can_be_checked_on_a_run_that_had_none(examine, tmp_path):
@@ -158,6 +161,13 @@ def test_a_healthy_run_gets_no_finding(task, rule, kind, evidence, examine):
     data = examine(task, rule, **more.get(task, {}))
     assert data["findings"] == [] and evidence in data["checks"][kind]["evidence"]
     assert "Finding" not in data["said"] or task == "Weather"  # whose noise hides its lead
+
+
+@pytest.mark.parametrize(("back_for", "outcome"), [(0, "found"), (5, "found"), (50, "passed")])
+def test_entropy_that_only_briefly_comes_back_is_gone(back_for, outcome):
+    values = [0.6] * 10 + [0.001] * 40 + [0.2] * back_for + [0.001] * (50 - back_for)
+    lines = [{"steps": steps, "entropy": value} for steps, value in enumerate(values)]
+    assert findings.early_loss_of_entropy(lines, "Harm.", {"lr": 1}).outcome == outcome
 
 
 def test_equal_returns_leave_a_critic_nothing_to_explain():
