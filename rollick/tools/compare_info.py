@@ -105,6 +105,8 @@ def tables(
     for name in names:
         shown[f"{name}, summed"] = f"{name}_mean", name
         last = f"info_{name}"
+        if any(name in row.get("limits", ()) for row in rows.values()):  # which are on the sum
+            continue
         if any(
             _text(row.get(last)) not in ("none", _text(row[f"{name}_mean"]))
             for row in rows.values()
