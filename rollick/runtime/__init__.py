@@ -1,6 +1,6 @@
 """Where the workers and the learner live: in Ray actors, or in this process.
 
-This package is the only one that imports Ray.
+Training reaches Ray only through this package.
 """
 
 from collections.abc import Callable, Iterator, Sequence
