@@ -13,7 +13,7 @@ from policies.networks.encoders import Encoder
 from policies.policy import Inputs, Output, Policy
 from rollick.demos.observations import as_given
 from rollick.demos.table_scripts import runner_of
-from rollick.estimation.logs import Logs
+from rollick.estimation.logs import SMALLEST_HALF, Logs
 from rollout.batch import map_arrays
 from rollout.envs.base import GroupStep
 from rollout.scripts import Script
@@ -34,10 +34,15 @@ class Choices(NamedTuple):
     probability: Tensor
 
     def with_action(self, logs: Logs, continuous: Tensor, discrete: Tensor) -> Tensor:
-        """What a Q-function reads: the features, joined with an action for each row."""
+        """What a Q-function reads: the features, joined with an action for each row.
+
+        An amount beyond all that were logged is read as the nearest of those.
+        """
+        centre, half = logs.amounts
+        amounts = ((continuous - centre) / half).clamp(-1, 1) * (half > SMALLEST_HALF)
         pairs = zip(discrete.T, logs.spec.branches, strict=True)
         one_hot = [torch.nn.functional.one_hot(choice, count) for choice, count in pairs]
-        return torch.cat([self.features, continuous, *one_hot], dim=1)
+        return torch.cat([self.features, amounts, *one_hot], dim=1)
 
 
 @torch.no_grad()
@@ -84,13 +89,16 @@ def of_script(script: Script, logs: Logs, seed: int) -> Choices:
         step = GroupStep({}, mask, arrays.first[here], is_asked[here], None, None, given=given)
         continuous[here], discrete[here], *_ = runner.choose(step, True)
     probability = torch.from_numpy((discrete == arrays.discrete).all(1)).float()
+    chosen = torch.from_numpy(discrete)
     if script.policy is None and spec.branches:
         legal = torch.ones(1, sum(spec.branches), dtype=torch.bool)
         legal = legal.expand(len(rows.live), -1) if rows.mask is None else rows.mask
         alike = torch.where(legal, 0.0, ILLEGAL)
-        probability = Branches(spec.branches).probability(alike, rows.discrete)
-    chosen = torch.from_numpy(continuous), torch.from_numpy(discrete)
-    return Choices(_plain_features(logs), *chosen, probability)
+        branches = Branches(spec.branches, spec.table.combinations if spec.table else ())
+        probability = branches.probability(alike, rows.discrete)
+        if not branches.any_combination:
+            chosen = branches.argmax(alike, torch.rand_like)
+    return Choices(_plain_features(logs), torch.from_numpy(continuous), chosen, probability)
 
 
 def _plain_features(logs: Logs) -> Tensor:

@@ -15,7 +15,7 @@ from learner.fitted_q import Steps, fit
 from policies.backends.compiled import obstacle
 from rollick.estimation.choices import Choices
 from rollick.estimation.logs import Logs
-from rollick.training.intervals import Margins, margins_of_weighted
+from rollick.training.intervals import Margins, margins_of_gaps, margins_of_weighted
 
 FOLDS = 2
 # Under the first effective sample size there is no estimate, and under the second it is doubted.
@@ -44,10 +44,18 @@ class Weights(NamedTuple):
         return float((shares.sum().square() / shares.square().sum()).nan_to_num(0))
 
 
-class Robust(NamedTuple):
-    """`terms` has one for each episode. `weighted_mean` is plain importance sampling's estimate."""
+class Terms(NamedTuple):
+    """For each episode: its term in an estimate, its weight, and the fit's unweighted error."""
 
-    terms: Tensor
+    values: Tensor
+    weights: Tensor
+    errors: Tensor
+
+
+class Robust(NamedTuple):
+    """`weighted_mean` is plain importance sampling's estimate."""
+
+    terms: Terms
     margins: Margins | None
     weighted_mean: float
     doubts: list[str]
@@ -66,14 +74,27 @@ def weights_of(logs: Logs, choices: Choices) -> Weights:
 def estimate(logs: Logs, choices: Choices, weights: Weights) -> Robust:
     taken, value = _calibrated(logs, *_cross_fitted(logs, choices))
     errors = torch.where(logs.rows.live, logs.rows.reward + value.roll(-1) - taken, 0)
-    terms = value[logs.starts] + logs.by_episode(weights.by_row * errors)
+    values = value[logs.starts] + logs.by_episode(weights.by_row * errors)
+    terms = Terms(values, weights.by_episode, logs.by_episode(errors))
     size = weights.effective_sample_size
-    margins = margins_of_weighted(terms.tolist(), logs.by_episode(errors).tolist(), size)
+    margins = margins_of_weighted(values.tolist(), terms.errors.tolist(), size)
     if unseen := _unseen_share(weights):  # there the fit only guesses
         reach = unseen * float(logs.returns.max() - logs.returns.min())
         margins = Margins(*(side + reach for side in margins or (0, 0)))
     weighted_mean = float(logs.by_episode(weights.by_row * logs.rows.reward).mean())
     return Robust(terms, margins, weighted_mean, _doubts(logs, weights))
+
+
+def margins_of_difference(one: Terms, other: Terms) -> Margins | None:
+    """Episode by episode. Those that weigh more for either may hold none of a rare outcome."""
+    gaps = (one.values - other.values).tolist()
+    found = [margins_of_gaps(gaps, 0.0)]
+    for sign, own in (1, one), (-1, other):
+        if (excess := (sign * (one.weights - other.weights)).relu()).any():
+            effective = len(gaps) * float(excess.sum() / excess.square().sum())
+            found.append(margins_of_weighted(gaps, (sign * own.errors).tolist(), effective))
+    known = [margins for margins in found if margins]
+    return Margins(*map(max, zip(*known, strict=True))) if known else None
 
 
 def _cross_fitted(logs: Logs, choices: Choices) -> tuple[Tensor, Tensor]:

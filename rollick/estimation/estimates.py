@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -12,10 +13,10 @@ from rollick.agent import restore_model
 from rollick.demos import fitting
 from rollick.estimation import choices, doubly_robust, fitted
 from rollick.estimation.choices import Choices
-from rollick.estimation.doubly_robust import Weights
+from rollick.estimation.doubly_robust import Terms, Weights
 from rollick.estimation.logs import Logs, read
 from rollick.store.checkpoints import Checkpoint
-from rollick.training.intervals import Margins, around, margins_of_episodes, margins_of_gaps
+from rollick.training.intervals import Margins, around, margins_of_episodes
 from rollout.process_state import ProcessState
 from rollout.scripts import Script
 
@@ -31,13 +32,11 @@ Player = Checkpoint | Script | None
 
 
 class Estimate(NamedTuple):
-    """`result` has the keys of docs/offline.md. Its mean is that of `terms`, if there are any: one
-    for each episode.
-    """
+    """`result` has the keys of docs/estimates.md. Its mean is that of `terms`, if there are any."""
 
     result: dict[str, Any]
     margins: Margins | None
-    terms: Tensor | None
+    terms: Terms | None
 
 
 class _Replayed(NamedTuple):
@@ -76,7 +75,7 @@ def _interval_of_gap(gap: float, one: Estimate, best: Estimate) -> tuple[float |
     """Episode by episode, which removes the luck that both had, unless a doubt may undo that."""
     is_paired = not (one.result["doubts"] or best.result["doubts"])
     if is_paired and one.terms is not None and best.terms is not None:
-        return around(gap, margins_of_gaps((one.terms - best.terms).tolist(), 0.0))
+        return around(gap, doubly_robust.margins_of_difference(one.terms, best.terms))
     if one.margins is None or best.margins is None:
         return None, None
     return (
@@ -135,12 +134,22 @@ def _replayed(
             logs = read(data, spaces or fitting.spaces_of(data))
             chosen = choices.of_script(player, logs, seed)
         else:
-            logs = read(data, player.env_spec)
-            (policy,) = restore_model(player).policies.values()
+            logs = read(data, spaces := _sized_for(data, player.env_spec))
+            (policy,) = restore_model(replace(player, env_spec=spaces)).policies.values()
             chosen = choices.of_policy(policy, logs, player.greedy)
     has_weights = logs.rows.propensity is not None and not logs.spec.continuous
     weights = doubly_robust.weights_of(logs, chosen) if has_weights else None
     return _Replayed(player, logs, chosen, weights)
+
+
+def _sized_for(data: str, env_spec: EnvSpec) -> EnvSpec:
+    """A policy takes sets of any size, so those of the logs may differ from training's."""
+    if not any(part.kind == "set" for part in env_spec.parts):
+        return env_spec
+    logged = fitting.spaces_of(data).parts
+    counts = {part.name: part.shape[0] for part in logged if part.kind == "set"}
+    groups = {group: spec.with_items(counts) for group, spec in env_spec.groups.items()}
+    return replace(env_spec, groups=groups)
 
 
 def _weighted(one: _Replayed, seed: int) -> Estimate:
@@ -151,7 +160,8 @@ def _weighted(one: _Replayed, seed: int) -> Estimate:
         )
     if isinstance(one.player, Checkpoint) and _learned_from(one.player, one.logs.name):
         doubts.append(TRAINED_ON_THEM)
-    result = _result("doubly_robust", float(terms.mean()), margins, one.logs, one.logs.returns, 1.0)
+    mean = float(terms.values.mean())
+    result = _result("doubly_robust", mean, margins, one.logs, one.logs.returns, 1.0)
     result |= _of_the_choices(one) | {"importance_sampling_mean": weighted_mean, "doubts": doubts}
     return Estimate(result, margins, terms)
 
@@ -181,7 +191,7 @@ def _of_the_logs(logs: Logs, returns: Tensor, gamma: float, doubts: list[str]) -
     margins = margins_of_episodes(returns.tolist())
     result = _result(LOGGED, float(returns.mean()), margins, logs, returns, gamma)
     result |= {"agreement": 1.0, "effective_sample_size": float(len(returns)), "doubts": doubts}
-    return Estimate(result, margins, returns)
+    return Estimate(result, margins, Terms(returns, returns.new_ones(len(returns)), returns))
 
 
 def _of_the_choices(one: _Replayed) -> dict[str, Any]:

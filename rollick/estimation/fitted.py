@@ -17,7 +17,7 @@ from rollick.estimation.choices import Choices
 from rollick.estimation.logs import Logs
 
 FITS = 3
-# Continuous actions agree if they are this close, in halves of their range.
+# Continuous actions agree if they are this close, in halves of the logged ones' span.
 NEAR = 0.25
 # An action's value is guessed if fewer similar steps show it.
 ENOUGH_STEPS = 30
@@ -74,7 +74,8 @@ def estimate(logs: Logs, choices: Choices, gamma: float, has_memory: bool) -> Fi
 
 def agrees(logs: Logs, choices: Choices) -> Tensor:
     """The rows in which the chosen action is the logged one."""
-    near = ((choices.continuous - logs.rows.continuous).abs() <= NEAR).all(1)
+    _, half = logs.amounts
+    near = ((choices.continuous - logs.rows.continuous).abs() <= NEAR * half).all(1)
     return near & (choices.discrete == logs.rows.discrete).all(1)
 
 
@@ -82,6 +83,8 @@ def _guessed_share(logs: Logs, choices: Choices, has_memory: bool) -> float:
     coverage = Coverage(logs.arrays, logs.spec, horizon=1, has_memory=has_memory)
     covered = coverage.forward(torch.from_numpy(coverage.part))
     count = coverage.share_of(covered, choices.continuous, choices.discrete) * covered.similar
+    centre, half = logs.amounts
+    count *= ((choices.continuous - centre).abs() <= (1 + NEAR) * half).all(1)
     return (~agrees(logs, choices) & (count < ENOUGH_STEPS))[logs.rows.live].float().mean().item()
 
 

@@ -1,7 +1,7 @@
 """Logged episodes of one agent as tensors, and the sums over them that estimates share."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -13,6 +13,8 @@ from rollick.demos import fitting
 from rollout.batch import Demos, map_arrays
 
 MOST_ROWS = 500_000
+# An amount that never varied counts as having this half-width, on its policy's scale.
+SMALLEST_HALF = 1e-5
 
 log = logging.getLogger("rollick")
 
@@ -56,6 +58,15 @@ class Logs:
     def returns(self) -> Tensor:
         return self.by_episode(self.rows.reward)
 
+    @cached_property
+    def amounts(self) -> tuple[Tensor, Tensor]:
+        """The centre and the half-width of the logged continuous actions, each `[C]`.
+
+        The bounds are no measure of what is near, as they may be a thousand times wider.
+        """
+        low, high = self.rows.continuous[self.rows.live].aminmax(dim=0)
+        return (low + high) / 2, ((high - low) / 2).clamp(min=SMALLEST_HALF)
+
     def by_episode(self, values: Tensor) -> Tensor:
         """The sums of `values [R]`, as float64."""
         return torch.zeros(len(self.starts)).double().index_add_(0, self.episode, values.double())
@@ -67,7 +78,12 @@ def read(name: str, env_spec: EnvSpec) -> Logs:
         raise UsageError(
             "With several agents, the others' play is not fixed by a data set. Give --env."
         )
-    (demos,) = fitting.load(name, env_spec).values()
+    # A policy that learned without masks keeps to those that it is given.
+    ((group, spec),) = env_spec.groups.items()
+    masked = replace(spec, mask=spec.mask or "info") if spec.branches else spec
+    (demos,) = fitting.load(name, replace(env_spec, groups={group: masked})).values()
+    if not spec.mask and demos.mask is not None and demos.mask.all():
+        demos = demos._replace(mask=None)
     fitting.refuse_unrewarded(name, demos)
     if len(demos.live) > MOST_ROWS:
         episodes = demos.first.sum()
@@ -75,4 +91,4 @@ def read(name: str, env_spec: EnvSpec) -> Logs:
         log.info(
             "The estimate takes %d of the %d episodes of %s.", demos.first.sum(), episodes, name
         )
-    return Logs(name, env_spec.spec_of(None), demos)
+    return Logs(name, spec, demos)

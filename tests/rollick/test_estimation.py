@@ -4,18 +4,21 @@ import json
 from functools import partial
 from itertools import product
 
+import gymnasium
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+from gymnasium import spaces
 
 import rollick
 from benchmarks import estimates as made_up
 from policies.branches import ILLEGAL, Branches
 from rollick.demos import fitting
 from rollick.demos.observations import as_given
-from rollick.estimation import doubly_robust
+from rollick.estimation import doubly_robust, estimates
 from rollick.tools import compare_logs
+from rollout.scripts import Script
 from tests.envs import Strict
 from tests.helpers import cli, train
 
@@ -142,3 +145,44 @@ def test_a_choice_s_probability_is_its_share_of_the_draws(combinations):
     for action in map(torch.tensor, product(range(2), range(3))):
         found = branches.probability(scores, action[None]).item()
         assert found == pytest.approx((drawn == action).all(1).float().mean().item(), abs=0.012)
+
+
+def test_a_rule_that_saw_no_rare_reward_is_not_called_worse_for_it(unfitted, tmp_path):
+    """Each of 30 offers is clicked once in a hundred times, so the true difference is 0."""
+    rule, held = Script("rule", lambda row: "0"), 0
+    for seed in range(20):
+        rng = np.random.default_rng(seed)
+        taken, clicks = rng.integers(30, size=1500), (rng.random(1500) < 0.01) * 1
+        columns = {"x": 0.5, "action": taken, "chance": 1 / 30, "reward": clicks}
+        data = made_up.imported(pd.DataFrame(columns), tmp_path / str(seed), categories="action")
+        held += any(row["within_noise"] for row in estimates.compare({"rule": rule}, data, 0))
+    assert held >= 18
+
+
+def test_random_play_keeps_to_a_table_s_combinations(unfitted, tmp_path):
+    """Only a with a, and b with b, were ever taken. They pay 1 and 3."""
+    taken = np.tile(["a", "b"], 100)
+    columns = {"x": 0.5, "action": taken, "y": taken, "chance": 0.5}
+    table = pd.DataFrame(columns | {"reward": np.where(taken == "a", 1, 3)})
+    data = made_up.imported(table, tmp_path / "data", action="action,y")
+    found = rollick.evaluate("random", data=data)
+    assert found["importance_sampling_mean"] == pytest.approx(2) and not found["doubts"]
+
+
+@pytest.mark.cluster
+def test_amounts_are_told_apart_however_wide_their_bounds(tmp_path):
+    """The pump can give 30. The logs give up to 0.04, and are paid 25 for each unit."""
+
+    class Pump(gymnasium.Env):
+        observation_space, action_space = spaces.Box(0, 1, (1,)), spaces.Box(0, 30, (1,))
+
+        def reset(self, *, seed=None, options=None):
+            return np.zeros(1, np.float32), {}
+
+    with rollick.DemoWriter(data := tmp_path / "data", Pump()) as writer:
+        for dose in np.linspace(0, 0.04, 400):
+            writer.add_episode([[0]], [[dose]], [25 * dose])
+    found = rollick.evaluate(lambda obs: [0.01], data=data)
+    assert found["return_mean"] == pytest.approx(0.25, abs=0.03) and not found["doubts"]
+    assert found["agreement"] == pytest.approx(0.25, abs=0.01)
+    assert "too few examples" in rollick.evaluate(lambda obs: [0.4], data=data)["doubts"][0]

@@ -284,6 +284,17 @@ def test_sets_of_other_sizes_are_padded(tmp_path):
     assert demos.mask[2].tolist() == [1, 1, 0, 0, 0, 1]
 
 
+def test_a_run_is_estimated_on_its_own_log_of_larger_sets(tmp_path):
+    roles = {"model__sets": ["observation"], "model__pick": "observation"}
+    train(run := tmp_path / "run", "ppo", f"{RULES}:Items", 24, **roles)
+    client, rng = Client(run, greedy=False, log=tmp_path / "log"), np.random.default_rng(0)
+    for rows in (2, 3, 7) * 12:
+        client.pay(client.act(rng.uniform(1, 2, (rows, 2))), rows)
+    found = rollick.evaluate(run, data=tmp_path / "log", greedy=False)
+    weighted = found["effective_sample_size"], found["importance_sampling_mean"]
+    assert weighted == pytest.approx((36, 4), rel=1e-4)
+
+
 def test_each_of_several_agents_has_its_own_episodes(tmp_path):
     client = Client("random", env=f"{ENVS}:Crowd", log=tmp_path)
     for step in range(2):
@@ -320,3 +331,14 @@ def test_every_answered_decision_survives_kill_9(three, tmp_path):
     assert all(found[answer["id"]] == answer["action"] for answer in answered)
     Client(three, log=tmp_path / "log").pay(answered[-1], 3)
     assert episodes_of(tmp_path / "log") == [[(0, 3), "end"]]
+
+
+def test_an_estimate_keeps_to_the_masks_of_a_run_that_learned_without(three, tmp_path):
+    """Its favourite action pays 3, and is forbidden every other time. Its next one pays 1."""
+    client = Client(three, greedy=True, log=tmp_path)
+    for at in range(40):
+        answer = client.act([0, 0, 0], mask=[1, at % 2, 1])
+        client.pay(answer, [0, 3, 1][answer["action"]])
+    found = rollick.evaluate(three, data=tmp_path, greedy=True)
+    assert (found["agreement"], found["importance_sampling_mean"]) == (1, 2)
+    assert found["return_mean"] == pytest.approx(2) and not found["doubts"]
