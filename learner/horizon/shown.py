@@ -7,6 +7,7 @@ made up. A limit that the agent can see is part of the task (Pardo et al. 2018).
 
 import logging
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -14,8 +15,8 @@ from learner.horizon.clock import on_host
 from policies.spec import EnvSpec
 from rollout.batch import Array, Batch, MultiAgentBatch, Rollout
 
-# It is decided once, from this many truncations.
-ENDINGS = 16
+# It is decided from this many truncations. The time runs alike in all copies, so a few show it.
+ENDINGS, COPIES = 16, 8
 NOTICE = (
     "The observation shows the time left until episodes are truncated. So that limit is taken as "
     "part of the task, and values are not bootstrapped beyond it."
@@ -50,7 +51,7 @@ class ShownLimit:
                 self._begin()
             if self._is_watching:
                 self._add(batch)
-        if not self._is_watching or len(self._finals) < ENDINGS:
+        if not self._is_watching or len(self._finals) < ENDINGS or not self._extremes:
             return []
         finals, (low, high), self._is_watching = np.array(self._finals), self._extremes, False
         is_beyond = (finals[0] < low) | (finals[0] > high)
@@ -64,12 +65,17 @@ class ShownLimit:
 
     def _add(self, batch: Batch) -> None:
         live, first, terminated = map(on_host, (batch.live, batch.first, batch.terminated))
-        obs = np.concatenate([on_host(batch.obs[name]) for name in self._sizes], axis=-1)
         # A final observation has a row of its own, and the next episode begins after it.
         is_final = live[:-1] & ~terminated[:-1] & ~live[1:] & first[2:]
-        self._finals += list(obs[1:-1][is_final])
-        if len(seen := np.vstack([*self._extremes, obs[:-1][live]])):
+        if is_final.any():
+            time, copy, agent = np.argwhere(is_final)[:ENDINGS].T
+            self._finals += list(self._entries(batch, (time + 1, copy, agent)))
+        acted = self._entries(batch, np.s_[:-1, :COPIES])[live[:, :COPIES]]
+        if len(seen := np.vstack([*self._extremes, acted])):
             self._extremes = [seen.min(0), seen.max(0)]
+
+    def _entries(self, batch: Batch, at: Any) -> np.ndarray:
+        return np.concatenate([on_host(batch.obs[name][at]) for name in self._sizes], axis=-1)
 
     def _at_limit(self, batch: Batch) -> Array:
         assert self._found
