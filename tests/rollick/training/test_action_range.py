@@ -8,6 +8,7 @@ import rollick
 from policies.errors import UsageError
 from rollick.demos import file
 from rollick.store import checkpoints
+from rollick.tools.export import export
 from tests.helpers import assert_same, metrics, only, parts, train
 from tests.starts import Dose
 
@@ -81,7 +82,7 @@ def test_evaluation_recording_and_export_act_as_the_agent_does(run, tmp_path):
 
 @pytest.mark.cluster
 def test_an_exported_policy_has_the_range(run, tmp_path):
-    rollick.export(run, tmp_path / "policy.onnx", greedy=True)
+    export(str(run), str(tmp_path / "policy.onnx"), greedy=True)
     session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
     (found,) = session.run(["action"], {"observation": np.float32([[0.01], [0.03]])})
     assert found.ravel() == pytest.approx(doses(run), abs=1e-6)

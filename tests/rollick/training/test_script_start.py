@@ -16,7 +16,9 @@ FAST = {"envs_per_worker": 8, "unroll": 16, "minibatch": 64, "lr": 5e-3, "gamma"
 def test_a_run_begins_at_the_script_and_improves_on_it(algo, tmp_path):
     """The script gets -0.004, and a new policy in this range -0.02."""
     given = {"start_from": TOO_LITTLE, "action_range": [0, 0.06]}
-    train(run := tmp_path / "run", algo, Dose, 5000, **FAST, **given)
+    if algo == "sac":  # its critics must have learned by the time that cloning ends
+        given |= {"model.hidden": [32, 32], "updates_per_step": 1, "replay_size": 2000}
+    train(run := tmp_path / "run", algo, Dose, 4000, **FAST, **given)
     returns = [line["return_mean"] for line in metrics(run) if line["episodes"]]
     assert min(returns) > -0.0065
     assert rollick.evaluate(run, 50, greedy=True)["return_mean"] > -0.002
