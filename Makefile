@@ -151,7 +151,7 @@ $(OLDEST)/.all: $(BUILT_FROM) .ci/oldest.py
 # that some of them install would hide ours.
 .venv-peers/simulator-packages: benchmarks/simulators.txt | .venv/.all
 	rm -rf $@
-	$(BIN)/python -m pip install --quiet --no-deps --target $@ --requirement $<
+	$(BIN)/python -m pip install --quiet --no-deps --no-compile --target $@ --requirement $<
 	rm -rf $@/tests
 
 # It stays out of .venv, as its message classes need a protobuf that is too old for our export.
