@@ -292,6 +292,11 @@ class Agent:
         if (policy := model.policies[group]).has_log_prob:
             log_prob, entropy = policy.log_prob(output, *map(torch.from_numpy, choice[:2]))
             extras |= {("log_prob",): log_prob.sum(1), ("entropy",): entropy.sum(1)}
+            if not policy.branches.any_combination:  # the branches are not drawn apart
+                whole = policy.branches.probability(
+                    output.scores, torch.from_numpy(choice.discrete)
+                )
+                extras["log_prob",] = log_prob[:, : policy.continuous].sum(1) + whole.log()
         # A team's critic needs the global state, which only `value` takes.
         if model.has_value(group) and agent_values.serves_critics(policy, inputs):
             values = model.value(group, inputs)

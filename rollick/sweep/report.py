@@ -10,6 +10,7 @@ from typing import Any
 from policies.errors import RunError, UsageError, nearest
 from rollick.config.files import to_yaml
 from rollick.config.nested import merge
+from rollick.output.columns import aligned
 from rollick.store import pieces
 from rollick.store.folder import parse_metrics
 from rollick.sweep.folder import VERSION, Record, Status, SweepFolder
@@ -164,8 +165,7 @@ def table(sweep: Sweep, candidates: Sequence[Candidate]) -> str:
             "Scores from different environments, opponents or limits do not compare, so each task "
             "is ranked apart. To rank all, evaluate them on one task: see `eval.env_args`."
         )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    lines = aligned(rows, gap=2)
     failed = [trial for one in candidates for trial in one.trials if trial.status == "failed"]
     notes += [f"{trial.name} failed: {trial.error}." for trial in failed]
     return "\n".join([*lines, *notes])

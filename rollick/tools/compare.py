@@ -12,6 +12,7 @@ from policies.errors import UsageError
 from rollick.algorithms.pairings import TAKEN_NAMES
 from rollick.evaluation import Playing, match_of, script_settings
 from rollick.loading.stored_run import apart_from_seed, required_env
+from rollick.output.columns import aligned
 from rollick.store import checkpoints
 from rollick.store.checkpoints import Checkpoint
 from rollick.store.object_store import parse_url
@@ -46,7 +47,7 @@ def compare(
             f"`{taken[0]}_mean` is another figure. Give that key of `info` a new name."
         )
     how = Playing(**playing)
-    found = dict.fromkeys(one for name in names for one in _runs_in(name))
+    found = dict.fromkeys(one for name in names for one in runs_in(name))
     players = {name: how.open(name) for name in found}
     runs = {name: one for name, one in players.items() if isinstance(one, Checkpoint)}
     first = next(iter(runs.values())).settings if runs else script_settings(how)
@@ -81,7 +82,7 @@ def _same_seed(one: Checkpoint, other: Checkpoint) -> bool:
     return bool(one.settings["seed"] == other.settings["seed"])
 
 
-def _runs_in(name: str) -> list[str]:
+def runs_in(name: str) -> list[str]:
     """A folder that is no run stands for the runs below it."""
     if parse_url(name) or find_script(name) or checkpoints.has_any(path := paths.existing(name)):
         return [name]
@@ -170,8 +171,7 @@ def as_text(rows: Sequence[Mapping[str, Any]]) -> str:
         cells.append([_short(row), *figures, "" if row["best"] else gap, *worst])
     lines = []
     for table in cells, *tables({_short(row): row for row in rows}, metrics):
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines += [*("   ".join(map(str.ljust, line, widths)).rstrip() for line in table), ""]
+        lines += [*aligned(table), ""]
     lines += [*_what_was_played(rows), *_verdicts(rows)]
     if any(len(row["runs"]) == 1 for row in rows):
         lines.append("A single run's interval leaves out how much other seeds would differ.")

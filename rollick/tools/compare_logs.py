@@ -6,7 +6,8 @@ from typing import Any
 from rollick.estimation import estimates
 from rollick.estimation.text import CAVEAT
 from rollick.evaluation import Playing
-from rollick.tools.compare import _runs_in as runs_in
+from rollick.output.columns import aligned
+from rollick.tools.compare import runs_in
 from rollick.tools.compare_info import span
 
 
@@ -26,13 +27,11 @@ def as_text(rows: Sequence[Mapping[str, Any]]) -> str:
         figures = [f"{row['return_mean']:.5g}", span(row["low"], row["high"])]
         size = "" if is_fitted else f"{row['effective_sample_size']:,.0f} episodes"
         cells.append([row["name"], *figures, size, "" if row["best"] else gap])
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    lines = ["   ".join(map(str.ljust, line, widths)).rstrip() for line in cells]
     terms = "Returns are undiscounted, and estimates doubly robust."
     if is_fitted:
         terms = f"This is fitted Q evaluation, discounted by {rows[0]['gamma']:g}. {CAVEAT}"
     basis = f"All are estimated on the same {rows[0]['episodes']:,} logged episodes."
-    return "\n".join([*lines, "", basis, terms, *_verdicts(rows)])
+    return "\n".join([*aligned(cells), "", basis, terms, *_verdicts(rows)])
 
 
 def _verdicts(rows: Sequence[Mapping[str, Any]]) -> Iterator[str]:

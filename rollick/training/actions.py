@@ -57,11 +57,6 @@ def action_names(spec: Spec, discrete: bool) -> list[str]:
     ]
 
 
-def scaling_of(spec: Spec) -> np.ndarray:
-    """`[4, C]`: the centre, the half-width and the two bounds of each continuous entry."""
-    return np.concatenate([control.scaling for control in spec.controls], axis=1)
-
-
 def shares_at(limits: np.ndarray, continuous: np.ndarray, near: float = AT_BOUND) -> np.ndarray:
     """`[2, C]`, from actions `[N, C]` on our scale. Equal limits leave no choice, and give 0."""
     low, high = limits
@@ -80,7 +75,7 @@ def pinned_entries(
     if is_squashed := head in SQUASHED_HEADS:
         limits, near = limits.clip(-1, 1), AT_BOUND_SQUASHED
     shares, is_of_range = shares_at(limits, continuous, near), ~np.isclose(limits, spec.limits)
-    bounds = np.where(is_of_range, spec.range, scaling_of(spec)[2:])
+    bounds = np.where(is_of_range, spec.range, spec.scaling[2:])
     names = action_names(spec, discrete=False)
     for entry, side in np.argwhere(shares.T >= PINNED).tolist():
         bound, share, is_end = (one[side, entry].item() for one in (bounds, shares, is_of_range))

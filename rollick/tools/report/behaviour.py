@@ -9,7 +9,7 @@ from rollick.demos.file import Track
 from rollick.tools.report.contents import Distribution, Series, Walkthrough
 from rollick.tools.report.dependence import columns_of, entry_names
 from rollick.tools.report.watching import ENTRIES, recorded_parts
-from rollick.training.actions import action_names, scaling_of, shares_at
+from rollick.training.actions import action_names, shares_at
 
 Actions = tuple[np.ndarray, np.ndarray]
 
@@ -26,7 +26,7 @@ def distributions(
     `other` ones in the environment's units.
     """
     players = [in_units(spec, ours), other] if other else [in_units(spec, ours)]
-    at_bounds, bounds = shares_at(spec.limits, ours[0]), scaling_of(spec)[2:]
+    at_bounds, bounds = shares_at(spec.limits, ours[0]), spec.scaling[2:]
     for index, name in enumerate(action_names(spec, discrete=False)):
         values = [amounts[:, index] for amounts, _ in players]
         low, high = (float(end) if np.isfinite(end) else None for end in bounds[:, index])
@@ -58,7 +58,7 @@ def distributions(
 
 
 def in_units(spec: Spec, actions: Actions) -> Actions:
-    centre, half, low, high = scaling_of(spec)
+    centre, half, low, high = spec.scaling
     return (centre + half * actions[0]).clip(low, high), actions[1]
 
 

@@ -12,7 +12,7 @@ from rollick.tools.compare import rows_of
 from rollick.tools.report.contents import Mean, Score
 from rollick.tools.report.watching import Probed
 from rollick.training import findings
-from rollick.training.actions import Pinned, scaling_of
+from rollick.training.actions import Pinned
 from rollick.training.findings import Check, Lead, number
 from rollick.training.intervals import Margins, around, interval_of_costs, margins_of_episodes
 from rollick.training.summary import info_means
@@ -184,14 +184,14 @@ def off_the_bounds(
 
 def _moved(spec: Spec, pinned: Pinned, share: float) -> float:
     """The value that lies this `share` of the range inwards, in the environment's units."""
-    _, half, low, high = scaling_of(spec)[:, pinned.entry]
+    _, half, low, high = spec.scaling[:, pinned.entry]
     return float(np.clip(pinned.bound + (-2 if pinned.side else 2) * share * half, low, high))
 
 
 def _nudged(match: Evaluator, pinned: Pinned, share: float) -> Evaluator:
     side, spec = match.player, match.env_spec.groups[pinned.group]
     assert isinstance(side, Trained)
-    (centre, half, *_), amount = scaling_of(spec)[:, pinned.entry], _moved(spec, pinned, share)
+    (centre, half, *_), amount = spec.scaling[:, pinned.entry], _moved(spec, pinned, share)
     limits = spec.limits.copy()
     limits[int(amount < pinned.bound), pinned.entry] = (amount - centre) / half
     return replace(match, player=Probed(side.policies, side.greedy, {pinned.group: limits}))

@@ -323,6 +323,10 @@ def test_the_answer_is_a_combination_that_was_logged(algo, tmp_path):
     imported(tmp_path, text, **options)
     train(tmp_path / "run", algo, None, 100, data=str(tmp_path / "data"), lr=0.02)
     assert ",".join(rollick.load(tmp_path / "run").act({"x": 0})[0].values()) in logged
+    if algo == "bc":
+        answers, _, extras = rollick.load(tmp_path / "run").act_batch([[0]] * 2000, greedy=False)
+        is_same = (np.array(answers) == answers[0]).all(1)
+        assert np.exp(extras["log_prob"][0]) == pytest.approx(is_same.mean(), abs=0.04)
 
 
 def test_the_agent_speaks_in_the_tables_columns_and_values(tmp_path):
