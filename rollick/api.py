@@ -24,7 +24,7 @@ from rollick.store import folder as run_folder
 from rollick.system.paths import Place
 from rollick.system.process import let_threads_sleep
 from rollick.training.metrics import Metrics
-from rollick.training.opening import with_opening
+from rollick.training.opening import with_opening, with_script_again
 from rollick.training.plan import Plan, continue_plan, make_plan
 from rollick.training.reporting import Callback
 from rollick.training.running import Result, run_plan
@@ -166,6 +166,7 @@ def _continue(
             if is_evaluated and repeated and reached:
                 log.info("The run has reached `stop_return` already. Raise it to go on.")
                 return Result(place.out, {"steps": done}, "stop_return")
+            plan = with_script_again(plan, checkpoint)
         plan.announce(merge(asked), checkpoint)
         with _head_start(plan.settings):
             return run_plan(plan, place, checkpoint, callback, default_workers)

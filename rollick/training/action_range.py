@@ -23,6 +23,8 @@ from rollout.range_trial import Player, find_range
 TRIAL_SHARE = 0.1
 # A range reaches this far beyond the demonstrated actions, as a share of their span.
 MARGIN = 0.1
+# Demonstrated actions that span less than this share of the range are too fine for its scale.
+SLIVER = 1 / 16
 
 log = logging.getLogger("rollick")
 
@@ -79,14 +81,34 @@ def _checked(given: object, env_spec: EnvSpec) -> np.ndarray:
 
 def around(inputs: LearnerInputs, env_spec: EnvSpec) -> EnvSpec:
     """With its range widened to hold all that was demonstrated."""
-    if not (shown := [one.continuous[one.live] for _, one in _demos(inputs)]):
+    if not _demos(inputs):
         return env_spec
-    spec, actions = env_spec.spec_of(None), np.concatenate(shown).astype(float)
-    centre, half, low, high = spec.scaling
-    least, most = centre + half * actions.min(0), centre + half * actions.max(0)
-    ends, margin = spec.range, MARGIN * (most - least)
-    ends = np.array([np.minimum(ends[0], least - margin), np.maximum(ends[1], most + margin)])
-    return env_spec.with_range(ends.clip(low, high))
+    own, shown = env_spec.spec_of(None).range, _demonstrated(inputs, env_spec, MARGIN)
+    return env_spec.with_range(np.array([np.fmin(own[0], shown[0]), np.fmax(own[1], shown[1])]))
+
+
+def of_demos(
+    settings: Settings, inputs: LearnerInputs, env_spec: EnvSpec, margin: float = MARGIN
+) -> EnvSpec:
+    """Narrowed to the demonstrated actions, in the dimensions where those are a sliver of it."""
+    if getattr(settings, "action_range", "auto") != "auto" or env_spec.kind != "single":
+        return env_spec
+    own, span = env_spec.spec_of(None).range, np.ptp(_demonstrated(inputs, env_spec, 0), axis=0)
+    is_sliver = np.isfinite(own).all(0) & (span > 0) & (span < SLIVER * (own[1] - own[0]))
+    if not is_sliver.any():
+        return env_spec
+    ends = np.where(is_sliver, _demonstrated(inputs, env_spec, margin), own)
+    log.info("The actions that were shown set their range: from %s to %s.", *map(_shown, ends))
+    return env_spec.with_range(ends)
+
+
+def _demonstrated(inputs: LearnerInputs, env_spec: EnvSpec, margin: float) -> np.ndarray:
+    """`[2, C]`: the least and the greatest actions, with a `margin` within the bounds."""
+    shown = [one.continuous[one.live] for _, one in _demos(inputs)]
+    centre, half, low, high = env_spec.spec_of(None).scaling
+    actions = centre + half * np.concatenate(shown).astype(float)
+    reach = margin * np.ptp(actions, axis=0)
+    return np.array([actions.min(0) - reach, actions.max(0) + reach]).clip(low, high)
 
 
 def rescale(inputs: LearnerInputs, was: EnvSpec, now: EnvSpec) -> None:

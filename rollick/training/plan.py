@@ -98,7 +98,8 @@ class Plan:
 
     def checkpoint(self, learner: dict[str, Any], counters: dict[str, Any]) -> Checkpoint:
         described = self.stored_settings(), self.env_spec, self.model_config
-        counters = counters | {"contents": self.contents}
+        script = self.learner_inputs.script
+        counters = counters | {"contents": self.contents, "script": script and tuple(script)}
         return Checkpoint(*described, learner, counters, self.code, self.env.fingerprint)
 
     def builder(self, steered: bool = False) -> Builder:
