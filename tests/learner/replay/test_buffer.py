@@ -35,7 +35,8 @@ def windows(replay, count=3000):
 
 @pytest.mark.parametrize("prioritized", [False, True])
 @pytest.mark.parametrize("ending", ["terminated", "truncated"])
-def test_windows_join_rollouts_and_stop_at_an_episodes_end(ending, prioritized):
+def test_windows_join_rollouts_and_stop_at_an_episodes_end(ending, prioritized, monkeypatch):
+    monkeypatch.setattr("learner.horizon.shown.ENDINGS", NEVER)  # the count would end the values
     *_, replay = filled(partial(Counter, 4, ending), 25, unroll=3, prioritized=prioritized)
     last = ending == "truncated"
     assert windows(replay) == {
