@@ -108,8 +108,8 @@ def imitation(algo, demos, steps, settings=None, control=False, quick=False):
     return Row(algo, demos.teacher.env, target, steps, ALONE | (settings or {}), **more)
 
 
-def smax(algo, name, steps):
-    env, settings = "benchmarks/tasks.py:smax", {"env_args.name": name}
+def smax(algo, name, steps, more=None):
+    env, settings = "benchmarks/tasks.py:smax", {"env_args.name": name} | (more or {})
     return Row(algo, env, 0.9, steps, settings, metric="info_won", needs="jaxmarl")
 
 
@@ -207,8 +207,8 @@ ROWS = {
     "poca-skirmish": Row("poca", SKIRMISH, 0.55, 500_000, SPARRING, opponent=CHARGE),
     "qmix-smax-3m": smax("qmix", "3m", 3_000_000),
     "mappo-smax-3m": smax("mappo", "3m", 5_000_000),
-    "qmix-smax-2s3z": smax("qmix", "2s3z", 5_000_000),
-    "mappo-smax-2s3z": smax("mappo", "2s3z", 10_000_000),
+    "qmix-smax-2s3z": smax("qmix", "2s3z", 1_500_000, ALONE | {"threads": 1}),
+    "mappo-smax-2s3z": smax("mappo", "2s3z", 3_000_000, ALONE | {"threads": 1}),
     "nashpg-cartpole": Row("nashpg", CARTPOLE, 475, 500_000, quick=True),
     "impala-recall": Row(
         "impala", "benchmarks/tasks.py:Recall", 1, 1_000_000, GRU | TWO, settles=True
