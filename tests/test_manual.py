@@ -36,7 +36,12 @@ def test_the_readmes_commands_run(run, tmp_path):
     run("bash", "-ec", script.replace("make test", f"{make} --dry-run test"))  # this is that
     (solved,) = tmp_path.glob("runs/ppo-CartPole-v1-*")
     assert metrics(solved)[-1]["return_mean"] >= 475 and metrics(solved)[-1]["workers"]
-    assert {path.suffix for path in tmp_path.glob("courier.*")} == {".gif", ".png", ".onnx"}
+    assert {path.suffix for path in tmp_path.glob("courier.*")} == {
+        ".gif",
+        ".png",
+        ".html",
+        ".onnx",
+    }
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/rewards.md"])
