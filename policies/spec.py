@@ -323,6 +323,11 @@ class EnvSpec:
             return self
         return replace(self, groups={g: spec.with_range(ends) for g, spec in self.groups.items()})
 
+    def with_sets_of(self, other: "EnvSpec") -> "EnvSpec":
+        """With as many rows in each set as `other` has. The same weights fit it."""
+        counts = {part.name: part.shape[0] for part in other.parts if part.kind == "set"}
+        return replace(self, groups={g: spec.with_items(counts) for g, spec in self.groups.items()})
+
     def afresh(self) -> "EnvSpec":
         """A copy that has seen no value of what is left out. Each environment may have its own."""
         groups = {g: replace(spec) if spec.left_out else spec for g, spec in self.groups.items()}

@@ -193,9 +193,7 @@ def _sized_for(player: Checkpoint, env_spec: EnvSpec) -> Checkpoint:
     trained = player.env_spec
     if trained.agents != env_spec.agents and (new := set(env_spec.agents) - set(trained.agents)):
         log.info("%d agents are new to this policy. Each plays as one of its kind.", len(new))
-    counts = {part.name: part.shape[0] for part in env_spec.parts if part.kind == "set"}
-    groups = {group: spec.with_items(counts) for group, spec in trained.groups.items()}
-    return dataclasses.replace(player, env_spec=dataclasses.replace(trained, groups=groups))
+    return dataclasses.replace(player, env_spec=trained.with_sets_of(env_spec))
 
 
 def match_of(

@@ -155,7 +155,7 @@ class ObservationNormalizer(Normalizer):
     @torch.no_grad()
     def _hold_if_shifted(self, x: Tensor, counts: Tensor, spread: Tensor | float) -> None:
         squares = (x.double() - self.mean).square_().add_(spread)
-        squares = torch.where(counts.unsqueeze(1), squares, 0) / (self.variance + self._rounding())
+        squares = torch.where(counts.unsqueeze(1), squares, 0) / (self.variance + self.rounding())
         sums = counts.sum(), (squares > FAR**2).sum(0), squares.sum(0)
         count, far, squares = data_parallel.total("a normaliser's first batch", *sums)
         shifted = (far > count / 2).any()
@@ -164,11 +164,11 @@ class ObservationNormalizer(Normalizer):
         self.limit.copy_(torch.where(self.held, HELD_LIMIT, LIMIT))
         self.count *= ~shifted
 
-    def _rounding(self) -> Tensor:
+    def rounding(self) -> Tensor:
         return ((WIDE_ROUNDING if self.wide else ROUNDING) * self.mean).square() + SMALLEST_VARIANCE
 
     def _varies(self) -> Tensor:
-        return self.variance > self._rounding()
+        return self.variance > self.rounding()
 
     def _follow_moments(self) -> None:
         deviation = torch.where(self._varies(), self.variance.sqrt(), self.mean.abs().clamp(min=1))

@@ -146,10 +146,7 @@ def _sized_for(data: str, env_spec: EnvSpec) -> EnvSpec:
     """A policy takes sets of any size, so those of the logs may differ from training's."""
     if not any(part.kind == "set" for part in env_spec.parts):
         return env_spec
-    logged = fitting.spaces_of(data).parts
-    counts = {part.name: part.shape[0] for part in logged if part.kind == "set"}
-    groups = {group: spec.with_items(counts) for group, spec in env_spec.groups.items()}
-    return replace(env_spec, groups=groups)
+    return env_spec.with_sets_of(fitting.spaces_of(data))
 
 
 def _weighted(one: _Replayed, seed: int) -> Estimate:

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from policies.errors import UsageError
-from policies.networks.normalizer import ROUNDING, SMALLEST_VARIANCE, WIDE_ROUNDING
 from policies.parts import Part, all_true
 from policies.policy import Policy
 from policies.table import Table, is_named, values_of
@@ -41,7 +40,7 @@ class Ranges:
                     "far from them. Train with `normalize_observations`, or give --far inf."
                 )
             mean, variance = normalizer.mean.numpy(), normalizer.variance.numpy()
-            rounding = ((WIDE_ROUNDING if part.wide else ROUNDING) * mean) ** 2 + SMALLEST_VARIANCE
+            rounding = normalizer.rounding().numpy()
             self._ranges.append(Range(part, mean, far * np.sqrt(variance + rounding)))
 
     def exceeded_by(self, obs: Mapping[str, Any]) -> str | None:
