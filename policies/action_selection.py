@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from policies.branches import ILLEGAL
+from policies.branches import ILLEGAL, uniform_logits
 from policies.config import Exploration
 from policies.policy import Output, Policy
 
@@ -153,5 +153,5 @@ def epsilon_greedy(policy: Policy, output: Output, epsilon: Tensor, noise: Draw)
 
 
 def _any_legal(output: Output, noise: Draw) -> Tensor:
-    alike = torch.where(output.scores == ILLEGAL, ILLEGAL, 0.0)
+    alike = uniform_logits(output.scores != ILLEGAL)
     return output.branches.argmax(alike, partial(noise, "uniform"))

@@ -17,6 +17,11 @@ ILLEGAL = -1e30
 FREE_PADDING = 64
 
 
+def uniform_logits(legal: Tensor) -> Tensor:
+    """Those under which each `legal` choice is as likely as the next."""
+    return torch.where(legal, 0.0, ILLEGAL)
+
+
 class Branches(nn.Module):
     """Branches of similar size are padded to one block, so cost follows the sum of the choices.
 

@@ -16,7 +16,7 @@ from policies.model import Model, load_arrays, to_arrays
 from policies.policy import Inputs, Output
 from policies.spec import EnvSpec
 from rollick import agent_values
-from rollick.agent_inputs import Query, fits, inputs_of, row_counts
+from rollick.agent_inputs import Encoded, Query, encode, fits, inputs_of, row_counts
 from rollick.algorithms.resolve import with_classes_of
 from rollick.code.stored_code import Code
 from rollick.loading.custom_model import find_custom
@@ -110,7 +110,8 @@ class Decision(NamedTuple):
         if self.output.memory is None:
             return [None for _ in rows]
         arrays = self.output.memory.numpy(), self.choice.continuous, self.choice.discrete
-        return [RecurrentState(*(array[row : row + 1] for array in arrays)) for row in rows]
+        # Copies, as a view would keep all the other rows in memory too.
+        return [RecurrentState(*[array[row : row + 1].copy() for array in arrays]) for row in rows]
 
 
 def _scatter(items: list[dict[Any, Any]], queries: list[Query], values: Iterable[Any]) -> None:
@@ -260,9 +261,12 @@ class Agent:
     def _actions(self, decisions: list[Decision], items: int) -> list[Any]:
         actions: list[dict[Any, Any]] = [{} for _ in range(items)]
         for one in decisions:
-            spec = self._model.policies[one.group].spec
-            _scatter(actions, one.queries, spec.decode(one.choice.continuous, one.choice.discrete))
+            _scatter(actions, one.queries, self._decode(one))
         return list(map(self._keyed, actions))
+
+    def _decode(self, decision: Decision) -> list[Any]:
+        """Each query's action."""
+        return self._model.policies[decision.group].spec.decode(*decision.choice[:2])
 
     def _next_states(self, decisions: list[Decision], states: Sequence[Any]) -> list[Any]:
         """An agent that had no observation in this call keeps its state."""
@@ -353,7 +357,11 @@ class Agent:
         return by_agent
 
     def _inputs(self, group: str, queries: list[Query], needs_mask: bool, step: int = 0) -> Inputs:
-        return inputs_of(self._model.policies[group], queries, needs_mask, step)
+        encoded = self._encode(group, queries, needs_mask)
+        return inputs_of(self._model.policies[group], queries, encoded, step)
+
+    def _encode(self, group: str, queries: list[Query], needs_mask: bool) -> Encoded:
+        return encode(self._model.policies[group], queries, needs_mask)
 
     def _team_value(
         self, asked: Mapping[str, list[Query]], obs: Any, global_state: Any, step: int

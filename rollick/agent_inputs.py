@@ -4,11 +4,13 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from policies.errors import UsageError
 from policies.parts import BadValue, follow, snapshot
 from policies.policy import Inputs, Policy
 from policies.spec import AGENT_PART, CLOCK_PART, MASK_KEY, Spec
+from rollout.batch import map_arrays
 from rollout.inference import RecurrentState, to_inputs
 
 
@@ -22,21 +24,34 @@ class Query(NamedTuple):
     mask: Any
 
 
-def inputs_of(policy: Policy, queries: list[Query], needs_mask: bool, step: int) -> Inputs:
+class Encoded(NamedTuple):
+    """Observations by part and their masks, as `[N, ...]` arrays."""
+
+    obs: dict[str, np.ndarray]
+    mask: np.ndarray | None
+
+
+def encode(policy: Policy, queries: list[Query], needs_mask: bool) -> Encoded:
     """A row for each query."""
     try:
         obs = _encoded(policy.spec, [query.obs for query in queries])
-        mask = _masks(policy, queries, needs_mask)
+        return Encoded(obs, _masks(policy, queries, needs_mask))
     except BadValue as error:
         raise UsageError(f"The policy cannot take this: {error}.") from None
+
+
+def inputs_of(policy: Policy, queries: list[Query], encoded: Encoded, step: int) -> Inputs:
+    obs, mask = dict(encoded.obs), encoded.mask
     obs[AGENT_PART] = np.array([[policy.spec.index_of(query.agent)] for query in queries])
     obs[CLOCK_PART] = np.full((len(queries), 1), step, np.float32)
-    blank = RecurrentState.blank(policy, 1)
-    states = [blank if query.state is None else query.state for query in queries]
-    if not all(isinstance(state, RecurrentState) for state in states):
+    states = [query.state for query in queries]
+    if not all(state is None or isinstance(state, RecurrentState) for state in states):
         raise UsageError("`state` must be None, or what the last call returned.")
-    joined = RecurrentState(*map(np.concatenate, zip(*states, strict=True)))
-    first = np.array([query.state is None for query in queries])
+    if not policy.memory_size:
+        return map_arrays(torch.from_numpy, Inputs(obs, mask))
+    first = np.array([state is None for state in states])
+    known = (state or RecurrentState.blank(policy, 1) for state in states)
+    joined = RecurrentState(*map(np.concatenate, zip(*known, strict=True)))
     return to_inputs(obs, mask, first, joined)
 
 

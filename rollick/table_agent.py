@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 
 from policies.errors import UsageError
-from policies.policy import Inputs
 from policies.table import Table, folded, is_named, listed
 from rollick.agent import Agent, Decision
-from rollick.agent_inputs import Query
+from rollick.agent_inputs import Encoded, Query
 from rollick.demos.table_spaces import answers
 
 
@@ -22,23 +21,22 @@ class TableAgent(Agent):
         """`observations` and `masks` may also be a DataFrame, or a dict of columns."""
         return super().act_batch(_rows(observations), states, _rows(masks), *args, **kwargs)
 
-    def _inputs(self, group: str, queries: list[Query], needs_mask: bool, step: int = 0) -> Inputs:
+    def _encode(self, group: str, queries: list[Query], needs_mask: bool) -> Encoded:
         table = self._model.policies[group].spec.table
         assert table
         rows = [
             query._replace(obs=table.observe(query.obs), mask=_mask(table, query, needs_mask))
             for query in queries
         ]
-        return super()._inputs(group, rows, needs_mask, step)
+        return super()._encode(group, rows, needs_mask)
 
-    def _actions(self, decisions: list[Decision], items: int) -> list[Any]:
-        actions = []
-        for one in decisions:
-            found = answers(self._model.policies[one.group].spec, *one.choice[:2])
-            for query, answer in zip(one.queries, found, strict=True):
-                values = list(answer.values())
-                dtype = None if len(set(map(type, values))) == 1 else object
-                actions.append(answer if is_named(query.obs) else np.array(values, dtype))
+    def _decode(self, decision: Decision) -> list[Any]:
+        found = answers(self._model.policies[decision.group].spec, *decision.choice[:2])
+        actions: list[Any] = []
+        for query, answer in zip(decision.queries, found, strict=True):
+            values = list(answer.values())
+            dtype = None if len(set(map(type, values))) == 1 else object
+            actions.append(answer if is_named(query.obs) else np.array(values, dtype))
         return actions
 
 

@@ -31,12 +31,40 @@ class Script:
 
 
 RANDOM = Script("random")
+# A script as it plays one agent's episode. It takes the observation and the mask.
+Instance = Callable[[Any, Any], Any]
 
 
 class ScriptRunner:
-    def __init__(self, script: Script, spec: Spec, seed: tuple[int, ...]) -> None:
+    """`as_action` turns what the script returns into the spaces' action, where the two differ."""
+
+    def __init__(
+        self,
+        script: Script,
+        spec: Spec,
+        seed: tuple[int, ...],
+        as_action: Callable[[Any], Any] | None = None,
+    ) -> None:
         self._script, self._spec, self._rng = script, spec, np.random.default_rng(seed)
-        self._policies: dict[int, Callable[[Any, Any], Any]] = {}
+        self._as_action = as_action
+        self._instances: dict[int, Instance] = {}
+
+    def begin(self, agent: Any) -> Instance:
+        """What answers in a new episode of `agent`."""
+        try:
+            return self._instance_for(agent)
+        except FAILURES as error:
+            raise crashed(self._script.name, error) from error
+
+    def ask(
+        self, instance: Instance, obs: Any, mask: np.ndarray | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The checked action for one observation, as `continuous [C]` and `discrete [K]`."""
+        try:
+            action = instance(obs, None if mask is None else mask.copy())
+        except FAILURES as error:
+            raise crashed(self._script.name, error) from error
+        return self._checked(self._as_action(action) if self._as_action else action, mask)
 
     def choose(self, group_step: GroupStep, ours: np.ndarray | bool) -> "Choice":
         """Only the live rows that are `ours` are asked. The others get zeros.
@@ -52,8 +80,13 @@ class ScriptRunner:
             mask = None if group_step.mask is None else group_step.mask[row]
             if self._script.policy is None:
                 continuous[row], discrete[row] = self.random(mask)
-            else:
-                continuous[row], discrete[row] = self._checked(self._ask(group_step, row), mask)
+                continue
+            obs = group_step.given[row]
+            if type(obs) is list and spec.parts[0].path:  # the copy of a Tuple's observation
+                obs = tuple(obs)
+            if group_step.first[row] or row not in self._instances:
+                self._instances[row] = self.begin(spec.agents[row % len(spec.agents)])
+            continuous[row], discrete[row] = self.ask(self._instances[row], obs, mask)
         if not self._script.noise:
             return Choice(continuous, discrete)
         meant = {"continuous": continuous, "discrete": discrete}
@@ -80,19 +113,7 @@ class ScriptRunner:
         branches = np.split(scores, spec.branch_starts[1:]) if spec.branches else []
         return np.where(bounded, uniform, normal), [int(one.argmax()) for one in branches]
 
-    def _ask(self, group_step: GroupStep, row: int) -> Any:
-        obs, spec = group_step.given[row], self._spec
-        if type(obs) is list and spec.parts[0].path:  # the copy of a Tuple's observation
-            obs = tuple(obs)
-        try:
-            if group_step.first[row] or row not in self._policies:
-                self._policies[row] = self._policy_for(spec.agents[row % len(spec.agents)])
-            mask = None if group_step.mask is None else group_step.mask[row].copy()
-            return self._policies[row](obs, mask)
-        except FAILURES as error:
-            raise crashed(self._script.name, error) from error
-
-    def _policy_for(self, agent: Any) -> Callable[[Any, Any], Any]:
+    def _instance_for(self, agent: Any) -> Instance:
         policy: Any = self._script.policy
         policy = policy() if isinstance(policy, type) else policy
         signature = inspect.signature(policy)

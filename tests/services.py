@@ -20,6 +20,7 @@ from rollick.agent import restore_model
 from rollick.demos import service_files
 from rollick.demos.importing import import_table
 from rollick.serving.app import make_app
+from rollick.serving.messages import Act
 from rollick.serving.options import Options
 from rollick.serving.service import Service
 from rollick.store import checkpoints
@@ -45,6 +46,10 @@ class Client(TestClient):
         response = self.send_json("/act", observation=observation, **more)
         assert response.status_code == 200, response.text
         return response.json()
+
+    def decide(self, observation, **more):
+        """As `act`, and quicker without HTTP."""
+        return self.service.answer([self.service.read(Act(observation=observation, **more))])[0]
 
     def pay(self, answer, reward, **more):
         response = self.send_json("/reward", id=answer["id"], reward=reward, **more)

@@ -1,6 +1,7 @@
 """Lets a script speak in an imported table's columns and values, as a trained agent does."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,6 @@ import numpy as np
 from policies.errors import UsageError
 from policies.spec import Spec
 from policies.table import Table
-from rollout.envs.base import GroupStep
 from rollout.envs.returned import shown
 from rollout.scripts import Script, ScriptRunner
 
@@ -33,15 +33,11 @@ def rows_of(spec: Spec, obs: Mapping[str, np.ndarray]) -> list[Row]:
 
 
 def runner_of(script: Script, spec: Spec, seed: tuple[int, ...]) -> ScriptRunner:
-    return (_TableRunner if spec.table else ScriptRunner)(script, spec, seed)
+    as_action = partial(_action_of, script, spec) if spec.table else None
+    return ScriptRunner(script, spec, seed, as_action)
 
 
-class _TableRunner(ScriptRunner):
-    def _ask(self, group_step: GroupStep, row: int) -> Any:
-        return action_of(self._script, self._spec, super()._ask(group_step, row))
-
-
-def action_of(script: Script, spec: Spec, answer: Any) -> Any:
+def _action_of(script: Script, spec: Spec, answer: Any) -> Any:
     """The script answers by column name, or with the values in the columns' order."""
     assert spec.table
     try:

@@ -8,14 +8,13 @@ import torch
 from torch import Tensor
 
 from policies import action_selection
-from policies.branches import ILLEGAL, Branches
+from policies.branches import Branches, uniform_logits
 from policies.networks.encoders import Encoder
 from policies.policy import Inputs, Output, Policy
 from rollick.demos.observations import as_given
 from rollick.demos.table_scripts import runner_of
 from rollick.estimation.logs import SMALLEST_HALF, Logs
 from rollout.batch import map_arrays
-from rollout.envs.base import GroupStep
 from rollout.scripts import Script
 
 ROWS_AT_ONCE = 4096
@@ -82,18 +81,21 @@ def of_script(script: Script, logs: Logs, seed: int) -> Choices:
     continuous, discrete = np.zeros_like(arrays.continuous), np.zeros_like(arrays.discrete)
     is_asked = arrays.live | np.roll(arrays.followed & ~arrays.terminated, 1)
     for row in np.flatnonzero(is_asked).tolist():
-        here = slice(row, row + 1)
-        obs = {name: part[here] for name, part in arrays.obs.items()}
-        mask = None if arrays.mask is None else arrays.mask[here]
-        given = as_given(spec, obs, mask) if script.policy else None
-        step = GroupStep({}, mask, arrays.first[here], is_asked[here], None, None, given=given)
-        continuous[here], discrete[here], *_ = runner.choose(step, True)
+        mask = None if arrays.mask is None else arrays.mask[row]
+        if script.policy is None:
+            continuous[row], discrete[row] = runner.random(mask)
+            continue
+        if arrays.first[row]:
+            instance = runner.begin(spec.agents[0])
+        stored = {name: part[row, None] for name, part in arrays.obs.items()}
+        (obs,) = as_given(spec, stored, None if mask is None else mask[None])
+        continuous[row], discrete[row] = runner.ask(instance, obs, mask)
     probability = torch.from_numpy((discrete == arrays.discrete).all(1)).float()
     chosen = torch.from_numpy(discrete)
     if script.policy is None and spec.branches:
         legal = torch.ones(1, sum(spec.branches), dtype=torch.bool)
         legal = legal.expand(len(rows.live), -1) if rows.mask is None else rows.mask
-        alike = torch.where(legal, 0.0, ILLEGAL)
+        alike = uniform_logits(legal)
         branches = Branches(spec.branches, spec.table.combinations if spec.table else ())
         probability = branches.probability(alike, rows.discrete)
         if not branches.any_combination:

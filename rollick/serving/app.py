@@ -19,6 +19,7 @@ from starlette.types import Receive, Scope, Send
 from policies.spec import EnvSpec
 from rollick.serving import openapi
 from rollick.serving.access import Access, require_json
+from rollick.serving.batching import Batcher
 from rollick.serving.deciding import MOST_ROWS
 from rollick.serving.messages import Act, Refusal, Reward, parse, refuse_long_texts
 from rollick.serving.service import MOST_AGENTS, Service
@@ -34,13 +35,13 @@ log = logging.getLogger("rollick")
 
 def make_app(service: Service, token: str | None) -> Starlette:
     env_spec = service.source.player.env_spec
-    access, limit = Access(token), body_limit(env_spec)
+    access, limit, batcher = Access(token), body_limit(env_spec), Batcher(service)
 
     async def act(request: Request) -> Response:
         asked = parse(Act, body := await _body(request, limit))
         if not env_spec.table:
             refuse_long_texts(body, asked.observation)
-        return _json(service.act(asked))
+        return _json(await batcher.act(asked))
 
     async def reward(request: Request) -> Response:
         return _json(service.reward(parse(Reward, await _body(request, SPARE_BYTES))))

@@ -1,32 +1,38 @@
-"""One decision: reading its request, and who answers it.
+"""Decisions: reading each one's request, and who answers it.
 
-A request goes through the steps of `Agent.act`, which are taken one by one here.
+A request goes through the steps of `Agent.act`. It is read on its own, so what is refused does not
+depend on other requests. The policy then runs once for all that are alike.
 """
 
 import functools
 import math
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from policies.action_selection import Choice
 from policies.errors import UsageError
-from policies.policy import Inputs
 from policies.spec import Spec
 from rollick.agent import Agent, Decision
-from rollick.agent_inputs import Query, row_counts
+from rollick.agent_inputs import Encoded, Query, inputs_of, row_counts
+from rollick.demos.observations import as_given
+from rollick.demos.table_scripts import runner_of
 from rollick.serving.messages import Refusal
 from rollick.serving.mixture import Chance, Proposal, mix, propose, propose_any
 from rollick.serving.novelty import Ranges, with_known_categories
-from rollick.serving.scripted import Instance, Scripted
+from rollout.batch import Tree, map_arrays
 from rollout.inference import RecurrentState, acting_threads
 from rollout.process_state import Acting
-from rollout.scripts import Script
+from rollout.scripts import Instance, Script, ScriptRunner
 
 # Attention over a set costs the square of its rows, and each size has a network of its own.
 MOST_ROWS, MOST_SIZES = 1024, 128
+# The decisions in one forward pass. More would save little time, and large sets need the memory.
+MOST_AT_ONCE = 16
 # What reading any JSON as an observation may raise.
 BAD_INPUT = ValueError, TypeError, LookupError, AttributeError, ArithmeticError
 
@@ -57,8 +63,39 @@ class Read(NamedTuple):
     agent: Agent
     group: str
     query: Query
-    inputs: Inputs
+    encoded: Encoded
     new: dict[str, Any]
+
+
+class Question(NamedTuple):
+    """One agent's decision, ready for the policy. If a script answers, its choice is `scripted`."""
+
+    player: "Player"
+    read: Read
+    reason: str | None
+    instance: Instance | None
+    scripted: Choice | None
+
+    @property
+    def kind(self) -> tuple[Any, ...]:
+        """Questions of one kind can share a forward pass."""
+        agent, group, _, encoded, new = self.read
+        layout = tuple(encoded.obs), encoded.mask is None
+        return self.player, agent, group, layout, self.reason is None, bool(new)
+
+
+def decide(questions: Sequence[Question], chance: Chance) -> list[Decided]:
+    """It changes nothing but `chance`, so the same questions can be asked again."""
+    by_kind = defaultdict(list)
+    for place, question in enumerate(questions):
+        by_kind[question.kind].append(place)
+    decided: dict[int, Decided] = {}
+    for (player, *_), places in by_kind.items():
+        for start in range(0, len(places), MOST_AT_ONCE):
+            some = places[start : start + MOST_AT_ONCE]
+            found = player.decide([questions[place] for place in some], chance)
+            decided.update(zip(some, found, strict=True))
+    return [decided[place] for place in range(len(questions))]
 
 
 @dataclass(eq=False)
@@ -82,55 +119,71 @@ class Player:
         self._ranges = {group: Ranges(policy, far) for group, policy in policies.items()}
         self._is_class = bool(self.script and isinstance(self.script.policy, type))
         self.remembers = self._is_class or any(one.memory_size for one in policies.values())
-        self._scripted = functools.lru_cache(MOST_SIZES)(self._new_scripted)
+        self._runner = functools.lru_cache(MOST_SIZES)(self._new_runner)
 
-    def decide(self, name: Any, obs: Any, mask: Any, carried: Carried, chance: Chance) -> Decided:
-        """For the agent `name`, which is None if there is only one."""
+    def question(self, name: Any, obs: Any, mask: Any, carried: Carried) -> Question:
+        """For the agent `name`, which is None if there is only one. A script is asked at once."""
+        read = self._read(Query(0, name, obs, carried.state, mask))
+        reason = self._unfamiliar(read)
+        if not (self.script and self.script.policy and (self._is_class or self._by_script(reason))):
+            return Question(self, read, reason, None, None)
+        items = _set_sizes(read.agent._env_spec.groups[read.group])
+        runner, spec = self._runner(read.group, tuple(items.items()))
+        (given,), legal = as_given(spec, *read.encoded), read.encoded.mask
+        if read.new:
+            given.update(read.new)
         with self._acting:
-            agent, group, query, inputs, new = self._read(Query(0, name, obs, carried.state, mask))
-            policy = agent._model.policies[group]
-            output = policy.forward(inputs)
+            instance = carried.script or runner.begin(name)
+            continuous, discrete = runner.ask(instance, given, None if legal is None else legal[0])
+        return Question(self, read, reason, instance, Choice(continuous[None], discrete[None]))
+
+    def decide(self, questions: Sequence[Question], chance: Chance) -> list[Decided]:
+        """They are of one kind, so the first speaks for all."""
+        first, queries = questions[0], [one.read.query for one in questions]
+        agent, group = first.read.agent, first.read.group
+        policy = agent._model.policies[group]
+        encoded = _joined([one.read.encoded for one in questions])
+        with self._acting:
+            output = policy.forward(inputs := inputs_of(policy, queries, encoded, step=0))
             if not math.isfinite(output.raw.sum()):
                 raise Refusal("observation", "`observation` has numbers too large for the policy.")
-            reason = self._unfamiliar(group, inputs, new)
-            items = _set_sizes(policy.spec)
-
-            instance, scripted = carried.script, None
-            by_script = self.script is not None and (self.far is None or reason is not None)
-            if self.script and self.script.policy and (by_script or self._is_class):
-                runner = self._scripted(group, tuple(items.items()))
-                instance = instance or runner.begin(name)
-                scripted = runner.answer(instance, inputs, new)
-            if by_script:
-                proposal = Proposal(scripted) if scripted else propose_any(policy, output, chance)
-            else:
+            if not self._by_script(first.reason):
                 proposal = propose(policy, output, self.agent.greedy, chance)
-            choice, propensity, explored = mix(policy, output, proposal, chance)
+            elif first.scripted:
+                proposal = Proposal(_joined([one.scripted for one in questions if one.scripted]))
+            else:
+                proposal = propose_any(policy, output, chance)
+            mixed = mix(policy, output, proposal, chance)
 
-            if new and output.memory is not None:  # what could not be read is not remembered
-                output = output._replace(memory=inputs.memory)
-            decision = Decision(group, [query], inputs, output, choice)
-            (answer,), (state,) = agent._actions([decision], 1), decision.states()
-        if self.env_spec.kind != "single":
-            (answer,) = answer.values() if isinstance(answer, dict) else answer
-        return Decided(
-            action=plain(answer),
-            propensity=propensity,
-            explored=explored,
-            reason=reason,
-            group=group,
-            items=items or None,
-            mask=None if inputs.mask is None else inputs.mask.tolist()[0],
-            carried=Carried(state, instance),
-        )
+        if first.read.new and output.memory is not None:  # what was not read is not remembered
+            output = output._replace(memory=inputs.memory)
+        decision = Decision(group, queries, inputs, output, mixed.choice)
+        actions, states = agent._decode(decision), decision.states()
+        items = _set_sizes(policy.spec) or None
+        return [
+            Decided(
+                action=plain(actions[row]),
+                propensity=mixed.propensities[row],
+                explored=mixed.explored[row],
+                reason=question.reason,
+                group=group,
+                items=items,
+                mask=None if encoded.mask is None else encoded.mask[row].tolist(),
+                carried=Carried(states[row], question.instance),
+            )
+            for row, question in enumerate(questions)
+        ]
 
-    def _unfamiliar(self, group: str, inputs: Inputs, new: dict[str, Any]) -> str | None:
+    def _by_script(self, reason: str | None) -> bool:
+        return self.script is not None and (self.far is None or reason is not None)
+
+    def _unfamiliar(self, read: Read) -> str | None:
         if self.far is None:
             return None
         reasons = [
-            f"The column `{name}` has {value!r}, which is new." for name, value in new.items()
+            f"The column `{name}` has {value!r}, which is new." for name, value in read.new.items()
         ]
-        return " ".join(reasons) or self._ranges[group].exceeded_by(inputs.obs)
+        return " ".join(reasons) or self._ranges[read.group].exceeded_by(read.encoded.obs)
 
     def _read(self, query: Query) -> Read:
         try:
@@ -147,9 +200,9 @@ class Player:
             group = self.agent._group_of(query)
             agent = self._sized_for(self.env_spec.groups[group], query)
             try:
-                return Read(agent, group, query, agent._inputs(group, [query], True), {})
+                return Read(agent, group, query, agent._encode(group, [query], True), {})
             except BAD_INPUT:
-                agent._inputs(group, [query._replace(mask=None)], False)
+                agent._encode(group, [query._replace(mask=None)], False)
                 with _blaming("mask"):
                     raise
 
@@ -164,9 +217,18 @@ class Player:
         is_single = self.env_spec.kind == "single"
         return self.agent._sized_for([query.obs if is_single else {query.agent: query.obs}])
 
-    def _new_scripted(self, group: str, items: tuple[tuple[str, int], ...]) -> Scripted:
+    def _new_runner(
+        self, group: str, items: tuple[tuple[str, int], ...]
+    ) -> tuple[ScriptRunner, Spec]:
+        """With the spaces that the script sees."""
         assert self.script
-        return Scripted(self.script, self.env_spec.groups[group].with_items(dict(items)))
+        spec = self.env_spec.groups[group].with_items(dict(items))
+        spec = replace(spec, parts=spec.seen)
+        return runner_of(self.script, spec, (0,)), spec
+
+
+def _joined(rows: list[Tree]) -> Tree:
+    return rows[0] if len(rows) == 1 else map_arrays(lambda *each: np.concatenate(each), *rows)
 
 
 def _set_sizes(spec: Spec) -> dict[str, int]:

@@ -34,6 +34,10 @@ class Act(BaseModel):
         None, description="How many decisions the episode has had. It reveals lost ones."
     )
 
+    @property
+    def episode_name(self) -> str | None:
+        return None if self.episode is None else str(self.episode)
+
 
 class Reward(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)

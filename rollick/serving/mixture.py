@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 
 from policies import action_selection
 from policies.action_selection import Choice, Noise
-from policies.branches import ILLEGAL
+from policies.branches import ILLEGAL, uniform_logits
 from policies.policy import Output, Policy
 
 
@@ -25,7 +26,7 @@ class Chance:
 
 
 class Proposal(NamedTuple):
-    """One row's choice as arrays, and the `logits` that it was drawn from.
+    """Each row's choice as arrays, and the `logits` that it was drawn from.
 
     Without those it was certain, unless its probability `is_unknown`.
     """
@@ -33,6 +34,14 @@ class Proposal(NamedTuple):
     choice: Choice
     logits: torch.Tensor | None = None
     is_unknown: bool = False
+
+
+class Mixed(NamedTuple):
+    """For each row: the action to answer, its probability by either way, and if it explored."""
+
+    choice: Choice
+    propensities: Sequence[float | None]
+    explored: Sequence[bool]
 
 
 def propose(policy: Policy, output: Output, greedy: bool, chance: Chance) -> Proposal:
@@ -47,36 +56,37 @@ def propose(policy: Policy, output: Output, greedy: bool, chance: Chance) -> Pro
 def propose_any(policy: Policy, output: Output, chance: Chance) -> Proposal:
     """Each legal action is as likely as the next."""
     choice = action_selection.uniform(policy, output, chance.noise)
-    return Proposal(_in_arrays(choice), _equal_logits(output))
+    return Proposal(_in_arrays(choice), uniform_logits(output.scores != ILLEGAL))
 
 
-def mix(
-    policy: Policy, output: Output, proposal: Proposal, chance: Chance
-) -> tuple[Choice, float | None, bool]:
-    """The action to answer, its probability by either way, and whether it explored."""
-    explored, share = chance.explores(), chance.share
-    choice = propose_any(policy, output, chance).choice if explored else proposal.choice
+def mix(policy: Policy, output: Output, proposal: Proposal, chance: Chance) -> Mixed:
+    choice, share = proposal.choice, chance.share
+    explored = [chance.explores() for _ in range(len(choice.discrete))]
+    if any(explored):
+        drawn, rows = propose_any(policy, output, chance).choice, np.array(explored)[:, None]
+        choice = Choice(
+            np.where(rows, drawn.continuous, choice.continuous),
+            np.where(rows, drawn.discrete, choice.discrete),
+        )
     if policy.continuous or proposal.is_unknown:
-        return choice, None, explored
+        return Mixed(choice, [None] * len(explored), explored)
     if proposal.logits is None:
-        proposed = float(choice.discrete.tolist() == proposal.choice.discrete.tolist())
+        pairs = zip(choice.discrete.tolist(), proposal.choice.discrete.tolist(), strict=True)
+        proposed = [float(answered == own) for answered, own in pairs]
     else:
-        proposed = _probability(output, proposal.logits, choice.discrete)
+        proposed = _probabilities(output, proposal.logits, choice.discrete)
     if not share:
-        return choice, proposed, explored
+        return Mixed(choice, proposed, explored)
     if output.legal is None and output.branches.any_combination:
-        uniform = 1 / math.prod(policy.spec.branches)
+        uniform = [1 / math.prod(policy.spec.branches)] * len(explored)
     else:
-        uniform = _probability(output, _equal_logits(output), choice.discrete)
-    return choice, min((1 - share) * proposed + share * uniform, 1.0), explored
+        uniform = _probabilities(output, uniform_logits(output.scores != ILLEGAL), choice.discrete)
+    both = zip(proposed, uniform, strict=True)
+    return Mixed(choice, [min((1 - share) * p + share * u, 1.0) for p, u in both], explored)
 
 
-def _probability(output: Output, logits: torch.Tensor, discrete: np.ndarray) -> float:
-    return output.branches.probability(logits.double(), torch.from_numpy(discrete)).item()
-
-
-def _equal_logits(output: Output) -> torch.Tensor:
-    return torch.where(output.scores == ILLEGAL, ILLEGAL, 0.0)
+def _probabilities(output: Output, logits: torch.Tensor, discrete: np.ndarray) -> list[float]:
+    return output.branches.probability(logits.double(), torch.from_numpy(discrete)).tolist()
 
 
 def _in_arrays(choice: Choice) -> Choice:

@@ -43,12 +43,12 @@ class Ranges:
             rounding = normalizer.rounding().numpy()
             self._ranges.append(Range(part, mean, far * np.sqrt(variance + rounding)))
 
-    def exceeded_by(self, obs: Mapping[str, Any]) -> str | None:
+    def exceeded_by(self, obs: Mapping[str, np.ndarray]) -> str | None:
         """Says which number of one encoded observation is outside, if any is."""
         for part, mean, reach in self._ranges:
-            rows = obs[part.name].numpy()
+            rows = obs[part.name]
             if part.kind == "set":
-                flags = obs[part.present].numpy() != 0 if part.present else rows.any(2)
+                flags = obs[part.present] != 0 if part.present else rows.any(2)
                 rows = rows[flags]
             if not all_true(within := np.abs(rows - mean) <= reach):
                 row, at = np.argwhere(~within)[0]

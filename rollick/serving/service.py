@@ -1,18 +1,19 @@
 """What the service does with a request, apart from HTTP.
 
-Its methods are called from one thread, and never wait. So the requests of an episode cannot
-overtake each other, and one that is refused has changed no policy's memory.
+Its methods are called from one thread, and never wait. A request for a decision is first read,
+and then answered together with others. One that is refused has changed no policy's memory.
 """
 
 import logging
 import math
 import time
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from policies.errors import RunError, UsageError
 from rollick.demos import service_files
 from rollick.output import console, endings
-from rollick.serving.deciding import Carried, Decided, Player
+from rollick.serving.deciding import Carried, Decided, Question, decide
 from rollick.serving.decision_log import DecisionLog, Ids
 from rollick.serving.episodes import Episodes, Kept
 from rollick.serving.messages import LONGEST_NAME, Act, Answer, Refusal, Reward
@@ -28,6 +29,23 @@ FAILING_S = 10.0
 log = logging.getLogger("rollick")
 
 
+class Asked(NamedTuple):
+    """A request that has been read, with a question for each agent, and the step of its memory."""
+
+    request: Act
+    observations: dict[Any, Any]
+    questions: dict[Any, Question]
+    steps: dict[Any, int]
+
+
+class Made(NamedTuple):
+    """One agent's decision."""
+
+    asked: Asked
+    agent: Any
+    decided: Decided
+
+
 class Service:
     def __init__(self, options: Options, replica: str = "") -> None:
         console.speak_up()
@@ -40,48 +58,36 @@ class Service:
         self._chance, self._unlogged = Chance(options.explore, options.seed), Ids()
         self._agents = {str(agent): agent for agent in self._env_spec.agents}
 
-    def act(self, request: Act) -> dict[str, Any]:
-        """With several agents, each makes a decision of its own, and every field is by agent."""
-        episode = None if request.episode is None else str(request.episode)
+    def read(self, request: Act) -> Asked:
+        """An episode's earlier request must have been answered by now."""
+        episode = request.episode_name
         if request.step and episode is None:
             raise Refusal("step", "`step` counts within an episode. Give `episode` too.")
-        observations = self._by_agent("observation", request.observation)
+        asked = Asked(request, self._by_agent("observation", request.observation), {}, {})
         masks = {} if request.mask is None else self._by_agent("mask", request.mask)
         newest = self.source.player
-        made: list[tuple[Any, Player, int, Decided]] = []
-        for agent, obs in observations.items():
+        for agent, obs in asked.observations.items():
             kept = self._kept(episode, agent, request.step) if newest.remembers else None
-            player, carried, step = kept[:3] if kept else (newest, Carried(), 0)
+            player, carried, asked.steps[agent] = kept[:3] if kept else (newest, Carried(), 0)
             try:
-                decided = player.decide(agent, obs, masks.get(agent), carried, self._chance)
+                asked.questions[agent] = player.question(agent, obs, masks.get(agent), carried)
             except (RunError, UsageError) as error:
                 log.error("%s", error)
                 raise Refusal(None, f"The script failed: {endings.describe(error)}.", 500) from None
-            made.append((agent, player, step, decided))
+        return asked
 
-        ids = self._logged(request, episode, observations, made)
-        answers = {}
-        for new_id, (agent, player, step, decided) in zip(ids, made, strict=True):
-            is_kept = newest.remembers and episode is not None
-            if is_kept:
-                self.episodes.keep((str(episode), agent), player, decided.carried, step + 1, new_id)
-            answers[agent] = answer = Answer(
-                action=decided.action,
-                id=new_id,
-                propensity=decided.propensity,
-                version=player.version,
-                explored=decided.explored,
-                fallback=decided.reason is not None,
-                reason=decided.reason,
-                step=step if is_kept else None,
-            )
-            self.metrics.count_decision(answer)
-        if self._env_spec.kind == "single":
-            return answers[None]._asdict()
-        columns = zip(Answer._fields, zip(*answers.values(), strict=True), strict=True)
-        if isinstance(request.observation, list):
-            return dict(columns)
-        return {field: dict(zip(answers, values, strict=True)) for field, values in columns}
+    def answer(self, requests: Sequence[Asked]) -> list[dict[str, Any]]:
+        """All of them are answered, logged and remembered, or none is."""
+        questions = [one for asked in requests for one in asked.questions.values()]
+        decided = iter(decide(questions, self._chance))
+        made = [
+            Made(asked, agent, next(decided)) for asked in requests for agent in asked.questions
+        ]
+        answers = map(self._answered, made, self._logged(made))
+        return [
+            self._body(asked.request, {agent: next(answers) for agent in asked.questions})
+            for asked in requests
+        ]
 
     def reward(self, request: Reward) -> dict[str, Any]:
         if not self.log:
@@ -134,13 +140,36 @@ class Service:
             )
         return kept
 
-    def _logged(
-        self,
-        request: Act,
-        episode: str | None,
-        observations: dict[Any, Any],
-        made: list[tuple[Any, Player, int, Decided]],
-    ) -> list[str]:
+    def _answered(self, made: Made, new_id: str) -> Answer:
+        """Also remembers and counts the decision."""
+        asked, agent, decided = made
+        episode, player, step = asked.request.episode_name, asked.questions[agent].player, None
+        if player.remembers and episode is not None:
+            step = asked.steps[agent]
+            self.episodes.keep((episode, agent), player, decided.carried, step + 1, new_id)
+        answer = Answer(
+            action=decided.action,
+            id=new_id,
+            propensity=decided.propensity,
+            version=player.version,
+            explored=decided.explored,
+            fallback=decided.reason is not None,
+            reason=decided.reason,
+            step=step,
+        )
+        self.metrics.count_decision(answer)
+        return answer
+
+    def _body(self, request: Act, answers: dict[Any, Answer]) -> dict[str, Any]:
+        """With several agents, every field is by agent."""
+        if self._env_spec.kind == "single":
+            return answers[None]._asdict()
+        columns = zip(Answer._fields, zip(*answers.values(), strict=True), strict=True)
+        if isinstance(request.observation, list):
+            return dict(columns)
+        return {field: dict(zip(answers, values, strict=True)) for field, values in columns}
+
+    def _logged(self, made: Sequence[Made]) -> list[str]:
         """The decisions' ids, once they are in the log."""
         if not self.log:
             return [self._unlogged.new() for _ in made]
@@ -150,20 +179,20 @@ class Service:
                 service_files.Decision(
                     id=new_id,
                     time=self.log.now(),
-                    episode=episode,
-                    step=request.step,
+                    episode=asked.request.episode_name,
+                    step=asked.request.step,
                     agent=agent,
                     group=decided.group,
-                    observation=observations[agent],
+                    observation=asked.observations[agent],
                     items=decided.items,
                     mask=decided.mask,
                     action=decided.action,
                     propensity=decided.propensity,
-                    version=player.version,
+                    version=asked.questions[agent].player.version,
                     explored=decided.explored,
                     fallback=decided.reason is not None,
                 )
-                for new_id, (agent, player, _, decided) in zip(ids, made, strict=True)
+                for new_id, (asked, agent, decided) in zip(ids, made, strict=True)
             ]
             self.log.write(entries)
         except TypeError:

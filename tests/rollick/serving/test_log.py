@@ -18,7 +18,7 @@ from rollick.demos import fitting, service_files, service_log
 from rollick.estimation import estimates
 from rollick.serving import decision_log
 from rollick.serving.deciding import plain
-from rollick.serving.messages import Act, Reward
+from rollick.serving.messages import Reward
 from rollick.store import checkpoints, msgpack_files
 from rollout.scripts import Script
 from tests import envs, rules
@@ -219,7 +219,7 @@ def test_a_new_category_is_learned_and_left_out_for_a_policy_that_lacks_it(
     client = Client(shop, fallback=f"{RULES}:nothing", explore=0.9, log=tmp_path / "log")
     best = {"spring": "box", "winter": "nothing"}
     for season in ["spring", "winter", "Spring"] * 60:
-        answer = client.service.act(Act(observation={"stock": 2, "season": season}))
+        answer = client.decide({"stock": 2, "season": season})
         is_best = answer["action"]["order"] == best[season.lower()]
         client.service.reward(Reward(id=answer["id"], reward=float(is_best)))
     assert demos_of(tmp_path / "log", checkpoints.latest(shop).env_spec).live.sum() == 60

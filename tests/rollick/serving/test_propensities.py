@@ -19,9 +19,9 @@ DRAWS = 400
 def assert_answers(client, wanted, observation=SEEN, **more):
     """`wanted` has each possible action's probability, keyed by its values as a tuple."""
     assert math.isclose(sum(wanted.values()), 1)
-    counts, request = Counter(), Act(observation=observation, **more)
-    for _ in range(DRAWS):
-        answer = client.service.act(request)
+    counts, asked = Counter(), client.service.read(Act(observation=observation, **more))
+    alone = [client.service.answer([asked])[0] for _ in range(DRAWS // 4)]
+    for answer in alone + client.service.answer([asked] * (DRAWS - len(alone))):
         counts[action := tuple(np.ravel(answer["action"]).tolist())] += 1
         assert answer["propensity"] == pytest.approx(wanted[action], rel=1e-6)
     for action, p in wanted.items():
@@ -53,7 +53,7 @@ def test_the_fallback_explores_too(three):
 def test_a_script_explores_its_share_of_decisions():
     client = Client(f"{RULES}:sign", env=f"{RULES}:Three", explore=0.3)
     assert_answers(client, {(0,): 0.1, (1,): 0.8, (2,): 0.1}, [5])
-    answers = [client.service.act(Act(observation=[5])) for _ in range(DRAWS)]
+    answers = [client.decide([5]) for _ in range(DRAWS)]
     assert abs(sum(answer["explored"] for answer in answers) - 0.3 * DRAWS) < 37
     assert all(answer["explored"] or answer["action"] == 1 for answer in answers)
 
