@@ -2,7 +2,9 @@
 
 import dataclasses
 import logging
+from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,18 +24,32 @@ MINARI = minari_dataset.PREFIX
 # Cut episodes of two steps leave half of their steps. Fewer are left only if many have one.
 FEWEST_USABLE = 0.5
 
+# Gives the data's own spaces and tracks. Of a service's log, spaces that are given pick the steps.
+Reader = Callable[[EnvSpec | None], tuple[EnvSpec, list[Track]]]
+
 log = logging.getLogger("rollick")
 
 
 def spaces_of(reference: str) -> EnvSpec:
-    if unity_demo.names_demos(reference):
-        return unity_demo.read(reference)[0]
-    if service_log.names_log(reference):
-        return service_log.read(reference)[0]
-    if _is_minari(reference):
-        return minari_dataset.read(reference)[0]
+    is_foreign = unity_demo.names_demos(reference) or _is_minari(reference)
+    if is_foreign or service_log.names_log(reference):
+        return reader_of(reference)(None)[0]
     with _opened(reference) as path:
         return dataclasses.replace(file.read_spaces(path), batched=None).for_new_run()
+
+
+def reader_of(reference: str) -> Reader:
+    """The files are read now, and only once."""
+    if unity_demo.names_demos(reference):
+        contents = unity_demo.read(reference)
+    elif service_log.names_log(reference):
+        return partial(service_log.tracks_of, reference, service_log.gather(reference))
+    elif _is_minari(reference):
+        contents = minari_dataset.read(reference)
+    else:
+        with _opened(reference) as path:
+            contents = file.read(path)
+    return lambda _: contents
 
 
 def _is_minari(reference: str) -> bool:
@@ -53,18 +69,7 @@ def load(
 
     For `needs_values`, they must have rewards, and steps whose outcome is known.
     """
-    if unity_demo.names_demos(reference):
-        theirs, tracks = unity_demo.read(reference)
-    elif service_log.names_log(reference):
-        theirs, tracks = service_log.read(reference, env_spec)
-    elif _is_minari(reference):
-        theirs, tracks = minari_dataset.read(reference)
-    else:
-        with _opened(reference) as path:
-            theirs, tracks = file.read(path)
-    if not tracks:
-        raise UsageError(f"{reference} holds no episode. Record some with `rollick record`.")
-    return laid_out(reference, theirs, tracks, env_spec, needs_values, only)
+    return laid_out(reference, *reader_of(reference)(env_spec), env_spec, needs_values, only)
 
 
 def laid_out(
@@ -76,6 +81,8 @@ def laid_out(
     only: str | None = None,
 ) -> dict[str, Demos]:
     """The same from the `tracks` of `reference`, which are in the spaces `theirs`."""
+    if not tracks:
+        raise UsageError(f"{reference} holds no episode. Record some with `rollick record`.")
     demos, is_unitys = {}, unity_demo.names_demos(reference)
     for group in [only] if only else env_spec.groups:
         spec = env_spec.groups[group]

@@ -10,7 +10,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from operator import attrgetter
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,16 +39,27 @@ class Episode(NamedTuple):
     final: Decision | None
 
 
+class Entries(NamedTuple):
+    """The newest spaces, the decisions by time, and the last reward that each was given."""
+
+    env_spec: EnvSpec
+    decisions: list[Decision]
+    rewards: dict[str, Reward]
+    notes: list[str]
+
+
 def names_log(reference: str) -> bool:
     return not parse_url(reference) and bool(service_files.listed(paths.existing(reference)))
 
 
-def read(reference: str, wanted: EnvSpec | None = None) -> tuple[EnvSpec, list[Track]]:
+def tracks_of(
+    reference: str, entries: Entries, wanted: EnvSpec | None
+) -> tuple[EnvSpec, list[Track]]:
     """A table gets the new categories that were logged, or of those the ones in `wanted`.
 
     With `wanted`, the episodes are going to be used, and it says what was left out.
     """
-    env_spec, decisions, rewards, notes = _gathered(paths.existing(reference))
+    env_spec, decisions, rewards, notes = entries
     unreadable: set[str] = set()
     if env_spec.table:
         ((group, spec),) = env_spec.groups.items()
@@ -64,9 +74,8 @@ def read(reference: str, wanted: EnvSpec | None = None) -> tuple[EnvSpec, list[T
             by_agent[group, env_spec.groups[group].index_of(agent)].append(episode)
     if left_out:
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in left_out.items())
-        notes.insert(
-            0, f"{left_out.total():,} of {len(decisions):,} decisions are left out: {reasons}."
-        )
+        counts = f"{left_out.total():,} of {len(decisions):,}"
+        notes = [f"{counts} decisions are left out: {reasons}.", *notes]
     if not by_agent:
         raise UsageError(
             f"{reference} has no decision to use. {' '.join(notes or ['It is empty.'])} "
@@ -85,9 +94,8 @@ def read(reference: str, wanted: EnvSpec | None = None) -> tuple[EnvSpec, list[T
     return dataclasses.replace(env_spec, groups=specs), tracks
 
 
-def _gathered(folder: Path) -> tuple[EnvSpec, list[Decision], dict[str, Reward], list[str]]:
-    """The newest spaces, the decisions by time, and the last reward that each was given."""
-    files = service_files.listed(folder)
+def gather(reference: str) -> Entries:
+    files = service_files.listed(paths.existing(reference))
     env_spec = service_files.read_spaces(files[-1])
     decisions, given = list[Decision](), list[Reward]()
     for path in files:
@@ -107,7 +115,7 @@ def _gathered(folder: Path) -> tuple[EnvSpec, list[Decision], dict[str, Reward],
         notes.append(f"{len(changed):,} decisions got different rewards, and the last one holds.")
     if stray := rewards.keys() - by_id.keys():
         notes.append(f"{len(stray):,} rewards are for decisions that are not in the folder.")
-    return env_spec, sorted(by_id.values(), key=attrgetter("time")), rewards, notes
+    return Entries(env_spec, sorted(by_id.values(), key=attrgetter("time")), rewards, notes)
 
 
 def _with_new_categories(

@@ -10,11 +10,11 @@ from torch import Tensor
 from policies.errors import UsageError
 from policies.spec import EnvSpec
 from rollick.agent import restore_model
-from rollick.demos import fitting
+from rollick.demos.fingerprints import Fingerprint
 from rollick.estimation import choices, doubly_robust, fitted
 from rollick.estimation.choices import Choices
 from rollick.estimation.doubly_robust import Terms, Weights
-from rollick.estimation.logs import Logs, read
+from rollick.estimation.logs import LogFiles, Logs
 from rollick.store.checkpoints import Checkpoint
 from rollick.training.intervals import Margins, around, margins_of_episodes
 from rollout.process_state import ProcessState
@@ -86,9 +86,9 @@ def _interval_of_gap(gap: float, one: Estimate, best: Estimate) -> tuple[float |
 
 def estimates(players: Sequence[Player], data: str, seed: int) -> list[Estimate]:
     """Doubly robust, if the logs have propensities and say enough about every player."""
-    policies = [one for one in players if one is not None]
-    replayed = _on_the_same_steps([_replayed(one, data, seed) for one in policies], data, seed)
-    logs = replayed[0].logs if replayed else read(data, fitting.spaces_of(data))
+    policies, files = [one for one in players if one is not None], LogFiles(data)
+    replayed = _on_the_same_steps([_replayed(one, files, seed) for one in policies], files, seed)
+    logs = replayed[0].logs if replayed else files.in_spaces(files.spaces)
     if all(one.is_weighable for one in replayed):
         found = [_weighted(one, seed) for one in replayed]
         own = _of_the_logs(logs, logs.returns, 1.0, doubly_robust.cut_early(logs))
@@ -108,33 +108,33 @@ def _seeded(seed: int) -> ProcessState:
     return ProcessState(seed % 2**32, ours=True)
 
 
-def _on_the_same_steps(replayed: list[_Replayed], data: str, seed: int) -> list[_Replayed]:
+def _on_the_same_steps(replayed: list[_Replayed], files: LogFiles, seed: int) -> list[_Replayed]:
     """Of a service's log, a run gets no step with a category that it does not know."""
     if len({len(one.logs.episode) for one in replayed}) <= 1:
         return replayed
     run = min(replayed, key=lambda one: len(one.logs.episode)).player
     spaces = run.env_spec if isinstance(run, Checkpoint) else None
     replayed = [
-        _replayed(one.player, data, seed, spaces) if isinstance(one.player, Script) else one
+        _replayed(one.player, files, seed, spaces) if isinstance(one.player, Script) else one
         for one in replayed
     ]
     if len({len(one.logs.episode) for one in replayed}) > 1:
         raise UsageError(
-            f"These runs know different categories, and so different steps of {data}. Compare "
-            "each with `logged` and the scripts on its own."
+            f"These runs know different categories, and so different steps of {files.name}. "
+            "Compare each with `logged` and the scripts on its own."
         )
     return replayed
 
 
 def _replayed(
-    player: Checkpoint | Script, data: str, seed: int, spaces: EnvSpec | None = None
+    player: Checkpoint | Script, files: LogFiles, seed: int, spaces: EnvSpec | None = None
 ) -> _Replayed:
     with _seeded(seed):
         if isinstance(player, Script):
-            logs = read(data, spaces or fitting.spaces_of(data))
+            logs = files.in_spaces(spaces or files.spaces)
             chosen = choices.of_script(player, logs, seed)
         else:
-            logs = read(data, spaces := _sized_for(data, player.env_spec))
+            logs = files.in_spaces(spaces := _sized_for(files, player.env_spec))
             (policy,) = restore_model(replace(player, env_spec=spaces)).policies.values()
             chosen = choices.of_policy(policy, logs, player.greedy)
     has_weights = logs.rows.propensity is not None and not logs.spec.continuous
@@ -142,11 +142,11 @@ def _replayed(
     return _Replayed(player, logs, chosen, weights)
 
 
-def _sized_for(data: str, env_spec: EnvSpec) -> EnvSpec:
+def _sized_for(files: LogFiles, env_spec: EnvSpec) -> EnvSpec:
     """A policy takes sets of any size, so those of the logs may differ from training's."""
     if not any(part.kind == "set" for part in env_spec.parts):
         return env_spec
-    return env_spec.with_sets_of(fitting.spaces_of(data))
+    return env_spec.with_sets_of(files.spaces)
 
 
 def _weighted(one: _Replayed, seed: int) -> Estimate:
@@ -155,7 +155,7 @@ def _weighted(one: _Replayed, seed: int) -> Estimate:
         terms, margins, weighted_mean, doubts = doubly_robust.estimate(
             one.logs, one.choices, one.weights
         )
-    if isinstance(one.player, Checkpoint) and _learned_from(one.player, one.logs.name):
+    if isinstance(one.player, Checkpoint) and _learned_from(one.player, one.logs):
         doubts.append(TRAINED_ON_THEM)
     mean = float(terms.values.mean())
     result = _result("doubly_robust", mean, margins, one.logs, one.logs.returns, 1.0)
@@ -163,10 +163,14 @@ def _weighted(one: _Replayed, seed: int) -> Estimate:
     return Estimate(result, margins, terms)
 
 
-def _learned_from(run: Checkpoint, data: str) -> bool:
+def _learned_from(run: Checkpoint, logs: Logs) -> bool:
+    """By content, or by path: the logs may have changed since, and older runs have only that."""
+    known = (Fingerprint(*one) for one in run.counters.get("learned_from", ()))
+    if any(one.matches(logs.whole, logs.spec) for one in known):
+        return True
     trained = run.trained_with
     sources = trained.get("data"), (trained.get("bc") or {}).get("demos")
-    return any(one and os.path.realpath(one) == os.path.realpath(data) for one in sources)
+    return any(one and os.path.realpath(one) == os.path.realpath(logs.name) for one in sources)
 
 
 def _fitted(one: _Replayed, gamma: float, seed: int) -> tuple[Estimate, Tensor]:

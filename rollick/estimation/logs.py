@@ -21,11 +21,15 @@ log = logging.getLogger("rollick")
 
 @dataclass(frozen=True)
 class Logs:
-    """`arrays` and `rows` hold the same `[R, ...]` rows, each episode's with a final one."""
+    """`arrays` and `rows` hold the same `[R, ...]` rows, each episode's with a final one.
+
+    They may be only a sample of the `whole`.
+    """
 
     name: str
     spec: Spec
     arrays: Demos
+    whole: Demos
 
     @cached_property
     def rows(self) -> Demos:
@@ -72,23 +76,39 @@ class Logs:
         return torch.zeros(len(self.starts)).double().index_add_(0, self.episode, values.double())
 
 
-def read(name: str, env_spec: EnvSpec) -> Logs:
-    """In the spaces of `env_spec`. Of large logs, the same sample of episodes each time."""
-    if env_spec.kind != "single":
-        raise UsageError(
-            "With several agents, the others' play is not fixed by a data set. Give --env."
-        )
-    # A policy that learned without masks keeps to those that it is given.
-    ((group, spec),) = env_spec.groups.items()
-    masked = replace(spec, mask=spec.mask or "info") if spec.branches else spec
-    (demos,) = fitting.load(name, replace(env_spec, groups={group: masked})).values()
-    if not spec.mask and demos.mask is not None and demos.mask.all():
-        demos = demos._replace(mask=None)
-    fitting.refuse_unrewarded(name, demos)
-    if len(demos.live) > MOST_ROWS:
-        episodes = demos.first.sum()
-        demos = fitting.split(demos, MOST_ROWS / len(demos.live))[1]
-        log.info(
-            "The estimate takes %d of the %d episodes of %s.", demos.first.sum(), episodes, name
-        )
-    return Logs(name, spec, demos)
+class LogFiles:
+    """They are read once, so all players get the same episodes of a log that is still growing."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self._read = name, fitting.reader_of(name)
+        self._by_spaces: dict[str, Logs] = {}
+
+    @cached_property
+    def spaces(self) -> EnvSpec:
+        return replace(self._read(None)[0], batched=None).for_new_run()
+
+    def in_spaces(self, env_spec: EnvSpec) -> Logs:
+        """Of large logs, the same sample of episodes each time."""
+        if (key := repr(env_spec)) not in self._by_spaces:
+            self._by_spaces[key] = self._laid_out(env_spec)
+        return self._by_spaces[key]
+
+    def _laid_out(self, env_spec: EnvSpec) -> Logs:
+        if env_spec.kind != "single":
+            raise UsageError(
+                "With several agents, the others' play is not fixed by a data set. Give --env."
+            )
+        # A policy that learned without masks keeps to those that it is given.
+        name, ((group, spec),) = self.name, env_spec.groups.items()
+        masked = replace(spec, mask=spec.mask or "info") if spec.branches else spec
+        wanted = replace(env_spec, groups={group: masked})
+        (demos,) = fitting.laid_out(name, *self._read(wanted), wanted).values()
+        if not spec.mask and demos.mask is not None and demos.mask.all():
+            demos = demos._replace(mask=None)
+        fitting.refuse_unrewarded(name, demos)
+        if len(demos.live) <= MOST_ROWS:
+            return Logs(name, spec, demos, demos)
+        sample = fitting.split(demos, MOST_ROWS / len(demos.live))[1]
+        taken, episodes = sample.first.sum(), demos.first.sum()
+        log.info("The estimate takes %d of the %d episodes of %s.", taken, episodes, name)
+        return Logs(name, spec, sample, demos)

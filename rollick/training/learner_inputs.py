@@ -20,6 +20,7 @@ from rollick.config.nested import dotted, merge
 from rollick.config.reward_schema import CustomStreamSettings, GailSettings
 from rollick.config.schema import BcSettings, ReplaySettings, Settings
 from rollick.demos import fitting
+from rollick.demos.fingerprints import Fingerprint, fingerprint_of
 from rollick.store import places
 from rollout.batch import Demos
 
@@ -42,7 +43,8 @@ class LearnerInputs:
     """`demos` is by section (`bc`, `gail`, `data`, `held_out`) and group, and `signals` and
     `losses` have each class with its arguments. `stored` is how the stored settings name all of it.
     In a run with `groups`, each group has inputs of its own. A new run has `spent` some of its
-    steps on finding its `action_range`, and on recording the script that it starts from.
+    steps on finding its `action_range`, and on recording the script that it starts from. By the
+    `fingerprints`, an estimate knows the data that were learned from.
     """
 
     demos: dict[str, dict[str, Demos]] = field(default_factory=dict)
@@ -53,6 +55,7 @@ class LearnerInputs:
     groups: dict[str, "LearnerInputs"] = field(default_factory=dict)
     spent: int = 0
     script: ScriptStart | None = None
+    fingerprints: list[Fingerprint] = field(default_factory=list)
 
 
 def gather(settings: Settings, env_spec: EnvSpec) -> LearnerInputs:
@@ -83,6 +86,8 @@ def _gather(settings: Settings, env_spec: EnvSpec, only: str | None = None) -> L
             fitting.load(reference, env_spec, needs_values=section == "data", only=only),
             reference,
         )
+        for group, demos in learner_inputs.demos[section].items():
+            learner_inputs.fingerprints.append(fingerprint_of(demos, env_spec.groups[group]))
 
     if settings.bc.demos:
         add_demos("bc", "bc.demos", settings.bc.demos)

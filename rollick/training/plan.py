@@ -100,6 +100,7 @@ class Plan:
         described = self.stored_settings(), self.env_spec, self.model_config
         script = self.learner_inputs.script
         counters = counters | {"contents": self.contents, "script": script and tuple(script)}
+        counters["learned_from"] = [tuple(one) for one in self.learner_inputs.fingerprints]
         return Checkpoint(*described, learner, counters, self.code, self.env.fingerprint)
 
     def builder(self, steered: bool = False) -> Builder:

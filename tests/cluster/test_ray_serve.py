@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from rollick.demos import service_log
+from rollick.demos import fitting
 from rollick.serving.options import TOKEN
 from tests.cluster.runs import ray_command
 from tests.helpers import wait_for
@@ -50,7 +50,7 @@ def test_replicas_share_a_log_and_refuse_a_policy_with_memory(machine):
         assert post(PORT, "/reward", headers, **reward)[0] == 200
     assert post(PORT, "/act", headers, observation=[1, 2])[1]["field"] == "observation"
     assert post(PORT, "/act", headers, observation=[0.5] * 100_000)[0] == 413
-    _, (track,) = service_log.read(str(machine / "log"))
+    _, (track,) = fitting.reader_of(str(machine / "log"))(None)
     assert track.lengths.tolist() == [len(answers)] and track.terminated.all()
     assert track.reward.tolist() == list(range(len(answers)))
     assert track.discrete[:, 0].tolist() == [answer["action"] for answer in answers]

@@ -1,6 +1,7 @@
 """Estimates from logs with propensities, for runs, scripts and the logging policy."""
 
 import json
+import shutil
 from functools import partial
 from itertools import product
 
@@ -17,6 +18,7 @@ from policies.branches import ILLEGAL, Branches
 from rollick.demos import fitting
 from rollick.demos.observations import as_given
 from rollick.estimation import doubly_robust, estimates
+from rollick.store import checkpoints
 from rollick.tools import compare_logs
 from rollout.scripts import Script
 from tests.envs import Strict
@@ -61,6 +63,27 @@ def test_the_weights_are_the_ratios_of_probabilities(unfitted, tmp_path):
     clone = rollick.evaluate(tmp_path / "run", data=data, sample=True)
     assert clone["effective_sample_size"] > 195 and "learned from these logs" in clone["doubts"][0]
     assert clone["return_mean"] == pytest.approx(2.5, abs=0.15)
+
+
+def test_logs_that_were_learned_from_are_known_by_their_content(unfitted, tmp_path):
+    def offers(name, first, count):
+        x = np.arange(first, first + count) / 7
+        taken = np.arange(count) % 2
+        return imported(tmp_path, name, x=x, action=taken, chance=0.5, reward=taken * 3)
+
+    def is_doubted(data, run=tmp_path / "run"):
+        doubts = rollick.evaluate(run, data=data, sample=True)["doubts"]
+        return estimates.TRAINED_ON_THEM in doubts
+
+    data = offers("data", 0, 100)
+    train(tmp_path / "run", "cql", None, 2, data=data, reward_clip=1)
+    assert is_doubted(shutil.copy(data, tmp_path / "copy")) and is_doubted(offers("more", 0, 150))
+    assert not is_doubted(offers("other", 100, 100)) and not is_doubted(offers("few", 100, 50))
+
+    older = checkpoints.latest(tmp_path / "run")
+    del older.counters["learned_from"]
+    checkpoints.save(tmp_path / "run", older, best=False)
+    assert is_doubted(data) and not is_doubted(tmp_path / "copy")
 
 
 def test_actions_that_the_logging_policy_never_takes_widen_the_interval(tmp_path):

@@ -207,7 +207,7 @@ def test_an_estimate_replays_the_logs_as_a_plain_loop_does(memory, tmp_path, mon
             writer.add_episode(seen, rng.integers(2, size=length), np.ones(length))
     learner = parts("cql", Counter, data=data, model__memory=memory)[1]
     (policy,) = learner.update.model.policies.values()
-    logged = logs.read(data, fitting.spaces_of(data))
+    logged = logs.LogFiles(data).in_spaces(fitting.spaces_of(data))
     demos = logged.rows
     monkeypatch.setattr(choices, "ROWS_AT_ONCE", 4)
     features, _, discrete, _ = choices.of_policy(policy, logged, greedy=True)

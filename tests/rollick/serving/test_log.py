@@ -14,7 +14,7 @@ import pytest
 from gymnasium import spaces
 
 import rollick
-from rollick.demos import fitting, service_files, service_log
+from rollick.demos import fitting, service_files
 from rollick.estimation import estimates
 from rollick.serving import decision_log
 from rollick.serving.deciding import plain
@@ -203,7 +203,7 @@ def test_a_folder_holds_one_kind_of_decision_in_a_known_version(three, tmp_path)
 
 def test_the_stored_sample_is_read():
     """A rule that explores half of the time. Its second episode lacks its last reward."""
-    env_spec, (track,) = service_log.read(str(ROOT / "tests/data/service-log-1"))
+    env_spec, (track,) = fitting.reader_of(str(ROOT / "tests/data/service-log-1"))(None)
     assert env_spec.table.observation[1].values == ("summer", "winter", "spring")
     assert track.lengths.tolist() == [2, 1] and track.terminated.tolist() == [True, False]
     assert track.obs["observation['numbers']"][:, 0].tolist() == [1, 2, 2, 3, 4]
@@ -236,6 +236,22 @@ def test_a_new_category_is_learned_and_left_out_for_a_policy_that_lacks_it(
     players["new"] = checkpoints.latest(tmp_path / "run")
     with pytest.raises(rollick.UsageError, match="know different categories"):
         estimates.compare(players, str(tmp_path / "log"), seed=0)
+
+
+def test_all_players_get_the_same_episodes_of_a_log_that_grows(tmp_path):
+    client = Client("random", env=f"{RULES}:Three", log=tmp_path)
+    for _ in range(6):
+        client.pay(client.decide([1]), 1)
+
+    def while_it_serves(obs):
+        client.pay(client.decide([1]), 100)
+        return 0
+
+    players = {"rule": Script("rule", while_it_serves), "random": Script("random")}
+    rows = estimates.compare(players, str(tmp_path), seed=0)
+    assert [(row["episodes"], row["logged_undiscounted_return_mean"]) for row in rows] == [
+        (6, 1)
+    ] * 3
 
 
 def test_nested_observations_and_continuous_actions_are_read_back(tmp_path):
@@ -301,7 +317,7 @@ def test_each_of_several_agents_has_its_own_episodes(tmp_path):
         answer = client.act({"a": [step, 0, 0], "late": [9, 0, 0], "other": step}, episode=1)
         for at, own in enumerate(answer["id"].values()):
             client.pay({"id": own}, 10 * at + step, terminated=step == 1)
-    _, tracks = service_log.read(str(tmp_path))
+    _, tracks = fitting.reader_of(str(tmp_path))(None)
     found = {track.agent: track.reward.tolist() for track in tracks}
     assert found == {"a": [0, 1], "late": [10, 11], "other": [20, 21]}
     assert len(fitting.load(str(tmp_path), fitting.spaces_of(str(tmp_path)), True)) == 2
