@@ -14,7 +14,7 @@ from policies.config import ModelConfig
 from policies.errors import UsageError
 from policies.model import Model, load_arrays, to_arrays
 from policies.policy import Inputs, Output
-from policies.spec import EnvSpec
+from policies.spec import EnvSpec, Spec
 from rollick import agent_values
 from rollick.agent_inputs import Encoded, Query, encode, fits, inputs_of, row_counts
 from rollick.algorithms.resolve import with_classes_of
@@ -261,12 +261,15 @@ class Agent:
     def _actions(self, decisions: list[Decision], items: int) -> list[Any]:
         actions: list[dict[Any, Any]] = [{} for _ in range(items)]
         for one in decisions:
-            _scatter(actions, one.queries, self._decode(one))
+            spec = self._model.policies[one.group].spec
+            _scatter(actions, one.queries, self._decode(spec, one.queries, one.choice))
         return list(map(self._keyed, actions))
 
-    def _decode(self, decision: Decision) -> list[Any]:
+    def _decode(
+        self, spec: Spec, queries: list[Query], choice: action_selection.Choice
+    ) -> list[Any]:
         """Each query's action."""
-        return self._model.policies[decision.group].spec.decode(*decision.choice[:2])
+        return spec.decode(choice.continuous, choice.discrete)
 
     def _next_states(self, decisions: list[Decision], states: Sequence[Any]) -> list[Any]:
         """An agent that had no observation in this call keeps its state."""

@@ -10,7 +10,7 @@ from policies.errors import UsageError
 from policies.parts import BadValue, follow, snapshot
 from policies.policy import Inputs, Policy
 from policies.spec import AGENT_PART, CLOCK_PART, MASK_KEY, Spec
-from rollout.batch import map_arrays
+from rollout.batch import Array, map_arrays
 from rollout.inference import RecurrentState, to_inputs
 
 
@@ -41,7 +41,8 @@ def encode(policy: Policy, queries: list[Query], needs_mask: bool) -> Encoded:
 
 
 def inputs_of(policy: Policy, queries: list[Query], encoded: Encoded, step: int) -> Inputs:
-    obs, mask = dict(encoded.obs), encoded.mask
+    obs: dict[str, Array] = dict(encoded.obs)
+    mask: Array | None = encoded.mask
     obs[AGENT_PART] = np.array([[policy.spec.index_of(query.agent)] for query in queries])
     obs[CLOCK_PART] = np.full((len(queries), 1), step, np.float32)
     states = [query.state for query in queries]

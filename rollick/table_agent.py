@@ -5,9 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from policies.action_selection import Choice
 from policies.errors import UsageError
+from policies.spec import Spec
 from policies.table import Table, folded, is_named, listed
-from rollick.agent import Agent, Decision
+from rollick.agent import Agent
 from rollick.agent_inputs import Encoded, Query
 from rollick.demos.table_spaces import answers
 
@@ -30,10 +32,10 @@ class TableAgent(Agent):
         ]
         return super()._encode(group, rows, needs_mask)
 
-    def _decode(self, decision: Decision) -> list[Any]:
-        found = answers(self._model.policies[decision.group].spec, *decision.choice[:2])
+    def _decode(self, spec: Spec, queries: list[Query], choice: Choice) -> list[Any]:
+        found = answers(spec, choice.continuous, choice.discrete)
         actions: list[Any] = []
-        for query, answer in zip(decision.queries, found, strict=True):
+        for query, answer in zip(queries, found, strict=True):
             values = list(answer.values())
             dtype = None if len(set(map(type, values))) == 1 else object
             actions.append(answer if is_named(query.obs) else np.array(values, dtype))

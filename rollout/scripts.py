@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -35,6 +35,14 @@ RANDOM = Script("random")
 Instance = Callable[[Any, Any], Any]
 
 
+class Reply(NamedTuple):
+    """A script's `action` in the spaces' form, and the same as `[C]` on our scale and `[K]`."""
+
+    continuous: np.ndarray
+    discrete: np.ndarray
+    action: Any
+
+
 class ScriptRunner:
     """`as_action` turns what the script returns into the spaces' action, where the two differ."""
 
@@ -56,10 +64,8 @@ class ScriptRunner:
         except FAILURES as error:
             raise crashed(self._script.name, error) from error
 
-    def ask(
-        self, instance: Instance, obs: Any, mask: np.ndarray | None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The checked action for one observation, as `continuous [C]` and `discrete [K]`."""
+    def ask(self, instance: Instance, obs: Any, mask: np.ndarray | None) -> Reply:
+        """About one observation. An action that is illegal, or none at all, is refused."""
         try:
             action = instance(obs, None if mask is None else mask.copy())
         except FAILURES as error:
@@ -86,7 +92,7 @@ class ScriptRunner:
                 obs = tuple(obs)
             if group_step.first[row] or row not in self._instances:
                 self._instances[row] = self.begin(spec.agents[row % len(spec.agents)])
-            continuous[row], discrete[row] = self.ask(self._instances[row], obs, mask)
+            continuous[row], discrete[row], _ = self.ask(self._instances[row], obs, mask)
         if not self._script.noise:
             return Choice(continuous, discrete)
         meant = {"continuous": continuous, "discrete": discrete}
@@ -126,11 +132,11 @@ class ScriptRunner:
             return lambda obs, mask: policy(*(obs, mask)[:count], **more)
         raise UsageError(f"{self._script.name} takes {signature}. Define it as policy(obs, mask).")
 
-    def _checked(self, action: Any, mask: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    def _checked(self, action: Any, mask: np.ndarray | None) -> Reply:
         try:
             (continuous,), (discrete,) = self._spec.encode_actions([action])
             if mask is not None and not mask[discrete + self._spec.branch_starts].all():
                 raise BadValue(0, "the action is illegal under its mask")
         except BadValue as error:
             raise RunError(f"{self._script.name} returned {shown(action)}, but {error}.") from None
-        return continuous, discrete
+        return Reply(continuous, discrete, action)

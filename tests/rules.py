@@ -37,6 +37,14 @@ def last_item(obs, mask):
     return len(obs) - 1 if obs[0, 0] > 0 else len(obs)
 
 
+def seven(row):
+    return {"price": row["cost"] + 7, "size": "big"}
+
+
+def push(obs):
+    return [0.1 if obs[0] > 0 else 99]
+
+
 class Counting:
     def __init__(self):
         self.seen = -1

@@ -26,6 +26,7 @@ from rollick.system import paths
 MOST_CATEGORIES = 1000  # as in an imported table
 WAITING = "have no reward yet"
 UNREADABLE = "have a category that the policy cannot take"
+REPEATED = "repeat a step that has its reward"
 AFTER_GAP = "follow a gap in their episode"
 
 log = logging.getLogger("rollick")
@@ -68,7 +69,7 @@ def tracks_of(
 
     left_out: Counter[str] = Counter()
     by_agent: dict[tuple[str, int], list[Episode]] = defaultdict(list)
-    for whole in _episodes(decisions, rewards):
+    for whole in _episodes(decisions, rewards, left_out):
         if (episode := _usable(whole, rewards, unreadable, left_out)).steps:
             group, agent = whole[0].group, whole[0].agent
             by_agent[group, env_spec.groups[group].index_of(agent)].append(episode)
@@ -158,21 +159,33 @@ def _has(column: Column, value: Any) -> bool:
 
 
 def _episodes(
-    decisions: Sequence[Decision], rewards: Mapping[str, Reward]
+    decisions: Sequence[Decision], rewards: Mapping[str, Reward], left_out: Counter[str]
 ) -> Iterator[list[Decision]]:
     """Each agent's. A name is free again after a termination, or with step 0."""
     going: dict[tuple[str, Any], list[Decision]] = {}
+    paid: dict[tuple[str, Any, int | None], Decision] = {}
     for decision in decisions:
         if decision.episode is None:
             yield [decision]
             continue
         key = decision.episode, decision.agent
+        is_open = key in going and decision.id not in rewards
+        if is_open and _repeats(decision, paid.get((*key, decision.step))):
+            left_out[REPEATED] += 1
+            continue
+        if decision.id in rewards and decision.step is not None:
+            paid[*key, decision.step] = decision
         if decision.step == 0 and key in going:
             yield going.pop(key)
         going.setdefault(key, []).append(decision)
         if decision.id in rewards and rewards[decision.id].terminated:
             yield going.pop(key)
     yield from going.values()
+
+
+def _repeats(decision: Decision, earlier: Decision | None) -> bool:
+    """A request that the client gave up on may still arrive, after the one that replaced it."""
+    return earlier is not None and earlier.observation == decision.observation
 
 
 def _usable(

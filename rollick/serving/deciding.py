@@ -16,7 +16,9 @@ import numpy as np
 
 from policies.action_selection import Choice
 from policies.errors import UsageError
+from policies.parts import follow, snapshot
 from policies.spec import Spec
+from policies.table import Table, values_of
 from rollick.agent import Agent, Decision
 from rollick.agent_inputs import Encoded, Query, inputs_of, row_counts
 from rollick.demos.observations import as_given
@@ -27,7 +29,7 @@ from rollick.serving.novelty import Ranges, with_known_categories
 from rollout.batch import Tree, map_arrays
 from rollout.inference import RecurrentState, acting_threads
 from rollout.process_state import Acting
-from rollout.scripts import Instance, Script, ScriptRunner
+from rollout.scripts import Instance, Reply, Script, ScriptRunner
 
 # Attention over a set costs the square of its rows, and each size has a network of its own.
 MOST_ROWS, MOST_SIZES = 1024, 128
@@ -68,13 +70,13 @@ class Read(NamedTuple):
 
 
 class Question(NamedTuple):
-    """One agent's decision, ready for the policy. If a script answers, its choice is `scripted`."""
+    """One agent's decision, ready for the policy. It has a `reply` if a script was asked."""
 
     player: "Player"
     read: Read
     reason: str | None
     instance: Instance | None
-    scripted: Choice | None
+    reply: Reply | None
 
     @property
     def kind(self) -> tuple[Any, ...]:
@@ -130,12 +132,13 @@ class Player:
         items = _set_sizes(read.agent._env_spec.groups[read.group])
         runner, spec = self._runner(read.group, tuple(items.items()))
         (given,), legal = as_given(spec, *read.encoded), read.encoded.mask
-        if read.new:
-            given.update(read.new)
+        if spec.table:
+            given.update(_numbers(spec.table, read.query.obs) | read.new)
         with self._acting:
             instance = carried.script or runner.begin(name)
-            continuous, discrete = runner.ask(instance, given, None if legal is None else legal[0])
-        return Question(self, read, reason, instance, Choice(continuous[None], discrete[None]))
+            reply = runner.ask(instance, given, None if legal is None else legal[0])
+        # A script may fill the same array again for the next request.
+        return Question(self, read, reason, instance, reply._replace(action=snapshot(reply.action)))
 
     def decide(self, questions: Sequence[Question], chance: Chance) -> list[Decided]:
         """They are of one kind, so the first speaks for all."""
@@ -143,22 +146,29 @@ class Player:
         agent, group = first.read.agent, first.read.group
         policy = agent._model.policies[group]
         encoded = _joined([one.read.encoded for one in questions])
+        replies = [one.reply for one in questions if one.reply and self._by_script(one.reason)]
         with self._acting:
             output = policy.forward(inputs := inputs_of(policy, queries, encoded, step=0))
             if not math.isfinite(output.raw.sum()):
                 raise Refusal("observation", "`observation` has numbers too large for the policy.")
-            if not self._by_script(first.reason):
-                proposal = propose(policy, output, self.agent.greedy, chance)
-            elif first.scripted:
-                proposal = Proposal(_joined([one.scripted for one in questions if one.scripted]))
-            else:
+            if replies:
+                own = [Choice(one.continuous[None], one.discrete[None]) for one in replies]
+                proposal = Proposal(_joined(own))
+            elif self._by_script(first.reason):
                 proposal = propose_any(policy, output, chance)
+            else:
+                proposal = propose(policy, output, self.agent.greedy, chance)
             mixed = mix(policy, output, proposal, chance)
 
         if first.read.new and output.memory is not None:  # what was not read is not remembered
             output = output._replace(memory=inputs.memory)
-        decision = Decision(group, queries, inputs, output, mixed.choice)
-        actions, states = agent._decode(decision), decision.states()
+        states = Decision(group, queries, inputs, output, mixed.choice).states()
+        actions = agent._decode(policy.spec, queries, mixed.choice)
+        if replies and policy.continuous:
+            exact = agent._decode(_unscaled(policy.spec), queries, _amounts(policy.spec, replies))
+            actions = [
+                (actions if drawn else exact)[row] for row, drawn in enumerate(mixed.explored)
+            ]
         items = _set_sizes(policy.spec) or None
         return [
             Decided(
@@ -229,6 +239,24 @@ class Player:
 
 def _joined(rows: list[Tree]) -> Tree:
     return rows[0] if len(rows) == 1 else map_arrays(lambda *each: np.concatenate(each), *rows)
+
+
+def _numbers(table: Table, row: Any) -> dict[str, float]:
+    """As they were sent, which may be more exactly than a policy reads them."""
+    pairs = zip(table.observation, values_of(row, table.observation), strict=True)
+    return {column.name: column.number(value) for column, value in pairs if not column.values}
+
+
+def _amounts(spec: Spec, replies: Sequence[Reply]) -> Choice:
+    """With the amounts as a script gave them. By way of our scale, 7 would become 6.9999993."""
+    paths = [control.path for control in spec.controls if control.low]
+    rows = [np.hstack([np.ravel(follow(one.action, path)) for path in paths]) for one in replies]
+    return Choice(np.array(rows, np.float64), np.array([one.discrete for one in replies]))
+
+
+def _unscaled(spec: Spec) -> Spec:
+    """It only cuts amounts to their bounds."""
+    return spec.with_range(np.repeat([[-1], [1]], spec.continuous, axis=1))
 
 
 def _set_sizes(spec: Spec) -> dict[str, int]:

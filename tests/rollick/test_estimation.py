@@ -65,6 +65,13 @@ def test_the_weights_are_the_ratios_of_probabilities(unfitted, tmp_path):
     assert clone["return_mean"] == pytest.approx(2.5, abs=0.15)
 
 
+def test_a_rule_gets_a_tables_numbers_as_they_were_written(unfitted, tmp_path):
+    taken = np.arange(40) % 2
+    data = imported(tmp_path, x=np.repeat([0.1, 0.7], 20), action=taken, chance=0.5, reward=taken)
+    found = rollick.evaluate(lambda row: int(row["x"] <= 0.1 or row["x"] >= 0.7), data=data)
+    assert found["importance_sampling_mean"] == 1
+
+
 def test_logs_that_were_learned_from_are_known_by_their_content(unfitted, tmp_path):
     def offers(name, first, count):
         x = np.arange(first, first + count) / 7

@@ -123,6 +123,16 @@ def test_steps_tell_repeated_requests_lost_ones_and_new_episodes(tmp_path):
     assert episodes_of(tmp_path) == [[(0, 1), (2, 2), "cut"], [(3, 3), "cut"]]
 
 
+def test_a_request_that_arrives_after_its_repeat_leaves_the_episode_whole(tmp_path, warnings):
+    client = rule(tmp_path)
+    for step, reward in (0, 1), (0, None), (1, 2), (2, 3), (1, None), (3, 4):
+        answer = client.act([10 + step], episode="slow", step=step)
+        if reward:
+            client.pay(answer, reward, terminated=step == 3)
+    assert episodes_of(tmp_path) == [[(10, 1), (11, 2), (12, 3), (13, 4), "end"]]
+    assert "2 of 6 decisions are left out: 2 repeat a step" in warnings.text
+
+
 def test_an_episode_goes_on_over_replicas_restarts_and_files(tmp_path, monkeypatch):
     monkeypatch.setattr(decision_log, "FILE_BYTES", 1)
     one, other = rule(tmp_path), rule(tmp_path)

@@ -246,6 +246,20 @@ def test_a_script_is_served_in_the_spaces_of_an_environment_or_of_data(shop):
     assert client.act(ROW | {"season": "spring"})["action"] == {"order": "nothing"}
 
 
+def test_a_scripts_amounts_are_answered_as_it_gave_them(tmp_path):
+    rows = [f"{n},{n * 33.3},{('big', 'small')[n % 2]},1" for n in range(30)]
+    header, columns = "cost,price,size,profit", {"observation": "cost", "action": "price,size"}
+    run = table_run(tmp_path, [header, *rows], **columns)
+    client = Client(run, fallback=f"{RULES}:seven", far=0.01, explore=0.5)
+    answers = [client.decide({"cost": 2.99}) for _ in range(20)]
+    is_own = [answer["action"] == {"price": 9.99, "size": "big"} for answer in answers]
+    assert is_own == [not answer["explored"] for answer in answers] and len(set(is_own)) == 2
+    client = Client(f"{RULES}:seven", data=tmp_path / "table.data")
+    assert client.act([0.123456789])["action"] == [0.123456789 + 7, "big"]
+    client = Client(f"{RULES}:push", env="Pendulum-v1")
+    assert [client.act([x, 0, 0])["action"] for x in (1, -1)] == [[np.float32(0.1).item()], [2]]
+
+
 def test_a_failing_script_is_the_services_fault(tmp_path):
     client = Client(f"{RULES}:wrong", env=f"{RULES}:Three", log=tmp_path)
     for obs, cause in ([0], "ZeroDivisionError"), ([1], "returned 6"):
