@@ -11,6 +11,7 @@ import numpy as np
 from policies.errors import UsageError
 from rollick.algorithms.pairings import TAKEN_NAMES
 from rollick.evaluation import Playing, match_of, script_settings
+from rollick.loading.environments import EnvSource
 from rollick.loading.stored_run import apart_from_seed, required_env
 from rollick.output.columns import aligned
 from rollick.store import checkpoints
@@ -29,7 +30,9 @@ from rollick.training.intervals import (
 from rollick.training.players import find_script
 from rollout.envs.entries import optional_parts
 from rollout.episodes import Episode, by_team
+from rollout.evaluate import Evaluator
 from rollout.limits import Limits, broken_limits, limit_excess
+from rollout.scripts import Script
 
 # Rewards are float32, so returns that differ by less than this share may be equal.
 ROUNDING = 1e-6
@@ -62,12 +65,17 @@ def compare(
     # Every one is checked before the first plays.
     matches = {
         name: match_of(
-            one, sources[name], first | {"wrappers": own[name]["wrappers"]}, episodes, how
+            run, sources[name], first | {"wrappers": own[name]["wrappers"]}, episodes, how
         )
-        for name, one in players.items()
+        for name, run in runs.items()
     }
+    leading = next(iter(matches.values()), None)
+    for name, one in players.items():
+        if isinstance(one, Script):
+            matches[name] = match_of_script(one, leading, sources[name], first, episodes, how)
     groups: dict[Any, dict[str, list[Episode]]] = {}
-    for name, match in matches.items():
+    for name in players:
+        match = matches[name]
         key: Any = apart_from_seed(runs[name].trained_with) if name in runs else name
         # The same seed again is another checkpoint or copy of a run, and no independent one.
         while name in runs and any(_same_seed(runs[name], runs[n]) for n in groups.get(key, ())):
@@ -76,6 +84,23 @@ def compare(
         groups.setdefault(key, {})[name] = dataclasses.replace(match, summed=summed).play()
     refuse_absent(others, [one for own in groups.values() for run in own.values() for one in run])
     return rows_of(list(groups.values()), limits, others)
+
+
+def match_of_script(
+    script: Script,
+    of_run: Evaluator | None,
+    source: EnvSource,
+    values: Mapping[str, Any],
+    episodes: int,
+    how: Playing,
+) -> Evaluator:
+    """A script takes the run's place, so that it has the same agents, sides and spaces.
+
+    A run that learned from a table sees the environment as rows, and a script does not.
+    """
+    if of_run is None or of_run.env_spec.table:
+        return match_of(script, source, values, episodes, how)
+    return dataclasses.replace(of_run, player=script)
 
 
 def _same_seed(one: Checkpoint, other: Checkpoint) -> bool:

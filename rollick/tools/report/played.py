@@ -16,6 +16,7 @@ from rollick.loading import env_roles, trust
 from rollick.loading.env_settings import task_of
 from rollick.loading.stored_run import open_run
 from rollick.store.checkpoints import Checkpoint
+from rollick.tools.compare import match_of_script
 from rollick.tools.report import behaviour, trials
 from rollick.tools.report.contents import Report
 from rollick.tools.report.dependence import dependence
@@ -66,7 +67,7 @@ class Examination:
         if self._needs_opponent(match, watched.episodes, random):
             self.how = replace(self.how, opponent=RANDOM.name)
             match, watched, random = self._beside_random(episodes)
-        by_rule = {rule.name: watch(self._match(rule, match.episodes)) for rule in rules}
+        by_rule = {rule.name: watch(self._match_of_rule(rule, match)) for rule in rules}
         ours, theirs = watched.episodes, {name: one.episodes for name, one in by_rule.items()}
         report.env, report.episodes = self.chosen.description, match.episodes
         report.opponent = None if self.how.opponent is None else str(self.how.opponent)
@@ -85,7 +86,7 @@ class Examination:
         """Unless `episodes` are given, a lead that is not plain gets more of them."""
         affordable = episodes or self._affordable_episodes()
         for count in sorted({episodes or min(affordable, USUAL_EPISODES), affordable}):
-            match = self._match(self.player, count)
+            match = self._match(count)
             log.info("Playing %d episodes with the policy, and with each baseline.", count)
             watched, random = watch(match), replace(match, player=RANDOM).play()
             lead = trials.lead_of(watched.episodes, random)
@@ -96,12 +97,16 @@ class Examination:
                 break
         return match, watched, random
 
-    def _match(self, player: Checkpoint | Script, episodes: int) -> Evaluator:
-        return match_of(player, self.chosen.source, self.values, episodes, self.how)
+    def _match(self, episodes: int) -> Evaluator:
+        return match_of(self.player, self.chosen.source, self.values, episodes, self.how)
+
+    def _match_of_rule(self, rule: Script, match: Evaluator) -> Evaluator:
+        source = self.chosen.source
+        return match_of_script(rule, match, source, self.values, match.episodes, self.how)
 
     def _affordable_episodes(self) -> int:
         """By two episodes of each, as random play may take far longer than the policy, or less."""
-        pilot = replace(self._match(self.player, 2), seed=self.how.seed + 1)
+        pilot = replace(self._match(2), seed=self.how.seed + 1)
         played = pilot.play() + replace(pilot, player=RANDOM).play()
         fewest, most = EPISODES
         return min(max(STEPS // max(*(one.length for one in played), 1), fewest), most)
