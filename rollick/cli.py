@@ -309,7 +309,7 @@ def export(**options: Any) -> None:
 def check(env: str, settings: dict[str, Any]) -> None:
     """Show what Rollick sees in an environment, and what is wrong with it.
 
-    --set takes env_args.NAME, wrappers and the other settings that concern the environment.
+    --set takes env_args.NAME, wrappers, constraints.NAME and other settings of the environment.
     A fault gives the exit status 1.
     """
     from rollick.algorithms import resolve
@@ -366,11 +366,16 @@ def _exit(status: int, message: object) -> None:
     sys.exit(status)
 
 
+def _plain_warning(message: Warning | str, *_: Any, **__: Any) -> str:
+    """Gymnasium's come in colour, and with a prefix of their own."""
+    return f"Warning: {click.unstyle(str(message)).removeprefix('WARN: ')}\n"
+
+
 def main() -> None:
     pipes.guard_standard_streams()
     keep_freed_memory()
     sys.path.append(os.getcwd())  # for module:callable, as under `python -m`
-    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    warnings.formatwarning = _plain_warning
     try:
         refuse_shadows()
     except ImportError as error:

@@ -13,23 +13,25 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 
-from policies.parts import Part, follow, name_of
-from policies.spaces import read_controls
-from policies.spec import EnvSpec, Spec
+from policies.parts import Part
+from policies.spec import EnvSpec
+from rollick.algorithms.pairings import refuse_constraints
 from rollick.algorithms.registry import find_algorithm
 from rollick.config.env_schema import EnvSettings
 from rollick.config.schema import Settings
 from rollick.loading.environments import EnvSource
 from rollick.loading.probing import read_env
 from rollick.loading.vector_envs import FEWEST_ENVS, find_vector_env
+from rollick.tools.check_spaces import Inspector, described
 from rollout.envs.adapters import adapt, episode_tracker
-from rollout.envs.base import FAILURES, Actions, Envs, GroupStep, TimeStep, crashed
+from rollout.envs.base import FAILURES, Actions, Envs, TimeStep, crashed
 from rollout.envs.batched import BatchedEnvs
+from rollout.envs.entries import entry_parts
 from rollout.envs.pool import Pool, Slot
 from rollout.envs.watchdog import Watchdog
 from rollout.episodes import Episode
+from rollout.limits import costs_of
 from rollout.process_state import ProcessState, generator_states, seed_generators
 
 MOST_STEPS, MOST_S = 20_000, 5.0
@@ -43,7 +45,6 @@ FEW_STEPS = 1000
 REPEATED_EPISODES, REPEATED_STEPS = 4, 50
 # Training draws seeds of 32 bits.
 SEED, OTHER_SEED = 3_000_000_001, 2
-MASK_PLACES = {"observation": "the observation", "info": "info", "method": "action_masks()"}
 NO_FINAL_OBS = (
     "No final observation comes with a time limit. So an episode's last step is not learned from, "
     "or is taken as its real end if it is unlike the other steps."
@@ -52,12 +53,6 @@ NO_FINAL_MASK = (
     "No action mask comes with the last observation of a truncated episode. Algorithms with "
     "Q-values, such as dqn and sac, need one and will refuse it."
 )
-PROTOCOLS = {
-    "single": "Gymnasium, one agent",
-    "tuple": "Gymnasium, a tuple of agents",
-    "parallel": "PettingZoo, parallel",
-    "turns": "PettingZoo, turn-based",
-}
 
 
 log = logging.getLogger("rollick")
@@ -86,7 +81,9 @@ class EnvCheck:
             log.info("Making %s.", name)
             team = isinstance(settings, Settings) and find_algorithm(settings.algo)[1].for_teams
             self.env_spec = read_env(self.source, settings.model.roles(), values, slot, True, team)
-            self.facts += _described(name, self.env_spec)
+            self.facts += described(name, self.env_spec)
+            if isinstance(settings, Settings):
+                refuse_constraints(settings, find_algorithm(settings.algo)[1], self.env_spec)
             self._play()
             if not self.env_spec.batched:
                 self._repeat()
@@ -124,12 +121,12 @@ class EnvCheck:
         rng, played, watch = np.random.default_rng(0), list[Episode](), _Stopwatch(MOST_S)
         log.info("Playing at random, for up to %g s after its first step.", MOST_S)
         with self._pool(1) as pool:
-            envs = adapt(pool, self.env_spec, with_state=True)
+            envs = adapt(pool, self.env_spec, with_state=True, info=self._needed_info())
             copies = self.env_spec.batched.copies if self.env_spec.batched else 1
-            tracker = episode_tracker(envs, self.env_spec, copies)
+            tracker = episode_tracker(envs, self.env_spec, copies, list(self.settings.constraints))
             tracker.begin(time_step := envs.reset([SEED] * copies))
             played_in = envs.simulator if isinstance(envs, BatchedEnvs) else pool.envs[0]
-            inspector = _Inspector(played_in, self.env_spec, self.faults)
+            inspector = Inspector(played_in, self.env_spec, self.faults)
             if self.env_spec.pooled:
                 self.unchecked.append("its observations' bounds, and whether its copies interact.")
             steps, truncated, next_line = 0, False, time.monotonic() + PROGRESS_EVERY_S
@@ -154,6 +151,11 @@ class EnvCheck:
         )
         self._judge_endings(played, steps, limit, truncated)
 
+    def _needed_info(self) -> tuple[Part, ...]:
+        """The entries of `info` that training would read at each step."""
+        shapes = self.settings.info_shapes() if isinstance(self.settings, Settings) else {}
+        return entry_parts(dict.fromkeys(self.settings.constraints, ()) | shapes)
+
     def _note_missing_finals(self, time_step: TimeStep) -> None:
         for step in time_step.groups.values():
             for rows, note in (step.unobserved, NO_FINAL_OBS), (step.unmasked, NO_FINAL_MASK):
@@ -168,6 +170,11 @@ class EnvCheck:
             self.facts.append(
                 f"Random play: return {np.mean([one.score for one in played]):.4g} and length "
                 f"{np.mean(lengths):.4g}, over {len(played):,} episodes."
+            )
+            self.facts += (
+                f"Random play: {name}_mean {np.mean(costs_of(played, name)):.4g}, "
+                f"where the limit is {most:g}."
+                for name, most in self.settings.constraints.items()
             )
         if limit:
             self.facts.append(f"Time limit: {limit:,} steps.")
@@ -309,69 +316,6 @@ class _Stopwatch:
         return (self._stepping_s - self._slowest_s) / (self.steps - 2)
 
 
-class _Inspector:
-    """Looks for what training does not: values outside their spaces, and spaces that change."""
-
-    def __init__(self, env: Any, env_spec: EnvSpec, faults: dict[object, str]) -> None:
-        self.env, self.env_spec, self.faults = env, env_spec, faults
-        self.brightest: dict[str, int] = {}
-        self.bounds = {
-            (agent, part.name): _bounds(part, follow(self._space("observation", agent), part.path))
-            for agent in (() if env_spec.pooled else env_spec.agents)
-            for part in env_spec.spec_of(agent).parts
-        }
-
-    def _space(self, kind: str, agent: Any) -> Any:
-        space = getattr(self.env, f"{kind}_space")
-        return space(agent) if callable(space) else space if agent is None else space[agent]
-
-    def inspect(self, time_step: TimeStep) -> None:
-        """It cannot ask for the spaces of pooled agents, which it knows only by their columns."""
-        for group, spec in self.env_spec.groups.items():
-            for row, agent in enumerate(() if spec.pooled else spec.agents):
-                who = "" if agent is None else f"For agent {agent!r}, "
-                self._within_bounds(spec, time_step.groups[group], row, who)
-                if time_step.groups[group].live[row]:
-                    self._same_actions(spec, agent, who)
-
-    def _within_bounds(self, spec: Spec, step: GroupStep, row: int, who: str) -> None:
-        for part in spec.parts:
-            given, bounds = step.obs[part.name][row], self.bounds[spec.agents[row], part.name]
-            if part.dtype == "uint8":
-                self.brightest[part.name] = max(given.max(), self.brightest.get(part.name, 0))
-            if bounds is None or not (step.live[row] or given.any()):  # an absent agent has zeros
-                continue
-            if (outside := (given < bounds[0]) | (given > bounds[1])).any():
-                found, low, high = (array[outside][0] for array in (given, *bounds))
-                fault = f"{who}{part.name} was {found:g}, outside its space of {low:g} to {high:g}."
-                self.faults.setdefault(part.name, fault)
-
-    def _same_actions(self, spec: Spec, agent: Any, who: str) -> None:
-        if read_controls(space := self._space("action", agent))[0] != spec.controls:
-            self.faults.setdefault(
-                "action_space",
-                f"{who}`action_space` changed to {space} during play, but Rollick reads it once "
-                "and would choose illegal actions. Keep the action space fixed, and give the "
-                "legal actions as a mask in info['action_mask'].",
-            )
-
-    def dark_images(self) -> list[str]:
-        return [
-            f"No pixel of {name} was above 1, so the image is black. Pixels go from 0 to 255."
-            for name, brightest in self.brightest.items()
-            if brightest <= 1
-        ]
-
-
-def _bounds(part: Part, space: spaces.Space[Any]) -> np.ndarray | None:
-    """The lowest and highest values, laid out and rounded as the part's own are."""
-    if not isinstance(space, spaces.Box):
-        return None
-    dtype = np.float64 if part.wide else np.float32
-    with np.errstate(over="ignore"):
-        return part.arrange(np.array([space.low, space.high]).astype(dtype))
-
-
 def _checksum(time_step: TimeStep, before: int) -> int:
     """Extends the checksum `before` by the first environment's observations and rewards."""
     for step in time_step.groups.values():
@@ -384,27 +328,3 @@ def _is_any_truncated(env_spec: EnvSpec, time_step: TimeStep, ended: list[Episod
     if not env_spec.is_scene:
         return any(not time_step.terminated[one.env] for one in ended)
     return len(ended) > sum(step.terminated.sum() for step in time_step.groups.values())
-
-
-def _described(name: str, env_spec: EnvSpec) -> Iterator[str]:
-    if env_spec.is_scene:
-        yield f"{name}: a Unity scene, with the behaviours {', '.join(env_spec.groups)}."
-    elif batched := env_spec.batched:
-        agents = "one agent" if env_spec.kind == "single" else "several agents"
-        when = "in the step that ends it" if batched.restarts else "in the step after its end"
-        yield f"{name}: batched, {agents}, {batched.copies:,} copies, each reset {when}."
-    else:
-        yield f"{name}: {PROTOCOLS[env_spec.kind]}."
-    for spec in env_spec.groups.values():
-        if spec.pooled:
-            yield f"Agents that come and go, and share a network: like {spec.agents[0]}"
-        elif env_spec.kind != "single":
-            yield f"Agents that share a network: {', '.join(map(str, spec.agents))}"
-        for part in spec.parts:
-            layout = ", channels last" if part.channels_last else ", channels first"
-            yield f"  Sees {part}{layout if part.kind == 'image' else ''}"
-        for path in spec.left_out:
-            yield f"  Leaves out {name_of('observation', path)}, which must stay constant"
-        yield from (f"  Chooses {control}" for control in spec.controls)
-        yield f"  Masks: {'in ' + MASK_PLACES[spec.mask] if spec.mask else 'none'}"
-    yield from (f"Global {part}" for part in env_spec.state)

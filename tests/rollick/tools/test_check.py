@@ -10,9 +10,11 @@ import pytest
 from gymnasium import spaces
 
 from examples.courier import Courier
+from rollick.algorithms.resolve import check_for_env
 from rollick.loading.environments import find_env
 from rollick.tools import check
 from rollick.tools.check import EnvCheck
+from tests.costly import Drivers
 from tests.envs import Counter, Crowd, Faulty, Pair, Strict, Turns
 from tests.helpers import ENVS, ROOT, cli
 
@@ -106,8 +108,63 @@ def test_check_prints_what_it_sees_and_fails_on_a_fault():
     sound = cli("check", f"{ROOT}/examples/courier.py:Courier", "--set", "env_args.size=4")
     assert sound.returncode == 0 and "Masks: in info" in sound.stdout
     assert "observation['house'], vector of shape (2,)" in sound.stdout
+    assert "observation['laden'], a whole number from 0 to 1" in sound.stdout
+    assert "Chooses action, a whole number from 0 to 3" in sound.stdout
     faulty = cli("check", f"{ENVS}:Faulty", "--set", "env_args.fault=nan")
     assert faulty.returncode == 1 and "Fault: observation holds NaN" in faulty.stdout
+
+
+class Costly(Counter):
+    """Each of its three steps costs 2, but for the one that it `skips`."""
+
+    def __init__(self, skips=None):
+        super().__init__()
+        self.skips, self.steps = skips, 0
+
+    def step(self, action):
+        self.steps += 1
+        return *super().step(action)[:4], {} if self.steps == self.skips else {"cost": 2}
+
+
+def batch_of_costly(num_envs):
+    return gymnasium.vector.SyncVectorEnv([Costly] * num_envs)
+
+
+def checked_with(env, **settings):
+    return EnvCheck(find_env(env, {}), check_for_env(settings)).run()
+
+
+@pytest.mark.parametrize("env", [Costly, batch_of_costly, Drivers])
+def test_a_constraint_gets_the_cost_of_random_play_and_a_misspelt_one_is_a_fault(env):
+    found = checked_with(env, constraints={"cost": 1.5})
+    assert not found.faults
+    assert "Random play: cost_mean 6, where the limit is 1.5." in found.facts
+    (fault,) = checked_with(env, constraints={"costs": 1.5}).faults.values()
+    assert "info['costs'] is missing" in fault
+
+
+@pytest.mark.parametrize(
+    ("env", "settings", "fault"),
+    [
+        (partial(Costly, 50), {"constraints": {"cost": 1}}, "info['cost'] is missing"),
+        (Costly, {"algo": "ppo", "info": ["load"]}, "info['load'] is missing"),
+        (Costly, {"algo": "dqn", "constraints": {"cost": 1}}, "dqn cannot keep `constraints`"),
+    ],
+)
+def test_what_training_would_refuse_of_info_is_a_fault(env, settings, fault):
+    (found,) = checked_with(env, **settings).faults.values()
+    assert fault in found
+
+
+class Warns(Counter):
+    def __init__(self):
+        super().__init__()
+        gymnasium.logger.warn("Mind the gap.")
+
+
+def test_a_warning_of_gymnasium_is_printed_plainly():
+    done = cli("eval", "random", "--env", f"{__file__}:Warns", "--episodes", 1)
+    assert "Warning: Mind the gap.\n" in done.stderr
 
 
 def timed_check(monkeypatch, step_s, compiling_s=0.0, length=3):
