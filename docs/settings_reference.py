@@ -1,7 +1,7 @@
 """Prints docs/settings.md from the code. `make docs` runs it, and a test compares the two."""
 
 import json
-from typing import get_origin
+from typing import Literal, get_args, get_origin
 
 from rollick.algorithms import ALGORITHMS
 from rollick.config.env_schema import EnvSettings
@@ -23,15 +23,17 @@ INTRODUCTION = """\
 
 <!-- Made by `make docs` from rollick/config and rollick/algorithms. -->
 
-The same keys serve a YAML file, `--set KEY=VALUE` and `settings=` in Python. Write them dotted
-(`model.hidden`) or nested. Options override `--set`, which overrides the file. Numbers may be
-written as `3e-4`, `1e6` or `1_000_000`, and counts also as `100k`, `1.5M` or `1,000,000`. A key
-that is unknown, given twice, out of range or meaningless to the algorithm is refused. One that does
-nothing beside your other settings gets a warning. A file of yours may have up to 100 kB and
-20 levels. Only [a trainer file of ML-Agents](ml-agents.md) may have YAML aliases.
+Give a setting on the command line, as in `--set model.memory=gru`, in a YAML file, or in
+`settings=` in Python. Keys may be dotted or nested. Options such as `--steps` override `--set`,
+which overrides the file.
 
-An argument for your own code is read [as its parameter's annotation says](runs.md), and may be
-[an environment variable](runs.md#secrets). Naming a reward stream turns it on, even as
+Numbers may be written as `3e-4`, `1e6` or `1_000_000`, and counts also as `100k`, `1.5M` or
+`1,000,000`. A key that is unknown, given twice, out of range or meaningless to the algorithm is
+refused. One that does nothing beside your other settings gets a warning. A file may have up to
+100 kB and 20 levels. Only [a trainer file of ML-Agents](ml-agents.md) may have YAML aliases.
+
+An argument for your own code is [read by its annotation](runs.md#arguments-for-your-own-code), and
+may be [an environment variable](runs.md#secrets). Naming a reward stream turns it on, even as
 `rewards.rnd: null`, and `rewards.rnd: false` turns it off.
 
 A default in the tables holds unless the [algorithm's own](#defaults-by-algorithm) replaces it.
@@ -69,6 +71,21 @@ DERIVED = {
 }
 
 
+def choices(annotation):
+    """The words that a field of this type takes."""
+    if get_origin(annotation) is Literal:
+        return get_args(annotation)
+    return [word for inner in get_args(annotation) for word in choices(inner)]
+
+
+def meaning(field):
+    """With its choices, unless the description names them all."""
+    text, words = " ".join(field.description.split()), dict.fromkeys(choices(field.annotation))
+    if all(f"`{word}`" in text for word in words):
+        return text
+    return f"{text} Choices: {', '.join(f'`{word}`' for word in words)}."
+
+
 def rows(section, prefix=""):
     """The fields that `section` itself declares."""
     for name, field in section.model_fields.items():
@@ -82,7 +99,7 @@ def rows(section, prefix=""):
             continue
         default = "required" if field.is_required() else f"`{json.dumps(field.default)}`"
         default = DERIVED.get(prefix + name, default.replace('"', ""))
-        yield f"| `{prefix}{name}` | {default} | {' '.join(field.description.split())} |"
+        yield f"| `{prefix}{name}` | {default} | {meaning(field)} |"
 
 
 def page():

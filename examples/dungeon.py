@@ -1,6 +1,6 @@
 """A team task in which one agent must die for the others to win.
 
-rollick train poca examples/dungeon.py:Dungeon --steps 300000
+rollick train poca examples/dungeon.py:Dungeon --steps 200000
 """
 
 import random

@@ -1,6 +1,6 @@
 """Any game of OpenSpiel, on PettingZoo's turn-based protocol. It needs `pip install open-spiel`.
 
-rollick train nashpg examples/spiel.py:Game --set env_args.name=leduc_poker --steps 2000000
+rollick train nashpg examples/spiel.py:Game --set env_args.name=leduc_poker --steps 1800000
 """
 
 import random

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+import rollick
 from tests.helpers import ROOT, metrics, train
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
@@ -107,6 +108,26 @@ def test_the_commands_for_constraints_run(run, capfd):
     script = "".join(blocks("docs/constraints.md", "sh")).replace("--episodes 100", "--episodes 3")
     run("bash", "-ec", re.sub(r"--steps \S+", "--steps 1010 --workers 0", script))
     assert "random breaks a limit: strain_mean is" in capfd.readouterr().out
+
+
+@pytest.mark.cluster
+@pytest.mark.usefixtures("warm_starts")
+def test_the_commands_for_experiments_run(run, tmp_path, capfd):
+    (tmp_path / "mine.py").write_text(blocks("docs/experiments.md", "python")[0])
+    train(tmp_path / "runs/shop", "ppo", f"{tmp_path}/examples/stock/shop.py:Shop")
+    script = "".join(blocks("docs/experiments.md", "sh")).replace("5e4", "1e3 --workers 0")
+    run("bash", "-ec", re.sub(r"--episodes \d+", "--episodes 3", script))
+    said = capfd.readouterr().out
+    assert "mine.py:policy " in said and "missed, at the end" in said
+
+
+@pytest.mark.parametrize("baseline", ["examples/stock/shop.py:order_up_to", "random"])
+def test_the_tutorial_shows_what_its_baselines_earn(baseline, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    shown = re.search(rf"^{baseline} +(\S+)", (ROOT / "docs/tutorial.md").read_text(), re.M)[1]
+    shop, year = "examples/stock/shop.py:Shop", {"env_args.years": [2023]}
+    found = rollick.evaluate(baseline, 100, env=shop, settings=year)
+    assert found["return_mean"] == pytest.approx(float(shown), abs=0.01)
 
 
 def test_the_metrics_page_has_every_key(tmp_path):
