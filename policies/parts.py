@@ -37,9 +37,10 @@ class Part:
     `shape`, whose last feature is 1 for each item. The first discrete choices stand for the rows
     of the set that is `picked`. An image that is a `board` is convolved cell by cell, and
     the first `places` choices are also scored as its columns or cells. A vector with `places`
-    is a table with that many rows, which are scored likewise. Any other image is seen `whole` in a
-    new run. In older ones, the strides of its CNN may leave out an edge. An image has `pixels` if
-    its space puts all its entries on one scale.
+    is a table with that many rows, which are scored likewise. What depends on their positions is
+    multiplied by `position_weight`. Any other image is seen `whole` in a new run. In older ones,
+    the strides of its CNN may leave out an edge. An image has `pixels` if its space puts all its
+    entries on one scale.
 
     A `legacy` part is of a checkpoint before version 3, and is encoded as it was then: its tails
     are cut, an image is standardised by channel and has one CNN however large it is, and a row of
@@ -60,6 +61,7 @@ class Part:
     critic_only: bool = False
     board: bool = field(default=False, compare=False)
     places: int = field(default=0, compare=False)
+    position_weight: float = field(default=1.0, compare=False)
     whole: bool = field(default=False, compare=False)
     pixels: bool = field(default=True, compare=False)
     legacy: bool = field(default=False, compare=False)

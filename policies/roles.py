@@ -86,13 +86,16 @@ class Roles:
         boards = [part for part in seen if part.board]
         tables = [part for part in seen if _has_row_for_each(part, choices)]
         if len(boards) == 1:
-            found, places = boards[0], _places_of_board(boards[0], choices)
+            found = boards[0]
+            placed = dataclasses.replace(found, places=_places_of_board(found, choices))
         elif tables and self.score_rows and not self.board:  # a game's board is no table
             found = max(tables, key=lambda part: part.shape)
-            places = found.shape[0]
+            rows = found.shape[0]
+            # Weights of a single row learn from few samples, and at full size they fit the noise.
+            placed = dataclasses.replace(found, places=rows, position_weight=rows**-0.5)
         else:
             return parts
-        return tuple(dataclasses.replace(p, places=places) if p is found else p for p in parts)
+        return tuple(placed if part is found else part for part in parts)
 
     def _assigned(self, part: Part, parts: Sequence[Part]) -> Part:
         if isinstance(self.images, tuple):

@@ -101,7 +101,7 @@ class RowEncoder(nn.Module):
         self.rows = SetEncoder(part, clip, context)
         self.size = self.rows.size
         # At full weight, the table read whole would drown out what each row says of itself.
-        self.weight_of_whole = part.shape[0] ** -0.5
+        self.weight_of_whole = part.position_weight * part.shape[0] ** -0.5
 
     def forward(self, table: Tensor, context: Tensor) -> tuple[Tensor, Tensor]:
         return self.rows.features(self.rows.forward(*self._as_set(table)), context)
@@ -127,6 +127,7 @@ class ItemMLP(nn.Module):
     ) -> None:
         super().__init__()
         self.items, self.scores, self.added = spec.items, scores, (spec.places or 1) * scores
+        self.position_weight = next((one.position_weight for one in spec.parts if one.places), 1.0)
         inputs -= spec.items * ITEM_SIZE
         self.rest = make_mlp(config, inputs, outputs + self.added - spec.items * scores, gain)
         if scores:
@@ -147,7 +148,8 @@ class ItemMLP(nn.Module):
         rest = self.rest.forward(x, frozen)
         items = items.unflatten(1, (self.items, ITEM_SIZE))
         added = rest[:, : self.added].unflatten(1, (-1, self.scores))
-        scores = self.score_items(items, self.query.forward(x, frozen), frozen) + added
+        scores = self.score_items(items, self.query.forward(x, frozen), frozen)
+        scores = scores.add(added, alpha=self.position_weight)
         return torch.cat([scores.flatten(1), rest[:, self.added :]], dim=1)
 
     def score_items(self, items: Tensor, query: Tensor, frozen: bool) -> Tensor:

@@ -67,7 +67,7 @@ PPO = Algorithm(
         continuous={"envs": 32, "unroll": 64, "epochs": 10, "lr": 1e-3, "entropy_weight": 0.0},
         sets={"epochs": 3, "lr": 1e-3},
         # Schedules are long and of one length. With many copies, a batch sees only one phase.
-        tables={"envs": 8, "unroll": 256, "epochs": 4},
+        tables={"envs": 8, "unroll": 256, "epochs": 3, "minibatch": 128, "lr": 1e-3},
         # A sharp policy plays few lines against itself, and never meets the threats in the others.
         boards={"epochs": 2, "lam": 0.8, "entropy_weight": 0.2, "entropy_final": 0.25}
         | {"gamma": 0.9, "model.hidden": ()},
