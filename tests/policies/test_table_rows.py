@@ -55,7 +55,7 @@ def test_stacked_frames_are_no_table():
 def test_rows_share_what_is_learned_keep_their_position_and_are_all_there(
     env_args, least, tmp_path
 ):
-    train(tmp_path / "run", "ppo", Offers, 2500, env_args=env_args, **FAST, epochs=2)
+    train(tmp_path / "run", "ppo", Offers, 5000, env_args=env_args, **FAST, epochs=2)
     assert rollick.evaluate(tmp_path / "run", 200, greedy=True)["return_mean"] > least
 
 
