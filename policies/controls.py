@@ -9,6 +9,9 @@ import numpy as np
 
 from policies.parts import Part, Path, name_of
 
+# Of float64's 16 digits, those that survive the way to our scale and back.
+EXACT_DIGITS = 14
+
 
 @dataclass(frozen=True)
 class Control:
@@ -51,18 +54,24 @@ class Control:
         return [array[index, ...] for index in range(len(array))]
 
     def decode_batch(self, values: np.ndarray) -> np.ndarray:
-        """The same as one array, `[N, *shape]`."""
+        """The same as one array, `[N, *shape]`.
+
+        Values of float64 are a script's. Its 7 must arrive as 7, since a simulator may round down.
+        """
         if self.sizes:
             values = values + self.start if any(self.start) else values
         else:
             centre, half, low, high = self._scaling_rows
-            values = np.minimum(np.maximum(centre + half * values, low), high)
+            amounts = centre + half * values
+            if values.dtype == np.float64:
+                amounts = _without_rounding_error(amounts, centre)
+            values = np.minimum(np.maximum(amounts, low), high)
         return values.astype(self.dtype).reshape(len(values), *self.shape)
 
-    def encode(self, actions: Sequence[Any]) -> np.ndarray:
+    def encode(self, actions: Sequence[Any], dtype: str = "float32") -> np.ndarray:
         """The reverse of `decode`, from whole actions. Continuous values are cut to the bounds."""
         kind: Any = "category" if self.sizes else "vector"
-        dtype = "int64" if self.sizes else "float32"
+        dtype = "int64" if self.sizes else dtype
         part = Part("the action", self.path, kind, self.shape, dtype, self.sizes, self.start)
         if self.sizes:
             return part.encode(actions)
@@ -74,6 +83,13 @@ class Control:
         if self.sizes:
             return f"{place}, {list(self.sizes)} choices from {list(self.start)}"
         return f"{place}, shape {self.shape} from {list(self.low)} to {list(self.high)}"
+
+
+def _without_rounding_error(amounts: np.ndarray, centre: np.ndarray) -> np.ndarray:
+    size = np.maximum(np.abs(amounts), np.abs(centre)).clip(min=1e-200)
+    shift = 10 ** (EXACT_DIGITS - np.ceil(np.log10(size))).clip(min=0)
+    rounded: np.ndarray = np.rint(amounts * shift) / shift
+    return rounded
 
 
 Decode = Callable[[Control, Any], Any]

@@ -201,12 +201,14 @@ class Spec:
             )
         return joined
 
-    def encode_actions(self, actions: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
-        """`N` of the environment's actions as `[N, C]` and `[N, K]`."""
+    def encode_actions(
+        self, actions: Sequence[Any], dtype: str = "float32"
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """`N` of the environment's actions as `[N, C]` of `dtype`, and `[N, K]`."""
         continuous, discrete = [np.zeros((len(actions), 0))], [np.zeros((len(actions), 0), int)]
         for control in self.controls:
-            (discrete if control.sizes else continuous).append(control.encode(actions))
-        return np.hstack(continuous, dtype=np.float32), np.hstack(discrete, dtype=np.int64)
+            (discrete if control.sizes else continuous).append(control.encode(actions, dtype))
+        return np.hstack(continuous, dtype=dtype), np.hstack(discrete, dtype=np.int64)
 
     def decode(self, continuous: np.ndarray, discrete: np.ndarray) -> list[Any]:
         """`[N, C]` and `[N, K]` as the `N` actions that the environment takes."""

@@ -212,7 +212,8 @@ def match_of(
         env_spec = same_spaces(trained.env_spec, source, played, plays_here=True, any_size=True)
         env_spec = trained.env_spec if trained.env_spec.table else env_spec
     else:
-        env_spec = read_env(source, Roles(), values, Slot(copies), plays_here=True)
+        roles = Roles(max_items=values["model"]["max_items"])
+        env_spec = read_env(source, roles, values, Slot(copies), plays_here=True)
     if isinstance(player, Checkpoint):
         player = _sized_for(player, env_spec)
     envs = values["eval"]["envs"] or default_copies(source, values["envs_per_worker"]) or 1

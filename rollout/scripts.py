@@ -36,11 +36,10 @@ Instance = Callable[[Any, Any], Any]
 
 
 class Reply(NamedTuple):
-    """A script's `action` in the spaces' form, and the same as `[C]` on our scale and `[K]`."""
+    """A script's action as `[C]` on our scale and `[K]`. In float64, it decodes as it was given."""
 
     continuous: np.ndarray
     discrete: np.ndarray
-    action: Any
 
 
 class ScriptRunner:
@@ -80,7 +79,7 @@ class ScriptRunner:
         from policies.action_selection import Choice  # imports torch, which the driver must not
 
         count, spec = len(group_step.live), self._spec
-        continuous = np.zeros((count, spec.continuous), np.float32)
+        continuous = np.zeros((count, spec.continuous))
         discrete = np.zeros((count, len(spec.branches)), np.int64)
         for row in np.flatnonzero(group_step.live & ours).tolist():
             mask = None if group_step.mask is None else group_step.mask[row]
@@ -92,7 +91,7 @@ class ScriptRunner:
                 obs = tuple(obs)
             if group_step.first[row] or row not in self._instances:
                 self._instances[row] = self.begin(spec.agents[row % len(spec.agents)])
-            continuous[row], discrete[row], _ = self.ask(self._instances[row], obs, mask)
+            continuous[row], discrete[row] = self.ask(self._instances[row], obs, mask)
         if not self._script.noise:
             return Choice(continuous, discrete)
         meant = {"continuous": continuous, "discrete": discrete}
@@ -134,9 +133,9 @@ class ScriptRunner:
 
     def _checked(self, action: Any, mask: np.ndarray | None) -> Reply:
         try:
-            (continuous,), (discrete,) = self._spec.encode_actions([action])
+            (continuous,), (discrete,) = self._spec.encode_actions([action], "float64")
             if mask is not None and not mask[discrete + self._spec.branch_starts].all():
                 raise BadValue(0, "the action is illegal under its mask")
         except BadValue as error:
             raise RunError(f"{self._script.name} returned {shown(action)}, but {error}.") from None
-        return Reply(continuous, discrete, action)
+        return Reply(continuous, discrete)

@@ -71,7 +71,8 @@ class Recorder:
         for group, spec in self.env_spec.groups.items():
             before, after = step.before.groups[group], step.after.groups[group]
             choice = step.choices[group]
-            chosen = {"mask": before.mask, "continuous": choice[0], "discrete": choice[1]}
+            continuous = choice.continuous.astype(np.float32, copy=False)
+            chosen = {"mask": before.mask, "continuous": continuous, "discrete": choice.discrete}
             for column in range(len(before.live)):
                 copy, index = divmod(column, len(spec.agents))
                 env = copy % len(step.before.live)

@@ -89,7 +89,7 @@ def of_script(script: Script, logs: Logs, seed: int) -> Choices:
             instance = runner.begin(spec.agents[0])
         stored = {name: part[row, None] for name, part in arrays.obs.items()}
         (obs,) = as_given(spec, stored, None if mask is None else mask[None])
-        continuous[row], discrete[row], _ = runner.ask(instance, obs, mask)
+        continuous[row], discrete[row] = runner.ask(instance, obs, mask)
     probability = torch.from_numpy((discrete == arrays.discrete).all(1)).float()
     chosen = torch.from_numpy(discrete)
     if script.policy is None and spec.branches:

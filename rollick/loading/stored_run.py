@@ -62,15 +62,15 @@ def open_run(
 
 def open_without_run(env: Env | None, asked: Values) -> dict[str, Any]:
     """The settings under which a scripted policy plays."""
-    values = merge(_to_play(asked))
+    values = merge(_to_play(asked, also="model.max_items"))
     named = values.pop("env", None)
     checked = validate(EnvSettings, values)
     return checked.to_dict() | {"env": named if env is None else env}
 
 
-def _to_play(asked: Values) -> dict[str, Any]:
+def _to_play(asked: Values, also: str = "") -> dict[str, Any]:
     """In a call that only plays, `eval.env_args` is the same as `env_args`, and so on."""
-    if others := [key for key in _leaves(merge(asked)) if not _plays(key)]:
+    if others := [key for key in _leaves(merge(asked)) if not _plays(key) and key != also]:
         raise UsageError(
             f"`{others[0]}` has no effect when a policy only plays. "
             f"These settings have: {', '.join(PLAYING)}."

@@ -16,7 +16,6 @@ import numpy as np
 
 from policies.action_selection import Choice
 from policies.errors import UsageError
-from policies.parts import follow, snapshot
 from policies.spec import Spec
 from policies.table import Table, values_of
 from rollick.agent import Agent, Decision
@@ -138,7 +137,7 @@ class Player:
             instance = carried.script or runner.begin(name)
             reply = runner.ask(instance, given, None if legal is None else legal[0])
         # A script may fill the same array again for the next request.
-        return Question(self, read, reason, instance, reply._replace(action=snapshot(reply.action)))
+        return Question(self, read, reason, instance, reply)
 
     def decide(self, questions: Sequence[Question], chance: Chance) -> list[Decided]:
         """They are of one kind, so the first speaks for all."""
@@ -152,8 +151,8 @@ class Player:
             if not math.isfinite(output.raw.sum()):
                 raise Refusal("observation", "`observation` has numbers too large for the policy.")
             if replies:
-                own = [Choice(one.continuous[None], one.discrete[None]) for one in replies]
-                proposal = Proposal(_joined(own))
+                own = _joined([Choice(one.continuous[None], one.discrete[None]) for one in replies])
+                proposal = Proposal(own._replace(continuous=own.continuous.astype(np.float32)))
             elif self._by_script(first.reason):
                 proposal = propose_any(policy, output, chance)
             else:
@@ -165,7 +164,7 @@ class Player:
         states = Decision(group, queries, inputs, output, mixed.choice).states()
         actions = agent._decode(policy.spec, queries, mixed.choice)
         if replies and policy.continuous:
-            exact = agent._decode(_unscaled(policy.spec), queries, _amounts(policy.spec, replies))
+            exact = agent._decode(policy.spec, queries, own)
             actions = [
                 (actions if drawn else exact)[row] for row, drawn in enumerate(mixed.explored)
             ]
@@ -245,18 +244,6 @@ def _numbers(table: Table, row: Any) -> dict[str, float]:
     """As they were sent, which may be more exactly than a policy reads them."""
     pairs = zip(table.observation, values_of(row, table.observation), strict=True)
     return {column.name: column.number(value) for column, value in pairs if not column.values}
-
-
-def _amounts(spec: Spec, replies: Sequence[Reply]) -> Choice:
-    """With the amounts as a script gave them. By way of our scale, 7 would become 6.9999993."""
-    paths = [control.path for control in spec.controls if control.low]
-    rows = [np.hstack([np.ravel(follow(one.action, path)) for path in paths]) for one in replies]
-    return Choice(np.array(rows, np.float64), np.array([one.discrete for one in replies]))
-
-
-def _unscaled(spec: Spec) -> Spec:
-    """It only cuts amounts to their bounds."""
-    return spec.with_range(np.repeat([[-1], [1]], spec.continuous, axis=1))
 
 
 def _set_sizes(spec: Spec) -> dict[str, int]:

@@ -2,6 +2,8 @@
 
 import shutil
 
+import gymnasium
+import numpy as np
 import pytest
 
 import rollick
@@ -54,3 +56,34 @@ def test_a_script_plays_beside_an_earlier_run_whose_text_varies(tmp_path, monkey
     assert own["return_mean"] == pytest.approx(rollick.evaluate(run, 3)["return_mean"])
     assert rule["return_mean"] == 0  # the reward is a multiple of the action
     assert report(run, out=None, rules=[FIRST], episodes=3).scores[1].returns.mean == 0
+
+
+class Orders(gymnasium.Env):
+    """Pays the whole units of each order, and 100 if the third is exactly a tenth."""
+
+    observation_space = gymnasium.spaces.Sequence(gymnasium.spaces.Box(0, 1, (1,)))
+
+    def __init__(self, dtype="float32", items=1):
+        self.action_space = gymnasium.spaces.Box(-3, 3200, (3,), dtype)
+        self.obs = (np.ones(1, np.float32),) * items
+
+    def reset(self, *, seed=None, options=None):
+        return self.obs, {}
+
+    def step(self, action):
+        reward = np.floor(action[:2]).sum() + 100 * (action[2] == action.dtype.type(0.1))
+        return self.obs, float(reward), True, False, {}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_simulator_gets_the_very_amounts_of_a_script(dtype):
+    amounts = iter(range(200))
+    options = {"env": Orders, "settings": {"env_args.dtype": dtype}}
+    played = rollick.evaluate(lambda obs: [next(amounts), 0, 0.1], 200, **options)
+    assert played["returns"] == list(range(100, 300))
+
+
+def test_a_script_sees_as_many_items_as_are_allowed():
+    settings = {"env_args.items": 70, "model.max_items": 70}
+    played = rollick.evaluate(lambda obs: [len(obs), 0, 0], 1, env=Orders, settings=settings)
+    assert played["returns"] == [70]
