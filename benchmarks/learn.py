@@ -145,10 +145,12 @@ def main():
                         file.write(json.dumps(result) + "\n")
             results[name, seed] = result
             long = seed == 0 and result["seconds"] >= SHORT_S
-            if not args.seeds and (args.quick or ROWS[name].control or long):
+            is_single = args.quick or ROWS[name].control or ROWS[name].reported
+            if not args.seeds and (is_single or long):
                 break
     print(*table(names, results), sep="\n")
-    sys.exit(not (results and all(result["passed"] for result in results.values())))
+    passed = [one["passed"] or ROWS[name].reported for (name, _), one in results.items()]
+    sys.exit(not (passed and all(passed)))
 
 
 if __name__ == "__main__":

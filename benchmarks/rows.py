@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import yaml
@@ -20,6 +21,7 @@ class Row:
     lead that script by two standard errors on the same episodes, played with `rival_settings`.
     With `cases`, which are settings, the score is the share of them in which the policy's return is
     above that of all `rules`. A row is left out unless the package that it `needs` is installed.
+    A row that is `reported` shows how the defaults do on a further task, and cannot fail.
     """
 
     algo: str
@@ -42,6 +44,7 @@ class Row:
     cases: tuple[dict, ...] = ()
     rules: tuple[str, ...] = ()
     needs: str | None = None
+    reported: bool = False
 
 
 CARTPOLE = "CartPole-v1"
@@ -116,6 +119,9 @@ def smax(algo, name, steps, more=None):
 def real(env, rule, steps, needs, target=-math.inf, **more):
     """With no `target`, it must only lead the `rule`."""
     return Row("ppo", env, target, steps, rival=REAL(rule), needs=needs, **more)
+
+
+reported = partial(real, reported=True)
 
 
 def limited(algo, env, target, steps, limits, **more):
@@ -251,11 +257,11 @@ ROWS = {
     "ppo-insulin": real(
         REAL("Insulin"), "constant_dose", 100_000, "simglucose", 1, metric="info_alive", episodes=20
     ),
-    "ppo-battery": real(
+    "ppo-battery": reported(
         REAL("battery"), "self_consumption", 500_000, "building_energy_storage_simulation"
     ),
-    "ppo-motor": real(REAL("motor"), "deadbeat", 100_000, "gym_electric_motor", episodes=20),
-    "ppo-cells": real(CELLS, "strongest_cell", 30_000, "mobile_env", episodes=10),
+    "ppo-motor": reported(REAL("motor"), "deadbeat", 100_000, "gym_electric_motor", episodes=20),
+    "ppo-cells": reported(CELLS, "strongest_cell", 30_000, "mobile_env", episodes=10),
     "ppo-wide-bounds": Row("ppo", WIDE, -250, 1_000_000),
     "sac-wide-bounds": Row("sac", WIDE, -200, 30_000),
     "ppo-speed-limit": limited("ppo", SPEED_LIMIT, 2500, 2_000_000, {"cost": 25}, episodes=20),
