@@ -30,9 +30,10 @@ STAGE_EVAL = "stage_eval_"
 class EvalSettings(Section):
     every_steps: Maybe[Steps] = None
     """Environment steps between evaluations of the policy. The one with the highest return is
-    kept as the best checkpoint."""
+    kept as the best checkpoint. With `self_play` or `opponents`, the default is `steps` / 20."""
     episodes: Annotated[Whole, Field(ge=1, le=10**6)] = 20
-    """Number of episodes in each evaluation during training."""
+    """Number of episodes in each evaluation during training. With `self_play` or `opponents`, the
+    default is 500."""
     longest: Maybe[Steps] = None
     """An episode that is evaluated or recorded is truncated after this many steps, and scored as it
     stands. If this is not set, an episode of over 100,000 steps gives no score."""

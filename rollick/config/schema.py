@@ -123,9 +123,9 @@ class Settings(EnvSettings):
     """A run folder or checkpoint, whose policy and `model` settings this run begins with. Or a
     scripted policy, as `path/to/file.py:name`, which is recorded and cloned first."""
     data: Maybe[PathText] = None
-    """Logged episodes to learn from: a file, a folder of `.demo` files or of a Minari dataset, or
-    `minari:ID`. `bc`, `offline_iql` and `cql` then need no `env`. Beside a replay, they are half of
-    each minibatch."""
+    """Logged episodes to learn from: a file, a service's log, a folder of `.demo` files or of a
+    Minari dataset, or `minari:ID`. `bc`, `offline_iql` and `cql` then need no `env`. Beside a
+    replay, they are half of each minibatch."""
     held_out: Annotated[Real, Field(ge=0, le=0.5)] = 0.1
     """Share of the episodes of `data` on which losses are only reported in the first half of the
     run, if it has 10 or more. The second half learns from them too. It does not apply beside a

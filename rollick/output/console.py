@@ -52,11 +52,13 @@ def name_limit(spent: Mapping[str, float], settings: Settings) -> str:
     total = max(spent["time_s"], 1e-9)
     learner = spent["learning_s"] / total
     workers = (spent["stepping_s"] + spent["acting_s"]) / max(spent["worker_s"], total)
-    if settings.workers and max(learner, workers) < BUSY:
-        side, fix = (
-            "Neither side was",
-            "raise `envs_per_worker`, or lower `workers` if cores are few",
-        )
+    other_costs = []
+    if settings.eval.every_steps and not settings.eval.parallel:
+        other_costs.append("evaluate less, with `eval.every_steps` or `eval.episodes`")
+    if settings.workers:
+        other_costs.append("raise `envs_per_worker`, or lower `workers` if cores are few")
+    if other_costs and max(learner, workers) < BUSY:
+        side, fix = "Neither side was", "; or ".join(other_costs)
     elif learner > workers:
         fewer = "`epochs`" if hasattr(settings, "epochs") else "`updates_per_step`"
         side, fix = "The learner was", f"lower {fewer} and raise `minibatch`, or use a GPU"

@@ -28,6 +28,23 @@ def margins_of_episodes(scores: Sequence[float]) -> Margins | None:
     return _margins(scores)
 
 
+def margins_beside(scores: Sequence[float], others: Sequence[float]) -> Margins | None:
+    """For a comparison with independent `others`. If the scores are all equal, a share that did not
+    come up may lie as far away as any of those. None if those are all equal too.
+    """
+    if len(set(scores)) > 1:
+        return margins_of_episodes(scores)
+    if len(set(others)) == 1:
+        return None
+    unseen, score = _unseen_share(len(scores)), scores[0]
+    return Margins(unseen * max(score - min(others), 0), unseen * max(max(others) - score, 0))
+
+
+def _unseen_share(count: int) -> float:
+    """The largest share of episodes that `count` draws may all have missed."""
+    return float(1 - 0.025 ** (1 / count))
+
+
 def _margins(scores: Sequence[float]) -> Margins | None:
     """None if all are equal, as nothing then says how far a rare episode may lie from them.
 
@@ -91,7 +108,7 @@ def margins_of_gaps(gaps: Sequence[float], rounding: float) -> Margins | None:
     if len(gaps) < 2:
         return None
     if max(gaps) - min(gaps) <= rounding:
-        unseen = 1 - 0.025 ** (1 / len(gaps))
+        unseen = _unseen_share(len(gaps))
         return Margins(*[2 * unseen * abs(gaps[0])] * 2) if abs(gaps[0]) > rounding else None
     return _margins(gaps)
 

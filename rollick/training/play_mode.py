@@ -104,7 +104,7 @@ class PlayMode:
     @property
     def _explores(self) -> bool:
         """Otherwise training's returns say nothing of what sampling could earn."""
-        return self._plan.builder().exploration().kind != "greedy"
+        return self._plan.algorithm.exploration(self._plan.settings).kind != "greedy"
 
     def _trial(self, steps: int, new_steps: int) -> Trial | None:
         if self._hidden_information or not (self._recent and self._can_sample):

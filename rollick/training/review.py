@@ -6,7 +6,7 @@ The first episodes stand in for random play. `rollick report` plays episodes, an
 import logging
 import math
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -21,7 +21,7 @@ from rollick.training import findings
 from rollick.training.actions import Pinned, pinned_entries
 from rollick.training.findings import Check, Lead, number
 from rollick.training.history import some_lines
-from rollick.training.intervals import Margins, around, interval_of_costs, margins_of_episodes
+from rollick.training.intervals import Margins, around, interval_of_costs, margins_beside
 from rollick.training.metrics import Metrics
 from rollick.training.plan import Plan
 from rollick.training.play_mode import PlayMode
@@ -156,10 +156,10 @@ class Review:
         error = pstdev(last) * math.sqrt(1 / len(self._earliest) + 1 / len(last))
         if fmean(last) - fmean(self._earliest) > 3 * error:
             return []
-        start = _margins(first)
+        start = margins_beside(first, last)
         if (evaluated := _evaluated(line)) and _lead(*evaluated, fmean(first), start).is_ahead:
             return []
-        lead = _lead(fmean(last), _margins(last), fmean(first), start)
+        lead = _lead(fmean(last), margins_beside(last, first), fmean(first), start)
         evidence = (
             f"The last {len(last)} episodes of training earned {number(fmean(last))}. The first "
             f"{len(first)}, in which the untrained policy acted at random, earned "
@@ -176,9 +176,9 @@ class Review:
         is_held_out = (section.env is not None or section.env_args) and section.wrappers is None
         if not (is_held_out and evaluated and self._first) or section.longest or self._plan.players:
             return []
-        mean = fmean(returns)
-        gain = _lead(mean, _margins(returns), fmean(self._first), _margins(self._first))
-        gap = _lead(mean, _margins(returns), *evaluated)
+        mean, noise = fmean(returns), margins_beside(returns, self._first)
+        gain = _lead(mean, noise, fmean(self._first), margins_beside(self._first, returns))
+        gap = _lead(mean, noise, *evaluated)
         # Shorter episodes pay less, however well they are played.
         is_as_long = line["eval_length_mean"] >= 0.9 * line["length_mean"]
         is_large = gain.is_ahead and gap.is_ahead and gap.mean > findings.LARGE_GAP * gain.mean
@@ -205,11 +205,6 @@ class Review:
                 group, spec, self._plan.model_config.head, actions, f"{group}: " * (len(groups) > 1)
             )
         return pinned
-
-
-def _margins(returns: Sequence[float]) -> Margins | None:
-    """Equal returns have no interval, even if they are all 0 or all 1."""
-    return margins_of_episodes(returns) if len(set(returns)) > 1 else None
 
 
 def _evaluated(line: Mapping[str, Any]) -> tuple[float, Margins | None] | None:

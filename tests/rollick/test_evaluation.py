@@ -124,3 +124,9 @@ def test_self_play_beats_random_play_and_resumes_its_pool(algo, tmp_path):
 def test_self_play_is_refused_where_it_means_nothing():
     with pytest.raises(rollick.UsageError, match="two sides or more"):
         parts("ppo", "CartPole-v1", self_play=True)
+
+
+def test_time_that_neither_side_took_points_to_evaluation():
+    spent = {"stepping_s": 0.3, "acting_s": 0.4, "learning_s": 0.5, "time_s": 10, "worker_s": 10}
+    settings = resolve.check({"algo": "ppo", "workers": 0, "eval": {"every_steps": 100}})
+    assert re.search("Neither side.*evaluate less", name_limit(spent, settings))

@@ -12,7 +12,7 @@ from rollick.config.nested import merge
 from rollick.tools.report.command import as_data, report
 from rollick.training import findings
 from rollick.training.findings import Lead
-from rollick.training.intervals import around, interval_of_costs, margins_of_gaps
+from rollick.training.intervals import around, interval_of_costs, margins_beside, margins_of_gaps
 from tests import faults
 
 QUICK = {"envs_per_worker": 8, "unroll": 16, "minibatch": 128, "model.hidden": [16]}
@@ -191,3 +191,9 @@ def test_how_often_a_policy_is_called_no_better_than_random(lead, episodes, leas
         scores = ours.tolist(), theirs.tolist()
         found.append(findings.against_random(Lead(gap, *interval), *scores, "", {"steps": 1}))
     assert least <= np.mean([check.outcome == "found" for check in found]) <= most
+
+
+def test_equal_returns_are_not_exact_beside_returns_that_vary():
+    """At a rate of 3 in 100, 25 episodes in a row fail about half of the time."""
+    assert margins_beside([0.0] * 25, [0.0] * 97 + [5.0] * 3) == pytest.approx((0, 0.686), abs=1e-3)
+    assert margins_beside([0.0] * 25, [5.0] * 100) is None
