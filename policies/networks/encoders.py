@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from policies import data_parallel
 from policies.backends import compiled
 from policies.backends.compiled_cnn import Convolutions
 from policies.config import NATURE_SIDE, SMALL_SIDE
@@ -191,6 +192,26 @@ class CategoryEncoder(nn.Module):
         return torch.zeros(x.shape[0], self.size, device=x.device).scatter_(1, index, 1.0)
 
 
+class ObservedCategories(CategoryEncoder):
+    """It notes which values it has `seen`, so that a service can tell a new one."""
+
+    seen: Tensor
+
+    def __init__(self, sizes: Sequence[int]) -> None:
+        super().__init__(sizes)
+        self.register_buffer("seen", torch.zeros(sum(sizes), dtype=torch.bool))
+
+    def observe(self, x: Tensor, counts: Tensor) -> None:
+        index, weights = x + self.offsets, counts.unsqueeze(1).expand_as(x).float()
+        hits = weights.new_zeros(len(self.seen)).index_add_(0, index.flatten(), weights.flatten())
+        (hits,) = data_parallel.total("the categories that were seen", hits)
+        self.seen.logical_or_(hits > 0)
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
+        state.setdefault(f"{prefix}seen", torch.ones_like(self.seen))  # older checkpoints have none
+        super()._load_from_state_dict(state, prefix, *rest)
+
+
 class Encoder(nn.Module):
     """`{name: [N, ...]}` to `[N, size]`. Categories are never normalised.
 
@@ -207,14 +228,14 @@ class Encoder(nn.Module):
     ) -> None:
         super().__init__()
         self.normalize, self.item_size = normalize, 0
-        self._by_name: dict[str, VectorEncoder | ImageEncoder | CategoryEncoder] = {}
+        self._by_name: dict[str, VectorEncoder | ImageEncoder | ObservedCategories] = {}
         sets = sorted((part for part in parts if part.kind == "set"), key=lambda part: part.picked)
         flags = {part.present for part in sets}
         for part in parts:
             if part.kind == "set" or part.name in flags:
                 continue
             if part.kind == "category":
-                self._by_name[part.name] = CategoryEncoder(part.sizes)
+                self._by_name[part.name] = ObservedCategories(part.sizes)
             elif part.kind == "image":
                 convolve = not (custom or part.board)
                 self._by_name[part.name] = ImageEncoder(part, convolve, normalize, layer_norm)
@@ -290,13 +311,17 @@ class Encoder(nn.Module):
         encoder = (self._by_name | self._sets).get(part.name)
         return getattr(encoder, "normalizer", None)
 
+    def seen_of(self, part: Part) -> Tensor | None:
+        """For a category, whether each of its values has been observed: `[sum(part.sizes)]`."""
+        return getattr(self._by_name.get(part.name), "seen", None)
+
     def observe(self, obs: Mapping[str, Tensor], counts: Tensor) -> None:
-        """Adds the rows where `counts [N]` is true to the normalisers."""
+        """Adds the rows where `counts [N]` is true to the normalisers and the seen categories."""
+        for name, encoder in self._by_name.items():
+            if self.normalize or isinstance(encoder, ObservedCategories):
+                encoder.observe(obs[name], counts)
         if not self.normalize:
             return
-        for name, encoder in self._by_name.items():
-            if not isinstance(encoder, CategoryEncoder):
-                encoder.observe(obs[name], counts)
         for name, one in self._sets.items():
             one.observe(obs[name], obs.get(one.present), counts)
         if self.table:

@@ -136,7 +136,6 @@ class Player:
         with self._acting:
             instance = carried.script or runner.begin(name)
             reply = runner.ask(instance, given, None if legal is None else legal[0])
-        # A script may fill the same array again for the next request.
         return Question(self, read, reason, instance, reply)
 
     def decide(self, questions: Sequence[Question], chance: Chance) -> list[Decided]:

@@ -24,12 +24,17 @@ class Range(NamedTuple):
 class Ranges:
     """Up to `far` standard deviations from training's mean, by the policy's own normalisers.
 
+    Of an environment's categories, it holds those that training saw. A table lists its own.
     Images are not looked at: their statistics are by channel, where any small object is far.
     """
 
     def __init__(self, policy: Policy, far: float) -> None:
         self._ranges: list[Range] = []
         self._table = policy.spec.table
+        self._categories: list[tuple[Part, list[np.ndarray]]] = []
+        for part in () if self._table else policy.spec.seen:
+            if (seen := policy.encoder.seen_of(part)) is not None and seen.any():
+                self._categories.append((part, [one.numpy() for one in seen.split(part.sizes)]))
         for part in policy.spec.seen if math.isfinite(far) else ():
             normalizer = policy.encoder.normalizer_of(part)
             if normalizer is None or part.kind == "image":
@@ -45,6 +50,11 @@ class Ranges:
 
     def exceeded_by(self, obs: Mapping[str, np.ndarray]) -> str | None:
         """Says which number of one encoded observation is outside, if any is."""
+        for part, seen in self._categories:
+            for at, value in enumerate(obs[part.name][0].tolist()):
+                if not seen[at][value]:
+                    name = self._name(part, at) if seen[1:] else part.name
+                    return f"{name} is {value + part.start[at]}, which training did not see."
         for part, mean, reach in self._ranges:
             rows = obs[part.name]
             if part.kind == "set":

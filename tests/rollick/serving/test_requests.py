@@ -3,6 +3,7 @@
 import json
 import math
 
+import gymnasium
 import jsonschema
 import numpy as np
 import pytest
@@ -281,3 +282,26 @@ def test_wrong_options_are_refused(three):
     for share in (1.5, -0.1, math.nan):
         with pytest.raises(rollick.UsageError, match="--explore"):
             checked(run="x", explore=share)
+
+
+class Regions(gymnasium.Env):
+    """Of the regions 5 to 8, it never shows 7."""
+
+    observation_space, action_space = spaces.Discrete(4, start=5), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return int(self.np_random.choice([5, 6, 8])), {}
+
+    def step(self, action):
+        return self.reset()[0], 1.0, False, self.np_random.random() < 0.2, {}
+
+
+@pytest.mark.parametrize(("algo", "normalized"), [("ppo", True), ("ppo", False), ("dqn", True)])
+def test_the_fallback_answers_a_discrete_value_that_training_did_not_see(
+    algo, normalized, tmp_path
+):
+    train(tmp_path, algo, Regions, 200, normalize_observations=normalized)
+    with Client(tmp_path, fallback="random") as client:
+        reasons = [client.act(region)["reason"] for region in (5, 6, 7, 8)]
+    assert reasons == [None, None, "observation is 7, which training did not see.", None]
