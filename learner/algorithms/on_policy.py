@@ -213,6 +213,9 @@ class OnPolicyUpdate(Update):
             factor = critic.reward_scale.update(as_samples(outcome.reward), live.flatten())
             critic.returns.rescale(factor)
         reward, value = outcome.reward / critic.reward_scale.unit, critic.returns.restore(predicted)
+        if settings.normalize_rewards:
+            # Until a stream has paid, its critic is noise, which standardising would magnify.
+            value = torch.where(critic.reward_scale.count > 0, value, 0)
         if potentials:
             unit, onward = critic.reward_scale.unit, outcome.discount * streams.gammas[0]
             if adapt:

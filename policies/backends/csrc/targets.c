@@ -149,7 +149,8 @@ double estimate(const Outcome *outcome, const Estimator *how, const ValueScale *
         *returns->center *= factor, *returns->scale /= factor;
     }
     float unit = *critic->rewards.unit, scale = *returns->scale, center = *returns->center;
-    for (Size at = 0; at < all; at++) value[at] = value[at] / scale + center;
+    bool is_noise = how->normalize_rewards && !*critic->rewards.count;
+    for (Size at = 0; at < all; at++) value[at] = is_noise ? 0 : value[at] / scale + center;
     if (how->center_values) {
         float level = level_of(outcome, unit, value);
         *critic->bias += level * scale;
