@@ -150,3 +150,14 @@ def test_a_resumed_run_says_that_it_holds_its_statistics(tmp_path, caplog):
     assert "far from" not in caplog.text
     rollick.resume(tmp_path, steps=300, settings={"env_args.seen": 20})
     assert caplog.text.count("far from those that the policy learned on") == 1
+
+
+@pytest.mark.parametrize("backend", ["torch", "auto"])
+def test_a_policy_does_not_drift_before_the_first_reward(backend):
+    unpaid = partial(cartpole, reward=0.0)
+    worker, learner = parts("ppo", unpaid, backend=backend, entropy_weight=0.0)
+    (policy,), (critic,) = learner.model.policies.values(), learner.model.critics.values()
+    before = [[one.clone() for one in net.parameters()] for net in (policy, critic)]
+    rounds(worker, learner, 3)
+    assert all(map(torch.equal, policy.parameters(), before[0]))
+    assert not any(map(torch.equal, critic.parameters(), before[1]))
