@@ -318,7 +318,8 @@ class Encoder(nn.Module):
     def observe(self, obs: Mapping[str, Tensor], counts: Tensor) -> None:
         """Adds the rows where `counts [N]` is true to the normalisers and the seen categories."""
         for name, encoder in self._by_name.items():
-            if self.normalize or isinstance(encoder, ObservedCategories):
+            # An agent's index is a category too, but no rollout holds it.
+            if name in obs and (self.normalize or isinstance(encoder, ObservedCategories)):
                 encoder.observe(obs[name], counts)
         if not self.normalize:
             return
