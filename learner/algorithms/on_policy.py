@@ -213,9 +213,7 @@ class OnPolicyUpdate(Update):
             factor = critic.reward_scale.update(as_samples(outcome.reward), live.flatten())
             critic.returns.rescale(factor)
         reward, value = outcome.reward / critic.reward_scale.unit, critic.returns.restore(predicted)
-        if settings.normalize_rewards:
-            # Until a stream has paid, its critic is noise, which standardising would magnify.
-            value = torch.where(critic.reward_scale.count > 0, value, 0)
+        value = self.once_paid(critic, value, torch.zeros_like(value))
         if potentials:
             unit, onward = critic.reward_scale.unit, outcome.discount * streams.gammas[0]
             if adapt:
@@ -246,6 +244,12 @@ class OnPolicyUpdate(Update):
             explained = _explained_variance(value[..., 0], target[..., 0], live)
             self.statistics.add(group, {"explained_variance": explained})
         return Estimate(*self.weighted(critic, advantage, live), target, value)
+
+    def once_paid(self, critic: StateValue, predicted: Tensor, until_then: Tensor) -> Tensor:
+        """Until a stream has paid, its critic is noise, which standardising would magnify."""
+        if not self.settings.normalize_rewards:
+            return predicted
+        return torch.where(critic.reward_scale.count > 0, predicted, until_then)
 
     def weighted(
         self, critic: StateValue, advantage: Tensor, live: Tensor

@@ -52,6 +52,7 @@ class POCA(PPO):
         agents = map_arrays(lambda tensor: tensor[:length], agents)
         (baseline,) = in_chunks(self._baselines, there, agents)
         baseline = baseline.view(*rows.live.shape, there.shape[3], -1)
+        baseline = self.once_paid(critic, baseline, team.target)
         live = torch.cat([own.live for own in agents.values()], dim=2)
         advantages = self.weighted(critic, (team.target - baseline) / critic.returns.scale, live)
         joint = Estimate(*advantages, team.target.expand_as(baseline), baseline)

@@ -66,7 +66,7 @@ def test_an_advantage_is_the_teams_lambda_return_less_the_agents_baseline():
 
 
 def test_a_baseline_follows_the_others_actions_and_not_its_own():
-    worker, learner = parts("poca", Dungeon)
+    worker, learner = parts("poca", Dungeon, normalize_rewards=False)
     rows, baselines = tensors(worker.collect(learner.weights())[0]), []
     for action in (1, 2):
         rows.groups["group_0"].discrete[0, :, 0] = action
@@ -78,7 +78,7 @@ def test_a_baseline_follows_the_others_actions_and_not_its_own():
 
 
 def test_the_loss_has_half_of_the_values_error_and_a_quarter_of_the_baselines():
-    worker, learner = parts("poca", Dungeon, unroll=30)
+    worker, learner = parts("poca", Dungeon, unroll=30, normalize_rewards=False)
     team = learner.update.whole_batch(tensors(worker.collect(learner.weights())[0]))[TEAM]
     agents, wanted = team.groups["group_0"], []
     for row in np.flatnonzero(team.live):
@@ -87,6 +87,14 @@ def test_the_loss_has_half_of_the_values_error_and_a_quarter_of_the_baselines():
         wanted.append(0.5 * (team.value[row] - team.target[row]).square() + 0.25 * errors.mean())
     found, _ = learner.update.loss(TEAM, team)
     assert found.item() == pytest.approx(torch.cat(wanted).mean().item(), rel=1e-4)
+
+
+def test_no_agent_has_an_advantage_before_the_first_reward():
+    worker, learner = parts("poca", Dungeon, unroll=30)
+    rows = tensors(worker.collect(learner.weights())[0])
+    rows.groups["group_0"].reward.zero_()
+    found = learner.update.with_targets(rows, adapt=True)["group_0"]
+    assert found.live.any() and not found.advantage[found.live].any()
 
 
 def test_a_clipped_baseline_gains_nothing_beyond_the_clip():
