@@ -33,7 +33,7 @@ def encoders(items, features, context):
 
 
 def scorers(items, scores, noise=0.0):
-    spec, config = SimpleNamespace(items=items, places=0), ModelConfig(weight_noise=noise)
+    spec, config = SimpleNamespace(items=items, places=0, parts=()), ModelConfig(weight_noise=noise)
     return both_forms(ItemMLP(config, spec, items * ITEM_SIZE + 5, items * scores + 2, 1.0, scores))
 
 
