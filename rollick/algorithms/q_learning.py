@@ -118,4 +118,6 @@ IQL = replace(
     ),
 )
 VDN = replace(IQL, update=_team_update, team="sum", instead="mappo or sac")
-QMIX = replace(VDN, team="mixer")
+# The mixer amplifies the agents' errors. With a quicker target, they feed back and grow.
+_MIXED = replace(VDN.defaults, memory={**VDN.defaults.memory, "target_every": 200})
+QMIX = replace(VDN, team="mixer", defaults=_MIXED)
