@@ -119,11 +119,11 @@ def wait_for(condition, seconds=120, every=0.1):
     return found
 
 
-def assert_all_end(processes):
+def assert_all_end(processes, seconds=30):
     def ended(process):
         try:
             return process.status() == psutil.STATUS_ZOMBIE
         except psutil.NoSuchProcess:
             return True
 
-    wait_for(lambda: all(map(ended, processes)), 30)
+    wait_for(lambda: all(map(ended, processes)), seconds)

@@ -15,6 +15,7 @@ from policies.errors import UsageError
 from rollick.runtime import private
 from rollick.runtime.head_start import LOCAL_ENVIRONMENT, server
 from rollick.runtime.head_start import OWN_RAY as OWN_RAY
+from rollick.system.fork_client import outlive_parent
 from rollick.system.fork_server import CLIENT
 
 log = logging.getLogger("rollick")
@@ -37,6 +38,14 @@ def hide_gpus_of_others() -> None:
     """Ray leaves every GPU visible to an actor that it gave none. Call it before CUDA starts."""
     if not ray.get_gpu_ids():
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def leave_ending_to_ray() -> None:
+    """An actor that is still connecting would wait a minute for a Ray that is gone, so local mode
+    has it killed. Once it runs, Ray notices that itself, and ends the actor's children too.
+    """
+    if OWN_RAY in os.environ:
+        outlive_parent()
 
 
 def running_cluster() -> str | None:
@@ -127,7 +136,7 @@ def _command_without_agents() -> Callable[..., Any]:
 def _start_raylet_without_agents() -> Callable[..., Any]:
     """Writes the files of the agents' ports, which the raylet waits for.
 
-    If the fork server runs, the raylet starts its workers through that.
+    On Linux the raylet starts its workers through the fork server's client.
     """
     start, persist_port = private.find(START_RAYLET), private.find("ray._raylet.persist_port")
     ports = {private.find(f"ray._raylet.{k}_PORT_NAME"): port for k, port in AGENT_PORTS.items()}
@@ -140,10 +149,11 @@ def _start_raylet_without_agents() -> Callable[..., Any]:
         given = call.arguments
         for name, port in ports.items():
             persist_port(given["session_dir"], given["node_id"], name, port)
-        if not server.is_running:
+        if sys.platform != "linux":
             return start(*args, **kwargs)
         script, given["worker_path"] = given["worker_path"], CLIENT
-        with environment(server.client_variables(script) | NO_PRESTART):
+        variables = server.client_variables(script) | (NO_PRESTART if server.is_running else {})
+        with environment(variables):
             return start(*call.args, **call.kwargs)
 
     return start_raylet

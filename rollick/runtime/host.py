@@ -16,7 +16,7 @@ from policies.errors import RunError, UsageError
 from rollick.code import shipping
 from rollick.runtime import Lost, Role, explaining_exits
 from rollick.runtime.capacity import explaining_out_of_memory
-from rollick.runtime.cluster import OWN_RAY, hide_gpus_of_others
+from rollick.runtime.cluster import OWN_RAY, hide_gpus_of_others, leave_ending_to_ray
 from rollick.runtime.learner_group import Rendezvous
 from rollick.runtime.packing import packed, unpacked
 from rollick.runtime.placement import session_folder
@@ -46,6 +46,7 @@ class Host:
             self._build(bundle, recipe)
 
     def _build(self, bundle: shipping.Bundle, recipe: bytes) -> None:
+        leave_ending_to_ray()
         shipping.unbundle(bundle, session_folder())
         import_torch()
         import torch

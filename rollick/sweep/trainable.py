@@ -10,7 +10,7 @@ from ray import tune
 
 from rollick.code import shipping
 from rollick.runtime import private
-from rollick.runtime.cluster import OWN_RAY, hide_gpus_of_others
+from rollick.runtime.cluster import OWN_RAY, hide_gpus_of_others, leave_ending_to_ray
 from rollick.runtime.placement import session_folder
 from rollick.sweep import manifest, search
 from rollick.sweep.folder import SweepFolder
@@ -36,6 +36,7 @@ class Trial(tune.Trainable):  # type: ignore[misc]
         ranges: dict[str, Range],
         bundle: shipping.Bundle,
     ) -> None:
+        leave_ending_to_ray()
         self._assignment, self._ranges = assignment, ranges
         self._run: TrialRun | None = None
         self._donor: str | None = None

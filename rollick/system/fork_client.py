@@ -1,20 +1,38 @@
 """A script that has the server of `fork_server.py` run another in its place, and then ends.
 
-If the server does not answer, this process runs that script itself.
+If the server does not answer, this process runs that script itself. Either way, the script is
+killed when the process above it ends, until it calls `outlive_parent`.
 """
 
+import ctypes
 import marshal
 import os
-import resource
 import signal
 import socket
 import struct
 import sys
 from contextlib import suppress
 
+PR_SET_PDEATHSIG = 1
+
+
+def end_with_parent() -> None:
+    """Call it while this process is still in its parent's session. It holds across `exec`."""
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getsid(os.getppid()) != os.getsid(0):  # it is an orphan already
+        os._exit(1)
+
+
+def outlive_parent() -> None:
+    """Call it on the main thread."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, 0)
+
 
 def hand_over(name: str, arguments: list[str]) -> bool:
     """Whether a fork has taken over."""
+    import resource
+
     here = os.path.dirname(os.path.realpath(__file__))
     import_path = [os.path.dirname(arguments[0]) if x == here else x for x in sys.path]
     with socket.socket(socket.AF_UNIX) as server, open("/proc/self/oom_score_adj") as oom_score:
@@ -38,9 +56,11 @@ def hand_over(name: str, arguments: list[str]) -> bool:
 
 
 def main() -> None:
+    end_with_parent()
     arguments = [os.environ.pop("ROLLICK_FORKED_SCRIPT"), *sys.argv[1:]]
+    server = os.environ.pop("ROLLICK_FORK_SERVER")
     with suppress(OSError):
-        if hand_over(os.environ.pop("ROLLICK_FORK_SERVER"), arguments):
+        if server and hand_over(server, arguments):
             return
     options = sys.orig_argv[1 : -len(arguments)]
     os.execv(sys.executable, [sys.executable, *options, *arguments])

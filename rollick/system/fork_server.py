@@ -1,7 +1,8 @@
 """A process that imports slow modules ahead of time, and forks for each Python that needs them.
 
 `fork_client.py` is started in place of such a Python. This file is also the server's script, so it
-imports only the standard library. It needs Linux: elsewhere, libraries do not survive a fork.
+imports only the standard library until it has the program's path. It needs Linux: elsewhere,
+libraries do not survive a fork.
 """
 
 import gc
@@ -34,6 +35,7 @@ class ForkServer:
         self._modules, self._variables, self._defaults = modules, variables, defaults
         self._process: subprocess.Popen[bytes] | None = None
         self._imported_with: dict[str, str] = {}
+        self._name = ""
 
     @property
     def is_running(self) -> bool:
@@ -61,22 +63,25 @@ class ForkServer:
         return {"ROLLICK_FORK_SERVER": self._name, "ROLLICK_FORKED_SCRIPT": script}
 
     def stop(self) -> None:
-        """Its forks go on."""
+        """Only forks that have called `outlive_parent` go on."""
         if self._process:
             with self._process as process:
-                self._process = None
+                self._process, self._name = None, ""
                 process.kill()
 
 
 def _serve(name: str, import_path: str, *modules: str) -> None:
     listener = socket.create_server(f"\0{name}", family=socket.AF_UNIX, backlog=socket.SOMAXCONN)
     sys.path[:] = import_path.split(os.pathsep)
+    from rollick.system.fork_client import end_with_parent
+
     gc.disable()  # imports make many objects and no garbage
     for module in modules:
         importlib.import_module(module)
     gc.freeze()  # or a collection in a fork would copy their pages
     gc.enable()
     with _next_client(listener) as client:
+        end_with_parent()
         streams = socket.recv_fds(client, 1, 3)[1]
         with client.makefile("rb") as request:
             _become(streams, **marshal.loads(request.read()))

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -134,6 +135,32 @@ def test_after_kill_9_no_process_is_left_and_resume_goes_on(phase, tmp_path):
     assert phase != "saving" or list(run.glob("checkpoints/*.partial"))
     rollick.resume(run, steps=done + 3000, workers=0)
     assert_sound(run, done + 3000)
+
+
+WITHOUT_FORKS = """
+import rollick.cli
+rollick.cli.server.start = lambda: None
+rollick.cli.main()
+"""
+
+
+@pytest.mark.parametrize("forked", [True, False])
+def test_an_actor_that_is_still_connecting_ends_with_a_killed_driver(forked, tmp_path):
+    """Left to Ray, it would try for 25 seconds or more."""
+    program = ROLLICK if forked else [sys.executable, "-c", WITHOUT_FORKS]
+    driver = psutil.Popen([*program, *arguments(tmp_path)])
+
+    def has_actor():
+        with suppress(psutil.Error):
+            below = [process for child in driver.children() for process in child.children()]
+            scripts = " ".join(word for process in below for word in process.cmdline()[1:2])
+            return ("fork_server.py" if forked else "default_worker.py") in scripts
+
+    wait_for(has_actor, every=0.005)
+    family = driver.children(recursive=True)
+    driver.kill()
+    assert driver.wait(120) == -signal.SIGKILL
+    assert_all_end(family, seconds=15)
 
 
 @pytest.mark.usefixtures("warm_starts")

@@ -83,3 +83,51 @@ def test_the_server_ends_with_a_program_that_is_killed():
         children = wait_for(program.children)
         program.kill()
     assert_all_end(children)
+
+
+WAITING = """
+import os, sys
+from rollick.system.fork_client import outlive_parent
+if sys.argv[1] == "True":
+    outlive_parent()
+print(os.getpid(), "slow" in sys.modules, flush=True)
+if sys.argv[2] == str("slow" in sys.modules):
+    print(input())
+"""
+# It starts a client for each line that it reads.
+STARTING = """
+import os, subprocess, sys
+from rollick.system.fork_server import CLIENT, ForkServer
+script, stdin, outlives, forks = sys.argv[1:]
+sys.path.append(os.path.dirname(script))
+server = ForkServer(["slow"], {}, {})
+if forks == "True":
+    server.start()
+for _ in sys.stdin:
+    variables = os.environ | server.client_variables(script)
+    subprocess.Popen([sys.executable, CLIENT, outlives, forks], env=variables, stdin=int(stdin))
+"""
+
+
+@pytest.mark.parametrize("forks", [True, False])
+@pytest.mark.parametrize("outlives", [True, False])
+def test_a_script_ends_with_a_killed_program_until_it_says_otherwise(forks, outlives, tmp_path):
+    (tmp_path / "slow.py").touch()
+    (script := tmp_path / "script.py").write_text(WAITING)
+    read, write = os.pipe()
+    command = [sys.executable, "-c", STARTING, *map(str, [script, read, outlives, forks])]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "pass_fds": [read]}
+    with psutil.Popen(command, text=True, **pipes) as program, open(read), open(write, "w") as out:
+
+        def start():
+            print(file=program.stdin, flush=True)
+            pid, was_forked = program.stdout.readline().split()
+            return was_forked == str(forks) and int(pid)
+
+        pid = wait_for(start)
+        others = [child for child in program.children() if child.pid != pid]
+        program.kill()
+        program.wait()
+        assert_all_end(others)
+        print("still here", file=out, flush=True)
+        assert program.stdout.read() == ("still here\n" if outlives else "")
