@@ -31,6 +31,7 @@ class Part:
     A vector is stored flat as float32, a category flat as int32 counted from zero, and an image
     as `[C, H, W]` in its own `dtype`, with stacked frames folded into the channels. A part whose
     numbers are too large for float32 to resolve is `wide`: it stays float64 until it is centred.
+    A script gets a Box in its `given` dtype, which files of earlier releases do not have.
 
     A set is stored as float32 `[items, features]`. A row of zeros is absent, unless the part named
     `present` says which rows are there. A `sequence` comes as a list of items, and is padded to its
@@ -65,6 +66,7 @@ class Part:
     whole: bool = field(default=False, compare=False)
     pixels: bool = field(default=True, compare=False)
     legacy: bool = field(default=False, compare=False)
+    given: str = field(default="", compare=False)
 
     @classmethod
     def from_data(cls, data: Mapping[str, Any]) -> "Part":

@@ -68,7 +68,9 @@ def read_parts(space: spaces.Space[Any], root: str, roles: Roles) -> tuple[Part,
         name = name_of(root, path)
         is_set = root == "observation" and (roles.is_set(path) or isinstance(leaf, spaces.Sequence))
         if part := (_read_set if is_set else _read_part)(name, path, leaf, roles):
-            parts.append(part)
+            box = leaf.feature_space if isinstance(leaf, spaces.Sequence) else leaf
+            given = box.dtype.name if isinstance(box, spaces.Box) else ""
+            parts.append(dataclasses.replace(part, given=given))
     if not parts:
         raise UsageError(
             f"The {root} space has nothing that Rollick can use: {space}. "

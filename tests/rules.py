@@ -64,6 +64,34 @@ class Three(gymnasium.Env):
         return np.zeros(1, np.float32), float(action), True, False, {}
 
 
+class Orders(gymnasium.Env):
+    """The right answer needs an index, and all digits of an id and of a price."""
+
+    observation_space = spaces.Dict(
+        {
+            "ids": spaces.Box(0, 2**62, (2,), np.int64),
+            "open": spaces.Box(0, 1, (1,), bool),
+            "price": spaces.Box(0, 1, (1,), np.float64),
+        }
+    )
+    action_space = spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        ids, is_open = self.np_random.integers(3, size=2), self.np_random.random(1) < 0.8
+        self.obs = {"ids": ids, "open": is_open, "price": self.np_random.choice([0.1, 0.2], 1)}
+        return self.obs, {}
+
+    def step(self, action):
+        return self.obs, float(action == by_id(self.obs)), True, False, {}
+
+
+def by_id(obs):
+    if (~obs["open"] | (obs["price"] > np.array([0.1]))).any():
+        return 0
+    return [1, 2, 2][obs["ids"][0] % 3]
+
+
 class Items(gymnasium.Env):
     """One of three rows is picked, or with the last action none."""
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from policies.parts import Part, Path
+from policies.parts import Part, Path, follow
 from policies.spec import MASK_KEY, Spec
-from rollick.demos.table_scripts import rows_of
+from rollick.demos.table_scripts import as_written, rows_of
 
 
 def as_given(spec: Spec, obs: Mapping[str, np.ndarray], mask: np.ndarray | None) -> list[Any]:
@@ -21,10 +21,33 @@ def as_given(spec: Spec, obs: Mapping[str, np.ndarray], mask: np.ndarray | None)
     return [_nested(dict(zip(columns, row, strict=True))) for row in rows]
 
 
+def unrounded(spec: Spec, obs: Any, encoded: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """`encoded`, which is of the one observation `obs`, with each Box's numbers as they came."""
+    exact = dict(encoded)
+    for part in spec.parts:
+        if part.given and not part.sequence:
+            numbers = np.reshape(follow(obs, part.path), (1, *part.shape))
+            if numbers.dtype.kind in "biuf":
+                exact[part.name] = part.arrange(numbers)
+    return exact
+
+
 def _values(part: Part, stored: np.ndarray) -> list[Any]:
+    if part.sizes:
+        return list(part.restore(stored + part.start))
+    stored = _in_given_dtype(part, stored)
     if part.sequence:
         return [tuple(items[items[:, -1] != 0, :-1]) for items in stored]
-    return list(part.restore(stored + part.start if part.sizes else stored.copy()))
+    return list(part.restore(stored))
+
+
+def _in_given_dtype(part: Part, stored: np.ndarray) -> np.ndarray:
+    """A copy. Numbers that a Box of whole numbers cannot hold stay as they are."""
+    if part.given == "float64" and part.kind != "image":
+        stored = as_written(stored)
+    with np.errstate(invalid="ignore", over="ignore"):
+        cast = stored.astype(part.given or stored.dtype)
+    return cast if cast.dtype.kind == "f" or (cast == stored).all() else stored.copy()
 
 
 def _nested(leaves: dict[Path, Any]) -> Any:

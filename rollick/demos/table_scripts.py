@@ -25,14 +25,14 @@ class Row(dict[Any, Any]):
 def rows_of(spec: Spec, obs: Mapping[str, np.ndarray]) -> list[Row]:
     """From `[N, ...]` arrays by part."""
     assert spec.table
-    stored = {part.kind: _as_written(obs[part.name]).tolist() for part in spec.parts}
+    stored = {part.kind: as_written(obs[part.name]).tolist() for part in spec.parts}
     nothing: list[Any] = [()] * len(next(iter(stored.values())))
     as_row = Table((), spec.table.observation).answer
     pairs = zip(stored.get("vector", nothing), stored.get("category", nothing), strict=True)
     return [Row(as_row(numbers, categories)) for numbers, categories in pairs]
 
 
-def _as_written(stored: np.ndarray) -> np.ndarray:
+def as_written(stored: np.ndarray) -> np.ndarray:
     """By their shortest decimals. In float32, 0.1 is above 0.1, and a rule's limit would move."""
     return stored.astype(str).astype(np.float64) if stored.dtype == np.float32 else stored
 

@@ -20,7 +20,7 @@ from policies.spec import Spec
 from policies.table import Table, values_of
 from rollick.agent import Agent, Decision
 from rollick.agent_inputs import Encoded, Query, inputs_of, row_counts
-from rollick.demos.observations import as_given
+from rollick.demos.observations import as_given, unrounded
 from rollick.demos.table_scripts import runner_of
 from rollick.serving.messages import Refusal
 from rollick.serving.mixture import Chance, Proposal, mix, propose, propose_any
@@ -130,7 +130,8 @@ class Player:
             return Question(self, read, reason, None, None)
         items = _set_sizes(read.agent._env_spec.groups[read.group])
         runner, spec = self._runner(read.group, tuple(items.items()))
-        (given,), legal = as_given(spec, *read.encoded), read.encoded.mask
+        stored, legal = read.encoded
+        (given,) = as_given(spec, stored if spec.table else unrounded(spec, obs, stored), legal)
         if spec.table:
             given.update(_numbers(spec.table, read.query.obs) | read.new)
         with self._acting:

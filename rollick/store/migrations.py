@@ -28,7 +28,7 @@ def episodes(first_record: Data, version: int, read_appended: Callable[[], list[
     """Of a demonstrations file. Version 1 has them in its only record, and version 2 appends them.
 
     Version 3 adds what is known of a cut episode's end, a table's combinations of choices,
-    propensities, and parts of float64. Their readers take these as optional.
+    propensities, parts of float64, and each Box's own dtype. Their readers take these as optional.
     """
     return list(first_record["episodes"]) if version == 1 else read_appended()
 

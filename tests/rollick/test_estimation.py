@@ -21,6 +21,7 @@ from rollick.estimation import doubly_robust, estimates
 from rollick.store import checkpoints
 from rollick.tools import compare_logs
 from rollout.scripts import Script
+from tests import rules
 from tests.envs import Strict
 from tests.helpers import cli, train
 
@@ -166,6 +167,16 @@ def test_a_script_sees_logged_observations_as_the_environment_gave_them(mask, tm
     np.testing.assert_equal(spec.encode(given), demos.obs)
     real = env().reset(seed=0)[0]
     assert type(given[0]) is type(real) and set(given[0]) == set(real)
+
+
+def test_a_script_answers_logged_boxes_as_it_did_when_it_played(tmp_path):
+    data = str(tmp_path / "data")
+    rollick.record(rules.by_id, 40, data, env=rules.Orders)
+    env_spec = fitting.spaces_of(data)
+    (demos,) = fitting.load(data, env_spec).values()
+    given = as_given(env_spec.spec_of(None), demos.obs, None)
+    answers = np.array(list(map(rules.by_id, given)))[demos.live]
+    assert answers.tolist() == demos.discrete[demos.live, 0].tolist() and set(answers) == {0, 1, 2}
 
 
 @pytest.mark.parametrize("combinations", [(), ((0, 0), (1, 2), (1, 1))])

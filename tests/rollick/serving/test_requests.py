@@ -247,6 +247,17 @@ def test_a_script_is_served_in_the_spaces_of_an_environment_or_of_data(shop):
     assert client.act(ROW | {"season": "spring"})["action"] == {"order": "nothing"}
 
 
+@pytest.mark.parametrize("as_fallback", [False, True])
+def test_a_script_gets_each_box_in_its_own_dtype_and_unrounded(as_fallback, tmp_path):
+    rule, env = f"{RULES}:by_id", f"{RULES}:Orders"
+    if as_fallback:
+        train(tmp_path, "ppo", env)
+    client = Client(tmp_path, fallback=rule) if as_fallback else Client(rule, env=env)
+    for first, price, action in (2**60 + 2, 0.1, 1), (2**60 + 3, 0.1, 2), (2**60, 0.1 + 1e-12, 0):
+        obs = {"ids": [first, 1], "open": [True], "price": [price]}
+        assert client.act(obs)["action"] == action
+
+
 def test_a_scripts_amounts_are_answered_as_it_gave_them(tmp_path):
     rows = [f"{n},{n * 33.3},{('big', 'small')[n % 2]},1" for n in range(30)]
     header, columns = "cost,price,size,profit", {"observation": "cost", "action": "price,size"}
