@@ -72,6 +72,27 @@ class Noisy(Task):
         return action + 2 * self.np_random.normal()
 
 
+class Ledge(Task):
+    """Choice 0 ends the episode for `fall`. Choice 1 goes on, at a cost of 1 unless the second
+    branch names entries 1 and 2 to a sixth of their range.
+    """
+
+    action_space = spaces.MultiDiscrete([2, 6, 6])
+
+    def step(self, action):
+        cost = np.any(action[1:] != hold_on(self.obs)[1:]) if action[0] else self.fall
+        self.time += 1
+        return self.look(), -float(cost), not action[0], self.time == 50, {}
+
+
+def hold_on(obs):
+    return np.array([1, *(3 * obs[1:] + 3).astype(int).clip(0, 5)])
+
+
+def leave(obs):
+    return [0, 0, 0]
+
+
 class Tempting(Task):
     """At first, choice 0 ends the episode with 1. Choice 1 leads to steps that pay 2 for the sign
     of entry 1 times entry 2, and cost 10 for a mistake. Entry 0 says which it is.

@@ -25,6 +25,7 @@ Values = Mapping[str, Any]
 # In the order in which findings are given: causes come before the symptoms that they explain.
 QUESTIONS = {
     "limit": "Does it keep its limits?",
+    "ending": "Does it avoid giving up?",
     "bound": "Are its actions free of their bounds?",
     "entropy": "Did it explore for long enough?",
     "gap": "Does it do as well on held-out episodes?",
@@ -42,6 +43,8 @@ GONE, EARLY, MOSTLY = 0.05, 0.4, 0.8
 NOTHING_EXPLAINED, MUCH_EXPLAINED = 0.1, 0.4
 # The share of the gain in training that held-out episodes may lack.
 LARGE_GAP = 0.25
+# Episodes are much shorter at this share of a length. Their first length needs this many episodes.
+SHORTER, FEWEST_LENGTHS = 2 / 3, 50
 FEWEST_POINTS = 8
 MOST_NAMED = 3
 
@@ -176,6 +179,46 @@ def stuck_at_bounds(
 def list_pinned(pinned: Sequence[Pinned]) -> str:
     more = len(pinned) - MOST_NAMED
     return "; ".join(map(str, pinned[:MOST_NAMED])) + f"; and so are {more:,} more" * (more > 0)
+
+
+def giving_up(lines: Sequence[Line], harm: str | None, settings: Values) -> Check:
+    """Where every step costs, ending an episode pays, whether by success or by failure.
+
+    Only a `harm` tells the two apart: a better player whose episodes last longer. Without one, it
+    is suspect if the steps that were saved gained little, as when each ending has a penalty.
+    """
+    if settings["curriculum"] or settings.get("self_play"):
+        why = "Under a curriculum or self-play, episodes may get shorter by design."
+        return Check("ending", "skipped", why)
+    known = [line for line in lines if (line.get("episodes") or 0) >= FEWEST_LENGTHS]
+    curves = points(known, "length_mean"), points(known, return_metric(lines))
+    if min(curve.shape[1] for curve in curves) < FEWEST_POINTS:
+        return Check("ending", "skipped", "The run has too few episodes to tell.")
+    (long, short), (start, end) = ((curve[1, 0], by_tenths(curve)[-1]) for curve in curves)
+    evidence = (
+        f"In training, episodes went from {number(long)} steps to {number(short)}, and their "
+        f"return from {number(start)} to {number(end)}."
+    )
+    if not (start < end < 0 and short <= SHORTER * long):
+        return Check("ending", "passed", evidence)
+    step_cost = (end - start) / (long - short)
+    penalty = -end - step_cost * short
+    is_penalised = penalty > step_cost * long
+    advice = "If ending is a failure, give it a larger penalty, or pay for each step that lasts."
+    tried = {}
+    # Under this discount, to go on for ever costs a quarter of the penalty.
+    gamma = max(1 - _rounded(4 * step_cost / penalty), 0.5) if is_penalised else 1
+    if gamma < settings.get("gamma", 0):
+        advice += " A lower `gamma` also makes going on cheaper."
+        tried["gamma"] = round(gamma, 6)
+    if harm:
+        title = "The policy has learned to give up, as ending costs less than going on"
+        return Check("ending", "found", f"{evidence} {harm}", title, advice, tried)
+    if not is_penalised:
+        return Check("ending", "passed", f"{evidence} Nothing shows that their end is a failure.")
+    doubt = "The policy may have learned to give up, which a rule that lasts longer would show."
+    options = f" Try {as_options(tried)}." if tried else ""
+    return Check("ending", "open", f"{evidence} {doubt} {advice}{options}")
 
 
 def early_loss_of_entropy(lines: Sequence[Line], harm: str | None, settings: Values) -> Check:

@@ -134,7 +134,7 @@ class Review:
             own.append(findings.early_loss_of_entropy(lines, harm, values))
             own.append(findings.idle_critic(lines, returns, harm, values))
             own += [findings.stuck_at_bounds(pinned, harm, values)] if pinned else []
-        return checks + own
+        return [*checks, *own, findings.giving_up(lines, None, values)]
 
     @property
     def _are_rivals(self) -> bool:

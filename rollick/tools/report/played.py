@@ -191,10 +191,12 @@ class Examination:
             predictable = behaviour.predictable_share(tracks, settings["gamma"])
         counters = self.player.counters
         best_keeps = counters.get("best_excess") == 0 and counters["best"] > -math.inf
+        outlasts = trials.outlasting(ours, rules, random, match.limits) if harm else None
         report.checks = [
             *trials.against_limits(ours, match.limits, settings, best_keeps and not self.how.best),
             *checks,
             trials.off_the_bounds(match, pinned, ours, random, harm, settings),
+            findings.giving_up(report.lines, outlasts, settings),
             findings.early_loss_of_entropy(report.lines, harm, settings),
             findings.idle_critic(report.lines, returns, harm, settings, predictable),
             gap,

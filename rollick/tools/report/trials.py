@@ -145,6 +145,19 @@ def against_rules(
     return Check("rule", "found", evidence, "The policy earns less than the rule", advice, tried)
 
 
+def outlasting(
+    ours: Episodes, rules: Mapping[str, Episodes], random: Episodes, limits: Limits
+) -> str | None:
+    """The evidence, if a rule earns more in episodes that last much longer."""
+    short = fmean(one.length for one in ours)
+    for name, theirs in rules.items():
+        long = fmean(one.length for one in theirs)
+        is_better = keeps(theirs, limits) and _matters(theirs, ours, random)
+        if is_better and short <= findings.SHORTER * long:
+            return f"{name} lasts for {number(long)} steps, and earns {number(mean_of(theirs))}."
+    return None
+
+
 def off_the_bounds(
     match: Evaluator,
     pinned: Sequence[Pinned],

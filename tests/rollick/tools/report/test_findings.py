@@ -85,6 +85,33 @@ def test_a_policy_that_settles_for_the_safe_choice_lost_its_entropy_too_early(ex
     assert data["found"]["entropy"]["settings"]["entropy_weight"] > 0
 
 
+@pytest.mark.parametrize("fall", [1, 10])
+def test_a_policy_gives_up_where_a_rule_lasts_longer_and_earns_more(fall, examine):
+    data = examine("Ledge", "hold_on", env_args__fall=fall)
+    assert list(data["found"])[:1] == ["ending"]
+    assert [score["returns"]["mean"] for score in data["scores"][:2]] == [-fall, 0]
+    assert "lasts for 50 steps, and earns 0." in data["found"]["ending"]["evidence"]
+    has_penalty = fall > 1
+    assert ("gamma" in data["found"]["ending"]["settings"]) == has_penalty
+    assert ("--set gamma=" in data["said"].partition("To go faster")[0]) == has_penalty
+
+
+def test_a_policy_that_reaches_its_goal_sooner_has_not_given_up(examine):
+    data = examine("Ledge", "leave", env_args__fall=1)
+    assert data["findings"] == [] and "give up" not in data["said"]
+    assert "Nothing shows that their end is a failure" in data["checks"]["ending"]["evidence"]
+
+
+def test_the_discount_against_giving_up_makes_going_on_cost_a_quarter_of_the_penalty():
+    lengths = [9, 5, 3, *[1] * 30]
+    lines = [
+        {"steps": steps, "episodes": 99, "length_mean": length, "return_mean": -20 - length / 2}
+        for steps, length in enumerate(lengths)
+    ]
+    check = findings.giving_up(lines, "Harm.", {"curriculum": [], "gamma": 0.99})
+    assert check.settings == {"gamma": 0.9}
+
+
 def test_a_critic_explains_nothing_of_returns_that_can_be_predicted(examine):
     data = examine("Weather", value_weight=0, env_args__length=1)
     assert list(data["found"]) == ["critic"]
