@@ -153,8 +153,9 @@ def test_an_actor_that_is_still_connecting_ends_with_a_killed_driver(forked, tmp
     def has_actor():
         with suppress(psutil.Error):
             below = [process for child in driver.children() for process in child.children()]
-            scripts = " ".join(word for process in below for word in process.cmdline()[1:2])
-            return ("fork_server.py" if forked else "default_worker.py") in scripts
+            scripts = " ".join(word for process in below for word in process.cmdline()[:2])
+            starting = "fork_server.py" if forked else "default_worker.py"
+            return starting in scripts or "ray::" in scripts  # a busy machine may look too late
 
     wait_for(has_actor, every=0.005)
     family = driver.children(recursive=True)

@@ -57,7 +57,8 @@ class Head:
                     process.suspend()  # so that none sees another end, and saves
                     doomed.append(process)
         for process in doomed:
-            process.kill()
+            with suppress(psutil.NoSuchProcess):  # some end with their parent
+                process.kill()
         psutil.wait_procs(doomed, 30)
         shutil.rmtree(self.disk, ignore_errors=True)
 
