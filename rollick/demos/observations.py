@@ -25,7 +25,7 @@ def unrounded(spec: Spec, obs: Any, encoded: Mapping[str, np.ndarray]) -> dict[s
     """`encoded`, which is of the one observation `obs`, with each Box's numbers as they came."""
     exact = dict(encoded)
     for part in spec.parts:
-        if part.given and not part.sequence:
+        if part.given not in ("", part.dtype) and not part.sequence:
             numbers = np.reshape(follow(obs, part.path), (1, *part.shape))
             if numbers.dtype.kind in "biuf":
                 exact[part.name] = part.arrange(numbers)

@@ -35,7 +35,6 @@ class ForkServer:
         self._modules, self._variables, self._defaults = modules, variables, defaults
         self._process: subprocess.Popen[bytes] | None = None
         self._imported_with: dict[str, str] = {}
-        self._name = ""
 
     @property
     def is_running(self) -> bool:
@@ -60,13 +59,14 @@ class ForkServer:
 
     def client_variables(self, script: str) -> dict[str, str]:
         """With these, the script `CLIENT` stands for `script`."""
-        return {"ROLLICK_FORK_SERVER": self._name, "ROLLICK_FORKED_SCRIPT": script}
+        name = self._name if self.is_running else ""
+        return {"ROLLICK_FORK_SERVER": name, "ROLLICK_FORKED_SCRIPT": script}
 
     def stop(self) -> None:
         """Only forks that have called `outlive_parent` go on."""
         if self._process:
             with self._process as process:
-                self._process, self._name = None, ""
+                self._process = None
                 process.kill()
 
 
